@@ -1,0 +1,1 @@
+"""The types that methods are written against. Imports nothing else of ours."""

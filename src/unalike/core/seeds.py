@@ -1,0 +1,17 @@
+"""Random streams named by what they are for, so that no result depends on the order of work."""
+
+import hashlib
+import json
+
+import numpy as np
+
+
+def derive(*key: int | str) -> int:
+    """A 63-bit seed that is a function of `key` alone."""
+    digest = hashlib.blake2b(json.dumps(key).encode(), digest_size=8).digest()
+    return int.from_bytes(digest, "little") >> 1
+
+
+def stream(*key: int | str) -> np.random.Generator:
+    """A generator that is a function of `key` alone, such as (seed, "split", client name)."""
+    return np.random.Generator(np.random.PCG64(derive(*key)))

@@ -1,0 +1,37 @@
+"""What a federation learns: the shape of a row, what is predicted, and the loss."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Task:
+    """`shape` is one encoded row's. `classes` is None where the target is a number.
+
+    Targets are class indices (int64), or standardised numbers. Of two classes, index 1 is the
+    positive one. Index -1 marks a held-out label that no training row has.
+    """
+
+    shape: tuple[int, ...]
+    classes: int | None
+
+    @property
+    def outputs(self) -> int:
+        return self.classes or 1
+
+    def scores(self, output: Tensor) -> Tensor:
+        """A module's output as (rows, outputs). One logit may stand for two classes."""
+        if output.dim() == 1:
+            output = output.unsqueeze(1)
+        if self.classes == 2 and output.shape[1] == 1:
+            return torch.cat([torch.zeros_like(output), output], dim=1)
+        return output
+
+    def loss(self, output: Tensor, y: Tensor) -> Tensor:
+        """One loss for each row: cross-entropy, or half the squared error."""
+        scores = self.scores(output)
+        if self.classes is None:
+            return 0.5 * (scores.squeeze(1) - y) ** 2
+        return -scores.log_softmax(1).gather(1, y.unsqueeze(1)).squeeze(1)
