@@ -1,0 +1,31 @@
+"""Models of fully connected layers. They take rows of any shape, and flatten them."""
+
+import math
+from collections import OrderedDict
+from collections.abc import Sequence
+
+from torch import nn
+
+
+def classifier(body: OrderedDict[str, nn.Module], width: int, outputs: int) -> nn.Sequential:
+    """The form of every built-in model: a `body` that gives `width` features, then a `head`.
+
+    Layers are named, not numbered: their names are stored with the parameters, and must not
+    shift when a layer without parameters comes or goes.
+    """
+    return nn.Sequential(OrderedDict(body=nn.Sequential(body), head=nn.Linear(width, outputs)))
+
+
+def hidden_layers(inputs: int, hidden: Sequence[int]) -> OrderedDict[str, nn.Module]:
+    """Flatten, then `fc1`, `fc2` and so on, each followed by a ReLU."""
+    layers: OrderedDict[str, nn.Module] = OrderedDict(flatten=nn.Flatten())
+    for number, (before, after) in enumerate(zip([inputs, *hidden], hidden), 1):
+        layers[f"fc{number}"] = nn.Linear(before, after)
+        layers[f"fc{number}_relu"] = nn.ReLU()
+    return layers
+
+
+def mlp(shape: tuple[int, ...], outputs: int, hidden: Sequence[int]) -> nn.Sequential:
+    """A multilayer perceptron. With no hidden layers, it is linear or logistic regression."""
+    inputs = math.prod(shape)
+    return classifier(hidden_layers(inputs, hidden), [inputs, *hidden][-1], outputs)
