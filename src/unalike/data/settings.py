@@ -1,0 +1,140 @@
+"""The `[data]` table of the experiment file."""
+
+import math
+from pathlib import Path
+from typing import Annotated, Literal, Self
+
+from pydantic import BeforeValidator, Field, field_validator, model_validator
+
+from unalike.core.errors import listed, quoted
+from unalike.core.section import Section
+
+NAMED = ("digits", "synthetic", "mnist", "fashion-mnist", "cifar-10", "cifar-100")
+
+_PARTITION_KEYS = {
+    "iid": ("clients", "samples"),
+    "dirichlet": ("clients", "alpha", "samples"),
+    "classes": ("clients", "classes"),
+    "quantity": ("clients", "alpha"),
+    "file": ("path",),
+}
+
+
+def _as_text(value: object) -> object:
+    """`positive = 1` and `missing = [-9]` name cells, which are text."""
+    if isinstance(value, bool):
+        return str(value).lower()
+    return str(value) if isinstance(value, int | float | Path) else value
+
+
+Text = Annotated[str, BeforeValidator(_as_text)]
+
+
+class Partition(Section):
+    """How data without clients of its own is dealt to clients."""
+
+    kind: Literal["iid", "dirichlet", "classes", "quantity", "file"] = Field(
+        default="dirichlet", description="How the rows are dealt."
+    )
+    clients: int | None = Field(default=None, ge=1, description="How many clients. Default: 10.")
+    alpha: float | None = Field(
+        default=None,
+        gt=0,
+        description="For dirichlet and quantity: the smaller, the less alike. Default: 0.5.",
+    )
+    samples: int | None = Field(
+        default=None, ge=1, description="For iid and dirichlet: exactly this many rows a client."
+    )
+    classes: int | None = Field(
+        default=None, ge=1, description="For classes: how many each client holds. Default: 2."
+    )
+    path: Text | None = Field(
+        default=None, description="For file: a CSV of client and split, a row for each data row."
+    )
+
+    @model_validator(mode="after")
+    def _keys_suit_the_kind(self) -> Self:
+        takes = _PARTITION_KEYS[self.kind]
+        for key, value in self:
+            if key != "kind" and value is not None and key not in takes:
+                raise ValueError(
+                    f"kind {quoted(self.kind)} takes {listed(takes)}, not {quoted(key)}. "
+                    "Remove it, or choose another kind."
+                )
+        if self.kind == "file" and not self.path:
+            raise ValueError('kind "file" needs path, a CSV with the columns client and split.')
+        return self
+
+
+class Synthetic(Section):
+    """The size of `source = "synthetic"`."""
+
+    clients: int = Field(default=20, ge=1, description="How many clients.")
+    rows: int = Field(default=200, ge=1, description="Rows a client.")
+    features: int = Field(default=32, ge=1, description="Numbers a row.")
+    classes: int = Field(default=2, ge=2, description="How many classes.")
+    heterogeneity: float = Field(
+        default=0.5, ge=0, le=100, description="How far clients differ. At 0 they are alike."
+    )
+
+
+class DataSettings(Section):
+    """Where the rows are, what is predicted, and who holds which."""
+
+    source: Text | None = Field(
+        default=None, description=f"A file, folder or glob; or one of {', '.join(NAMED)}."
+    )
+    target: Text | None = Field(default=None, description="The column to predict.")
+    client: Text | None = Field(
+        default=None, description="The column that names a row's client. Default: a file a client."
+    )
+    positive: Text | None = Field(
+        default=None, description="The positive one of two classes. Default: the rarer."
+    )
+    ignore: list[Text] = Field(default=[], description="Columns to leave out.")
+    split: list[float] | str = Field(
+        default=[0.6, 0.2, 0.2],
+        description="Shares of train, validation and test in each client; or a column of those.",
+    )
+    task: Literal["classification", "regression"] | None = Field(
+        default=None, description="Default: inferred from the training rows' targets."
+    )
+    missing: list[Text] = Field(default=[], description="More words that mean a missing value.")
+    categories: list[Text] = Field(
+        default=[], description="Columns to read as categories, whatever they hold."
+    )
+    partition: Partition | None = Field(
+        default=None, description="Deals out data that has no clients of its own."
+    )
+    synthetic: Synthetic | None = Field(default=None, description="The size of the synthetic set.")
+
+    @field_validator("split", mode="before")
+    @classmethod
+    def _three_shares_or_a_column(cls, split: object) -> object:
+        if isinstance(split, str) or (
+            isinstance(split, list)
+            and len(split) == 3
+            and all(type(share) is not bool and isinstance(share, int | float) for share in split)
+            and min(split) >= 0
+            and split[0] > 0
+            and math.isclose(sum(split), 1, abs_tol=1e-6)
+        ):
+            return split
+        raise ValueError(
+            "give the shares of train (above 0), validation and test, which add up to 1, "
+            "such as [0.6, 0.2, 0.2]; or the name of a column."
+        )
+
+    def anchored(self, folder: Path) -> Self:
+        """The same settings, with relative paths made absolute from `folder`."""
+
+        def absolute(path: str) -> str:
+            return str((folder / Path(path).expanduser()).absolute())
+
+        changes: dict[str, object] = {}
+        if self.source is not None and self.source not in NAMED:
+            changes["source"] = absolute(self.source)
+        if self.partition and self.partition.path:
+            path = absolute(self.partition.path)
+            changes["partition"] = self.partition.model_copy(update={"path": path})
+        return self.model_copy(update=changes)

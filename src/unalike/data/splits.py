@@ -1,0 +1,73 @@
+"""Which of a client's rows train, validate and test. A split is its index in `SPLITS`."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+
+import numpy as np
+
+from unalike.core.errors import InputError, quoted
+from unalike.core.seeds import stream
+from unalike.data.table import Ints, Table
+
+_WORDS = {"train": 0, "training": 0, "validation": 1, "valid": 1, "val": 1, "test": 2}
+
+
+def split_named(word: str) -> int:
+    """The split that a word stands for, or -1."""
+    return _WORDS.get(word.lower(), -1)
+
+
+def read_splits(table: Table, column: str, rows: Ints) -> Ints:
+    words, codes = table.distinct(column)
+    splits = np.array([split_named(word) for word in words], dtype=np.int64)[codes[rows]]
+    if (splits < 0).any():
+        row = int(rows[splits.argmin()])
+        raise InputError(
+            f"{table.place(row)}: {quoted(column)} is {quoted(words[codes[row]])}. "
+            "Write train, validation or test."
+        )
+    return splits
+
+
+def draw_splits(
+    shares: Sequence[float], names: Sequence[str], owner: Ints, labels: Ints, seed: int
+) -> Ints:
+    """Each row's split, drawn from its own client's name and labels alone.
+
+    A client's rows are shuffled, grouped by label if it has few, and dealt to the splits in an
+    evenly mixed pattern, so that each label is shared out as the whole is.
+    """
+    order = np.argsort(owner, kind="stable")
+    sizes = np.bincount(owner, minlength=len(names))
+    start = 0
+    for name, size in zip(names, sizes.tolist()):
+        stream(seed, "split", name).shuffle(order[start : start + size])
+        start += size
+
+    width = int(labels.max()) + 1
+    key = owner[order] * width + labels[order]
+    ranked = np.sort(key)
+    distinct = np.bincount(ranked[np.diff(ranked, prepend=-1) > 0] // width, minlength=len(names))
+    del ranked
+    key -= np.repeat(distinct > np.maximum(20, sizes // 5), sizes) * (key % width)
+    order = order[np.argsort(key, kind="stable")]
+
+    splits = np.empty_like(owner)
+    splits[order] = np.concatenate([_pattern(size, tuple(shares)) for size in sizes.tolist()])
+    return splits
+
+
+@lru_cache(maxsize=1024)
+def _pattern(rows: int, shares: tuple[float, ...]) -> Ints:
+    exact = np.array(shares) * rows / sum(shares)
+    sizes = np.floor(exact + 1e-9).astype(np.int64)
+    # Largest remainders first; a tie goes to train, then test, without which nothing is scored.
+    for split in sorted((0, 2, 1), key=lambda s: round(sizes[s] - exact[s], 9))[
+        : rows - sizes.sum()
+    ]:
+        sizes[split] += 1
+    if rows and not sizes[0]:
+        sizes[sizes.argmax()] -= 1
+        sizes[0] = 1
+    places = np.concatenate([(np.arange(size) + 0.5) / max(size, 1) for size in sizes])
+    return np.repeat(np.arange(3), sizes)[np.argsort(places, kind="stable")]
