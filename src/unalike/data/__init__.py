@@ -1,0 +1,1 @@
+"""From files, frames, arrays and named sets to every client's encoded rows."""

@@ -18,7 +18,7 @@ from unalike.data.table import Table, from_frame, is_frame
 
 Array = NDArray[Any]
 
-_NOT_INPUTS = ("label", "target", "class", "y", "client", "split", "id")
+_NOT_INPUTS = ("label", "target", "class", "client", "split", "id")
 
 
 def as_array(given: object, source: str) -> Array:
@@ -94,9 +94,9 @@ def _load(path: Path, name: str) -> Array:
 
 
 def _flat(table: Table, size: int) -> Array:
-    columns = table.columns
-    if len(columns) > size:
-        columns = [name for name in columns if name.lower() not in _NOT_INPUTS]
+    columns = [name for name in table.columns if name.lower() not in _NOT_INPUTS]
+    if len(columns) > size:  # Otherwise y is a coordinate.
+        columns = [name for name in columns if name.lower() != "y"]
     if len(columns) != size:
         raise InputError(
             f"{table.name} has {len(columns)} columns of values, and the model takes {size}. "

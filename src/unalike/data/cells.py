@@ -1,5 +1,6 @@
 """What each cell of a table is: missing, a number or a word."""
 
+import re
 from collections.abc import Sequence
 
 import numpy as np
@@ -11,6 +12,10 @@ from unalike.data.names import is_number
 from unalike.data.table import Ints, Table
 
 MISSING = ("", "?", "NA", "n/a", "#N/A", "NULL", "NaN")
+
+# Numbers also as spreadsheets dress them (1,5 and $1,200 and 12%), so that a column of those is
+# refused, not taken for categories or text.
+NUMERAL = re.compile(r"[-+\u2212(]?[$€£¥]?\s?-?[.,]?\d[\d.,'\u2019\s]*([eE][-+]?\d+)?[%$€£¥]?[)-]?")
 
 
 class Cells:
@@ -55,10 +60,8 @@ class Cells:
         if len(words := rows[self.filled[index, rows] & np.isnan(numbers)]):
             row = int(words.min())
             word = self.table.text[column][row]
-            if any(character.isdigit() for character in word):
-                mend = "Write it as a plain number such as 1234.5"
-            else:
-                mend = "Mend it"
+            dressed = NUMERAL.fullmatch(word)
+            mend = "Write it like 1234.5, with no other marks" if dressed else "Mend it"
             raise InputError(
                 f"{self.describe(column, row)}, not a number. {mend}, "
                 f"or list {quoted(word)} in data.missing{otherwise}."

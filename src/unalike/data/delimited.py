@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 
-from unalike.core.errors import InputError, printable
+from unalike.core.errors import InputError, printable, quoted
 from unalike.data.names import is_number
 from unalike.data.table import Ints, Table
 
@@ -33,9 +33,8 @@ def read_table(path: Path, header_optional: bool = False) -> Table:
     """
     source = printable(path.name)
     text = _text(path, source)
-    if not text.strip():
-        raise InputError(f"{source} is empty. It needs a line of column names, then the rows.")
-    records, lines, delimiter = _records(text, _delimiter(text), source)
+    written = _delimiter(text)
+    records, lines, delimiter = _records(text, written, source)
     del text
 
     filled = (records.str.strip_chars(" ") != "").to_numpy()
@@ -62,7 +61,26 @@ def read_table(path: Path, header_optional: bool = False) -> Table:
             "each row a cell for each, and put quotes around values that hold the delimiter."
         )
     columns = records.str.split_exact(delimiter, len(header) - 1).struct.unnest().get_columns()
-    return Table.of(source, header, columns, lines)
+    table = Table.of(source, header, columns, lines)
+    if written == ";":
+        _refuse_doubtful_points(table)
+    return table
+
+
+def _refuse_doubtful_points(table: Table) -> None:
+    """Programs that write semicolons often write 35000 as 35.000. Other points settle it."""
+    doubt = ""
+    for column in table.text:
+        doubtful = column.str.contains(r"^[-+]?[1-9][0-9]{0,2}\.[0-9]{3}$")
+        if (column.str.contains(r"^[-+]?[0-9]*\.[0-9]+$") & ~doubtful).any():
+            return
+        if not doubt and len(rows := doubtful.arg_true()):
+            doubt = f"{table.place(rows[0])}: {quoted(column.name)} is {quoted(column[rows[0]])}"
+    if doubt:
+        raise InputError(
+            f"{doubt}, and in a file with semicolons the point may mark thousands. "
+            "Save the file with commas between cells, decimal points and no thousands marks."
+        )
 
 
 def _text(path: Path, source: str) -> str:

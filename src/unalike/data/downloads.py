@@ -74,16 +74,17 @@ def download(name: str) -> Path:
 
     upstream, folder = UPSTREAM[name], Path(pooch.os_cache("unalike")) / name
     for file, checksum in upstream.files.items():
-        reason = ""
+        reasons = []
         for mirror in upstream.mirrors:
             try:
                 pooch.retrieve(mirror + file, checksum, fname=file, path=folder)
                 break
             except OSError as error:
-                reason = reason or error.strerror or type(error).__name__
+                reasons.append(error.strerror or type(error).__name__)
             except ValueError:
-                reason = reason or "the file that came has the wrong checksum"
+                reasons.append("wrong checksum")
         else:
+            reason = ", ".join(dict.fromkeys(reasons))
             own = printable(os.environ.get("UNALIKE_DATA", ""))
             where = f"{Path(own) / name}" if own else f"DIR/{name}, and set UNALIKE_DATA=DIR"
             raise InputError(

@@ -46,6 +46,7 @@ _CIFAR = {
     ),
     "cifar-100": _Cifar(100, 2, "cifar-100-binary", ("train.bin", "test.bin")),
 }
+_CIFAR_SHAPE = (3, 32, 32)
 _PICKLED = ("cifar-*-python*", "cifar-10-batches-py", "data_batch_1", "meta")
 
 
@@ -134,9 +135,6 @@ def _read_cifar(name: str, folder: Path) -> Images | None:
     # CIFAR-100 has a coarse label, then the fine one.
     labels = records[:, form.label_bytes - 1].astype(np.int64)
     return Images(records[:, form.label_bytes :].reshape(-1, *_CIFAR_SHAPE), labels, form.classes)
-
-
-_CIFAR_SHAPE = (3, 32, 32)
 
 
 def _cifar_records(content: bytes, form: _Cifar) -> Pixels:

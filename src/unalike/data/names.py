@@ -18,7 +18,7 @@ def natural(name: str) -> tuple[list[str | tuple[int, str]], str]:
 
 
 def canonical(text: str) -> str:
-    """One spelling for what programs write in several: 1 and 1.0, TRUE and true, é and é."""
+    """One spelling for what programs write in several: 1 and 1.0, TRUE and true, accents."""
     if whole := _WHOLE.fullmatch(text):
         return whole[1]
     if text.lower() in ("true", "false"):
@@ -27,10 +27,12 @@ def canonical(text: str) -> str:
 
 
 def lookalikes(names: Iterable[str]) -> tuple[str, str] | None:
-    """Two names that differ only in letter case or spacing, if there are any."""
+    """Two names that differ only in case, spacing, width, a full stop or leading zeros."""
     seen: dict[str, str] = {}
     for name in names:
-        first = seen.setdefault("".join(canonical(name).casefold().split()), name)
+        plain = unicodedata.normalize("NFKC", canonical(name)).casefold()
+        plain = "".join(c for c in plain if c.isprintable() and c != " ").rstrip(".")
+        first = seen.setdefault(plain.lstrip("+0") if is_number(plain) else plain, name)
         if first != name:
             return first, name
     return None

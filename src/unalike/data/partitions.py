@@ -97,8 +97,8 @@ def _counts(partition: Partition, supply: Ints, clients: int, draw: Generator) -
     else:
         shares = draw.dirichlet(np.full(clients, alpha), len(supply))
     edges = np.cumsum(shares, axis=1, dtype=np.float64)
-    edges = np.round(edges / edges[:, -1:] * supply[:, None]).astype(np.int64)
-    return np.diff(edges, axis=1, prepend=0)
+    cuts = np.round(edges / edges[:, -1:] * supply[:, None]).astype(np.int64)
+    return np.diff(cuts, axis=1, prepend=0)
 
 
 def _held_classes(each: int, classes: int, clients: int, draw: Generator) -> np.ndarray:

@@ -124,6 +124,12 @@ def _own(
         )
     if isinstance(encoding.features, TableInputs):
         x = encoding.features.encode(cells, order, dtype)
+        numeric = [column.name for column in encoding.features.columns if column.kind == "number"]
+        if padded := [name for name in numeric if table.text[name].str.contains("^0[0-9]").any()]:
+            notices.append(
+                f"Read as numbers, though they have leading zeros: {listed(padded)}. "
+                "If they are codes, list them in data.categories."
+            )
     else:
         assert source.x is not None
         x = encoding.features.encode(source.x, order, dtype)
@@ -199,8 +205,8 @@ def _fingerprint(rows: Rows, encoding: Encoding, table: Table | None = None) -> 
     places = {"bounds": torch.from_numpy(rows.bounds), "origin": torch.from_numpy(rows.origin)}
     tensors = digest({"x": rows.x, "y": rows.y, **places})
     summed = hashlib.sha256(json.dumps([rows.names, encoding.to_json(), tensors]).encode())
-    # The text too: encoding hides a change from one unseen category to another.
-    for name in sorted(table.columns) if table else ():
-        assert table
-        summed.update(f"{name}\0{table.text[name].str.join(chr(0)).item()}\0".encode())
+    if table is not None:
+        # The text too: encoding hides a change from one unseen category to another.
+        for name in sorted(table.columns):
+            summed.update(json.dumps([name, table.text[name].str.join("\n").item()]).encode())
     return summed.hexdigest()

@@ -1,23 +1,16 @@
 """The client's half of agreeing on an encoding."""
 
-import re
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 
 from unalike.core.messages import Message, Tensors
-from unalike.data.cells import Cells
+from unalike.data.cells import NUMERAL, Cells
 from unalike.data.encoding import ArrayInputs
 from unalike.data.names import canonical
 from unalike.data.questions import BUCKETS, COUNTS, VARIETIES, bucket, pack, unpack
 from unalike.data.table import Ints
-
-# Numbers also as spreadsheets dress them (1,5 and $1,200 and 12%), so that a column of those is
-# refused, not taken for categories or text.
-_NUMERAL = re.compile(
-    r"[-+\u2212(]?[$€£¥]?\s?-?[.,]?\d[\d.,'\u2019\s]*([eE][-+]?\d+)?[%$€£¥]?[)-]?"
-)
 
 
 @dataclass(frozen=True)
@@ -56,7 +49,7 @@ class Respondent:
         return pack({"columns": features, "array": self.array and self.array.model_dump()})
 
     def _block(self, columns: list[str]) -> tuple[Ints, ...]:
-        return np.ix_([self.cells.index[name] for name in columns], self.rows)
+        return np.ix_(np.array([self.cells.index[name] for name in columns]), self.rows)
 
     def _count(self, columns: list[str]) -> Tensors:
         block = self._block(columns)
@@ -81,7 +74,7 @@ class Respondent:
         marks = np.zeros((len(VARIETIES), len(columns), BUCKETS), dtype=np.int32)
         for index, name in enumerate(columns):
             for word in self.cells.tally(name, self.rows):
-                marks[0 if _NUMERAL.fullmatch(word) else 1, index, bucket(canonical(word))] = 1
+                marks[0 if NUMERAL.fullmatch(word) else 1, index, bucket(canonical(word))] = 1
         return dict(zip(VARIETIES, torch.from_numpy(marks)))
 
     def _values(self, columns: list[str], labels: bool) -> Tensors:

@@ -1,6 +1,7 @@
 """A table of text that knows where each row came from. Every reader ends here."""
 
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -42,8 +43,8 @@ class Table:
         lines: Ints | None = None,
     ) -> Self:
         """A table of the columns that have names. A name may not come twice."""
-        names = [name.strip() for name in header]
-        cells = [column.cast(pl.String).fill_null("").str.strip_chars() for column in columns]
+        names = [unicodedata.normalize("NFC", name.strip()) for name in header]
+        cells = [_tidy(column) for column in columns]
         named = [(n, c) for n, c in zip(names, cells) if not _UNNAMED.fullmatch(n)]
         if not named:
             raise InputError(f"{source} has no column names. Name the columns in its first line.")
@@ -102,6 +103,8 @@ class Table:
             return
         headless = self.lines is not None and _mostly_numbers(self.columns)
         remedy = _NO_HEADER if headless else suggestion(column, self.columns)
+        if self.lines is not None and len(self.columns) == 1:
+            remedy += " If that is a title, remove it: the first line must name the columns."
         raise InputError(f"{self.name} has no column {quoted(column)} ({why}). {remedy}")
 
     def distinct(self, column: str) -> tuple[list[str], Ints]:
@@ -124,6 +127,12 @@ def from_frame(frame: Any, source: str) -> Table:
     else:
         columns = [_pandas_text(frame.iloc[:, index]) for index in range(frame.shape[1])]
     return Table.of(source, [str(name) for name in frame.columns], columns)
+
+
+def _tidy(column: pl.Series) -> pl.Series:
+    text = column.cast(pl.String).fill_null("").str.strip_chars()
+    plain = text.str.len_bytes().equals(text.str.len_chars())
+    return text if plain else text.str.normalize("NFC")
 
 
 def _polars_text(column: pl.Series, source: str) -> pl.Series:
