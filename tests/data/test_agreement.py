@@ -1,0 +1,146 @@
+import numpy as np
+import polars as pl
+import pytest
+import torch
+from sklearn.preprocessing import OneHotEncoder, StandardScaler
+
+from unalike.core.errors import InputError
+from unalike.core.messages import encode
+from unalike.data.respondent import Respondent
+
+HELD_OUT = pl.col("part") != "train"
+
+
+def changed(frame, column, row, value):
+    return frame.with_columns(frame[column].cast(pl.String).scatter(row, value))
+
+
+def test_the_encoding_is_scikit_learns_on_the_pooled_training_rows(ready, people, keys):
+    rows = ready(people, dtype=torch.float64, **keys).rows
+    train, ordered = people.filter(~HELD_OUT), people[rows.origin]
+    scaler = StandardScaler().fit(train["age", "income"].to_numpy())
+    numbers = scaler.transform(ordered["age", "income"].to_numpy())
+    jobs = OneHotEncoder().fit(train[["job"]].to_numpy()).transform(ordered[["job"]].to_numpy())
+    expected = np.hstack([np.nan_to_num(numbers), np.isnan(numbers[:, 1:]), jobs.toarray()])
+    np.testing.assert_allclose(rows.x, expected, atol=1e-12)
+    assert rows.y.tolist() == (ordered["ill"] == "yes").to_list()
+
+
+def test_a_small_spread_around_a_large_mean_survives(ready, people, keys):
+    people = people.with_columns(pl.col("age") + 1e12, tenth=0.1)
+    prepared = ready(people, **keys)
+    age = prepared.encoding.features.columns[0]
+    assert age.scale == pytest.approx(np.std(people.filter(~HELD_OUT)["age"].to_numpy() - 1e12))
+    assert prepared.notices == ['Set aside "tenth": the same in every training row.']
+
+
+def test_held_out_rows_choose_nothing(ready, people, keys):
+    other = people.with_columns(
+        pl.when(HELD_OUT).then(value).otherwise(name).alias(name)
+        for name, value in [("age", None), ("income", 1e9), ("job", pl.lit("spy"))]
+    ).with_columns(ill=pl.when(HELD_OUT).then(pl.lit("maybe")).otherwise("ill"))
+    before, after = ready(people, **keys), ready(other, **keys)
+    train = int(before.rows.bounds[0, -1])
+    assert after.encoding == before.encoding
+    assert torch.equal(after.rows.x[:train], before.rows.x[:train])
+    assert set(after.rows.y[train:].tolist()) == {-1}
+    assert '"maybe"' in after.notices[0]
+
+
+def test_numbers_and_identifiers_stay_home_and_bytes_are_counted(ready, people, keys, monkeypatch):
+    sent, asked, answer = [], [], Respondent.answer
+
+    def overheard(self, op, message):
+        reply = answer(self, op, message)
+        sent.append(encode(reply))
+        asked.append(encode(message))
+        return reply
+
+    monkeypatch.setattr(Respondent, "answer", overheard)
+    people = people.with_columns(who=pl.format("person-{}", pl.int_range(300)))
+    prepared = ready(people, **keys)
+    assert prepared.bytes_up == sum(map(len, sent))
+    assert prepared.bytes_down == sum(map(len, asked))
+    assert 'Set aside "who"' in prepared.notices[0]
+    with pytest.raises(InputError):
+        ready(changed(people, "income", people["part"].index_of("train"), "12k"), **keys)
+    wire = b"".join(sent)
+    assert b"nurse" in wire and b"person-" not in wire and b"12k" not in wire
+    for income in people["income"].drop_nulls():
+        assert str(income).encode() not in wire and np.float64(income).tobytes() not in wire
+
+
+@pytest.mark.parametrize("part", ["train", "TEST"])
+@pytest.mark.parametrize("word", ["12k", "1,5", "inf", "1e300"])
+def test_a_stray_cell_among_numbers_is_named(ready, people, keys, tmp_path, part, word):
+    row = people["part"].index_of(part)
+    changed(people, "income", row, word).write_csv(tmp_path / "p.csv")
+    place = f'p.csv, line {row + 2}: "income" is "{word}"'
+    with pytest.raises(InputError, match=f'{place}|"income" holds numbers too large'):
+        ready(source=str(tmp_path / "p.csv"), **keys)
+    ready(source=str(tmp_path / "p.csv"), missing=[word], **keys)
+
+
+def test_decimal_commas_are_not_taken_for_text(ready, people, keys):
+    people = people.with_columns(pl.col("income").cast(pl.String).str.replace(r"\.", ","))
+    with pytest.raises(InputError, match=r"like 1234\.5"):
+        ready(people, **keys)
+
+
+def test_few_values_not_all_numbers_are_a_category(ready, people, keys):
+    people = people.with_columns(kids=pl.Series(["0", "1", "1.0", "3+", "?"] * 60))
+    kids = ready(people, **keys).encoding.features.columns[-1]
+    assert (kids.values, kids.indicator) == (["0", "1", "3+"], True)
+
+
+def test_codes_can_be_made_categories(ready, people, keys):
+    people = people.with_columns(zip=pl.Series(["007", "7", "10"] * 100))
+    assert "leading zeros" in ready(people, **keys).notices[0]
+    forced = ready(people, categories=["zip"], **keys)
+    assert forced.encoding.features.columns[-1].values == ["007", "7", "10"]
+
+
+@pytest.mark.parametrize(
+    ("labels", "more", "classes"),
+    [
+        (["a", "b", "b"], {}, ["b", "a"]),
+        (["a", "b", "b"], {"positive": "b"}, ["a", "b"]),
+        (["0", "0", "0", "1", "1.0"], {}, ["0", "1"]),
+        (["0.0", "1.0", "1.0"], {"positive": 1}, ["0.0", "1.0"]),
+        (["10", "-1", "2"], {}, ["-1", "2", "10"]),
+        (["1", "2", "3"], {"task": "regression"}, None),
+        (["0.5", "1", "2"], {}, None),
+        ([str(score) for score in range(50)], {}, None),
+    ],
+)
+def test_the_task_and_the_order_of_classes(ready, people, keys, labels, more, classes):
+    people = people.with_columns(ill=pl.Series(labels * (300 // len(labels))))
+    assert ready(people, **keys, **more).encoding.classes == classes
+
+
+def test_a_numeric_target_is_standardised_on_training_rows(ready, people, keys):
+    prepared = ready(people, dtype=torch.float64, **keys | {"target": "age"})
+    encoding, ages = prepared.encoding, people.filter(~HELD_OUT)["age"].to_numpy()
+    assert (encoding.target_mean, encoding.target_scale) == pytest.approx((ages.mean(), ages.std()))
+    restored = prepared.rows.y.numpy() * encoding.target_scale + encoding.target_mean
+    np.testing.assert_allclose(restored, people["age"][prepared.rows.origin])
+
+
+@pytest.mark.parametrize(
+    ("labels", "more", "words"),
+    [
+        (["a"], {}, "nothing to learn"),
+        (["0.5"], {}, "nothing to learn"),
+        (["no", "yes", "Yes"], {}, "Spell them alike"),
+        (["no", "yes", "yes."], {}, "Spell them alike"),
+        (["no", "yes"], {"positive": "yess"}, 'Did you mean "yes"'),
+        (["a", "b", "c"], {"positive": "a"}, "is for two classes"),
+        (["no", "yes"], {"task": "regression"}, "not a number"),
+        ([*map(str, range(49)), "absent"], {}, '"absent", not a number'),
+        ([f"id{row}" for row in range(300)], {}, "nearly every row"),
+    ],
+)
+def test_a_faulty_target_is_refused(ready, people, keys, labels, more, words):
+    people = people.with_columns(ill=pl.Series(labels * (300 // len(labels))))
+    with pytest.raises(InputError, match=words):
+        ready(people, **keys, **more)

@@ -1,0 +1,38 @@
+import numpy as np
+import pytest
+
+from unalike.data.splits import draw_splits
+
+SHARES = [0.6, 0.2, 0.2]
+
+
+@pytest.mark.parametrize(
+    ("rows", "shares", "sizes"),
+    [
+        (1324, SHARES, [794, 265, 265]),
+        (160, [0.8, 0, 0.2], [128, 0, 32]),
+        (1, [0.2, 0.2, 0.6], [1, 0, 0]),
+        (2, SHARES, [1, 0, 1]),
+    ],
+)
+def test_sizes_follow_the_shares(rows, shares, sizes):
+    splits = draw_splits(shares, ["a"], np.zeros(rows, int), np.arange(rows) % 2, 0)
+    assert np.bincount(splits, minlength=3).tolist() == sizes
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_each_class_of_each_client_is_shared_out_as_the_whole(seed):
+    draw = np.random.default_rng(seed)
+    owner, labels = draw.integers(0, 3, 900), draw.choice(3, 900, p=[0.05, 0.25, 0.7])
+    counts = np.zeros((3, 3, 3))
+    np.add.at(counts, (owner, labels, draw_splits(SHARES, "abc", owner, labels, seed)), 1)
+    assert np.abs(counts - counts.sum(2, keepdims=True) * SHARES).max() < 2
+
+
+@pytest.mark.parametrize("values", [3, 1000])
+def test_a_split_depends_on_the_seed_and_the_clients_own_rows_alone(values):
+    draw = np.random.default_rng(0)
+    owner, labels = draw.integers(0, 3, 300), draw.integers(0, values, 300)
+    together, own = draw_splits(SHARES, "abc", owner, labels, 0), owner == 1
+    alone = [draw_splits(SHARES, "b", owner[own] * 0, labels[own], seed) for seed in (0, 1)]
+    assert together[own].tolist() == alone[0].tolist() != alone[1].tolist()
