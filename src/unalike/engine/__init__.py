@@ -1,0 +1,1 @@
+"""Rounds, executors, local training, and the state that they keep."""

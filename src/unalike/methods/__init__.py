@@ -1,0 +1,30 @@
+"""The catalogue: one file a paper, written against `unalike.core` alone.
+
+Every command has a Python function of its name, so this package can be called: `unalike.methods()`.
+"""
+
+import importlib
+import pkgutil
+import sys
+from types import ModuleType
+from typing import Any
+
+from unalike.core.registry import METHODS
+
+for _file in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{_file.name}")
+
+CANDIDATES = ("fedavg", "fedavg-ft", "fedper", "pfedes")
+"""What a run tries when no method is named, the plainest first."""
+
+
+def catalogue() -> list[dict[str, Any]]:
+    """Each method's name, summary, what it sends and keeps, and its options with their defaults."""
+    return [METHODS[name].describe() for name in sorted(METHODS)]
+
+
+class _Callable(ModuleType):
+    __call__ = staticmethod(catalogue)
+
+
+sys.modules[__name__].__class__ = _Callable

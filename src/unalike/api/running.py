@@ -1,0 +1,124 @@
+"""`run` and `resume`."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from unalike.api.given import Given
+from unalike.core.errors import InputError
+from unalike.engine.directory import RunDirectory
+from unalike.engine.executors import repeatable
+from unalike.engine.files import read_json
+from unalike.experiment.reading import experiment_from, merged, read_file
+from unalike.experiment.schema import Experiment
+from unalike.study.progress import Progress
+from unalike.study.study import Study, raise_if_diverged
+
+
+def run(
+    source: Any,
+    /,
+    out: str | os.PathLike[str],
+    *,
+    target: str | None = None,
+    client: str | None = None,
+    workers: int | None = None,
+    overwrite: bool = False,
+    progress: bool = True,
+    **settings: Any,
+) -> dict[str, Any]:
+    """Train one method, and score every client beside training alone. Returns `results.json`.
+
+    `source` is an experiment file; a file, folder or glob of data; a named data set; a data frame;
+    an `(x, y)` pair; or a mapping from each client's name to its frame or pair. `settings` are the
+    experiment file's keys, with a dict for a table, as in `train={"lr": 0.1}`. `model` may also be
+    an `nn.Module`, a function or class that builds one, or a list of them.
+
+    Raises `InputError` where the data or the settings are at fault.
+    """
+    directory = RunDirectory(Path(out))
+    _check_workers(workers)
+    directory.check_free(overwrite)
+    columns = {
+        key: name for key, name in (("target", target), ("client", client)) if name is not None
+    }
+    given = Given(merged(settings, {"data": columns}) if columns else settings)
+    experiment, data = _experiment(source, given)
+    with repeatable():
+        study = Study(experiment, data, given.objects)
+        with directory.locked():
+            directory.check_free(overwrite)
+            directory.start(experiment, study.fingerprints)
+            found = study.carry_out(directory, workers, Progress(progress))
+    raise_if_diverged(found, directory)
+    return found
+
+
+def resume(
+    directory: str | os.PathLike[str],
+    /,
+    source: Any = None,
+    *,
+    model: Any = None,
+    method: Any = None,
+    workers: int | None = None,
+    progress: bool = True,
+) -> dict[str, Any]:
+    """Go on with a run that was stopped, to the results that it would have had.
+
+    A run stores neither data nor code. So pass `source`, `model` and `method` again, as you did to
+    `run`, only where they held arrays, frames or modules.
+    """
+    place = RunDirectory(Path(directory))
+    _check_workers(workers)
+    experiment = place.experiment()
+    with place.locked(), repeatable():
+        if place.results.exists():
+            place.tidy()
+            found = read_json(place.results)
+        else:
+            if (experiment.data.source is None) == (source is None):
+                raise InputError(
+                    f"The run in {place.path} was given its data from Python. Pass it again: "
+                    "unalike.resume(directory, source)."
+                    if source is None
+                    else f"The run in {place.path} reads {experiment.data.source}. Pass no source."
+                )
+            study = Study(experiment, source, Given({"model": model, "method": method}).objects)
+            place.check_unchanged(study.fingerprints)
+            found = study.carry_out(place, workers, Progress(progress))
+    raise_if_diverged(found, place)
+    return found
+
+
+def _experiment(source: Any, given: Given) -> tuple[Experiment, Any]:
+    """The settings, and the data where it is in memory."""
+    file, base = None, {}
+    if isinstance(source, str | os.PathLike):
+        if Path(source).suffix.lower() == ".toml":
+            file, base = Path(source), read_file(Path(source).expanduser())
+        else:
+            base = Given({"data": {"source": source}}).settings
+        source = None
+    values = merged(base, given.settings)
+    if given.doubles:
+        values = merged({"train": {"dtype": "float64"}}, values)
+    try:
+        return experiment_from(values), source
+    except InputError as error:
+        raise InputError(f"{_blame(file, base, error)}: {error}") from None
+
+
+def _blame(file: Path | None, own: dict[str, Any], error: InputError) -> str:
+    """The file, if it has this fault without the overrides."""
+    try:
+        experiment_from(own)
+    except InputError as alone:
+        if file is not None and str(alone) == str(error):
+            return str(file)
+    return "In the settings"
+
+
+def _check_workers(workers: int | None) -> None:
+    if workers is not None and workers < 1:
+        raise InputError(f"--workers is {workers}. Give 1 or more, or leave it out.")

@@ -1,0 +1,146 @@
+"""The commands. Each imports what it needs when it runs, so that `--help` does not wait for torch."""
+
+import json
+import shlex
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated, NoReturn
+
+import typer
+
+from unalike.core.errors import InputError, printable
+
+app = typer.Typer(
+    help="Federated learning among clients that are not alike.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+Directory = Annotated[Path, typer.Argument(metavar="DIR", help="The run directory.")]
+Workers = Annotated[int | None, typer.Option(help="Worker processes. Default: the usable cores.")]
+Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace a run that is in --out.")]
+
+
+@app.command()
+def demo(
+    out: Annotated[Path | None, typer.Option(metavar="DIR", help="Keep the run here.")] = None,
+    workers: Workers = None,
+    overwrite: Overwrite = False,
+) -> None:
+    """Run pFedES on built-in data, offline."""
+    with _training(out):
+        from unalike.api import demonstration
+        from unalike.cli.tables import show_results
+
+        show_results(demonstration.demo(out, workers=workers, overwrite=overwrite))
+
+
+@app.command()
+def run(
+    source: Annotated[
+        str, typer.Argument(metavar="INPUT", help="An experiment file, or data with --target.")
+    ],
+    out: Annotated[Path, typer.Option(metavar="DIR", help="Where the run is written.")],
+    target: Annotated[str | None, typer.Option(help="The column to predict.")] = None,
+    client: Annotated[str | None, typer.Option(help="The column that names the clients.")] = None,
+    overrides: Annotated[
+        list[str] | None,
+        typer.Option("--set", metavar="KEY=VALUE", help="Override a key, as in train.lr=0.01."),
+    ] = None,
+    workers: Workers = None,
+    overwrite: Overwrite = False,
+) -> None:
+    """Train one method, and score every client beside training alone."""
+    with _training(out):
+        from unalike.api import running
+        from unalike.cli.tables import show_results
+        from unalike.experiment.reading import assignments
+
+        settings = assignments(overrides or [])
+        show_results(
+            running.run(
+                source,
+                out,
+                target=target,
+                client=client,
+                workers=workers,
+                overwrite=overwrite,
+                **settings,
+            )
+        )
+
+
+@app.command()
+def resume(directory: Directory, workers: Workers = None) -> None:
+    """Go on after a stop or a crash."""
+    with _training(directory):
+        from unalike.api import running
+        from unalike.cli.tables import show_results
+
+        show_results(running.resume(directory, workers=workers))
+
+
+@app.command()
+def predict(
+    directory: Directory,
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="The rows to predict.")],
+    client: Annotated[str, typer.Option(metavar="NAME", help="Whose model predicts.")],
+    out: Annotated[Path, typer.Option(metavar="CSV", help="Where the predictions go.")],
+    model: Annotated[
+        str | None, typer.Option(metavar="FILE.py:NAME", help="Where your own model's code is now.")
+    ] = None,
+) -> None:
+    """Predict with one client's model, a row for each input row."""
+    from unalike.api import predicting
+
+    predicting.predict(directory, file, client, out=out, model=model)
+
+
+@app.command()
+def methods(as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False) -> None:
+    """List the methods and their options."""
+    from unalike.cli.tables import show_methods
+    from unalike.methods import catalogue
+
+    if as_json:
+        print(json.dumps(catalogue(), indent=1))
+    else:
+        show_methods(catalogue())
+
+
+def main() -> None:
+    try:
+        app(prog_name="unalike")
+    except InputError as error:
+        _fail(f"Error: {error}", 2)
+
+
+@contextmanager
+def _training(directory: Path | None) -> Iterator[None]:
+    """Whatever stops a run from outside, say how to go on."""
+
+    def hint() -> str:
+        if directory is None or not (directory / "run.json").exists():
+            return ""
+        return f" Go on with: unalike resume {shlex.quote(str(directory))}"
+
+    try:
+        from unalike.engine.system import keep_freed_memory
+
+        keep_freed_memory()
+        yield
+    except KeyboardInterrupt:
+        _fail(f"Stopped.{hint()}", 1)
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        _fail(f"Error: {str(error).rstrip('.')}.{hint()}", 1)
+
+
+def _fail(message: str, status: int) -> NoReturn:
+    print(printable(message), file=sys.stderr)
+    sys.exit(status)

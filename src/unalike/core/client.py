@@ -1,0 +1,64 @@
+"""All that client code can reach."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import numpy as np
+from torch import Tensor
+
+from unalike.core.messages import Message, Tensors
+from unalike.core.parts import Layout, Part
+from unalike.core.phase import Fitted, Phase
+from unalike.core.seeds import stream
+from unalike.core.task import Task
+
+_KEPT = "weights"
+
+
+@dataclass(eq=False)
+class Client:
+    """One client, for the length of one question. `x` and `y` are its training rows.
+
+    `weights` start as the architecture's initial ones, overlaid with those that the client kept.
+    Only `state` outlives the question, and only if the reply is accepted. Tensors here and in
+    messages are shared with other clients: replace them, and never change one in place.
+    """
+
+    name: str
+    task: Task
+    layout: Layout
+    x: Tensor
+    y: Tensor
+    state: Message
+    key: tuple[int | str, ...]
+    trainer: Callable[["Client", Phase], Fitted] = field(repr=False)
+    fits: list[Fitted] = field(default_factory=list)
+    notices: list[str] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self.weights: Tensors = self.layout.initial | self.state.get(_KEPT, {})
+
+    @cached_property
+    def rng(self) -> np.random.Generator:
+        """This client's own stream for this question."""
+        return stream(*self.key)
+
+    def load(self, tensors: Tensors) -> None:
+        self.weights.update(tensors)
+
+    def take(self, part: Part) -> Tensors:
+        return {name: self.weights[name] for name in self.layout.names(part)}
+
+    def keep(self, part: Part) -> None:
+        """Remember these weights for the next question."""
+        self.state[_KEPT] = self.state.get(_KEPT, {}) | self.take(part)
+
+    def fit(self, phase: Phase) -> Fitted:
+        """Train `weights` on the training rows. The outcome also joins `fits`."""
+        self.fits.append(self.trainer(self, phase))
+        return self.fits[-1]
+
+    def notice(self, text: str) -> None:
+        """Tell this client's own operator. The server does not see it."""
+        self.notices.append(text)

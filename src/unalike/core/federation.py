@@ -1,0 +1,48 @@
+"""All that server code can reach."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Protocol
+
+from unalike.core.channels import Inbox
+from unalike.core.messages import Message
+from unalike.core.parts import Layout
+
+
+class Member(NamedTuple):
+    """What the server knows of a client. `rows` are its training rows, and its weight in a mean."""
+
+    number: int
+    name: str
+    rows: int
+    layout: Layout
+
+
+class Federation(Protocol):
+    """Behind it stand the schedule and the executor, so that a method meets neither."""
+
+    @property
+    def layouts(self) -> Sequence[Layout]:
+        """The architectures in use."""
+
+    @property
+    def weight(self) -> float:
+        """The total weight of all clients, whether or not they take part in this round."""
+
+    @property
+    def cohort(self) -> Sequence[Member]:
+        """The clients sampled for this round."""
+
+    @property
+    def pools(self) -> Sequence[Member]:
+        """For each architecture, a stand-in that holds all training rows. Simulation only."""
+
+    def ask(
+        self,
+        op: str,
+        message_for: Callable[[Member], Message],
+        to: Sequence[Member] | None = None,
+    ) -> Inbox:
+        """Run the client half of `op` at `to` (default: the cohort), any number of times a round.
+
+        A client whose reply is not accepted keeps the state that it had.
+        """

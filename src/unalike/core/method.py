@@ -1,0 +1,79 @@
+"""A method: both halves of one paper."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Protocol
+
+from torch import nn
+
+from unalike.core.channels import Channels
+from unalike.core.client import Client
+from unalike.core.errors import InputError
+from unalike.core.federation import Federation, Member
+from unalike.core.messages import Message
+from unalike.core.parts import Layout
+from unalike.core.task import Task
+
+if TYPE_CHECKING:
+    from unalike.core.corrections import Correction
+
+
+class Maker(Protocol):
+    """Builds fresh, seeded modules for `Method.build`."""
+
+    @property
+    def task(self) -> Task: ...
+
+    def model(self, shape: tuple[int, ...] | None = None) -> nn.Module:
+        """The client's own model, for rows of `shape` (default: the task's)."""
+
+    def module(self, name: str, output: tuple[int, ...]) -> nn.Module:
+        """Another module that the settings name, from the task's rows to rows of `output`."""
+
+
+class Method(ABC):
+    """A method object holds settings only. State is plain tensors that the engine holds."""
+
+    def build(self, make: Maker) -> nn.Module:
+        """One module with everything that a client holds. Its `forward` is what predicts.
+
+        It runs under a seed that is equal for all architectures; `make` does not draw from it.
+        """
+        return make.model()
+
+    def predicts_with(self, layout: Layout) -> Sequence[str]:
+        """The tensors that `forward` reads. They are what a finished run stores."""
+        return tuple(layout.initial)
+
+    def check(self, layouts: Sequence[Layout]) -> None:  # noqa: B027
+        """Raise InputError, with a remedy, if these architectures cannot work together."""
+
+    def corrected(self, correction: "Correction") -> "Method":
+        """This method with `correction` on whatever it shares."""
+        raise InputError(
+            "it shares no parameters, so there is nothing to correct. Remove method.correction."
+        )
+
+    @abstractmethod
+    def uploads(self, op: str, layout: Layout) -> Channels:
+        """All that a client may send in reply to `op`."""
+
+    @abstractmethod
+    def init(self, federation: Federation) -> Message:
+        """The server's state before round one."""
+
+    @abstractmethod
+    def round(self, federation: Federation, state: Message) -> Message:
+        """The server half: its state after one more round."""
+
+    @abstractmethod
+    def client(self, op: str, client: Client, message: Message) -> Message:
+        """The client half: the reply to one question."""
+
+    @abstractmethod
+    def publish(self, state: Message, member: Member) -> Message:
+        """What `member` needs from the server in order to predict."""
+
+    @abstractmethod
+    def predictor(self, client: Client, message: Message) -> None:
+        """Set `client.weights` to those that predict. Nothing done here is remembered."""

@@ -1,0 +1,90 @@
+"""Scores from one client's predictions: class probabilities, or numbers in the target's units.
+
+They are written out here because each also gives its terms, from which paired intervals follow.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from unalike.core.errors import InputError, listed, quoted, suggestion
+from unalike.core.task import Task
+
+Array = NDArray[Any]
+
+
+@dataclass(frozen=True)
+class Metric:
+    """A score is the mean of the first group of `terms`, or that mean's square root.
+
+    There is a term for each row. Rows in different groups (AUC has two) vary independently.
+    """
+
+    name: str
+    terms: Callable[[Array, Array], list[Array]]
+    higher_is_better: bool
+    suits: Callable[[Task], bool]
+    root: bool = False
+
+    @property
+    def sign(self) -> int:
+        return 1 if self.higher_is_better else -1
+
+    def score(self, predicted: Array, y: Array) -> float | None:
+        """None where it is undefined: no rows, AUC on one class, or predictions not finite."""
+        if not len(y) or not np.isfinite(predicted).all():
+            return None
+        groups = self.terms(predicted, y)
+        if not groups:
+            return None
+        mean = float(groups[0].mean())
+        return mean**0.5 if self.root else mean
+
+
+def _hits(predicted: Array, y: Array) -> list[Array]:
+    return [(predicted.argmax(1) == y).astype(np.float64)]
+
+
+def _placements(predicted: Array, y: Array) -> list[Array]:
+    """For each row, the share of the other class that it is rightly ordered against (DeLong)."""
+    positive, negative = predicted[y == 1, 1], predicted[y != 1, 1]
+    if not len(positive) or not len(negative):
+        return []
+
+    def share_below(values: Array, others: Array) -> Array:
+        others = np.sort(others)
+        twice = others.searchsorted(values, "left") + others.searchsorted(values, "right")
+        return twice / (2 * len(others))
+
+    return [share_below(positive, negative), 1 - share_below(negative, positive)]
+
+
+def _surprises(predicted: Array, y: Array) -> list[Array]:
+    chance = np.where(y >= 0, predicted[np.arange(len(y)), y], 0).astype(np.float64)
+    return [-np.log(np.maximum(chance, np.finfo(np.float64).eps))]
+
+
+METRICS = {
+    metric.name: metric
+    for metric in (
+        Metric("auc", _placements, True, lambda task: task.classes == 2),
+        Metric("accuracy", _hits, True, lambda task: bool(task.classes)),
+        Metric("log-loss", _surprises, False, lambda task: bool(task.classes)),
+        Metric("rmse", lambda p, y: [(p - y) ** 2], False, lambda task: not task.classes, True),
+        Metric("mae", lambda p, y: [np.abs(p - y)], False, lambda task: not task.classes),
+    )
+}
+
+
+def metric_for(name: str | None, task: Task) -> Metric:
+    """The named metric, or else the first that suits the task."""
+    suitable = [metric.name for metric in METRICS.values() if metric.suits(task)]
+    if name is None or name in suitable:
+        return METRICS[name or suitable[0]]
+    if name not in METRICS:
+        raise InputError(f"metric: there is no {quoted(name)}. {suggestion(name, suitable)}")
+    target = f"{task.classes} classes" if task.classes else "a number"
+    raise InputError(f"metric: {quoted(name)} cannot score {target}. Use {listed(suitable)}.")

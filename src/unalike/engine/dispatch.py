@@ -1,0 +1,112 @@
+"""Divide a question among orders, and hand back the outcomes in one fixed sequence."""
+
+import json
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+
+from unalike.core.federation import Member
+from unalike.core.messages import Bytes, Message, encode
+from unalike.engine.host import Host
+from unalike.engine.orders import Executor, Order, Outcome, Seat
+from unalike.experiment.schema import Experiment
+from unalike.training import stack
+
+_MOST_IN_A_STACK = 64
+_FEWEST_TO_HALVE = 16
+
+
+class Dispatcher:
+    """Groups and their sequence follow from the clients alone, and never from the workers."""
+
+    def __init__(self, experiment: Experiment, host: Host, executor: Executor) -> None:
+        self._settings, self._executor = json.dumps(experiment.plain()), executor
+        self.plan = host.plan(self._settings)
+        self.blueprints = self.plan.blueprints(host.rows.names)
+        self._models = {blueprint.layout: name for name, blueprint in self.blueprints.items()}
+        self._stacks = {
+            blueprint.layout: experiment.engine.stack and stack.suits(blueprint)
+            for blueprint in self.blueprints.values()
+        }
+
+    def order(self, op: str, round: int, tick: int, folder: str) -> Order:
+        """The part of an order that all clients share."""
+        return Order(self._settings, "", op, round, tick, folder, False, [], [])
+
+    def send(
+        self,
+        blank: Order,
+        members: Sequence[Member],
+        message_for: Callable[[Member], Message],
+        version_of: Callable[[int], int],
+    ) -> Iterator[tuple[Member, int, Outcome]]:
+        """Each member, the bytes sent to it, and its outcome: the largest client first."""
+        sequence = sorted(members, key=lambda member: (-member.rows, member.number))
+        groups = sorted(self._groups(sequence), key=self._cost, reverse=True)
+        encoder = _Encoder(message_for)
+
+        def orders() -> Iterator[Order]:
+            for group in groups:
+                messages: dict[int, tuple[int, Bytes]] = {}
+                seats = []
+                for member in group:
+                    content = encoder(member)
+                    index, _ = messages.setdefault(id(content), (len(messages), content))
+                    seats.append(Seat(member.number, member.name, version_of(member.number), index))
+                yield replace(
+                    blank,
+                    model=self._models[group[0].layout],
+                    stacked=len(group) >= stack.FEWEST_CLIENTS,
+                    seats=seats,
+                    messages=[content for _, content in messages.values()],
+                )
+
+        arrived: dict[int, tuple[int, Outcome]] = {}
+        position = 0
+        for order, outcomes in self._executor.map(orders(), len(groups)):
+            for seat, outcome in zip(order.seats, outcomes, strict=True):
+                arrived[seat.number] = len(order.messages[seat.message]), outcome
+            while position < len(sequence) and sequence[position].number in arrived:
+                yield sequence[position], *arrived.pop(sequence[position].number)
+                position += 1
+
+    def _groups(self, sequence: Sequence[Member]) -> Iterator[Sequence[Member]]:
+        small: dict[object, list[Member]] = {}
+        for member in sequence:
+            if self._stacks[member.layout] and member.rows <= stack.MOST_ROWS:
+                small.setdefault(member.layout, []).append(member)
+            else:
+                yield [member]
+        for alike in small.values():
+            # An even number of stacks, so that two workers end together.
+            pairs = -(-len(alike) // (2 * _MOST_IN_A_STACK))
+            count = 2 * pairs if len(alike) >= _FEWEST_TO_HALVE else 1
+            for i in range(count):
+                yield alike[i * len(alike) // count : (i + 1) * len(alike) // count]
+
+    def _cost(self, group: Sequence[Member]) -> int:
+        blueprint = self.blueprints[self._models[group[0].layout]]
+        return blueprint.probe.cost * sum(member.rows for member in group)
+
+
+class _Encoder:
+    """Encodes a message once for as long as clients in a row are sent the same tensors."""
+
+    def __init__(self, message_for: Callable[[Member], Message]) -> None:
+        self._message_for = message_for
+        self._last: Message = {}
+        self._content = b""
+
+    def __call__(self, member: Member) -> bytes:
+        message = self._message_for(member)
+        if not _same(message, self._last):
+            self._last = {channel: dict(tensors) for channel, tensors in message.items()}
+            self._content = encode(message)
+        return self._content
+
+
+def _same(one: Message, other: Message) -> bool:
+    return one.keys() == other.keys() and all(
+        tensors.keys() == other[channel].keys()
+        and all(tensor is other[channel][name] for name, tensor in tensors.items())
+        for channel, tensors in one.items()
+    )

@@ -1,0 +1,137 @@
+"""The clients' side of a simulation: it holds their rows, and runs their halves."""
+
+import json
+from collections.abc import Iterable, Iterator, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from unalike.core.channels import Channel, check_reply
+from unalike.core.client import Client
+from unalike.core.messages import Message, decode, encode, finite
+from unalike.core.seeds import derive
+from unalike.data.encoding import Encoding
+from unalike.data.rows import Rows
+from unalike.engine import kept_models, store
+from unalike.engine.orders import DELIVER, VALIDATE, Order, Outcome, Seat
+from unalike.engine.plan import Plan
+from unalike.experiment.schema import Experiment
+from unalike.models.blueprint import Blueprint
+from unalike.training import inference
+from unalike.training.trainer import Trainer
+
+NOT_FINITE = "its numbers became NaN or infinite"
+
+VALIDATION = {"validation": Channel({"sums": torch.zeros(4, dtype=torch.float64)}, reduce="sum")}
+"""Rows, loss times rows, rows that have a score, and score times rows."""
+
+
+class Host:
+    """It is also the inline executor. Every process of a run has an equal host."""
+
+    def __init__(self, rows: Rows, encoding: Encoding, objects: Mapping[str, Any]) -> None:
+        self.rows, self.encoding, self.objects = rows, encoding, objects
+        self.place = 0
+        self._plan: tuple[str, Plan] | None = None
+
+    def plan(self, settings: str) -> Plan:
+        if self._plan is None or self._plan[0] != settings:
+            experiment = Experiment.model_validate(json.loads(settings))
+            self._plan = settings, Plan(experiment, self.encoding.task, self.objects)
+        return self._plan[1]
+
+    def map(self, orders: Iterable[Order], count: int) -> Iterator[tuple[Order, list[Outcome]]]:
+        return ((order, self.run(order)) for order in orders)
+
+    def close(self) -> None:
+        self._plan = None
+
+    def run(self, order: Order) -> list[Outcome]:
+        plan = self.plan(order.settings)
+        blueprint, device = plan.blueprint(order.model), plan.device(self.place)
+        trainer = Trainer(blueprint, plan.experiment.train, device, order.stacked)
+        messages = [decode(message) for message in order.messages]
+        predicting = order.op in (VALIDATE, DELIVER)
+        clients = [self._client(plan, order, seat, trainer, predicting) for seat in order.seats]
+
+        def half(client: Client, message: Message) -> Message:
+            torch.default_generator.manual_seed(derive(*client.key))
+            if not predicting:
+                return plan.method.client(order.op, client, message)
+            plan.method.predictor(client, message)
+            return {}
+
+        received = [messages[seat.message] for seat in order.seats]
+        replies = trainer.run([partial(half, *pair) for pair in zip(clients, received)])
+        if order.op == VALIDATE:
+            outcomes = [
+                self._validate(plan, blueprint, *pair) for pair in zip(order.seats, clients)
+            ]
+        elif order.op == DELIVER:
+            outcomes = self._deliver(plan, order, clients, received)
+        else:
+            channels = plan.method.uploads(order.op, blueprint.layout)
+            for reply in replies:
+                check_reply(reply, channels)
+            outcomes = [_answer(order, *each) for each in zip(order.seats, clients, replies)]
+        for outcome, client in zip(outcomes, clients):
+            outcome.notices = client.notices
+        return outcomes
+
+    def _client(
+        self, plan: Plan, order: Order, seat: Seat, trainer: Trainer, predicting: bool
+    ) -> Client:
+        rows, pooled = self.rows, seat.number >= len(self.rows.names)
+        span = slice(0, int(rows.bounds[0, -1])) if pooled else rows.span(seat.number, "train")
+        state = store.read(order.folder, seat.number, seat.version)
+        # A copy that is fine-tuned to be scored is fine-tuned the same way to be delivered.
+        question = ("predict",) if predicting else (order.op, order.tick)
+        key = (plan.experiment.seed, seat.name, order.round, *question)
+        layout = plan.blueprint(order.model).layout
+        return Client(seat.name, plan.task, layout, rows.x[span], rows.y[span], state, key, trainer)
+
+    def _validate(self, plan: Plan, blueprint: Blueprint, seat: Seat, client: Client) -> Outcome:
+        span = self.rows.span(seat.number, "validation")
+        x, y = self.rows.x[span], self.rows.y[span]
+        scores = inference.outputs(blueprint, client.weights, x, plan.device(self.place))
+        if plan.task.classes:
+            losses = plan.task.loss(scores, y.clamp(min=0)).numpy()[y.numpy() >= 0]
+        else:
+            losses = plan.task.loss(scores, y).numpy()
+        predicted = inference.predictions(scores, self.encoding)
+        score = plan.metric.score(predicted, inference.targets(y, self.encoding))
+        scored = 0 if score is None else len(y)
+        sums = np.array([len(losses), losses.sum(dtype=np.float64), scored, scored * (score or 0)])
+        if not np.isfinite(sums).all():
+            return Outcome(fault=NOT_FINITE)
+        return Outcome(encode({"validation": {"sums": torch.from_numpy(sums)}}))
+
+    def _deliver(
+        self, plan: Plan, order: Order, clients: list[Client], received: list[Message]
+    ) -> list[Outcome]:
+        """Store each client's model, and predict its test rows. This never reaches the server."""
+        blueprint, device, outcomes = plan.blueprint(order.model), plan.device(self.place), []
+        for seat, client in zip(order.seats, clients):
+            x = self.rows.x[self.rows.span(seat.number, "test")]
+            scores = inference.exact_outputs(blueprint, client.weights, x, device)
+            predicted = torch.from_numpy(inference.predictions(scores, self.encoding))
+            outcomes.append(Outcome(encode({"test": {"predicted": predicted}})))
+        if order.models_folder is not None:
+            names = plan.method.predicts_with(blueprint.layout)
+            numbers = [seat.number for seat in order.seats]
+            stored = kept_models.write(Path(order.models_folder), names, numbers, clients, received)
+            for outcome, entry in zip(outcomes, stored):
+                outcome.stored = entry
+        return outcomes
+
+
+def _answer(order: Order, seat: Seat, client: Client, reply: Message) -> Outcome:
+    if not (finite(reply) and finite(client.state)):
+        return Outcome(fault=NOT_FINITE)
+    keeps = bool(seat.version) or any(client.state.values())
+    if keeps:
+        store.write(order.folder, seat.number, order.tick, client.state)
+    return Outcome(encode(reply), keeps)

@@ -1,0 +1,30 @@
+"""A JSON Lines file that only grows, and that a resume cuts back to its checkpoint."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from unalike.core.errors import InputError
+from unalike.engine.files import json_line
+
+
+class Journal:
+    def __init__(self, path: Path, size: int | None = None) -> None:
+        """Keep the first `size` bytes, or by default every whole line."""
+        self.path = path
+        with path.open("a+b") as file:
+            if size is None:
+                size = path.read_bytes().rfind(b"\n") + 1
+            if file.tell() < size:
+                raise InputError(f"{path} has been cut short. Restore it, or run again.")
+            file.truncate(size)
+        self.size = size
+
+    def append(self, record: dict[str, Any]) -> None:
+        with self.path.open("ab") as file:
+            self.size += file.write(json_line(record))
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        with self.path.open("rb") as file:
+            yield from map(json.loads, file)

@@ -1,0 +1,117 @@
+"""Worker processes of one thread each, which share the parent's rows."""
+
+import multiprocessing
+import os
+import signal
+import socket
+import sys
+import traceback
+from collections.abc import Iterable, Iterator
+from multiprocessing.connection import wait
+from typing import Any
+
+import cloudpickle
+import torch
+
+from unalike.core.channels import UndeclaredUpload
+from unalike.core.errors import InputError
+from unalike.data.encoding import Encoding
+from unalike.data.rows import Rows
+from unalike.engine import frames, system
+from unalike.engine.host import Host
+from unalike.engine.orders import Order, Outcome
+
+_KNOWN_ERRORS = {kind.__name__: kind for kind in (InputError, UndeclaredUpload, OSError)}
+
+
+class WorkerLost(ChildProcessError):
+    """A worker process ended in the middle of a run."""
+
+
+class Processes:
+    def __init__(self, host: Host, workers: int, cuda: bool) -> None:
+        self._host = host
+        self._links: list[socket.socket] = []
+        self._processes = []
+        # Forked workers share the rows and the user's classes for free. CUDA and macOS forbid it.
+        forks = sys.platform == "linux" and not cuda
+        forks = forks and multiprocessing.get_start_method(allow_none=True) in (None, "fork")
+        context: Any = torch.multiprocessing.get_context("fork" if forks else "spawn")
+        objects = host.objects if forks else cloudpickle.dumps(host.objects)
+        for place in range(workers):
+            ours, theirs = socket.socketpair()
+            self._links.append(ours)
+            inherited = self._links if forks else []
+            arguments = (theirs, inherited, place, host.rows, host.encoding, objects)
+            process = context.Process(target=_work, args=arguments, daemon=True)
+            process.start()
+            theirs.close()
+            self._processes.append(process)
+
+    def map(self, orders: Iterable[Order], count: int) -> Iterator[tuple[Order, list[Outcome]]]:
+        if count == 1:
+            yield from self._host.map(orders, count)
+            return
+        waiting = iter(orders)
+        busy: dict[Any, Order] = {}
+
+        def engage(link: socket.socket) -> None:
+            if (order := next(waiting, None)) is not None:
+                frames.send(link, *frames.of_order(order))
+                busy[link] = order
+
+        try:
+            for link in self._links:
+                engage(link)
+            while busy:
+                ready: Any = wait(list(busy))[0]
+                order, (head, blobs) = busy.pop(ready), frames.receive(ready)
+                if "error" in head:
+                    raise _KNOWN_ERRORS.get(head["error"], RuntimeError)(head["text"])
+                engage(ready)
+                yield order, frames.to_outcomes(head, blobs)
+        except (EOFError, ConnectionError):
+            raise WorkerLost(
+                "A worker process ended early, perhaps for lack of memory. Try fewer --workers."
+            ) from None
+
+    def close(self) -> None:
+        for process in self._processes:
+            process.kill()
+        for process, link in zip(self._processes, self._links):
+            process.join()
+            link.close()
+
+
+def _work(
+    link: socket.socket,
+    inherited: list[socket.socket],
+    place: int,
+    rows: Rows,
+    encoding: Encoding,
+    objects: Any,
+) -> None:
+    # Ctrl-C reaches the whole process group, and is the parent's to handle.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    system.die_with_parent()
+    system.keep_freed_memory()
+    torch.set_num_threads(1)
+    for other in inherited:
+        other.close()
+    host = Host(rows, encoding, cloudpickle.loads(objects) if type(objects) is bytes else objects)
+    host.place = place
+    try:
+        while True:
+            frames.send(link, *_serve(host, frames.to_order(*frames.receive(link))))
+    except (EOFError, ConnectionError):
+        os._exit(0)
+
+
+def _serve(host: Host, order: Order) -> frames.Frame:
+    try:
+        return frames.of_outcomes(host.run(order))
+    except Exception as error:
+        for name, kind in _KNOWN_ERRORS.items():
+            if isinstance(error, kind):
+                return {"error": name, "text": str(error)}, []
+        return {"error": "", "text": f"A worker raised:\n{traceback.format_exc()}"}, []

@@ -1,0 +1,146 @@
+"""A federation whose clients all live on this machine, and are still reached by messages alone."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from unalike.core.channels import Channels, Inbox
+from unalike.core.federation import Member
+from unalike.core.messages import Message, decode
+from unalike.core.metrics import Array
+from unalike.core.parts import Layout
+from unalike.core.seeds import stream
+from unalike.engine.dispatch import Dispatcher
+from unalike.engine.host import VALIDATION, Host
+from unalike.engine.orders import DELIVER, VALIDATE, Executor
+from unalike.engine.store import Store
+from unalike.experiment.schema import Experiment
+
+
+@dataclass
+class Tally:
+    """Who was asked, and what came of it. `bytes` are [up, down] for each client asked."""
+
+    bytes: dict[str, list[int]] = field(default_factory=dict)
+    answered: dict[str, None] = field(default_factory=dict)
+    screened: dict[str, str] = field(default_factory=dict)
+    notices: dict[str, list[str]] = field(default_factory=dict)
+
+    def total(self) -> list[int]:
+        return [sum(pair[way] for pair in self.bytes.values()) for way in (0, 1)]
+
+
+@dataclass(frozen=True)
+class Validation:
+    """Means over validation rows. `failed` counts the clients whose numbers were not finite."""
+
+    score: float | None
+    loss: float | None
+    failed: int
+
+
+class Simulation:
+    """The `Federation` that a method's server half is given."""
+
+    def __init__(
+        self, experiment: Experiment, host: Host, executor: Executor, store: Store
+    ) -> None:
+        self._dispatcher = Dispatcher(experiment, host, executor)
+        self.plan, self.store = self._dispatcher.plan, store
+        layouts = {name: b.layout for name, b in self._dispatcher.blueprints.items()}
+        self.layouts = list(layouts.values())
+        names, rows = host.rows.names, host.rows.counts("train").tolist()
+        self.members = [
+            Member(number, name, rows[number], layouts[self.plan.model_of(number, name)])
+            for number, name in enumerate(names)
+        ]
+        self.trainees = [member for member in self.members if member.rows]
+        self.validators = [self.members[i] for i in host.rows.counts("validation").nonzero()[0]]
+        self.weight = float(sum(rows))
+        self.pools = [
+            Member(len(names) + i, f"all rows, for {layout.model} ({i + 1})", sum(rows), layout)
+            for i, layout in enumerate(self.layouts)
+        ]
+        self.cohort: Sequence[Member] = ()
+        self.tally = Tally()
+        self._round = 0
+
+    def begin(self, round: int) -> None:
+        self._round, self.tally = round, Tally()
+        experiment, count = self.plan.experiment, len(self.trainees)
+        size = max(1, int(experiment.schedule.fraction * count + 0.5))
+        if size >= count:
+            self.cohort = self.trainees
+        else:
+            chosen = stream(experiment.seed, "cohort", round).choice(count, size, replace=False)
+            self.cohort = [self.trainees[i] for i in sorted(chosen.tolist())]
+
+    def ask(
+        self,
+        op: str,
+        message_for: Callable[[Member], Message],
+        to: Sequence[Member] | None = None,
+    ) -> Inbox:
+        self.store.tick += 1
+        declared = {layout: self.plan.method.uploads(op, layout) for layout in self.layouts}
+        members = self.cohort if to is None else to
+        return self._collect(op, message_for, members, declared, self.tally)
+
+    def validate(self, state: Message) -> tuple[Validation, Tally]:
+        """Each client scores its predictor on its own validation rows, and sends four sums."""
+        tally = Tally()
+        inbox = self._collect(
+            VALIDATE,
+            lambda member: self.plan.method.publish(state, member),
+            self.validators,
+            dict.fromkeys(self.layouts, VALIDATION),
+            tally,
+        )
+        rows, loss, scored, score = (
+            inbox.sum("validation")["sums"].tolist() if inbox.clients else [0] * 4
+        )
+        means = (score / scored if scored else None, loss / rows if rows else None)
+        return Validation(*means, failed=len(tally.screened)), tally
+
+    def deliver(
+        self, round: int, state: Message, folder: Path | None
+    ) -> Iterator[tuple[Member, Array, dict[str, str]]]:
+        """Each client's predictions for its test rows, and where in `folder` its model went.
+
+        This stands in for each site reading its own result. No method or choice sees it.
+        """
+        blank = self._dispatcher.order(DELIVER, round, self.store.tick, self.store.folder)
+        for member, _, outcome in self._dispatcher.send(
+            replace(blank, models_folder=None if folder is None else str(folder)),
+            self.members,
+            lambda member: self.plan.method.publish(state, member),
+            self.store.pinned_version,
+        ):
+            yield member, decode(outcome.reply)["test"]["predicted"].numpy(), outcome.stored
+
+    def _collect(
+        self,
+        op: str,
+        message_for: Callable[[Member], Message],
+        members: Sequence[Member],
+        declared: dict[Layout, Channels],
+        tally: Tally,
+    ) -> Inbox:
+        inbox, store = Inbox(), self.store
+        blank = self._dispatcher.order(op, self._round, store.tick, store.folder)
+        for member, sent, outcome in self._dispatcher.send(
+            blank, members, message_for, store.version
+        ):
+            traffic = tally.bytes.setdefault(member.name, [0, 0])
+            traffic[0] += len(outcome.reply)
+            traffic[1] += sent
+            for notice in outcome.notices:
+                tally.notices.setdefault(notice, []).append(member.name)
+            if outcome.fault is not None:
+                tally.screened[member.name] = outcome.fault
+                continue
+            inbox.put(member.name, member.rows, decode(outcome.reply), declared[member.layout])
+            tally.answered[member.name] = None
+            if outcome.wrote_state:
+                store.commit(member.number)
+        return inbox

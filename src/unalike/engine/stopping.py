@@ -1,0 +1,60 @@
+"""Which round to keep, and when to stop. Both look at validation rows alone."""
+
+import math
+from dataclasses import dataclass
+
+from unalike.core.metrics import Metric
+from unalike.engine.simulation import Validation
+from unalike.experiment.schema import Experiment
+
+_BLIND_ROUNDS = 50
+_MOST_ROUNDS = 200
+_PATIENCE = 10
+_NOTICEABLE = 1e-3
+
+
+def merit(validation: Validation, metric: Metric) -> tuple[float, float, float]:
+    """Higher is better. The loss settles ties, and stands in where no score is defined."""
+    score = -math.inf if validation.score is None else metric.sign * validation.score
+    return -validation.failed, score, -math.inf if validation.loss is None else -validation.loss
+
+
+def raised(record: Validation, new: Validation, metric: Metric) -> Validation:
+    """`record`, with the score or the loss replaced where `new` is noticeably better."""
+
+    def better(old: float | None, value: float | None, sign: int) -> float | None:
+        if old is None or value is None:
+            return value if old is None else old
+        return value if sign * (value - old) > _NOTICEABLE * abs(old) else old
+
+    score, loss = better(record.score, new.score, metric.sign), better(record.loss, new.loss, -1)
+    return Validation(score, loss, min(record.failed, new.failed))
+
+
+@dataclass(frozen=True)
+class Horizon:
+    """At most `rounds`. With `patience`, fewer once validation has stalled."""
+
+    rounds: int
+    patience: int | None = None
+
+    @classmethod
+    def of(cls, experiment: Experiment, validated: bool) -> "Horizon":
+        if experiment.rounds is not None:
+            return cls(experiment.rounds)
+        if not validated or not experiment.schedule.evaluate_every:
+            return cls(_BLIND_ROUNDS)
+        return cls.patient(experiment)
+
+    @classmethod
+    def patient(cls, experiment: Experiment) -> "Horizon":
+        # A client that is sampled less often needs more rounds for the same training.
+        stretch = min(1 / experiment.schedule.fraction, 5)
+        patience = max(round(_PATIENCE * stretch), 3 * experiment.schedule.evaluate_every)
+        return cls(round(_MOST_ROUNDS * stretch), patience)
+
+    def end(self, improved: int) -> int:
+        """The last round, as things stand when validation last improved in round `improved`."""
+        if self.patience is None:
+            return self.rounds
+        return min(self.rounds, improved + max(self.patience, improved // 3))

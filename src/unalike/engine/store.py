@@ -1,0 +1,110 @@
+"""Clients' state, a file for each client and version.
+
+Whoever runs a client writes its new state beside the old. The new state counts only once the
+engine commits it, so a rejected reply rolls back by itself, and a round touches only the files of
+the clients in it. Nothing stays in memory but the version numbers.
+"""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from unalike.core.errors import InputError
+from unalike.core.messages import Message, decode, pieces
+
+
+def read(folder: str, number: int, version: int) -> Message:
+    """Version 0 is the empty state that every client starts with."""
+    return read_file(_path(folder, number, version)) if version else {}
+
+
+def write(folder: str, number: int, version: int, state: Message) -> None:
+    write_file(_path(folder, number, version), state)
+
+
+def read_file(path: str | Path) -> Message:
+    try:
+        with open(path, "rb", buffering=0) as file:  # noqa: PTH123
+            return decode(file.readall())
+    except (FileNotFoundError, ValueError, KeyError) as error:
+        raise InputError(f"{path} is missing or damaged. Restore it, or run again.") from error
+
+
+def write_file(path: str | Path, message: Message) -> None:
+    """Not atomic: the name is new, and nothing reads it until a checkpoint refers to it."""
+    with open(path, "wb", buffering=1 << 16) as file:  # noqa: PTH123
+        file.writelines(pieces(message))
+
+
+def _path(folder: str, number: int, version: int) -> str:
+    return f"{folder}/{number}.{version}.safetensors"
+
+
+@dataclass(frozen=True)
+class Mark:
+    """All that a checkpoint needs in order to find the store again.
+
+    `tick` counts questions, and `pinned` is the tick of the round that is kept. `total`, the sum
+    of all current versions, shows whether a file has gone missing.
+    """
+
+    tick: int = 0
+    pinned: int = -1
+    total: int = 0
+
+
+class Store:
+    """Which version is each client's current one, and which it had at the pinned moment."""
+
+    def __init__(self, folder: Path, mark: Mark) -> None:
+        """Open the store as it was at `mark`, and delete whatever was written since."""
+        folder.mkdir(parents=True, exist_ok=True)
+        self.folder, self.tick, self._pinned = str(folder), mark.tick, mark.pinned
+        self._current: dict[int, int] = {}
+        self._held: dict[int, int] = {}
+        self._garbage: list[tuple[int, int]] = []
+        self._total = 0
+        found = [file.name.split(".") for file in folder.glob("[0-9]*.[0-9]*.safetensors")]
+        for version, number in sorted((int(parts[1]), int(parts[0])) for parts in found):
+            if version > mark.tick:
+                self._garbage.append((number, version))
+            else:
+                self._advance(number, version)
+        if self._total != mark.total:
+            raise InputError(f"Files are missing from {folder}. Restore them, or run again.")
+        self.sweep()
+
+    @property
+    def mark(self) -> Mark:
+        return Mark(self.tick, self._pinned, self._total)
+
+    def version(self, number: int) -> int:
+        return self._current.get(number, 0)
+
+    def pinned_version(self, number: int) -> int:
+        return self._held.get(number, self.version(number))
+
+    def commit(self, number: int) -> None:
+        """The state that this client wrote for the present question now counts."""
+        self._advance(number, self.tick)
+
+    def pin(self) -> None:
+        """Keep the present versions, in place of those pinned before."""
+        self._garbage += self._held.items()
+        self._held, self._pinned = {}, self.tick
+
+    def sweep(self) -> None:
+        """Delete the versions that nothing needs. Only after a checkpoint is that certain."""
+        for number, version in self._garbage:
+            if version:
+                os.unlink(_path(self.folder, number, version))  # noqa: PTH108
+        self._garbage = []
+
+    def _advance(self, number: int, version: int) -> None:
+        old = self.version(number)
+        if old <= self._pinned < version:
+            self._held[number] = old
+        else:
+            self._garbage.append((number, old))
+        self._current[number] = version
+        self._total += version - old

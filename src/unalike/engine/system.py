@@ -1,0 +1,28 @@
+"""What the engine asks of the operating system."""
+
+import ctypes
+import signal
+import sys
+
+_PR_SET_PDEATHSIG = 1
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+
+
+def usable_cores() -> int:
+    """The cores that this process may run on, within its container's quota."""
+    from joblib import cpu_count
+
+    return int(cpu_count())
+
+
+def die_with_parent() -> None:
+    """A worker that outlived a killed run would go on writing into its directory."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+def keep_freed_memory() -> None:
+    """Stop glibc from handing large blocks back, only to fault them in again at the next step."""
+    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "mallopt"):
+        libc.mallopt(_M_MMAP_MAX, 0)
+        libc.mallopt(_M_TRIM_THRESHOLD, 1 << 30)

@@ -1,0 +1,93 @@
+"""Read an experiment from its file, and lay overrides on it."""
+
+import codecs
+import tomllib
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from unalike.core.errors import InputError, quoted
+from unalike.data.settings import NAMED
+from unalike.experiment.schema import Experiment
+from unalike.experiment.validation import validated
+
+# Keys whose values are names, so that `--set data.positive=1` means the label "1".
+_NAMES = ("data.source", "data.target", "data.client", "data.positive")
+
+
+def read_file(path: Path) -> dict[str, Any]:
+    """The file's settings, with the paths in them made absolute."""
+    try:
+        content = path.read_bytes()
+    except OSError as error:
+        raise InputError(f"{path} cannot be read: {error.strerror}. Check the path.") from None
+    wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        values = tomllib.loads(content.decode("utf-16" if wide else "utf-8-sig"))
+    except UnicodeDecodeError as error:
+        line = content.count(b"\n", 0, error.start) + 1
+        raise InputError(f"{path}, line {line}: this is not UTF-8. Save it as UTF-8.") from None
+    except tomllib.TOMLDecodeError as error:
+        raise InputError(
+            f"{path} is not valid TOML: {error}. Text goes in straight quotes, and a path with "
+            "backslashes in single ones."
+        ) from None
+    return anchored(values, path.absolute().parent)
+
+
+def assignments(texts: Iterable[str]) -> dict[str, Any]:
+    """`KEY=VALUE` pairs as nested settings. VALUE is TOML, or else a string."""
+    values: dict[str, Any] = {}
+    for text in texts:
+        key, equals, written = (part.strip() for part in text.partition("="))
+        if not equals or not key:
+            raise InputError(f"--set {quoted(text)} has no KEY=VALUE, as in --set train.lr=0.01.")
+        try:
+            value = tomllib.loads(f"value = {written}")["value"]
+        except tomllib.TOMLDecodeError:
+            value = written
+        if key in _NAMES and not isinstance(value, str):
+            value = written
+        for part in reversed(key.split(".")):
+            value = {part: value}
+        values = merged(values, spelled_out(value))
+    return values
+
+
+def spelled_out(values: Mapping[str, Any]) -> dict[str, Any]:
+    """`model = "mlp"` is short for `model.name = "mlp"`, and likewise for the method."""
+    return {
+        key: {"name": value}
+        if key in ("model", "method") and not isinstance(value, Mapping)
+        else value
+        for key, value in values.items()
+    }
+
+
+def merged(base: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:
+    result = dict(base)
+    for key, value in over.items():
+        both_tables = isinstance(value, Mapping) and isinstance(result.get(key), Mapping)
+        result[key] = merged(result[key], value) if both_tables else value
+    return result
+
+
+def anchored(values: Mapping[str, Any], folder: Path) -> dict[str, Any]:
+    """`values` with their paths taken from `folder`. What is malformed is left for validation."""
+
+    def walk(value: Any, key: str) -> Any:
+        if isinstance(value, Mapping):
+            return {name: walk(inner, f"{key}.{name}") for name, inner in value.items()}
+        if isinstance(value, list):
+            return [walk(inner, key) for inner in value]
+        if not isinstance(value, str):
+            return value
+        is_data = key == ".data.partition.path" or (key == ".data.source" and value not in NAMED)
+        is_code = key.startswith((".model.", ".method.")) and ".py:" in value
+        return str(folder / Path(value).expanduser()) if is_data or is_code else value
+
+    return walk(spelled_out(values), "")
+
+
+def experiment_from(values: Mapping[str, Any]) -> Experiment:
+    return validated(Experiment, values)

@@ -1,0 +1,85 @@
+"""Every key of the experiment file. None means that the run chooses."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import ConfigDict, Field, model_validator
+
+from unalike.core.section import Section
+from unalike.data.settings import DataSettings
+
+
+class ModelSettings(Section):
+    name: str | Annotated[list[str], Field(min_length=1)] | None = None
+    hidden: list[Annotated[int, Field(ge=1)]] | None = None
+    clients: dict[str, str] = Field(default_factory=dict)
+
+    @property
+    def names(self) -> list[str]:
+        """The models that are dealt to the clients in turn."""
+        return [self.name] if isinstance(self.name, str) else self.name or []
+
+
+class MethodSettings(Section):
+    """The method's own options sit beside its name, and are checked against its recipe."""
+
+    model_config = ConfigDict(extra="allow")
+
+    name: str | None = None
+    correction: str | None = None
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return self.model_extra or {}
+
+
+class TrainSettings(Section):
+    optimizer: Literal["sgd", "adam", "adamw"] = "sgd"
+    lr: float | None = Field(None, gt=0)
+    batch_size: int = Field(32, ge=1)
+    epochs: int = Field(1, ge=1)
+    momentum: float = Field(0.0, ge=0, lt=1)
+    weight_decay: float = Field(0.0, ge=0)
+    clip: float | None = Field(None, gt=0)
+    dtype: Literal["float32", "float64"] = "float32"
+
+    @model_validator(mode="after")
+    def _momentum_is_sgds(self) -> Self:
+        if self.momentum and self.optimizer != "sgd":
+            raise ValueError('momentum belongs to optimizer = "sgd". Remove one of the two')
+        return self
+
+
+class ScheduleSettings(Section):
+    kind: Literal["sync"] = "sync"
+    fraction: float = Field(1.0, gt=0, le=1)
+    evaluate_every: int = Field(1, ge=0)
+
+
+class EngineSettings(Section):
+    executor: Literal["processes", "inline"] = "processes"
+    stack: bool = True
+    device: str = Field("auto", pattern=r"^(auto|cpu|cuda(:\d+)?)$")
+
+
+class Experiment(Section):
+    seed: int = Field(0, ge=0, lt=2**63)
+    rounds: int | None = Field(None, ge=1)
+    metric: str | None = None
+    baselines: list[Literal["alone", "pooled"]] = ["alone"]
+    data: DataSettings = Field(default_factory=DataSettings)
+    model: ModelSettings = Field(default_factory=ModelSettings)
+    method: MethodSettings = Field(default_factory=MethodSettings)
+    train: TrainSettings = Field(default_factory=TrainSettings)
+    schedule: ScheduleSettings = Field(default_factory=ScheduleSettings)
+    engine: EngineSettings = Field(default_factory=EngineSettings)
+
+    def plain(self) -> dict[str, Any]:
+        """What TOML or JSON can hold, and `model_validate` reads back."""
+        return self.model_dump(mode="json", exclude_none=True)
+
+    def but(self, **changes: Any) -> Self:
+        """A copy with other values. A dict changes keys inside its section."""
+        for key, value in changes.items():
+            if isinstance(value, dict):
+                changes[key] = getattr(self, key).model_copy(update=value)
+        return self.model_copy(update=changes)

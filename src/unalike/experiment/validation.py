@@ -1,0 +1,77 @@
+"""Turn what pydantic finds into one message that names the key and the remedy."""
+
+import difflib
+from collections.abc import Iterator, Mapping
+from typing import Any, TypeVar, get_args
+
+from pydantic import BaseModel, ValidationError
+
+from unalike.core.errors import InputError, listed, printable, quoted, suggestion
+
+_Model = TypeVar("_Model", bound=BaseModel)
+
+
+def validated(model: type[_Model], values: Mapping[str, Any], prefix: str = "") -> _Model:
+    """`values` as a `model`, whose keys are called `prefix` + name in messages."""
+    try:
+        return model.model_validate(values)
+    except ValidationError as error:
+        faults = sorted(error.errors(), key=lambda fault: fault["type"] != "extra_forbidden")
+        raise InputError(_explain(model, faults, prefix)) from None
+
+
+def _explain(model: type[BaseModel], faults: list[Any], prefix: str) -> str:
+    fault, known = faults[0], list(_keys(model))
+    key = _key(fault, known)
+    if fault["type"] == "extra_forbidden":
+        unknown = ".".join(map(str, fault["loc"]))
+        return f"unknown key {quoted(prefix + unknown)}. {_nearest(unknown, known, prefix)}"
+    place = printable(prefix + key) or "settings"
+    if fault["type"] == "value_error":
+        return f"{place}: {str(fault['ctx']['error']).rstrip('.')}."
+    if fault["type"] == "missing":
+        return f"{place} is missing. Add it."
+    if fault["type"] == "model_type":
+        keys = [name for name in known if name.startswith(key + ".")]
+        return f"{place} is a table, and not one value. Set one of {listed(keys)}."
+    # A union reports one fault for each of its members.
+    wishes = dict.fromkeys(
+        other["msg"].replace("Input should be", "be").replace("a valid", "a")
+        for other in faults
+        if _key(other, known) == key
+    )
+    found = fault["input"]
+    shown = quoted(found) if isinstance(found, str) else printable(repr(found))[:80]
+    wanted = " or ".join(wish.partition(" should ")[2] or wish for wish in wishes)
+    return f"{place} is {shown}. It should {wanted.replace('a integer', 'a whole number')}."
+
+
+def _key(fault: Any, known: list[str]) -> str:
+    """The setting at fault, without the list positions and union members that follow it."""
+    parts = [str(part) for part in fault["loc"]]
+    paths = (".".join(parts[:length]) for length in range(len(parts), 0, -1))
+    return next((path for path in paths if path in known), "")
+
+
+def _keys(model: type[BaseModel], prefix: str = "") -> Iterator[str]:
+    for name, field in model.model_fields.items():
+        yield prefix + name
+        for kind in (field.annotation, *get_args(field.annotation)):
+            if isinstance(kind, type) and issubclass(kind, BaseModel):
+                yield from _keys(kind, f"{prefix}{name}.")
+
+
+_OTHER_WORDS = {"learning_rate": "lr", "learning-rate": "lr", "label": "target"}
+
+
+def _nearest(unknown: str, known: list[str], prefix: str) -> str:
+    section, _, word = unknown.rpartition(".")
+    word = _OTHER_WORDS.get(word, word)
+    siblings = {key.rpartition(".")[2]: key for key in known if key.rpartition(".")[0] == section}
+    if not siblings:
+        return "Remove it: there are no options here."
+    elsewhere = [key for key in known if key.rpartition(".")[2] == word]
+    close = [siblings[name] for name in difflib.get_close_matches(word.casefold(), siblings, n=1)]
+    if found := ([siblings[word]] if word in siblings else elsewhere or close):
+        return f"Did you mean {quoted(prefix + found[0])}?"
+    return suggestion("", [prefix + key for key in siblings.values()])

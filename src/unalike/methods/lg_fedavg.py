@@ -1,0 +1,15 @@
+from unalike.core.averaging import Averaging
+from unalike.core.method import Method
+from unalike.core.parts import BODY
+from unalike.core.registry import method
+
+
+@method("lg-fedavg")
+def lg_fedavg() -> Method:
+    """Personal bodies of one feature width under a shared head (Liang et al., 2020).
+
+    Sends: the head's update. Keeps: the body.
+
+    The paper warms up with FedAvg. This does not, so that the bodies may differ.
+    """
+    return Averaging(personal=BODY)

@@ -1,0 +1,104 @@
+"""pFedES where the extractor gives a vector that every private model can use."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import ClassVar, Literal
+
+import torch
+from torch import Tensor, nn
+
+from unalike.core.averaging import Averaging
+from unalike.core.client import Client
+from unalike.core.errors import InputError
+from unalike.core.method import Maker
+from unalike.core.parts import Layout, Part, under
+from unalike.core.phase import Batch, Phase
+
+
+@dataclass(frozen=True, kw_only=True)
+class Embed(Averaging):
+    SHARED: ClassVar[Part] = under("extractor") | under("aligner")
+
+    extractor: str | None
+    width: int = 128
+    private: Literal["whole", "head"] = "whole"
+    align: float = 1.0
+    detach: bool = True
+
+    def __post_init__(self) -> None:
+        if self.detach and not self.align:
+            raise InputError(
+                "with align = 0 and detach = true, no loss trains the extractor. "
+                "Raise method.align, or set method.detach = false."
+            )
+
+    def build(self, make: Maker) -> nn.Module:
+        return Embedded(self, make)
+
+    def predicts_with(self, layout: Layout) -> Sequence[str]:
+        return [name for name in layout.initial if not name.startswith(("aligner.", "offset"))]
+
+    def phases_for(self, client: Client) -> Sequence[Phase]:
+        given = {}
+        if client.task.classes:
+            # With a client's label counts in its logits, the shared layer need not learn them.
+            counts = torch.bincount(client.y, minlength=client.task.classes)
+            given["prior"] = (counts + 0.5).log().to(client.weights["aligner.bias"].dtype)
+        return [Phase(loss=self.loss, given=given)]
+
+    def loss(self, net: "Embedded", batch: Batch) -> Tensor:
+        vector = net.vector(batch.x)
+        task = batch.loss(net.answer(batch.x, vector.detach() if self.detach else vector))
+        offset = batch.given["prior"] if batch.task.classes else net.offset
+        return task + self.align * batch.loss(net.aligner(vector) + offset)
+
+
+class Embedded(nn.Module):
+    def __init__(self, method: Embed, make: Maker) -> None:
+        super().__init__()
+        self.task, width = make.task, method.width
+        self.aligner = nn.Linear(width, self.task.outputs)
+        if method.extractor is None:
+            extractor = _extractor(self.task.shape, width)
+        else:
+            extractor = make.module(method.extractor, (width,))
+        self.extractor = nn.Sequential(extractor, nn.LayerNorm(width))
+        # A squared error's curvature grows with the vector's squared length, which is `width`
+        # after LayerNorm. Shorter vectors keep the usual learning rates stable.
+        self.length = 1.0 if self.task.classes else math.sqrt(4 / width)
+        if not self.task.classes:
+            self.offset = nn.Parameter(torch.zeros(1))
+        whole = method.private == "whole"
+        # An output layer over [features, vector] is the sum of one over each, so the private
+        # model stays as its author wrote it.
+        self.join = nn.Linear(width, self.task.outputs, bias=False) if whole else None
+        self.private = make.model(None if whole else (width,))
+
+    def vector(self, x: Tensor) -> Tensor:
+        vector = self.extractor(x)
+        return vector if self.task.classes else vector * self.length
+
+    def answer(self, x: Tensor, vector: Tensor) -> Tensor:
+        if self.join is None:
+            return self.private(vector)
+        return self.task.scores(self.private(x)) + self.join(vector)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.answer(x, self.vector(x))
+
+
+def _extractor(shape: tuple[int, ...], width: int) -> nn.Module:
+    if len(shape) != 3 or min(shape[1:]) < 4:
+        return nn.Sequential(
+            nn.Flatten(), nn.Linear(math.prod(shape), 64), nn.ReLU(), nn.Linear(64, width)
+        )
+    padding = 0 if min(shape[1:]) >= 20 else 2
+    features = nn.Sequential(
+        *(nn.Conv2d(shape[0], 16, 5, padding=padding), nn.MaxPool2d(2), nn.ReLU()),
+        *(nn.Conv2d(16, 32, 5, padding=padding), nn.MaxPool2d(2), nn.ReLU()),
+    )
+    if max(shape[1:]) > 36:
+        features.append(nn.AdaptiveAvgPool2d(6))
+    features.append(nn.Flatten())
+    return features.append(nn.Linear(features(torch.zeros(1, *shape)).shape[1], width))

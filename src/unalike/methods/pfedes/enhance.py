@@ -1,0 +1,78 @@
+"""pFedES as published: the extractor keeps its input's shape, and the private model predicts."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import ClassVar
+
+from torch import Tensor, nn
+
+from unalike.core.averaging import Averaging
+from unalike.core.client import Client
+from unalike.core.messages import Message
+from unalike.core.method import Maker
+from unalike.core.parts import PARAMETERS, Layout, Part, under
+from unalike.core.phase import Batch, Phase
+
+
+@dataclass(frozen=True, kw_only=True)
+class Enhance(Averaging):
+    SHARED: ClassVar[Part] = under("extractor")
+
+    extractor: str | None
+    mu: float = 0.3
+    extractor_epochs: int = 1
+
+    def build(self, make: Maker) -> nn.Module:
+        return Enhanced(self.extractor, make)
+
+    def predicts_with(self, layout: Layout) -> Sequence[str]:
+        return [name for name in layout.initial if name.startswith("private.")]
+
+    def phases_for(self, client: Client) -> Sequence[Phase]:
+        watched = frozenset(client.layout.names(self.SHARED & PARAMETERS))
+        return [
+            Phase(under("private"), self.private_loss),
+            Phase(self.SHARED, extractor_loss, self.extractor_epochs, raw=watched),
+        ]
+
+    def private_loss(self, net: "Enhanced", batch: Batch) -> Tensor:
+        return self.mu * extractor_loss(net, batch) + (1 - self.mu) * batch.loss(net(batch.x))
+
+    def client(self, op: str, client: Client, message: Message) -> Message:
+        reply = super().client(op, client, message)
+        # Behind a ReLU that is off for every row, no gradient arrives.
+        if not any(gradient.any() for gradient in client.fits[-1].raw.values()):
+            client.notice(
+                "the extractor got no gradient: it has died, and shares nothing. "
+                'Lower train.lr, or use method.form = "embed".'
+            )
+        return reply
+
+
+def extractor_loss(net: "Enhanced", batch: Batch) -> Tensor:
+    return batch.loss(net(net.extractor(batch.x)))
+
+
+class Enhanced(nn.Module):
+    def __init__(self, extractor: str | None, make: Maker) -> None:
+        super().__init__()
+        shape = make.task.shape
+        self.extractor = _extractor(shape) if extractor is None else make.module(extractor, shape)
+        self.private = make.model()
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.private(x)
+
+
+def _extractor(shape: tuple[int, ...]) -> nn.Module:
+    if len(shape) == 3:
+        return nn.Sequential(
+            *(nn.Conv2d(shape[0], 8, 3, padding=1), nn.ReLU()),
+            *(nn.Conv2d(8, shape[0], 3, padding=1), nn.ReLU()),
+        )
+    # The paper has no form for tables. Standardised columns are signed, so no ReLU comes last.
+    size = math.prod(shape)
+    return nn.Sequential(
+        nn.Flatten(), nn.Linear(size, 32), nn.ReLU(), nn.Linear(32, size), nn.Unflatten(1, shape)
+    )

@@ -1,0 +1,55 @@
+from unalike.core.channels import Channel, Channels
+from unalike.core.client import Client
+from unalike.core.corrections import Correction
+from unalike.core.errors import InputError
+from unalike.core.federation import Federation, Member
+from unalike.core.messages import Message
+from unalike.core.method import Method
+from unalike.core.parts import EVERYTHING, Layout
+from unalike.core.phase import Phase
+from unalike.core.registry import method
+
+
+@method("pooled")
+def pooled() -> Method:
+    """One model for each architecture, trained on all clients' rows as if they could be pooled.
+
+    Sends: its rows, so it runs in simulation only. Keeps: nothing.
+    """
+    return Pooled()
+
+
+class Pooled(Method):
+    def corrected(self, correction: Correction) -> Method:
+        raise InputError(
+            "it trains in one place, with no drift to correct. Remove method.correction."
+        )
+
+    def uploads(self, op: str, layout: Layout) -> Channels:
+        return {"model": Channel(layout.take(EVERYTHING), reduce="each")}
+
+    def init(self, federation: Federation) -> Message:
+        return {}
+
+    def round(self, federation: Federation, state: Message) -> Message:
+        pools = federation.pools
+        models = federation.ask("train", lambda pool: self.publish(state, pool), pools).each(
+            "model"
+        )
+        return state | {_slot(pool): models[pool.name] for pool in pools if pool.name in models}
+
+    def client(self, op: str, client: Client, message: Message) -> Message:
+        self.predictor(client, message)
+        client.fit(Phase())
+        return {"model": client.take(EVERYTHING)}
+
+    def publish(self, state: Message, member: Member) -> Message:
+        return {"model": state.get(_slot(member), {})}
+
+    def predictor(self, client: Client, message: Message) -> None:
+        client.load(message.get("model", {}))
+
+
+def _slot(member: Member) -> str:
+    """A channel's name may not hold a slash, and a model's may."""
+    return member.layout.model.encode().hex()

@@ -1,0 +1,73 @@
+"""The user's own modules: given from Python, or named as `nets.py:build`."""
+
+import copy
+import hashlib
+import importlib.util
+import inspect
+import math
+import sys
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from unalike.core.errors import InputError, printable, quoted, suggestion
+
+
+def from_file(name: str) -> Any:
+    """The object that `path.py:attribute` names. The file runs once for each version of it."""
+    file, _, attribute = name.rpartition(":")
+    path = Path(file)
+    if not path.is_file():
+        raise InputError(f"The model file {quoted(path, 300)} does not exist. Mend its path.")
+    source = path.read_bytes()
+    key = "unalike_model_" + hashlib.sha256(bytes(path) + source).hexdigest()[:16]
+    if key not in sys.modules:
+        spec = importlib.util.spec_from_file_location(key, path)
+        assert spec is not None
+        module = sys.modules[key] = importlib.util.module_from_spec(spec)
+        # As when the file is run as a script, it can import its neighbours.
+        sys.path.insert(0, str(path.parent))
+        try:
+            exec(compile(source, path, "exec"), vars(module))
+        except Exception as error:
+            del sys.modules[key]
+            raise InputError(f"{path} does not load: {_said(error)}. Mend the file.") from error
+        finally:
+            sys.path.remove(str(path.parent))
+    public = {name: value for name, value in vars(sys.modules[key]).items() if callable(value)}
+    if attribute not in public:
+        raise InputError(f"{path} defines no {quoted(attribute)}. {suggestion(attribute, public)}")
+    return public[attribute]
+
+
+def instantiate(name: str, own: Any, shape: tuple[int, ...], outputs: int) -> nn.Module:
+    """A copy of a module, or what a function or class builds.
+
+    A builder is given those of `shape`, `inputs` (values in a row) and `outputs` that it names.
+    """
+    if isinstance(own, nn.Module):
+        return copy.deepcopy(own)
+    offered = {"shape": shape, "inputs": math.prod(shape), "outputs": outputs}
+    signature = inspect.signature(own)
+    arguments = {key: value for key, value in offered.items() if key in signature.parameters}
+    try:
+        signature.bind(**arguments)
+    except TypeError as error:
+        raise InputError(
+            f"The model {quoted(name)} cannot be built: {error}. "
+            "Name its arguments `shape`, `inputs` or `outputs`, or give them defaults."
+        ) from error
+    try:
+        module = own(**arguments)
+    except Exception as error:
+        raise InputError(f"Building {quoted(name)} raised {_said(error)}. Mend it.") from error
+    if not isinstance(module, nn.Module):
+        raise InputError(
+            f"Building {quoted(name)} gave a {type(module).__name__}. Make it return an nn.Module."
+        )
+    return module
+
+
+def _said(error: Exception) -> str:
+    return f"{type(error).__name__}: {printable(str(error))}"

@@ -1,0 +1,117 @@
+"""From a model's name to a seeded, checked blueprint."""
+
+import math
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from unalike.core.errors import InputError, quoted
+from unalike.core.method import Method
+from unalike.core.seeds import derive
+from unalike.core.task import Task
+from unalike.models import catalogue, own
+from unalike.models.blueprint import Blueprint
+from unalike.models.probe import Probe, probe
+
+GIVEN = "python:"
+"""Starts the name that stands, in stored settings, for an object given from Python."""
+
+
+def label(name: str) -> str:
+    """A model's name for people, and for seeds: it holds no folder."""
+    if ".py:" in name:
+        return Path(name).name
+    return name.removeprefix(GIVEN)
+
+
+@dataclass
+class Workshop:
+    """The `Maker` for one architecture. `objects` are the modules and builders given from Python."""
+
+    name: str
+    task: Task
+    seed: int
+    dtype: torch.dtype
+    hidden: Sequence[int] | None
+    objects: Mapping[str, Any]
+    _models: dict[nn.Module, Probe] = field(default_factory=dict)
+
+    def blueprint(self, method: Method) -> Blueprint:
+        with _seeded(self.seed, "method"):
+            module = method.build(self).to("cpu", self.dtype)
+            blueprint = Blueprint(label(self.name), module, self._models, self.task, self.dtype)
+        if not blueprint.layout.parameters:
+            raise InputError(
+                f"The model {quoted(label(self.name))} has no parameter to train. Unfreeze one."
+            )
+        if self.task.classes and any(_are_chances(found.output) for found in self._models.values()):
+            blueprint.notices.append(
+                f"The model {quoted(label(self.name))} seems to end in a softmax. The "
+                "loss applies one too, which slows learning: return the raw scores."
+            )
+        return blueprint
+
+    def model(self, shape: tuple[int, ...] | None = None) -> nn.Module:
+        model, found = self._make(self.name, shape or self.task.shape, self.task.outputs)
+        self._check_scores(found.output)
+        self._models[model] = found
+        return model
+
+    def module(self, name: str, output: tuple[int, ...]) -> nn.Module:
+        module, found = self._make(name, self.task.shape, math.prod(output))
+        if found.output.shape[1:] != output:
+            raise InputError(
+                f"{quoted(label(name))} gives rows of shape {tuple(found.output.shape[1:])}, and "
+                f"the method needs {output}. Change its last layer, or the method's options."
+            )
+        return module
+
+    def _make(self, name: str, shape: tuple[int, ...], outputs: int) -> tuple[nn.Module, Probe]:
+        with _seeded(self.seed, "model", label(name)):
+            module = self._build(name, shape, outputs).to("cpu", self.dtype)
+            # Lazy layers draw their first values here.
+            return module, probe(label(name), module, shape, self.dtype)
+
+    def _build(self, name: str, shape: tuple[int, ...], outputs: int) -> nn.Module:
+        if name in self.objects:
+            return own.instantiate(label(name), self.objects[name], shape, outputs)
+        if name.startswith(GIVEN):
+            raise InputError(
+                f"The run was given {quoted(label(name))} from Python, and stores no code. "
+                "Pass it again as you did to `run`."
+            )
+        if ".py:" in name:
+            return own.instantiate(label(name), own.from_file(name), shape, outputs)
+        if name.endswith(".py"):
+            raise InputError(f"Name the function or class that builds the model: {name}:build.")
+        if re.fullmatch(r"mlp(-[1-9]\d*)+", name):
+            return catalogue.build("mlp", shape, outputs, [int(n) for n in name.split("-")[1:]])
+        return catalogue.build(name, shape, outputs, self.hidden)
+
+    def _check_scores(self, output: torch.Tensor) -> None:
+        name, task = quoted(label(self.name)), self.task
+        if task.scores(output).shape[1:] != (task.outputs,):
+            needed = f"{task.classes} classes" if task.classes else "one number to predict"
+            raise InputError(
+                f"The model {name} gives outputs of shape {tuple(output.shape[1:])}, and the data "
+                f"has {needed}. Give its last layer {task.outputs} outputs."
+            )
+
+
+def _are_chances(output: torch.Tensor) -> bool:
+    if output.dim() != 2:
+        return False
+    return bool((output >= 0).all() and (output.sum(1) - 1).abs().max() < 1e-5)
+
+
+@contextmanager
+def _seeded(*key: int | str) -> Iterator[None]:
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(derive(*key))
+        yield

@@ -1,0 +1,159 @@
+"""Train candidates in a run directory: briefly to choose among them, and then one in full."""
+
+import shutil
+from collections import defaultdict
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+from unalike.core.errors import listed
+from unalike.core.metrics import metric_for
+from unalike.engine.directory import RunDirectory
+from unalike.engine.host import Host
+from unalike.engine.journal import Journal
+from unalike.engine.orders import Executor
+from unalike.engine.rounds import Training
+from unalike.engine.simulation import Validation
+from unalike.engine.stopping import Horizon, merit
+from unalike.experiment.schema import Experiment
+from unalike.models.workshop import label
+from unalike.study.progress import Progress
+from unalike.study.results import Finished
+from unalike.study.search import Merit, Search
+
+# A trial's length is bounded by a count of multiplications, and not by the clock, so that the
+# choice repeats. Each row costs some overhead too, here in multiplications.
+_WORK_A_TRIAL, _OVERHEAD_A_ROW, _SHORTEST_TRIAL = 2e11, 1e5, 3
+
+
+class Trainings:
+    def __init__(
+        self, directory: RunDirectory, host: Host, executor: Executor, progress: Progress
+    ) -> None:
+        self._directory, self._progress = directory, progress
+        self._host, self._executor = host, executor
+        self._validated = bool(host.rows.counts("validation").any())
+        self._trials = Journal(directory.trials)
+        self._tried = {repr(trial["settings"]): trial for trial in self._trials}
+
+    def choose(self, search: Search) -> Experiment:
+        if not search.open:
+            return search.candidates[0]
+        if not self._validated:
+            chosen = search.blind()
+            self._progress.notice(
+                f"There are no validation rows to choose settings by, so {_describe(chosen)} is a "
+                "guess. Set them, or give data.split a validation share."
+            )
+            return chosen
+        return search.best(lambda candidate: self._merit(candidate, search))
+
+    def finish(self, experiment: Experiment, role: str, log: Path, models: Path | None) -> Finished:
+        """Train in full, and predict the test rows from the kept round."""
+        training = Training(
+            experiment, self._host, self._executor, self._directory.work / role, log
+        )
+        self._run(training, Horizon.of(experiment, self._validated), _describe(experiment))
+        at, members = training.checkpoint, training.simulation.members
+        self._progress.say(f"{_describe(experiment)}: kept round {at.kept} of {at.round}.")
+        delivered = sorted(
+            training.simulation.deliver(at.kept, training.state(at.kept), models),
+            key=lambda each: each[0].number,
+        )
+        course = _choices(experiment) | {"rounds": at.round, "kept_round": at.kept}
+        course |= {"validation": at.best and at.best.score, "diverged": at.diverged}
+        return Finished(
+            experiment,
+            course,
+            models=[member.layout.model for member in members],
+            predicted=[predicted for _, predicted, _ in delivered],
+            stored=[stored for _, _, stored in delivered],
+            traffic=self._read_log(training.log, experiment),
+        )
+
+    def _merit(self, candidate: Experiment, search: Search) -> Merit:
+        key = _choices(candidate) | {"fraction": candidate.schedule.fraction}
+        if repr(key) not in self._tried:
+            self._trials.append(
+                self._tried.setdefault(repr(key), self._try(candidate, key, search))
+            )
+        validation = Validation(**self._tried[repr(key)]["validation"])
+        metric = metric_for(candidate.metric, self._host.encoding.task)
+        failed, score, loss = merit(validation, metric)
+        return failed - self._tried[repr(key)]["unstable"], score, loss
+
+    def _try(self, candidate: Experiment, key: dict[str, Any], search: Search) -> dict[str, Any]:
+        folder = self._directory.work / f"trial-{len(self._tried)}"
+        folder.mkdir(parents=True, exist_ok=True)
+        training = Training(candidate, self._host, self._executor, folder, folder / "rounds.jsonl")
+        self._run(training, self._trial_horizon(search), f"Trying {_describe(candidate)}")
+        at = training.checkpoint
+        assert at.best is not None
+        trial = {
+            "settings": key,
+            "rounds": at.round,
+            "kept_round": at.kept,
+            "validation": asdict(at.best),
+            "unstable": any(record["screened"] for record in training.log),
+        }
+        for way in ("bytes_up", "bytes_down"):
+            trial[way] = sum(r[way] + r.get("validation", {}).get(way, 0) for r in training.log)
+        shutil.rmtree(folder)
+        return trial
+
+    def _trial_horizon(self, search: Search) -> Horizon:
+        experiment = search.candidates[0]
+        rows = int(self._host.rows.counts("train").sum()) * experiment.schedule.fraction
+        work = rows * experiment.train.epochs * (search.cost + _OVERHEAD_A_ROW)
+        horizon = Horizon.patient(experiment)
+        rounds = min(
+            experiment.rounds or horizon.rounds, max(_WORK_A_TRIAL / work, _SHORTEST_TRIAL)
+        )
+        if not experiment.schedule.evaluate_every:
+            return Horizon(int(min(rounds, Horizon.of(experiment, self._validated).rounds)))
+        return replace(horizon, rounds=int(rounds))
+
+    def _run(self, training: Training, horizon: Horizon, title: str) -> None:
+        metric = training.simulation.plan.metric.name
+
+        def watch(done: int, total: int, best: Validation | None) -> None:
+            known = best is not None and best.score is not None
+            note = f", validation {metric} {best.score:.4g}" if best and known else ""
+            self._progress.advance(done, total, note)
+
+        with self._progress.stage(title):
+            training.run(horizon, watch)
+
+    def _read_log(self, log: Journal, experiment: Experiment) -> dict[str, list[int]]:
+        """Each client's rounds and bytes. What went wrong on the way becomes a notice."""
+        traffic: dict[str, list[int]] = defaultdict(lambda: [0, 0, 0])
+        troubles: dict[str, dict[str, None]] = defaultdict(dict)
+        for record in log:
+            for name in record["answered"]:
+                traffic[name][0] += 1
+            for name, (up, down) in record["bytes"].items():
+                traffic[name][1] += up
+                traffic[name][2] += down
+            for name, reason in record["screened"].items():
+                advice = "Lower train.lr, set train.clip, or look for extreme values in its rows."
+                troubles[f"left out of some rounds, because {reason}. {advice}"][name] = None
+            for text, names in record.get("notices", {}).items():
+                troubles[text].update(dict.fromkeys(names))
+        for text, names in troubles.items():
+            self._progress.notice(f"Under {experiment.method.name}, {listed(names)}: {text}")
+        return traffic
+
+
+def _choices(experiment: Experiment) -> dict[str, Any]:
+    method = experiment.method.model_dump(exclude_none=True)
+    return {"method": method, "model": experiment.model.names, "lr": experiment.train.lr}
+
+
+def _describe(experiment: Experiment) -> str:
+    method, models = (
+        experiment.method,
+        {*experiment.model.names, *experiment.model.clients.values()},
+    )
+    model = label(min(models)) if len(models) == 1 else f"{len(models)} models"
+    corrected = f" + {method.correction}" if method.correction else ""
+    return f"{method.name}{corrected} ({model}, lr {experiment.train.lr:g})"

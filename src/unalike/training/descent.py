@@ -1,0 +1,110 @@
+"""One optimizer step, for one client or for a stack of them.
+
+It follows torch.optim's formulas. It is written out because torch.optim cannot clip each client
+of a stack apart, nor let the clients that have finished drop out.
+"""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from unalike.core.messages import Tensors
+from unalike.core.phase import Phase
+from unalike.experiment.schema import TrainSettings
+
+_BETAS, _EPSILON = (0.9, 0.999), 1e-8
+
+
+class Descent:
+    """Changes `parameters` in place. In a stack, every tensor's first axis is the clients."""
+
+    def __init__(
+        self, train: TrainSettings, phase: Phase, parameters: Tensors, stacked: bool
+    ) -> None:
+        assert train.lr is not None
+        self.lr, self._train, self._stacked = train.lr, train, stacked
+        self.raw = {n: torch.zeros_like(p) for n, p in parameters.items() if n in phase.raw}
+        self.steered = {n: torch.zeros_like(p) for n, p in parameters.items() if n in phase.steered}
+        self._steps = 0
+        self._slots = [self._slot(name, p, phase) for name, p in parameters.items()]
+
+    def _slot(self, name: str, parameter: Tensor, phase: Phase) -> "_Slot":
+        slot = _Slot(parameter=parameter)
+        for steer in phase.steers:
+            if name in steer.shift:
+                shift = steer.shift[name].to(parameter.device)
+                slot["shift"] = slot["shift"] + shift if "shift" in slot else shift
+            if name in steer.anchor and steer.pull:
+                # Several pulls are one, toward their anchors' weighted mean.
+                anchor, slot.pull = steer.anchor[name].to(parameter.device), slot.pull + steer.pull
+                share = steer.pull / slot.pull
+                slot["anchor"] = slot["anchor"].lerp(anchor, share) if "anchor" in slot else anchor
+        for key, sums in (("raw", self.raw), ("steered", self.steered)):
+            if name in sums:
+                slot[key] = sums[name]
+        if self._train.optimizer != "sgd":
+            slot["square"] = torch.zeros_like(parameter)
+        if self._train.optimizer != "sgd" or self._train.momentum:
+            slot["velocity"] = torch.zeros_like(parameter)
+        return slot
+
+    def narrow(self, clients: int) -> None:
+        """From now on, only the first `clients` of the stack step."""
+        for slot in self._slots:
+            slot.update({key: tensor[:clients] for key, tensor in slot.items()})
+
+    def step(self, gradients: Sequence[Tensor]) -> None:
+        """`gradients` are left as they are: autograd may hand out one tensor twice."""
+        self._steps += 1
+        for slot, gradient in zip(self._slots, self._clipped(gradients), strict=True):
+            self._move(slot, _steered(slot, gradient))
+
+    def _clipped(self, gradients: Sequence[Tensor]) -> Sequence[Tensor]:
+        limit = self._train.clip
+        if limit is None:
+            return gradients
+        if self._stacked:
+            squares = [g.square().reshape(len(g), -1).sum(1) for g in gradients]
+            scales = (limit / torch.stack(squares).sum(0).sqrt()).clamp(max=1)
+            return [g * scales.view(-1, *[1] * (g.dim() - 1)) for g in gradients]
+        flat = [g.reshape(-1) for g in gradients]
+        norm = math.sqrt(sum(g.dot(g) for g in flat))
+        return gradients if norm <= limit else [g * (limit / norm) for g in gradients]
+
+    def _move(self, slot: "_Slot", gradient: Tensor) -> None:
+        train, parameter = self._train, slot["parameter"]
+        if train.weight_decay and train.optimizer == "adamw":
+            parameter.mul_(1 - self.lr * train.weight_decay)
+        elif train.weight_decay:
+            gradient = gradient.add(parameter, alpha=train.weight_decay)
+        if train.optimizer == "sgd":
+            if train.momentum:
+                velocity = slot["velocity"]
+                gradient = torch.add(gradient, velocity, alpha=train.momentum, out=velocity)
+            parameter.sub_(gradient, alpha=self.lr)
+            return
+        first, second = (1 - beta**self._steps for beta in _BETAS)
+        slot["velocity"].lerp_(gradient, 1 - _BETAS[0])
+        slot["square"].mul_(_BETAS[1]).addcmul_(gradient, gradient, value=1 - _BETAS[1])
+        spread = slot["square"].sqrt().div_(math.sqrt(second)).add_(_EPSILON)
+        parameter.addcdiv_(slot["velocity"], spread, value=-self.lr / first)
+
+
+class _Slot(dict[str, Tensor]):
+    """A parameter and the tensors of its shape that go with it."""
+
+    pull = 0.0
+
+
+def _steered(slot: _Slot, gradient: Tensor) -> Tensor:
+    if "raw" in slot:
+        slot["raw"].add_(gradient)
+    if "shift" in slot:
+        gradient = gradient + slot["shift"]
+    if "anchor" in slot:
+        gradient = gradient.add(slot["parameter"] - slot["anchor"], alpha=slot.pull)
+    if "steered" in slot:
+        slot["steered"].add_(gradient)
+    return gradient

@@ -1,0 +1,148 @@
+"""Train small, like-shaped clients as one batch, under `vmap`.
+
+Clients are ordered by their number of steps, so those still training are always the first few.
+A short batch is filled up with rows of weight zero.
+"""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from unalike.core.messages import Tensors
+from unalike.core.phase import Batch, Fitted, Phase, Steer
+from unalike.experiment.schema import TrainSettings
+from unalike.models.blueprint import Blueprint
+from unalike.models.probe import made_up
+from unalike.training.descent import Descent
+from unalike.training.lesson import Lesson
+
+# Past these sizes arithmetic outweighs overhead, and the loop is as fast. The choice is a rule,
+# and never a timing, so that results repeat.
+MOST_WEIGHTS = 50_000
+MOST_ROWS = 8192
+FEWEST_CLIENTS = 3
+
+
+def suits(blueprint: Blueprint) -> bool:
+    """Whether the module is small, has no moving buffers, and treats each row on its own."""
+    layout = blueprint.layout
+    if blueprint.probe.convolves or blueprint.normalises_batches or layout.buffers:
+        return False
+    if sum(tensor.numel() for tensor in layout.initial.values()) > MOST_WEIGHTS:
+        return False
+    rows = made_up(blueprint.task.shape, blueprint.dtype)
+    blueprint.lend(layout.initial, torch.device("cpu"))
+    blueprint.train(())
+    try:
+        # vmap refuses dropout and other randomness, which a stack could not draw as the loop does.
+        first, second = torch.vmap(blueprint.module)(torch.stack([rows, rows[[0, 0, 0]]]))
+    except Exception:
+        return False
+    return torch.allclose(first[0], second[0], rtol=1e-4, atol=1e-6)
+
+
+def kind(lesson: Lesson) -> Hashable:
+    """Equal for lessons that can stack."""
+    phase = lesson.phase
+    steers = tuple((tuple(s.shift), tuple(s.anchor), s.pull) for s in phase.steers)
+    given = tuple((name, tensor.shape) for name, tensor in phase.given.items())
+    return (lesson.moving, phase.loss, given, steers, phase.raw, phase.steered)
+
+
+def fit(
+    lessons: Sequence[Lesson], blueprint: Blueprint, train: TrainSettings, device: torch.device
+) -> list[Fitted]:
+    """Train lessons of one kind. If this raises, no client has changed."""
+    size = min(train.batch_size, max(lesson.order.shape[1] for lesson in lessons))
+    steps = [len(lesson.order) * -(-lesson.order.shape[1] // size) for lesson in lessons]
+    ranked = sorted(range(len(lessons)), key=lambda i: -steps[i])
+    ordered = [lessons[i] for i in ranked]
+    first, trained = ordered[0], ordered[0].trained
+    weights = _stacked([lesson.client.weights for lesson in ordered], device)
+    parameters = {name: weights[name].contiguous() for name in trained}
+    phase = _stacked_phase([lesson.phase for lesson in ordered], device)
+    descent = Descent(train, phase, parameters, stacked=True)
+    x = torch.cat([lesson.client.x for lesson in ordered]).to(device)
+    y = torch.cat([lesson.client.y for lesson in ordered]).to(device)
+    rows, shares = _timetable(ordered, size, max(steps))
+    rows, shares = rows.to(device), shares.to(device, blueprint.dtype)
+
+    def losses(weights: Tensors, x: Tensor, y: Tensor, given: Tensors) -> Tensor:
+        blueprint.bind(weights)
+        return phase.loss(blueprint.module, Batch(x, y, given, blueprint.task))
+
+    blueprint.lend(first.client.weights, device)
+    blueprint.train(first.moving)
+    together, done = torch.vmap(losses), 0
+    with torch.enable_grad():
+        for until in sorted(set(steps)):
+            active = sum(count >= until for count in steps)
+            descent.narrow(active)
+            leaves = {name: p[:active].detach().requires_grad_() for name, p in parameters.items()}
+            bound = {name: tensor[:active] for name, tensor in weights.items()} | leaves
+            given = {name: tensor[:active] for name, tensor in phase.given.items()}
+            inputs = list(leaves.values())
+            for batch, share in zip(rows[done:until, :active], shares[done:until, :active]):
+                loss = together(bound, _pick(x, batch), _pick(y, batch), given)
+                if loss.shape != share.shape:
+                    raise ValueError("a stack needs one loss for each row")
+                descent.step(torch.autograd.grad(loss, inputs, share, materialize_grads=True))
+            done = until
+
+    fits = {}
+    apart = (_apart(t, len(ordered)) for t in (parameters, descent.raw, descent.steered))
+    for i, own, raw, steered in zip(ranked, *apart):
+        lessons[i].client.load(own)
+        fits[i] = Fitted(steps[i], descent.lr, raw, steered)
+    return [fits[i] for i in range(len(lessons))]
+
+
+def _timetable(lessons: Sequence[Lesson], size: int, steps: int) -> tuple[Tensor, Tensor]:
+    """By step, client and place in the batch: which row it is, and its share of the mean loss."""
+    rows = np.full((len(lessons), steps * size), -1)
+    starts = np.zeros((len(lessons), 1, 1), np.int64)
+    for i, lesson in enumerate(lessons):
+        epochs, count = lesson.order.shape
+        padded = count + -count % size
+        rows[i, : epochs * padded].reshape(epochs, padded)[:, :count] = lesson.order
+        starts[i + 1 :] += count
+    rows = rows.reshape(len(lessons), steps, size)
+    real = rows >= 0
+    shares = real / np.maximum(real.sum(2, keepdims=True), 1)
+    rows = np.where(real, rows, rows[:, :, :1].clip(0)) + starts
+    return torch.from_numpy(rows).transpose(0, 1), torch.from_numpy(shares).transpose(0, 1)
+
+
+def _pick(values: Tensor, rows: Tensor) -> Tensor:
+    return values.index_select(0, rows.reshape(-1)).unflatten(0, rows.shape)
+
+
+def _stacked_phase(phases: Sequence[Phase], device: torch.device) -> Phase:
+    steers = tuple(
+        Steer(
+            _stacked([steer.shift for steer in alike], device),
+            _stacked([steer.anchor for steer in alike], device),
+            alike[0].pull,
+        )
+        for alike in zip(*(phase.steers for phase in phases))
+    )
+    return replace(phases[0], given=_stacked([p.given for p in phases], device), steers=steers)
+
+
+def _stacked(each: Sequence[Tensors], device: torch.device) -> Tensors:
+    stacked = {}
+    for name, first in each[0].items():
+        tensors = [own[name] for own in each]
+        if all(tensor is first for tensor in tensors):
+            stacked[name] = first.to(device).expand(len(each), *first.shape)
+        else:
+            stacked[name] = torch.stack(tensors).to(device)
+    return stacked
+
+
+def _apart(stacked: Tensors, clients: int) -> list[Tensors]:
+    columns = {name: tensor.cpu().unbind() for name, tensor in stacked.items()}
+    return [{name: column[i] for name, column in columns.items()} for i in range(clients)]

@@ -1,0 +1,61 @@
+"""Run client code, and gather the calls to `fit` that can share a stack.
+
+A method's client half is straight-line code for one client. To stack, each client runs in a
+greenlet that pauses in `fit`. When all have paused or ended, like lessons train together.
+"""
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, TypeVar
+
+import torch
+from greenlet import getcurrent, greenlet
+
+from unalike.core.client import Client
+from unalike.core.phase import Fitted, Phase
+from unalike.experiment.schema import TrainSettings
+from unalike.models.blueprint import Blueprint
+from unalike.training import loop, stack
+from unalike.training.lesson import Lesson
+
+_Result = TypeVar("_Result")
+
+
+class Trainer:
+    """Serves `Client.fit` for clients of one architecture."""
+
+    def __init__(
+        self, blueprint: Blueprint, train: TrainSettings, device: torch.device, stacking: bool
+    ) -> None:
+        self._setting = (blueprint, train, device)
+        self._train, self._stacking = train, stacking
+
+    def __call__(self, client: Client, phase: Phase) -> Fitted:
+        lesson = Lesson.draw(client, phase, self._train)
+        if self._stacking and lesson.order.size and lesson.trained:
+            parent: Any = getcurrent().parent
+            return parent.switch(lesson)
+        return loop.fit(lesson, *self._setting)
+
+    def run(self, halves: Sequence[Callable[[], _Result]]) -> list[_Result]:
+        """The result of each client's half."""
+        if not self._stacking:
+            return [half() for half in halves]
+        runners = [greenlet(half) for half in halves]
+        said: list[Any] = [runner.switch() for runner in runners]
+        while paused := [i for i, runner in enumerate(runners) if not runner.dead]:
+            kinds: dict[Hashable, list[int]] = {}
+            for i in paused:
+                kinds.setdefault(stack.kind(said[i]), []).append(i)
+            for alike in kinds.values():
+                for i, fitted in zip(alike, self._fit([said[i] for i in alike])):
+                    said[i] = runners[i].switch(fitted)
+        return said
+
+    def _fit(self, lessons: list[Lesson]) -> list[Fitted]:
+        if len(lessons) >= stack.FEWEST_CLIENTS:
+            try:
+                return stack.fit(lessons, *self._setting)
+            except (RuntimeError, ValueError):
+                # A loss that vmap cannot follow. A real fault shows again in the loop.
+                pass
+        return [loop.fit(lesson, *self._setting) for lesson in lessons]
