@@ -1,4 +1,4 @@
-"""Python arguments as settings. Modules and builders are set aside, under names that stand for them."""
+"""Python arguments as settings. Modules and builders are set aside, and named in their place."""
 
 import os
 from collections.abc import Mapping

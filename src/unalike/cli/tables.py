@@ -73,7 +73,7 @@ def _figure(value: Any, key: str, digits: str) -> str:
 
 
 def _print_table(lines: Sequence[Sequence[str]], left: set[int]) -> None:
-    """Plain columns that are never cut to a terminal's width, with rules under and over the rest."""
+    """Plain columns that are never cut to a terminal's width, with a rule at either end."""
     widths = [max(map(cell_len, column)) for column in zip(*lines)]
     rule = ["-" * width for width in widths[:-1]]
     for line in (lines[0], rule, *lines[1:-1], rule, lines[-1]):

@@ -34,7 +34,7 @@ def task_loss(net: Any, batch: Batch) -> Tensor:
 class Steer:
     """Adds `shift + pull * (parameter - anchor)` to the gradient of the parameters it names.
 
-    It acts after clipping, so a parameter that it does not name gets the gradient it would have had.
+    It acts after clipping, so a parameter that it does not name gets the same gradient as ever.
     """
 
     shift: Tensors = field(default_factory=dict)

@@ -18,7 +18,8 @@ def of_order(order: Order) -> Frame:
 
 
 def to_order(head: dict[str, Any], blobs: list[Bytes]) -> Order:
-    return Order(**head | {"seats": [Seat(*seat) for seat in head["seats"]], "messages": blobs})
+    head.update(seats=[Seat(*seat) for seat in head["seats"]], messages=blobs)
+    return Order(**head)
 
 
 def of_outcomes(outcomes: list[Outcome]) -> Frame:

@@ -40,7 +40,7 @@ class Host:
     def plan(self, settings: str) -> Plan:
         if self._plan is None or self._plan[0] != settings:
             experiment = Experiment.model_validate(json.loads(settings))
-            self._plan = settings, Plan(experiment, self.encoding.task, self.objects)
+            self._plan = settings, Plan(experiment, self.encoding.task, self.objects, tuned=True)
         return self._plan[1]
 
     def map(self, orders: Iterable[Order], count: int) -> Iterator[tuple[Order, list[Outcome]]]:
@@ -88,7 +88,7 @@ class Host:
         span = slice(0, int(rows.bounds[0, -1])) if pooled else rows.span(seat.number, "train")
         state = store.read(order.folder, seat.number, seat.version)
         # A copy that is fine-tuned to be scored is fine-tuned the same way to be delivered.
-        question = ("predict",) if predicting else (order.op, order.tick)
+        question: tuple[int | str, ...] = ("predict",) if predicting else (order.op, order.tick)
         key = (plan.experiment.seed, seat.name, order.round, *question)
         layout = plan.blueprint(order.model).layout
         return Client(seat.name, plan.task, layout, rows.x[span], rows.y[span], state, key, trainer)

@@ -16,12 +16,19 @@ from unalike.experiment.schema import EngineSettings, Experiment, MethodSettings
 from unalike.experiment.validation import validated
 from unalike.models.blueprint import Blueprint
 from unalike.models.workshop import Workshop
+from unalike.training import kernels
 
 
 class Plan:
-    """Any process makes the same plan from the same settings. They must name a method and a model."""
+    """Any process makes the same plan from the same settings, which name a method and a model.
 
-    def __init__(self, experiment: Experiment, task: Task, objects: Mapping[str, Any]) -> None:
+    A `tuned` plan's modules run faster, but only through their blueprints.
+    """
+
+    def __init__(
+        self, experiment: Experiment, task: Task, objects: Mapping[str, Any], tuned: bool = False
+    ) -> None:
+        self._tuned = tuned
         self.experiment, self.task, self._objects = experiment, task, objects
         self.method = make_method(experiment.method)
         self.metric = metric_for(experiment.metric, task)
@@ -41,6 +48,8 @@ class Plan:
             seed, hidden = self.experiment.seed, self.experiment.model.hidden
             workshop = Workshop(model, self.task, seed, self.dtype, hidden, self._objects)
             self._blueprints[model] = workshop.blueprint(self.method)
+            if self._tuned:
+                kernels.tune(self._blueprints[model])
         return self._blueprints[model]
 
     def blueprints(self, clients: Sequence[str]) -> dict[str, Blueprint]:

@@ -34,12 +34,12 @@ class MethodSettings(Section):
 
 class TrainSettings(Section):
     optimizer: Literal["sgd", "adam", "adamw"] = "sgd"
-    lr: float | None = Field(None, gt=0)
-    batch_size: int = Field(32, ge=1)
-    epochs: int = Field(1, ge=1)
-    momentum: float = Field(0.0, ge=0, lt=1)
-    weight_decay: float = Field(0.0, ge=0)
-    clip: float | None = Field(None, gt=0)
+    lr: float | None = Field(default=None, gt=0)
+    batch_size: int = Field(default=32, ge=1)
+    epochs: int = Field(default=1, ge=1)
+    momentum: float = Field(default=0.0, ge=0, lt=1)
+    weight_decay: float = Field(default=0.0, ge=0)
+    clip: float | None = Field(default=None, gt=0)
     dtype: Literal["float32", "float64"] = "float32"
 
     @model_validator(mode="after")
@@ -51,21 +51,22 @@ class TrainSettings(Section):
 
 class ScheduleSettings(Section):
     kind: Literal["sync"] = "sync"
-    fraction: float = Field(1.0, gt=0, le=1)
-    evaluate_every: int = Field(1, ge=0)
+    fraction: float = Field(default=1.0, gt=0, le=1)
+    evaluate_every: int = Field(default=1, ge=0)
 
 
 class EngineSettings(Section):
-    executor: Literal["processes", "inline"] = "processes"
+    executor: Literal["processes", "inline", "ray"] = "processes"
+    address: str | None = None
     stack: bool = True
-    device: str = Field("auto", pattern=r"^(auto|cpu|cuda(:\d+)?)$")
+    device: str = Field(default="auto", pattern=r"^(auto|cpu|cuda(:\d+)?)$")
 
 
 class Experiment(Section):
-    seed: int = Field(0, ge=0, lt=2**63)
-    rounds: int | None = Field(None, ge=1)
+    seed: int = Field(default=0, ge=0, lt=2**63)
+    rounds: int | None = Field(default=None, ge=1)
     metric: str | None = None
-    baselines: list[Literal["alone", "pooled"]] = ["alone"]
+    baselines: list[Literal["alone", "pooled"]] = Field(default=["alone"])
     data: DataSettings = Field(default_factory=DataSettings)
     model: ModelSettings = Field(default_factory=ModelSettings)
     method: MethodSettings = Field(default_factory=MethodSettings)

@@ -1,6 +1,7 @@
 """One live module that serves every client of an architecture, bound to each one's tensors."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -32,6 +33,9 @@ class Blueprint:
         self._mode: object = None
         self._device = torch.device("cpu")
         self._copied: set[str] = set()
+        self.channels_last = False
+        self.scope: Callable[[], Any] = nullcontext
+        """Every run of the module is inside this context."""
         self.notices: list[str] = []
         self.layout = self._lay_out(name, models)
 
@@ -55,7 +59,13 @@ class Blueprint:
             for buffers in (module._buffers for module in self.module.modules()):
                 buffers.update({n: b.to(device) for n, b in buffers.items() if b is not None})
             self._device = device
-        self.bind({n: w.to(device, copy=n in self._copied) for n, w in weights.items()})
+        self.bind({n: self.placed(w, device, n in self._copied) for n, w in weights.items()})
+
+    def placed(self, tensor: Tensor, device: torch.device, copy: bool) -> Tensor:
+        """`tensor` on `device`, laid out in memory as the module runs fastest."""
+        if self.channels_last and tensor.dim() == 4:
+            return tensor.to(device, copy=True, memory_format=torch.channels_last)
+        return tensor.to(device, copy=copy)
 
     def bound(self, name: str) -> Tensor:
         """The tensor now in the module, which may have replaced a buffer as it ran."""
@@ -104,7 +114,7 @@ class Blueprint:
 
 
 def _tensors(module: nn.Module) -> Iterator[tuple[str, nn.Module, dict[str, Any], str]]:
-    """Each place that `state_dict` would save: its path, its owner, and where the owner holds it."""
+    """Each place that `state_dict` would save: its path, its owner, and where that holds it."""
     for path, owner in module.named_modules():
         holders: tuple[dict[str, Any], ...] = (owner._parameters, owner._buffers)
         for holder in holders:

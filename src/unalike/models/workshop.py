@@ -32,7 +32,7 @@ def label(name: str) -> str:
 
 @dataclass
 class Workshop:
-    """The `Maker` for one architecture. `objects` are the modules and builders given from Python."""
+    """The `Maker` for one architecture. `objects` are modules and builders given from Python."""
 
     name: str
     task: Task

@@ -1,4 +1,4 @@
-"""Progress and notices, on standard error: a bar on a terminal, and now and then a line elsewhere."""
+"""Progress and notices, on standard error: a bar on a terminal, and elsewhere a line at times."""
 
 import time
 from collections.abc import Iterator

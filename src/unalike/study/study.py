@@ -62,7 +62,7 @@ class Study:
             trainings = Trainings(directory, self._host, executor, progress)
             chosen = trainings.choose(self._main)
             main = trainings.finish(chosen, "method", directory.rounds, directory.models)
-            baselines = {}
+            baselines: dict[str, Finished] = {}
             for name, search in {} if main.course["diverged"] else self._baselines.items():
                 chosen = trainings.choose(search)
                 directory.baselines.mkdir(exist_ok=True)

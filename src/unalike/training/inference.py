@@ -1,6 +1,6 @@
 """From weights and rows to predictions. Scoring and `predict` both come through here."""
 
-from collections.abc import Callable
+import math
 
 import numpy as np
 import torch
@@ -11,7 +11,7 @@ from unalike.core.metrics import Array
 from unalike.data.encoding import Encoding
 from unalike.models.blueprint import Blueprint
 
-_VALUES_A_BATCH = 1 << 17
+_VALUES_A_BATCH = 1 << 16
 _CPU = torch.device("cpu")
 
 
@@ -21,10 +21,10 @@ def outputs(blueprint: Blueprint, weights: Tensors, x: Tensor, device: torch.dev
         return torch.empty(0, blueprint.task.outputs)
     blueprint.lend(weights, device)
     blueprint.evaluate()
-    size = max(_VALUES_A_BATCH // x[0].numel(), 16)
-    run: Callable[[Tensor], Tensor] = blueprint.module
-    with torch.no_grad():
-        scores = [_rows(run(batch.to(device)), len(batch)) for batch in x.split(size)]
+    size = max(_VALUES_A_BATCH // math.prod(x.shape[1:]), 16)
+    with torch.no_grad(), blueprint.scope():
+        batches = x.split(size) if len(x) > size else [x]
+        scores = [_rows(blueprint.module(batch.to(device)), len(batch)) for batch in batches]
     return blueprint.task.scores(torch.cat(scores)).cpu()
 
 

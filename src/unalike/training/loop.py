@@ -16,7 +16,7 @@ from unalike.training.lesson import Lesson
 
 def fit(lesson: Lesson, blueprint: Blueprint, train: TrainSettings, device: torch.device) -> Fitted:
     client, phase = lesson.client, lesson.phase
-    parameters = {name: client.weights[name].to(device, copy=True) for name in lesson.trained}
+    parameters = {n: blueprint.placed(client.weights[n], device, True) for n in lesson.trained}
     descent = Descent(train, phase, parameters, stacked=False)
     if not parameters or not lesson.order.size:
         return Fitted(0, descent.lr, {}, {})
@@ -35,7 +35,8 @@ def fit(lesson: Lesson, blueprint: Blueprint, train: TrainSettings, device: torc
     with torch.enable_grad():
         for rows in _batches(lesson, train.batch_size, blueprint.normalises_batches, device):
             batch = Batch(x.index_select(0, rows), y.index_select(0, rows), given, client.task)
-            loss = phase.loss(blueprint.module, batch).mean()
+            with blueprint.scope():
+                loss = phase.loss(blueprint.module, batch).mean()
             descent.step(torch.autograd.grad(loss, inputs, materialize_grads=True))
             steps += 1
     client.load(_home({name: blueprint.bound(name).detach() for name in lesson.moving}))

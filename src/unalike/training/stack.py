@@ -62,7 +62,7 @@ def fit(
     ordered = [lessons[i] for i in ranked]
     first, trained = ordered[0], ordered[0].trained
     weights = _stacked([lesson.client.weights for lesson in ordered], device)
-    parameters = {name: weights[name].contiguous() for name in trained}
+    parameters = {name: _own_copy(weights[name]) for name in trained}
     phase = _stacked_phase([lesson.phase for lesson in ordered], device)
     descent = Descent(train, phase, parameters, stacked=True)
     x = torch.cat([lesson.client.x for lesson in ordered]).to(device)
@@ -89,7 +89,8 @@ def fit(
                 loss = together(bound, _pick(x, batch), _pick(y, batch), given)
                 if loss.shape != share.shape:
                     raise ValueError("a stack needs one loss for each row")
-                descent.step(torch.autograd.grad(loss, inputs, share, materialize_grads=True))
+                total = (loss * share).sum()
+                descent.step(torch.autograd.grad(total, inputs, materialize_grads=True))
             done = until
 
     fits = {}
@@ -109,11 +110,18 @@ def _timetable(lessons: Sequence[Lesson], size: int, steps: int) -> tuple[Tensor
         padded = count + -count % size
         rows[i, : epochs * padded].reshape(epochs, padded)[:, :count] = lesson.order
         starts[i + 1 :] += count
-    rows = rows.reshape(len(lessons), steps, size)
-    real = rows >= 0
+    places = rows.reshape(len(lessons), steps, size)
+    real = places >= 0
     shares = real / np.maximum(real.sum(2, keepdims=True), 1)
-    rows = np.where(real, rows, rows[:, :, :1].clip(0)) + starts
-    return torch.from_numpy(rows).transpose(0, 1), torch.from_numpy(shares).transpose(0, 1)
+    places = np.where(real, places, places[:, :, :1].clip(0)) + starts
+    return torch.from_numpy(places).transpose(0, 1), torch.from_numpy(shares).transpose(0, 1)
+
+
+def _own_copy(stacked: Tensor) -> Tensor:
+    """Matrices are held transposed, as their gradients arrive, so that a step is a plain pass."""
+    if stacked.dim() == 3:
+        return stacked.mT.clone(memory_format=torch.contiguous_format).mT
+    return stacked.clone(memory_format=torch.contiguous_format)
 
 
 def _pick(values: Tensor, rows: Tensor) -> Tensor:
@@ -144,5 +152,5 @@ def _stacked(each: Sequence[Tensors], device: torch.device) -> Tensors:
 
 
 def _apart(stacked: Tensors, clients: int) -> list[Tensors]:
-    columns = {name: tensor.cpu().unbind() for name, tensor in stacked.items()}
+    columns = {name: tensor.cpu().contiguous().unbind() for name, tensor in stacked.items()}
     return [{name: column[i] for name, column in columns.items()} for i in range(clients)]
