@@ -5,6 +5,8 @@ from contextlib import closing, contextmanager
 
 import torch
 
+from unalike.core.errors import InputError, quoted
+from unalike.engine import ray_session
 from unalike.engine.host import Host
 from unalike.engine.orders import Executor
 from unalike.engine.plan import devices
@@ -13,14 +15,50 @@ from unalike.engine.system import usable_cores
 from unalike.experiment.schema import EngineSettings
 
 
+def check(settings: EngineSettings) -> None:
+    """Raise InputError for what can be seen to be wrong without starting anything."""
+    if settings.executor == "ray":
+        if settings.device.startswith("cuda:"):
+            raise InputError(
+                f'engine.device is {quoted(settings.device)}, but Ray picks GPUs. Use "cuda".'
+            )
+        ray_session.check(settings.address)
+    elif settings.address is not None:
+        raise InputError(
+            f"engine.address names a Ray cluster, and engine.executor is "
+            f'{quoted(settings.executor)}. Set it to "ray", or leave the address out.'
+        )
+
+
 @contextmanager
 def executor_for(host: Host, settings: EngineSettings, workers: int | None) -> Iterator[Executor]:
     places = devices(settings)
     cuda = places[0].type == "cuda"
+    if settings.executor == "ray":
+        with _on_ray(host, settings, workers, cuda) as executor:
+            yield executor
+        return
     workers = min(workers or (len(places) if cuda else usable_cores()), len(host.rows.names))
     inline = settings.executor == "inline" or workers == 1
-    executor: Executor = host if inline else Processes(host, workers, cuda)
+    executor = host if inline else Processes(host, workers, cuda)
     with closing(executor):
+        yield executor
+
+
+@contextmanager
+def _on_ray(
+    host: Host, settings: EngineSettings, workers: int | None, cuda: bool
+) -> Iterator[Executor]:
+    check(settings)
+    from unalike.engine.ray_executor import RayExecutor
+
+    clients = len(host.rows.names)
+    most = min(workers or clients, clients)
+    with (
+        ray_session.session(settings.address, cpus=min(workers or usable_cores(), clients)),
+        closing(RayExecutor(host, most, cuda)) as executor,
+    ):
+        executor.start()
         yield executor
 
 
