@@ -36,9 +36,10 @@ def show_results(results: Mapping[str, Any]) -> None:
 def _footnotes(results: Mapping[str, Any]) -> list[str]:
     course, summary = results["training"], results["summary"]
     correction = course["method"].get("correction")
+    method = f"{results['method']} + {correction}" if correction else results["method"]
     chosen = "" if course["validation"] is None else ", chosen on validation rows"
     notes = [
-        f"Method {results['method']}{f' + {correction}' if correction else ''}, lr {course['lr']:g},"
+        f"Method {method}, lr {course['lr']:g},"
         f" round {course['kept_round']} of {course['rounds']}{chosen}. Scores are on each client's"
         ' own test rows, and "all" weighs clients by those rows.'
     ]

@@ -21,6 +21,8 @@ class Metric:
     """A score is the mean of the first group of `terms`, or that mean's square root.
 
     There is a term for each row. Rows in different groups (AUC has two) vary independently.
+    Where terms are shares, `doubt` is what an interval adds to a group's sum of squares, given its
+    rows. For accuracy that is half a row in favour of each model, after Agresti and Min (2005).
     """
 
     name: str
@@ -28,6 +30,7 @@ class Metric:
     higher_is_better: bool
     suits: Callable[[Task], bool]
     root: bool = False
+    doubt: Callable[[float], float] | None = None
 
     @property
     def sign(self) -> int:
@@ -70,8 +73,8 @@ def _surprises(predicted: Array, y: Array) -> list[Array]:
 METRICS = {
     metric.name: metric
     for metric in (
-        Metric("auc", _placements, True, lambda task: task.classes == 2),
-        Metric("accuracy", _hits, True, lambda task: bool(task.classes)),
+        Metric("auc", _placements, True, lambda task: task.classes == 2, doubt=lambda n: 0.25 / n),
+        Metric("accuracy", _hits, True, lambda task: bool(task.classes), doubt=lambda n: 1.0),
         Metric("log-loss", _surprises, False, lambda task: bool(task.classes)),
         Metric("rmse", lambda p, y: [(p - y) ** 2], False, lambda task: not task.classes, True),
         Metric("mae", lambda p, y: [np.abs(p - y)], False, lambda task: not task.classes),

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
+from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ import torch
 from unalike.core.channels import Channel, check_reply
 from unalike.core.client import Client
 from unalike.core.messages import Message, decode, encode, finite
+from unalike.core.metrics import Array, Metric
 from unalike.core.seeds import derive
 from unalike.data.encoding import Encoding
 from unalike.data.rows import Rows
@@ -19,7 +21,6 @@ from unalike.engine import kept_models, store
 from unalike.engine.orders import DELIVER, VALIDATE, Order, Outcome, Seat
 from unalike.engine.plan import Plan
 from unalike.experiment.schema import Experiment
-from unalike.models.blueprint import Blueprint
 from unalike.training import inference
 from unalike.training.trainer import Trainer
 
@@ -67,9 +68,7 @@ class Host:
         received = [messages[seat.message] for seat in order.seats]
         replies = trainer.run([partial(half, *pair) for pair in zip(clients, received)])
         if order.op == VALIDATE:
-            outcomes = [
-                self._validate(plan, blueprint, *pair) for pair in zip(order.seats, clients)
-            ]
+            outcomes = self._validate(plan, order, clients, trainer)
         elif order.op == DELIVER:
             outcomes = self._deliver(plan, order, clients, received)
         else:
@@ -93,21 +92,22 @@ class Host:
         layout = plan.blueprint(order.model).layout
         return Client(seat.name, plan.task, layout, rows.x[span], rows.y[span], state, key, trainer)
 
-    def _validate(self, plan: Plan, blueprint: Blueprint, seat: Seat, client: Client) -> Outcome:
-        span = self.rows.span(seat.number, "validation")
-        x, y = self.rows.x[span], self.rows.y[span]
-        scores = inference.outputs(blueprint, client.weights, x, plan.device(self.place))
-        if plan.task.classes:
-            losses = plan.task.loss(scores, y.clamp(min=0)).numpy()[y.numpy() >= 0]
-        else:
-            losses = plan.task.loss(scores, y).numpy()
-        predicted = inference.predictions(scores, self.encoding)
-        score = plan.metric.score(predicted, inference.targets(y, self.encoding))
-        scored = 0 if score is None else len(y)
-        sums = np.array([len(losses), losses.sum(dtype=np.float64), scored, scored * (score or 0)])
-        if not np.isfinite(sums).all():
-            return Outcome(fault=NOT_FINITE)
-        return Outcome(encode({"validation": {"sums": torch.from_numpy(sums)}}))
+    def _validate(
+        self, plan: Plan, order: Order, clients: list[Client], trainer: Trainer
+    ) -> list[Outcome]:
+        spans = [self.rows.span(seat.number, "validation") for seat in order.seats]
+        scores = trainer.outputs(clients, [self.rows.x[span] for span in spans])
+        y = torch.cat([self.rows.y[span] for span in spans])
+        # A label that no training row has is wrong under any model, and has no loss.
+        known = y >= 0 if plan.task.classes else torch.ones(len(y), dtype=torch.bool)
+        columns = (
+            known.numpy(),
+            plan.task.loss(scores, y * known).double().numpy(),
+            inference.predictions(scores, self.encoding),
+            inference.targets(y, self.encoding),
+        )
+        edges = accumulate((span.stop - span.start for span in spans), initial=0)
+        return [_sums(plan.metric, *(c[a:b] for c in columns)) for a, b in pairwise(edges)]
 
     def _deliver(
         self, plan: Plan, order: Order, clients: list[Client], received: list[Message]
@@ -135,3 +135,12 @@ def _answer(order: Order, seat: Seat, client: Client, reply: Message) -> Outcome
     if keeps:
         store.write(order.folder, seat.number, order.tick, client.state)
     return Outcome(encode(reply), keeps)
+
+
+def _sums(metric: Metric, known: Array, losses: Array, predicted: Array, y: Array) -> Outcome:
+    score = metric.score(predicted, y)
+    scored = 0 if score is None else len(y)
+    sums = np.array([known.sum(), losses[known].sum(), scored, scored * (score or 0)])
+    if not np.isfinite(sums).all():
+        return Outcome(fault=NOT_FINITE)
+    return Outcome(encode({"validation": {"sums": torch.from_numpy(sums)}}))

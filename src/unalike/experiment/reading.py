@@ -21,18 +21,28 @@ def read_file(path: Path) -> dict[str, Any]:
         content = path.read_bytes()
     except OSError as error:
         raise InputError(f"{path} cannot be read: {error.strerror}. Check the path.") from None
-    wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        values = tomllib.loads(content.decode("utf-16" if wide else "utf-8-sig"))
-    except UnicodeDecodeError as error:
-        line = content.count(b"\n", 0, error.start) + 1
-        raise InputError(f"{path}, line {line}: this is not UTF-8. Save it as UTF-8.") from None
+        values = tomllib.loads(_text(content))
+    except UnicodeDecodeError:
+        raise InputError(f"{path} is not text in a known encoding. Save it as UTF-8.") from None
     except tomllib.TOMLDecodeError as error:
         raise InputError(
             f"{path} is not valid TOML: {error}. Text goes in straight quotes, and a path with "
             "backslashes in single ones."
         ) from None
     return anchored(values, path.absolute().parent)
+
+
+def _text(content: bytes) -> str:
+    """Whatever Notepad saves. A wrong guess at ANSI garbles a name, which is then not found."""
+    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        text = content.decode("utf-16")
+    else:
+        try:
+            text = content.decode("utf-8-sig")
+        except UnicodeDecodeError:
+            text = content.decode("cp1252")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def assignments(texts: Iterable[str]) -> dict[str, Any]:
@@ -51,6 +61,8 @@ def assignments(texts: Iterable[str]) -> dict[str, Any]:
         for part in reversed(key.split(".")):
             value = {part: value}
         values = merged(values, spelled_out(value))
+    # An unknown key is refused here already, or it could pass for one of `run`'s own arguments.
+    experiment_from({key: None for key in values if key not in Experiment.model_fields})
     return values
 
 

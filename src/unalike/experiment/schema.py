@@ -13,6 +13,15 @@ class ModelSettings(Section):
     hidden: list[Annotated[int, Field(ge=1)]] | None = None
     clients: dict[str, str] = Field(default_factory=dict)
 
+    @model_validator(mode="after")
+    def _hidden_has_a_use(self) -> Self:
+        named = [name.lower() for name in (*self.names, *self.clients.values())]
+        if self.hidden is not None and self.names and "mlp" not in named:
+            raise ValueError(
+                'model.hidden gives the widths of "mlp", which no client has. Remove it'
+            )
+        return self
+
     @property
     def names(self) -> list[str]:
         """The models that are dealt to the clients in turn."""

@@ -10,12 +10,17 @@ from types import ModuleType
 from typing import Any
 
 from unalike.core.registry import METHODS
+from unalike.core.task import Task
 
 for _file in pkgutil.iter_modules(__path__):
     importlib.import_module(f"{__name__}.{_file.name}")
 
-CANDIDATES = ("fedavg", "fedavg-ft", "fedper", "pfedes")
-"""What a run tries when no method is named, the plainest first."""
+
+def candidates(task: Task) -> list[list[str]]:
+    """What a run tries when no method is named: the first group in which any can run."""
+    plain = ["fedavg", "fedavg-ft", "fedper"]
+    # On tables, pFedES is worth its time only where the models differ.
+    return [plain, ["pfedes"]] if len(task.shape) == 1 else [[*plain, "pfedes"]]
 
 
 def catalogue() -> list[dict[str, Any]]:

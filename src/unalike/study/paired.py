@@ -8,9 +8,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.special import stdtrit
+from scipy.special import ndtri, stdtrit
 
 from unalike.core.metrics import Array, Metric
+
+_NORMAL_975 = float(ndtri(0.975))
 
 
 @dataclass(frozen=True)
@@ -34,14 +36,8 @@ class Gain:
         return [self.value - reach, self.value + reach]
 
 
-def gain(
-    metric: Metric, ours: Array, theirs: Array, y: Array, cautious: bool = True
-) -> Gain | None:
-    """Positive where `ours` is better. None where either score is undefined.
-
-    A few rows on which two models happen to agree do not show that they always do. So for shares
-    (accuracy, AUC) a `cautious` interval adds half a row that favours each (Agresti and Min, 2005).
-    """
+def gain(metric: Metric, ours: Array, theirs: Array, y: Array) -> Gain | None:
+    """Positive where `ours` is better. None where either score is undefined."""
     mine, other = metric.score(ours, y), metric.score(theirs, y)
     if mine is None or other is None:
         return None
@@ -51,14 +47,16 @@ def gain(
         return Gain(value, None)
     # A difference of roots is the difference of their squares, over their sum.
     scale = (mine + other if metric.root else 1.0) or 1.0
-    parts = []
-    for differences in groups:
-        count = len(differences)
-        squares = float(np.square(differences - differences.mean()).sum())
-        if cautious and metric.higher_is_better:
-            squares += 1.0 if count == min(map(len, groups)) else 0.0
-        parts.append((squares / (count * (count - 1) * scale**2), count - 1.0))
-    return Gain(value, parts)
+    return Gain(value, [(float(g.var(ddof=1)) / len(g) / scale**2, len(g) - 1) for g in groups])
+
+
+def client_interval(metric: Metric, gain: Gain) -> list[float] | None:
+    """One client's interval. For a share, a few rows that agree do not show that all would."""
+    if metric.doubt is None or gain.parts is None:
+        return gain.interval
+    variance = sum(part + metric.doubt(df + 1) / (df * (df + 1)) for part, df in gain.parts)
+    reach = _NORMAL_975 * math.sqrt(variance)
+    return [max(gain.value - reach, -1.0), min(gain.value + reach, 1.0)]
 
 
 def weighted(gains: Sequence[Gain], weights: Sequence[int]) -> Gain:

@@ -45,7 +45,7 @@ def results(
             fallback = METRICS["accuracy"]
             scores["fallback"] = {"metric": fallback.name} | _scores(fallback, ours, others, y)
         if scores["gain"] is not None:
-            gains[name] = paired.gain(metric, ours, others["alone"], y, cautious=False)
+            gains[name] = paired.gain(metric, ours, others["alone"], y)
         answered, up, down = main.traffic.get(name, (0, 0, 0))
         clients[name] = {
             "rows": {split: counts[split][number] for split in SPLITS},
@@ -73,7 +73,8 @@ def _scores(metric: Metric, ours: Array, others: Mapping[str, Array], y: Array) 
     for key in ("alone", "pooled"):
         scores[key] = metric.score(others[key], y) if key in others else None
     gain = paired.gain(metric, ours, others["alone"], y) if "alone" in others else None
-    return scores | {"gain": gain and gain.value, "gain_interval": gain and gain.interval}
+    interval = gain and paired.client_interval(metric, gain)
+    return scores | {"gain": gain and gain.value, "gain_interval": interval}
 
 
 def _summary(

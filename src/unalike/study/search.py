@@ -1,18 +1,47 @@
 """Choose the model, method and learning rate that an experiment leaves open, on validation rows."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import product
 
 from unalike.core.errors import InputError
 from unalike.core.task import Task
 from unalike.experiment.schema import Experiment
-from unalike.methods import CANDIDATES
-
-Merit = tuple[float, ...]
+from unalike.methods import candidates
 
 _SGD_RATES = (0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1.0)
 _ADAM_RATES = (3e-5, 1e-4, 3e-4, 1e-3, 3e-3, 1e-2, 3e-2)
-_FIRST_RATE = 3
+_FIRST_RUNG, _CAUTIOUS_RUNG = 4, 3
+
+# Validation rows are few. By how many standard errors a challenger has to win:
+_LESS_PLAIN, _OTHER_RATE = 1.0, 0.1
+# Training that took this many rounds to peak would only be slower at a lower rate.
+_SLOW_ROUNDS = 25
+
+
+@dataclass(frozen=True)
+class Trial:
+    """`merit` is on validation rows: higher is better, and `error` is its standard error.
+
+    In an `unstable` trial, some client's numbers stopped being finite.
+    """
+
+    merit: float
+    error: float
+    kept_round: int
+    unstable: bool
+
+    @property
+    def slow(self) -> bool:
+        return self.kept_round >= _SLOW_ROUNDS and not self.unstable
+
+    def beats(self, other: "Trial", errors: float) -> bool:
+        if self.unstable != other.unstable:
+            return other.unstable
+        return self.merit > other.merit + errors * other.error
+
+
+Attempt = Callable[[Experiment], Trial]
 
 
 @dataclass(frozen=True)
@@ -30,16 +59,19 @@ class Search:
 
         `check` returns a candidate's cost for one row.
         """
-        accepted, refusals, cost = [], [], 0
-        for candidate in _candidates(experiment, task):
-            try:
-                cost = max(cost, check(candidate))
-                accepted.append(candidate)
-            except InputError as refusal:
-                refusals.append(refusal)
-        if not accepted:
-            raise refusals[-1]
-        return cls(accepted, cost)
+        refusals = []
+        for methods in _methods(experiment, task):
+            accepted, cost = [], 0
+            for model, method in product(_models(experiment, task), methods):
+                candidate = experiment.but(model={"name": model}, method={"name": method})
+                try:
+                    cost = max(cost, check(candidate))
+                    accepted.append(candidate)
+                except InputError as refusal:
+                    refusals.append(refusal)
+            if accepted:
+                return cls(accepted, cost)
+        raise refusals[-1]
 
     @property
     def open(self) -> bool:
@@ -48,54 +80,63 @@ class Search:
     def blind(self) -> Experiment:
         """The choice where there is nothing to choose by."""
         first = self.candidates[0]
-        return _at(first, _FIRST_RATE) if first.train.lr is None else first
+        return _at(first, _CAUTIOUS_RUNG) if first.train.lr is None else first
 
-    def best(self, merit: Callable[[Experiment], Merit]) -> Experiment:
-        """Tune each model's rate under its first method, try the others at it, tune the winner."""
-        if self.candidates[0].train.lr is not None:
-            return max(self.candidates, key=merit)
-        rungs: dict[str, int] = {}
+    def best(self, attempt: Attempt) -> Experiment:
+        """The plainest candidate within a standard error of the best, each at its own rate."""
+        tuned: list[Experiment] = []
         for candidate in self.candidates:
-            if repr(candidate.model) not in rungs:
-                rungs[repr(candidate.model)] = _climb(candidate, _FIRST_RATE, merit)
-        winner = max(self.candidates, key=lambda each: merit(_at(each, rungs[repr(each.model)])))
-        return _at(winner, _climb(winner, rungs[repr(winner.model)], merit))
+            if candidate.train.lr is not None:
+                tuned.append(candidate)
+            elif alike := [other for other in tuned if other.model == candidate.model]:
+                # What is personal trains on fewer rows, and so bears no higher rate.
+                tuned.append(_climb(candidate.but(train=alike[0].train), attempt, (-1,)))
+            else:
+                tuned.append(_climb(_at(candidate, _FIRST_RUNG), attempt, (1, -1)))
+        trials = [attempt(candidate) for candidate in tuned]
+        top = max(trials, key=lambda trial: (not trial.unstable, trial.merit))
+        return next(c for c, trial in zip(tuned, trials) if not top.beats(trial, _LESS_PLAIN))
 
 
-def _candidates(experiment: Experiment, task: Task) -> Iterator[Experiment]:
-    if experiment.method.name is None and experiment.method.options:
+def _methods(experiment: Experiment, task: Task) -> Sequence[Sequence[str]]:
+    if experiment.method.name is not None:
+        return [[experiment.method.name]]
+    if experiment.method.options:
         raise InputError(
             f"method.{min(experiment.method.options)} is no key of every method. Check its "
             "spelling, and set method.name to the method that it belongs to."
         )
-    if experiment.model.names:
-        models = [experiment.model.name]
-    elif experiment.model.hidden is not None:
-        models = ["mlp"]
-    elif len(task.shape) == 3 and min(task.shape[1:]) >= 16:
-        models = ["cnn"]
-    else:
-        models = ["linear", "mlp"]
-    for model in models:
-        for method in [experiment.method.name] if experiment.method.name else CANDIDATES:
-            yield experiment.but(model={"name": model}, method={"name": method})
+    return candidates(task)
 
 
-def _climb(candidate: Experiment, start: int, merit: Callable[[Experiment], Merit]) -> int:
-    """The rung of the ladder of rates from which neither neighbour is better."""
-    rung = start
-    for step in (1, -1):
-        while 0 <= rung + step < len(_SGD_RATES):
-            here, there = (merit(_at(candidate, r)) for r in (rung, rung + step))
-            # Where both rates diverge, the way out is down.
-            if not (there > here or (step < 0 and there == here and here[0] < 0)):
+def _models(experiment: Experiment, task: Task) -> Sequence[str | list[str]]:
+    if experiment.model.name is not None:
+        return [experiment.model.name]
+    if experiment.model.hidden is not None:
+        return ["mlp"]
+    return ["cnn"] if len(task.shape) == 3 and min(task.shape[1:]) >= 16 else ["linear", "mlp"]
+
+
+def _climb(start: Experiment, attempt: Attempt, directions: Sequence[int]) -> Experiment:
+    """Move along the ladder of rates for as long as that pays."""
+    here, rates = start, _rates(start)
+    for step in directions:
+        while 0 <= (rung := rates.index(here.train.lr) + step) < len(rates):
+            trial = attempt(here)
+            if trial.unstable if step > 0 else trial.slow:
                 break
-            rung += step
-        if rung != start:
+            # Where two rates both diverge, the way out is down.
+            if not (attempt(_at(here, rung)).beats(trial, _OTHER_RATE) or trial.unstable):
+                break
+            here = _at(here, rung)
+        if here is not start:
             break
-    return rung
+    return here
+
+
+def _rates(candidate: Experiment) -> tuple[float, ...]:
+    return _SGD_RATES if candidate.train.optimizer == "sgd" else _ADAM_RATES
 
 
 def _at(candidate: Experiment, rung: int) -> Experiment:
-    rates = _SGD_RATES if candidate.train.optimizer == "sgd" else _ADAM_RATES
-    return candidate.but(train={"lr": rates[rung]})
+    return candidate.but(train={"lr": _rates(candidate)[rung]})

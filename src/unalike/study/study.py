@@ -11,8 +11,8 @@ from unalike.core.messages import digest
 from unalike.core.metrics import metric_for
 from unalike.data.prepare import prepare
 from unalike.data.rows import SPLITS
+from unalike.engine import executors
 from unalike.engine.directory import FORMAT, RunDirectory
-from unalike.engine.executors import executor_for
 from unalike.engine.files import json_line, replace_file, write_json
 from unalike.engine.host import Host
 from unalike.engine.plan import Plan
@@ -28,6 +28,7 @@ class Study:
 
     def __init__(self, experiment: Experiment, given: object, objects: Mapping[str, Any]) -> None:
         self.experiment = experiment
+        executors.check(experiment.engine)
         dtype = getattr(torch, experiment.train.dtype)
         self._data = data = prepare(experiment.data, experiment.seed, given, dtype)
         self._host = Host(data.rows, data.encoding, objects)
@@ -58,7 +59,7 @@ class Study:
         directory.write_settings(self.experiment)
         self._write_splits(directory)
         directory.models.mkdir(exist_ok=True)
-        with executor_for(self._host, self.experiment.engine, workers) as executor:
+        with executors.executor_for(self._host, self.experiment.engine, workers) as executor:
             trainings = Trainings(directory, self._host, executor, progress)
             chosen = trainings.choose(self._main)
             main = trainings.finish(chosen, "method", directory.rounds, directory.models)

@@ -1,5 +1,6 @@
 """Train candidates in a run directory: briefly to choose among them, and then one in full."""
 
+import math
 import shutil
 from collections import defaultdict
 from dataclasses import asdict, replace
@@ -19,7 +20,7 @@ from unalike.experiment.schema import Experiment
 from unalike.models.workshop import label
 from unalike.study.progress import Progress
 from unalike.study.results import Finished
-from unalike.study.search import Merit, Search
+from unalike.study.search import Search, Trial
 
 # A trial's length is bounded by a count of multiplications, and not by the clock, so that the
 # choice repeats. Each row costs some overhead too, here in multiplications.
@@ -32,7 +33,8 @@ class Trainings:
     ) -> None:
         self._directory, self._progress = directory, progress
         self._host, self._executor = host, executor
-        self._validated = bool(host.rows.counts("validation").any())
+        self._validation_rows = int(host.rows.counts("validation").sum())
+        self._validated = self._validation_rows > 0
         self._trials = Journal(directory.trials)
         self._tried = {repr(trial["settings"]): trial for trial in self._trials}
 
@@ -46,7 +48,7 @@ class Trainings:
                 "guess. Set them, or give data.split a validation share."
             )
             return chosen
-        return search.best(lambda candidate: self._merit(candidate, search))
+        return search.best(lambda candidate: self._attempt(candidate, search))
 
     def finish(self, experiment: Experiment, role: str, log: Path, models: Path | None) -> Finished:
         """Train in full, and predict the test rows from the kept round."""
@@ -71,16 +73,22 @@ class Trainings:
             traffic=self._read_log(training.log, experiment),
         )
 
-    def _merit(self, candidate: Experiment, search: Search) -> Merit:
+    def _attempt(self, candidate: Experiment, search: Search) -> Trial:
         key = _choices(candidate) | {"fraction": candidate.schedule.fraction}
         if repr(key) not in self._tried:
-            self._trials.append(
-                self._tried.setdefault(repr(key), self._try(candidate, key, search))
-            )
-        validation = Validation(**self._tried[repr(key)]["validation"])
+            record = self._try(candidate, key, search)
+            self._trials.append(record)
+            self._tried[repr(key)] = record
+        record = self._tried[repr(key)]
         metric = metric_for(candidate.metric, self._host.encoding.task)
-        failed, score, loss = merit(validation, metric)
-        return failed - self._tried[repr(key)]["unstable"], score, loss
+        validation = Validation(**record["validation"])
+        _, score, loss = merit(validation, metric)
+        value = loss if validation.score is None else score
+        # Rough standard errors: of a share, and of the root of a mean square.
+        is_share = metric.higher_is_better and validation.score is not None
+        variance = max(value * (1 - value), 0) if is_share else value * value / 2
+        error = math.sqrt(variance / self._validation_rows) if math.isfinite(variance) else 0
+        return Trial(value, error, record["kept_round"], record["unstable"])
 
     def _try(self, candidate: Experiment, key: dict[str, Any], search: Search) -> dict[str, Any]:
         folder = self._directory.work / f"trial-{len(self._tried)}"

@@ -12,19 +12,26 @@ from unalike.experiment.schema import TrainSettings
 
 @dataclass(frozen=True)
 class Lesson:
-    """`order` has a shuffle of the training rows for each epoch."""
+    """`batches` has a line of row numbers for each step. A shorter batch's line ends in -1.
+
+    An epoch's batches are as few as `train.batch_size` allows, and equal to within a row. A last
+    batch of the few rows left over would take a full step on very little evidence.
+    """
 
     client: Client
     phase: Phase
-    order: NDArray[np.int64]
+    batches: NDArray[np.int64]
 
     @classmethod
     def draw(cls, client: Client, phase: Phase, train: TrainSettings) -> "Lesson":
-        epochs = train.epochs if phase.epochs is None else phase.epochs
-        order = np.empty((epochs, len(client.y)), np.int64)
+        epochs, rows = train.epochs if phase.epochs is None else phase.epochs, len(client.y)
+        steps = -(-rows // train.batch_size)
+        size = -(-rows // steps) if rows else 0
+        order = np.full((epochs, size * steps), -1)
         for epoch in order:
-            epoch[:] = client.rng.permutation(len(epoch))
-        return cls(client, phase, order)
+            epoch[:rows] = client.rng.permutation(rows)
+        dealt = order.reshape(epochs, size, steps).swapaxes(1, 2)
+        return cls(client, phase, dealt.reshape(epochs * steps, size))
 
     @property
     def moving(self) -> tuple[str, ...]:

@@ -9,7 +9,8 @@ from dataclasses import replace
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
 
 from unalike.core.messages import Tensors
 from unalike.core.phase import Batch, Fitted, Phase, Steer
@@ -25,11 +26,16 @@ MOST_WEIGHTS = 50_000
 MOST_ROWS = 8192
 FEWEST_CLIENTS = 3
 
+_UNBATCHED = (nn.RNNBase, nn.RNNCellBase, nn.MultiheadAttention)
+
 
 def suits(blueprint: Blueprint) -> bool:
     """Whether the module is small, has no moving buffers, and treats each row on its own."""
     layout = blueprint.layout
     if blueprint.probe.convolves or blueprint.normalises_batches or layout.buffers:
+        return False
+    # vmap has no rule for recurrent layers or attention, and would loop over them slowly.
+    if any(isinstance(layer, _UNBATCHED) for layer in blueprint.module.modules()):
         return False
     if sum(tensor.numel() for tensor in layout.initial.values()) > MOST_WEIGHTS:
         return False
@@ -56,8 +62,7 @@ def fit(
     lessons: Sequence[Lesson], blueprint: Blueprint, train: TrainSettings, device: torch.device
 ) -> list[Fitted]:
     """Train lessons of one kind. If this raises, no client has changed."""
-    size = min(train.batch_size, max(lesson.order.shape[1] for lesson in lessons))
-    steps = [len(lesson.order) * -(-lesson.order.shape[1] // size) for lesson in lessons]
+    steps = [len(lesson.batches) for lesson in lessons]
     ranked = sorted(range(len(lessons)), key=lambda i: -steps[i])
     ordered = [lessons[i] for i in ranked]
     first, trained = ordered[0], ordered[0].trained
@@ -67,7 +72,7 @@ def fit(
     descent = Descent(train, phase, parameters, stacked=True)
     x = torch.cat([lesson.client.x for lesson in ordered]).to(device)
     y = torch.cat([lesson.client.y for lesson in ordered]).to(device)
-    rows, shares = _timetable(ordered, size, max(steps))
+    rows, shares = _timetable(ordered)
     rows, shares = rows.to(device), shares.to(device, blueprint.dtype)
 
     def losses(weights: Tensors, x: Tensor, y: Tensor, given: Tensors) -> Tensor:
@@ -101,20 +106,34 @@ def fit(
     return [fits[i] for i in range(len(lessons))]
 
 
-def _timetable(lessons: Sequence[Lesson], size: int, steps: int) -> tuple[Tensor, Tensor]:
+def outputs(
+    blueprint: Blueprint, weights: Sequence[Tensors], rows: Sequence[Tensor], device: torch.device
+) -> Tensor:
+    """Each client's scores for its `rows`, one client after another."""
+
+    def scores(weights: Tensors, x: Tensor) -> Tensor:
+        blueprint.bind(weights)
+        return blueprint.task.scores(blueprint.module(x).reshape(len(x), -1))
+
+    blueprint.lend(weights[0], device)
+    blueprint.evaluate()
+    padded = pad_sequence(list(rows), batch_first=True)
+    real = torch.arange(padded.shape[1]) < torch.tensor([[len(own)] for own in rows])
+    with torch.no_grad():
+        return torch.vmap(scores)(_stacked(weights, device), padded.to(device)).cpu()[real]
+
+
+def _timetable(lessons: Sequence[Lesson]) -> tuple[Tensor, Tensor]:
     """By step, client and place in the batch: which row it is, and its share of the mean loss."""
-    rows = np.full((len(lessons), steps * size), -1)
-    starts = np.zeros((len(lessons), 1, 1), np.int64)
+    steps, size = np.max([lesson.batches.shape for lesson in lessons], axis=0)
+    rows = np.full((steps, len(lessons), size), -1)
     for i, lesson in enumerate(lessons):
-        epochs, count = lesson.order.shape
-        padded = count + -count % size
-        rows[i, : epochs * padded].reshape(epochs, padded)[:, :count] = lesson.order
-        starts[i + 1 :] += count
-    places = rows.reshape(len(lessons), steps, size)
-    real = places >= 0
+        rows[: len(lesson.batches), i, : lesson.batches.shape[1]] = lesson.batches
+    starts = np.cumsum([0, *(len(lesson.client.y) for lesson in lessons[:-1])])
+    real = rows >= 0
     shares = real / np.maximum(real.sum(2, keepdims=True), 1)
-    places = np.where(real, places, places[:, :, :1].clip(0)) + starts
-    return torch.from_numpy(places).transpose(0, 1), torch.from_numpy(shares).transpose(0, 1)
+    picked = np.where(real, rows, rows[:, :, :1].clip(0)) + starts[:, None]
+    return torch.from_numpy(picked), torch.from_numpy(shares)
 
 
 def _own_copy(stacked: Tensor) -> Tensor:

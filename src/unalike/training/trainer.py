@@ -5,16 +5,18 @@ greenlet that pauses in `fit`. When all have paused or ended, like lessons train
 """
 
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import suppress
 from typing import Any, TypeVar
 
 import torch
 from greenlet import getcurrent, greenlet
+from torch import Tensor
 
 from unalike.core.client import Client
 from unalike.core.phase import Fitted, Phase
 from unalike.experiment.schema import TrainSettings
 from unalike.models.blueprint import Blueprint
-from unalike.training import loop, stack
+from unalike.training import inference, loop, stack
 from unalike.training.lesson import Lesson
 
 _Result = TypeVar("_Result")
@@ -31,7 +33,7 @@ class Trainer:
 
     def __call__(self, client: Client, phase: Phase) -> Fitted:
         lesson = Lesson.draw(client, phase, self._train)
-        if self._stacking and lesson.order.size and lesson.trained:
+        if self._stacking and lesson.batches.size and lesson.trained:
             parent: Any = getcurrent().parent
             return parent.switch(lesson)
         return loop.fit(lesson, *self._setting)
@@ -51,11 +53,18 @@ class Trainer:
                     said[i] = runners[i].switch(fitted)
         return said
 
+    def outputs(self, clients: Sequence[Client], rows: Sequence[Tensor]) -> Tensor:
+        """Each client's scores for its `rows`, one client after another."""
+        blueprint, _, device = self._setting
+        weights = [client.weights for client in clients]
+        if self._stacking and max(map(len, rows)) <= stack.MOST_ROWS:
+            with suppress(RuntimeError):
+                return stack.outputs(blueprint, weights, rows, device)
+        return torch.cat([inference.outputs(blueprint, *own, device) for own in zip(weights, rows)])
+
     def _fit(self, lessons: list[Lesson]) -> list[Fitted]:
         if len(lessons) >= stack.FEWEST_CLIENTS:
-            try:
+            # vmap cannot follow every loss. A real fault shows again in the loop.
+            with suppress(RuntimeError, ValueError):
                 return stack.fit(lessons, *self._setting)
-            except (RuntimeError, ValueError):
-                # A loss that vmap cannot follow. A real fault shows again in the loop.
-                pass
         return [loop.fit(lesson, *self._setting) for lesson in lessons]

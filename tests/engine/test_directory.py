@@ -1,0 +1,96 @@
+import pytest
+from torch import nn
+
+import unalike
+from unalike import InputError
+from unalike.engine.directory import RunDirectory
+from unalike.engine.simulation import Simulation
+
+
+@pytest.fixture
+def unfinished(go, tmp_path, monkeypatch):
+    """Start a run, and press Ctrl-C in its second round."""
+
+    def unfinished(source, **settings):
+        begin = Simulation.begin
+
+        def interrupted(simulation, round):
+            if round == 2:
+                raise KeyboardInterrupt
+            begin(simulation, round)
+
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr(Simulation, "begin", interrupted)
+            go(source, out=tmp_path / "out", **settings)
+        return tmp_path / "out"
+
+    return unfinished
+
+
+def test_a_run_is_replaced_only_when_asked_and_only_by_a_sound_one(go, opened, clouds):
+    first = go(clouds())
+    (first.path / "notes.txt").write_text("mine")
+    with pytest.raises(InputError, match="--overwrite"):
+        go(clouds(), out=first.path, seed=1)
+    with pytest.raises(InputError, match="fedavg"):
+        go(clouds(), out=first.path, overwrite=True, model=["mlp", "linear"])
+    assert opened(first.path).results == first.results
+    assert go(clouds(), out=first.path, overwrite=True, seed=1).digests != first.digests
+    assert (first.path / "notes.txt").read_text() == "mine"
+
+
+def test_someone_elses_files_are_never_replaced(go, clouds, tmp_path):
+    (tmp_path / "models").mkdir()
+    with pytest.raises(InputError, match="holds models"):
+        go(clouds(), out=tmp_path, overwrite=True)
+
+
+def test_resume_refuses_changed_data(unfinished, sites, ill):
+    out, text = unfinished(sites, data=ill), sites.read_text()
+    sites.write_text(text.replace("cook", "pilot", 1))
+    with pytest.raises(InputError, match="data changed"):
+        unalike.resume(out)
+    sites.write_text(text)
+    assert unalike.resume(out, workers=1)["training"]["rounds"] == 3
+
+
+def test_resume_refuses_changed_settings(unfinished, sites, ill):
+    out = unfinished(sites, data=ill)
+    file = out / "experiment.toml"
+    file.write_text(file.read_text().replace("lr = 0.1", "lr = 0.2"))
+    with pytest.raises(InputError, match="has changed"):
+        unalike.resume(out)
+
+
+def test_resume_refuses_a_changed_model_file(unfinished, clouds, tmp_path):
+    file = tmp_path / "nets.py"
+    code = "from torch import nn\nbuild = lambda: nn.Sequential(nn.Tanh(), nn.Linear(6, 3))"
+    file.write_text(code)
+    out = unfinished(clouds(), model=f"{file}:build")
+    file.write_text(code.replace("Tanh", "ReLU"))
+    with pytest.raises(InputError, match="models changed"):
+        unalike.resume(out, clouds())
+
+
+def test_resume_refuses_a_directory_in_use(unfinished, sites, ill):
+    out = unfinished(sites, data=ill)
+    with RunDirectory(out).locked(), pytest.raises(InputError, match="in use"):
+        unalike.resume(out)
+
+
+def test_what_came_from_python_is_asked_for_again(go, unfinished, clouds):
+    net = nn.Linear(6, 3)
+    out = unfinished(clouds(), model=net)
+    with pytest.raises(InputError, match="data from Python"):
+        unalike.resume(out)
+    with pytest.raises(InputError, match="Pass it again"):
+        unalike.resume(out, clouds())
+    assert unalike.resume(out, clouds(), model=net, workers=1) == go(clouds(), model=net).results
+
+
+def test_a_finished_run_resumes_to_its_results_and_a_later_format_is_refused(go, clouds):
+    run = go(clouds())
+    assert unalike.resume(run.path) == run.results
+    (run.path / "run.json").write_text('{"format": 2}')
+    with pytest.raises(InputError, match="Upgrade"):
+        unalike.resume(run.path)

@@ -1,0 +1,62 @@
+"""Channels-last and oneDNN against torch's defaults."""
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+
+from unalike.core.task import Task
+from unalike.engine.plan import Plan
+from unalike.experiment.reading import experiment_from
+from unalike.training import kernels
+
+
+class Tutorial(nn.Module):
+    """As users write them: `view` after a convolution, and a weight that is used twice."""
+
+    def __init__(self):
+        super().__init__()
+        self.conv = nn.Conv2d(2, 8, 3)
+        self.wide, self.out = nn.Linear(200, 400), nn.Linear(200, 3)
+
+    def forward(self, x):
+        x = functional.max_pool2d(self.conv(x).tanh(), 2).view(-1, 200)
+        return self.out(functional.linear(self.wide(x).relu_(), self.wide.weight.t()))
+
+
+class Strided(nn.Module):
+    """It reads memory by position, so channels-last would change its answer."""
+
+    def __init__(self):
+        super().__init__()
+        self.conv, self.out = nn.Conv2d(2, 2, 3), nn.Linear(200, 3)
+
+    def forward(self, x):
+        return self.out(self.conv(x).as_strided((len(x), 200), (200, 1)))
+
+
+@pytest.mark.parametrize(
+    ("model", "channels_last"), [("cnn-5", True), (Tutorial, True), (Strided, False)]
+)
+def test_tuned_modules_train_as_plain_ones(go, clouds, monkeypatch, model, channels_last):
+    data, tuned, tune = clouds((21, 9), (2, 12, 12)), [], kernels.tune
+    settings = {"model": model, "method": "scaffold", "train": {"lr": 0.02, "batch_size": 10}}
+    monkeypatch.setattr(
+        kernels, "tune", lambda blueprint: (tune(blueprint), tuned.append(blueprint))
+    )
+    fast = go(data, **settings)
+    assert tuned[0].channels_last == channels_last
+    monkeypatch.setattr(kernels, "tune", lambda blueprint: None)
+    torch.testing.assert_close(fast.weights("c0"), go(data, **settings).weights("c0"))
+
+
+@pytest.mark.skipif(not kernels._has_onednn(), reason="this processor has no oneDNN product")
+def test_onednn_layers_have_first_and_second_derivatives():
+    experiment = experiment_from({"model": {"name": "mlp-300"}, "method": {"name": "fedavg"}})
+    x, found = torch.randn(5, 300).requires_grad_(), []
+    for tuned in (True, False):
+        net = Plan(experiment, Task((300,), 2), {}, tuned).blueprint("mlp-300").module
+        assert ("forward" in vars(net.body.fc1)) == tuned
+        (slope,) = torch.autograd.grad(net(x).square().sum(), x, create_graph=True)
+        found.append([slope, *torch.autograd.grad(slope.square().sum(), list(net.parameters()))])
+    torch.testing.assert_close(*found)
