@@ -23,8 +23,10 @@ def command(monkeypatch, capsys, tmp_path):
     return command
 
 
-RUN = "run sites.csv --target ill --client site --out out --workers 1 --set data.ignore=['cost','part']"
-QUICK = f"{RUN} --set rounds=3 --set model=mlp --set method=fedper --set train.lr=0.1"
+QUICK = (
+    "run sites.csv --target ill --client site --out out --workers 1 --set rounds=3 --set model=mlp "
+    "--set method=fedper --set train.lr=0.1 --set data.ignore=['cost','part']"
+)
 
 
 def test_run_prints_a_line_for_each_client_and_predict_uses_the_run(command, sites, tmp_path):
@@ -62,6 +64,8 @@ def test_run_prints_a_line_for_each_client_and_predict_uses_the_run(command, sit
         ("--set metric=rmse", '"auc"'),
         ("--set engine.device=cuda:99", '"cpu"'),
         ("--set uplink.secure=true", "unknown key"),
+        ("--set engine.address=127.0.0.1:1", '"ray"'),
+        ("--set engine.mixed_precision=true --set train.dtype=float64", "Remove one"),
         ("--workers 0", "1 or more"),
     ],
 )

@@ -117,7 +117,7 @@ def stopped(arguments, out, lines, stop):
         stderr=subprocess.PIPE,
         text=True,
         start_new_session=True,
-        # A shell that runs the tests in the background has Ctrl-C ignored, and children inherit that.
+        # Tests that run in a shell's background have Ctrl-C ignored, and pass that on.
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     )
     log = out / "rounds.jsonl"

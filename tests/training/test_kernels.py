@@ -60,3 +60,23 @@ def test_onednn_layers_have_first_and_second_derivatives():
         (slope,) = torch.autograd.grad(net(x).square().sum(), x, create_graph=True)
         found.append([slope, *torch.autograd.grad(slope.square().sum(), list(net.parameters()))])
     torch.testing.assert_close(*found)
+
+
+@pytest.mark.parametrize("model", ["mlp", "cnn-5"])
+def test_mixed_precision_is_close_to_float32_and_stores_float32(go, clouds, model):
+    data = clouds(shape=(1, 8, 8), held_out=0)
+    mixed, full = (go(data, model=model, engine={"mixed_precision": on}) for on in (True, False))
+    assert mixed.digests != full.digests
+    torch.testing.assert_close(mixed.weights("c0"), full.weights("c0"), atol=5e-3, rtol=0)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
+@pytest.mark.parametrize("model", ["mlp", "lenet"])
+@pytest.mark.parametrize("workers", [1, 2])
+def test_a_gpu_trains_as_the_processor_does(go, clouds, model, workers):
+    data, method = clouds(shape=(1, 8, 8)), {"name": "ditto", "correction": "spc"}
+    settings = {"model": model, "method": method, "train": {"dtype": "float64", "clip": 1.0}}
+    gpu, cpu = (
+        go(data, engine={"device": d}, workers=workers, **settings) for d in ("cuda", "cpu")
+    )
+    torch.testing.assert_close(gpu.weights("c0"), cpu.weights("c0"))

@@ -1,0 +1,44 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test test-slow lint bench
+
+demo: .venv/installed
+	$(BIN)/unalike demo
+
+test: .venv/installed-dev
+	$(BIN)/pytest -q -n 2 -m "not slow"
+
+test-slow: .venv/installed-ray
+	$(BIN)/pytest -q -m slow
+
+lint: .venv/installed-ray
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# Flower pins older typer and rich, so it gets an environment of its own.
+bench: .venv-bench/installed
+	.venv-bench/bin/python benchmarks/speed.py $(ARGS)
+
+# torch goes first, so that nothing else picks a build of it.
+define environment
+	$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "unalike needs Python 3.11 or later: make PYTHON=python3.11")'
+	$(PYTHON) -m venv $(1)
+	$(1)/bin/pip install -q $$(grep '^torch==' constraints.txt)
+endef
+
+.venv/installed: pyproject.toml constraints.txt
+	$(call environment,.venv)
+	$(BIN)/pip install -q -c constraints.txt -e .
+	touch $@
+
+.venv/installed-%: .venv/installed
+	$(BIN)/pip install -q -c constraints.txt -e '.[dev,$*]'
+	touch $@
+
+.venv-bench/installed: pyproject.toml constraints.txt
+	$(call environment,.venv-bench)
+	.venv-bench/bin/pip install -q 'flwr[simulation]==1.42.0' psutil -e .
+	touch $@
