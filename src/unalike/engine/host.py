@@ -22,6 +22,7 @@ from unalike.engine.orders import DELIVER, VALIDATE, Order, Outcome, Seat
 from unalike.engine.plan import Plan
 from unalike.experiment.schema import Experiment
 from unalike.training import inference
+from unalike.training.rig import Rig
 from unalike.training.trainer import Trainer
 
 NOT_FINITE = "its numbers became NaN or infinite"
@@ -53,7 +54,8 @@ class Host:
     def run(self, order: Order) -> list[Outcome]:
         plan = self.plan(order.settings)
         blueprint, device = plan.blueprint(order.model), plan.device(self.place)
-        trainer = Trainer(blueprint, plan.experiment.train, device, order.stacked)
+        rig = Rig(blueprint, plan.experiment.train, device, plan.experiment.engine.mixed_precision)
+        trainer = Trainer(rig, order.stacked)
         messages = [decode(message) for message in order.messages]
         predicting = order.op in (VALIDATE, DELIVER)
         clients = [self._client(plan, order, seat, trainer, predicting) for seat in order.seats]

@@ -69,6 +69,7 @@ class EngineSettings(Section):
     address: str | None = None
     stack: bool = True
     device: str = Field(default="auto", pattern=r"^(auto|cpu|cuda(:\d+)?)$")
+    mixed_precision: bool = False
 
 
 class Experiment(Section):
@@ -82,6 +83,12 @@ class Experiment(Section):
     train: TrainSettings = Field(default_factory=TrainSettings)
     schedule: ScheduleSettings = Field(default_factory=ScheduleSettings)
     engine: EngineSettings = Field(default_factory=EngineSettings)
+
+    @model_validator(mode="after")
+    def _one_precision(self) -> Self:
+        if self.engine.mixed_precision and self.train.dtype != "float32":
+            raise ValueError("engine.mixed_precision would undo train.dtype. Remove one of the two")
+        return self
 
     def plain(self) -> dict[str, Any]:
         """What TOML or JSON can hold, and `model_validate` reads back."""

@@ -76,9 +76,10 @@ class Trainings:
     def _attempt(self, candidate: Experiment, search: Search) -> Trial:
         key = _choices(candidate) | {"fraction": candidate.schedule.fraction}
         if repr(key) not in self._tried:
-            record = self._try(candidate, key, search)
-            self._trials.append(record)
-            self._tried[repr(key)] = record
+            folder = self._directory.work / f"trial-{len(self._tried)}"
+            self._tried[repr(key)] = {"settings": key} | self._try(candidate, search, folder)
+            self._trials.append(self._tried[repr(key)])
+            shutil.rmtree(folder)
         record = self._tried[repr(key)]
         metric = metric_for(candidate.metric, self._host.encoding.task)
         validation = Validation(**record["validation"])
@@ -90,15 +91,12 @@ class Trainings:
         error = math.sqrt(variance / self._validation_rows) if math.isfinite(variance) else 0
         return Trial(value, error, record["kept_round"], record["unstable"])
 
-    def _try(self, candidate: Experiment, key: dict[str, Any], search: Search) -> dict[str, Any]:
-        folder = self._directory.work / f"trial-{len(self._tried)}"
-        folder.mkdir(parents=True, exist_ok=True)
+    def _try(self, candidate: Experiment, search: Search, folder: Path) -> dict[str, Any]:
         training = Training(candidate, self._host, self._executor, folder, folder / "rounds.jsonl")
         self._run(training, self._trial_horizon(search), f"Trying {_describe(candidate)}")
         at = training.checkpoint
         assert at.best is not None
         trial = {
-            "settings": key,
             "rounds": at.round,
             "kept_round": at.kept,
             "validation": asdict(at.best),
@@ -106,7 +104,6 @@ class Trainings:
         }
         for way in ("bytes_up", "bytes_down"):
             trial[way] = sum(r[way] + r.get("validation", {}).get(way, 0) for r in training.log)
-        shutil.rmtree(folder)
         return trial
 
     def _trial_horizon(self, search: Search) -> Horizon:

@@ -51,7 +51,8 @@ class _ViewsMayCopy(TorchFunctionMode):
 
 
 def _linear(layer: Any, input: Tensor) -> Tensor:
-    if input.dim() == 2 and input.dtype == torch.float32 and input.is_cpu:
+    plain = input.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+    if plain and input.dim() == 2 and input.is_cpu:
         return _Linear.apply(input, layer.weight, layer.bias)
     return nn.functional.linear(input, layer.weight, layer.bias)
 

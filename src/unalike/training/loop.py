@@ -5,16 +5,15 @@ import torch
 from unalike.core.messages import Tensors
 from unalike.core.phase import Batch, Fitted
 from unalike.core.seeds import derive
-from unalike.experiment.schema import TrainSettings
-from unalike.models.blueprint import Blueprint
 from unalike.training.descent import Descent
 from unalike.training.lesson import Lesson
+from unalike.training.rig import Rig
 
 
-def fit(lesson: Lesson, blueprint: Blueprint, train: TrainSettings, device: torch.device) -> Fitted:
-    client, phase = lesson.client, lesson.phase
+def fit(lesson: Lesson, rig: Rig) -> Fitted:
+    client, phase, blueprint, device = lesson.client, lesson.phase, rig.blueprint, rig.device
     parameters = {n: blueprint.placed(client.weights[n], device, True) for n in lesson.trained}
-    descent = Descent(train, phase, parameters, stacked=False)
+    descent = Descent(rig.train, phase, parameters, stacked=False)
     if not parameters or not lesson.batches.size:
         return Fitted(0, descent.lr, {}, {})
     # The leaves share memory with `parameters`, which Descent can then change with autograd on.
@@ -32,7 +31,7 @@ def fit(lesson: Lesson, blueprint: Blueprint, train: TrainSettings, device: torc
             blueprint.train(moving if size > 1 else ())
             rows = line[:size]
             batch = Batch(x.index_select(0, rows), y.index_select(0, rows), given, client.task)
-            with blueprint.scope():
+            with rig.forward():
                 loss = phase.loss(blueprint.module, batch).mean()
             descent.step(torch.autograd.grad(loss, inputs, materialize_grads=True))
     client.load(_home({name: blueprint.bound(name).detach() for name in moving}))

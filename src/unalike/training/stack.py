@@ -14,11 +14,11 @@ from torch.nn.utils.rnn import pad_sequence
 
 from unalike.core.messages import Tensors
 from unalike.core.phase import Batch, Fitted, Phase, Steer
-from unalike.experiment.schema import TrainSettings
 from unalike.models.blueprint import Blueprint
 from unalike.models.probe import made_up
 from unalike.training.descent import Descent
 from unalike.training.lesson import Lesson
+from unalike.training.rig import Rig
 
 # Past these sizes arithmetic outweighs overhead, and the loop is as fast. The choice is a rule,
 # and never a timing, so that results repeat.
@@ -58,10 +58,9 @@ def kind(lesson: Lesson) -> Hashable:
     return (lesson.moving, phase.loss, given, steers, phase.raw, phase.steered)
 
 
-def fit(
-    lessons: Sequence[Lesson], blueprint: Blueprint, train: TrainSettings, device: torch.device
-) -> list[Fitted]:
+def fit(lessons: Sequence[Lesson], rig: Rig) -> list[Fitted]:
     """Train lessons of one kind. If this raises, no client has changed."""
+    blueprint, device = rig.blueprint, rig.device
     steps = [len(lesson.batches) for lesson in lessons]
     ranked = sorted(range(len(lessons)), key=lambda i: -steps[i])
     ordered = [lessons[i] for i in ranked]
@@ -69,7 +68,7 @@ def fit(
     weights = _stacked([lesson.client.weights for lesson in ordered], device)
     parameters = {name: _own_copy(weights[name]) for name in trained}
     phase = _stacked_phase([lesson.phase for lesson in ordered], device)
-    descent = Descent(train, phase, parameters, stacked=True)
+    descent = Descent(rig.train, phase, parameters, stacked=True)
     x = torch.cat([lesson.client.x for lesson in ordered]).to(device)
     y = torch.cat([lesson.client.y for lesson in ordered]).to(device)
     rows, shares = _timetable(ordered)
@@ -91,7 +90,8 @@ def fit(
             given = {name: tensor[:active] for name, tensor in phase.given.items()}
             inputs = list(leaves.values())
             for batch, share in zip(rows[done:until, :active], shares[done:until, :active]):
-                loss = together(bound, _pick(x, batch), _pick(y, batch), given)
+                with rig.forward():
+                    loss = together(bound, _pick(x, batch), _pick(y, batch), given)
                 if loss.shape != share.shape:
                     raise ValueError("a stack needs one loss for each row")
                 total = (loss * share).sum()

@@ -14,10 +14,9 @@ from torch import Tensor
 
 from unalike.core.client import Client
 from unalike.core.phase import Fitted, Phase
-from unalike.experiment.schema import TrainSettings
-from unalike.models.blueprint import Blueprint
 from unalike.training import inference, loop, stack
 from unalike.training.lesson import Lesson
+from unalike.training.rig import Rig
 
 _Result = TypeVar("_Result")
 
@@ -25,18 +24,15 @@ _Result = TypeVar("_Result")
 class Trainer:
     """Serves `Client.fit` for clients of one architecture."""
 
-    def __init__(
-        self, blueprint: Blueprint, train: TrainSettings, device: torch.device, stacking: bool
-    ) -> None:
-        self._setting = (blueprint, train, device)
-        self._train, self._stacking = train, stacking
+    def __init__(self, rig: Rig, stacking: bool) -> None:
+        self._rig, self._stacking = rig, stacking
 
     def __call__(self, client: Client, phase: Phase) -> Fitted:
-        lesson = Lesson.draw(client, phase, self._train)
+        lesson = Lesson.draw(client, phase, self._rig.train)
         if self._stacking and lesson.batches.size and lesson.trained:
             parent: Any = getcurrent().parent
             return parent.switch(lesson)
-        return loop.fit(lesson, *self._setting)
+        return loop.fit(lesson, self._rig)
 
     def run(self, halves: Sequence[Callable[[], _Result]]) -> list[_Result]:
         """The result of each client's half."""
@@ -55,7 +51,7 @@ class Trainer:
 
     def outputs(self, clients: Sequence[Client], rows: Sequence[Tensor]) -> Tensor:
         """Each client's scores for its `rows`, one client after another."""
-        blueprint, _, device = self._setting
+        blueprint, device = self._rig.blueprint, self._rig.device
         weights = [client.weights for client in clients]
         if self._stacking and max(map(len, rows)) <= stack.MOST_ROWS:
             with suppress(RuntimeError):
@@ -66,5 +62,5 @@ class Trainer:
         if len(lessons) >= stack.FEWEST_CLIENTS:
             # vmap cannot follow every loss. A real fault shows again in the loop.
             with suppress(RuntimeError, ValueError):
-                return stack.fit(lessons, *self._setting)
-        return [loop.fit(lesson, *self._setting) for lesson in lessons]
+                return stack.fit(lessons, self._rig)
+        return [loop.fit(lesson, self._rig) for lesson in lessons]
