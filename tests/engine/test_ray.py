@@ -21,10 +21,11 @@ import unalike
 from unalike.core.channels import UndeclaredUpload
 from unalike.core.errors import InputError
 from unalike.core.registry import METHODS, Entry
-from unalike.engine import executors, ray_scratch, ray_session
+from unalike.engine import executors
+from unalike.engine.cluster import connection, scratch
+from unalike.engine.cluster.cache import Cache, Parcel
 from unalike.engine.orders import Order, Seat
 from unalike.engine.processes import WorkerLost
-from unalike.engine.ray_cache import Cache, Parcel
 from unalike.experiment.schema import EngineSettings
 
 ray = pytest.importorskip("ray", reason='Ray is not installed: pip install "unalike[ray]"')
@@ -117,7 +118,7 @@ def cluster(expected: dict[str, Any]) -> Iterator[Any]:
 
 
 def add_node(cluster: Any, **options: Any) -> None:
-    with ray_session.confined():
+    with connection.confined():
         node = cluster.add_node(num_cpus=1, resources={"TPU": 0}, **options)
     assert node.node_ip_address == "127.0.0.1"
 
@@ -237,7 +238,7 @@ def test_a_killed_node_changes_no_digest(cluster, file, expected, watch, tmp_pat
 def test_a_dead_worker_is_replaced_and_lost_copies_are_sent_again(
     cluster, file, expected, watch, monkeypatch, tmp_path
 ):
-    from unalike.engine.ray_executor import RayExecutor
+    from unalike.engine.cluster.executor import RayExecutor
 
     send, killed, wiped = RayExecutor._send, [], []
 
@@ -263,8 +264,8 @@ def test_a_dead_worker_is_replaced_and_lost_copies_are_sent_again(
 def test_with_no_worker_left_a_run_stops_and_can_be_resumed(
     cluster, file, expected, monkeypatch, tmp_path
 ):
-    from unalike.engine import ray_crew
-    from unalike.engine.ray_executor import RayExecutor
+    from unalike.engine.cluster import crew as ray_crew
+    from unalike.engine.cluster.executor import RayExecutor
 
     send = RayExecutor._send
 
@@ -299,13 +300,13 @@ def test_a_workers_error_keeps_its_type_and_the_callers_ray_stays_up(
     monkeypatch.setitem(METHODS, "failing", Entry("failing", failing))
     plain = tmp_path / "failing.toml"
     plain.write_text(STATEFUL.replace('"fedper", correction = "spc"', '"failing"'))
-    with ray_session.session(cluster.address, cpus=1):
+    with connection.connected(cluster.address, cpus=1):
         with pytest.raises(kind, match=r"^Said on a node\.$"):
             run(plain, tmp_path / "out", None, workers=1)
         assert ray.is_initialized()
         with (
             pytest.raises(InputError, match="already joined"),
-            ray_session.session("127.0.0.1:1", cpus=1),
+            connection.connected("127.0.0.1:1", cpus=1),
         ):
             pass
 
@@ -319,8 +320,8 @@ def test_the_command_starts_a_ray_of_its_own(file, expected, tmp_path):
 
 
 def test_an_order_goes_to_the_node_with_its_state_but_no_worker_waits():
-    from unalike.engine.ray_crew import Hand
-    from unalike.engine.ray_executor import RayExecutor, _Job
+    from unalike.engine.cluster.crew import Hand
+    from unalike.engine.cluster.executor import RayExecutor, _Job
 
     order = Order("", "", "train", 1, 1, "", False, [Seat(0, "a", 1, 0)], [])
     far, near = (_Job(order, [], Counter([node])) for node in ("there", "here"))
@@ -332,11 +333,11 @@ def test_an_order_goes_to_the_node_with_its_state_but_no_worker_waits():
 
 def test_a_killed_runs_scratch_folder_goes_and_a_living_ones_stays(monkeypatch, tmp_path):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
-    living, dead = ray_scratch.claim("living"), tmp_path / "unalike-ray-dead"
+    living, dead = scratch.claim("living"), tmp_path / "unalike-ray-dead"
     dead.mkdir()
     for folder in (living, dead):
         os.utime(folder, (0, 0))
-    new = ray_scratch.claim("new")
+    new = scratch.claim("new")
     assert set(tmp_path.iterdir()) == {living, new}
 
 

@@ -6,7 +6,7 @@ from contextlib import closing, contextmanager
 import torch
 
 from unalike.core.errors import InputError, quoted
-from unalike.engine import ray_session
+from unalike.engine.cluster import connection
 from unalike.engine.host import Host
 from unalike.engine.orders import Executor
 from unalike.engine.plan import devices
@@ -22,7 +22,7 @@ def check(settings: EngineSettings) -> None:
             raise InputError(
                 f'engine.device is {quoted(settings.device)}, but Ray picks GPUs. Use "cuda".'
             )
-        ray_session.check(settings.address)
+        connection.check(settings.address)
     elif settings.address is not None:
         raise InputError(
             f"engine.address names a Ray cluster, and engine.executor is "
@@ -50,12 +50,12 @@ def _on_ray(
     host: Host, settings: EngineSettings, workers: int | None, cuda: bool
 ) -> Iterator[Executor]:
     check(settings)
-    from unalike.engine.ray_executor import RayExecutor
+    from unalike.engine.cluster.executor import RayExecutor
 
     clients = len(host.rows.names)
     most = min(workers or clients, clients)
     with (
-        ray_session.session(settings.address, cpus=min(workers or usable_cores(), clients)),
+        connection.connected(settings.address, cpus=min(workers or usable_cores(), clients)),
         closing(RayExecutor(host, most, cuda)) as executor,
     ):
         executor.start()

@@ -11,10 +11,10 @@ from ray.exceptions import RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from unalike.core.errors import InputError
-from unalike.engine import ray_scratch
+from unalike.engine.cluster import scratch
+from unalike.engine.cluster.worker import Worker, as_arrays
 from unalike.engine.host import Host
 from unalike.engine.processes import WorkerLost
-from unalike.engine.ray_worker import Worker, as_arrays
 
 _SECONDS_WITHOUT_WORKERS = 120.0
 _SECONDS_FOR_STRAGGLERS = 10.0
@@ -87,7 +87,7 @@ class Crew:
         self._admit(replacing=False)
         for hand in self._hands:
             ray.kill(hand.actor)
-        release: Any = ray.remote(ray_scratch.release)
+        release: Any = ray.remote(scratch.release)
         tidying = [
             release.options(
                 num_cpus=0,

@@ -47,7 +47,7 @@ def check(address: str | None) -> None:
 
 
 @contextmanager
-def session(address: str | None, cpus: int) -> Iterator[None]:
+def connected(address: str | None, cpus: int) -> Iterator[None]:
     """A connection to Ray. One that the calling program made is used, and left open."""
     import ray
 

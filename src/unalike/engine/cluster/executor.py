@@ -10,14 +10,14 @@ from typing import Any
 import ray
 from ray.exceptions import RayError
 
+from unalike.engine.cluster.cache import Cache, Parcel
+from unalike.engine.cluster.code import Code
+from unalike.engine.cluster.crew import Crew, Hand
+from unalike.engine.cluster.worker import Answer, CopyMissing
 from unalike.engine.files import replace_file
 from unalike.engine.host import Host
 from unalike.engine.orders import Order, Outcome
 from unalike.engine.processes import WorkerLost
-from unalike.engine.ray_cache import Cache, Parcel
-from unalike.engine.ray_code import Code
-from unalike.engine.ray_crew import Crew, Hand
-from unalike.engine.ray_worker import Answer, CopyMissing
 
 _LOOK_AHEAD = 4
 _MOST_TRIES = 4

@@ -16,10 +16,12 @@ from unalike.core.channels import UndeclaredUpload
 from unalike.core.errors import InputError
 from unalike.data.encoding import Encoding
 from unalike.data.rows import Rows
-from unalike.engine import ray_code, ray_scratch, system
+from unalike.engine import system
+from unalike.engine.cluster import scratch
+from unalike.engine.cluster.cache import Parcel, state_file
+from unalike.engine.cluster.code import unpack
 from unalike.engine.host import Host
 from unalike.engine.orders import Order, Outcome
-from unalike.engine.ray_cache import Parcel, state_file
 
 
 @dataclass
@@ -50,7 +52,7 @@ class Worker:
         with warnings.catch_warnings(action="ignore", category=UserWarning):
             x, y = torch.from_numpy(arrays["x"]), torch.from_numpy(arrays["y"])
         self._host = Host(replace(Rows(**arrays), x=x, y=y), encoding, {})
-        self._scratch = ray_scratch.claim(f"{run}-{self.node()}")
+        self._scratch = scratch.claim(f"{run}-{self.node()}")
 
     def node(self) -> str:
         return ray.get_runtime_context().get_node_id()
@@ -69,7 +71,7 @@ class Worker:
         """
         try:
             if code is not None:
-                self._host = Host(self._host.rows, self._host.encoding, ray_code.unpack(code))
+                self._host = Host(self._host.rows, self._host.encoding, unpack(code))
             self._scratch.mkdir(mode=0o700, exist_ok=True)
             with tempfile.TemporaryDirectory(dir=self._scratch) as desk:
                 self._unpack(order, parcel, Path(desk))

@@ -1,0 +1,1 @@
+"""The Ray executor. Only `connection` can be imported without Ray."""
