@@ -11,11 +11,13 @@ class Task:
     """`shape` is one encoded row's. `classes` is None where the target is a number.
 
     Targets are class indices (int64), or standardised numbers. Of two classes, index 1 is the
-    positive one. Index -1 marks a held-out label that no training row has.
+    positive one. Index -1 marks a held-out label that no training row has. `weights`, if given,
+    scale the loss of each class's rows.
     """
 
     shape: tuple[int, ...]
     classes: int | None
+    weights: tuple[float, ...] | None = None
 
     @property
     def outputs(self) -> int:
@@ -34,4 +36,7 @@ class Task:
         scores = self.scores(output)
         if self.classes is None:
             return 0.5 * (scores.squeeze(1) - y) ** 2
-        return -scores.log_softmax(1).gather(1, y.unsqueeze(1)).squeeze(1)
+        logs = scores.log_softmax(1)
+        if self.weights is not None:
+            logs = logs * torch.tensor(self.weights, dtype=logs.dtype, device=logs.device)
+        return -logs.gather(1, y.unsqueeze(1)).squeeze(1)
