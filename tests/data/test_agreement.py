@@ -3,6 +3,7 @@ import polars as pl
 import pytest
 import torch
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
+from sklearn.utils.class_weight import compute_class_weight
 
 from unalike.core.errors import InputError
 from unalike.core.messages import encode
@@ -71,7 +72,7 @@ def test_numbers_and_identifiers_stay_home_and_bytes_are_counted(ready, people, 
 
 
 @pytest.mark.parametrize("part", ["train", "TEST"])
-@pytest.mark.parametrize("word", ["12k", "1,5", "inf", "1e300"])
+@pytest.mark.parametrize("word", ["12k", "1,5,", "inf", "1e300"])
 def test_a_stray_cell_among_numbers_is_named(ready, people, keys, tmp_path, part, word):
     row = people["part"].index_of(part)
     changed(people, "income", row, word).write_csv(tmp_path / "p.csv")
@@ -81,10 +82,16 @@ def test_a_stray_cell_among_numbers_is_named(ready, people, keys, tmp_path, part
     ready(source=str(tmp_path / "p.csv"), missing=[word], **keys)
 
 
-def test_decimal_commas_are_not_taken_for_text(ready, people, keys):
-    people = people.with_columns(pl.col("income").cast(pl.String).str.replace(r"\.", ","))
-    with pytest.raises(InputError, match=r"like 1234\.5"):
+def test_numbers_among_many_placeholders_are_not_taken_for_a_category(ready, people, keys):
+    people = changed(people, "income", range(200), "-")
+    with pytest.raises(InputError, match='"income" is "-", not a number'):
         ready(people, **keys)
+
+
+def test_letters_that_are_not_yes_and_no_stay_apart(ready, people, keys):
+    letters = pl.Series(["F", "N", "T"] * 100)
+    encoding = ready(people.with_columns(job=letters, ill=letters), **keys).encoding
+    assert encoding.classes == encoding.features.columns[-1].values == ["F", "N", "T"]
 
 
 def test_few_values_not_all_numbers_are_a_category(ready, people, keys):
@@ -93,11 +100,101 @@ def test_few_values_not_all_numbers_are_a_category(ready, people, keys):
     assert (kids.values, kids.indicator) == (["0", "1", "3+"], True)
 
 
-def test_codes_can_be_made_categories(ready, people, keys):
+def test_codes_with_leading_zeros_are_categories(ready, people, keys):
+    zips = people.with_columns(zip=pl.Series(["00701", "10001", "02134"] * 100))
+    assert ready(zips, **keys).encoding.features.columns[-1].values == ["00701", "02134", "10001"]
     people = people.with_columns(zip=pl.Series(["007", "7", "10"] * 100))
     assert "leading zeros" in ready(people, **keys).notices[0]
     forced = ready(people, categories=["zip"], **keys)
     assert forced.encoding.features.columns[-1].values == ["007", "7", "10"]
+
+
+def test_no_reply_depends_on_what_a_rare_value_is(ready, people, keys, monkeypatch):
+    sent, answer = [], Respondent.answer
+
+    def overheard(self, op, message):
+        sent[-1].append(encode(reply := answer(self, op, message)))
+        return reply
+
+    monkeypatch.setattr(Respondent, "answer", overheard)
+    rows = ((people["site"] == "2") & (people["part"] == "train")).arg_true()
+    for job, count in [("spy", 4), ("astronaut", 4), ("spy", 5)]:
+        sent.append([])
+        ready(changed(people, "job", rows[:count], job), **keys)
+    assert sent[0] == sent[1]
+    assert b"spy" in b"".join(sent[2])
+
+
+def test_a_value_of_one_patient_is_rare_however_many_rows_it_has(ready, people):
+    people = people.drop("part").with_columns(patient=pl.int_range(300) // 10, site=pl.lit("a"))
+    people = people.with_columns(
+        job=pl.when(pl.col("patient") < 4).then(pl.lit("spy")).otherwise("job")
+    )
+    jobs = ready(people, target="ill", client="site", group="patient").encoding.features.columns[-1]
+    assert jobs.values == ["cook", "nurse", "pilot"]
+
+
+def test_na_is_a_category_among_codes_and_missing_among_words(ready, people, keys):
+    people = people.with_columns(
+        zone=pl.Series(["EU", "NA", "APAC", ""] * 75), town=pl.Series(["Rome", "NA", "Oslo"] * 100)
+    )
+    prepared = ready(people, **keys)
+    *_, town, zone = prepared.encoding.features.columns
+    assert (town.values, town.indicator) == (["Oslo", "Rome"], True)
+    assert zone.values == ["APAC", "EU", "NA"]
+    assert prepared.rows.x[:, -4:].argmax(1).tolist() == [
+        [1, 2, 0, 3][r % 4] for r in prepared.rows.origin
+    ]
+
+
+def test_identifiers_are_set_aside_and_measurements_are_not(ready, people, keys):
+    serial = pl.int_range(300) * 7
+    people = people.with_columns(PatientID=serial // 14, case_no=serial, paid=serial)
+    prepared = ready(people, **keys)
+    assert [c.name for c in prepared.encoding.features.columns] == ["age", "income", "job", "paid"]
+    assert '"case_no", "PatientID": an identifier' in prepared.notices[0]
+
+
+@pytest.mark.parametrize("factor", [1, 2.2046, 0.001])
+def test_other_units_at_one_client_are_reported(ready, people, keys, factor):
+    there = pl.when(pl.col("site") == "10").then(factor).otherwise(1)
+    notices = ready(people.with_columns(pl.col("income") * there), **keys).notices
+    assert ['"income" may be in other units at "10":' in n for n in notices] == [True] * (
+        factor != 1
+    )
+
+
+def test_other_words_for_both_labels_are_refused_until_they_are_matched(ready, people, keys):
+    words = pl.col("ill").replace({"no": "gesund", "yes": "krank"})
+    other = people.with_columns(ill=pl.when(pl.col("site") == "2").then(words).otherwise("ill"))
+    with pytest.raises(InputError, match=r'"gesund", "krank" at client "2".*data\.labels'):
+        ready(other, **keys)
+    matched = ready(other, labels={"gesund": "no", "krank": "yes"}, **keys)
+    assert torch.equal(matched.rows.y, ready(people, **keys).rows.y)
+
+
+def test_a_class_and_a_category_may_be_at_one_client_only(ready, people, keys):
+    there = (pl.col("site") == "2") & (pl.col("age") > 50)
+    people = people.with_columns(
+        pl.when(there).then(pl.lit(word)).otherwise(name).alias(name)
+        for name, word in [("ill", "very"), ("job", "judge")]
+    )
+    prepared = ready(people, **keys)
+    assert prepared.encoding.classes == ["no", "very", "yes"]
+    assert "judge" in prepared.encoding.features.columns[-1].values
+    assert 'only one client has: "very"' in prepared.notices[0]
+
+
+def test_class_weights_are_scikit_learns_and_weigh_the_loss(ready, people, keys):
+    assert ready(people, **keys).encoding.task.weights is None
+    task = ready(people, balance=True, **keys).encoding.task
+    labels = people.filter(~HELD_OUT)["ill"].to_numpy()
+    expected = compute_class_weight("balanced", classes=np.unique(labels), y=labels)
+    assert task.weights == pytest.approx(expected)
+    scores, y = torch.randn(3, 4, 2, dtype=torch.float64), torch.arange(12).view(3, 4) % 2
+    weight = torch.tensor(expected)
+    losses = torch.nn.functional.cross_entropy(scores.mT, y, weight, reduction="none")
+    torch.testing.assert_close(torch.vmap(task.loss)(scores, y), losses)
 
 
 @pytest.mark.parametrize(
@@ -107,6 +204,10 @@ def test_codes_can_be_made_categories(ready, people, keys):
         (["a", "b", "b"], {"positive": "b"}, ["a", "b"]),
         (["0", "0", "0", "1", "1.0"], {}, ["0", "1"]),
         (["0.0", "1.0", "1.0"], {"positive": 1}, ["0.0", "1.0"]),
+        (["no", "no", "N", "yes", "Yes.", "0"], {}, ["no", "yes"]),
+        (["well", "ok", "ill"], {"labels": {"OK": "well"}}, ["well", "ill"]),
+        (["a", "A", "A"], {"labels": {"a": "small", "A": "big"}}, ["big", "small"]),
+        (["EU", "NA", "AS"], {}, ["AS", "EU", "NA"]),
         (["10", "-1", "2"], {}, ["-1", "2", "10"]),
         (["1", "2", "3"], {"task": "regression"}, None),
         (["0.5", "1", "2"], {}, None),
@@ -131,8 +232,7 @@ def test_a_numeric_target_is_standardised_on_training_rows(ready, people, keys):
     [
         (["a"], {}, "nothing to learn"),
         (["0.5"], {}, "nothing to learn"),
-        (["no", "yes", "Yes"], {}, "Spell them alike"),
-        (["no", "yes", "yes."], {}, "Spell them alike"),
+        (["well", "not well", "not_well"], {}, "Spell them alike"),
         (["no", "yes"], {"positive": "yess"}, 'Did you mean "yes"'),
         (["a", "b", "c"], {"positive": "a"}, "is for two classes"),
         (["no", "yes"], {"task": "regression"}, "not a number"),

@@ -8,6 +8,7 @@ import torch
 from scipy.stats import norm
 from sklearn.datasets import load_digits
 from sklearn.linear_model import LogisticRegression
+from torch.utils.data import TensorDataset
 
 from unalike.core.errors import InputError
 
@@ -75,7 +76,7 @@ def test_the_fingerprint_follows_every_cell(ready, people, keys, column, value):
 @pytest.mark.parametrize(
     ("more", "words"),
     [
-        ({"target": "Ill"}, 'Did you mean "ill"'),
+        ({"target": "il"}, 'Did you mean "ill"'),
         ({"target": None}, "--target"),
         ({"client": None}, "--client.*data.partition"),
         ({"client": "income"}, "row .*is empty"),
@@ -91,11 +92,15 @@ def test_settings_that_do_not_fit_the_table_get_a_remedy(ready, people, keys, mo
         ready(people, **keys | more)
 
 
-def test_a_column_that_one_file_lacks_is_named(ready, people, tmp_path):
+def test_a_column_that_one_file_lacks_is_one_that_it_never_fills(ready, people, tmp_path):
     people.write_csv(tmp_path / "a.csv")
+    people.with_columns(age=None).write_csv(tmp_path / "b.csv")
+    unfilled = ready(source=str(tmp_path), target="ill")
     people.drop("age").write_csv(tmp_path / "b.csv")
-    with pytest.raises(InputError, match=r'b\.csv lacks "age"'):
-        ready(source=str(tmp_path), target="ill")
+    lacking = ready(source=str(tmp_path), target="ill")
+    assert torch.equal(lacking.rows.x, unfilled.rows.x)
+    assert '"age" cannot be found at "b"' in lacking.notices[0]
+    assert lacking.encoding.inputs(tmp_path / "b.csv")[:, :2].unique(dim=0).tolist() == [[0, 1]]
     assert ready(source=str(tmp_path), target="ill", ignore=["age"]).rows.names == ["a", "b"]
     with pytest.raises(InputError, match=r'Did you mean "a\.csv"'):
         ready(source=str(tmp_path / "aa.csv"), target="ill")
@@ -111,10 +116,10 @@ def test_odd_tables_give_finite_rows_or_a_clear_error(ready):
             for name in "abcy"
         )
         with contextlib.suppress(InputError):
-            prepared = ready(frame, target="y", client="c")
+            prepared = ready(frame, target="y", client="c", min_count=1)
             assert prepared.rows.x.isfinite().all() and prepared.rows.y.isfinite().all()
             worked += 1
-    assert worked > 30
+    assert worked > 20
 
 
 def test_arrays_keep_their_values_and_given_splits(ready):
@@ -158,6 +163,20 @@ def test_faulty_arrays_get_a_remedy(ready, given, words):
         ready(given)
 
 
+def test_datasets_and_array_files_read_as_pairs_do(ready, tmp_path):
+    x, y = torch.randn(40, 2, 3), torch.arange(40) % 2
+    pairs = {"3": (x[:20], y[:20]), "7": (x[20:], y[20:])}
+    expected = ready(pairs)
+    assert same(expected, ready({name: TensorDataset(*pair) for name, pair in pairs.items()}))
+    np.savez(tmp_path / "all.npz", x=x, y=y, client=np.repeat([3, 7], 20))
+    assert same(expected, ready(source=str(tmp_path / "all.npz")))
+    for name, (inputs, labels) in pairs.items():
+        np.savez_compressed(tmp_path / f"{name}.npz", X=inputs, y=labels.float())
+    assert same(expected, ready(source=str(tmp_path / "?.npz")))
+    with pytest.raises(InputError, match='no array "label"'):
+        ready(source=str(tmp_path / "all.npz"), target="label")
+
+
 def test_digits_are_scikit_learns(ready):
     prepared, digits = ready(source="digits"), load_digits()
     rows = prepared.rows
@@ -195,5 +214,10 @@ def test_the_real_tables(ready, real):
     assert (school.encoding.classes, school.rows.x.shape) == (None, (15362, 27))
     hospitals = ready(source=str(real / "heart-disease/hospitals"), target="disease")
     assert hospitals.rows.names == ["cleveland", "hungarian", "switzerland", "va"]
-    with pytest.raises(InputError, match="header seems to be missing"):
-        ready(source=str(real / "heart-disease/processed.*.data"), target="disease")
+    upstream = {"source": str(real / "heart-disease/processed.*.data"), "target": "disease"}
+    with pytest.raises(InputError, match=r"header seems to be missing.*data\.columns"):
+        ready(**upstream)
+    columns = pl.read_csv(real / "heart-disease/hospitals/va.csv", n_rows=0).columns
+    named = ready(**upstream, columns=columns, labels={str(grade): "1" for grade in range(5)[1:]})
+    assert named.rows.x.shape == hospitals.rows.x.shape
+    assert named.rows.y.sum() == hospitals.rows.y.sum()

@@ -27,6 +27,8 @@ def test_settings_round_trip(keys):
     [
         {"split": [0.5, 0.5]},
         {"split": [60, 20, 20]},
+        {"split": "fold", "time": "seen"},
+        {"charset": "klingon"},
         {"split": [0, 0.5, 0.5]},
         {"partition": {"kind": "iid", "alpha": 0.1}},
         {"partition": {"kind": "file"}},
@@ -35,13 +37,6 @@ def test_settings_round_trip(keys):
 def test_senseless_settings_are_refused(keys):
     with pytest.raises(ValidationError):
         DataSettings.model_validate(keys)
-
-
-def test_paths_are_anchored_and_names_are_not(tmp_path):
-    keys = {"source": "mnist", "partition": {"kind": "file", "path": "p.csv"}}
-    anchored = DataSettings.model_validate(keys).anchored(tmp_path)
-    assert (anchored.source, anchored.partition.path) == ("mnist", str(tmp_path / "p.csv"))
-    assert DataSettings(source="*.csv").anchored(tmp_path).source == str(tmp_path / "*.csv")
 
 
 def test_settings_import_nothing_heavy():

@@ -1,8 +1,7 @@
-"""Arrays and tensors that users bring: checked, and never rescaled unless they are pixels."""
+"""Arrays, tensors and data sets that users bring: checked, and never rescaled unless pixels."""
 
-import math
-import zipfile
-import zlib
+import io
+from collections.abc import Sized
 from pathlib import Path
 from typing import Any
 
@@ -10,15 +9,12 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.utils.data import Dataset, IterableDataset
 
 from unalike.core.errors import InputError, printable
-from unalike.data.cells import Cells
-from unalike.data.delimited import read_table
-from unalike.data.table import Table, from_frame, is_frame
+from unalike.data.content import read_content
 
 Array = NDArray[Any]
-
-_NOT_INPUTS = ("label", "target", "class", "client", "split", "id")
 
 
 def as_array(given: object, source: str) -> Array:
@@ -54,56 +50,47 @@ def as_inputs(given: object, source: str) -> Array:
     return array[:, None] if array.ndim == 1 else array
 
 
-def read_inputs(source: object, shape: tuple[int, ...]) -> tuple[Array, str]:
-    """Rows of `shape` from an array, a frame or a .npy, .npz or CSV file; and the source's name."""
-    size = math.prod(shape)
-    if isinstance(source, Path):
-        name = printable(source.name)
-        if source.suffix.lower() in (".npy", ".npz"):
-            source = _load(source, name)
-        else:
-            source = _flat(read_table(source, header_optional=True), size)
-    elif is_frame(source):
-        name = "the frame"
-        source = _flat(from_frame(source, name), size)
-    else:
-        name = "x"
-    array = as_inputs(source, name)
-    found = array.shape[1:]
-    # Any other reshaping, of channels-last images above all, would scramble the values.
-    if found != (size,) and [n for n in found if n != 1] != [n for n in shape if n != 1]:
-        raise InputError(
-            f"{name} has rows of shape {found}, and the model takes {shape}. "
-            f"Give an array of shape (rows, {', '.join(map(str, shape))})."
-        )
-    return array.reshape(len(array), *shape), name
+def is_pixels(x: Array) -> bool:
+    return x.dtype == np.uint8 and x.ndim > 2
 
 
-def _load(path: Path, name: str) -> Array:
+def is_array_file(path: Path) -> bool:
+    return path.name.lower().removesuffix(".gz").endswith((".npy", ".npz"))
+
+
+def load_arrays(path: Path) -> dict[str, Array]:
+    """The arrays of a .npz file by name, or that of a .npy file as `x`."""
+    content = read_content(path)
     try:
-        with path.open("rb") as file:
-            content = np.load(file, allow_pickle=False)
-            return content if isinstance(content, np.ndarray) else content["x"]
-    except KeyError:
-        raise InputError(f'{name} has no array "x". Save it with numpy.savez(file, x=x).') from None
-    except (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
-        reason = getattr(error, "strerror", None) or "it is damaged, or holds pickled objects"
+        found = np.load(io.BytesIO(content), allow_pickle=False)
+        if isinstance(found, np.ndarray):
+            return {"x": found}
+        return {name: np.asarray(found[name]) for name in found}
+    except Exception:  # numpy's parser of headers raises all kinds.
         raise InputError(
-            f"Cannot read {name}: {reason}. Save an array of numbers with numpy.save."
+            f"Cannot read {printable(path.name)}: it is damaged, or holds pickled objects. "
+            "Save arrays of numbers or text with numpy.savez."
         ) from None
 
 
-def _flat(table: Table, size: int) -> Array:
-    columns = [name for name in table.columns if name.lower() not in _NOT_INPUTS]
-    if len(columns) > size:  # Otherwise y is a coordinate.
-        columns = [name for name in columns if name.lower() != "y"]
-    if len(columns) != size:
-        raise InputError(
-            f"{table.name} has {len(columns)} columns of values, and the model takes {size}. "
-            "Give one column for each value, in order."
-        )
-    cells = Cells(table, columns, missing=())
-    if len(faults := np.argwhere(np.isnan(cells.numbers.T))):
-        row, column = faults[0].tolist()
-        raise InputError(f"{cells.describe(columns[column], row)}, not a number. Mend it.")
-    return cells.numbers.T
+def from_dataset(dataset: Dataset[Any], place: str) -> tuple[Array, Array | None]:
+    """Every item's input, and its target if items are pairs. Each item is drawn once."""
+    if isinstance(dataset, IterableDataset):
+        items = list(dataset)
+    elif isinstance(dataset, Sized):
+        items = [dataset[index] for index in range(len(dataset))]
+    else:
+        raise InputError(f"{place} is a Dataset without a length. Give it __len__.")
+    rows = [item if isinstance(item, tuple | list) else (item,) for item in items]
+    if not rows or {len(row) for row in rows} not in ({1}, {2}) or isinstance(rows[0][0], dict):
+        raise InputError(f"{place} is a Dataset without (x, y) items. Make each item such a pair.")
+    x, *y = (as_array([_plain(part) for part in parts], place) for parts in zip(*rows))
+    return x, y[0] if y else None
+
+
+def _plain(part: Any) -> Any:
+    if isinstance(part, Tensor):
+        return as_array(part[None], "an item")[0]
+    if hasattr(part, "getbands"):  # A PIL image, whose channels come last.
+        return np.atleast_3d(np.asarray(part)).transpose(2, 0, 1)
+    return part

@@ -1,142 +1,186 @@
-"""CSV and its kin, read as text. Nothing is guessed but the delimiter."""
+"""CSV and its kin, read as text.
 
-import codecs
+polars' CSV reader pads short rows without a word and knows no line numbers, so the standard
+library cuts the records, and polars the cells.
+"""
+
 import csv
-import gzip
 import io
 import re
-import zlib
-from pathlib import Path
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import chain, islice
 
 import numpy as np
 import polars as pl
 
-from unalike.core.errors import InputError, printable, quoted
-from unalike.data.names import is_number
-from unalike.data.table import Ints, Table
+from unalike.core.errors import InputError
+from unalike.data import limits
+from unalike.data.header import LOOKED_AT, Expected, find_header, refuse_total
+from unalike.data.table import Ints, Origin, Part, Table, packed
 
-_DELIMITERS = ",;\t|"
-_OTHER_FORMATS = {
-    b"PK\x03\x04": "an Excel or zip file",
-    b"\xd0\xcf\x11\xe0": "an Excel file",
-    b"PAR1": "a Parquet file",
-    b"\x93NUMPY": "a NumPy file",
-    b'{"': "JSON",
-    b"[{": "JSON",
-}
+# In the order that breaks a tie: commas also come inside numbers.
+_DELIMITERS = "\t;|,"
+_DECLARED = re.compile(r'"?sep=(.)"?[,;\t]*\n', re.IGNORECASE)
+_BLOCK = 1 << 23
+_PACKED_FROM = 2000
+
+_Records = Iterator[tuple[int, str]]
+"""Each record's first line, and its cells parted by NULs."""
 
 
-def read_table(path: Path, header_optional: bool = False) -> Table:
-    """The file's rows under its header. Every row must have as many cells as the header.
+class _OpenQuote(InputError):
+    pass
 
-    With `header_optional`, a first line of numbers (other than 0, 1, 2, ...) is a row too.
-    """
-    source = printable(path.name)
-    text = _text(path, source)
-    written = _delimiter(text)
-    records, lines, delimiter = _records(text, written, source)
-    del text
 
-    filled = (records.str.strip_chars(" ") != "").to_numpy()
-    if not filled.any():
+def read_delimited(content: bytes, source: str, expected: Expected) -> Table:
+    """The rows of UTF-8 text. Each has a cell for every named column, and no value beyond them."""
+    if (nul := content.find(b"\0")) >= 0:
+        line = content.count(b"\n", 0, nul) + 1
+        raise InputError(
+            f"{source}, line {line} holds a NUL, so this is not a table of text. Save it as CSV."
+        )
+    content = content.replace(b"\r\r\n", b"\n")
+    start = list(islice(_lines(content), LOOKED_AT))
+    declared = _DECLARED.fullmatch(start[0]) if start else None
+    delimiter = declared[1] if declared and declared[1] != '"' else _delimiter(start)
+
+    def read(quotes: bool) -> Table:
+        records = islice(_records(content, delimiter, source, quotes), bool(declared), None)
+        return _table(records, delimiter, source, expected)
+
+    try:
+        return read(quotes=True)
+    except _OpenQuote:
+        # Many writers of tabs never quote, so that a quote is only a part of the text.
+        if delimiter == "\t" and not start[bool(declared)].startswith('"'):
+            return read(quotes=False)
+        raise
+
+
+def _table(records: _Records, delimiter: str, source: str, expected: Expected) -> Table:
+    first = list(islice(records, LOOKED_AT))
+    limits.check_shape(source, 1, max((text.count("\0") + 1 for _, text in first), default=0))
+    rows = [[cell.strip() for cell in text.split("\0")] for _, text in first]
+    if not any(map(any, rows)):
         raise InputError(f"{source} is empty. It needs a line of column names, then the rows.")
-    first = int(filled.argmax())
-    header = records[first].split(delimiter)
-    # In a table of one column, an empty line is a missing value.
-    keep = filled.copy() if len(header) > 1 else np.arange(len(filled)) >= first
-    counting = [str(index) for index in range(len(header))]
-    if header_optional and header != counting and all(is_number(n.strip()) for n in header):
-        header = counting
-    else:
-        keep[first] = False
-        if len(header) > 1 and len(again := (records == records[first]).arg_true()[1:]):
-            raise InputError(f"{source}, line {lines[again[0]]} repeats the header. Remove it.")
-    header_line, records, lines = lines[first], records.filter(keep), lines[keep]
+    header = find_header(rows, [f"{source}, line {line}" for line, _ in first], expected)
+    body = _Body(source, header.names)
+    for lines, block in _blocks(chain(first[header.start :], records), len(header.names) == 1):
+        body.add(lines, block)
 
-    widths = records.str.count_matches(delimiter, literal=True) + 1
-    if len(ragged := (widths != len(header)).arg_true()):
-        raise InputError(
-            f"{source}, line {lines[ragged[0]]} has {widths[ragged[0]]} cells, but the header "
-            f"(line {header_line}) has {len(header)}. Start the file with the column names, give "
-            "each row a cell for each, and put quotes around values that hold the delimiter."
-        )
-    columns = records.str.split_exact(delimiter, len(header) - 1).struct.unnest().get_columns()
-    table = Table.of(source, header, columns, lines)
-    if written == ";":
-        _refuse_doubtful_points(table)
-    return table
+    origin = Origin(source, np.concatenate(body.lines), "line")
+    table = Table.of(replace(origin, commas=delimiter == ","), header.names, body.columns)
+    refuse_total(table, body.last)
+    return table.noting(*header.notices)
 
 
-def _refuse_doubtful_points(table: Table) -> None:
-    """Programs that write semicolons often write 35000 as 35.000. Other points settle it."""
-    doubt = ""
-    for column in table.text:
-        doubtful = column.str.contains(r"^[-+]?[1-9][0-9]{0,2}\.[0-9]{3}$")
-        if (column.str.contains(r"^[-+]?[0-9]*\.[0-9]+$") & ~doubtful).any():
+class _Body:
+    """The rows below the header, gathered block by block."""
+
+    def __init__(self, source: str, names: list[str]) -> None:
+        self.source, self.names = source, names
+        self.lines: list[Ints] = [np.empty(0, np.int64)]
+        self.columns: list[list[Part]] = [[pl.Series(dtype=pl.String)] for _ in names]
+        self.last: list[str] = []
+
+    def add(self, lines: Ints, records: pl.Series) -> None:
+        self._check(lines, records)
+        self.lines.append(lines)
+        self.last = records[-1].split("\0")
+        cells = records.str.split_exact("\0", len(self.names) - 1).struct.unnest().fill_null("")
+        for parts, column in zip(self.columns, cells):
+            parts.append(packed(column) if len(column) >= _PACKED_FROM else column)
+
+    def _check(self, lines: Ints, records: pl.Series) -> None:
+        width = len(self.names)
+        named = max((number for number, name in enumerate(self.names, 1) if name), default=1)
+        widths = records.str.count_matches("\0", literal=True) + 1
+        for row in (records.str.len_bytes() > limits.CELL_LENGTH).arg_true():
+            longest = max(map(len, records[row].split("\0")))
+            place = f"A cell of {self.source}, line {lines[row]}"
+            limits.check(longest, limits.CELL_LENGTH, place, "characters", "Shorten it.")
+        if width > 1 and len(again := (records == "\0".join(self.names)).arg_true()):
+            raise InputError(
+                f"{self.source}, line {lines[again[0]]} repeats the header. Remove it."
+            )
+        if (widths == width).all():
             return
-        if not doubt and len(rows := doubtful.arg_true()):
-            doubt = f"{table.place(rows[0])}: {quoted(column.name)} is {quoted(column[rows[0]])}"
-    if doubt:
-        raise InputError(
-            f"{doubt}, and in a file with semicolons the point may mark thousands. "
-            "Save the file with commas between cells, decimal points and no thousands marks."
-        )
+        used = records.str.strip_chars_end("\0 \t").str.count_matches("\0", literal=True) + 1
+        # A row that is longer than the rest was cut at a delimiter inside one of its values.
+        odd = (used > width) | (widths < named) | (widths > max(width, widths.mode().min()))  # type: ignore[type-var]
+        if len(ragged := (odd & records.str.contains(r"[^\x00\s]")).arg_true()):
+            raise InputError(
+                f"{self.source}, line {lines[ragged[0]]} has {widths[ragged[0]]} cells, but there "
+                f"are {named} column names. Give each row a cell for each, and put quotes around "
+                "values that hold the delimiter."
+            )
 
 
-def _text(path: Path, source: str) -> str:
-    """The file's text, with every line ending in a line feed."""
-    try:
-        content = path.read_bytes()
-        if content.startswith(b"\x1f\x8b"):
-            content = gzip.decompress(content)
-    except (OSError, EOFError, zlib.error) as error:
-        reason = getattr(error, "strerror", None) or "it is damaged or cut short"
-        raise InputError(f"Cannot read {printable(str(path))}: {reason}. Check the file.") from None
-    for mark, form in _OTHER_FORMATS.items():
-        if content.startswith(mark):
-            raise InputError(f"{source} seems to be {form}. Save the table as CSV, in UTF-8.")
-    wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        text = content.decode("utf-16" if wide else "utf-8").lstrip("\ufeff")
-    except UnicodeDecodeError as error:
-        line = content.count(b"\n", 0, error.start) + 1
-        raise InputError(
-            f"{source}, line {line} is not UTF-8 text. Save the file as CSV, in UTF-8."
-        ) from None
-    if "\0" in text:
-        raise InputError(f"{source} is not UTF-8 text. Save the file as CSV, in UTF-8.")
-    return re.sub(r"\r+\n|\r", "\n", text) if "\r" in text else text
+def _lines(content: bytes) -> io.TextIOWrapper:
+    return io.TextIOWrapper(io.BytesIO(content), "utf-8")
 
 
-def _delimiter(text: str) -> str:
-    """The mark that cuts the first lines into the most cells, and each into as many."""
-    lines = [line for line in re.sub(r'"[^"]*"', "q", text[:200_000]).split("\n") if line.strip()]
-    header, *rows = lines[:10] or [""]
+def _delimiter(lines: list[str]) -> str:
+    """The mark that cuts the most lines into equally many cells."""
+    bare = re.sub(r'"[^"]*"', "q", "".join(lines)).split("\n")
 
-    def merit(mark: str) -> tuple[bool, int]:
-        count = header.count(mark)
-        return count > 0 and all(row.count(mark) == count for row in rows), count
+    def merit(mark: str) -> int:
+        counts = Counter(line.rstrip(mark + " ").count(mark) for line in bare if mark in line)
+        whole = Counter(line.count(mark) for line in bare if mark in line)
+        return max([0, *whole.values(), *(n for count, n in counts.items() if count)])
 
-    return max(_DELIMITERS, key=merit)
+    best = max(_DELIMITERS, key=merit)
+    return best if 2 * merit(best) >= sum(bool(line.strip()) for line in bare) else _fallback(bare)
 
 
-def _records(text: str, delimiter: str, source: str) -> tuple[pl.Series, Ints, str]:
-    """Each record without quoting, its first line, and the mark that now parts its cells.
+def _fallback(lines: list[str]) -> str:
+    """For ragged rows, long titles and single columns: the most frequent mark."""
+    return max(reversed(_DELIMITERS), key="".join(lines).count)
 
-    polars' CSV reader pads short rows without a word and knows no line numbers.
+
+def _records(content: bytes, delimiter: str, source: str, quotes: bool) -> _Records:
+    lines = enumerate(_lines(content), 1)
+    for number, line in lines:
+        if not quotes or '"' not in line:
+            yield number, line.removesuffix("\n").replace(delimiter, "\0")
+            continue
+        # The reader takes further lines only while a quote is open.
+        rest = chain([line], (text for _, text in lines))
+        try:
+            yield number, "\0".join(_quoted_cells(rest, delimiter))
+        except csv.Error as error:
+            raise _OpenQuote(
+                f"{source}, line {number}: a quote is not closed where its cell ends"
+                + f", or a cell is over {limits.CELL_LENGTH:,} characters" * ("limit" in str(error))
+                + '. Close it, and write a quote inside a cell as "".'
+            ) from None
+
+
+def _quoted_cells(lines: Iterator[str], delimiter: str) -> list[str]:
+    # Spaces between a closing quote and the delimiter are no fault, but the reader refuses them.
+    spaced = re.compile(f'" +(?={re.escape(delimiter)}|$)')
+    tight = (spaced.sub('"', line) if '" ' in line else line for line in lines)
+    return next(csv.reader(tight, delimiter=delimiter, skipinitialspace=True, strict=True))
+
+
+def _blocks(records: _Records, single: bool) -> Iterator[tuple[Ints, pl.Series]]:
+    """Records some megabytes at a time, without blank lines and the empty rows at the end.
+
+    Empty rows between others stay, so that predictions line up with the file. In a table of a
+    `single` column, so do blank lines.
     """
-    if '"' not in text:
-        records = text.removesuffix("\n").split("\n")
-        return pl.Series(records), np.arange(1, len(records) + 1), delimiter
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=True)
-    records, lines = [], [1]
-    try:
-        for cells in reader:
-            records.append("\0".join(cells))
-            lines.append(reader.line_num + 1)
-    except csv.Error:
-        raise InputError(
-            f"{source}, line {lines[-1]}: a quote is not closed where its cell ends. "
-            'Close it, and write a quote inside a cell as "".'
-        ) from None
-    return pl.Series(records), np.array(lines[:-1]), "\0"
+    lines, texts, size, wanted = [], [], 0, 0
+    for line, text in records:
+        if single or text.strip():
+            lines.append(line)
+            texts.append(text)
+            size += len(text) + 1
+        if single or text.strip("\0 \t"):
+            wanted = len(texts)
+            if size > _BLOCK:
+                yield np.array(lines), pl.Series(texts)
+                lines, texts, size, wanted = [], [], 0, 0
+    if wanted:
+        yield np.array(lines[:wanted]), pl.Series(texts[:wanted])

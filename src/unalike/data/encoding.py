@@ -1,35 +1,44 @@
 """How rows become tensors. This is stored with every model, so its JSON may only ever grow."""
 
-from pathlib import Path
+from collections.abc import Callable
 from typing import Annotated, Any, Literal, Self
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from pydantic import Field, ValidationError
 from torch import Tensor
 
 from unalike.core.errors import InputError, printable, quoted
 from unalike.core.section import Section
 from unalike.core.task import Task
-from unalike.data.arrays import Array, read_inputs
+from unalike.data import limits
+from unalike.data.arrays import Array
 from unalike.data.cells import Cells
-from unalike.data.delimited import read_table
-from unalike.data.names import canonical
-from unalike.data.table import Ints, from_frame, is_frame
+from unalike.data.names import canonical, label_key
+from unalike.data.parsing import DATE, NA, NUMBER, PADDED, WORD, YES_NO, Floats
+from unalike.data.settings import DataSettings
+from unalike.data.table import Ints
 
+UNKNOWN, ABSENT = -1, -2
+"""The positions of a value that is not among a column's, and of a missing one."""
+
+_CELLS = {"number": (NUMBER, PADDED), "yes-no": (NUMBER, PADDED, YES_NO), "date": (DATE,)}
 _BLOCK = 1 << 21
 """Values converted at a time, so that no float64 copy of a large set exists."""
 
 
 class Number(Section):
-    """One input, (value - mean) / scale, or 0 if missing; then with `indicator`, 1 if missing."""
+    """One input, (value - mean) / scale, or 0 if missing; then with `indicator`, 1 if missing.
 
-    kind: Literal["number"] = "number"
+    Yes is 1 and no is 0. A date is its days since 1970. New rows may lack an `optional` column.
+    """
+
+    kind: Literal["number", "yes-no", "date"] = "number"
     name: str
     mean: float
     scale: float = Field(gt=0)
     indicator: bool
+    optional: bool = False
 
     @property
     def width(self) -> int:
@@ -37,8 +46,10 @@ class Number(Section):
 
     def write(self, cells: Cells, rows: Ints, out: Tensor) -> None:
         otherwise = f", or {quoted(self.name)} in data.categories or data.ignore"
-        numbers = cells.as_numbers(self.name, rows, otherwise)
+        numbers = cells.as_values(self.name, rows, _CELLS[self.kind], otherwise)
         out[:, 0] = _standardised(cells, self.name, rows, numbers, self.mean, self.scale, out.dtype)
+        if self.indicator:
+            out[:, 1] = torch.from_numpy(np.isnan(numbers))
 
 
 class Category(Section):
@@ -48,15 +59,21 @@ class Category(Section):
     name: str
     values: list[str]
     indicator: bool
+    optional: bool = False
 
     @property
     def width(self) -> int:
         return len(self.values) + self.indicator
 
+    def positions(self, cells: Cells, rows: Ints) -> Ints:
+        return _positions(cells, self.name, rows, self.values, canonical)
+
     def write(self, cells: Cells, rows: Ints, out: Tensor) -> None:
-        found = _positions(cells, self.name, rows, self.values)
+        found = self.positions(cells, rows)
         known = np.flatnonzero(found >= 0)
         out[torch.from_numpy(known), torch.from_numpy(found[known])] = 1
+        if self.indicator:
+            out[:, -1] = torch.from_numpy(found == ABSENT)
 
 
 class TableInputs(Section):
@@ -71,24 +88,12 @@ class TableInputs(Section):
         return [sum(column.width for column in self.columns)]
 
     def encode(self, cells: Cells, rows: Ints, dtype: torch.dtype) -> Tensor:
+        advice = "Keep fewer rows, or fewer columns in data.categories."
+        limits.check(len(rows) * self.shape[0], limits.CELLS, "The encoded table", "cells", advice)
         x = torch.zeros(len(rows), *self.shape, dtype=dtype)
         for column, out in zip(self.columns, x.split([c.width for c in self.columns], dim=1)):
             column.write(cells, rows, out)
-            if column.indicator:
-                out[:, -1] = torch.from_numpy(~cells.filled[cells.index[column.name], rows])
         return x
-
-    def read(self, source: object, dtype: torch.dtype) -> Tensor:
-        if isinstance(source, Path):
-            table = read_table(source)
-        elif is_frame(source):
-            table = from_frame(source, "the frame")
-        else:
-            raise InputError("This model was trained on a table. Give a CSV file or a data frame.")
-        for column in self.columns:
-            table.require(column.name, "the model was trained with it")
-        cells = Cells(table, [column.name for column in self.columns], self.missing)
-        return self.encode(cells, np.arange(len(table)), dtype)
 
 
 class ArrayInputs(Section):
@@ -110,31 +115,25 @@ class ArrayInputs(Section):
             x[start : start + step] = block
         return x
 
-    def read(self, source: object, dtype: torch.dtype) -> Tensor:
-        array, name = read_inputs(source, tuple(self.shape))
-        if self.pixel_max:
-            odd = (array < 0) | (array > self.pixel_max) | (array != np.floor(array))
-            if odd.any():
-                place = np.unravel_index(odd.argmax(), odd.shape)
-                raise InputError(
-                    f"{name}, row {place[0]} holds {array[place]}, which is not a pixel. "
-                    f"Give unscaled pixels, whole numbers from 0 to {self.pixel_max}."
-                )
-        return self.encode(array, np.arange(len(array)), dtype)
-
 
 class Target(Section):
-    """`classes` in index order; or, without them, a number as (value - mean) / scale."""
+    """`classes` in index order; or, without them, a number as (value - mean) / scale.
+
+    `weights` scale each class's loss.
+    """
 
     name: str
     classes: list[str] | None = None
+    weights: list[float] | None = None
     mean: float = 0.0
     scale: float = Field(default=1.0, gt=0)
 
     def encode(self, cells: Cells, rows: Ints, dtype: torch.dtype) -> Tensor:
         if self.classes is not None:
-            return torch.from_numpy(_positions(cells, self.name, rows, self.classes))
-        numbers = cells.as_numbers(self.name, rows, ', or set data.task = "classification"')
+            found = _positions(cells, self.name, rows, self.classes, label_key(self.classes))
+            return torch.from_numpy(np.maximum(found, UNKNOWN))
+        otherwise = ', or set data.task = "classification"'
+        numbers = cells.as_values(self.name, rows, _CELLS["number"], otherwise)
         return _standardised(cells, self.name, rows, numbers, self.mean, self.scale, dtype)
 
 
@@ -147,8 +146,9 @@ class Encoding(Section):
 
     @property
     def task(self) -> Task:
-        classes = self.target.classes
-        return Task(tuple(self.features.shape), None if classes is None else len(classes))
+        classes, weights = self.target.classes, self.target.weights
+        count = None if classes is None else len(classes)
+        return Task(tuple(self.features.shape), count, tuple(weights) if weights else None)
 
     @property
     def classes(self) -> list[str] | None:
@@ -164,7 +164,9 @@ class Encoding(Section):
 
     def inputs(self, source: object, dtype: torch.dtype = torch.float32) -> Tensor:
         """One encoded row for each row of a file, frame or array, in the data's own raw scale."""
-        return self.features.read(Path(source) if isinstance(source, str) else source, dtype)
+        from unalike.data.new_rows import read_new_rows  # It imports this module.
+
+        return read_new_rows(source, self, DataSettings(), dtype).x
 
     def to_json(self) -> dict[str, Any]:
         return self.model_dump(mode="json")
@@ -181,19 +183,22 @@ class Encoding(Section):
             ) from None
 
 
-def _positions(cells: Cells, column: str, rows: Ints, values: list[str]) -> Ints:
-    """Each row's index in `values`, or -1 where its cell is missing or not among them."""
+def _positions(
+    cells: Cells, column: str, rows: Ints, values: list[str], key: Callable[[str], str]
+) -> Ints:
+    """Each row's index in `values`, or else UNKNOWN or ABSENT."""
     words, codes = cells.distinct(column)
-    known = {canonical(value): index for index, value in enumerate(values)}
-    lookup = np.array([known.get(canonical(word), -1) for word in words], dtype=np.int64)
-    return np.where(cells.filled[cells.index[column], rows], lookup[codes[rows]], -1)
+    known = {key(value): index for index, value in enumerate(values)}
+    lookup = np.array([known.get(key(word), UNKNOWN) for word in words], dtype=np.int64)
+    filled = cells.kinds[cells.index(column), rows] >= (NA if "NA" in values else WORD)
+    return np.where(filled, lookup[codes[rows]], ABSENT)
 
 
 def _standardised(
     cells: Cells,
     column: str,
     rows: Ints,
-    numbers: NDArray[np.float64],
+    numbers: Floats,
     mean: float,
     scale: float,
     dtype: torch.dtype,

@@ -6,7 +6,12 @@ from unalike.core.errors import InputError, listed, printable, quoted, suggestio
 from unalike.data.names import natural
 from unalike.data.settings import NAMED
 
-_ENDINGS = (".csv", ".tsv", ".csv.gz", ".tsv.gz")
+_ENDINGS = (
+    *(".csv", ".tsv", ".xlsx", ".xlsm", ".xlsb", ".xls", ".ods"),
+    *(".parquet", ".pq", ".jsonl", ".ndjson", ".npz"),
+    *(".txt", ".tab", ".psv", ".dat", ".data"),
+)
+_NOTES = ("readme", "license", "licence", "notes")
 
 
 def find_files(source: str, notices: list[str]) -> list[Path]:
@@ -27,20 +32,45 @@ def find_files(source: str, notices: list[str]) -> list[Path]:
     return sorted(found, key=lambda file: (natural(stem(file)), file))
 
 
+def holds_tables(source: Path, target: str | None) -> bool:
+    """Whether this is a folder of tables, though it may hold images too, such as charts."""
+    try:
+        entries = visible(source) if source.is_dir() else []
+    except OSError as error:
+        reason = error.strerror
+        raise InputError(f"Cannot read {quoted(source, 300)}: {reason}. Check the path.") from None
+    flat = not any(entry.is_dir() for entry in entries)
+    return any(map(_is_table, entries)) and (flat or target is not None)
+
+
 def stem(file: Path) -> str:
     return (file.with_suffix("") if file.suffix.lower() == ".gz" else file).stem
 
 
+def visible(folder: Path) -> list[Path]:
+    """A folder's entries, without those that systems and spreadsheets leave there."""
+    try:
+        entries = [entry for entry in folder.iterdir() if not _hidden(entry)]
+    except OSError as error:
+        raise InputError(f"Cannot read {printable(str(folder))}: {error.strerror}.") from None
+    return sorted(entries, key=lambda entry: natural(entry.name))
+
+
+def _is_table(file: Path) -> bool:
+    name = file.name.lower().removesuffix(".gz")
+    return name.endswith(_ENDINGS) and stem(file).lower() not in _NOTES
+
+
 def _in_folder(folder: Path, notices: list[str]) -> list[Path]:
-    entries = sorted(entry for entry in folder.iterdir() if not _hidden(entry))
-    tables = [entry for entry in entries if entry.name.lower().endswith(_ENDINGS)]
+    entries = visible(folder)
+    tables = [entry for entry in entries if entry.is_file() and _is_table(entry)]
     if not tables:
         raise InputError(
-            f"{printable(str(folder))} holds no .csv or .tsv file. Put one there for each client, "
-            'or name the files with a glob such as "sites/*.txt".'
+            f"{printable(str(folder))} holds no table and no folders of images. Put a table there "
+            'for each client, or name the files with a glob such as "sites/*.out".'
         )
     if others := [entry.name for entry in entries if entry not in tables]:
-        notices.append(f"Not read, as they are not .csv or .tsv files: {listed(others)}.")
+        notices.append(f"Not read, as they do not seem to be tables: {listed(others)}.")
     return tables
 
 
@@ -56,5 +86,4 @@ def _matches(pattern: Path) -> list[Path]:
 
 
 def _hidden(file: Path) -> bool:
-    """Dot files, and the locks that spreadsheets leave."""
-    return file.name.startswith((".", "~$"))
+    return file.name.startswith((".", "~$", "__MACOSX", "Thumbs.db", "desktop.ini"))

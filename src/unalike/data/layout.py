@@ -4,11 +4,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
 
 from unalike.core.errors import InputError, listed
 from unalike.data.partitions import deal, read_partition
 from unalike.data.settings import DataSettings, Partition
-from unalike.data.splits import draw_splits
+from unalike.data.splits import draw_splits, splits_in_time
 from unalike.data.table import Ints
 
 
@@ -23,6 +24,15 @@ class Holders:
 
 
 @dataclass(frozen=True)
+class Traits:
+    """For every row of the source, what a split goes by: its label's code, its group, its time."""
+
+    labels: Ints
+    groups: Ints | None = None
+    times: NDArray[np.float64] | None = None
+
+
+@dataclass(frozen=True)
 class Layout:
     """`order` lists the source's rows as `Rows` holds them, with the same `bounds`."""
 
@@ -32,11 +42,16 @@ class Layout:
 
 
 def partitioned(
-    partition: Partition, labels: Ints, rows: Ints, splits: Ints | None, seed: int
+    partition: Partition, traits: Traits, rows: Ints, splits: Ints | None, seed: int
 ) -> Holders:
-    """Holders for `rows`. `labels` has an entry for every row of the source, used or not."""
+    """Holders for `rows`. A group is dealt whole, by its first row."""
+    labels = traits.labels
     if partition.path is None:
-        names, owner = deal(partition, labels[rows], splits, seed)
+        first, unit = _units(rows if traits.groups is None else traits.groups[rows])
+        names, owner = deal(
+            partition, labels[rows[first]], None if splits is None else splits[first], seed
+        )
+        owner = owner[unit]
         return Holders(names, rows[owner >= 0], owner[owner >= 0], splits)
     names, owner, filed = read_partition(Path(partition.path), len(labels), rows)
     if filed is not None and splits is not None:
@@ -45,7 +60,7 @@ def partitioned(
 
 
 def lay_out(
-    holders: Holders, labels: Ints, settings: DataSettings, seed: int, notices: list[str]
+    holders: Holders, traits: Traits, settings: DataSettings, seed: int, notices: list[str]
 ) -> Layout:
     """Draw the splits unless they are known, and leave out clients that hold nothing."""
     names, owner, splits = holders.names, holders.owner, holders.splits
@@ -57,10 +72,35 @@ def lay_out(
         owner = (np.cumsum(held) - 1)[owner]
     if splits is None:
         assert not isinstance(settings.split, str)
-        splits = draw_splits(settings.split, names, owner, labels[holders.rows], seed)
+        splits = _split(settings.split, Holders(names, holders.rows, owner), traits, seed)
     if splits.all():
         raise InputError("No row is marked train. Mark some, or give data.split as shares.")
     key = splits * len(names) + owner
     edges = np.concatenate([[0], np.cumsum(np.bincount(key, minlength=3 * len(names)))])
     bounds = np.stack([edges[s * len(names) : (s + 1) * len(names) + 1] for s in range(3)])
     return Layout(names, holders.rows[np.argsort(key, kind="stable")], bounds)
+
+
+def _split(shares: list[float], holders: Holders, traits: Traits, seed: int) -> Ints:
+    """A group is split as one row, with its highest label and its first time."""
+    rows, owner = holders.rows, holders.owner
+    labels, unit = traits.labels[rows], None
+    times = None if traits.times is None else traits.times[rows]
+    if traits.groups is not None:
+        first, unit = _units(traits.groups[rows] * len(holders.names) + owner)
+        owner, labels = owner[first], labels[first]
+        np.maximum.at(labels, unit, traits.labels[rows])
+        if traits.times is not None:
+            times = traits.times[rows[first]]
+            np.minimum.at(times, unit, traits.times[rows])
+    if times is None:
+        splits = draw_splits(shares, holders.names, owner, labels, seed)
+    else:
+        splits = splits_in_time(shares, owner, times)
+    return splits if unit is None else splits[unit]
+
+
+def _units(keys: Ints) -> tuple[Ints, Ints]:
+    """The first row of each key, in order of appearance, and each row's index among those."""
+    _, first, inverse = np.unique(keys, return_index=True, return_inverse=True)
+    return np.sort(first), np.argsort(np.argsort(first))[inverse]

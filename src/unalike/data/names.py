@@ -2,10 +2,19 @@
 
 import re
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping, Set
+from functools import lru_cache
 
 _DIGITS = re.compile(r"([0-9]+)")
-_WHOLE = re.compile(r"(-?(?:0|[1-9][0-9]*))\.0*")
+_WHOLE = re.compile(r"(-?(?:0|[1-9][0-9]*))(?:\.0*|,00?)?")
+_FRACTION = re.compile(r"(-?[0-9]+)[.,]([0-9]+)(?:e0)?")
+_JOINS = re.compile(r"(?<=.)[ _-](?=.)|[\u0300-\u036f]")
+_UNSEEN = dict.fromkeys(map(ord, "\u200b\u200e\u200f\ufeff\u00ad"))
+
+TRUTH = {
+    **dict.fromkeys(("yes", "y", "true", "t", "ja", "wahr", "oui", "vrai", "sí", "si", "是"), "1"),
+    **dict.fromkeys(("no", "n", "false", "f", "nein", "falsch", "non", "faux", "否"), "0"),
+}
 
 
 def natural(name: str) -> tuple[list[str | tuple[int, str]], str]:
@@ -18,22 +27,59 @@ def natural(name: str) -> tuple[list[str | tuple[int, str]], str]:
 
 
 def canonical(text: str) -> str:
-    """One spelling for what programs write in several: 1 and 1.0, TRUE and true, accents."""
+    """One spelling of a value, whatever its letter case, spacing, width and closing full stop.
+
+    1, 1.0 and 1,0 are one value. 007 and 7 are two, as are 250.1 and 250.10: they may be codes.
+    """
     if whole := _WHOLE.fullmatch(text):
         return whole[1]
-    if text.lower() in ("true", "false"):
-        return text.lower()
-    return unicodedata.normalize("NFC", text)
+    if fraction := _FRACTION.fullmatch(text):
+        return f"{fraction[1]}.{fraction[2]}"
+    folded = " ".join(unicodedata.normalize("NFKC", text).translate(_UNSEEN).casefold().split())
+    return folded.removesuffix(".") or folded
+
+
+@lru_cache(maxsize=1 << 18)
+def heading(name: str) -> str:
+    """One spelling of a column's name. Spaces count as underscores."""
+    return canonical(name).replace(" ", "_")
+
+
+def spellings(tally: Mapping[str, int], key: Callable[[str], str] = canonical) -> dict[str, str]:
+    """For each key among these texts, its most frequent spelling."""
+    chosen: dict[str, str] = {}
+    for text in sorted(tally, key=lambda text: (-tally[text], len(text), text)):
+        chosen.setdefault(key(text), text)
+    return chosen
+
+
+def label_key(labels: Iterable[str]) -> Callable[[str], str]:
+    """What makes two labels one. Where all say yes or no, so do Y, true and 1."""
+    keys = set(map(canonical, labels))
+    if keys <= {*TRUTH, "0", "1"} and not are_initials(keys):
+        return lambda label: TRUTH.get(canonical(label), canonical(label))
+    return canonical
+
+
+def are_initials(keys: Set[str]) -> bool:
+    """Whether letters stand for other things than yes and no: F beside N does, without T and Y."""
+    return (keys >= {"f", "n"}) != (keys >= {"t", "y"})
+
+
+def are_codes(values: Iterable[str]) -> bool:
+    """Whether NA would be at home among these values, as it is beside EU or APAC."""
+    others = [value for value in values if value != "NA" and value.lower() not in TRUTH]
+    codes = [value for value in others if re.fullmatch("[A-Z]{2,5}", value)]
+    return 2 * len(codes) > len(others)
 
 
 def lookalikes(names: Iterable[str]) -> tuple[str, str] | None:
-    """Two names that differ only in case, spacing, width, a full stop or leading zeros."""
+    """Two names that differ only in spaces, joining marks, accents or leading zeros."""
     seen: dict[str, str] = {}
     for name in names:
-        plain = unicodedata.normalize("NFKC", canonical(name)).casefold()
-        plain = "".join(c for c in plain if c.isprintable() and c != " ").rstrip(".")
-        first = seen.setdefault(plain.lstrip("+0") if is_number(plain) else plain, name)
-        if first != name:
+        plain = unicodedata.normalize("NFD", canonical(name))
+        bare = plain.lstrip("+0") if is_number(plain) else _JOINS.sub("", plain)
+        if (first := seen.setdefault(bare, name)) != name:
             return first, name
     return None
 

@@ -7,9 +7,9 @@ from numpy.random import Generator
 
 from unalike.core.errors import InputError, quoted
 from unalike.core.seeds import stream
-from unalike.data.delimited import read_table
-from unalike.data.names import natural
-from unalike.data.settings import Partition
+from unalike.data.names import canonical, natural, spellings
+from unalike.data.reading import read_table
+from unalike.data.settings import DataSettings, Partition
 from unalike.data.splits import read_splits
 from unalike.data.table import Ints, Table
 
@@ -57,30 +57,36 @@ def deal(
 
 def read_partition(path: Path, total: int, rows: Ints) -> tuple[list[str], Ints, Ints | None]:
     """Names, and the clients and splits of `rows`, from a file with a row for each of `total`."""
-    table = read_table(path)
-    table.require("client", "data.partition.path")
-    if odd := [name for name in table.columns if name not in ("client", "split")]:
+    table = read_table(path, DataSettings(), ["client", "split"])
+    client, split = table.require("client", "data.partition.path"), table.headings.find("split")
+    if odd := [name for name in table.columns if name not in (client, split)]:
         table.require("split", f"it has {quoted(odd[0])}")
     if len(table) != total:
         raise InputError(
             f"{table.name} has {len(table):,} rows, and the data has {total:,}. "
             "Give it one row for each row of the data, in the same order."
         )
-    splits = read_splits(table, "split", rows) if "split" in table.columns else None
-    return *read_clients(table, "client", rows), splits
+    splits = read_splits(table, split, rows) if split else None
+    return *read_names(table, client, rows), splits
 
 
-def read_clients(table: Table, column: str, rows: Ints) -> tuple[list[str], Ints]:
-    """The names in a column, in natural order, and each row's index among them."""
+def read_names(table: Table, column: str, rows: Ints) -> tuple[list[str], Ints]:
+    """The names in a column, in natural order, and each row's index among them.
+
+    Names that differ only in letter case or spacing are one, in their most frequent spelling.
+    """
     words, codes = table.distinct(column)
     if words and not words[0] and len(blank := rows[codes[rows] == 0]):
         raise InputError(
             f"{table.place(int(blank[0]))}: {quoted(column)} is empty. "
-            "Name the row's client, or remove the row."
+            "Fill it in, or remove the row."
         )
-    names = sorted(filter(None, words), key=natural)
-    index = {name: position for position, name in enumerate(names)}
-    return names, np.array([index.get(word, -1) for word in words], dtype=np.int64)[codes[rows]]
+    tally = {word: count for word, count in zip(words, np.bincount(codes).tolist()) if word}
+    spelled = spellings(tally)
+    keys = sorted(spelled, key=natural)
+    index = {key: position for position, key in enumerate(keys)}
+    owner = np.array([index.get(canonical(word), -1) for word in words], dtype=np.int64)
+    return [spelled[key] for key in keys], owner[codes[rows]]
 
 
 def _counts(partition: Partition, supply: Ints, clients: int, draw: Generator) -> Ints:

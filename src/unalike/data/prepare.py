@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,21 +10,26 @@ import torch
 
 from unalike.core.errors import InputError, listed, quoted
 from unalike.core.messages import digest
-from unalike.data.agreement import MOST_VALUES, agree, order_classes
-from unalike.data.cells import MISSING, Cells
-from unalike.data.encoding import ArrayInputs, Encoding, TableInputs, Target
+from unalike.data.agreement import agree
+from unalike.data.arrays import is_pixels
+from unalike.data.cells import Cells
+from unalike.data.encoding import ArrayInputs, Category, Encoding, TableInputs, Target
 from unalike.data.exchange import Exchange
+from unalike.data.holdings import hold, refuse_partition_by_label
 from unalike.data.images import load_images
-from unalike.data.layout import Holders, Layout, lay_out, partitioned
-from unalike.data.names import canonical, lookalikes
-from unalike.data.partitions import BY_LABEL, read_clients
+from unalike.data.layout import Holders, Traits, lay_out, partitioned
+from unalike.data.names import heading
+from unalike.data.parsing import NUMBER, WORD
+from unalike.data.pictures import Pictures
 from unalike.data.respondent import Respondent
 from unalike.data.rows import Rows
 from unalike.data.settings import NAMED, DataSettings, Partition, Synthetic
-from unalike.data.sources import Source, from_files, from_python, is_pixels, refuse_column_keys
-from unalike.data.splits import read_splits
+from unalike.data.sources import Source, from_files, from_python, refuse_column_keys
 from unalike.data.synthetic import synthetic_inputs, synthetic_labels
-from unalike.data.table import Ints, Table
+from unalike.data.table import Ints
+from unalike.data.targets import order_classes, weights
+
+_FILE_NOTICES = 10
 
 
 @dataclass(frozen=True)
@@ -57,29 +63,31 @@ def prepare(
 def _named(name: str, settings: DataSettings, seed: int, dtype: torch.dtype) -> Prepared:
     """A set whose shape and classes are public, so that there is nothing to agree on."""
     refuse_column_keys(settings, name)
-    if settings.task == "regression" or settings.missing:
-        key = "missing" if settings.missing else "task"
-        raise InputError(f"{name} has classes, and no missing values. Remove data.{key}.")
+    fixed = [key for key in ("missing", "labels", "image_size") if getattr(settings, key)]
+    if fixed := fixed + ["task"] * (settings.task == "regression"):
+        raise InputError(f"{name} has its own shape and classes. Remove data.{fixed[0]}.")
     notices: list[str] = []
     if name == "synthetic":
         if settings.partition:
             raise InputError("synthetic has its own clients: use data.synthetic, not a partition.")
         size = settings.synthetic or Synthetic()
         labels, classes = synthetic_labels(size, seed), size.classes
-        layout = lay_out(_blocks(size.clients, size.rows), labels, settings, seed, notices)
+        layout = lay_out(_blocks(size.clients, size.rows), Traits(labels), settings, seed, notices)
         features = ArrayInputs(shape=[size.features])
         x = synthetic_inputs(size, seed, labels, layout.order, dtype)
     else:
         images = load_images(name)
         labels, classes = images.labels, images.classes
         partition = settings.partition or Partition()
-        holders = partitioned(partition, labels, np.arange(len(labels)), None, seed)
-        layout = lay_out(holders, labels, settings, seed, notices)
+        holders = partitioned(partition, Traits(labels), np.arange(len(labels)), None, seed)
+        layout = lay_out(holders, Traits(labels), settings, seed, notices)
         features = ArrayInputs(shape=list(images.pixels.shape[1:]), pixel_max=images.pixel_max)
         x = features.encode(images.pixels, layout.order, dtype)
     names = order_classes(dict.fromkeys(map(str, range(classes)), 0), settings.positive, "label")
     y = torch.from_numpy(np.argsort([int(name) for name in names])[labels[layout.order]])
-    encoding = Encoding(features=features, target=Target(name="label", classes=names))
+    counts = y[: layout.bounds[0, -1]].bincount(minlength=classes).tolist()
+    target = Target(name="label", classes=names, weights=weights(counts, settings))
+    encoding = Encoding(features=features, target=target)
     rows = Rows(layout.names, x, y, layout.bounds, layout.order)
     return Prepared(rows, encoding, _fingerprint(rows, encoding), notices)
 
@@ -93,120 +101,93 @@ def _own(
     source: Source, settings: DataSettings, seed: int, dtype: torch.dtype, notices: list[str]
 ) -> Prepared:
     """The user's data, whose encoding the clients must agree on."""
-    table, target = source.table, source.target
-    if table.unnamed:
-        notices.append(f"Set aside a column without a name in {listed(table.unnamed)}.")
-    columns = [name for name in table.columns if name not in (settings.client, settings.split)]
-    cells = Cells(table, columns, [*MISSING, *settings.missing])
-    layout = _lay_out_own(source, cells, settings, seed, notices)
-    order, edges = layout.order, layout.bounds[0].tolist()
+    notices += source.table.notices[:_FILE_NOTICES]
+    if more := len(source.table.notices[_FILE_NOTICES:]):
+        notices.append(f"There are {more:,} more notices of this kind, about other files.")
+    cells, traits, layout = hold(source, settings, seed, notices)
+    target, order, edges = source.roles["target"], layout.order, layout.bounds[0].tolist()
+    cells.confirm(order[: edges[-1]])
+    clients = {
+        name: _respondent(source, cells, order[start:end], traits, settings)
+        for name, start, end in zip(layout.names, edges, edges[1:])
+    }
+    exchange = Exchange(clients)
+    encoding, judged = agree(exchange.ask, settings, target, isinstance(source.x, Pictures))
+    notices += [*cells.notices, *judged, *_other_units(clients)]
 
-    array = None
-    if source.x is not None:
-        pixel_max = 255 if is_pixels(source.x) else None
-        array = ArrayInputs(shape=list(source.x.shape[1:]), pixel_max=pixel_max)
-    exchange = Exchange(
-        {
-            name: Respondent(cells, order[start:end], target, array)
-            for name, start, end in zip(layout.names, edges, edges[1:])
-        }
-    )
-    encoding, judged = agree(exchange.ask, settings, target)
-    notices += judged
-
-    y = encoding.target.encode(cells, order, dtype)
+    y, features = encoding.target.encode(cells, order, dtype), encoding.features
     if encoding.classes is None:
-        _refuse_partition_by_label(settings, target)
+        refuse_partition_by_label(settings, target)
     elif len(unseen := order[y.numpy() < 0]):
         notices.append(
             f"Held-out rows with a label that no training row has count as wrong: "
             f"{len(unseen):,}, with {listed(cells.tally(target, unseen))}."
         )
-    if isinstance(encoding.features, TableInputs):
-        x = encoding.features.encode(cells, order, dtype)
-        numeric = [column.name for column in encoding.features.columns if column.kind == "number"]
-        if padded := [name for name in numeric if table.text[name].str.contains("^0[0-9]").any()]:
-            notices.append(
-                f"Read as numbers, though they have leading zeros: {listed(padded)}. "
-                "If they are codes, list them in data.categories."
-            )
+    texts = [target] if encoding.classes else []
+    if isinstance(features, TableInputs):
+        x = features.encode(cells, order, dtype)
+        categories = [column.name for column in features.columns if isinstance(column, Category)]
+        forced = set(map(heading, settings.categories))
+        notices += _stray_words(cells, [n for n in categories if heading(n) not in forced], order)
+        texts += categories
+    elif isinstance(source.x, Pictures):
+        x = features.encode(source.x.pixels(features.shape), order, dtype)
+        notices += source.x.changes(features.shape)
     else:
         assert source.x is not None
-        x = encoding.features.encode(source.x, order, dtype)
-    rows = Rows(layout.names, x, y, layout.bounds, order - table.edges[table.source_of(order)])
-    fingerprint = _fingerprint(rows, encoding, table)
+        x = features.encode(source.x, order, dtype)
+    table = cells.table
+    rows = Rows(layout.names, x, y, layout.bounds, order - table.edges[table.origin_of(order)])
+    fingerprint = _fingerprint(rows, encoding, map(cells.distinct, texts))
     return Prepared(rows, encoding, fingerprint, notices, exchange.bytes_up, exchange.bytes_down)
 
 
-def _lay_out_own(
-    source: Source, cells: Cells, settings: DataSettings, seed: int, notices: list[str]
-) -> Layout:
-    table, target = source.table, source.target
-    has_target = cells.filled[cells.index[target]]
-    rows = np.flatnonzero(has_target)
-    if not len(rows):
-        raise InputError(f"{table.name} has no row with a value for {quoted(target)}. Add rows.")
-    if len(rows) < len(table):
-        notices.append(
-            f"Left out rows without {quoted(target)}: {len(table) - len(rows):,} of "
-            f"{len(table):,}, the first at {table.place(int(has_target.argmin()))}."
-        )
-    labels = _label_codes(cells, target)
-    splits = None if source.splits is None else source.splits[rows]
-    if isinstance(settings.split, str):
-        splits = read_splits(table, settings.split, rows)
+def _respondent(
+    source: Source, cells: Cells, rows: Ints, traits: Traits, settings: DataSettings
+) -> Respondent:
+    table, array = source.table, None
+    origins = [table.origins[index] for index in np.unique(table.origin_of(rows))]
+    held = {name for origin in origins for name in origin.columns if name in table.parts}
+    if isinstance(source.x, Pictures):
+        array = ArrayInputs(shape=source.x.usual_shape(rows, settings.image_size), pixel_max=255)
+    elif source.x is not None:
+        pixel_max = 255 if is_pixels(source.x) else None
+        array = ArrayInputs(shape=list(source.x.shape[1:]), pixel_max=pixel_max)
+    columns, target = list(held - set(source.roles.values())), source.roles["target"]
+    return Respondent(cells, rows, target, columns, settings.min_count, traits.groups, array)
 
-    if settings.partition and (source.clients or settings.client is not None):
-        raise InputError("This data has clients of its own. Remove data.partition.")
-    if settings.partition:
-        if settings.task == "regression" or len(np.unique(labels[rows])) > MOST_VALUES:
-            _refuse_partition_by_label(settings, target)
-        holders = partitioned(settings.partition, labels, rows, splits, seed)
-    elif source.clients:
-        holders = Holders(source.clients, rows, table.source_of(rows), splits)
-    elif settings.client is not None:
-        names, owner = read_clients(table, settings.client, rows)
-        holders = Holders(names, rows, owner, splits)
-        if pair := lookalikes(names):
-            notices.append(
-                f"{quoted(pair[0])} and {quoted(pair[1])} are read as different clients. "
-                "If they are one, spell them alike."
+
+def _other_units(clients: Mapping[str, Respondent]) -> Iterator[str]:
+    found: dict[str, dict[str, float]] = {}
+    for name, client in clients.items():
+        for column, ratio in client.scales.items():
+            found.setdefault(column, {})[name] = ratio
+    for column, ratios in found.items():
+        name, ratio = max(ratios.items(), key=lambda item: abs(np.log(item[1])))
+        yield (
+            f"{quoted(column)} may be in other units at {listed(ratios)}: at {quoted(name)} its "
+            f"numbers are about {ratio:.3g} times the other clients'. If so, convert them."
+        )
+
+
+def _stray_words(cells: Cells, categories: list[str], rows: Ints) -> Iterator[str]:
+    for name in categories:
+        kinds = cells.kinds[cells.index(name), rows]
+        words = rows[(kinds >= WORD) & (kinds < NUMBER)]
+        if 0 < len(words) < np.count_nonzero(kinds >= NUMBER):
+            yield (
+                f"{cells.describe(name, int(words.min()))}, so the column is read as categories. "
+                "If it is a number, mend such cells or list them in data.missing."
             )
-    elif source.x is None:
-        raise InputError(
-            f"{table.name} would be a single client. Name the column of clients with --client "
-            "(data.client), give a file for each client, or deal the rows with data.partition."
-        )
-    else:
-        raise InputError(
-            "One (x, y) pair would be a single client. Give a mapping from client names to "
-            "pairs, or deal the rows with data.partition."
-        )
-    return lay_out(holders, labels, settings, seed, notices)
 
 
-def _label_codes(cells: Cells, target: str) -> Ints:
-    """A number for each row's target. Their order does not depend on which others there are."""
-    words, codes = cells.distinct(target)
-    spelled = [canonical(word) for word in words]
-    rank = {word: index for index, word in enumerate(sorted(set(spelled)))}
-    return np.array([rank[word] for word in spelled])[codes]
-
-
-def _refuse_partition_by_label(settings: DataSettings, target: str) -> None:
-    if settings.partition and settings.partition.kind in BY_LABEL:
-        raise InputError(
-            f"data.partition.kind {quoted(settings.partition.kind)} deals rows by class, and "
-            f'{quoted(target)} is not a class. Use "iid", "quantity" or "file".'
-        )
-
-
-def _fingerprint(rows: Rows, encoding: Encoding, table: Table | None = None) -> str:
+def _fingerprint(
+    rows: Rows, encoding: Encoding, texts: Iterable[tuple[list[str], Ints]] = ()
+) -> str:
     places = {"bounds": torch.from_numpy(rows.bounds), "origin": torch.from_numpy(rows.origin)}
     tensors = digest({"x": rows.x, "y": rows.y, **places})
     summed = hashlib.sha256(json.dumps([rows.names, encoding.to_json(), tensors]).encode())
-    if table is not None:
-        # The text too: encoding hides a change from one unseen category to another.
-        for name in sorted(table.columns):
-            summed.update(json.dumps([name, table.text[name].str.join("\n").item()]).encode())
+    # The text too: encoding hides a change from one unseen category to another.
+    for words, codes in texts:
+        summed.update(json.dumps(words).encode() + codes.tobytes())
     return summed.hexdigest()

@@ -1,16 +1,18 @@
 """The questions by which an encoding is agreed, and all that a reply to each may hold.
 
-| op        | Asks, of training rows only                            | Reduced |
-|-----------|--------------------------------------------------------|---------|
-| `columns` | the column names, or the shape of an array's row       | each    |
-| `count`   | how many cells are filled, numbers and whole; the sum  | sum     |
-| `spread`  | sums of distances from a mean, and of their squares    | sum     |
-| `variety` | which of `BUCKETS` buckets the values' hashes fall in  | sum     |
-| `values`  | the categories, and the rows of each class             | each    |
-| `adopt`   | nothing: it hands out the encoding                     |         |
+| op         | Asks, of training rows only                                     | Reduced |
+|------------|-----------------------------------------------------------------|---------|
+| `columns`  | the column names, or the shape of an array's row                | each    |
+| `count`    | how many cells of each kind there are                           | sum     |
+| `variety`  | how many different values there are, and whether they are codes | sum     |
+| `target`   | which of `BUCKETS` buckets the targets' hashes fall in          | sum     |
+| `values`   | the common values of text columns, and the rows of each class   | each    |
+| `coverage` | how many cells hold one of the given values                     | sum     |
+| `sum`      | sums of numbers, and of their orders of magnitude               | sum     |
+| `spread`   | sums of distances from a mean, and of their squares             | sum     |
+| `adopt`    | nothing: it hands out the encoding                              |         |
 
-`variety` tells a category from an identifier, or from numbers with a stray word, before any
-value is asked for.
+Nothing that is computed from the text of a rare input value is in any reply.
 """
 
 import hashlib
@@ -23,9 +25,16 @@ from unalike.core.channels import Channel, Channels
 from unalike.core.messages import Message, Tensors
 
 BUCKETS = 512
-COUNTS = ("rows", "filled", "numbers", "whole", "total")
-MOMENTS = ("first", "second")
-VARIETIES = ("numerals", "words")
+FEW_NUMBERS = 20
+FEW_WORDS = 100
+SUMS = {
+    "count": ("rows", "filled", "na", "numbers", "dates", "yes_no", "binary", "whole", "padded"),
+    "variety": ("distinct", "crowded", "uneven", "initials"),
+    "coverage": ("covered",),
+    "sum": ("total", "nonzero", "logs", "squared_logs"),
+    "spread": ("first", "second"),
+}
+"""For each op that is answered with a number a column, those numbers' names."""
 
 
 def pack(content: object) -> Tensors:
@@ -48,9 +57,8 @@ def channels(op: str, message: Message) -> Channels:
         return {op: Channel(None, "each")}
     if op == "adopt":
         return {}
-    columns = len(unpack(message["question"])["columns"])
-    if op == "variety":
-        marks = torch.zeros(columns, BUCKETS, dtype=torch.int32)
-        return {op: Channel(dict.fromkeys(VARIETIES, marks), "sum")}
-    names = {"count": COUNTS, "spread": MOMENTS}[op]
-    return {op: Channel(dict.fromkeys(names, torch.zeros(columns, dtype=torch.float64)), "sum")}
+    if op == "target":
+        marks = torch.zeros(BUCKETS, dtype=torch.int32)
+        return {op: Channel({"numerals": marks, "words": marks}, "sum")}
+    like = torch.zeros(len(unpack(message["question"])["columns"]), dtype=torch.float64)
+    return {op: Channel(dict.fromkeys(SUMS[op], like), "sum")}

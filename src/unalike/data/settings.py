@@ -103,6 +103,36 @@ class DataSettings(Section):
     categories: list[Text] = Field(
         default=[], description="Columns to read as categories, whatever they hold."
     )
+    labels: dict[str, Text] = Field(
+        default={}, description='Other spellings of labels, such as { ill = "yes" }.'
+    )
+    balance: bool = Field(default=False, description="Weigh each class equally in the loss.")
+    min_count: int = Field(
+        default=5, ge=1, description="A category value leaves a client with this many rows of it."
+    )
+    group: Text | None = Field(
+        default=None, description="A column, such as the patient, whose rows share a split."
+    )
+    time: Text | None = Field(
+        default=None, description="A column to split by: the earliest rows train, the latest test."
+    )
+    columns: list[Text] = Field(default=[], description="Column names, for files without a header.")
+    sheet: Text | None = Field(default=None, description="The sheet to read from workbooks.")
+    charset: str | None = Field(
+        default=None, description="The text encoding of files that are not UTF-8 or UTF-16."
+    )
+    decimal: Literal[".", ","] | None = Field(
+        default=None, description="The decimal mark, for files that leave 1.234 in doubt."
+    )
+    dates: Literal["day-first", "month-first"] | None = Field(
+        default=None, description="The order of dates, for files that leave 01/02/2024 in doubt."
+    )
+    image_size: list[Annotated[int, Field(ge=1, le=4096)]] | None = Field(
+        default=None,
+        min_length=2,
+        max_length=2,
+        description="The height and width that image files are brought to.",
+    )
     partition: Partition | None = Field(
         default=None, description="Deals out data that has no clients of its own."
     )
@@ -125,16 +155,23 @@ class DataSettings(Section):
             "such as [0.6, 0.2, 0.2]; or the name of a column."
         )
 
-    def anchored(self, folder: Path) -> Self:
-        """The same settings, with relative paths made absolute from `folder`."""
+    @field_validator("charset")
+    @classmethod
+    def _a_text_encoding(cls, charset: str | None) -> str | None:
+        try:
+            "a".encode(charset or "utf-8")
+        except (LookupError, ValueError):
+            raise ValueError('name a text encoding, such as "cp1252" or "shift_jis".') from None
+        return charset
 
-        def absolute(path: str) -> str:
-            return str((folder / Path(path).expanduser()).absolute())
+    @model_validator(mode="after")
+    def _one_way_to_split(self) -> Self:
+        if self.time is not None and isinstance(self.split, str):
+            raise ValueError("time and a split column both decide the splits. Remove one.")
+        return self
 
-        changes: dict[str, object] = {}
-        if self.source is not None and self.source not in NAMED:
-            changes["source"] = absolute(self.source)
-        if self.partition and self.partition.path:
-            path = absolute(self.partition.path)
-            changes["partition"] = self.partition.model_copy(update={"path": path})
-        return self.model_copy(update=changes)
+    @property
+    def roles(self) -> dict[str, str]:
+        """The columns that are not inputs, by the key that names each."""
+        keys = ("target", "client", "split", "group", "time")
+        return {key: name for key in keys if isinstance(name := getattr(self, key), str)}

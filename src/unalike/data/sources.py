@@ -2,51 +2,64 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import polars as pl
+from torch.utils.data import Dataset
 
-from unalike.core.errors import InputError, listed, quoted
-from unalike.data.arrays import Array, as_array, as_inputs
-from unalike.data.delimited import read_table
-from unalike.data.files import find_files, stem
-from unalike.data.names import natural
+from unalike.core.errors import InputError, listed, printable, quoted, suggestion
+from unalike.data.arrays import (
+    Array,
+    as_array,
+    as_inputs,
+    from_dataset,
+    is_array_file,
+    is_pixels,
+    load_arrays,
+)
+from unalike.data.files import find_files, holds_tables, stem
+from unalike.data.frames import from_frame, from_values, is_frame
+from unalike.data.names import canonical, heading, natural
+from unalike.data.pictures import Pictures, find_pictures
+from unalike.data.reading import read_table
 from unalike.data.settings import DataSettings
 from unalike.data.splits import split_named
-from unalike.data.table import Ints, Table, from_frame, is_frame
+from unalike.data.table import Ints, Origin, Part, Table
 
-_FORMS = "a data frame, an (x, y) pair, or a mapping from client names to those"
+_FORMS = "a data frame, an (x, y) pair, a torch Dataset, or a mapping from client names to those"
 
 
 @dataclass(frozen=True)
 class Source:
-    """A table with the target. Where inputs are arrays, they are `x` and the table has only y.
+    """A table with the target. Where inputs are arrays or images, they are `x`.
 
-    `clients` names the client of each of the table's sources, where a source is a client.
-    `splits` is there where the user gave the splits apart.
+    `roles` has the table's own name for the target, and for the client, split, group and time
+    where it has them. `clients` names the client of each of the table's origins, where an origin
+    is a client. `splits` is there where the user gave the splits apart.
     """
 
     table: Table
-    target: str
+    roles: dict[str, str]
     clients: list[str] | None = None
-    x: Array | None = None
+    x: Array | Pictures | None = None
     splits: Ints | None = None
 
 
 def from_files(source: str, settings: DataSettings, notices: list[str]) -> Source:
+    path = Path(source)
+    if not holds_tables(path, settings.target) and (pictures := find_pictures(path, notices)):
+        return _pictured(pictures, settings)
     files = find_files(source, notices)
-    tables = [read_table(file) for file in files]
-    if settings.client is not None or len(files) == 1:
-        return _tables(tables, None, settings)
-    names = [stem(file) for file in files]
-    for index in range(1, len(names)):
-        if names[index] == names[index - 1]:
-            raise InputError(
-                f"{quoted(files[index - 1], 300)} and {quoted(files[index], 300)} would both be "
-                f"client {quoted(names[index])}. Rename or remove one."
-            )
-    return _tables(tables, names, settings)
+    clients = None if settings.client is not None or len(files) == 1 else _clients_of(files)
+    if not any(map(is_array_file, files)):
+        tables = [read_table(file, settings, list(settings.roles.values())) for file in files]
+        return _tables(tables, clients, settings)
+    parts = [_array_file(file, settings, len(files) == 1) for file in files]
+    if all(part.x is None for part in parts):
+        return _tables([part.table for part in parts], clients, settings)
+    return replace(_stacked(parts), clients=clients)
 
 
 def from_python(given: object, settings: DataSettings) -> Source:
@@ -79,10 +92,20 @@ def from_python(given: object, settings: DataSettings) -> Source:
 
 def refuse_column_keys(settings: DataSettings, what: str) -> None:
     """Refuse the keys that name columns, for data that has none."""
-    keys = [key for key in ("target", "client", "ignore", "categories") if getattr(settings, key)]
-    if keys or isinstance(settings.split, str):
-        key = keys[0] if keys else "split"
-        raise InputError(f"data.{key} names a column, and there are none in {what}. Remove it.")
+    lists = [key for key in ("ignore", "categories", "columns") if getattr(settings, key)]
+    if keys := [*settings.roles, *lists]:
+        raise InputError(f"data.{keys[0]} names a column, and there are none in {what}. Remove it.")
+
+
+def _clients_of(files: list[Path]) -> list[str]:
+    seen: dict[str, Path] = {}
+    for file in files:
+        if (other := seen.setdefault(canonical(stem(file)), file)) != file:
+            raise InputError(
+                f"{quoted(other, 300)} and {quoted(file, 300)} would both be "
+                f"client {quoted(stem(file))}. Rename or remove one."
+            )
+    return [stem(file) for file in files]
 
 
 def _tables(tables: list[Table], clients: list[str] | None, settings: DataSettings) -> Source:
@@ -91,25 +114,87 @@ def _tables(tables: list[Table], clients: list[str] | None, settings: DataSettin
             f"Say which column of {tables[0].name} to predict, with --target or data.target. "
             f"It has {listed(tables[0].columns, 30)}."
         )
-    split = settings.split if isinstance(settings.split, str) else None
-    roles = [("target", settings.target), ("client", settings.client), ("split", split)]
-    roles += [("ignore", name) for name in settings.ignore]
+    for key, name in settings.roles.items():
+        for table in tables:
+            table.require(name, f"data.{key}")
+    whole = Table.joined(tables)
     taken: dict[str, str] = {}
-    for key, name in [*roles, *(("categories", name) for name in settings.categories)]:
-        if name is None:
-            continue
-        if key == "ignore" and taken.get(name) in ("client", "split"):
-            continue
-        if taken.setdefault(name, key) != key:
-            raise InputError(f"{quoted(name)} is in data.{taken[name]} and data.{key}. Choose one.")
-        if key != "ignore" or not any(name in table.columns for table in tables):
-            for table in tables:
-                table.require(name, f"data.{key}")
-    used = [
-        replace(t, text=pl.DataFrame([c for c in t.text if taken.get(c.name) != "ignore"]))
-        for t in tables
+    lists = [(key, name) for key in ("categories", "ignore") for name in getattr(settings, key)]
+    for key, name in [*settings.roles.items(), *lists]:
+        first = taken.setdefault(whole.require(name, f"data.{key}"), key)
+        if first != key and (key != "ignore" or first in ("target", "categories")):
+            raise InputError(f"{quoted(name)} is in data.{first} and data.{key}. Choose one.")
+    if unnamed := [table.name for table in tables if table.unnamed]:
+        whole = whole.noting(f"Set aside an index or a column without a name in {listed(unnamed)}.")
+    roles = {key: name for name, key in taken.items() if key in settings.roles}
+    return Source(whole.without(n for n, key in taken.items() if key == "ignore"), roles, clients)
+
+
+def _pictured(pictures: Pictures, settings: DataSettings) -> Source:
+    refuse_column_keys(settings, "image folders")
+    roles, splits = pictures.roles(), None
+    columns: list[list[Part]] = [
+        [pl.Series(pictures.folders(level))] for level in range(len(roles))
     ]
-    return Source(Table.joined(used), settings.target, clients)
+    if "split" in roles:
+        splits = np.array([split_named(name) for name in pictures.folders(roles.index("split"))])
+    names = ["label" if role == "target" else role for role in roles]
+    table = Table.of(Origin(pictures.name, np.arange(len(pictures)) + 1, "image"), names, columns)
+    used = {role: name for role, name in zip(roles, names) if role != "split"}
+    return Source(table.without(["split"]), used, x=pictures, splits=splits)
+
+
+def _array_file(file: Path, settings: DataSettings, alone: bool) -> Source:
+    """`x` holds the inputs. Without it, the file's arrays are the columns of a table."""
+    name = printable(file.name)
+    if not is_array_file(file):
+        return Source(read_table(file, settings, list(settings.roles.values())), {})
+    arrays = load_arrays(file)
+    inputs = next((key for key in arrays if heading(key) == "x"), None)
+    if all(array.ndim == 1 for array in arrays.values()) and settings.target is not None:
+        return Source(table_of(arrays, name), {})
+    if inputs is None:
+        raise InputError(
+            f'{name} has {listed(arrays)}, and no "x". Use numpy.savez(file, x=x, y=y).'
+        )
+    x = as_inputs(arrays[inputs], f"{name}: x")
+    own = {"client": "client"} if alone and "client" in arrays and not settings.partition else {}
+    roles = {"target": "y"} | own | settings.roles
+    spelled = {heading(key): key for key in arrays}
+    for key, wanted in roles.items():
+        if heading(wanted) not in spelled:
+            hint = suggestion(wanted, arrays)
+            raise InputError(f"{name} has no array {quoted(wanted)} (data.{key}). {hint}")
+    columns = {wanted: arrays[spelled[heading(wanted)]] for wanted in roles.values()}
+    return Source(table_of(columns, name, len(x)), roles, x=x)
+
+
+def table_of(arrays: Mapping[str, Array], place: str, rows: int | None = None) -> Table:
+    """Arrays of one value a row, as columns."""
+    rows = max(map(len, arrays.values()), default=0) if rows is None else rows
+    columns = []
+    for name, array in arrays.items():
+        if array.shape not in ((rows,), (rows, 1)):
+            raise InputError(
+                f"{place} has {rows:,} rows, and {printable(name)} has shape {array.shape}. "
+                "Give one label or number for each row."
+            )
+        columns.append(_column(array.reshape(-1)))
+    return Table.of(Origin(place, np.arange(rows)), list(arrays), ([column] for column in columns))
+
+
+def _column(array: Array) -> pl.Series:
+    if array.dtype.kind == "f":
+        # 1.0 in an array is the label 1: nobody wrote the ".0".
+        whole = (array == np.floor(array)).all() and np.abs(array).max(initial=0) < np.float64(
+            2**53
+        )
+        return pl.Series(array.astype(np.int64 if whole else np.float64))
+    if array.dtype.kind in "iu":
+        return pl.Series(array.astype(array.dtype.newbyteorder("=")))
+    if array.dtype.kind == "S":
+        array = np.char.decode(array, errors="backslashreplace")
+    return from_values((array.astype(str) if array.dtype.kind == "M" else array).tolist())
 
 
 def _client_arrays(given: object, place: str) -> Source:
@@ -123,39 +208,30 @@ def _client_arrays(given: object, place: str) -> Source:
         part = _pair(given[word], f"{place}, {word}")
         parts.append(replace(part, splits=np.full(len(part.table), split)))
     whole = _stacked(parts)
-    return replace(whole, table=Table.of(place, ["y"], [whole.table.text["y"]]))
+    origin = Origin(place, np.arange(len(whole.table)))
+    return replace(whole, table=Table.of(origin, ["y"], whole.table.parts.values()))
 
 
 def _pair(given: Any, place: str) -> Source:
+    if isinstance(given, Dataset):
+        given = from_dataset(given, place)
     if not isinstance(given, tuple | list) or len(given) != 2:
         raise InputError(
             f"Cannot use {place}, a {type(given).__name__}. Give {_FORMS}, all in one form."
         )
+    if given[1] is None:
+        raise InputError(f"{place} has no targets. Give each x a y.")
     x, y = as_inputs(given[0], f"{place}: x"), as_array(given[1], f"{place}: y")
-    if y.shape not in ((len(x),), (len(x), 1)):
-        raise InputError(
-            f"{place}: x has {len(x):,} rows, and y has shape {y.shape}. "
-            "Give one label or number for each row."
-        )
-    y = y.reshape(-1)
-    if y.dtype.kind in "iuf":
-        y = as_inputs(y, f"{place}: y")[:, 0]
-        if y.dtype.kind == "f":
-            # 1.0 in an array is the label 1: nobody wrote the ".0".
-            whole = (y == np.floor(y)).all() and np.abs(y).max(initial=0) < 2**53
-            y = y.astype(np.int64 if whole else np.float64)
-        column = pl.Series(y)
-    else:
-        column = pl.Series([None if v is None else str(v) for v in y.tolist()], dtype=pl.String)
-    return Source(Table.of(place, ["y"], [column]), "y", x=x)
-
-
-def is_pixels(x: Array) -> bool:
-    return x.dtype == np.uint8 and x.ndim > 2
+    if y.dtype.kind == "f" and y.size == len(x):
+        as_inputs(y.reshape(-1), f"{place}: y")
+    return Source(table_of({"y": y}, place, len(x)), {"target": "y"}, x=x)
 
 
 def _stacked(parts: list[Source]) -> Source:
-    arrays = [(p.table.name, p.x) for p in parts if p.x is not None]
+    arrays = [(p.table.name, p.x) for p in parts if isinstance(p.x, np.ndarray)]
+    if len(arrays) < len(parts):
+        table = next(part.table.name for part in parts if part.x is None)
+        raise InputError(f"{table} is a table, and {arrays[0][0]} an array. Give them one form.")
     (first_place, first), *rest = arrays = [(p, x) for p, x in arrays if len(x)] or arrays[:1]
     for place, x in rest:
         if x.shape[1:] != first.shape[1:] or is_pixels(x) != is_pixels(first):
@@ -166,7 +242,7 @@ def _stacked(parts: list[Source]) -> Source:
     splits = [part.splits for part in parts if part.splits is not None]
     return Source(
         Table.joined([part.table for part in parts]),
-        "y",
+        parts[0].roles,
         x=np.concatenate([x for _, x in arrays]),
         splits=np.concatenate(splits) if splits else None,
     )

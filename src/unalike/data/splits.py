@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from functools import lru_cache
 
 import numpy as np
+from numpy.typing import NDArray
 
 from unalike.core.errors import InputError, quoted
 from unalike.core.seeds import stream
@@ -41,7 +42,7 @@ def draw_splits(
     sizes = np.bincount(owner, minlength=len(names))
     start = 0
     for name, size in zip(names, sizes.tolist()):
-        stream(seed, "split", name).shuffle(order[start : start + size])
+        stream(seed, "split", name.casefold()).shuffle(order[start : start + size])
         start += size
 
     width = int(labels.max()) + 1
@@ -54,6 +55,17 @@ def draw_splits(
 
     splits = np.empty_like(owner)
     splits[order] = np.concatenate([_pattern(size, tuple(shares)) for size in sizes.tolist()])
+    return splits
+
+
+def splits_in_time(shares: Sequence[float], owner: Ints, times: NDArray[np.float64]) -> Ints:
+    """Each client's earliest rows train and its latest test. Rows of one time stay together."""
+    order = np.lexsort((times, owner))
+    sizes = np.bincount(owner).tolist()
+    ranked = np.concatenate([np.sort(_pattern(size, tuple(shares))) for size in sizes])
+    fresh = (np.diff(owner[order], prepend=-1) != 0) | (np.diff(times[order], prepend=0) != 0)
+    splits = np.empty_like(owner)
+    splits[order] = ranked[fresh][np.cumsum(fresh) - 1]
     return splits
 
 

@@ -3,156 +3,204 @@
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, Self
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Self
 
 import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from unalike.core.errors import InputError, listed, quoted, suggestion
-from unalike.data.names import is_number
+from unalike.core.errors import InputError, quoted, suggestion
+from unalike.data import limits
+from unalike.data.names import heading, is_number
 
 Ints = NDArray[np.int64]
+Part = pl.Series | bytes
+"""Some cells of one column: as they came, or `packed`."""
 
-_UNNAMED = re.compile(r"(Unnamed: \d+)?")
-_NO_HEADER = "The header seems to be missing: add a first line that names the columns."
+_UNNAMED = re.compile(r"(Unnamed: \d+|__index_level_\d+__)?")
+_NO_HEADER = (
+    "The header seems to be missing: add a first line that names the columns, "
+    "or name them in data.columns."
+)
+DOUBTFUL = r"[-+]?[1-9][0-9]{0,2}[.,][0-9]{3}"
+"""A number whose mark may be decimal, or may mark thousands."""
+
+
+@dataclass(frozen=True)
+class Origin:
+    """A file or frame. `lines` has each row's number in it, counted in `unit`s.
+
+    `commas` says that commas part its cells, so that its decimal mark is presumably a point.
+    """
+
+    name: str
+    lines: Ints
+    unit: str = "row"
+    commas: bool = False
+    columns: frozenset[str] = frozenset()
 
 
 @dataclass(frozen=True)
 class Table:
-    """Cells as text without surrounding spaces, from one source or several end to end.
+    """Cells from one origin or several end to end. `unnamed` has the columns without a name."""
 
-    Source `i` holds rows `edges[i]:edges[i + 1]`. `lines` has each row's line in its file, and
-    is None for data from Python. `unnamed` lists sources that had values under no column name.
-    """
-
-    text: pl.DataFrame
-    sources: list[str]
-    edges: Ints
-    lines: Ints | None = None
-    unnamed: tuple[str, ...] = ()
+    parts: dict[str, list[Part]]
+    origins: list[Origin]
+    unnamed: dict[str, list[Part]] = field(default_factory=dict)
+    notices: tuple[str, ...] = ()
 
     @classmethod
-    def of(
-        cls,
-        source: str,
-        header: Sequence[str],
-        columns: Sequence[pl.Series],
-        lines: Ints | None = None,
-    ) -> Self:
-        """A table of the columns that have names. A name may not come twice."""
+    def of(cls, origin: Origin, header: Sequence[str], columns: Iterable[list[Part]]) -> Self:
+        """A name may not come twice."""
+        limits.check_shape(origin.name, len(origin.lines), len(header))
         names = [unicodedata.normalize("NFC", name.strip()) for name in header]
-        cells = [_tidy(column) for column in columns]
-        named = [(n, c) for n, c in zip(names, cells) if not _UNNAMED.fullmatch(n)]
+        named, unnamed = {}, {}
+        for number, (name, parts) in enumerate(zip(names, columns), 1):
+            if not _UNNAMED.fullmatch(name):
+                named[name] = parts
+            elif (_text(parts) != "").any():
+                unnamed[f"column_{number}"] = parts
         if not named:
-            raise InputError(f"{source} has no column names. Name the columns in its first line.")
-        name, times = Counter(name for name, _ in named).most_common(1)[0]
+            raise InputError(f"{origin.name} has no column names. {_NO_HEADER}")
+        name, times = Counter(name for name in names if name in named).most_common(1)[0]
         if times > 1:
             remedy = _NO_HEADER if _mostly_numbers(names) else "Give each a name of its own."
-            raise InputError(f"{source} has {times} columns called {quoted(name)}. {remedy}")
-        unnamed = any(_UNNAMED.fullmatch(n) and (c != "").any() for n, c in zip(names, cells))
-        text = pl.DataFrame(dict(named))
-        return cls(text, [source], np.array([0, len(text)]), lines, (source,) * unnamed)
+            raise InputError(f"{origin.name} has {times} columns called {quoted(name)}. {remedy}")
+        return cls(named, [replace(origin, columns=frozenset(named))], unnamed)
 
     @classmethod
     def joined(cls, tables: Sequence["Table"]) -> Self:
-        """The tables end to end. They must have the same columns, in any order."""
-        first = tables[0]
-        for table in tables[1:]:
-            for has, lacks in ((first, table), (table, first)):
-                if absent := sorted(set(has.columns) - set(lacks.columns)):
-                    raise InputError(
-                        f"{lacks.name} lacks {listed(absent)}, which {has.name} has. "
-                        "Give them the same column names, or list the odd ones in data.ignore."
-                    )
-        lines = [table.lines for table in tables if table.lines is not None]
-        return cls(
-            pl.concat([pl.DataFrame([t.text[name] for name in first.columns]) for t in tables]),
-            [table.name for table in tables],
-            np.cumsum([0, *map(len, tables)]),
-            np.concatenate(lines) if lines else None,
-            tuple(source for table in tables for source in table.unnamed),
-        )
+        """The tables end to end. Columns are matched by name, and blank where one is lacking."""
+        known = Headings([])
+        renamed = [dict(zip(known.merge(t.columns), t.parts.values())) for t in tables]
+        parts: dict[str, list[Part]] = {name: [] for own_parts in renamed for name in own_parts}
+        origins: list[Origin] = []
+        for table, own_parts in zip(tables, renamed):
+            blank: list[Part] = [pl.Series([""]).new_from_index(0, len(table))]
+            for name, gathered in parts.items():
+                gathered += own_parts.get(name, blank)
+            origins += [replace(origin, columns=frozenset(own_parts)) for origin in table.origins]
+        return cls(parts, origins, notices=tuple(n for table in tables for n in table.notices))
 
     def __len__(self) -> int:
         return int(self.edges[-1])
 
+    @cached_property
+    def edges(self) -> Ints:
+        """Origin `i` holds rows `edges[i]:edges[i + 1]`."""
+        return np.cumsum([0, *(len(origin.lines) for origin in self.origins)])
+
+    @cached_property
+    def headings(self) -> "Headings":
+        return Headings(self.parts)
+
     @property
     def columns(self) -> list[str]:
-        return self.text.columns
+        return list(self.parts)
 
     @property
     def name(self) -> str:
-        more = len(self.sources) - 1
-        return self.sources[0] + f" (and {more} more)" * bool(more)
+        more = len(self.origins) - 1
+        return self.origins[0].name + f" (and {more} more)" * bool(more)
 
-    def source_of(self, rows: Ints) -> Ints:
+    def noting(self, *notices: str) -> Self:
+        return replace(self, notices=(*self.notices, *notices))
+
+    def without(self, names: Iterable[str]) -> Self:
+        dropped = {self.headings.find(name) for name in names}
+        return replace(self, parts={n: p for n, p in self.parts.items() if n not in dropped})
+
+    def text(self, column: str) -> pl.Series:
+        """A column's cells without surrounding spaces. Typed numbers are marked `certain`."""
+        return _text(self.parts[column] if column in self.parts else self.unnamed[column])
+
+    def written(self, column: str) -> pl.Series:
+        """`text` for people to read."""
+        return self.text(column).str.replace(f"^({DOUBTFUL})e0$", "$1").alias(column)
+
+    def origin_of(self, rows: Ints) -> Ints:
         return np.searchsorted(self.edges, rows, side="right") - 1
 
     def place(self, row: int) -> str:
         """Where a user finds the row, such as `loans.csv, line 812`."""
-        source = int(self.source_of(np.array(row)))
-        if self.lines is None:
-            return f"{self.sources[source]}, row {row - self.edges[source]}"
-        return f"{self.sources[source]}, line {self.lines[row]}"
+        index = int(self.origin_of(np.array(row)))
+        origin = self.origins[index]
+        return f"{origin.name}, {origin.unit} {origin.lines[row - self.edges[index]]}"
 
-    def require(self, column: str, why: str) -> None:
-        if column in self.columns:
-            return
-        headless = self.lines is not None and _mostly_numbers(self.columns)
-        remedy = _NO_HEADER if headless else suggestion(column, self.columns)
-        if self.lines is not None and len(self.columns) == 1:
-            remedy += " If that is a title, remove it: the first line must name the columns."
+    def describe(self, column: str, row: int) -> str:
+        return f"{self.place(row)}: {quoted(column)} is {quoted(self.written(column)[row])}"
+
+    def require(self, column: str, why: str) -> str:
+        """The table's own spelling of a column that it must have."""
+        if (found := self.headings.find(column)) is not None:
+            return found
+        remedy = _NO_HEADER if _mostly_numbers(self.columns) else suggestion(column, self.columns)
         raise InputError(f"{self.name} has no column {quoted(column)} ({why}). {remedy}")
 
     def distinct(self, column: str) -> tuple[list[str], Ints]:
         """A column's different texts, sorted, and each row's index among them."""
-        cells = self.text[column]
-        words = cells.unique().sort()
-        codes = cells.cast(pl.Enum(words)).to_physical()
-        return words.to_list(), codes.to_numpy().astype(np.int64)
+        words, codes = factorised(self.written(column))
+        return [unicodedata.normalize("NFC", word) for word in words], codes
 
 
-def is_frame(given: object) -> bool:
-    """Whether this is a polars or pandas frame, found without importing pandas."""
-    return isinstance(given, pl.DataFrame) or (hasattr(given, "iloc") and hasattr(given, "columns"))
+class Headings:
+    """Column names, to be found whatever their letter case and spacing."""
+
+    def __init__(self, names: Iterable[str]) -> None:
+        self._names: dict[str, set[str]] = {}
+        self.merge(list(names))
+
+    def merge(self, names: Sequence[str]) -> list[str]:
+        """Add one table's names, and return them as they were first spelled.
+
+        Names such as `t` and `T` in one table are two columns.
+        """
+        times = Counter(map(heading, names))
+        merged = [(times[heading(name)] == 1 and self.find(name)) or name for name in names]
+        for name in merged:
+            self._names.setdefault(heading(name), set()).add(name)
+        return merged
+
+    def find(self, name: str) -> str | None:
+        """The column that `name` means: itself, or else the only one with its heading."""
+        alike = self._names.get(heading(name), set())
+        return name if name in alike else min(alike) if len(alike) == 1 else None
 
 
-def from_frame(frame: Any, source: str) -> Table:
-    """A frame's cells as the text that a CSV file of it would hold."""
-    if isinstance(frame, pl.DataFrame):
-        columns = [_polars_text(column, source) for column in frame.get_columns()]
-    else:
-        columns = [_pandas_text(frame.iloc[:, index]) for index in range(frame.shape[1])]
-    return Table.of(source, [str(name) for name in frame.columns], columns)
+def factorised(cells: pl.Series) -> tuple[pl.Series, Ints]:
+    words = cells.unique().sort()
+    return words, cells.cast(pl.Enum(words)).to_physical().to_numpy().astype(np.int64)
 
 
-def _tidy(column: pl.Series) -> pl.Series:
-    text = column.cast(pl.String).fill_null("").str.strip_chars()
-    plain = text.str.len_bytes().equals(text.str.len_chars())
-    return text if plain else text.str.normalize("NFC")
+def certain(numbers: pl.Series) -> pl.Series:
+    """Numbers that came with their type, as text whose point cannot be taken for another mark."""
+    return numbers.cast(pl.String).str.replace(f"^({DOUBTFUL})$", "${1}e0")
 
 
-def _polars_text(column: pl.Series, source: str) -> pl.Series:
-    if column.dtype.is_float():
-        column = column.fill_nan(None)
-    if column.dtype.is_nested() or column.dtype in (pl.Object, pl.Binary, pl.Duration):
-        raise InputError(
-            f"{source}: {quoted(column.name)} holds {column.dtype}, not numbers or text. "
-            "Convert or drop the column."
-        )
-    return column
+def packed(cells: pl.Series) -> bytes:
+    """Text without NULs, in a fraction of the 16 bytes or more that polars takes for a cell."""
+    joined = cells.str.join("\0")
+    # Compression takes as long as all the rest of reading, so it is kept for long cells.
+    long = joined.str.len_bytes().item() > 12 * len(cells)
+    return (
+        joined.to_frame().write_ipc(None, compression="zstd" if long else "uncompressed").getvalue()
+    )
 
 
-def _pandas_text(column: Any) -> pl.Series:
-    # polars' own conversion needs pyarrow.
-    if isinstance(column.dtype, np.dtype) and column.dtype.kind in "iuf":
-        return pl.Series(column.to_numpy(), nan_to_null=True)
-    cells = zip(column.tolist(), column.isna().tolist())
-    return pl.Series([None if absent else str(cell) for cell, absent in cells], dtype=pl.String)
+def _text(parts: list[Part]) -> pl.Series:
+    return pl.concat(map(_unpacked, parts), rechunk=True).fill_null("").str.strip_chars()
+
+
+def _unpacked(part: Part) -> pl.Series:
+    if isinstance(part, bytes):
+        return pl.read_ipc(part).to_series().str.split("\0")[0]
+    if part.dtype.is_float():
+        return certain(part.fill_nan(None))
+    return certain(part) if part.dtype.is_decimal() else part.cast(pl.String)
 
 
 def _mostly_numbers(names: Sequence[str]) -> bool:
-    return 2 * sum(map(is_number, names)) > len(names)
+    return 2 * sum(is_number(name.replace(",", ".")) or name == "?" for name in names) > len(names)

@@ -1,0 +1,82 @@
+"""Where the table is in a sheet or a text file: below any title, and above any empty rows."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from unalike.core.errors import InputError, quoted
+from unalike.data.names import heading, is_number
+from unalike.data.table import Table
+
+LOOKED_AT = 100
+"""Rows among which the header is sought."""
+
+_TOTAL = re.compile(r"((grand )?totals?|sum|summe|gesamt|合计|总计):?", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Expected:
+    """`wanted` names tell the header from a title. `columns` stand in for a header that is absent.
+
+    With `numbered`, a first row of numbers (other than 0, 1, 2, ...) is a row, not a header.
+    """
+
+    wanted: Sequence[str] = ()
+    columns: Sequence[str] = ()
+    numbered: bool = False
+
+    def hits(self, row: Sequence[str]) -> int:
+        return len({*map(heading, row)} & {*map(heading, [*self.wanted, *self.columns])})
+
+
+@dataclass(frozen=True)
+class Header:
+    """`start` is the index of the first row of values."""
+
+    names: list[str]
+    start: int
+    notices: tuple[str, ...] = ()
+
+
+def find_header(rows: list[list[str]], places: Sequence[str], expected: Expected) -> Header:
+    """The header among a file's first rows, which are stripped, and of which one is not empty."""
+    filled = [sum(map(bool, row)) for row in rows]
+    hits = [expected.hits(row) if count > 1 else 0 for row, count in zip(rows, filled)]
+    if max(hits):
+        reach = [max((n for n, cell in enumerate(row) if cell), default=0) for row in rows]
+        at = max(range(len(rows)), key=lambda index: (hits[index], reach[index]))
+    else:
+        at = next(index for index, count in enumerate(filled) if 2 * count > max(filled))
+    names, start = rows[at], at + 1
+    counting = [str(index) for index in range(len(names))]
+    if expected.columns and 2 * expected.hits(names) <= filled[at]:
+        names = list(expected.columns)
+        at = start = next(
+            index
+            for index, row in enumerate(rows)
+            if filled[index] == max(filled) or any(row[1:]) or _numbers(row)
+        )
+    elif expected.numbered and names != counting and _numbers(names) == len(names):
+        names, start = counting, at
+    above = [index for index in range(at) if filled[index]]
+    for index in above:
+        if filled[index] >= filled[at] and 2 * _numbers(rows[index]) >= filled[index] > 2:
+            raise InputError(
+                f"{places[index]} holds values, above the header. Put the header first."
+            )
+    skipped = f"Skipped what stands above the table, which starts at {places[at]}."
+    return Header(names, start, (skipped,) if above else ())
+
+
+def refuse_total(table: Table, last: Sequence[str]) -> None:
+    """A spreadsheet's closing row of sums would pass for a very large row."""
+    word = next((cell.strip() for cell in last if cell.strip()), "")
+    if len(table) > 2 and _TOTAL.fullmatch(word):
+        uses = sum((table.text(name) == word).sum() for name in [*table.parts, *table.unnamed])
+        if uses == 1:
+            place = table.place(len(table) - 1)
+            raise InputError(f"{place} starts with {quoted(word)}, like a row of sums. Remove it.")
+
+
+def _numbers(row: Sequence[str]) -> int:
+    return sum(map(is_number, row))

@@ -1,0 +1,166 @@
+"""Which rows of a user's data are used, who holds each, and in which split."""
+
+from dataclasses import replace
+
+import numpy as np
+import polars as pl
+
+from unalike.core.errors import InputError, listed, quoted
+from unalike.data import limits
+from unalike.data.cells import Cells
+from unalike.data.layout import Holders, Layout, Traits, lay_out, partitioned
+from unalike.data.names import are_codes, canonical, label_key, lookalikes
+from unalike.data.parsing import DATE, NA, NUMBER, PADDED, WORD, Floats
+from unalike.data.partitions import BY_LABEL, read_names
+from unalike.data.pictures import Pictures
+from unalike.data.settings import DataSettings
+from unalike.data.sources import Source
+from unalike.data.splits import read_splits
+from unalike.data.table import Ints, Table, factorised
+
+
+def hold(
+    source: Source, settings: DataSettings, seed: int, notices: list[str]
+) -> tuple[Cells, Traits, Layout]:
+    roles, target = source.roles, source.roles["target"]
+    table = _relabelled(source.table, target, settings, notices)
+    names = {name for role, name in roles.items() if role in ("client", "split", "group")}
+    textual = {table.headings.find(name) or name for name in settings.categories}
+    cells = Cells(table, [name for name in table.columns if name not in names], settings, textual)
+    rows = _rows_with_a_target(cells, source, settings, notices)
+
+    groups, times = None, None
+    if "group" in roles:
+        groups = np.zeros(len(table), np.int64)
+        groups[rows] = read_names(table, roles["group"], rows)[1]
+    if "time" in roles:
+        times = _times(cells, roles["time"], rows)
+    traits = Traits(_label_codes(cells, target), groups, times)
+    holders = _holders(source, traits, rows, settings, seed, notices)
+    if groups is not None and holders.splits is not None:
+        _refuse_parted_groups(table, roles["group"], groups, holders)
+    if times is not None and holders.splits is not None:
+        raise InputError("Both data.time and the partition's file give splits. Remove one.")
+    return cells, traits, lay_out(holders, traits, settings, seed, notices)
+
+
+def refuse_partition_by_label(settings: DataSettings, target: str) -> None:
+    if settings.partition and settings.partition.kind in BY_LABEL:
+        raise InputError(
+            f"data.partition.kind {quoted(settings.partition.kind)} deals rows by class, and "
+            f'{quoted(target)} is not a class. Use "iid", "quantity" or "file".'
+        )
+
+
+def _relabelled(table: Table, target: str, settings: DataSettings, notices: list[str]) -> Table:
+    if not settings.labels:
+        return table
+    words, codes = factorised(table.text(target))
+    labels = {canonical(old): new for old, new in settings.labels.items()}
+    found = set(map(canonical, words))
+    if unused := [old for old in settings.labels if canonical(old) not in found]:
+        notices.append(f"data.labels has {listed(unused)}, which {quoted(target)} never is.")
+    new = [settings.labels.get(word, labels.get(canonical(word), word)) for word in words]
+    spelled = pl.Series(new, dtype=pl.String)
+    return replace(table, parts=table.parts | {target: [spelled.gather(codes)]})
+
+
+def _rows_with_a_target(
+    cells: Cells, source: Source, settings: DataSettings, notices: list[str]
+) -> Ints:
+    table, target = cells.table, source.roles["target"]
+    kinds, advice = cells.kinds[cells.index(target)], ""
+    if (kinds == NA).any():
+        known = np.flatnonzero(kinds >= WORD)
+        if "split" in source.roles:
+            known = known[read_splits(table, source.roles["split"], known) == 0]
+        named = "NA" in settings.labels.values() or isinstance(source.x, Pictures)
+        if named or are_codes(cells.tally(target, known)):
+            kinds[kinds == NA] = WORD
+        elif (kinds == WORD).any():
+            advice = ' If "NA" is a class, set data.labels = { NA = "NA" }.'
+    rows = np.flatnonzero(kinds >= WORD)
+    if not len(rows):
+        raise InputError(f"{table.name} has no row with a value for {quoted(target)}. Add rows.")
+    if len(rows) < len(table):
+        notices.append(
+            f"Left out rows without {quoted(target)}: {len(table) - len(rows):,} of "
+            f"{len(table):,}, the first at {table.place(int((kinds < WORD).argmax()))}.{advice}"
+        )
+    return rows
+
+
+def _times(cells: Cells, column: str, rows: Ints) -> Floats:
+    kinds = cells.kinds[cells.index(column), rows]
+    wanted = [NUMBER, PADDED] if 2 * np.sum(kinds >= NUMBER) > np.sum(kinds >= WORD) else [DATE]
+    if len(blank := rows[np.isnan(cells.as_values(column, rows, wanted, ""))]):
+        raise InputError(
+            f"{cells.describe(column, int(blank[0]))}, so data.time cannot place the row. "
+            "Fill it in, or remove the row."
+        )
+    return cells.values[cells.index(column)]
+
+
+def _label_codes(cells: Cells, target: str) -> Ints:
+    """A number for each row's target, in an order that does not depend on how it is written."""
+    kinds, values = cells.kinds[cells.index(target)], cells.values[cells.index(target)]
+    if np.isin(kinds[kinds >= WORD], [NUMBER, PADDED]).all():
+        numbers, codes = np.unique(np.nan_to_num(values) + 0.0, return_inverse=True)
+        keys = pl.Series(numbers).cast(pl.String).str.strip_suffix(".0")
+    else:
+        words, codes = cells.distinct(target)
+        key = label_key(cells.tally(target, np.arange(len(kinds))))
+        keys = pl.Series([key(word) for word in words])
+    return factorised(keys)[1][codes]
+
+
+def _holders(
+    source: Source,
+    traits: Traits,
+    rows: Ints,
+    settings: DataSettings,
+    seed: int,
+    notices: list[str],
+) -> Holders:
+    table, roles = source.table, source.roles
+    splits = None if source.splits is None else source.splits[rows]
+    if "split" in roles:
+        splits = read_splits(table, roles["split"], rows)
+    if settings.partition:
+        if source.clients or "client" in roles:
+            raise InputError("This data has clients of its own. Remove data.partition.")
+        if settings.task == "regression" or len(np.unique(traits.labels[rows])) > limits.VALUES:
+            refuse_partition_by_label(settings, roles["target"])
+        return partitioned(settings.partition, traits, rows, splits, seed)
+    if source.clients:
+        return Holders(source.clients, rows, table.origin_of(rows), splits)
+    if "client" in roles:
+        names, owner = read_names(table, roles["client"], rows)
+        if pair := lookalikes(names):
+            notices.append(
+                f"{quoted(pair[0])} and {quoted(pair[1])} are read as different clients. "
+                "If they are one, spell them alike."
+            )
+        return Holders(names, rows, owner, splits)
+    if source.x is None:
+        remedy = (
+            "Name the column of clients with --client (data.client), give a file for each client"
+        )
+    elif isinstance(source.x, Pictures):
+        remedy = "Lay the images out as client/class/file"
+    else:
+        remedy = 'Give the arrays of each client apart, or a "client" array in a .npz file'
+    raise InputError(
+        f"{table.name} would be a single client. {remedy}, or deal the rows with data.partition."
+    )
+
+
+def _refuse_parted_groups(table: Table, column: str, groups: Ints, holders: Holders) -> None:
+    assert holders.splits is not None
+    keys = groups[holders.rows] * len(holders.names) + holders.owner
+    _, first, unit = np.unique(keys, return_index=True, return_inverse=True)
+    if len(parted := holders.rows[holders.splits != holders.splits[first][unit]]):
+        raise InputError(
+            f"{table.describe(column, int(parted[0]))}, which an earlier row has in another "
+            "split. Give a group's rows one split, or remove data.group."
+        )

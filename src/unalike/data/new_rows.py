@@ -1,0 +1,151 @@
+"""Rows to predict: read as training rows are, and encoded by a stored encoding."""
+
+import math
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+import polars as pl
+import torch
+from torch import Tensor
+from torch.utils.data import Dataset
+
+from unalike.core.errors import InputError, listed, printable, quoted
+from unalike.data.arrays import Array, as_inputs, from_dataset, is_array_file, load_arrays
+from unalike.data.cells import Cells
+from unalike.data.encoding import UNKNOWN, ArrayInputs, Category, Encoding, TableInputs
+from unalike.data.frames import from_frame, is_frame
+from unalike.data.parsing import MISSING, NUMBER
+from unalike.data.pictures import find_pictures
+from unalike.data.reading import read_table
+from unalike.data.settings import DataSettings
+from unalike.data.sources import table_of
+from unalike.data.table import Table
+
+_NOT_INPUTS = ("label", "target", "class", "client", "split", "id")
+
+
+@dataclass(frozen=True)
+class NewRows:
+    """`kept` has the text of the columns that the model does not use, such as identifiers."""
+
+    x: Tensor
+    kept: list[pl.Series] = field(default_factory=list)
+    notices: list[str] = field(default_factory=list)
+
+
+def read_new_rows(
+    source: object, encoding: Encoding, settings: DataSettings, dtype: torch.dtype
+) -> NewRows:
+    """One encoded row for each row of `source`, in order. `settings` settle forms in doubt."""
+    source = Path(source) if isinstance(source, str) else source
+    if isinstance(encoding.features, ArrayInputs):
+        return _arrays(source, encoding.features, settings, dtype)
+    features = encoding.features
+    if isinstance(source, Path) and is_array_file(source):
+        table = table_of(load_arrays(source), printable(source.name))
+    elif isinstance(source, Path):
+        table = read_table(source, settings, [column.name for column in features.columns])
+    elif is_frame(source):
+        table = from_frame(source, "the frame")
+    else:
+        raise InputError("This model was trained on a table. Give a file of one, or a data frame.")
+    roles = [name for role, name in settings.roles.items() if role in ("client", "split")]
+    return _table(table.without([encoding.target.name, *roles]), features, settings, dtype)
+
+
+def _table(
+    table: Table, features: TableInputs, settings: DataSettings, dtype: torch.dtype
+) -> NewRows:
+    present = [c for c in features.columns if table.headings.find(c.name) or not c.optional]
+    why = "the model was trained with it"
+    names = [table.require(column.name, why) for column in present or features.columns]
+    categories = {name: c for name, c in zip(names, present) if isinstance(c, Category)}
+    # An encoding lists the usual words first. Without those, the rest are the user's own.
+    usual = len(MISSING) if tuple(features.missing[: len(MISSING)]) == MISSING else 0
+    reading = settings.model_copy(update={"missing": features.missing[usual:]})
+    cells, rows = Cells(table, names, reading, categories), np.arange(len(table))
+
+    notices = [*table.notices, *cells.notices]
+    if absent := [c.name for c in features.columns if not table.headings.find(c.name)]:
+        notices.append(f"{table.name} lacks {listed(absent)}, which is read as missing.")
+    for name, column in categories.items():
+        if len(unseen := rows[column.positions(cells, rows) == UNKNOWN]):
+            notices.append(
+                f"{quoted(name)} has values that the model does not know, read as no category in "
+                f"{len(unseen):,} of {len(rows):,} rows: {listed(cells.tally(name, unseen), 3)}."
+            )
+    kept = [table.written(name) for name in [*table.unnamed, *table.without(names).parts]]
+    return NewRows(features.encode(cells, rows, dtype), kept, notices)
+
+
+def _arrays(
+    source: object, features: ArrayInputs, settings: DataSettings, dtype: torch.dtype
+) -> NewRows:
+    shape, name = tuple(features.shape), "x"
+    kept: list[pl.Series] = []
+    notices: list[str] = []
+    if isinstance(source, Path):
+        name = printable(source.name)
+        if pictures := find_pictures(source, notices):
+            if features.pixel_max != 255 or len(shape) != 3 or shape[0] not in (1, 3):
+                raise InputError(
+                    f"This model takes rows of {shape}, not image files. Give an array."
+                )
+            kept = [pl.Series("file", [printable(file.as_posix()) for file in pictures.files])]
+            source = pictures.pixels(shape)
+        elif is_array_file(source):
+            arrays = {key.lower(): array for key, array in load_arrays(source).items()}
+            if (source := arrays.get("x")) is None:
+                raise InputError(f'{name} has no array "x". Save it with numpy.savez(file, x=x).')
+        else:
+            source, kept = _flat(read_table(source, settings, numbered=True), shape, settings)
+    elif is_frame(source):
+        name = "the frame"
+        source, kept = _flat(from_frame(source, name), shape, settings)
+    elif isinstance(source, Dataset):
+        source = from_dataset(source, name)[0]
+    array = _shaped(as_inputs(source, name), features, name)
+    return NewRows(features.encode(array, np.arange(len(array)), dtype), kept, notices)
+
+
+def _shaped(array: Array, features: ArrayInputs, name: str) -> Array:
+    shape, found = tuple(features.shape), array.shape[1:]
+    # Any other reshaping, of channels-last images above all, would scramble the values.
+    if found != (math.prod(shape),) and [n for n in found if n != 1] != [
+        n for n in shape if n != 1
+    ]:
+        raise InputError(
+            f"{name} has rows of shape {found}, and the model takes {shape}. "
+            f"Give an array of shape (rows, {', '.join(map(str, shape))})."
+        )
+    if features.pixel_max:
+        odd = (array < 0) | (array > features.pixel_max) | (array != np.floor(array))
+        if odd.any():
+            place = np.unravel_index(odd.argmax(), odd.shape)
+            raise InputError(
+                f"{name}, row {place[0]} holds {array[place]}, which is not a pixel. "
+                f"Give unscaled pixels, whole numbers from 0 to {features.pixel_max}."
+            )
+    return array.reshape(len(array), *shape)
+
+
+def _flat(
+    table: Table, shape: tuple[int, ...], settings: DataSettings
+) -> tuple[Array, list[pl.Series]]:
+    """The values of a table with a column for each, and its identifiers."""
+    size = math.prod(shape)
+    columns = [name for name in table.columns if name.lower() not in _NOT_INPUTS]
+    if len(columns) > size:  # Otherwise y is a coordinate.
+        columns = [name for name in columns if name.lower() != "y"]
+    if len(columns) != size:
+        raise InputError(
+            f"{table.name} has {len(columns)} columns of values, and the model takes {size}. "
+            "Give one column for each value, in order."
+        )
+    cells = Cells(table, columns, settings)
+    if len(faults := np.argwhere(cells.kinds[:-1].T < NUMBER)):
+        row, column = faults[0].tolist()
+        raise InputError(f"{cells.describe(columns[column], row)}, not a number. Mend it.")
+    names = [*table.unnamed, *(name for name in table.columns if name.lower() == "id")]
+    return cells.values[:-1].T, [table.written(name) for name in names]

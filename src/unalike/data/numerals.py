@@ -1,0 +1,43 @@
+"""Numbers as spreadsheets dress them: 1.234,5 and $1,200 and 12% and (3.5)."""
+
+import polars as pl
+
+_SIGN = r"(?:[A-Z]{0,2}\p{Sc}|USD|EUR|GBP|CHF|CNY|JPY|kr\.?|zł|元)"
+_DRESSED = (
+    rf"^(?<open>\()?(?<minus>[-+])?(?<before>{_SIGN}|%)?\s?(?<inner>-)?"
+    r"(?<body>[.,]?[0-9](?:[0-9.,'\s]*[0-9])?)(?<power>[eE][-+]?[0-9]+)?"
+    rf"\s?(?<after>{_SIGN}|%)?(?<trailing>-)?(?<close>\))?$"
+)
+_PLAINER = {chr(0xFEE0 + ord(mark)): mark for mark in "0123456789.,-+%"} | {
+    "\u2212": "-",
+    "\u2013": "-",
+    "\u2019": "'",
+}
+
+
+def read_numerals(words: pl.Series) -> pl.DataFrame:
+    """Each word's value with a decimal point (`first`) and with a decimal comma (`second`).
+
+    A value is null where the word is no number in that form. `sign` is its currency or percent
+    sign, which is dropped: 12% is 12.
+    """
+    parts = words.str.replace_many(_PLAINER).str.extract_groups(_DRESSED).struct.unnest()
+    has = {name: pl.col(name).is_not_null() for name in parts.columns}
+    minuses = pl.sum_horizontal(has["open"], pl.col("minus") == "-", has["inner"], has["trailing"])
+    sound = (has["open"] == has["close"]) & (minuses <= 1)
+    factor = pl.when(sound).then(1.0 - 2.0 * minuses)
+    return parts.select(
+        first=factor * _value(".", ","),
+        second=factor * _value(",", "."),
+        sign=pl.coalesce("before", "after"),
+    )
+
+
+def _value(decimal: str, thousands: str) -> pl.Expr:
+    mark = rf"[{thousands}'\s]"
+    lakhs = "|[1-9][0-9]?(?:,[0-9]{2})+,[0-9]{3}" * (thousands == ",")
+    form = rf"^(?:[0-9]*|[1-9][0-9]{{0,2}}(?:{mark}[0-9]{{3}})+{lakhs})(?:[{decimal}][0-9]+)?$"
+    body = pl.col("body")
+    digits = body.str.replace_all(mark, "").str.replace(",", ".", literal=True)
+    value = (digits + pl.col("power").fill_null("")).cast(pl.Float64, strict=False)
+    return pl.when(body.str.contains(form) & value.is_finite()).then(value)

@@ -1,0 +1,149 @@
+"""Folders of image files, of any sizes and modes."""
+
+import math
+import warnings
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image, ImageOps
+
+from unalike.core.errors import InputError, listed, printable, quoted
+from unalike.data import limits
+from unalike.data.files import visible
+from unalike.data.splits import split_named
+from unalike.data.table import Ints
+
+_FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
+_ENDINGS = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".pgm", ".ppm")
+_LONGEST_SIDE = 64
+_DEEPEST = 4
+
+
+@dataclass(frozen=True)
+class Pictures:
+    """`files` are relative to `root`."""
+
+    root: Path
+    files: list[Path]
+
+    def __len__(self) -> int:
+        return len(self.files)
+
+    @property
+    def name(self) -> str:
+        return printable(self.root.name)
+
+    def folders(self, level: int) -> list[str]:
+        return [printable(file.parts[level]) for file in self.files]
+
+    def roles(self) -> list[str]:
+        """What each level of folders stands for. The last is the class."""
+        depth = Counter(len(file.parts) for file in self.files).most_common(1)[0][0]
+        odd = next((file for file in self.files if len(file.parts) != depth), None)
+        roles = [
+            "split"
+            if all(split_named(name) >= 0 for name in set(self.folders(level)))
+            else "client"
+            for level in range(0 if odd else depth - 2)
+        ]
+        if odd or depth < 2 or len(set(roles)) < len(roles):
+            raise InputError(
+                f"{self.name} has the image {quoted(odd or self.files[0], 200)}. Lay all images "
+                "out as client/class/file, or all as class/file."
+            )
+        return [*roles, "target"]
+
+    def usual_shape(self, rows: Ints, size: Sequence[int] | None) -> list[int]:
+        """Colour if any of these has it; and `size`, or else their commonest size, kept small."""
+        shapes = [self._shapes[row] for row in rows.tolist()] or [(1, 1, 1)]
+        if size is None:
+            sizes = Counter(shape[1:] for shape in shapes)
+            usual = max(sorted(sizes), key=sizes.__getitem__)
+            size = [max(1, round(side * min(1, _LONGEST_SIDE / max(usual)))) for side in usual]
+        return [max(shape[0] for shape in shapes), *size]
+
+    def pixels(self, shape: Sequence[int]) -> NDArray[np.uint8]:
+        """Every image, upright and stretched to (channels, height, width)."""
+        advice = "Lower data.image_size, or keep fewer images."
+        limits.check(len(self) * math.prod(shape), limits.CELLS, self.name, "values", advice)
+        channels, height, width = shape
+        pixels = np.empty((len(self), *shape), np.uint8)
+        for file, out in zip(self.files, pixels):
+            with _opened(self.root / file) as image:
+                plain = _eight_bit(ImageOps.exif_transpose(image))
+                plain = plain.convert("L" if channels == 1 else "RGB")
+                sized = plain.resize((width, height), Image.Resampling.BILINEAR)
+            out[:] = np.atleast_3d(np.asarray(sized)).transpose(2, 0, 1)
+        return pixels
+
+    def changes(self, shape: Sequence[int]) -> list[str]:
+        resized = sum(list(own[1:]) != list(shape[1:]) for own in self._shapes)
+        notice = f"Resized {resized:,} images to {shape[1]} by {shape[2]} pixels (data.image_size)."
+        return [notice] if resized else []
+
+    @cached_property
+    def _shapes(self) -> list[tuple[int, int, int]]:
+        shapes = []
+        for file in self.files:
+            with _opened(self.root / file) as image:
+                grey = Image.getmodebase(image.mode) == "L"
+                # A PNG's orientation is known only once all of it is decoded.
+                turned = image.format != "PNG" and image.getexif().get(0x0112, 1) in (5, 6, 7, 8)
+                height, width = image.size if turned else image.size[::-1]
+                shapes.append((1 if grey else 3, height, width))
+        return shapes
+
+
+def find_pictures(source: Path, notices: list[str]) -> Pictures | None:
+    """The images below a folder, or one image file."""
+    if _is_picture(source):
+        return Pictures(source.parent, [Path(source.name)])
+    found = list(_walk(source, _DEEPEST)) if source.is_dir() else []
+    if not (files := [file.relative_to(source) for file in found if _is_picture(file)]):
+        return None
+    if others := [file.relative_to(source) for file in found if not _is_picture(file)]:
+        notices.append(f"Not read, as they do not seem to be images: {listed(others)}.")
+    return Pictures(source, files)
+
+
+def _is_picture(file: Path) -> bool:
+    return file.suffix.lower() in _ENDINGS and file.is_file()
+
+
+def _walk(folder: Path, depth: int) -> Iterator[Path]:
+    for entry in visible(folder):
+        yield from _walk(entry, depth - 1) if depth and entry.is_dir() else [entry]
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Image.Image]:
+    name = printable(str(path))
+    try:
+        with warnings.catch_warnings(action="ignore"), Image.open(path, formats=_FORMATS) as image:
+            limits.check(math.prod(image.size), limits.PIXELS, name, "pixels", "Shrink it.")
+            if image.mode == "F":
+                raise InputError(f"{name} has pixels of no fixed range. Save it with 8 or 16 bits.")
+            yield image
+    except InputError:
+        raise
+    except Image.DecompressionBombError:
+        raise InputError(
+            f"{name} has over {limits.PIXELS:,} pixels, the limit. Shrink it."
+        ) from None
+    except (OSError, ValueError, SyntaxError, TypeError, EOFError):
+        raise InputError(f"{name} is damaged, or not an image. Replace or remove it.") from None
+
+
+def _eight_bit(image: Image.Image) -> Image.Image:
+    """Pillow's own conversion clips 16 bits, and shows what lies under transparent pixels."""
+    if image.mode.startswith("I"):
+        return Image.fromarray((np.asarray(image) / 257).round().clip(0, 255).astype(np.uint8))
+    if image.has_transparency_data:
+        return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image

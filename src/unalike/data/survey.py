@@ -1,0 +1,88 @@
+"""What the server knows of each column, and its way of asking."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from unalike.core.channels import Inbox
+from unalike.core.errors import InputError, quoted
+from unalike.core.messages import Message
+from unalike.data.questions import SUMS, pack
+
+Ask = Callable[[str, Message], Inbox]
+"""Puts a question to every client, and adds up the replies in the order of their names."""
+
+
+@dataclass
+class Column:
+    """Sums over all clients' training cells, named as in `SUMS`, and what follows from them.
+
+    `crowded` counts the clients with many different values. `uneven` counts those whose values
+    are not all digits of one width, three or more, and `initials` those whose letters do not
+    mean yes and no. `lacking` names those without the column.
+    """
+
+    name: str
+    lacking: list[str] = field(default_factory=list)
+    rows: float = 0
+    filled: float = 0
+    na: float = 0
+    numbers: float = 0
+    dates: float = 0
+    yes_no: float = 0
+    binary: float = 0
+    whole: float = 0
+    padded: float = 0
+    distinct: float = 0
+    crowded: float = 0
+    uneven: float = 0
+    initials: float = 0
+    covered: float = 0
+    values: list[str] = field(default_factory=list)
+    mean: float = 0
+    spread: float = 0
+
+    @property
+    def all_numbers(self) -> bool:
+        return self.numbers == self.filled
+
+    @property
+    def all_yes_or_no(self) -> bool:
+        return self.yes_no + self.binary == self.filled and not self.initials
+
+
+@dataclass(frozen=True)
+class Survey:
+    ask: Ask
+
+    def put(self, op: str, **question: object) -> Inbox:
+        return self.ask(op, {"question": pack(question)})
+
+    def learn(self, op: str, columns: list[Column], **question: object) -> None:
+        """Ask one of the `SUMS`, and note the answers on the columns."""
+        if columns:
+            for name, sums in self._sums(op, columns, **question).items():
+                for column, total in zip(columns, sums):
+                    setattr(column, name, total)
+
+    def measure(self, columns: list[Column]) -> None:
+        """Find each column's mean and spread. The spread of a constant is exactly 0."""
+        if not columns:
+            return
+        counts = [max(c.numbers + c.dates + c.yes_no, 1) for c in columns]
+        totals, *magnitudes = self._sums("sum", columns).values()
+        means = [total / count for total, count in zip(totals, counts)]
+        sums = self._sums("spread", columns, means=means, magnitudes=magnitudes)
+        for column, count, mean, first, second in zip(columns, counts, means, *sums.values()):
+            shift, square = first / count, second / count
+            if not math.isfinite(mean + square):
+                raise InputError(
+                    f"{quoted(column.name)} holds numbers too large to compute with. "
+                    "Scale them down, or list them in data.missing."
+                )
+            spread = math.sqrt(max(square - shift * shift, 0))
+            column.mean, column.spread = mean + shift, spread if spread > 1e-14 * abs(mean) else 0.0
+
+    def _sums(self, op: str, columns: list[Column], **question: object) -> dict[str, list[float]]:
+        sums = self.put(op, columns=[column.name for column in columns], **question).sum(op)
+        return {name: sums[name].tolist() for name in SUMS[op]}

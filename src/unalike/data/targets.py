@@ -1,0 +1,162 @@
+"""The server's judgement of the target: a class or a number, and which classes."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+
+from unalike.core.errors import InputError, listed, quoted, suggestion
+from unalike.data import limits
+from unalike.data.encoding import Target
+from unalike.data.names import is_number, label_key, lookalikes, natural, spellings
+from unalike.data.questions import BUCKETS, FEW_NUMBERS, FEW_WORDS, bucket
+from unalike.data.settings import DataSettings
+from unalike.data.survey import Column, Survey
+
+_DISTINCT = 'or, if they are different classes, set data.task = "classification".'
+
+
+def is_labelled(
+    survey: Survey, target: Column, settings: DataSettings, indices: bool, notices: list[str]
+) -> bool:
+    """Whether the target is a class. With `indices`, so is any count of them numbered from 0."""
+    if settings.task:
+        return settings.task == "classification"
+    if target.all_numbers and target.whole < target.numbers:
+        return False
+    marks = survey.put("target").sum("target")
+    numerals, words = (set(marks[k].nonzero().flatten().tolist()) for k in ("numerals", "words"))
+    distinct, numeric, name = len(numerals) + len(words), len(numerals) > len(words), target.name
+    unrepeated = distinct > max(10, target.filled / 2)
+    many = unrepeated or distinct > (FEW_NUMBERS if numeric else FEW_WORDS)
+    if not numeric:
+        if unrepeated:
+            raise InputError(
+                f"{quoted(name)} has another text in nearly every row, so it cannot be a class. "
+                'Choose another target, or set data.task = "classification".'
+            )
+        return True
+    if words and many:
+        return False  # The client that holds the stray word refuses it, and knows its line.
+    if distinct <= 2 or target.all_yes_or_no:
+        return True
+    labelled = not many or (indices and _counts_from_zero(numerals, target.filled))
+    read, other = ("classes", "regression") if labelled else ("a number", "classification")
+    notices.append(
+        f"The target {quoted(name)} is read as {read}, since it has "
+        f"{'few' if labelled else 'many'} different values. If that is wrong, set data.task = "
+        f'"{other}".'
+    )
+    return labelled
+
+
+def classes_of(
+    name: str, tallies: Mapping[str, Mapping[str, int]], settings: DataSettings, notices: list[str]
+) -> Target:
+    """The classes among the labels that each client counted."""
+    tally: Counter[str] = Counter()
+    for own in tallies.values():
+        tally.update(own)
+    key = label_key(tally)
+    spelled, merged = spellings(tally, key), Counter[str]()
+    for label, count in tally.items():
+        merged[spelled[key(label)]] += count
+    if others := sorted(label for label in tally if label not in merged and not is_number(label)):
+        pairs = [f"{quoted(label)} as {quoted(spelled[key(label)])}" for label in others[:4]]
+        notices.append(
+            f"Other spellings of labels are read alike, such as {', '.join(pairs)}. If two are "
+            "different classes, give each a name of its own in data.labels."
+        )
+    if len(merged) == 1:
+        raise InputError(
+            f"{quoted(name)} is {listed(merged)} in every training row, so there is nothing to "
+            "learn. Add rows of another class, or choose another target."
+        )
+    advice = 'Choose another target, or set data.task = "regression".'
+    limits.check(len(merged), limits.VALUES, quoted(name), "classes", advice)
+    if not settings.task and (pair := lookalikes(merged)):
+        raise InputError(
+            f"{quoted(name)} has both {quoted(pair[0])} and {quoted(pair[1])}. Spell them alike, "
+            f"in the data or with data.labels; {_DISTINCT}"
+        )
+    if not (settings.task or settings.partition or all(map(is_number, merged))):
+        held = {client: {spelled[key(label)] for label in own} for client, own in tallies.items()}
+        _compare_clients(name, {client: own for client, own in held.items() if own}, notices)
+    classes = order_classes(merged, settings.positive, name)
+    return Target(
+        name=name, classes=classes, weights=weights([merged[c] for c in classes], settings)
+    )
+
+
+def quantity_of(target: Column, settings: DataSettings) -> Target:
+    if settings.positive is not None or settings.balance:
+        key = "balance is for" if settings.balance else "positive is for two"
+        raise InputError(
+            f"data.{key} classes, and {quoted(target.name)} is read as a number. "
+            'Remove it, or set data.task = "classification".'
+        )
+    if not target.spread and target.all_numbers:
+        raise InputError(
+            f"{quoted(target.name)} is {target.mean:g} in every training row, so there is nothing "
+            "to learn. Choose another target."
+        )
+    return Target(name=target.name, mean=target.mean, scale=target.spread or 1.0)
+
+
+def weights(counts: Sequence[int], settings: DataSettings) -> list[float] | None:
+    """Weights under which every class counts alike, and a training row's is 1 on average."""
+    if not settings.balance:
+        return None
+    share = sum(counts) / sum(count > 0 for count in counts)
+    return [share / max(count, 1) for count in counts]
+
+
+def order_classes(tally: Mapping[str, int], positive: str | None, target: str) -> list[str]:
+    """Labels in index order. Of two, the positive comes last: as given, or else the rarer."""
+    key = label_key(tally)
+    classes = sorted(tally, key=lambda label: natural(key(label)))
+    if all(is_number(key(label)) for label in classes):
+        classes.sort(key=lambda label: float(key(label)))
+    if positive is None:
+        swap = len(classes) == 2 and tally[classes[0]] < tally[classes[1]]
+    elif len(classes) != 2:
+        raise InputError(
+            f"data.positive is for two classes, and {quoted(target)} has {len(classes)}: "
+            f"{listed(classes)}. Remove data.positive, or merge labels with data.labels."
+        )
+    elif key(positive) not in map(key, classes):
+        raise InputError(
+            f"data.positive is {quoted(positive)}, which is not a class of {quoted(target)}. "
+            + suggestion(positive, classes)
+        )
+    else:
+        swap = key(positive) == key(classes[0])
+    return classes[::-1] if swap else classes
+
+
+def _compare_clients(name: str, held: Mapping[str, set[str]], notices: list[str]) -> None:
+    """A label that only one client uses may be its spelling of another."""
+    holders = Counter(label for own in held.values() for label in own)
+    alone = sorted((label for label, count in holders.items() if count == 1), key=natural)
+    if len(held) < 2 or len(holders) < 3 or not alone:
+        return
+    for client, own in held.items():
+        if len(own) == 2 and own <= set(alone) and len(holders) == 4:
+            others = sorted(holders.keys() - own)
+            raise InputError(
+                f"{quoted(name)} is {listed(sorted(own))} at client {quoted(client)}, and "
+                f"{listed(others)} elsewhere. Say which is which, as in data.labels = "
+                f"{{ {quoted(min(own))} = {quoted(others[0])} }}; {_DISTINCT}"
+            )
+    notices.append(
+        f"Classes that only one client has: {listed(alone)}. If one is another spelling of a "
+        "label, say so in data.labels."
+    )
+
+
+def _counts_from_zero(numerals: set[int], rows: float) -> bool:
+    """Whether the values are 0, 1, 2, ... with none left out, judging by their buckets."""
+    buckets: set[int] = set()
+    for index in range(min(2 * BUCKETS, int(rows) // 2)):
+        buckets.add(bucket(str(index)))
+        if buckets == numerals:
+            return True
+    return False

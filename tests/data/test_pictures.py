@@ -1,0 +1,77 @@
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from unalike.core.errors import InputError
+
+
+def save(image, path, **options):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    image.save(path, **options)
+
+
+@pytest.fixture
+def folder(tmp_path):
+    """Two clients' images, whose every pixel is 51 for class "dark" and 204 for "light"."""
+    for client in "ab":
+        for label, grey in [("dark", 51), ("light", 204)]:
+            plain = Image.new("L", (8, 6), grey)
+            deep = Image.fromarray(np.full((6, 8), grey * 257, np.uint16))
+            images = [plain.convert(mode) for mode in ("L", "RGB", "RGBA", "P", "LA")]
+            for number, image in enumerate([*images, deep, plain.resize((30, 31))]):
+                save(image, tmp_path / client / label / f"{number}.png")
+            save(plain.convert("CMYK"), tmp_path / client / label / "cmyk.TIF")
+    (tmp_path / "a/dark/.DS_Store").write_text("")
+    (tmp_path / "labels.csv").write_text("")
+    return tmp_path
+
+
+def test_mixed_sizes_and_modes_come_out_alike(ready, folder):
+    prepared = ready(source=str(folder))
+    rows, encoding = prepared.rows, prepared.encoding
+    assert (rows.names, encoding.classes) == (["a", "b"], ["dark", "light"])
+    expected = (rows.y * 1.2 - 0.6).view(-1, 1, 1, 1).expand(32, 3, 6, 8)
+    torch.testing.assert_close(rows.x, expected)
+    assert torch.equal(encoding.inputs(folder)[rows.origin], rows.x)
+    assert encoding.inputs(folder / "a/dark/6.png").shape == (1, 3, 6, 8)
+
+
+def test_class_folders_need_a_partition(ready, folder):
+    with pytest.raises(InputError, match=r"client/class/file.*data\.partition"):
+        ready(source=str(folder / "a"))
+    dealt = ready(source=str(folder / "a"), partition={"clients": 2}, image_size=[4, 5])
+    assert dealt.rows.x.shape == (16, 3, 4, 5)
+
+
+def test_folders_named_for_splits_are_splits_and_only_training_images_set_the_shape(ready, folder):
+    (folder / "a").rename(folder / "train")
+    (folder / "b").rename(folder / "test")
+    for number in range(30):
+        save(Image.new("L", (3, 3)), folder / f"test/dark/small-{number}.png")
+    rows = ready(source=str(folder), partition={"kind": "iid", "clients": 1}).rows
+    assert (np.diff(rows.bounds).ravel().tolist(), rows.x.shape[2:]) == ([16, 0, 46], (6, 8))
+
+
+def test_a_photograph_is_turned_upright(ready, folder, tmp_path_factory):
+    encoding, path = ready(source=str(folder)).encoding, tmp_path_factory.mktemp("new") / "a.jpg"
+    upright, exif = np.repeat(np.array([[0], [255]], np.uint8), 32, 0).repeat(64, 1), Image.Exif()
+    exif[0x0112] = 6
+    save(Image.fromarray(np.rot90(upright)), path, exif=exif)
+    x = encoding.inputs(path)[0, 0]
+    assert x[0].max() < -0.9 and x[-1].min() > 0.9
+
+
+def test_faulty_images_are_named(ready, folder, monkeypatch):
+    save(Image.new("L", (2, 2)), folder / "a/stray.png")
+    with pytest.raises(InputError, match=r"stray\.png.*Lay all images"):
+        ready(source=str(folder))
+    (folder / "a/stray.png").unlink()
+    with monkeypatch.context() as patch:
+        patch.setattr("unalike.data.limits.PIXELS", 900)
+        with pytest.raises(InputError, match=r"6\.png has 930 pixels"):
+            ready(source=str(folder))
+    path = folder / "b/dark/1.png"
+    path.write_bytes(path.read_bytes()[:45])
+    with pytest.raises(InputError, match=r"1\.png is damaged"):
+        ready(source=str(folder))
