@@ -32,10 +32,17 @@ def enhance(net, x, y, options):
 
 
 def embed(net, x, y, options):
-    vector = net.extractor(x)
+    vector = net.extractor(x) / 4
     joined = vector.detach() if options["detach"] else vector
     aligned = cross_entropy(net.aligner(vector) + (y.bincount() + 0.5).log(), y)
-    descend(cross_entropy(net.private(x) + net.join(joined), y) + options["align"] * aligned, net)
+    descend(cross_entropy(output_layer(net, x, joined), y) + options["align"] * aligned, net)
+
+
+def output_layer(net, x, vector):
+    """One layer over the private model's last features and the vector, side by side."""
+    head, weight = net.private.head, net.join.weight + net.aligner.weight.data
+    both = torch.cat([net.private.body(x), vector], 1)
+    return both @ torch.cat([head.weight, weight], 1).T + head.bias + net.aligner.bias.data
 
 
 @pytest.mark.parametrize(
@@ -65,7 +72,7 @@ def test_each_form_is_its_algorithm(go, clouds, local, options):
                 net.get_parameter(name).data = mean / sum(len(y) for _, y in rows)
     for (name, own), net in zip(data.items(), nets):
         x = torch.as_tensor(own["test"][0])
-        scores = net.private(x) + (net.join(net.extractor(x)) if local is embed else 0)
+        scores = output_layer(net, x, net.extractor(x) / 4) if local is embed else net.private(x)
         ours = unalike.predict(run.path, x, name).select("p_0", "p_1", "p_2").to_numpy()
         torch.testing.assert_close(torch.tensor(ours), scores.softmax(1), atol=2e-5, rtol=0)
 

@@ -12,7 +12,7 @@ from unalike.core.averaging import Averaging
 from unalike.core.client import Client
 from unalike.core.errors import InputError
 from unalike.core.method import Maker
-from unalike.core.parts import Layout, Part, under
+from unalike.core.parts import Part, under
 from unalike.core.phase import Batch, Phase
 
 
@@ -35,9 +35,6 @@ class Embed(Averaging):
 
     def build(self, make: Maker) -> nn.Module:
         return Embedded(self, make)
-
-    def predicts_with(self, layout: Layout) -> Sequence[str]:
-        return [name for name in layout.initial if not name.startswith(("aligner.", "offset"))]
 
     def phases_for(self, client: Client) -> Sequence[Phase]:
         given = {}
@@ -64,9 +61,10 @@ class Embedded(nn.Module):
         else:
             extractor = make.module(method.extractor, (width,))
         self.extractor = nn.Sequential(extractor, nn.LayerNorm(width))
-        # A squared error's curvature grows with the vector's squared length, which is `width`
-        # after LayerNorm. Shorter vectors keep the usual learning rates stable.
-        self.length = 1.0 if self.task.classes else math.sqrt(4 / width)
+        # After LayerNorm the vector's squared length is `width`, which multiplies the steps of the
+        # layers on it. That unsettles a squared error, and overfits a table's few rows.
+        short = not self.task.classes or len(self.task.shape) == 1
+        self.scale = math.sqrt(8 / width) if short else 1.0
         if not self.task.classes:
             self.offset = nn.Parameter(torch.zeros(1))
         whole = method.private == "whole"
@@ -76,13 +74,17 @@ class Embedded(nn.Module):
         self.private = make.model(None if whole else (width,))
 
     def vector(self, x: Tensor) -> Tensor:
-        vector = self.extractor(x)
-        return vector if self.task.classes else vector * self.length
+        return self.extractor(x) * self.scale
 
     def answer(self, x: Tensor, vector: Tensor) -> Tensor:
         if self.join is None:
             return self.private(vector)
-        return self.task.scores(self.private(x)) + self.join(vector)
+        # The client's weights on the vector are a difference from the shared layer's, so it learns
+        # only how it differs. The alignment loss alone trains the shared ones.
+        shared = nn.functional.linear(
+            vector, self.aligner.weight.detach(), self.aligner.bias.detach()
+        )
+        return self.task.scores(self.private(x)) + self.join(vector) + shared
 
     def forward(self, x: Tensor) -> Tensor:
         return self.answer(x, self.vector(x))
