@@ -8,7 +8,7 @@ from torch.nn import functional
 from unalike.core.task import Task
 from unalike.engine.plan import Plan
 from unalike.experiment.reading import experiment_from
-from unalike.training import kernels
+from unalike.training import kernels, onednn
 
 
 class Tutorial(nn.Module):
@@ -38,9 +38,16 @@ class Strided(nn.Module):
 @pytest.mark.parametrize(
     ("model", "channels_last"), [("cnn-5", True), (Tutorial, True), (Strided, False)]
 )
-def test_tuned_modules_train_as_plain_ones(go, clouds, monkeypatch, model, channels_last):
+@pytest.mark.parametrize(
+    ("method", "clip"),
+    [("scaffold", None), ("fedavg", None), ({"name": "pfedes", "form": "enhance"}, 0.2)],
+)
+def test_tuned_modules_train_as_plain_ones(
+    go, clouds, monkeypatch, model, channels_last, method, clip
+):
     data, tuned, tune = clouds((21, 9), (2, 12, 12)), [], kernels.tune
-    settings = {"model": model, "method": "scaffold", "train": {"lr": 0.02, "batch_size": 10}}
+    settings = {"model": model, "method": method}
+    settings["train"] = {"lr": 0.02, "batch_size": 10, "clip": clip}
     monkeypatch.setattr(
         kernels, "tune", lambda blueprint: (tune(blueprint), tuned.append(blueprint))
     )
@@ -50,7 +57,7 @@ def test_tuned_modules_train_as_plain_ones(go, clouds, monkeypatch, model, chann
     torch.testing.assert_close(fast.weights("c0"), go(data, **settings).weights("c0"))
 
 
-@pytest.mark.skipif(not kernels._has_onednn(), reason="this processor has no oneDNN product")
+@pytest.mark.skipif(not onednn.works(), reason="this processor has no oneDNN product")
 def test_onednn_layers_have_first_and_second_derivatives():
     experiment = experiment_from({"model": {"name": "mlp-300"}, "method": {"name": "fedavg"}})
     x, found = torch.randn(5, 300).requires_grad_(), []

@@ -6,6 +6,7 @@ of a stack apart, nor let the clients that have finished drop out.
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,6 +14,7 @@ from torch import Tensor
 from unalike.core.messages import Tensors
 from unalike.core.phase import Phase
 from unalike.experiment.schema import TrainSettings
+from unalike.training.onednn import Outer
 
 _BETAS, _EPSILON = (0.9, 0.999), 1e-8
 
@@ -48,33 +50,49 @@ class Descent:
             slot["square"] = torch.zeros_like(parameter)
         if self._train.optimizer != "sgd" or self._train.momentum:
             slot["velocity"] = torch.zeros_like(parameter)
+        slot.plain = len(slot) == 1 and not self._train.weight_decay
         return slot
+
+    @property
+    def plain(self) -> list[bool]:
+        """For each parameter, whether its step is only a multiple of its gradient."""
+        return [slot.plain for slot in self._slots]
 
     def narrow(self, clients: int) -> None:
         """From now on, only the first `clients` of the stack step."""
         for slot in self._slots:
             slot.update({key: tensor[:clients] for key, tensor in slot.items()})
 
-    def step(self, gradients: Sequence[Tensor]) -> None:
-        """`gradients` are left as they are: autograd may hand out one tensor twice."""
-        self._steps += 1
-        for slot, gradient in zip(self._slots, self._clipped(gradients), strict=True):
-            self._move(slot, _steered(slot, gradient))
+    def step(self, gradients: Sequence[Tensor | Outer]) -> None:
+        """`gradients` are left as they are: autograd may hand out one tensor twice.
 
-    def _clipped(self, gradients: Sequence[Tensor]) -> Sequence[Tensor]:
-        limit = self._train.clip
-        if limit is None:
-            return gradients
+        Only a parameter in `plain` may have an `Outer`.
+        """
+        self._steps += 1
+        scale = 1.0 if self._train.clip is None else self._clipping(gradients, self._train.clip)
+        for slot, gradient in zip(self._slots, gradients, strict=True):
+            if isinstance(gradient, Outer):
+                gradient.add_to(slot["parameter"], -self.lr * float(scale))
+            elif isinstance(scale, Tensor):
+                self._move(slot, gradient * scale.view(-1, *[1] * (gradient.dim() - 1)))
+            elif slot.plain:
+                slot["parameter"].sub_(gradient, alpha=self.lr * scale)
+            else:
+                self._move(slot, gradient if scale == 1 else gradient * scale)
+
+    def _clipping(self, gradients: Sequence[Any], limit: float) -> float | Tensor:
+        """What clipping multiplies the gradients by: in a stack, a factor for each client."""
         if self._stacked:
-            squares = [g.square().reshape(len(g), -1).sum(1) for g in gradients]
-            scales = (limit / torch.stack(squares).sum(0).sqrt()).clamp(max=1)
-            return [g * scales.view(-1, *[1] * (g.dim() - 1)) for g in gradients]
-        flat = [g.reshape(-1) for g in gradients]
-        norm = math.sqrt(sum(g.dot(g) for g in flat))
-        return gradients if norm <= limit else [g * (limit / norm) for g in gradients]
+            squares = [
+                g.square().sum(tuple(range(1, g.dim()))) if g.dim() > 1 else g * g
+                for g in gradients
+            ]
+            return (limit / torch.stack(squares).sum(0).sqrt()).clamp(max=1)
+        norm = math.sqrt(sum(float(_squared_norm(gradient)) for gradient in gradients))
+        return 1.0 if norm <= limit else limit / norm
 
     def _move(self, slot: "_Slot", gradient: Tensor) -> None:
-        train, parameter = self._train, slot["parameter"]
+        train, parameter, gradient = self._train, slot["parameter"], _steered(slot, gradient)
         if train.weight_decay and train.optimizer == "adamw":
             parameter.mul_(1 - self.lr * train.weight_decay)
         elif train.weight_decay:
@@ -96,6 +114,14 @@ class _Slot(dict[str, Tensor]):
     """A parameter and the tensors of its shape that go with it."""
 
     pull = 0.0
+    plain = False
+
+
+def _squared_norm(gradient: Tensor | Outer) -> Tensor:
+    if isinstance(gradient, Outer):
+        return gradient.squared_norm()
+    flat = gradient.reshape(-1)
+    return flat.dot(flat)
 
 
 def _steered(slot: _Slot, gradient: Tensor) -> Tensor:

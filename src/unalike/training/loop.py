@@ -5,9 +5,12 @@ import torch
 from unalike.core.messages import Tensors
 from unalike.core.phase import Batch, Fitted
 from unalike.core.seeds import derive
+from unalike.training import onednn
 from unalike.training.descent import Descent
 from unalike.training.lesson import Lesson
 from unalike.training.rig import Rig
+
+_MOST_ROWS_TO_FACTOR = 128
 
 
 def fit(lesson: Lesson, rig: Rig) -> Fitted:
@@ -24,6 +27,11 @@ def fit(lesson: Lesson, rig: Rig) -> Fitted:
     x, y = client.x.to(device), client.y.to(device)
     given = {name: tensor.to(device) for name, tensor in phase.given.items()}
     inputs, moving = list(leaves.values()), lesson.moving
+    factored = {
+        id(leaf)
+        for leaf, plain in zip(inputs, descent.plain)
+        if plain and leaf.dim() == 2 and lesson.batches.shape[1] <= _MOST_ROWS_TO_FACTOR
+    }
     sizes = (lesson.batches >= 0).sum(1).tolist()
     with torch.enable_grad():
         for line, size in zip(torch.from_numpy(lesson.batches).to(device), sizes):
@@ -33,7 +41,7 @@ def fit(lesson: Lesson, rig: Rig) -> Fitted:
             batch = Batch(x.index_select(0, rows), y.index_select(0, rows), given, client.task)
             with rig.forward():
                 loss = phase.loss(blueprint.module, batch).mean()
-            descent.step(torch.autograd.grad(loss, inputs, materialize_grads=True))
+            descent.step(onednn.gradients(loss, inputs, factored))
     client.load(_home({name: blueprint.bound(name).detach() for name in moving}))
     return Fitted(len(sizes), descent.lr, _home(descent.raw), _home(descent.steered))
 
