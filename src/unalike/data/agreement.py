@@ -53,7 +53,8 @@ class _Agreement:
         kinds = {column.name: self._kind(column) for column in columns}
         texts = [column for column in columns if kinds[column.name] is Category]
         labels = self._values(texts, labelled)
-        survey.learn("coverage", texts, values=[column.values for column in texts])
+        valued = [column for column in texts if column.values]
+        survey.learn("coverage", valued, values=[column.values for column in valued])
         kinds |= {column.name: self._text_kind(column) for column in texts}
         numeric = [column for column in columns if kinds[column.name] is Number]
         survey.measure(numeric if labelled else [*numeric, target])

@@ -10,7 +10,8 @@ from unalike.core.errors import InputError, printable
 from unalike.data import limits
 
 ZIP = b"PK\x03\x04"
-DAMAGED = (OSError, EOFError, zlib.error, zipfile.BadZipFile, NotImplementedError, RuntimeError)
+DAMAGED = (OSError, EOFError, ValueError, RuntimeError, zlib.error, zipfile.BadZipFile)
+"""What gzip and zipfile raise. InputError is a ValueError too, so let it pass first."""
 
 
 def read_content(path: Path) -> bytes:
@@ -29,7 +30,9 @@ def read_content(path: Path) -> bytes:
         if content.startswith(ZIP):
             members = zipfile.ZipFile(io.BytesIO(content)).infolist()
             limits.check_unpacked(name, size, sum(member.file_size for member in members))
-    except (*DAMAGED, UnicodeError) as error:
+    except InputError:
+        raise
+    except DAMAGED as error:
         reason = getattr(error, "strerror", None) or "it is damaged or cut short"
         raise InputError(f"Cannot read {printable(str(path))}: {reason}. Check the file.") from None
     return content

@@ -8,6 +8,7 @@ from functools import lru_cache
 _DIGITS = re.compile(r"([0-9]+)")
 _WHOLE = re.compile(r"(-?(?:0|[1-9][0-9]*))(?:\.0*|,00?)?")
 _FRACTION = re.compile(r"(-?[0-9]+)[.,]([0-9]+)(?:e0)?")
+_SIMPLE = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]*")
 _JOINS = re.compile(r"(?<=.)[ _-](?=.)|[\u0300-\u036f]")
 _UNSEEN = dict.fromkeys(map(ord, "\u200b\u200e\u200f\ufeff\u00ad"))
 
@@ -31,6 +32,8 @@ def canonical(text: str) -> str:
 
     1, 1.0 and 1,0 are one value. 007 and 7 are two, as are 250.1 and 250.10: they may be codes.
     """
+    if _SIMPLE.fullmatch(text):
+        return text.lower()
     if whole := _WHOLE.fullmatch(text):
         return whole[1]
     if fraction := _FRACTION.fullmatch(text):

@@ -115,9 +115,12 @@ class Respondent:
             pairs = np.stack([self.groups[rows], self.cells.distinct(column)[1][rows]])
             rows = rows[np.unique(pairs, axis=1, return_index=True)[1]]
         tally, counts = self.cells.tally(column, rows, NA), dict[str, int]()
-        for word, count in tally.items():
-            counts[canonical(word)] = counts.get(canonical(word), 0) + count
-        common = {word: n for word, n in tally.items() if counts[canonical(word)] >= self.min_count}
+        keys = list(map(canonical, tally))
+        for key, count in zip(keys, tally.values()):
+            counts[key] = counts.get(key, 0) + count
+        common = {
+            word: tally[word] for word, key in zip(tally, keys) if counts[key] >= self.min_count
+        }
         return sorted(spellings(common).values())[: limits.VALUES + 1]
 
     def _coverage(self, columns: list[str], values: list[list[str]]) -> _Sums:

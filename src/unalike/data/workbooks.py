@@ -25,6 +25,8 @@ def read_workbook(content: bytes, source: str, expected: Expected, sheet: str | 
         book = fastexcel.read_excel(content)
         name = _choose(book, source, expected, sheet)
         cells = _cells(book, name)
+    except InputError:
+        raise
     except (fastexcel.FastExcelError, pl.exceptions.PanicException, *DAMAGED):
         raise InputError(
             f"{source} cannot be read as a workbook: it is damaged, has a password, or is another "
