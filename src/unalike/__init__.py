@@ -10,13 +10,20 @@ from unalike.core.errors import InputError
 
 if TYPE_CHECKING:
     from unalike.api.demonstration import demo
+    from unalike.api.exporting import export
     from unalike.api.predicting import predict
     from unalike.api.running import resume, run
     from unalike.methods import catalogue as methods
 
-__all__ = ["InputError", "demo", "methods", "predict", "resume", "run"]
+__all__ = ["InputError", "demo", "export", "methods", "predict", "resume", "run"]
 
-_HOMES = {"demo": "demonstration", "predict": "predicting", "resume": "running", "run": "running"}
+_HOMES = {
+    "demo": "demonstration",
+    "export": "exporting",
+    "predict": "predicting",
+    "resume": "running",
+    "run": "running",
+}
 
 
 def __getattr__(name: str) -> Any:

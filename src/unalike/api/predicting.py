@@ -1,23 +1,23 @@
 """`predict`."""
 
+import logging
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import polars as pl
 
-from unalike.api.given import Given
-from unalike.core.errors import InputError, listed, quoted, suggestion
-from unalike.core.messages import Tensors
-from unalike.data.encoding import Encoding
-from unalike.engine import kept_models
-from unalike.engine.directory import RunDirectory
+from unalike.api.stored import load
+from unalike.core.errors import InputError
+from unalike.data.new_rows import read_new_rows
+from unalike.data.settings import DataSettings
 from unalike.engine.executors import repeatable
-from unalike.engine.files import read_json, replace_file
-from unalike.engine.plan import Plan
-from unalike.experiment.reading import experiment_from
-from unalike.models.blueprint import Blueprint
+from unalike.engine.files import replace_file
+from unalike.experiment.validation import validated
 from unalike.training import inference
+
+_FORM_KEYS = ("columns", "sheet", "charset", "decimal", "dates")
 
 
 def predict(
@@ -29,71 +29,58 @@ def predict(
     out: str | os.PathLike[str] | None = None,
     model: Any = None,
     method: Any = None,
+    data: Mapping[str, Any] | None = None,
 ) -> pl.DataFrame:
     """Predict with one client's model: a row for each row of `source`, a file, frame or array.
 
-    The columns are `prediction` and, for classes, `p_<class>`. With `out` they also go to a CSV
-    file. Where the run was given modules from Python, pass `model` and `method` again as you did
-    then. `model` may also be this client's alone, or `nets.py:build` if that file has moved.
+    The columns are those of `source` that the model does not use, then `prediction` and, for
+    classes, `p_<class>`. With `out` they also go to a CSV file. `data` has keys that say how the
+    file is written, such as `{"dates": "day-first"}`; by default they are the run's.
+
+    Where the run was given modules from Python, pass `model` and `method` again as you did then.
+    `model` may also be this client's alone, or `nets.py:build` if that file has moved.
     """
-    place = RunDirectory(Path(directory))
-    place.read_manifest()
-    if not place.results.exists():
-        raise InputError(f"The run in {place.path} has not finished. Run `unalike resume` on it.")
-    index, client = read_json(place.index), str(client)
-    if client not in index["clients"]:
-        hint = suggestion(client, index["clients"])
-        raise InputError(f"The run in {place.path} has no client {quoted(client)}. {hint}")
     if isinstance(source, str | os.PathLike):
         source = Path(source).expanduser()
-    entry, encoding = index["clients"][client], Encoding.from_json(index["encoding"])
-    given = Given({"model": model, "method": method})
-    name = given.settings.get("model", {}).get("name")
     with repeatable():
-        experiment = experiment_from(index["experiment"]).but(engine={"device": "auto"})
-        plan = Plan(experiment, encoding.task, given.objects)
-        whole = isinstance(name, str) and "clients" not in given.settings["model"]
-        blueprint = plan.blueprint(name if whole else entry["model"])
-        weights = _weights(plan, blueprint, kept_models.read(place.models, entry))
-        x = encoding.inputs(source, plan.dtype)
-        scores = inference.exact_outputs(blueprint, weights, x, plan.device(0))
+        stored = load(directory, client, model, method)
+        plan, encoding = stored.plan, stored.encoding
+        rows = read_new_rows(source, encoding, _reading(plan.experiment.data, data), plan.dtype)
+        scores = inference.exact_outputs(stored.blueprint, stored.weights, rows.x, plan.device(0))
+    for notice in rows.notices:
+        logging.getLogger("unalike").warning(notice)
     predicted = inference.predictions(scores, encoding)
     if encoding.classes is None:
-        frame = pl.DataFrame({"prediction": predicted})
+        columns = {"prediction": pl.Series(predicted)}
     else:
-        labels = pl.Series(encoding.classes).gather(predicted.argmax(1))
-        chances = {f"p_{label}": predicted[:, i] for i, label in enumerate(encoding.classes)}
-        frame = pl.DataFrame({"prediction": labels} | chances)
+        columns = {"prediction": pl.Series(encoding.classes).gather(predicted.argmax(1))}
+        columns |= {f"p_{c}": pl.Series(predicted[:, i]) for i, c in enumerate(encoding.classes)}
+    kept: dict[str, pl.Series] = {}
+    for column in rows.kept:
+        name = column.name
+        while name in columns or name in kept:
+            name = f"input_{name}"
+        kept[name] = column.replace("", None)
+    frame = pl.DataFrame(kept | columns)
     if out is not None:
         _write(frame, Path(out).expanduser(), source)
     return frame
 
 
-def _weights(plan: Plan, blueprint: Blueprint, stored: Tensors) -> Tensors:
-    initial = blueprint.layout.initial
-    needed = {name: initial[name].shape for name in plan.method.predicts_with(blueprint.layout)}
-    found = {name: tensor.shape for name, tensor in stored.items()}
-    if differing := [name for name in needed | found if needed.get(name) != found.get(name)]:
-        raise InputError(
-            f"The model {quoted(blueprint.layout.model)} is not the one that this client trained: "
-            f"they differ in {listed(differing, 3)}. Give the model as it was."
-        )
-    return initial | stored
+def _reading(settings: DataSettings, changes: Mapping[str, Any] | None) -> DataSettings:
+    if not changes:
+        return settings
+    if changes.keys() - set(_FORM_KEYS):
+        raise InputError(f"For new rows, data takes only {', '.join(_FORM_KEYS)}. Remove the rest.")
+    return validated(DataSettings, settings.model_dump() | dict(changes), "data.")
 
 
 def _write(frame: pl.DataFrame, path: Path, source: Any) -> None:
     if isinstance(source, Path) and path.exists() and path.samefile(source):
         raise InputError(f"{path} is the input, which the predictions would replace. Change --out.")
-    if frame["prediction"].dtype == pl.String:
-        # A spreadsheet would run a label such as =1+1. A label such as -1 is only a number.
-        label = pl.col("prediction")
-        formula = (
-            label.str.contains(r"^[=+\-@\t\r].") & label.cast(pl.Float64, strict=False).is_null()
-        )
-        frame = frame.with_columns(
-            pl.when(formula).then("'" + label).otherwise(label).alias("prediction")
-        )
-    content = frame.write_csv().encode()
+    header = _inert(pl.Series(frame.columns)).to_frame().transpose()
+    cells = pl.DataFrame([_inert(c) if c.dtype == pl.String else c for c in frame])
+    content = "".join(part.write_csv(include_header=False) for part in (header, cells)).encode()
     try:
         if path.exists() and not path.is_file():
             path.write_bytes(content)  # A pipe or a device, such as /dev/stdout.
@@ -102,3 +89,9 @@ def _write(frame: pl.DataFrame, path: Path, source: Any) -> None:
             replace_file(path.resolve(), content)
     except OSError as error:
         raise InputError(f"{path} cannot be written: {error.strerror}. Change --out.") from None
+
+
+def _inert(text: pl.Series) -> pl.Series:
+    """A spreadsheet would run text such as =1+1. Text such as -1 is only a number."""
+    formula = text.str.contains(r"(?s)^[=+\-@\t\r].") & ~text.str.contains(r"^[-+][0-9.,]+$")
+    return ("'" + text).zip_with(formula.fill_null(False), text).alias(text.name)

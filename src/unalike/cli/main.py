@@ -1,4 +1,4 @@
-"""The commands. Each imports what it needs when it runs, so that `--help` does not wait for torch."""
+"""The commands. Each imports what it needs as it runs, so `--help` does not wait for torch."""
 
 import json
 import shlex
@@ -98,6 +98,23 @@ def predict(
     from unalike.api import predicting
 
     predicting.predict(directory, file, client, out=out, model=model)
+
+
+@app.command()
+def export(
+    directory: Directory,
+    client: Annotated[str, typer.Option(metavar="NAME", help="Whose model is written.")],
+    out: Annotated[Path, typer.Option(metavar="DIR", help="The folder to write.")],
+    onnx: Annotated[bool, typer.Option(help="Write ONNX too.")] = True,
+    model: Annotated[
+        str | None, typer.Option(metavar="FILE.py:NAME", help="Where your own model's code is now.")
+    ] = None,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace an export.")] = False,
+) -> None:
+    """Write one client's model and its encoding, for use without unalike."""
+    from unalike.api import exporting
+
+    exporting.export(directory, client, out, onnx=onnx, overwrite=overwrite, model=model)
 
 
 @app.command()
