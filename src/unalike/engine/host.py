@@ -90,7 +90,7 @@ class Host:
         state = store.read(order.folder, seat.number, seat.version)
         # A copy that is fine-tuned to be scored is fine-tuned the same way to be delivered.
         question: tuple[int | str, ...] = ("predict",) if predicting else (order.op, order.tick)
-        key = (plan.experiment.seed, seat.name, order.round, *question)
+        key = (plan.experiment.seed, seat.name.casefold(), order.round, *question)
         layout = plan.blueprint(order.model).layout
         return Client(seat.name, plan.task, layout, rows.x[span], rows.y[span], state, key, trainer)
 

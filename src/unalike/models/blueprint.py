@@ -33,6 +33,7 @@ class Blueprint:
         self._mode: object = None
         self._device = torch.device("cpu")
         self._copied: set[str] = set()
+        self.chain: list[nn.Module] | None = None
         self.channels_last = False
         self.scope: Callable[[], Any] = nullcontext
         """Every run of the module is inside this context."""

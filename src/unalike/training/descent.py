@@ -6,7 +6,6 @@ of a stack apart, nor let the clients that have finished drop out.
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,7 +13,6 @@ from torch import Tensor
 from unalike.core.messages import Tensors
 from unalike.core.phase import Phase
 from unalike.experiment.schema import TrainSettings
-from unalike.training.onednn import Outer
 
 _BETAS, _EPSILON = (0.9, 0.999), 1e-8
 
@@ -53,34 +51,24 @@ class Descent:
         slot.plain = len(slot) == 1 and not self._train.weight_decay
         return slot
 
-    @property
-    def plain(self) -> list[bool]:
-        """For each parameter, whether its step is only a multiple of its gradient."""
-        return [slot.plain for slot in self._slots]
-
     def narrow(self, clients: int) -> None:
         """From now on, only the first `clients` of the stack step."""
         for slot in self._slots:
             slot.update({key: tensor[:clients] for key, tensor in slot.items()})
 
-    def step(self, gradients: Sequence[Tensor | Outer]) -> None:
-        """`gradients` are left as they are: autograd may hand out one tensor twice.
-
-        Only a parameter in `plain` may have an `Outer`.
-        """
+    def step(self, gradients: Sequence[Tensor]) -> None:
+        """`gradients` are left as they are: autograd may hand out one tensor twice."""
         self._steps += 1
         scale = 1.0 if self._train.clip is None else self._clipping(gradients, self._train.clip)
         for slot, gradient in zip(self._slots, gradients, strict=True):
-            if isinstance(gradient, Outer):
-                gradient.add_to(slot["parameter"], -self.lr * float(scale))
-            elif isinstance(scale, Tensor):
+            if isinstance(scale, Tensor):
                 self._move(slot, gradient * scale.view(-1, *[1] * (gradient.dim() - 1)))
             elif slot.plain:
                 slot["parameter"].sub_(gradient, alpha=self.lr * scale)
             else:
                 self._move(slot, gradient if scale == 1 else gradient * scale)
 
-    def _clipping(self, gradients: Sequence[Any], limit: float) -> float | Tensor:
+    def _clipping(self, gradients: Sequence[Tensor], limit: float) -> float | Tensor:
         """What clipping multiplies the gradients by: in a stack, a factor for each client."""
         if self._stacked:
             squares = [
@@ -88,7 +76,8 @@ class Descent:
                 for g in gradients
             ]
             return (limit / torch.stack(squares).sum(0).sqrt()).clamp(max=1)
-        norm = math.sqrt(sum(float(_squared_norm(gradient)) for gradient in gradients))
+        flat = [gradient.reshape(-1) for gradient in gradients]
+        norm = math.sqrt(sum(float(values.dot(values)) for values in flat))
         return 1.0 if norm <= limit else limit / norm
 
     def _move(self, slot: "_Slot", gradient: Tensor) -> None:
@@ -111,17 +100,13 @@ class Descent:
 
 
 class _Slot(dict[str, Tensor]):
-    """A parameter and the tensors of its shape that go with it."""
+    """A parameter and the tensors of its shape that go with it.
+
+    The step of a `plain` one is only a multiple of its gradient.
+    """
 
     pull = 0.0
     plain = False
-
-
-def _squared_norm(gradient: Tensor | Outer) -> Tensor:
-    if isinstance(gradient, Outer):
-        return gradient.squared_norm()
-    flat = gradient.reshape(-1)
-    return flat.dot(flat)
 
 
 def _steered(slot: _Slot, gradient: Tensor) -> Tensor:

@@ -10,18 +10,15 @@ from torch.overrides import TorchFunctionMode
 
 from unalike.models.blueprint import Blueprint
 from unalike.models.probe import made_up
-from unalike.training import onednn
-
-# Below this many weights, calling oneDNN costs more than it saves.
-_FEWEST_WEIGHTS = 60_000
+from unalike.training import chain, onednn
 
 
 def tune(blueprint: Blueprint) -> None:
     """Give `blueprint` whichever of the faster ways leave its output as it is."""
-    if onednn.works():
-        for layer in blueprint.module.modules():
-            if type(layer) is nn.Linear and layer.weight.numel() >= _FEWEST_WEIGHTS:
-                vars(layer).setdefault("forward", partial(onednn.linear, layer))
+    blueprint.chain = chain.layers(blueprint)
+    for layer in blueprint.module.modules():
+        if type(layer) is nn.Linear and onednn.suits(layer.weight):
+            vars(layer).setdefault("forward", partial(onednn.linear, layer))
     if any(isinstance(layer, nn.Conv2d) for layer in blueprint.module.modules()):
         expected = _output(blueprint)
         for scope in (nullcontext, _ViewsMayCopy):

@@ -1,16 +1,20 @@
 """Train one client, batch after batch."""
 
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
 import torch
+from torch import Tensor
 
 from unalike.core.messages import Tensors
-from unalike.core.phase import Batch, Fitted
+from unalike.core.phase import Batch, Fitted, task_loss
 from unalike.core.seeds import derive
-from unalike.training import onednn
+from unalike.training.chain import Chain
 from unalike.training.descent import Descent
 from unalike.training.lesson import Lesson
 from unalike.training.rig import Rig
 
-_MOST_ROWS_TO_FACTOR = 128
+_VALUES_A_GATHER = 1 << 18
 
 
 def fit(lesson: Lesson, rig: Rig) -> Fitted:
@@ -19,31 +23,44 @@ def fit(lesson: Lesson, rig: Rig) -> Fitted:
     descent = Descent(rig.train, phase, parameters, stacked=False)
     if not parameters or not lesson.batches.size:
         return Fitted(0, descent.lr, {}, {})
-    # The leaves share memory with `parameters`, which Descent can then change with autograd on.
-    leaves = {name: parameter.detach().requires_grad_() for name, parameter in parameters.items()}
     blueprint.lend(client.weights, device)
-    blueprint.bind(leaves)
     _seed(device, derive(*client.key, len(client.fits)))
-    x, y = client.x.to(device), client.y.to(device)
-    given = {name: tensor.to(device) for name, tensor in phase.given.items()}
-    inputs, moving = list(leaves.values()), lesson.moving
-    factored = {
-        id(leaf)
-        for leaf, plain in zip(inputs, descent.plain)
-        if plain and leaf.dim() == 2 and lesson.batches.shape[1] <= _MOST_ROWS_TO_FACTOR
-    }
-    sizes = (lesson.batches >= 0).sum(1).tolist()
-    with torch.enable_grad():
-        for line, size in zip(torch.from_numpy(lesson.batches).to(device), sizes):
-            # One row has no spread, so norm layers then use their running statistics.
-            blueprint.train(moving if size > 1 else ())
-            rows = line[:size]
-            batch = Batch(x.index_select(0, rows), y.index_select(0, rows), given, client.task)
-            with rig.forward():
-                loss = phase.loss(blueprint.module, batch).mean()
-            descent.step(onednn.gradients(loss, inputs, factored))
-    client.load(_home({name: blueprint.bound(name).detach() for name in moving}))
-    return Fitted(len(sizes), descent.lr, _home(descent.raw), _home(descent.steered))
+    if blueprint.chain is not None and phase.loss is task_loss and not rig.mixed_precision:
+        blueprint.bind(parameters)
+        gradients = Chain(blueprint.chain, list(parameters.values()), client.task).gradients
+    else:
+        gradients = _by_autograd(lesson, rig, parameters)
+    for x, y in _batches(lesson, device):
+        descent.step(gradients(x, y))
+    client.load(_home({name: blueprint.bound(name).detach() for name in lesson.moving}))
+    return Fitted(len(lesson.batches), descent.lr, _home(descent.raw), _home(descent.steered))
+
+
+def _by_autograd(lesson: Lesson, rig: Rig, parameters: Tensors) -> Callable[..., Any]:
+    blueprint, loss, moving = rig.blueprint, lesson.phase.loss, lesson.moving
+    given = {name: tensor.to(rig.device) for name, tensor in lesson.phase.given.items()}
+    # The leaves share memory with `parameters`, which Descent can then change with autograd on.
+    leaves = [parameter.detach().requires_grad_() for parameter in parameters.values()]
+    blueprint.bind(dict(zip(parameters, leaves)))
+
+    def gradients(x: Tensor, y: Tensor) -> Sequence[Tensor]:
+        # One row has no spread, so norm layers then use their running statistics.
+        blueprint.train(moving if y.shape[0] > 1 else ())
+        with torch.enable_grad(), rig.forward():
+            mean = loss(blueprint.module, Batch(x, y, given, blueprint.task)).mean()
+        return torch.autograd.grad(mean, leaves, materialize_grads=True)
+
+    return gradients
+
+
+def _batches(lesson: Lesson, device: torch.device) -> Iterator[tuple[Tensor, Tensor]]:
+    """Gathered many at a time: between large products, even a small call misses every cache."""
+    x, y = lesson.client.x, lesson.client.y
+    count = max(_VALUES_A_GATHER // (lesson.batches.shape[1] * x[0].numel()), 1)
+    for start in range(0, len(lesson.batches), count):
+        lines = lesson.batches[start : start + count]
+        rows, sizes = torch.from_numpy(lines[lines >= 0]), (lines >= 0).sum(1).tolist()
+        yield from zip(*(v.index_select(0, rows).to(device).split(sizes) for v in (x, y)))
 
 
 def _seed(device: torch.device, seed: int) -> None:

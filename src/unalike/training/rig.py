@@ -1,8 +1,9 @@
 """What the loop and the stack both train with."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -17,13 +18,12 @@ class Rig:
     device: torch.device
     mixed_precision: bool
 
-    @contextmanager
-    def forward(self) -> Iterator[None]:
+    def forward(self) -> AbstractContextManager[Any]:
         """Surrounds one training step's loss. Weights and updates keep their own precision."""
-        with self.blueprint.scope():
-            if self.mixed_precision:
-                # bfloat16 has float32's range, so the loss needs no scaling.
-                with torch.autocast(self.device.type, torch.bfloat16):
-                    yield
-            else:
-                yield
+        return self._mixed() if self.mixed_precision else self.blueprint.scope()
+
+    @contextmanager
+    def _mixed(self) -> Iterator[None]:
+        # bfloat16 has float32's range, so the loss needs no scaling.
+        with self.blueprint.scope(), torch.autocast(self.device.type, torch.bfloat16):
+            yield

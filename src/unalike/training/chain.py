@@ -1,0 +1,146 @@
+"""The task loss's gradients for a plain chain of stock layers, without autograd.
+
+It calls the operators that autograd would. At small batches, recording the graph and calling the
+modules take a sixth of a CNN's step, and most of a small dense network's.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from unalike.core.task import Task
+from unalike.models.blueprint import Blueprint
+from unalike.training import onednn
+
+_aten = torch.ops.aten
+
+Backward = Callable[[Tensor, bool], Sequence[Tensor]]
+"""From the output's gradient: the input's, if it is wanted, then the weight's and the bias's."""
+Forward = Callable[[Tensor], tuple[Tensor, Backward]]
+
+
+def layers(blueprint: Blueprint) -> list[nn.Module] | None:
+    """The module's layers in order, if it is nested `nn.Sequential`s of those known here."""
+    modules = list(_flattened(blueprint.module))
+    tensors = [id(tensor) for module in modules for tensor in module.parameters(recurse=False)]
+    if len(set(tensors)) < len(tensors) or blueprint.probe.output.shape[1:] != (
+        blueprint.task.outputs,
+    ):
+        return None
+    found, axes = [], len(blueprint.task.shape)
+    for module in modules:
+        hooks = [value for name, value in vars(module).items() if name.endswith("_hooks")]
+        if any(hooks) or "forward" in vars(module) or not _is_known(module, axes):
+            return None
+        axes = 1 if type(module) is nn.Flatten else axes
+        found += [] if type(module) is nn.Sequential else [module]
+    return found
+
+
+class Chain:
+    """It computes with the tensors that are bound now. `trained` are some of those."""
+
+    def __init__(self, layers: Sequence[nn.Module], trained: Sequence[Tensor], task: Task) -> None:
+        places = {id(tensor): place for place, tensor in enumerate(trained)}
+        self._task, self._count = task, len(trained)
+        self._forwards = [_LINKS[type(layer)](layer) for layer in layers]
+        self._places = [
+            [places.get(id(getattr(layer, name, None))) for name in ("weight", "bias")]
+            for layer in layers
+        ]
+        self._first = min(i for i, pair in enumerate(self._places) if pair != [None, None])
+
+    @torch.inference_mode()
+    def gradients(self, x: Tensor, y: Tensor) -> list[Tensor]:
+        backwards = []
+        for forward in self._forwards:
+            x, backward = forward(x)
+            backwards.append(backward)
+        gradient, found = self._task.slope(x, y), [x] * self._count
+        for i in range(len(backwards) - 1, self._first - 1, -1):
+            gradient, *own = backwards.pop()(gradient, i > self._first)
+            for place, tensor in zip(self._places[i], own):
+                if place is not None:
+                    found[place] = tensor
+        return found
+
+
+def _flattened(module: nn.Module) -> Iterator[nn.Module]:
+    yield module
+    if type(module) is nn.Sequential:
+        for inner in module:
+            yield from _flattened(inner)
+
+
+def _is_known(layer: Any, axes: int) -> bool:
+    kind = type(layer)
+    if set(layer._parameters) - {"weight", "bias"} or layer._buffers:
+        return False
+    if kind is nn.Conv2d:
+        return axes == 3 and layer.padding_mode == "zeros" and not isinstance(layer.padding, str)
+    if kind is nn.Flatten:
+        return (layer.start_dim, layer.end_dim) == (1, -1)
+    needs = {nn.Linear: 1, nn.MaxPool2d: 3, nn.ReLU: axes}
+    return axes == needs.get(kind) or (kind is nn.Sequential and not layer._parameters)
+
+
+def _linear(layer: Any) -> Forward:
+    weight, bias = layer.weight, layer.bias
+    transposed = weight.t()
+    times: Any = onednn.product if onednn.suits(weight) else functional.linear
+
+    def forward(x: Tensor) -> tuple[Tensor, Backward]:
+        def backward(gradient: Tensor, further: bool) -> Sequence[Tensor]:
+            of_input = times(gradient, transposed) if further else gradient
+            return of_input, times(gradient.t(), x.contiguous().t()), gradient.sum(0)
+
+        return times(x, weight, bias), backward
+
+    return forward
+
+
+def _convolution(layer: Any) -> Forward:
+    weight, bias, groups = layer.weight, layer.bias, layer.groups
+    geometry = (layer.stride, layer.padding, layer.dilation)
+    rest = (weight, [len(weight)], *geometry, False, [0, 0], groups)
+    reverse = _aten.convolution_backward.default
+
+    def forward(x: Tensor) -> tuple[Tensor, Backward]:
+        output = torch.conv2d(x, weight, bias, *geometry, groups)
+        return output, lambda gradient, further: reverse(gradient, x, *rest, [further, True, True])
+
+    return forward
+
+
+def _pooling(layer: Any) -> Forward:
+    sizes = (layer.kernel_size, layer.stride, layer.padding, layer.dilation)
+    geometry = (*([n, n] if isinstance(n, int) else n for n in sizes), layer.ceil_mode)
+    pool = _aten.max_pool2d_with_indices.default
+    reverse = _aten.max_pool2d_with_indices_backward.default
+
+    def forward(x: Tensor) -> tuple[Tensor, Backward]:
+        output, winners = pool(x, *geometry)
+        return output, lambda gradient, _: [reverse(gradient, x, *geometry, winners)]
+
+    return forward
+
+
+def _relu(x: Tensor) -> tuple[Tensor, Backward]:
+    output = x.relu()
+    return output, lambda gradient, _: [_aten.threshold_backward.default(gradient, output, 0)]
+
+
+def _flatten(x: Tensor) -> tuple[Tensor, Backward]:
+    return x.flatten(1), lambda gradient, _: [gradient.view(x.shape)]
+
+
+_LINKS: dict[type, Callable[[Any], Forward]] = {
+    nn.Linear: _linear,
+    nn.Conv2d: _convolution,
+    nn.MaxPool2d: _pooling,
+    nn.ReLU: lambda layer: _relu,
+    nn.Flatten: lambda layer: _flatten,
+}
