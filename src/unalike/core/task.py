@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.nn.functional import cross_entropy
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,13 @@ class Task:
         scores = self.scores(output)
         if self.classes is None:
             return 0.5 * (scores.squeeze(1) - y) ** 2
-        logs = scores.log_softmax(1)
-        if self.weights is not None:
-            logs = logs * torch.tensor(self.weights, dtype=logs.dtype, device=logs.device)
-        return -logs.gather(1, y.unsqueeze(1)).squeeze(1)
+        weights = None if self.weights is None else scores.new_tensor(self.weights)
+        return cross_entropy(scores, y, weights, reduction="none")
+
+    def slope(self, scores: Tensor, y: Tensor) -> Tensor:
+        """The gradient of the rows' mean loss with respect to `scores`, (rows, outputs)."""
+        y = y.unsqueeze(1)
+        if self.classes is None:
+            return (scores - y) / y.shape[0]
+        slope = scores.softmax(1).scatter_(1, y, -1.0, reduce="add").div_(y.shape[0])
+        return slope if self.weights is None else slope * scores.new_tensor(self.weights)[y]
