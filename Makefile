@@ -34,8 +34,12 @@ endef
 	$(BIN)/pip install -q -c constraints.txt -e .
 	touch $@
 
-.venv/installed-%: .venv/installed
-	$(BIN)/pip install -q -c constraints.txt -e '.[dev,$*]'
+.venv/installed-dev: .venv/installed
+	$(BIN)/pip install -q -c constraints.txt -e '.[dev,onnx]'
+	touch $@
+
+.venv/installed-ray: .venv/installed-dev
+	$(BIN)/pip install -q -c constraints.txt -e '.[ray]'
 	touch $@
 
 .venv-bench/installed: pyproject.toml constraints.txt

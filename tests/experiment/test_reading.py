@@ -1,7 +1,11 @@
+from pathlib import Path
+
 import pytest
 
 from unalike import InputError
 from unalike.experiment.reading import assignments, experiment_from, read_file
+from unalike.experiment.schema import Experiment
+from unalike.experiment.validation import _keys
 
 TEXT = 'rounds = 3\n[data]\nsource = "é.csv"\n[model]\nname = ["mlp", "nets.py:build"]\n'
 
@@ -51,3 +55,11 @@ def test_a_fault_names_its_key_and_the_remedy(values, said):
     with pytest.raises(InputError) as caught:
         experiment_from(values)
     assert said in str(caught.value)
+
+
+def test_the_docs_name_every_key():
+    docs = Path(__file__).parents[2] / "docs"
+    text = (docs / "running.md").read_text() + (docs / "data.md").read_text()
+    for key in _keys(Experiment):
+        name = key.rpartition(".")[2] if key.startswith("data.") else key
+        assert f"`{name}`" in text or f"`{name}." in text, key
