@@ -42,6 +42,9 @@ def test_run_prints_a_line_for_each_client_and_predict_uses_the_run(command, sit
     assert command("resume out")[:2] == (0, table)
     assert command("predict out sites.csv --client b --out p.csv")[0] == 0
     assert len((tmp_path / "p.csv").read_text().splitlines()) == 601
+    (tmp_path / "one.csv").write_text("age;dose;job\n22;1.000;cook\n")
+    line = "predict out one.csv --client b --out p.csv"
+    assert command(line)[0] == 2 and command(f"{line} --set data.decimal=.")[0] == 0
 
 
 @pytest.mark.parametrize(

@@ -93,11 +93,20 @@ def predict(
     model: Annotated[
         str | None, typer.Option(metavar="FILE.py:NAME", help="Where your own model's code is now.")
     ] = None,
+    overrides: Annotated[
+        list[str] | None,
+        typer.Option("--set", metavar="KEY=VALUE", help="FILE's form, as in data.dates=day-first."),
+    ] = None,
 ) -> None:
     """Predict with one client's model, a row for each input row."""
     from unalike.api import predicting
+    from unalike.experiment.reading import assignments
 
-    predicting.predict(directory, file, client, out=out, model=model)
+    settings = assignments(overrides or [])
+    form = settings.pop("data", {})
+    if settings or not isinstance(form, dict):
+        raise InputError("predict takes only keys of [data], such as data.dates. Remove the rest.")
+    predicting.predict(directory, file, client, out=out, model=model, data=form)
 
 
 @app.command()
