@@ -14,16 +14,22 @@ from unalike.data.survey import Ask, Column, Survey
 from unalike.data.table import Headings
 from unalike.data.targets import classes_of, is_labelled, quantity_of
 
-_ID = re.compile(r"(?i:(.*[ _.-])?(id|uuid|guid|mrn))|.*[a-z](Id|ID)|(?i:id[ _.-].*)")
+_ID = re.compile(
+    r"(?i:(.*[ _.-]|patient|subject|customer|user|record|row|case)?(id|uuid|guid|mrn))"
+    r"|.*[a-z](Id|ID)|(?i:id[ _.-].*)"
+)
 _SERIAL = re.compile(
-    r"(.*[ _.-])?(no|nr|num|number|index|idx|key|code|#)\.?|row|record|patient|case|account",
+    r"(.*[ _.-])?(no|nr|num|number|index|idx|key|code|#)\.?|row|record|patient|case|account"
+    r"|(?-i:.*[a-z](No|Nr|Number))|.*(nummer|nr\.?|编号|序号)|n°.*|obs|row(names?|num)|level_0",
     re.IGNORECASE,
 )
-_KEEP = " (data.categories keeps a column)"
 _EMPTY = "no training row has a value"
 _CONSTANT = "the same in every training row"
-_IDENTIFIER = "an identifier" + _KEEP
-_FREE_TEXT = "too many or too rare values, like identifiers or free text" + _KEEP
+_IDENTIFIER = "an identifier (data.categories keeps a column of codes; rename one of measurements)"
+_FREE_TEXT = (
+    "too many or too rare values, like identifiers or free text (data.categories keeps a column; "
+    "where clients are small, also lower data.min_count)"
+)
 
 
 def agree(
@@ -113,6 +119,9 @@ class _Agreement:
     def _text_kind(self, column: Column) -> type[Number | Category] | None:
         if heading(column.name) in self.forced:
             return Category
+        if _ID.fullmatch(column.name) and len(column.values) > FEW_NUMBERS:
+            self._set_aside(column, _IDENTIFIER)
+            return None
         uncommon = column.filled - column.covered
         if column.numbers >= uncommon > max(FEW_NUMBERS, column.numbers / 2) and not column.padded:
             return Number  # Measurements among placeholders, such as a dash for "not taken".
@@ -139,6 +148,8 @@ class _Agreement:
             if not wanted:
                 del found["NA"]
             column.values = sorted(spellings(found).values(), key=lambda v: natural(canonical(v)))
+            held = {client: reply["categories"][column.name] for client, reply in replies.items()}
+            column.apart = _apart(held, column.values)
         return {client: reply["labels"] for client, reply in replies.items()}
 
     def _table(
@@ -212,6 +223,12 @@ class _Agreement:
                 f"{name} has both {quoted(pair[0])} and {quoted(pair[1])}, which are read as "
                 "different categories. If they are one, spell them alike."
             )
+        if column.apart:
+            client, own = column.apart
+            self.notices.append(
+                f"{name} has {listed(own)} at {quoted(client)} only, which lacks values that other "
+                "clients have. If those are the same in other words, spell them alike."
+            )
         if rare := int(filled - column.covered):
             self.notices.append(
                 f"{name} has {rare:,} training cells whose values are too rare to leave their "
@@ -222,6 +239,19 @@ class _Agreement:
 
     def _set_aside(self, column: Column, why: str) -> None:
         self.aside.setdefault(why, []).append(column.name)
+
+
+def _apart(held: dict[str, list[str]], values: list[str]) -> tuple[str, list[str]] | None:
+    """A client that seems to have its own words, such as W where all others have F, and those."""
+    known = set(map(canonical, values))
+    keys = {c: own for c, words in held.items() if len(own := {*map(canonical, words)} & known) > 1}
+    holders = Counter(key for own in keys.values() for key in own)
+    usual = {key for key, count in holders.items() if count == len(keys) - 1}
+    for client, own in keys.items() if len(keys) > 1 else ():
+        alone = {key for key in own if holders[key] == 1}
+        if alone and (alone == own or usual - own):
+            return client, [word for word in held[client] if canonical(word) in alone]
+    return None
 
 
 def _has_strays(column: Column) -> bool:

@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 from unalike.core.errors import InputError, listed, quoted
 from unalike.data.parsing import (
+    BLANK,
     DATE,
     EITHER,
     FIRST,
@@ -15,6 +16,7 @@ from unalike.data.parsing import (
     SECOND,
     WORD,
     Floats,
+    are_listed,
     parse,
 )
 from unalike.data.settings import DataSettings
@@ -34,6 +36,7 @@ class Cells:
 
     `kinds` and `values` are (columns, rows). A value is NaN for words and missing cells. Columns
     in `textual` are used as text, so their numbers and dates neither need a form nor show one.
+    `witnesses` are further columns, which only show the file's form.
     """
 
     def __init__(
@@ -42,17 +45,21 @@ class Cells:
         columns: Sequence[str],
         settings: DataSettings,
         textual: Collection[str] = (),
+        witnesses: Sequence[str] = (),
     ) -> None:
-        self.table, self.columns, self.notices = table, list(columns), list[str]()
+        self.table, self.columns, self.notices = table, [*columns, *witnesses], list[str]()
         self._settings, self._textual = settings, textual
         self._headings = Headings(columns)
         self._index = {name: index for index, name in enumerate(columns)}
         # The last column stays blank, and stands for any that the table lacks.
-        self.kinds = np.zeros((len(columns) + 1, len(table)), np.uint8)
+        self.kinds = np.zeros((len(self.columns) + 1, len(table)), np.uint8)
         self.values = np.full(self.kinds.shape, np.nan)
         self._forms = np.zeros_like(self.kinds)
         self._distinct: dict[int, tuple[list[str], Ints]] = {}
         others = [self._parse(index, name) for index, name in enumerate(columns)]
+        for index, name in enumerate(witnesses, len(columns)):
+            parsed = parse(table.text(name), settings.missing)
+            self.kinds[index], self._forms[index] = parsed.kinds, parsed.forms
         self._doubts = [
             (index, kind)
             for index, values in enumerate(others)
@@ -68,6 +75,9 @@ class Cells:
             swapped = rows[forms == SECOND]
             at = np.searchsorted(np.flatnonzero(self._forms[index] == EITHER), swapped)
             self.values[index, swapped] = others[index][at]
+            if kind == NUMBER:
+                absent = rows[are_listed(self.values[index, rows], settings.missing)]
+                self.kinds[index, absent], self.values[index, absent] = BLANK, np.nan
 
     def confirm(self, train: Ints) -> None:
         """Refuse a form that held-out rows chose against what training rows alone would give."""

@@ -4,11 +4,11 @@ import polars as pl
 
 _DATED = (
     r"^(?:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*,? )?(?<date>.{6,20}?)"
-    r"(?:(?:t|,? +)(?<hour>[01]?[0-9]|2[0-3]):(?<minute>[0-5][0-9])"
-    r"(?::(?<second>[0-5][0-9](?:\.[0-9]+)?))? ?(?<half>[ap]m)?"
+    r"(?:(?:[t:]|,? +)(?<hour>[01]?[0-9]|2[0-3])[:.h](?<minute>[0-5][0-9])"
+    r"(?:[:.](?<second>[0-5][0-9](?:\.[0-9]+)?))? ?(?<half>[ap]m)?"
     r" ?(?:z|utc|gmt|(?<side>[-+])(?<hours>[0-9]{2}):?(?<minutes>[0-9]{2})?)?)?$"
 )
-_DAY, _YEAR, _NAME = "([0-9]{1,2})(?:st|nd|rd|th)?", "([0-9]{4})", r"([a-z]{3,9})\.?"
+_DAY, _YEAR, _NAME = "([0-9]{1,2})(?:st|nd|rd|th)?", "([0-9]{4})", r"([a-zäéû]{3,9})\.?"
 _ANY_YEAR = "([0-9]{4}|[0-9]{2})"
 _SPELLINGS = {
     f"{_YEAR}[-/.年]([0-9]{{1,2}})[-/.月]([0-9]{{1,2}})日?": "$1 $2 $3",
@@ -19,11 +19,17 @@ _SPELLINGS = {
     f"{_NAME}[- ]{_YEAR}": "$2 $1 1",
 }
 _EITHER_ORDER = f"([0-9]{{1,2}})[-/]([0-9]{{1,2}})[-/]{_ANY_YEAR}"
-_MONTHS = "january february march april may june july august september october november december"
-_NUMBERS = {
+_MONTHS = (
+    "january february march april may june july august september october november december",
+    "januar februar märz april mai juni juli august september oktober november dezember",
+    "janvier février mars avril mai juin juillet août septembre octobre novembre décembre",
+)
+_NUMBERS = {"mrz": "3"} | {
     spelled: str(number)
-    for number, month in enumerate(_MONTHS.split(), 1)
+    for months in _MONTHS
+    for number, month in enumerate(months.split(), 1)
     for spelled in (month, month[:3], month[:4])
+    if spelled != "jui"
 }
 
 

@@ -17,12 +17,19 @@ import polars as pl
 
 from unalike.core.errors import InputError
 from unalike.data import limits
-from unalike.data.header import LOOKED_AT, Expected, find_header, refuse_total
+from unalike.data.header import LAST_ROWS, LOOKED_AT, Expected, find_header, refuse_total
 from unalike.data.table import Ints, Origin, Part, Table, packed
 
 # In the order that breaks a tie: commas also come inside numbers.
 _DELIMITERS = "\t;|,"
 _DECLARED = re.compile(r'"?sep=(.)"?[,;\t]*\n', re.IGNORECASE)
+_R_NAMES = re.compile(r'"[^",;|\t]+"( "[^"]+")+\n')
+_RULE = re.compile(r"(?=.*---.*--)[-+:|,;\s]+")
+_ROW_COUNT = re.compile(
+    rb"[\r\n](\(\d+ (rows?|Zeilen?|lignes?)\b[^()\r\n]*\)|\d+ rows? (in set \(.*\)|selected\.))"
+    rb"(\s+Completion time: \S+)?\s*\Z"
+)
+_AS_TEXT = re.compile(r'(?<![^\0])="([0-9]+)"(?![^\0])')
 _BLOCK = 1 << 23
 _PACKED_FROM = 2000
 
@@ -42,21 +49,47 @@ def read_delimited(content: bytes, source: str, expected: Expected) -> Table:
             f"{source}, line {line} holds a NUL, so this is not a table of text. Save it as CSV."
         )
     content = content.replace(b"\r\r\n", b"\n")
+    if footer := _ROW_COUNT.search(content, max(len(content) - 200, 0)):
+        content = content[: footer.start() + 1]
     start = list(islice(_lines(content), LOOKED_AT))
+    # SQL shells and SAP draw lines of dashes around the header.
+    ruled = any(map(_RULE.fullmatch, start[:10]))
+    start = [line for line in start if not (ruled and _RULE.fullmatch(line))]
     declared = _DECLARED.fullmatch(start[0]) if start else None
     delimiter = declared[1] if declared and declared[1] != '"' else _delimiter(start)
 
     def read(quotes: bool) -> Table:
-        records = islice(_records(content, delimiter, source, quotes), bool(declared), None)
-        return _table(records, delimiter, source, expected)
+        records: _Records = islice(
+            _records(content, delimiter, source, quotes), bool(declared), None
+        )
+        if ruled:
+            records = (r for r in records if not _RULE.fullmatch(r[1].replace("\0", "|")))
+        if quotes and _has_row_names(start, delimiter):
+            line, names = next(records)
+            records = chain([(line, "\0" + names)], records)
+        table = _table(records, delimiter, source, expected)
+        return table.noting(f"Skipped the lines of dashes in {source}.") if ruled else table
 
     try:
         return read(quotes=True)
     except _OpenQuote:
         # Many writers of tabs never quote, so that a quote is only a part of the text.
-        if delimiter == "\t" and not start[bool(declared)].startswith('"'):
+        if ruled or (delimiter == "\t" and not start[bool(declared)].startswith('"')):
             return read(quotes=False)
         raise
+
+
+def _has_row_names(lines: list[str], delimiter: str) -> bool:
+    """R's write.table starts each row with its number, in quotes, and gives that column no name."""
+    numbered = re.compile(f'"[0-9]+"{re.escape(delimiter)}')
+    if len(lines) < 2 or lines[0][:1] != '"' or not numbered.match(lines[1]):
+        return False
+    header, *rows = (re.sub(r'"[^"]*"', "q", line).rstrip("\n").split(delimiter) for line in lines)
+    whole = [row for row in rows if row != [""] and '"' not in "".join(row)]
+    wider = sum(len(row) == len(header) + 1 for row in whole) * 2 > len(whole)
+    # Rows that all end in a delimiter may only have a spare one, unless they count from 1.
+    counted = lines[1].startswith('"1"') and any(c not in ("q", "") for r in whole for c in r)
+    return wider and set(header) == {"q"} and (counted or any(row[-1].strip() for row in whole))
 
 
 def _table(records: _Records, delimiter: str, source: str, expected: Expected) -> Table:
@@ -83,12 +116,12 @@ class _Body:
         self.source, self.names = source, names
         self.lines: list[Ints] = [np.empty(0, np.int64)]
         self.columns: list[list[Part]] = [[pl.Series(dtype=pl.String)] for _ in names]
-        self.last: list[str] = []
+        self.last: list[list[str]] = []
 
     def add(self, lines: Ints, records: pl.Series) -> None:
         self._check(lines, records)
         self.lines.append(lines)
-        self.last = records[-1].split("\0")
+        self.last = [record.split("\0") for record in records.tail(LAST_ROWS)]
         cells = records.str.split_exact("\0", len(self.names) - 1).struct.unnest().fill_null("")
         for parts, column in zip(self.columns, cells):
             parts.append(packed(column) if len(column) >= _PACKED_FROM else column)
@@ -115,6 +148,8 @@ class _Body:
                 f"{self.source}, line {lines[ragged[0]]} has {widths[ragged[0]]} cells, but there "
                 f"are {named} column names. Give each row a cell for each, and put quotes around "
                 "values that hold the delimiter."
+                + " If rows start with a row name, start the header with one more delimiter."
+                * bool((widths == width + 1).all())
             )
 
 
@@ -124,6 +159,8 @@ def _lines(content: bytes) -> io.TextIOWrapper:
 
 def _delimiter(lines: list[str]) -> str:
     """The mark that cuts the most lines into equally many cells."""
+    if lines and _R_NAMES.fullmatch(lines[0]):
+        return " "
     bare = re.sub(r'"[^"]*"', "q", "".join(lines)).split("\n")
 
     def merit(mark: str) -> int:
@@ -149,13 +186,15 @@ def _records(content: bytes, delimiter: str, source: str, quotes: bool) -> _Reco
         # The reader takes further lines only while a quote is open.
         rest = chain([line], (text for _, text in lines))
         try:
-            yield number, "\0".join(_quoted_cells(rest, delimiter))
+            record = "\0".join(_quoted_cells(rest, delimiter))
         except csv.Error as error:
             raise _OpenQuote(
                 f"{source}, line {number}: a quote is not closed where its cell ends"
                 + f", or a cell is over {limits.CELL_LENGTH:,} characters" * ("limit" in str(error))
                 + '. Close it, and write a quote inside a cell as "".'
             ) from None
+        # ="007" is how exports keep a spreadsheet from dropping leading zeros.
+        yield number, _AS_TEXT.sub(r"\1", record) if '="' in record else record
 
 
 def _quoted_cells(lines: Iterator[str], delimiter: str) -> list[str]:

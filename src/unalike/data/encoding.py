@@ -77,7 +77,7 @@ class Category(Section):
 
 
 class TableInputs(Section):
-    """The columns' inputs side by side. `missing` has every word that means a missing value."""
+    """The columns' inputs side by side. `missing` has the words that mean a missing value."""
 
     kind: Literal["table"] = "table"
     missing: list[str]

@@ -10,8 +10,14 @@ from unalike.data.table import Table
 
 LOOKED_AT = 100
 """Rows among which the header is sought."""
+LAST_ROWS = 5
+"""Rows among which one of sums is sought, since notes may follow it."""
 
-_TOTAL = re.compile(r"((grand )?totals?|sum|summe|gesamt|合计|总计):?", re.IGNORECASE)
+_TOTAL = re.compile(
+    r"((grand )?totals?|total général|totaux|somme|sum|(gesamt)?(summe|ergebnis)|(ins)?gesamt"
+    r"|overall result|[合总][计計]|\*{1,3}) ?:?",
+    re.IGNORECASE,
+)
 
 
 @dataclass(frozen=True)
@@ -68,13 +74,13 @@ def find_header(rows: list[list[str]], places: Sequence[str], expected: Expected
     return Header(names, start, (skipped,) if above else ())
 
 
-def refuse_total(table: Table, last: Sequence[str]) -> None:
+def refuse_total(table: Table, last: Sequence[Sequence[str]]) -> None:
     """A spreadsheet's closing row of sums would pass for a very large row."""
-    word = next((cell.strip() for cell in last if cell.strip()), "")
-    if len(table) > 2 and _TOTAL.fullmatch(word):
-        uses = sum((table.text(name) == word).sum() for name in [*table.parts, *table.unnamed])
-        if uses == 1:
-            place = table.place(len(table) - 1)
+    names = [*table.parts, *table.unnamed]
+    for row, cells in zip(range(len(table) - 1, 1, -1), reversed(last)):
+        word = next((cell.strip() for cell in cells if cell.strip()), "")
+        if _TOTAL.fullmatch(word) and sum((table.text(n) == word).sum() for n in names) == 1:
+            place = table.place(row)
             raise InputError(f"{place} starts with {quoted(word)}, like a row of sums. Remove it.")
 
 

@@ -76,6 +76,8 @@ def _rows_with_a_target(
             known = known[read_splits(table, source.roles["split"], known) == 0]
         named = "NA" in settings.labels.values() or isinstance(source.x, Pictures)
         if named or are_codes(cells.tally(target, known)):
+            if not named:
+                notices.append(_na_as_a_class(cells, target))
             kinds[kinds == NA] = WORD
         elif (kinds == WORD).any():
             advice = ' If "NA" is a class, set data.labels = { NA = "NA" }.'
@@ -88,6 +90,18 @@ def _rows_with_a_target(
             f"{len(table):,}, the first at {table.place(int((kinds < WORD).argmax()))}.{advice}"
         )
     return rows
+
+
+def _na_as_a_class(cells: Cells, target: str) -> str:
+    """A notice; or an error, where the table also writes NA for a missing number."""
+    cell = cells.describe(target, int((cells.kinds[cells.index(target)] == NA).argmax()))
+    remedy = 'If it means no label, set data.missing = ["NA"].'
+    if any((kinds == NA).any() and (kinds >= NUMBER).any() for kinds in cells.kinds):
+        raise InputError(
+            f"{cell}, which may be a class, though among numbers it marks a missing value. "
+            f'{remedy} If it is a class, set data.labels = {{ NA = "NA" }}.'
+        )
+    return f"{cell}, which is read as a class. {remedy}"
 
 
 def _times(cells: Cells, column: str, rows: Ints) -> Floats:

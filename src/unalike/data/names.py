@@ -44,8 +44,8 @@ def canonical(text: str) -> str:
 
 @lru_cache(maxsize=1 << 18)
 def heading(name: str) -> str:
-    """One spelling of a column's name. Spaces count as underscores."""
-    return canonical(name).replace(" ", "_")
+    """One spelling of a column's name. Spaces count as underscores, and so do R's full stops."""
+    return canonical(name).replace(" ", "_").replace(".", "_")
 
 
 def spellings(tally: Mapping[str, int], key: Callable[[str], str] = canonical) -> dict[str, str]:

@@ -1,6 +1,7 @@
 """Rows to predict: read as training rows are, and encoded by a stored encoding."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -13,8 +14,9 @@ from torch.utils.data import Dataset
 from unalike.core.errors import InputError, listed, printable, quoted
 from unalike.data.arrays import Array, as_inputs, from_dataset, is_array_file, load_arrays
 from unalike.data.cells import Cells
-from unalike.data.encoding import UNKNOWN, ArrayInputs, Category, Encoding, TableInputs
+from unalike.data.encoding import UNKNOWN, ArrayInputs, Category, Encoding, Number, TableInputs
 from unalike.data.frames import from_frame, is_frame
+from unalike.data.parquet import refuse_damaged
 from unalike.data.parsing import MISSING, NUMBER
 from unalike.data.pictures import find_pictures
 from unalike.data.reading import read_table
@@ -39,6 +41,7 @@ def read_new_rows(
 ) -> NewRows:
     """One encoded row for each row of `source`, in order. `settings` settle forms in doubt."""
     source = Path(source) if isinstance(source, str) else source
+    refuse_damaged([source] if isinstance(source, Path) else [])
     if isinstance(encoding.features, ArrayInputs):
         return _arrays(source, encoding.features, settings, dtype)
     features = encoding.features
@@ -50,13 +53,15 @@ def read_new_rows(
         table = from_frame(source, "the frame")
     else:
         raise InputError("This model was trained on a table. Give a file of one, or a data frame.")
-    roles = [name for role, name in settings.roles.items() if role in ("client", "split")]
-    return _table(table.without([encoding.target.name, *roles]), features, settings, dtype)
+    return _table(table, features, encoding.target.name, settings, dtype)
 
 
 def _table(
-    table: Table, features: TableInputs, settings: DataSettings, dtype: torch.dtype
+    whole: Table, features: TableInputs, target: str, settings: DataSettings, dtype: torch.dtype
 ) -> NewRows:
+    roles = [name for role, name in settings.roles.items() if role in ("client", "split")]
+    inputs = {column.name for column in features.columns}
+    table = whole.without(n for n in [target, *roles] if whole.headings.find(n) not in inputs)
     present = [c for c in features.columns if table.headings.find(c.name) or not c.optional]
     why = "the model was trained with it"
     names = [table.require(column.name, why) for column in present or features.columns]
@@ -64,9 +69,14 @@ def _table(
     # An encoding lists the usual words first. Without those, the rest are the user's own.
     usual = len(MISSING) if tuple(features.missing[: len(MISSING)]) == MISSING else 0
     reading = settings.model_copy(update={"missing": features.missing[usual:]})
-    cells, rows = Cells(table, names, reading, categories), np.arange(len(table))
+    # The columns that showed a file's form in training show it here too, inputs or not.
+    numeric = [name for name in names if name not in categories]
+    mute = [*numeric, *roles, *settings.ignore, *settings.categories, settings.group or ""]
+    cells = Cells(whole, names, reading, categories, whole.without(mute).columns)
+    rows = np.arange(len(table))
+    x = features.encode(cells, rows, dtype)
 
-    notices = [*table.notices, *cells.notices]
+    notices = [*table.notices, *cells.notices, *_other_sizes(cells, present)]
     if absent := [c.name for c in features.columns if not table.headings.find(c.name)]:
         notices.append(f"{table.name} lacks {listed(absent)}, which is read as missing.")
     for name, column in categories.items():
@@ -76,7 +86,24 @@ def _table(
                 f"{len(unseen):,} of {len(rows):,} rows: {listed(cells.tally(name, unseen), 3)}."
             )
     kept = [table.written(name) for name in [*table.unnamed, *table.without(names).parts]]
-    return NewRows(features.encode(cells, rows, dtype), kept, notices)
+    return NewRows(x, kept, notices)
+
+
+def _other_sizes(cells: Cells, columns: list[Number | Category]) -> Iterator[str]:
+    """New rows may show too little of their form, or be in other units, such as 0.12 for 12%."""
+    for column in columns:
+        values = cells.values[cells.index(column.name)]
+        filled = np.flatnonzero(~np.isnan(values))
+        if column.kind != "number" or not len(filled):
+            continue
+        middle = int(filled[values[filled].argsort()[len(filled) // 2]])
+        small = column.mean > column.scale and 0 < values[middle] < column.mean / 30
+        if small or abs(values[middle] - column.mean) > 30 * column.scale:
+            yield (
+                f"{cells.describe(column.name, middle)}, read as {values[middle]:g}, and the "
+                f"training rows' mean is {column.mean:g}. Check the column's units, and "
+                "data.decimal."
+            )
 
 
 def _arrays(

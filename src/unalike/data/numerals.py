@@ -2,9 +2,9 @@
 
 import polars as pl
 
-_SIGN = r"(?:[A-Z]{0,2}\p{Sc}|USD|EUR|GBP|CHF|CNY|JPY|kr\.?|zł|元)"
+_SIGN = r"(?:[A-Z]{0,2}\p{Sc}|USD|EUR|GBP|CHF|CNY|RMB|JPY|kr\.?|zł|元)"
 _DRESSED = (
-    rf"^(?<open>\()?(?<minus>[-+])?(?<before>{_SIGN}|%)?\s?(?<inner>-)?"
+    rf"^(?<open>\()?(?<minus>[-+])?(?<before>{_SIGN}|%)?\s*(?<inner>-)?"
     r"(?<body>[.,]?[0-9](?:[0-9.,'\s]*[0-9])?)(?<power>[eE][-+]?[0-9]+)?"
     rf"\s?(?<after>{_SIGN}|%)?(?<trailing>-)?(?<close>\))?$"
 )
@@ -21,7 +21,10 @@ def read_numerals(words: pl.Series) -> pl.DataFrame:
     A value is null where the word is no number in that form. `sign` is its currency or percent
     sign, which is dropped: 12% is 12.
     """
-    parts = words.str.replace_many(_PLAINER).str.extract_groups(_DRESSED).struct.unnest()
+    plain = words.str.replace_many(_PLAINER)
+    # Accountants write $ (12), and SAP writes 12- EUR.
+    plain = plain.str.replace(rf"^({_SIGN})\s*\(", "($1").str.replace(rf"-\s*({_SIGN})$", "${1}-")
+    parts = plain.str.extract_groups(_DRESSED).struct.unnest()
     has = {name: pl.col(name).is_not_null() for name in parts.columns}
     minuses = pl.sum_horizontal(has["open"], pl.col("minus") == "-", has["inner"], has["trailing"])
     sound = (has["open"] == has["close"]) & (minuses <= 1)

@@ -16,6 +16,11 @@ Floats = NDArray[np.float64]
 Bytes = NDArray[np.uint8]
 
 MISSING = ("", "?", "NA", "n/a", "#N/A", "NULL", "NaN", "<NA>")
+_NULLS = (
+    *("\\N", "(null)", "[null]", "NaT", "0000-00-00", "0000-00-00 00:00:00", "00.00.0000"),
+    *("#NV", "#DIV/0!", "#VALUE!", "#WERT!", "#VALEUR!", "#REF!", "#NUM!", "#NULL!"),
+)
+"""How databases and spreadsheets write a missing value. These belong to a file's form."""
 
 BLANK, NA, WORD, DATE, YES_NO, NUMBER, PADDED = range(7)
 """Kinds of cell. NA is missing, unless a category has it. PADDED is a number such as 007."""
@@ -62,12 +67,17 @@ def parse(text: pl.Series, missing: Sequence[str]) -> Parsed:
     if len(rest := np.flatnonzero(~numeric)):
         _parse_words(text.gather(rest), rest, parsed)
     if missing:
-        codes = [float(word) for word in missing if is_number(word.strip())]
         listed = text.str.to_lowercase().is_in([word.strip().lower() for word in missing])
-        blank = listed.to_numpy() | (np.isin(values, codes) & (kinds >= NUMBER) & (forms != EITHER))
+        blank = listed.to_numpy() | (
+            are_listed(values, missing) & (kinds >= NUMBER) & (forms != EITHER)
+        )
         kinds[blank], forms[blank], values[blank] = BLANK, 0, np.nan
     parsed.others = others[forms == EITHER]
     return parsed
+
+
+def are_listed(values: Floats, missing: Sequence[str]) -> NDArray[np.bool_]:
+    return np.isin(values, [float(word) for word in missing if is_number(word.strip())])
 
 
 def _parse_words(text: pl.Series, rows: Ints, parsed: Parsed) -> None:
@@ -76,7 +86,7 @@ def _parse_words(text: pl.Series, rows: Ints, parsed: Parsed) -> None:
     first = _floats(lower.replace_strict(TRUTH, default=None, return_dtype=pl.String))
     second = first.copy()
     kinds = np.where(np.isnan(first), WORD, YES_NO)
-    kinds[lower.is_in([word.lower() for word in MISSING]).to_numpy()] = BLANK
+    kinds[lower.is_in([word.lower() for word in MISSING + _NULLS]).to_numpy()] = BLANK
     kinds[(words == "NA").to_numpy()] = NA
     readers = ((NUMBER, read_numerals, r"^\D{0,6}\d"), (DATE, read_dates, r"\d\D.*\d\d|\D\d{4}$"))
     for kind, reader, sieve in readers:

@@ -1,24 +1,21 @@
 """The one way from a file to a table. The content decides the format, not the file's name."""
 
-import io
 import re
 from collections.abc import Sequence
 from pathlib import Path
 
-import polars as pl
-
 from unalike.core.errors import InputError, printable
-from unalike.data import limits
 from unalike.data.charsets import as_utf8
 from unalike.data.content import ZIP, read_content
 from unalike.data.delimited import read_delimited
-from unalike.data.frames import from_frame
 from unalike.data.header import Expected
+from unalike.data.parquet import is_parquet, read_parquet
 from unalike.data.records import read_records
 from unalike.data.settings import DataSettings
 from unalike.data.table import Table
 
 _WORKBOOKS = (ZIP, b"\xd0\xcf\x11\xe0")
+_MARKUP = re.compile(rb"\s*(<(\?xml|!doctype|html|table|meta)\b|MIME-Version:)", re.IGNORECASE)
 _JSON = re.compile(rb'\s*(\[\s*)?\{\s*["}]')
 
 
@@ -32,23 +29,16 @@ def read_table(
         from unalike.data.workbooks import read_workbook
 
         return read_workbook(content, source, expected, settings.sheet)
-    if content.startswith(b"PAR1") and b"\0" in content[:4096]:
-        return _parquet(content, source)
+    if is_parquet(content):
+        return read_parquet(content, source)
     if content.startswith(b"\x93NUMPY"):
         raise InputError(f"{source} is one array. Use numpy.savez(file, x=x, y=y), or a table.")
     content, notices = as_utf8(content, source, settings.charset)
+    if _MARKUP.match(content):
+        raise InputError(
+            f"{source} is a web page or XML, whatever its name ends in. Open it in a spreadsheet, "
+            "and save it as .xlsx or CSV."
+        )
     if _JSON.match(content):
         return read_records(content, source).noting(*notices)
     return read_delimited(content, source, expected).noting(*notices)
-
-
-def _parquet(content: bytes, source: str) -> Table:
-    try:
-        scan = pl.scan_parquet(io.BytesIO(content))
-        limits.check_shape(
-            source, scan.select(pl.len()).collect().item(), len(scan.collect_schema())
-        )
-        frame = scan.collect()
-    except (pl.exceptions.PolarsError, pl.exceptions.PanicException, OSError):
-        raise InputError(f"{source} is a damaged Parquet file. Write it again.") from None
-    return from_frame(frame, source, first=1)

@@ -22,6 +22,7 @@ from unalike.data.arrays import (
 from unalike.data.files import find_files, holds_tables, stem
 from unalike.data.frames import from_frame, from_values, is_frame
 from unalike.data.names import canonical, heading, natural
+from unalike.data.parquet import refuse_damaged
 from unalike.data.pictures import Pictures, find_pictures
 from unalike.data.reading import read_table
 from unalike.data.settings import DataSettings
@@ -52,6 +53,7 @@ def from_files(source: str, settings: DataSettings, notices: list[str]) -> Sourc
     if not holds_tables(path, settings.target) and (pictures := find_pictures(path, notices)):
         return _pictured(pictures, settings)
     files = find_files(source, notices)
+    refuse_damaged(files)
     clients = None if settings.client is not None or len(files) == 1 else _clients_of(files)
     if not any(map(is_array_file, files)):
         tables = [read_table(file, settings, list(settings.roles.values())) for file in files]

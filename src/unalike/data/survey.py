@@ -19,7 +19,8 @@ class Column:
 
     `crowded` counts the clients with many different values. `uneven` counts those whose values
     are not all digits of one width, three or more, and `initials` those whose letters do not
-    mean yes and no. `lacking` names those without the column.
+    mean yes and no. `lacking` names those without the column, and `apart` one that seems to have
+    its own words for the values.
     """
 
     name: str
@@ -39,6 +40,7 @@ class Column:
     initials: float = 0
     covered: float = 0
     values: list[str] = field(default_factory=list)
+    apart: tuple[str, list[str]] | None = None
     mean: float = 0
     spread: float = 0
 

@@ -20,7 +20,7 @@ Ints = NDArray[np.int64]
 Part = pl.Series | bytes
 """Some cells of one column: as they came, or `packed`."""
 
-_UNNAMED = re.compile(r"(Unnamed: \d+|__index_level_\d+__)?")
+_UNNAMED = re.compile(r"(Unnamed: \d+(\.\d+)*|\.\.\.\d+|__index_level_\d+__)?")
 _NO_HEADER = (
     "The header seems to be missing: add a first line that names the columns, "
     "or name them in data.columns."
@@ -57,9 +57,11 @@ class Table:
         """A name may not come twice."""
         limits.check_shape(origin.name, len(origin.lines), len(header))
         names = [unicodedata.normalize("NFC", name.strip()) for name in header]
-        named, unnamed = {}, {}
+        named, unnamed = dict[str, list[Part]](), {}
         for number, (name, parts) in enumerate(zip(names, columns), 1):
-            if not _UNNAMED.fullmatch(name):
+            # R calls an unnamed index X when it reads a file, and so writes it again.
+            index = name == "X" and not named and len(names) > 3 and _counts_rows(parts)
+            if not (index or _UNNAMED.fullmatch(name)):
                 named[name] = parts
             elif (_text(parts) != "").any():
                 unnamed[f"column_{number}"] = parts
@@ -200,6 +202,13 @@ def _unpacked(part: Part) -> pl.Series:
     if part.dtype.is_float():
         return certain(part.fill_nan(None))
     return certain(part) if part.dtype.is_decimal() else part.cast(pl.String)
+
+
+def _counts_rows(parts: list[Part]) -> bool:
+    numbers = _text(parts).cast(pl.Float64, strict=False).to_numpy()
+    return len(numbers) > 3 and any(
+        np.array_equal(numbers, np.arange(len(numbers)) + first) for first in (0, 1)
+    )
 
 
 def _mostly_numbers(names: Sequence[str]) -> bool:

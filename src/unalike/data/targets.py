@@ -77,9 +77,15 @@ def classes_of(
             f"{quoted(name)} has both {quoted(pair[0])} and {quoted(pair[1])}. Spell them alike, "
             f"in the data or with data.labels; {_DISTINCT}"
         )
-    if not (settings.task or settings.partition or all(map(is_number, merged))):
-        held = {client: {spelled[key(label)] for label in own} for client, own in tallies.items()}
-        _compare_clients(name, {client: own for client, own in held.items() if own}, notices)
+    if not (settings.task or settings.partition):
+        held = {c: {spelled[key(label)] for label in own} for c, own in tallies.items() if own}
+        if not all(map(is_number, merged)):
+            _compare_clients(name, held, notices)
+        elif len(merged) == 3 and all(len(own) == 2 for own in held.values()):
+            notices.append(
+                f"{quoted(name)} has {listed(sorted(merged))}, but each client has only two. If "
+                "clients number the same two classes differently, number them alike."
+            )
     classes = order_classes(merged, settings.positive, name)
     return Target(
         name=name, classes=classes, weights=weights([merged[c] for c in classes], settings)

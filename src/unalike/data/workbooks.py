@@ -12,7 +12,7 @@ import polars as pl
 from unalike.core.errors import InputError, listed, quoted, suggestion
 from unalike.data import limits
 from unalike.data.content import DAMAGED, ZIP
-from unalike.data.header import LOOKED_AT, Expected, find_header, refuse_total
+from unalike.data.header import LAST_ROWS, LOOKED_AT, Expected, find_header, refuse_total
 from unalike.data.table import Origin, Table, certain
 
 _EXTENT = re.compile(rb'<dimension ref="[A-Z]+\d+:([A-Z]{1,3})(\d{1,9})"')
@@ -44,7 +44,7 @@ def read_workbook(content: bytes, source: str, expected: Expected, sheet: str | 
         )
     origin = Origin(source, lines[header.start :])
     table = Table.of(origin, header.names, ([column] for column in cells[header.start :]))
-    refuse_total(table, cells.row(-1))
+    refuse_total(table, cells.tail(LAST_ROWS).rows())
     return table.noting(*header.notices)
 
 
@@ -61,6 +61,8 @@ def _check_extent(content: bytes, source: str) -> None:
 
 
 def _choose(book: Any, source: str, expected: Expected, sheet: str | None) -> str:
+    if len(book.sheet_names) == 1:
+        sheet = None  # The key is for another site's workbook.
     if sheet is not None and sheet not in book.sheet_names:
         hint = suggestion(sheet, book.sheet_names)
         raise InputError(f"{source} has no sheet {quoted(sheet)} (data.sheet). {hint}")
