@@ -94,3 +94,40 @@ def test_a_finished_run_resumes_to_its_results_and_a_later_format_is_refused(go,
     (run.path / "run.json").write_text('{"format": 2}')
     with pytest.raises(InputError, match="Upgrade"):
         unalike.resume(run.path)
+
+
+def test_overwriting_spares_the_users_files_in_the_runs_folders(go, clouds):
+    run = go(clouds(), method="fedper", baselines=["alone"])
+    mine = [run.path / folder / "mine.py" for folder in ("models", "baselines", "checkpoints")]
+    for file in mine:
+        file.parent.mkdir(exist_ok=True)
+        file.write_text("")
+    go(clouds(), out=run.path, overwrite=True)
+    assert all(file.exists() for file in mine)
+    assert not [*run.path.glob("models/own-*"), *run.path.glob("baselines/*.jsonl")]
+
+
+def test_lines_after_the_checkpoint_are_dropped(unfinished, opened, sites, ill):
+    out = unfinished(sites, data=ill)
+    with (out / "rounds.jsonl").open("a") as log:
+        log.write('{"round": 2}\n{"rou')
+    unalike.resume(out, workers=1)
+    assert [line["round"] for line in opened(out).lines()] == [1, 2, 3]
+
+
+def test_a_run_resumes_after_its_project_has_moved(go, unfinished, sites, ill, tmp_path):
+    whole, _ = go(sites, data=ill), unfinished(sites, data=ill)
+    moved = tmp_path.rename(tmp_path.with_name(tmp_path.name + "-moved"))
+    assert unalike.resume(moved / "out", workers=1) == whole.results
+
+
+def test_a_methods_defaults_are_stored(go, clouds):
+    run = go(clouds(), method="pfedes")
+    assert "width = 128" in (run.path / "experiment.toml").read_text()
+    assert '"width": 128' in (run.path / "models/index.json").read_text()
+
+
+@pytest.mark.parametrize("name", ["~no-such-user/out", "x" * 300])
+def test_an_impossible_directory_is_refused(go, clouds, name):
+    with pytest.raises(InputError, match="another directory"):
+        go(clouds(), out=name)

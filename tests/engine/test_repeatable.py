@@ -97,6 +97,7 @@ def test_a_crash_beside_any_write_resumes_to_the_same_results(
             go(sites, out=tmp_path / str(i), **settings)
         fatal.clear()
         assert unalike.resume(tmp_path / str(i), workers=1, progress=False) == whole.results
+        assert opened(tmp_path / str(i)).lines("trials.jsonl") == whole.lines("trials.jsonl")
         assert [line["round"] for line in opened(tmp_path / str(i)).lines()] == [1, 2, 3, 4]
 
 

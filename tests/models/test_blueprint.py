@@ -1,5 +1,7 @@
 """Users' ordinary modules, with all that such modules contain."""
 
+import copy
+
 import numpy as np
 import pytest
 import torch
@@ -151,3 +153,75 @@ def test_the_deep_models_run_through_the_engine(go, clouds, model):
         clouds((5, 3), (3, 8, 8), held_out=0), model=model, method=method, rounds=1, train=train
     )
     assert run.lines()[0]["answered"] == ["c0", "c1"] and run.digests["c0"] != run.digests["c1"]
+
+
+def test_a_builder_may_use_a_module_from_outside(go, clouds):
+    backbone = nn.Sequential(nn.Linear(6, 5), nn.Tanh())
+    before = backbone[0].weight.detach().clone()
+    builders = [
+        lambda copied=copied: nn.Sequential(copied(backbone), nn.Linear(5, 3))
+        for copied in (lambda module: module, copy.deepcopy)
+    ]
+    theirs, ours = (go(clouds(), model=b, method="ditto", baselines=["alone"]) for b in builders)
+    assert theirs.results == ours.results
+    assert backbone[0].weight.requires_grad and torch.equal(backbone[0].weight, before)
+
+
+class Scaling(nn.Linear):
+    in_place = False
+
+    def forward(self, x):
+        return super().forward(x.div_(4) if self.in_place else x / 4).squeeze()
+
+
+@pytest.mark.parametrize("stack", [False, True])
+@pytest.mark.parametrize("method", ["fedavg", "pfedes"])
+def test_a_module_may_change_its_input_and_squeeze_its_output(go, clouds, method, stack):
+    data, net = clouds((9, 1, 20)), Scaling(6, 3)
+    pure = go(data, model=net, method=method, engine={"stack": stack})
+    net.in_place = True
+    run = go(data, model=net, method=method, engine={"stack": stack})
+    assert [line["validation"] for line in run.lines()] == [
+        line["validation"] for line in pure.lines()
+    ]
+    one, two = (
+        unalike.predict(run.path, data["c0"]["test"][0][:n], "c0", model=net) for n in (1, 2)
+    )
+    assert one["p_0"][0] == pytest.approx(two["p_0"][0])
+
+
+@pytest.mark.filterwarnings("ignore:.*weight_norm.*deprecated")
+def test_weight_norm_trains(go, clouds):
+    net = nn.Sequential(nn.utils.weight_norm(nn.Linear(6, 5)), nn.Linear(5, 3))
+    assert not torch.equal(go(clouds(), model=net).weights("c0")["0.weight_g"], net[0].weight_g)
+
+
+class Listed(nn.Linear):
+    def __init__(self):
+        super().__init__(6, 3)
+        self.kept = [self.weight]
+
+    def forward(self, x):
+        return x @ self.kept[0].T + self.bias
+
+
+class Auxiliary(nn.Linear):
+    def forward(self, x):
+        return (super().forward(x), x) if self.training else super().forward(x)
+
+
+@pytest.mark.parametrize(("model", "said"), [(Listed, "never train"), (Auxiliary(6, 3), "tuple")])
+def test_what_would_go_wrong_only_in_training_is_refused_first(go, clouds, model, said):
+    with pytest.raises(unalike.InputError, match=said):
+        go(clouds(), model=model)
+
+
+def test_files_of_one_name_are_two_architectures(go, clouds, tmp_path):
+    code = "from torch.nn import *\nbuild = lambda: Sequential(Linear(6, 4), {}(), Linear(4, 3))"
+    for kind in ("ReLU", "Tanh"):
+        (tmp_path / kind).mkdir()
+        (tmp_path / kind / "net.py").write_text(code.format(kind))
+    models = [f"{tmp_path}/{kind}/net.py:build" for kind in ("ReLU", "Tanh")]
+    assert len(set(go(clouds(), model=models, method="pooled").digests.values())) == 2
+    with pytest.raises(unalike.InputError, match="other layers"):
+        go(clouds(), model=models)

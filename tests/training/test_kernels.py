@@ -87,3 +87,14 @@ def test_a_gpu_trains_as_the_processor_does(go, clouds, model, workers):
         go(data, engine={"device": d}, workers=workers, **settings) for d in ("cuda", "cpu")
     )
     torch.testing.assert_close(gpu.weights("c0"), cpu.weights("c0"))
+
+
+class Flat(nn.Linear):
+    def forward(self, x):
+        return super().forward(x.view(len(x), -1))
+
+
+def test_a_dense_model_may_view_what_a_convolution_gives_it(go, clouds):
+    method = {"name": "pfedes", "form": "enhance"}
+    run = go(clouds(shape=(3, 4, 4)), model=Flat(48, 3), method=method)
+    assert run.summary["weighted"] > 0.9

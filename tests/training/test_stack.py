@@ -1,5 +1,8 @@
 """The stack against the loop."""
 
+import random
+
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -29,6 +32,16 @@ class Centring(nn.Linear):
 class Branching(nn.Linear):
     def forward(self, x):
         return super().forward(x if x.abs().max() < 4 else x / 2)
+
+
+class Padded(nn.Linear):
+    def forward(self, x):
+        return nn.functional.embedding(x.abs().long() % 3, self.weight, padding_idx=0).sum(1)
+
+
+class Jittering(nn.Linear):
+    def forward(self, x):
+        return super().forward(x + self.training * np.random.rand() * random.random())
 
 
 @pytest.fixture
@@ -89,6 +102,8 @@ def test_a_stack_trains_and_scores_as_the_loop_does(go, clouds, stacked, setting
     [
         lambda: Centring(6, 3),
         lambda: Branching(6, 3),
+        lambda: Padded(3, 3),
+        lambda: Jittering(6, 3),
         lambda: nn.Sequential(nn.Dropout(0.5), nn.Linear(6, 3)),
         lambda: nn.Sequential(nn.BatchNorm1d(6), nn.Linear(6, 3)),
         "mlp-300-300",

@@ -12,6 +12,7 @@ from unalike.api.stored import load
 from unalike.core.errors import InputError
 from unalike.data.new_rows import read_new_rows
 from unalike.data.settings import DataSettings
+from unalike.engine.directory import RunDirectory
 from unalike.engine.executors import repeatable
 from unalike.engine.files import replace_file
 from unalike.experiment.validation import validated
@@ -42,6 +43,8 @@ def predict(
     """
     if isinstance(source, str | os.PathLike):
         source = Path(source).expanduser()
+    if out is not None and RunDirectory(Path(directory)).owns(Path(out)):
+        raise InputError(f"{out} is one of the run's own files. Change --out.")
     with repeatable():
         stored = load(directory, client, model, method)
         plan, encoding = stored.plan, stored.encoding

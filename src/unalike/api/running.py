@@ -48,7 +48,7 @@ def run(
         study = Study(experiment, data, given.objects)
         with directory.locked():
             directory.check_free(overwrite)
-            directory.start(experiment, study.fingerprints)
+            directory.start(study.experiment, study.fingerprints)
             found = study.carry_out(directory, workers, Progress(progress))
     raise_if_diverged(found, directory)
     return found

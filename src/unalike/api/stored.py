@@ -10,7 +10,7 @@ from unalike.core.errors import InputError, listed, quoted, suggestion
 from unalike.core.messages import Tensors
 from unalike.data.encoding import Encoding
 from unalike.data.names import canonical
-from unalike.engine import kept_models
+from unalike.engine import kept_models, witnesses
 from unalike.engine.directory import RunDirectory
 from unalike.engine.files import read_json
 from unalike.engine.plan import Plan
@@ -53,6 +53,7 @@ def load(directory: str | os.PathLike[str], client: str, model: Any, method: Any
     blueprint = plan.blueprint(name if whole else entry["model"])
     tensors = kept_models.read(place.models, entry)
     _check_shapes(plan, blueprint, tensors)
+    witnesses.check(blueprint, place.models, index["witnesses"][entry["model"]])
     return StoredModel(plan, blueprint, tensors, encoding)
 
 

@@ -1,7 +1,9 @@
 """The commands. Each imports what it needs as it runs, so `--help` does not wait for torch."""
 
 import json
+import os
 import shlex
+import signal
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -150,10 +152,11 @@ def _training(directory: Path | None) -> Iterator[None]:
     """Whatever stops a run from outside, say how to go on."""
 
     def hint() -> str:
-        if directory is None or not (directory / "run.json").exists():
+        if directory is None or not os.path.exists(directory / "run.json"):  # noqa: PTH110
             return ""
         return f" Go on with: unalike resume {shlex.quote(str(directory))}"
 
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         from unalike.engine.system import keep_freed_memory
 
@@ -165,6 +168,8 @@ def _training(directory: Path | None) -> Iterator[None]:
         raise
     except OSError as error:
         _fail(f"Error: {str(error).rstrip('.')}.{hint()}", 1)
+    finally:
+        signal.signal(signal.SIGTERM, before)
 
 
 def _fail(message: str, status: int) -> NoReturn:

@@ -17,18 +17,20 @@ def show_results(results: Mapping[str, Any]) -> None:
     compared = ["alone", "gain", "gain_interval"] if "alone" in results["baselines"] else []
     keys = ["score", *compared, *(["pooled"] if "pooled" in results["baselines"] else [])]
     titles = {"score": metric, "gain_interval": "95% interval"}
+    courses = (results["training"], *results["baselines"].values())
+    verdict = (lambda figures: "") if any(c["unstable"] for c in courses) else _verdict
     digits = _digits(summary["weighted"])
     lines = [["client", "train", "test", "model", *(titles.get(key, key) for key in keys), ""]]
     for name, client in list(clients.items())[:_MOST_CLIENTS]:
         figures = client.get("fallback", client)
         rows = [str(client["rows"][split]) for split in ("train", "test")]
-        remark = f"({figures['metric']})" if "metric" in figures else _verdict(figures)
+        remark = f"({figures['metric']})" if "metric" in figures else verdict(figures)
         cells = [_figure(figures[key], key, digits) for key in keys]
         lines.append([printable(name), *rows, printable(client["model"]), *cells, remark])
     totals = [str(sum(c["rows"][split] for c in clients.values())) for split in ("train", "test")]
     overall = summary | {"score": summary["weighted"]}
     cells = [_figure(overall[key], key, digits) for key in keys]
-    lines.append(["all", *totals, "", *cells, _verdict(summary)])
+    lines.append(["all", *totals, "", *cells, verdict(summary)])
     _print_table(lines, left={0, 3, len(lines[0]) - 1})
     print(textwrap.fill(" ".join(_footnotes(results)), 100))
 
@@ -45,7 +47,7 @@ def _footnotes(results: Mapping[str, Any]) -> list[str]:
     ]
     if "alone" in results["baselines"]:
         notes.append("A positive gain means that joining beat training alone.")
-    if summary["undefined"]:
+    if summary["undefined"] and any(c["rows"]["test"] for c in results["clients"].values()):
         notes.append(
             f"The {results['metric']} is undefined for {summary['undefined']} of"
             f' {len(results["clients"])} clients, whom "all" leaves out.'

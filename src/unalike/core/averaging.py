@@ -33,6 +33,8 @@ class Averaging(Method):
     corrections: tuple[Correction, ...] = ()
     server: ServerStep = field(default_factory=ServerStep)
     send: Literal["difference", "gradient"] = "difference"
+    models_may_differ: bool = False
+    independent: bool = False
 
     def phases_for(self, client: Client) -> Sequence[Phase]:
         """Override where the phases need the client's own tensors."""
@@ -66,9 +68,13 @@ class Averaging(Method):
             return
         for layout in layouts:
             self._check_split(layout)
-            if difference := _difference(layouts[0], layout, self.shared):
+            difference = _difference(layouts[0], layout, self.shared)
+            if not self.models_may_differ and layout.outline != layouts[0].outline:
+                names = f"{quoted(layouts[0].model)} and {quoted(layout.model)}"
+                difference = difference or f"{names} have other layers"
+            if difference:
                 raise InputError(
-                    f"it averages tensors that the clients' models do not have in common: "
+                    "it averages what the clients' models do not have in common: "
                     f"{difference}. Give every client the same model, or use a method that allows "
                     f'unlike ones, such as method.name = "pfedes".'
                 )

@@ -34,6 +34,9 @@ class Maker(Protocol):
 class Method(ABC):
     """A method object holds settings only. State is plain tensors that the engine holds."""
 
+    independent: bool = False
+    """Whether each client's model is its own affair, so that it may keep a round of its own."""
+
     def build(self, make: Maker) -> nn.Module:
         """One module with everything that a client holds. Its `forward` is what predicts.
 

@@ -13,10 +13,11 @@ class Layout:
 
     A tied tensor has one name. A model's output layer is called `head`, whatever its author called
     it, so that unlike models can share it. Tensors in neither `parameters` nor `buffers` are
-    frozen: no part picks them, so they never train and never travel.
+    frozen: no part picks them, so they never train and never travel. `outline` lists the layers.
     """
 
     model: str
+    outline: tuple[str, ...]
     initial: Tensors
     parameters: frozenset[str]
     buffers: frozenset[str]

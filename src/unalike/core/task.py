@@ -34,7 +34,8 @@ class Task:
 
     def loss(self, output: Tensor, y: Tensor) -> Tensor:
         """One loss for each row: cross-entropy, or half the squared error."""
-        scores = self.scores(output)
+        # A module that ends in `squeeze()` drops the axis of a single row.
+        scores = self.scores(output.reshape(y.shape[0], -1) if output.dim() < 2 else output)
         if self.classes is None:
             return 0.5 * (scores.squeeze(1) - y) ** 2
         weights = None if self.weights is None else scores.new_tensor(self.weights)

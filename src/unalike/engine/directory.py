@@ -1,25 +1,42 @@
 """The run directory: what it holds, who may write to it, and whether it may be resumed."""
 
+import os
 import shutil
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 import tomli_w
 from filelock import FileLock, Timeout
 
-from unalike.core.errors import InputError
+from unalike.core.errors import InputError, quoted
 from unalike.engine.files import read_json, replace_file, write_json
-from unalike.experiment.reading import experiment_from, read_file
+from unalike.experiment.reading import experiment_from, read_file, with_paths
 from unalike.experiment.schema import Experiment
 
 FORMAT = 1
 
+# Users keep files of their own in a run's folders, so those are never removed whole.
+_WRITTEN_IN_FOLDERS = (
+    "models/index.json",
+    "models/common-*.safetensors",
+    "models/own-*.safetensors",
+    "baselines/alone.jsonl",
+    "baselines/pooled.jsonl",
+)
+_CHECKPOINTS = ("method", "alone", "pooled", "trial-[0-9]*")
+
 
 class RunDirectory:
     def __init__(self, path: str | Path) -> None:
-        self.path = Path(path).expanduser().absolute()
+        try:
+            self.path = Path(path).expanduser().absolute()
+            self.path.exists()
+        except (OSError, RuntimeError, ValueError) as error:
+            reason = getattr(error, "strerror", None) or str(error).rstrip(".")
+            raise InputError(f"{quoted(path, 100)}: {reason}. Choose another directory.") from None
         self.manifest = self.path / "run.json"
         self.settings = self.path / "experiment.toml"
         self.results = self.path / "results.json"
@@ -36,6 +53,11 @@ class RunDirectory:
         """What a run writes beside its manifest, results first."""
         logs = [self.rounds, self.trials, self.splits, self.baselines]
         return [self.results, self.settings, *logs, self.models, self.work]
+
+    def owns(self, file: Path) -> bool:
+        inside = [path for pattern in _WRITTEN_IN_FOLDERS for path in self.path.glob(pattern)]
+        own = {path.resolve() for path in (self.manifest, *self._contents, *inside)}
+        return Path(os.path.expanduser(file)).resolve() in own  # noqa: PTH111
 
     def check_free(self, overwrite: bool) -> None:
         if self.path.exists() and not self.path.is_dir():
@@ -71,15 +93,24 @@ class RunDirectory:
             # Should this be cut short, what remains is still ours to overwrite, and not to resume.
             write_json(self.manifest, {"format": FORMAT, "kind": "cleared"})
         for path in self._contents:
-            if path.is_dir() and not path.is_symlink():
-                shutil.rmtree(path)
-            else:
+            if not path.is_dir():
                 path.unlink(missing_ok=True)
-        manifest = {"format": FORMAT, "kind": "run", "experiment": experiment.plain()}
-        write_json(self.manifest, manifest | {"fingerprints": dict(fingerprints)})
+        for pattern in _WRITTEN_IN_FOLDERS:
+            for path in self.path.glob(pattern):
+                path.unlink()
+        self.tidy()
+        manifest = {
+            "format": FORMAT,
+            "kind": "run",
+            "versions": {name: version(name) for name in ("unalike", "torch")},
+            "directory": str(self.path),
+            "experiment": experiment.plain(),
+            "fingerprints": dict(fingerprints),
+        }
+        write_json(self.manifest, manifest)
 
-    def write_settings(self, experiment: Experiment) -> None:
-        replace_file(self.settings, tomli_w.dumps(experiment.plain()).encode())
+    def write_settings(self) -> None:
+        replace_file(self.settings, tomli_w.dumps(self.read_manifest()["experiment"]).encode())
 
     def read_manifest(self) -> dict[str, Any]:
         if not self.manifest.is_file():
@@ -89,20 +120,26 @@ class RunDirectory:
             raise InputError(f"{self.manifest} is not unalike's. Choose another directory.")
         if manifest["format"] > FORMAT:
             raise InputError(f"{self.path} was written by a later unalike. Upgrade to open it.")
+        if "kind" not in manifest:
+            raise InputError(f"{self.manifest} is not unalike's. Choose another directory.")
         return manifest
 
     def experiment(self) -> Experiment:
-        """The settings that the run started with."""
+        """The settings that the run started with. Files that moved along with it are followed."""
         manifest = self.read_manifest()
         if manifest["kind"] != "run":
             raise InputError(f"{self.path} holds no whole run. Run again with --overwrite.")
-        return experiment_from(manifest["experiment"])
+
+        def followed(path: str) -> str:
+            if manifest["directory"] == str(self.path) or Path(path).parent.exists():
+                return path
+            return os.path.normpath(self.path / os.path.relpath(path, manifest["directory"]))
+
+        return experiment_from(with_paths(manifest["experiment"], followed))
 
     def check_unchanged(self, fingerprints: Mapping[str, str]) -> None:
-        if (
-            self.settings.exists()
-            and experiment_from(read_file(self.settings)) != self.experiment()
-        ):
+        started = experiment_from(self.read_manifest()["experiment"])
+        if self.settings.exists() and experiment_from(read_file(self.settings)) != started:
             raise InputError(
                 f"{self.settings} has changed since the run started. Undo the change, or run it "
                 "into a new directory."
@@ -116,7 +153,11 @@ class RunDirectory:
 
     def tidy(self) -> None:
         """Drop what only an unfinished run needs."""
-        shutil.rmtree(self.work, ignore_errors=True)
+        for pattern in _CHECKPOINTS:
+            for folder in self.work.glob(pattern):
+                shutil.rmtree(folder)
+        with suppress(OSError):
+            self.work.rmdir()
         for folder in (self.path, self.models):
             for draft in folder.glob(".*.part"):
                 draft.unlink()

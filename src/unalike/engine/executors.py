@@ -13,6 +13,7 @@ from unalike.engine.plan import devices
 from unalike.engine.processes import Processes
 from unalike.engine.system import usable_cores
 from unalike.experiment.schema import EngineSettings
+from unalike.models import generators
 
 
 def check(settings: EngineSettings) -> None:
@@ -68,7 +69,7 @@ def repeatable() -> Iterator[None]:
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     try:
-        with torch.random.fork_rng(devices=[]):
+        with generators.preserved():
             yield
     finally:
         torch.set_num_threads(threads)

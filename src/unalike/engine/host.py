@@ -21,13 +21,14 @@ from unalike.engine import kept_models, store
 from unalike.engine.orders import DELIVER, VALIDATE, Order, Outcome, Seat
 from unalike.engine.plan import Plan
 from unalike.experiment.schema import Experiment
+from unalike.models import generators
 from unalike.training import inference
 from unalike.training.rig import Rig
 from unalike.training.trainer import Trainer
 
 NOT_FINITE = "its numbers became NaN or infinite"
 
-VALIDATION = {"validation": Channel({"sums": torch.zeros(4, dtype=torch.float64)}, reduce="sum")}
+VALIDATION = Channel({"sums": torch.zeros(4, dtype=torch.float64)}, reduce="sum")
 """Rows, loss times rows, rows that have a score, and score times rows."""
 
 
@@ -61,7 +62,7 @@ class Host:
         clients = [self._client(plan, order, seat, trainer, predicting) for seat in order.seats]
 
         def half(client: Client, message: Message) -> Message:
-            torch.default_generator.manual_seed(derive(*client.key))
+            generators.seed(derive(*client.key), blueprint.own_code and not order.stacked)
             if not predicting:
                 return plan.method.client(order.op, client, message)
             plan.method.predictor(client, message)

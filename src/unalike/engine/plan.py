@@ -15,7 +15,7 @@ from unalike.core.task import Task
 from unalike.experiment.schema import EngineSettings, Experiment, MethodSettings
 from unalike.experiment.validation import validated
 from unalike.models.blueprint import Blueprint
-from unalike.models.workshop import Workshop
+from unalike.models.workshop import Workshop, label
 from unalike.training import kernels
 
 
@@ -46,7 +46,9 @@ class Plan:
     def blueprint(self, model: str) -> Blueprint:
         if model not in self._blueprints:
             seed, hidden = self.experiment.seed, self.experiment.model.hidden
-            workshop = Workshop(model, self.task, seed, self.dtype, hidden, self._objects)
+            named = {*self.experiment.model.names, *self.experiment.model.clients.values()}
+            shown = model if [label(name) for name in named].count(label(model)) > 1 else None
+            workshop = Workshop(model, self.task, seed, self.dtype, hidden, self._objects, shown)
             self._blueprints[model] = workshop.blueprint(self.method)
             if self._tuned:
                 kernels.tune(self._blueprints[model])
@@ -85,6 +87,15 @@ def make_method(settings: MethodSettings) -> Method:
         return method if correction is None else method.corrected(CORRECTIONS[correction])
     except InputError as error:
         raise _refusal(settings, error) from None
+
+
+def with_defaults(experiment: Experiment) -> Experiment:
+    """Every option of its method written out, so that a stored run outlives a change of default."""
+    if (entry := METHODS.get(experiment.method.name or "")) is None:
+        return experiment
+    fields = entry.options.model_fields
+    defaults = {key: field.default for key, field in fields.items() if field.default is not None}
+    return experiment.but(method=defaults | experiment.method.options)
 
 
 def _refusal(settings: MethodSettings, reason: InputError) -> InputError:

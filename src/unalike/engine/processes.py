@@ -93,6 +93,7 @@ def _work(
 ) -> None:
     # Ctrl-C reaches the whole process group, and is the parent's to handle.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
     system.die_with_parent()
     system.keep_freed_memory()
     torch.set_num_threads(1)

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, is_dataclass
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,7 @@ from unalike.engine.files import read_json, write_json
 from unalike.engine.host import Host
 from unalike.engine.journal import Journal
 from unalike.engine.orders import Executor
+from unalike.engine.own_rounds import OwnRounds
 from unalike.engine.simulation import Simulation, Tally, Validation
 from unalike.engine.stopping import Horizon, merit, raised
 from unalike.engine.store import Mark, Store, read_file, write_file
@@ -33,6 +34,10 @@ class Checkpoint:
     diverged: bool = False
     log_size: int = 0
     store: Mark = field(default_factory=Mark)
+    own: OwnRounds = field(default_factory=OwnRounds)
+
+    def plain(self) -> dict[str, Any]:
+        return {key: vars(v) if is_dataclass(v) else v for key, v in vars(self).items()}
 
     @classmethod
     def read(cls, path: Path) -> "Checkpoint":
@@ -41,7 +46,7 @@ class Checkpoint:
         fields = read_json(path)
         for key, kind in (("best", Validation), ("benchmark", Validation), ("store", Mark)):
             fields[key] = fields[key] and kind(**fields[key])
-        return cls(**fields)
+        return cls(**fields | {"own": OwnRounds(**fields["own"])})
 
 
 class Training:
@@ -52,7 +57,7 @@ class Training:
     ) -> None:
         self._folder = folder
         self.checkpoint = at = Checkpoint.read(folder / "checkpoint.json")
-        self._store = Store(folder / "clients", at.store)
+        self._store = Store(folder / "clients", at.store, at.own.versions)
         self.simulation = Simulation(experiment, host, executor, self._store)
         self.log = Journal(log, at.log_size)
         self._plan = self.simulation.plan
@@ -70,7 +75,7 @@ class Training:
             record = self._record(self.simulation.tally)
             last = at.round == horizon.end(at.improved) or at.diverged
             if self.simulation.validators and (last or (every and at.round % every == 0)):
-                record |= self._validate(state)
+                record |= self._validate(state, horizon)
             if at.best is None:
                 at.kept = at.round
             write_file(self._server_file(at.round), state)
@@ -79,8 +84,8 @@ class Training:
             self.log.append({"round": at.round, "seconds": round(now - clock, 6)} | record)
             clock = now
             at.log_size, at.store = self.log.size, self._store.mark
-            write_json(self._folder / "checkpoint.json", asdict(at), durable=False)
-            self._store.sweep()
+            write_json(self._folder / "checkpoint.json", at.plain(), durable=False)
+            self._store.sweep(at.own.versions)
             for old in outdated - {0, at.kept}:
                 self._server_file(old).unlink()
             watch(at.round, horizon.end(at.improved), at.best)
@@ -118,14 +123,16 @@ class Training:
         at.diverged = bool(at.failing) and hopeless
         return record | {"note": "No reply was usable, so the model stays as it was."}
 
-    def _validate(self, state: Message) -> dict[str, Any]:
+    def _validate(self, state: Message, horizon: Horizon) -> dict[str, Any]:
         at, metric = self.checkpoint, self._plan.metric
-        validation, tally = self.simulation.validate(state)
+        validation, readings, tally = self.simulation.validate(state)
         if at.best is None or merit(validation, metric) > merit(at.best, metric):
             at.best, at.kept = validation, at.round
             self._store.pin()
         benchmark = raised(at.benchmark or validation, validation, metric)
         if benchmark != at.benchmark:
             at.benchmark, at.improved = benchmark, at.round
+        if at.own.note(readings, at.kept == at.round, self._store) and horizon.awaits_each:
+            at.improved = at.round
         up, down = tally.total()
         return {"validation": asdict(validation) | {"bytes_up": up, "bytes_down": down}}

@@ -1,8 +1,10 @@
 """A federation whose clients all live on this machine, and are still reached by messages alone."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+
+import torch
 
 from unalike.core.channels import Channels, Inbox
 from unalike.core.federation import Member
@@ -13,6 +15,7 @@ from unalike.core.seeds import stream
 from unalike.engine.dispatch import Dispatcher
 from unalike.engine.host import VALIDATION, Host
 from unalike.engine.orders import DELIVER, VALIDATE, Executor
+from unalike.engine.own_rounds import Reading
 from unalike.engine.store import Store
 from unalike.experiment.schema import Experiment
 
@@ -86,24 +89,32 @@ class Simulation:
         members = self.cohort if to is None else to
         return self._collect(op, message_for, members, declared, self.tally)
 
-    def validate(self, state: Message) -> tuple[Validation, Tally]:
-        """Each client scores its predictor on its own validation rows, and sends four sums."""
-        tally = Tally()
+    def validate(self, state: Message) -> tuple[Validation, dict[int, Reading], Tally]:
+        """Each client scores its predictor on its own validation rows, and sends four sums.
+
+        Under an independent method, each client's own reading comes too.
+        """
+        tally, apart = Tally(), self.plan.method.independent
+        channel = replace(VALIDATION, reduce="each") if apart else VALIDATION
         inbox = self._collect(
             VALIDATE,
             lambda member: self.plan.method.publish(state, member),
             self.validators,
-            dict.fromkeys(self.layouts, VALIDATION),
+            {layout: {"validation": channel} for layout in self.layouts},
             tally,
         )
-        rows, loss, scored, score = (
-            inbox.sum("validation")["sums"].tolist() if inbox.clients else [0] * 4
-        )
+        replies, readings = inbox.each("validation"), {}
+        for member in self.validators if replies else []:
+            if member.name in replies and (own := replies[member.name]["sums"].tolist())[0]:
+                score = self.plan.metric.sign * own[3] / (own[2] or 1)
+                readings[member.number] = own[0], own[1] / own[0], score
+        totals = [reply["sums"] for reply in (*replies.values(), inbox.sum("validation")) if reply]
+        rows, loss, scored, score = torch.stack(totals).sum(0).tolist() if totals else [0] * 4
         means = (score / scored if scored else None, loss / rows if rows else None)
-        return Validation(*means, failed=len(tally.screened)), tally
+        return Validation(*means, failed=len(tally.screened)), readings, tally
 
     def deliver(
-        self, round: int, state: Message, folder: Path | None
+        self, round: int, state: Message, departures: Mapping[int, int], folder: Path | None
     ) -> Iterator[tuple[Member, Array, dict[str, str]]]:
         """Each client's predictions for its test rows, and where in `folder` its model went.
 
@@ -114,7 +125,7 @@ class Simulation:
             replace(blank, models_folder=None if folder is None else str(folder)),
             self.members,
             lambda member: self.plan.method.publish(state, member),
-            self.store.pinned_version,
+            lambda number: departures.get(number, self.store.pinned_version(number)),
         ):
             yield member, decode(outcome.reply)["test"]["predicted"].numpy(), outcome.stored
 

@@ -1,7 +1,7 @@
 """Which round to keep, and when to stop. Both look at validation rows alone."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from unalike.core.metrics import Metric
 from unalike.engine.simulation import Validation
@@ -33,10 +33,14 @@ def raised(record: Validation, new: Validation, metric: Metric) -> Validation:
 
 @dataclass(frozen=True)
 class Horizon:
-    """At most `rounds`. With `patience`, fewer once validation has stalled."""
+    """At most `rounds`. With `patience`, fewer once validation has stalled.
+
+    With `awaits_each`, clients that keep rounds of their own must each have stalled too.
+    """
 
     rounds: int
     patience: int | None = None
+    awaits_each: bool = False
 
     @classmethod
     def of(cls, experiment: Experiment, validated: bool) -> "Horizon":
@@ -44,7 +48,7 @@ class Horizon:
             return cls(experiment.rounds)
         if not validated or not experiment.schedule.evaluate_every:
             return cls(_BLIND_ROUNDS)
-        return cls.patient(experiment)
+        return replace(cls.patient(experiment), awaits_each=True)
 
     @classmethod
     def patient(cls, experiment: Experiment) -> "Horizon":

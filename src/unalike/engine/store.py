@@ -6,11 +6,14 @@ the clients in it. Nothing stays in memory but the version numbers.
 """
 
 import os
+from collections.abc import Container
 from dataclasses import dataclass
 from pathlib import Path
 
 from unalike.core.errors import InputError
 from unalike.core.messages import Message, decode, pieces
+
+_Versions = Container[tuple[int, int]]
 
 
 def read(folder: str, number: int, version: int) -> Message:
@@ -56,7 +59,7 @@ class Mark:
 class Store:
     """Which version is each client's current one, and which it had at the pinned moment."""
 
-    def __init__(self, folder: Path, mark: Mark) -> None:
+    def __init__(self, folder: Path, mark: Mark, spared: _Versions = ()) -> None:
         """Open the store as it was at `mark`, and delete whatever was written since."""
         folder.mkdir(parents=True, exist_ok=True)
         self.folder, self.tick, self._pinned = str(folder), mark.tick, mark.pinned
@@ -72,7 +75,7 @@ class Store:
                 self._advance(number, version)
         if self._total != mark.total:
             raise InputError(f"Files are missing from {folder}. Restore them, or run again.")
-        self.sweep()
+        self.sweep(spared)
 
     @property
     def mark(self) -> Mark:
@@ -93,12 +96,12 @@ class Store:
         self._garbage += self._held.items()
         self._held, self._pinned = {}, self.tick
 
-    def sweep(self) -> None:
+    def sweep(self, spared: _Versions = ()) -> None:
         """Delete the versions that nothing needs. Only after a checkpoint is that certain."""
         for number, version in self._garbage:
-            if version:
+            if version and (number, version) not in spared:
                 os.unlink(_path(self.folder, number, version))  # noqa: PTH108
-        self._garbage = []
+        self._garbage = [entry for entry in self._garbage if entry in spared]
 
     def _advance(self, number: int, version: int) -> None:
         old = self.version(number)

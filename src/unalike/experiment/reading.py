@@ -1,8 +1,9 @@
 """Read an experiment from its file, and lay overrides on it."""
 
 import codecs
+import os
 import tomllib
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -85,7 +86,12 @@ def merged(base: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def anchored(values: Mapping[str, Any], folder: Path) -> dict[str, Any]:
-    """`values` with their paths taken from `folder`. What is malformed is left for validation."""
+    """`values` with their paths taken from `folder`."""
+    return with_paths(values, lambda path: str(folder / os.path.expanduser(path)))  # noqa: PTH111
+
+
+def with_paths(values: Mapping[str, Any], change: Callable[[str], str]) -> dict[str, Any]:
+    """`values` with `change` made to each path. What is malformed is left for validation."""
 
     def walk(value: Any, key: str) -> Any:
         if isinstance(value, Mapping):
@@ -96,7 +102,7 @@ def anchored(values: Mapping[str, Any], folder: Path) -> dict[str, Any]:
             return value
         is_data = key == ".data.partition.path" or (key == ".data.source" and value not in NAMED)
         is_code = key.startswith((".model.", ".method.")) and ".py:" in value
-        return str(folder / Path(value).expanduser()) if is_data or is_code else value
+        return change(value) if is_data or is_code else value
 
     return walk(spelled_out(values), "")
 

@@ -43,11 +43,11 @@ class MethodSettings(Section):
 
 class TrainSettings(Section):
     optimizer: Literal["sgd", "adam", "adamw"] = "sgd"
-    lr: float | None = Field(default=None, gt=0)
+    lr: float | None = Field(default=None, gt=0, le=1e6)
     batch_size: int = Field(default=32, ge=1)
     epochs: int = Field(default=1, ge=1)
     momentum: float = Field(default=0.0, ge=0, lt=1)
-    weight_decay: float = Field(default=0.0, ge=0)
+    weight_decay: float = Field(default=0.0, ge=0, le=1e6)
     clip: float | None = Field(default=None, gt=0)
     dtype: Literal["float32", "float64"] = "float32"
 

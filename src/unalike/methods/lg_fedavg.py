@@ -12,4 +12,4 @@ def lg_fedavg() -> Method:
 
     The paper warms up with FedAvg. This does not, so that the bodies may differ.
     """
-    return Averaging(personal=BODY)
+    return Averaging(personal=BODY, models_may_differ=True)

@@ -33,6 +33,7 @@ class Blueprint:
         self._mode: object = None
         self._device = torch.device("cpu")
         self._copied: set[str] = set()
+        self.own_code = False
         self.chain: list[nn.Module] | None = None
         self.channels_last = False
         self.scope: Callable[[], Any] = nullcontext
@@ -43,10 +44,6 @@ class Blueprint:
     @property
     def normalises_batches(self) -> bool:
         return bool(self._norms)
-
-    def outline(self) -> str:
-        """The layers' kinds, in order: what can change while names and shapes stay the same."""
-        return " ".join(type(module).__name__ for module in self.module.modules())
 
     def bind(self, weights: Mapping[str, Tensor]) -> None:
         """Make the module compute with these very tensors."""
@@ -111,7 +108,13 @@ class Blueprint:
                     buffers.add(name)
             elif tensor.requires_grad:
                 parameters.add(name)
-        return Layout(model, initial, frozenset(parameters), frozenset(buffers), frozenset(head))
+        sets = (frozenset(parameters), frozenset(buffers), frozenset(head))
+        return Layout(model, _outline(self.module), initial, *sets)
+
+
+def _outline(module: nn.Module) -> tuple[str, ...]:
+    kinds = (type(inner).__name__ for inner in module.modules() if not inner._modules)
+    return tuple(kind for kind in kinds if "Dropout" not in kind and kind != "Identity")
 
 
 def _tensors(module: nn.Module) -> Iterator[tuple[str, nn.Module, dict[str, Any], str]]:

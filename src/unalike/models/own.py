@@ -9,7 +9,8 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from unalike.core.errors import InputError, printable, quoted, suggestion
 
@@ -47,7 +48,7 @@ def instantiate(name: str, own: Any, shape: tuple[int, ...], outputs: int) -> nn
     A builder is given those of `shape`, `inputs` (values in a row) and `outputs` that it names.
     """
     if isinstance(own, nn.Module):
-        return copy.deepcopy(own)
+        return _copied(name, own)
     offered = {"shape": shape, "inputs": math.prod(shape), "outputs": outputs}
     signature = inspect.signature(own)
     arguments = {key: value for key, value in offered.items() if key in signature.parameters}
@@ -58,15 +59,32 @@ def instantiate(name: str, own: Any, shape: tuple[int, ...], outputs: int) -> nn
             f"The model {quoted(name)} cannot be built: {error}. "
             "Name its arguments `shape`, `inputs` or `outputs`, or give them defaults."
         ) from error
+    made: list[nn.Parameter] = []
     try:
-        module = own(**arguments)
+        with register_module_parameter_registration_hook(lambda _, __, new: made.append(new)):
+            module = own(**arguments)
     except Exception as error:
         raise InputError(f"Building {quoted(name)} raised {_said(error)}. Mend it.") from error
     if not isinstance(module, nn.Module):
         raise InputError(
             f"Building {quoted(name)} gave a {type(module).__name__}. Make it return an nn.Module."
         )
-    return module
+    # A builder may use a module from outside, such as a pretrained backbone. That one is not ours.
+    fresh = set(map(id, made))
+    return module if fresh.issuperset(map(id, module.parameters())) else _copied(name, module)
+
+
+def _copied(name: str, module: nn.Module) -> nn.Module:
+    # A tensor that a hook derives from parameters, as `weight_norm` does, refuses to be copied.
+    attributes = [value for inner in module.modules() for value in vars(inner).values()]
+    derived = [value for value in attributes if isinstance(value, Tensor) and not value.is_leaf]
+    try:
+        return copy.deepcopy(module, {id(tensor): tensor.detach().clone() for tensor in derived})
+    except Exception as error:
+        raise InputError(
+            f"The model {quoted(name)} cannot be copied: {_said(error)}. "
+            "Give a function that builds all of it afresh."
+        ) from error
 
 
 def _said(error: Exception) -> str:

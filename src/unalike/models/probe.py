@@ -1,5 +1,6 @@
 """Learn about a module by running it on made-up rows."""
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -22,7 +23,9 @@ class Probe:
 
 
 def made_up(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-    return torch.rand(_ROWS, *shape, generator=torch.Generator().manual_seed(0)).to(dtype)
+    """Three rows in [0, 1). Stored runs refer to them, so they come from no generator."""
+    steps = torch.arange(1, _ROWS * math.prod(shape) + 1, dtype=torch.float64)
+    return (steps * steps % 1009 / 1009).view(_ROWS, *shape).to(dtype)
 
 
 def probe(name: str, module: nn.Module, shape: tuple[int, ...], dtype: torch.dtype) -> Probe:
@@ -47,11 +50,43 @@ def probe(name: str, module: nn.Module, shape: tuple[int, ...], dtype: torch.dty
     finally:
         for hook in hooks:
             hook.remove()
+    _check_output(name, output)
+    convolves = any(not isinstance(layer, nn.Linear) for layer, _ in ran)
+    return Probe(output, ran[-1][0] if ran else None, sum(cost for _, cost in ran), convolves)
+
+
+def rehearse(name: str, module: nn.Module, shape: tuple[int, ...], dtype: torch.dtype) -> None:
+    """Run `module` in training mode on other tensors than its own, as training will."""
+    own = dict(module.named_parameters()) | dict(module.named_buffers())
+    lent = {key: t.detach().clone().requires_grad_(t.requires_grad) for key, t in own.items()}
+    try:
+        with torch.enable_grad():
+            output = torch.func.functional_call(module.train(), lent, made_up(shape, dtype))
+    except Exception as error:
+        raise InputError(
+            f"The model {quoted(name)} fails in training mode on {_ROWS} rows: "
+            f"{type(error).__name__}: {printable(str(error))}. Mend its forward."
+        ) from error
+    _check_output(name, output)
+    known, seen, waiting = set(map(id, lent.values())), set(), [output.grad_fn]
+    while waiting:
+        if (node := waiting.pop()) is None or node in seen:
+            continue
+        seen.add(node)
+        waiting += [parent for parent, _ in node.next_functions]
+        leaf = getattr(node, "variable", None)
+        if isinstance(leaf, nn.Parameter) and id(leaf) not in known:
+            raise InputError(
+                f"The model {quoted(name)} reaches a parameter of shape {tuple(leaf.shape)} "
+                "through a plain list, dict or closure, where it would never train. Hold it in an "
+                "attribute, an nn.ModuleList or an nn.ParameterList, and use it from there."
+            )
+
+
+def _check_output(name: str, output: object) -> None:
     if not isinstance(output, Tensor) or output.shape[:1] != (_ROWS,):
         found = tuple(output.shape) if isinstance(output, Tensor) else type(output).__name__
         raise InputError(
             f"The model {quoted(name)} returned {found} for {_ROWS} rows. "
             "Make its forward return one tensor, with an entry for each row."
         )
-    convolves = any(not isinstance(layer, nn.Linear) for layer, _ in ran)
-    return Probe(output, ran[-1][0] if ran else None, sum(cost for _, cost in ran), convolves)

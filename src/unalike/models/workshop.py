@@ -15,9 +15,9 @@ from unalike.core.errors import InputError, quoted
 from unalike.core.method import Method
 from unalike.core.seeds import derive
 from unalike.core.task import Task
-from unalike.models import catalogue, own
+from unalike.models import catalogue, generators, own
 from unalike.models.blueprint import Blueprint
-from unalike.models.probe import Probe, probe
+from unalike.models.probe import Probe, probe, rehearse
 
 GIVEN = "python:"
 """Starts the name that stands, in stored settings, for an object given from Python."""
@@ -32,7 +32,10 @@ def label(name: str) -> str:
 
 @dataclass
 class Workshop:
-    """The `Maker` for one architecture. `objects` are modules and builders given from Python."""
+    """The `Maker` for one architecture. `objects` are modules and builders given from Python.
+
+    `shown` takes the label's place where two models have the same one.
+    """
 
     name: str
     task: Task
@@ -40,12 +43,16 @@ class Workshop:
     dtype: torch.dtype
     hidden: Sequence[int] | None
     objects: Mapping[str, Any]
+    shown: str | None = None
+    _own_code: bool = False
     _models: dict[nn.Module, Probe] = field(default_factory=dict)
 
     def blueprint(self, method: Method) -> Blueprint:
         with _seeded(self.seed, "method"):
             module = method.build(self).to("cpu", self.dtype)
-            blueprint = Blueprint(label(self.name), module, self._models, self.task, self.dtype)
+            shown = self.shown or label(self.name)
+            blueprint = Blueprint(shown, module, self._models, self.task, self.dtype)
+        blueprint.own_code = self._own_code
         if not blueprint.layout.parameters:
             raise InputError(
                 f"The model {quoted(label(self.name))} has no parameter to train. Unfreeze one."
@@ -76,7 +83,11 @@ class Workshop:
         with _seeded(self.seed, "model", label(name)):
             module = self._build(name, shape, outputs).to("cpu", self.dtype)
             # Lazy layers draw their first values here.
-            return module, probe(label(name), module, shape, self.dtype)
+            found = probe(label(name), module, shape, self.dtype)
+            if name in self.objects or ".py:" in name:
+                self._own_code = True
+                rehearse(label(name), module, shape, self.dtype)
+        return module, found
 
     def _build(self, name: str, shape: tuple[int, ...], outputs: int) -> nn.Module:
         if name in self.objects:
@@ -90,9 +101,14 @@ class Workshop:
             return own.instantiate(label(name), own.from_file(name), shape, outputs)
         if name.endswith(".py"):
             raise InputError(f"Name the function or class that builds the model: {name}:build.")
-        if re.fullmatch(r"mlp(-[1-9]\d*)+", name):
-            return catalogue.build("mlp", shape, outputs, [int(n) for n in name.split("-")[1:]])
-        return catalogue.build(name, shape, outputs, self.hidden)
+        try:
+            if re.fullmatch(r"mlp(-[1-9]\d*)+", name):
+                return catalogue.build("mlp", shape, outputs, [int(n) for n in name.split("-")[1:]])
+            return catalogue.build(name, shape, outputs, self.hidden)
+        except (MemoryError, RuntimeError) as error:
+            raise InputError(
+                f"The model {quoted(name)} does not fit in memory. Narrow it."
+            ) from error
 
     def _check_scores(self, output: torch.Tensor) -> None:
         name, task = quoted(label(self.name)), self.task
@@ -112,6 +128,6 @@ def _are_chances(output: torch.Tensor) -> bool:
 
 @contextmanager
 def _seeded(*key: int | str) -> Iterator[None]:
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(derive(*key))
+    with generators.preserved():
+        generators.seed(derive(*key), own_code=True)
         yield

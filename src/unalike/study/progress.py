@@ -21,7 +21,7 @@ class Progress:
         # Refreshed by hand: a drawing thread would compete with training for the interpreter.
         self._bar = Bar(
             TextColumn("{task.description}", markup=False),
-            BarColumn(),
+            BarColumn(bar_width=14),
             TextColumn("{task.fields[status]}", markup=False),
             console=self._console,
             auto_refresh=False,
@@ -63,9 +63,9 @@ class Progress:
             return
         self._drawn = now
         left = timedelta(seconds=round((now - since) / (done - before) * (total - done)))
-        status = f"round {done} of {total}, {left} left{note}"
+        status = f"round {done}/{total}, {left} left"
         if self._bar.disable:
-            self.say(f"{self._label}: {status}")
+            self.say(f"{self._label}: {status}{note}")
         else:
             task = self._bar.task_ids[0]
             self._bar.update(task, completed=done, total=total, status=status, refresh=True)

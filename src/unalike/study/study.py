@@ -11,12 +11,13 @@ from unalike.core.messages import digest
 from unalike.core.metrics import metric_for
 from unalike.data.prepare import prepare
 from unalike.data.rows import SPLITS
-from unalike.engine import executors
+from unalike.engine import executors, witnesses
 from unalike.engine.directory import FORMAT, RunDirectory
 from unalike.engine.files import json_line, replace_file, write_json
 from unalike.engine.host import Host
-from unalike.engine.plan import Plan
+from unalike.engine.plan import Plan, with_defaults
 from unalike.experiment.schema import Experiment, MethodSettings
+from unalike.study.cautions import cautions
 from unalike.study.progress import Progress
 from unalike.study.results import Finished, results
 from unalike.study.search import Search
@@ -27,7 +28,7 @@ class Study:
     """Making one reads the data and refuses what cannot work. It writes nothing."""
 
     def __init__(self, experiment: Experiment, given: object, objects: Mapping[str, Any]) -> None:
-        self.experiment = experiment
+        self.experiment = experiment = with_defaults(experiment)
         executors.check(experiment.engine)
         dtype = getattr(torch, experiment.train.dtype)
         self._data = data = prepare(experiment.data, experiment.seed, given, dtype)
@@ -56,12 +57,12 @@ class Study:
             )
         for notice in self._notices:
             progress.notice(notice)
-        directory.write_settings(self.experiment)
+        directory.write_settings()
         self._write_splits(directory)
         directory.models.mkdir(exist_ok=True)
         with executors.executor_for(self._host, self.experiment.engine, workers) as executor:
             trainings = Trainings(directory, self._host, executor, progress)
-            chosen = trainings.choose(self._main)
+            chosen = with_defaults(trainings.choose(self._main))
             main = trainings.finish(chosen, "method", directory.rounds, directory.models)
             baselines: dict[str, Finished] = {}
             for name, search in {} if main.course["diverged"] else self._baselines.items():
@@ -73,6 +74,8 @@ class Study:
         self._write_index(directory, main)
         found = results(rows, self._data.encoding, self._metric, main, baselines)
         found["encoding"] = {"bytes_up": self._data.bytes_up, "bytes_down": self._data.bytes_down}
+        for caution in cautions(found):
+            progress.notice(caution)
         found["notices"] = progress.notices
         write_json(directory.results, found)
         directory.tidy()
@@ -84,7 +87,9 @@ class Study:
         blueprints = plan.blueprints(self._data.rows.names).values()
         for blueprint in blueprints:
             self._models.update(digest(blueprint.layout.initial).encode())
-            self._models.update(blueprint.outline().encode())
+            self._models.update(" ".join(blueprint.layout.outline).encode())
+            if blueprint.own_code:
+                self._models.update(f"{blueprint.probe.output.abs().sum():.3g}".encode())
             self._notices += blueprint.notices
         return max(blueprint.probe.cost for blueprint in blueprints)
 
@@ -102,8 +107,18 @@ class Study:
             name: {"model": plan.model_of(number, name)} | main.stored[number]
             for number, name in enumerate(self._data.rows.names)
         }
-        index = {"format": FORMAT, "experiment": main.experiment.plain(), "clients": clients}
-        write_json(directory.index, index | {"encoding": self._data.encoding.to_json()})
+        examples = {entry["model"]: entry for entry in clients.values()}
+        index = {
+            "format": FORMAT,
+            "experiment": main.experiment.plain(),
+            "encoding": self._data.encoding.to_json(),
+            "witnesses": {
+                model: witnesses.take(plan.blueprint(model), directory.models, entry)
+                for model, entry in examples.items()
+            },
+            "clients": clients,
+        }
+        write_json(directory.index, index)
 
 
 def _baseline(experiment: Experiment, name: str) -> Experiment:

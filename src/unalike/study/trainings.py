@@ -25,6 +25,8 @@ from unalike.study.search import Search, Trial
 # A trial's length is bounded by a count of multiplications, and not by the clock, so that the
 # choice repeats. Each row costs some overhead too, here in multiplications.
 _WORK_A_TRIAL, _OVERHEAD_A_ROW, _SHORTEST_TRIAL = 2e11, 1e5, 3
+# A model whose loss is this many times a constant prediction's has blown up, though it is finite.
+_UNSTABLE = 10
 
 
 class Trainings:
@@ -58,12 +60,22 @@ class Trainings:
         self._run(training, Horizon.of(experiment, self._validated), _describe(experiment))
         at, members = training.checkpoint, training.simulation.members
         self._progress.say(f"{_describe(experiment)}: kept round {at.kept} of {at.round}.")
+        departures, state = at.own.departures, training.state(at.kept)
         delivered = sorted(
-            training.simulation.deliver(at.kept, training.state(at.kept), models),
+            training.simulation.deliver(at.kept, state, departures, models),
             key=lambda each: each[0].number,
         )
-        course = _choices(experiment) | {"rounds": at.round, "kept_round": at.kept}
-        course |= {"validation": at.best and at.best.score, "diverged": at.diverged}
+        # Predicting a constant gives at most log(classes), or half the variance of 1.
+        constant = math.log(self._host.encoding.task.classes or math.e**0.5)
+        course = _choices(experiment) | {
+            "rounds": at.round,
+            "kept_round": at.kept,
+            "own_rounds": len(departures),
+            "validation": at.best and at.best.score,
+            "improving": self._validated and at.improved == at.round,
+            "unstable": at.best is not None and (at.best.loss or 0) > _UNSTABLE * constant,
+            "diverged": at.diverged,
+        }
         return Finished(
             experiment,
             course,

@@ -23,8 +23,11 @@ def outputs(blueprint: Blueprint, weights: Tensors, x: Tensor, device: torch.dev
     blueprint.evaluate()
     size = max(_VALUES_A_BATCH // math.prod(x.shape[1:]), 16)
     with torch.no_grad(), blueprint.scope():
+        # Each is copied, since a module may change its input, and the rows are shared.
         batches = x.split(size) if len(x) > size else [x]
-        scores = [_rows(blueprint.module(batch.to(device)), len(batch)) for batch in batches]
+        scores = [
+            _rows(blueprint.module(batch.to(device, copy=True)), len(batch)) for batch in batches
+        ]
     return blueprint.task.scores(torch.cat(scores)).cpu()
 
 

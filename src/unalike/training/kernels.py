@@ -1,6 +1,6 @@
 """Faster ways to compute the same layers. Each is chosen by a rule, and checked on the module."""
 
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from functools import partial
 from typing import Any
 
@@ -21,13 +21,12 @@ def tune(blueprint: Blueprint) -> None:
             vars(layer).setdefault("forward", partial(onednn.linear, layer))
     if any(isinstance(layer, nn.Conv2d) for layer in blueprint.module.modules()):
         expected = _output(blueprint)
-        for scope in (nullcontext, _ViewsMayCopy):
-            blueprint.channels_last, blueprint.scope = True, scope
-            try:
-                if torch.allclose(_output(blueprint), expected, rtol=1e-3, atol=1e-4):
-                    return
-            except RuntimeError:
-                pass
+        blueprint.channels_last = True
+        if blueprint.own_code and blueprint.chain is None:
+            blueprint.scope = _ViewsMayCopy
+        with suppress(RuntimeError):
+            if torch.allclose(_output(blueprint), expected, rtol=1e-3, atol=1e-4):
+                return
         blueprint.channels_last, blueprint.scope = False, nullcontext
 
 

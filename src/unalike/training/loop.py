@@ -9,6 +9,7 @@ from torch import Tensor
 from unalike.core.messages import Tensors
 from unalike.core.phase import Batch, Fitted, task_loss
 from unalike.core.seeds import derive
+from unalike.models import generators
 from unalike.training.chain import Chain
 from unalike.training.descent import Descent
 from unalike.training.lesson import Lesson
@@ -24,7 +25,10 @@ def fit(lesson: Lesson, rig: Rig) -> Fitted:
     if not parameters or not lesson.batches.size:
         return Fitted(0, descent.lr, {}, {})
     blueprint.lend(client.weights, device)
-    _seed(device, derive(*client.key, len(client.fits)))
+    seed = derive(*client.key, len(client.fits))
+    generators.seed(seed, blueprint.own_code)
+    if device.type == "cuda":
+        torch.cuda.manual_seed_all(seed)
     if blueprint.chain is not None and phase.loss is task_loss and not rig.mixed_precision:
         blueprint.bind(parameters)
         gradients = Chain(blueprint.chain, list(parameters.values()), client.task).gradients
@@ -61,12 +65,6 @@ def _batches(lesson: Lesson, device: torch.device) -> Iterator[tuple[Tensor, Ten
         lines = lesson.batches[start : start + count]
         rows, sizes = torch.from_numpy(lines[lines >= 0]), (lines >= 0).sum(1).tolist()
         yield from zip(*(v.index_select(0, rows).to(device).split(sizes) for v in (x, y)))
-
-
-def _seed(device: torch.device, seed: int) -> None:
-    torch.default_generator.manual_seed(seed)
-    if device.type == "cuda":
-        torch.cuda.manual_seed_all(seed)
 
 
 def _home(tensors: Tensors) -> Tensors:

@@ -14,6 +14,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from unalike.core.messages import Tensors
 from unalike.core.phase import Batch, Fitted, Phase, Steer
+from unalike.models import generators
 from unalike.models.blueprint import Blueprint
 from unalike.models.probe import made_up
 from unalike.training.descent import Descent
@@ -39,15 +40,42 @@ def suits(blueprint: Blueprint) -> bool:
         return False
     if sum(tensor.numel() for tensor in layout.initial.values()) > MOST_WEIGHTS:
         return False
-    rows = made_up(blueprint.task.shape, blueprint.dtype)
-    blueprint.lend(layout.initial, torch.device("cpu"))
-    blueprint.train(())
+    if any(_is_special_embedding(layer) for layer in blueprint.module.modules()):
+        return False
+    drawn = generators.others()
     try:
-        # vmap refuses dropout and other randomness, which a stack could not draw as the loop does.
-        first, second = torch.vmap(blueprint.module)(torch.stack([rows, rows[[0, 0, 0]]]))
+        # vmap refuses torch's randomness, which a stack could not draw as the loop does.
+        return _agrees_with_the_loop(blueprint) and generators.others() == drawn
     except Exception:
         return False
-    return torch.allclose(first[0], second[0], rtol=1e-4, atol=1e-6)
+
+
+def _is_special_embedding(layer: nn.Module) -> bool:
+    """Under vmap, these options hold for the first client's table alone."""
+    options = ("max_norm", "scale_grad_by_freq", "sparse")
+    return isinstance(layer, nn.Embedding | nn.EmbeddingBag) and (
+        layer.padding_idx is not None or any(getattr(layer, option) for option in options)
+    )
+
+
+def _agrees_with_the_loop(blueprint: Blueprint) -> bool:
+    """Whether the second of two clients gets the gradient of one row, whatever rows are with it."""
+    layout, rows = blueprint.layout, made_up(blueprint.task.shape, blueprint.dtype)
+
+    def first_row(weights: Tensors, x: Tensor) -> Tensor:
+        blueprint.bind(weights)
+        return blueprint.module(x)[0].sin().sum()
+
+    blueprint.lend(layout.initial, torch.device("cpu"))
+    blueprint.train(())
+    one = {name: layout.initial[name].clone().requires_grad_() for name in layout.parameters}
+    two = {name: torch.stack([tensor.detach(), tensor]) for name, tensor in one.items()}
+    with torch.enable_grad():
+        looped = first_row(one, rows[[0, 0]])
+        stacked = torch.vmap(first_row)(two, torch.stack([rows, rows]))[1]
+    leaves = list(one.values())
+    found = [torch.autograd.grad(v, leaves, materialize_grads=True) for v in (looped, stacked)]
+    return all(torch.allclose(a, b, rtol=1e-3, atol=1e-5) for a, b in zip(*found))
 
 
 def kind(lesson: Lesson) -> Hashable:

@@ -1,3 +1,4 @@
+import inspect
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
@@ -15,12 +16,12 @@ def pfedes(
     form: Literal["embed", "enhance"] = "embed",
     share: bool = True,
     extractor: str | None = None,
-    width: Annotated[int, Field(ge=2)] | None = None,
-    private: Literal["whole", "head"] | None = None,
-    align: NonNegative | None = None,
-    detach: bool | None = None,
-    mu: Annotated[float, Field(gt=0, le=0.5)] | None = None,
-    extractor_epochs: Count | None = None,
+    width: Annotated[int, Field(ge=2)] = 128,
+    private: Literal["whole", "head"] = "whole",
+    align: NonNegative = 1.0,
+    detach: bool = True,
+    mu: Annotated[float, Field(gt=0, le=0.5)] = 0.3,
+    extractor_epochs: Count = 1,
     server_lr: Positive = 1.0,
     server_momentum: Annotated[float, Field(ge=0, lt=1)] = 0.0,
     server_clip: Positive | None = None,
@@ -39,7 +40,7 @@ def pfedes(
     }
     for owner, options in forms.items():
         for name, value in options.items():
-            if value is not None and owner != form:
+            if owner != form and value != inspect.signature(pfedes).parameters[name].default:
                 raise InputError(
                     f'method.{name} belongs to form = "{owner}". Remove it, or set method.form.'
                 )
@@ -49,5 +50,6 @@ def pfedes(
         server=ServerStep(server_lr, server_momentum, server_clip),
         send=send,
         extractor=extractor,
-        **{name: value for name, value in forms[form].items() if value is not None},
+        models_may_differ=True,
+        **forms[form],
     )

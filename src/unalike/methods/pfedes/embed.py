@@ -21,10 +21,10 @@ class Embed(Averaging):
     SHARED: ClassVar[Part] = under("extractor") | under("aligner")
 
     extractor: str | None
-    width: int = 128
-    private: Literal["whole", "head"] = "whole"
-    align: float = 1.0
-    detach: bool = True
+    width: int
+    private: Literal["whole", "head"]
+    align: float
+    detach: bool
 
     def __post_init__(self) -> None:
         if self.detach and not self.align:
@@ -79,12 +79,14 @@ class Embedded(nn.Module):
     def answer(self, x: Tensor, vector: Tensor) -> Tensor:
         if self.join is None:
             return self.private(vector)
+        # A copy, since the extractor's gradient needs `x` and a user's model may change it.
+        own = self.task.scores(self.private(x.clone()).reshape(x.shape[0], -1))
         # The client's weights on the vector are a difference from the shared layer's, so it learns
         # only how it differs. The alignment loss alone trains the shared ones.
         shared = nn.functional.linear(
             vector, self.aligner.weight.detach(), self.aligner.bias.detach()
         )
-        return self.task.scores(self.private(x)) + self.join(vector) + shared
+        return own + self.join(vector) + shared
 
     def forward(self, x: Tensor) -> Tensor:
         return self.answer(x, self.vector(x))

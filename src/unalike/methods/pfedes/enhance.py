@@ -20,8 +20,8 @@ class Enhance(Averaging):
     SHARED: ClassVar[Part] = under("extractor")
 
     extractor: str | None
-    mu: float = 0.3
-    extractor_epochs: int = 1
+    mu: float
+    extractor_epochs: int
 
     def build(self, make: Maker) -> nn.Module:
         return Enhanced(self.extractor, make)
