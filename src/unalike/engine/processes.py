@@ -1,5 +1,6 @@
 """Worker processes of one thread each, which share the parent's rows."""
 
+import gc
 import multiprocessing
 import os
 import signal
@@ -96,6 +97,8 @@ def _work(
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     system.die_with_parent()
     system.keep_freed_memory()
+    # Collecting the objects inherited from the parent would copy every page that holds one.
+    gc.freeze()
     torch.set_num_threads(1)
     for other in inherited:
         other.close()
