@@ -165,3 +165,11 @@ def test_a_run_directory_holds_plain_files_only(go, clouds):
             assert safetensors.torch.load_file(path)
         elif path.suffix == ".json":
             assert json.loads(path.read_text())["format"] == 1
+
+
+def test_under_auc_the_loss_picks_the_round(go, sites, ill):
+    run = go(sites, data=ill, rounds=25, train={"lr": 0.5})
+    scores, losses = (
+        [line["validation"][key] for line in run.lines()] for key in ("score", "loss")
+    )
+    assert run.results["training"]["kept_round"] == np.argmin(losses) + 1 != np.argmax(scores) + 1

@@ -23,6 +23,7 @@ class Metric:
     There is a term for each row. Rows in different groups (AUC has two) vary independently.
     Where terms are shares, `doubt` is what an interval adds to a group's sum of squares, given its
     rows. For accuracy that is half a row in favour of each model, after Agresti and Min (2005).
+    A `fickle` metric can be high by luck for a barely trained model, so the loss picks the round.
     """
 
     name: str
@@ -31,6 +32,7 @@ class Metric:
     suits: Callable[[Task], bool]
     root: bool = False
     doubt: Callable[[float], float] | None = None
+    fickle: bool = False
 
     @property
     def sign(self) -> int:
@@ -73,7 +75,14 @@ def _surprises(predicted: Array, y: Array) -> list[Array]:
 METRICS = {
     metric.name: metric
     for metric in (
-        Metric("auc", _placements, True, lambda task: task.classes == 2, doubt=lambda n: 0.25 / n),
+        Metric(
+            "auc",
+            _placements,
+            True,
+            lambda task: task.classes == 2,
+            doubt=lambda n: 0.25 / n,
+            fickle=True,
+        ),
         Metric("accuracy", _hits, True, lambda task: bool(task.classes), doubt=lambda n: 1.0),
         Metric("log-loss", _surprises, False, lambda task: bool(task.classes)),
         Metric("rmse", lambda p, y: [(p - y) ** 2], False, lambda task: not task.classes, True),

@@ -42,9 +42,9 @@ class Task:
         return cross_entropy(scores, y, weights, reduction="none")
 
     def slope(self, scores: Tensor, y: Tensor) -> Tensor:
-        """The gradient of the rows' mean loss with respect to `scores`, (rows, outputs)."""
-        y = y.unsqueeze(1)
+        """The gradient of each row's loss with respect to its `scores`, the last axis."""
+        y = y.unsqueeze(-1)
         if self.classes is None:
-            return (scores - y) / y.shape[0]
-        slope = scores.softmax(1).scatter_(1, y, -1.0, reduce="add").div_(y.shape[0])
+            return scores - y
+        slope = scores.softmax(-1).scatter_(-1, y, -1.0, reduce="add")
         return slope if self.weights is None else slope * scores.new_tensor(self.weights)[y]

@@ -16,7 +16,8 @@ _NOTICEABLE = 1e-3
 def merit(validation: Validation, metric: Metric) -> tuple[float, float, float]:
     """Higher is better. The loss settles ties, and stands in where no score is defined."""
     score = -math.inf if validation.score is None else metric.sign * validation.score
-    return -validation.failed, score, -math.inf if validation.loss is None else -validation.loss
+    fit = -math.inf if validation.loss is None else -validation.loss
+    return (-validation.failed, fit, score) if metric.fickle else (-validation.failed, score, fit)
 
 
 def raised(record: Validation, new: Validation, metric: Metric) -> Validation:
@@ -28,7 +29,7 @@ def raised(record: Validation, new: Validation, metric: Metric) -> Validation:
         return value if sign * (value - old) > _NOTICEABLE * abs(old) else old
 
     score, loss = better(record.score, new.score, metric.sign), better(record.loss, new.loss, -1)
-    return Validation(score, loss, min(record.failed, new.failed))
+    return Validation(None if metric.fickle else score, loss, min(record.failed, new.failed))
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,7 @@ _FIRST_RUNG, _CAUTIOUS_RUNG = 4, 3
 
 # Validation rows are few. By how many standard errors a challenger has to win:
 _LESS_PLAIN, _OTHER_RATE = 1.0, 0.1
+_LOWER_LOSS = 0.005
 # Training that took this many rounds to peak would only be slower at a lower rate.
 _SLOW_ROUNDS = 25
 
@@ -23,13 +24,15 @@ _SLOW_ROUNDS = 25
 class Trial:
     """`merit` is on validation rows: higher is better, and `error` is its standard error.
 
-    In an `unstable` trial, some client's numbers stopped being finite.
+    In an `unstable` trial, some client's numbers stopped being finite. `loss` is given where it
+    tells rates apart better than the score does.
     """
 
     merit: float
     error: float
     kept_round: int
     unstable: bool
+    loss: float | None = None
 
     @property
     def slow(self) -> bool:
@@ -39,6 +42,11 @@ class Trial:
         if self.unstable != other.unstable:
             return other.unstable
         return self.merit > other.merit + errors * other.error
+
+    def has_better_rate(self, other: "Trial") -> bool:
+        if self.loss is None or other.loss is None or self.unstable != other.unstable:
+            return self.beats(other, _OTHER_RATE)
+        return self.loss < other.loss * (1 - _LOWER_LOSS)
 
 
 Attempt = Callable[[Experiment], Trial]
@@ -126,7 +134,7 @@ def _climb(start: Experiment, attempt: Attempt, directions: Sequence[int]) -> Ex
             if trial.unstable if step > 0 else trial.slow:
                 break
             # Where two rates both diverge, the way out is down.
-            if not (attempt(_at(here, rung)).beats(trial, _OTHER_RATE) or trial.unstable):
+            if not (attempt(_at(here, rung)).has_better_rate(trial) or trial.unstable):
                 break
             here = _at(here, rung)
         if here is not start:

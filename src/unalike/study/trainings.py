@@ -15,7 +15,7 @@ from unalike.engine.journal import Journal
 from unalike.engine.orders import Executor
 from unalike.engine.rounds import Training
 from unalike.engine.simulation import Validation
-from unalike.engine.stopping import Horizon, merit
+from unalike.engine.stopping import Horizon
 from unalike.experiment.schema import Experiment
 from unalike.models.workshop import label
 from unalike.study.progress import Progress
@@ -95,13 +95,15 @@ class Trainings:
         record = self._tried[repr(key)]
         metric = metric_for(candidate.metric, self._host.encoding.task)
         validation = Validation(**record["validation"])
-        _, score, loss = merit(validation, metric)
-        value = loss if validation.score is None else score
+        loss = math.inf if validation.loss is None else validation.loss
+        value = -loss if validation.score is None else metric.sign * validation.score
         # Rough standard errors: of a share, and of the root of a mean square.
         is_share = metric.higher_is_better and validation.score is not None
         variance = max(value * (1 - value), 0) if is_share else value * value / 2
         error = math.sqrt(variance / self._validation_rows) if math.isfinite(variance) else 0
-        return Trial(value, error, record["kept_round"], record["unstable"])
+        return Trial(
+            value, error, record["kept_round"], record["unstable"], loss if metric.fickle else None
+        )
 
     def _try(self, candidate: Experiment, search: Search, folder: Path) -> dict[str, Any]:
         training = Training(candidate, self._host, self._executor, folder, folder / "rounds.jsonl")

@@ -1,10 +1,11 @@
 """The task loss's gradients for a plain chain of stock layers, without autograd.
 
 It calls the operators that autograd would. At small batches, recording the graph and calling the
-modules take a sixth of a CNN's step, and most of a small dense network's.
+modules are a large part of a step.
 """
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -41,25 +42,44 @@ def layers(blueprint: Blueprint) -> list[nn.Module] | None:
 
 
 class Chain:
-    """It computes with the tensors that are bound now. `trained` are some of those."""
+    """It computes with the tensors that are bound now. `trained` are some of those.
 
-    def __init__(self, layers: Sequence[nn.Module], trained: Sequence[Tensor], task: Task) -> None:
+    If `stacked`, the layers are dense, and every tensor's first axis is the clients.
+    """
+
+    def __init__(
+        self,
+        layers: Sequence[nn.Module],
+        trained: Sequence[Tensor],
+        task: Task,
+        stacked: bool = False,
+    ) -> None:
+        links = _STACKED_LINKS if stacked else _LINKS
         places = {id(tensor): place for place, tensor in enumerate(trained)}
         self._task, self._count = task, len(trained)
-        self._forwards = [_LINKS[type(layer)](layer) for layer in layers]
+        self._forwards = [links[type(layer)](layer) for layer in layers]
         self._places = [
             [places.get(id(getattr(layer, name, None))) for name in ("weight", "bias")]
             for layer in layers
         ]
         self._first = min(i for i, pair in enumerate(self._places) if pair != [None, None])
 
+    @staticmethod
+    def stacks(layers: Sequence[nn.Module]) -> bool:
+        return all(type(layer) in _STACKED_LINKS for layer in layers)
+
     @torch.inference_mode()
-    def gradients(self, x: Tensor, y: Tensor) -> list[Tensor]:
+    def gradients(self, x: Tensor, y: Tensor, shares: Tensor | None = None) -> list[Tensor]:
+        """Of the rows' mean loss; or in a stack, of their losses weighted by `shares`."""
         backwards = []
         for forward in self._forwards:
             x, backward = forward(x)
             backwards.append(backward)
-        gradient, found = self._task.slope(x, y), [x] * self._count
+        if shares is None:
+            gradient = self._task.slope(x, y).div_(y.shape[0])
+        else:
+            gradient = self._task.slope(x, y).mul_(shares.unsqueeze(-1))
+        found = [x] * self._count
         for i in range(len(backwards) - 1, self._first - 1, -1):
             gradient, *own = backwards.pop()(gradient, i > self._first)
             for place, tensor in zip(self._places[i], own):
@@ -102,6 +122,20 @@ def _linear(layer: Any) -> Forward:
     return forward
 
 
+def _stacked_linear(layer: Any) -> Forward:
+    weight, transposed = layer.weight, layer.weight.mT
+    bias = weight.new_zeros(()) if layer.bias is None else layer.bias.unsqueeze(1)
+
+    def forward(x: Tensor) -> tuple[Tensor, Backward]:
+        def backward(gradient: Tensor, further: bool) -> Sequence[Tensor]:
+            of_input = gradient.bmm(weight) if further else gradient
+            return of_input, x.mT.bmm(gradient).mT, gradient.sum(1)
+
+        return torch.baddbmm(bias, x, transposed), backward
+
+    return forward
+
+
 def _convolution(layer: Any) -> Forward:
     weight, bias, groups = layer.weight, layer.bias, layer.groups
     geometry = (layer.stride, layer.padding, layer.dilation)
@@ -133,8 +167,8 @@ def _relu(x: Tensor) -> tuple[Tensor, Backward]:
     return output, lambda gradient, _: [_aten.threshold_backward.default(gradient, output, 0)]
 
 
-def _flatten(x: Tensor) -> tuple[Tensor, Backward]:
-    return x.flatten(1), lambda gradient, _: [gradient.view(x.shape)]
+def _flatten(start: int, x: Tensor) -> tuple[Tensor, Backward]:
+    return x.flatten(start), lambda gradient, _: [gradient.view(x.shape)]
 
 
 _LINKS: dict[type, Callable[[Any], Forward]] = {
@@ -142,5 +176,10 @@ _LINKS: dict[type, Callable[[Any], Forward]] = {
     nn.Conv2d: _convolution,
     nn.MaxPool2d: _pooling,
     nn.ReLU: lambda layer: _relu,
-    nn.Flatten: lambda layer: _flatten,
+    nn.Flatten: lambda layer: partial(_flatten, 1),
+}
+_STACKED_LINKS: dict[type, Callable[[Any], Forward]] = {
+    nn.Linear: _stacked_linear,
+    nn.ReLU: lambda layer: _relu,
+    nn.Flatten: lambda layer: partial(_flatten, 2),
 }

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from unalike.core.messages import Tensors
-from unalike.core.phase import Batch, Fitted, task_loss
+from unalike.core.phase import Batch, Fitted
 from unalike.core.seeds import derive
 from unalike.models import generators
 from unalike.training.chain import Chain
@@ -29,9 +29,10 @@ def fit(lesson: Lesson, rig: Rig) -> Fitted:
     generators.seed(seed, blueprint.own_code)
     if device.type == "cuda":
         torch.cuda.manual_seed_all(seed)
-    if blueprint.chain is not None and phase.loss is task_loss and not rig.mixed_precision:
+    gradients: Callable[..., Any]
+    if layers := rig.chain(phase):
         blueprint.bind(parameters)
-        gradients = Chain(blueprint.chain, list(parameters.values()), client.task).gradients
+        gradients = Chain(layers, list(parameters.values()), client.task).gradients
     else:
         gradients = _by_autograd(lesson, rig, parameters)
     for x, y in _batches(lesson, device):

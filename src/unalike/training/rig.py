@@ -6,7 +6,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import nn
 
+from unalike.core.phase import Phase, task_loss
 from unalike.experiment.schema import TrainSettings
 from unalike.models.blueprint import Blueprint
 
@@ -17,6 +19,12 @@ class Rig:
     train: TrainSettings
     device: torch.device
     mixed_precision: bool
+
+    def chain(self, phase: Phase) -> list[nn.Module] | None:
+        """The layers, where this phase can do without autograd."""
+        return (
+            self.blueprint.chain if phase.loss is task_loss and not self.mixed_precision else None
+        )
 
     def forward(self) -> AbstractContextManager[Any]:
         """Surrounds one training step's loss. Weights and updates keep their own precision."""

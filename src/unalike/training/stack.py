@@ -1,10 +1,10 @@
-"""Train small, like-shaped clients as one batch, under `vmap`.
+"""Train small, like-shaped clients as one batch: as a chain, or else under `vmap`.
 
 Clients are ordered by their number of steps, so those still training are always the first few.
 A short batch is filled up with rows of weight zero.
 """
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -17,6 +17,7 @@ from unalike.core.phase import Batch, Fitted, Phase, Steer
 from unalike.models import generators
 from unalike.models.blueprint import Blueprint
 from unalike.models.probe import made_up
+from unalike.training.chain import Chain
 from unalike.training.descent import Descent
 from unalike.training.lesson import Lesson
 from unalike.training.rig import Rig
@@ -102,29 +103,17 @@ def fit(lessons: Sequence[Lesson], rig: Rig) -> list[Fitted]:
     rows, shares = _timetable(ordered)
     rows, shares = rows.to(device), shares.to(device, blueprint.dtype)
 
-    def losses(weights: Tensors, x: Tensor, y: Tensor, given: Tensors) -> Tensor:
-        blueprint.bind(weights)
-        return phase.loss(blueprint.module, Batch(x, y, given, blueprint.task))
-
     blueprint.lend(first.client.weights, device)
     blueprint.train(first.moving)
-    together, done = torch.vmap(losses), 0
-    with torch.enable_grad():
-        for until in sorted(set(steps)):
-            active = sum(count >= until for count in steps)
-            descent.narrow(active)
-            leaves = {name: p[:active].detach().requires_grad_() for name, p in parameters.items()}
-            bound = {name: tensor[:active] for name, tensor in weights.items()} | leaves
-            given = {name: tensor[:active] for name, tensor in phase.given.items()}
-            inputs = list(leaves.values())
-            for batch, share in zip(rows[done:until, :active], shares[done:until, :active]):
-                with rig.forward():
-                    loss = together(bound, _pick(x, batch), _pick(y, batch), given)
-                if loss.shape != share.shape:
-                    raise ValueError("a stack needs one loss for each row")
-                total = (loss * share).sum()
-                descent.step(torch.autograd.grad(total, inputs, materialize_grads=True))
-            done = until
+    done = 0
+    for until in sorted(set(steps)):
+        active = sum(count >= until for count in steps)
+        descent.narrow(active)
+        bound = {name: tensor[:active] for name, tensor in (weights | parameters).items()}
+        gradients = _gradients(rig, phase, bound, trained, active)
+        for batch, share in zip(rows[done:until, :active], shares[done:until, :active]):
+            descent.step(gradients(_pick(x, batch), _pick(y, batch), share))
+        done = until
 
     fits = {}
     apart = (_apart(t, len(ordered)) for t in (parameters, descent.raw, descent.steered))
@@ -132,6 +121,34 @@ def fit(lessons: Sequence[Lesson], rig: Rig) -> list[Fitted]:
         lessons[i].client.load(own)
         fits[i] = Fitted(steps[i], descent.lr, raw, steered)
     return [fits[i] for i in range(len(lessons))]
+
+
+def _gradients(
+    rig: Rig, phase: Phase, weights: Tensors, trained: Sequence[str], active: int
+) -> Callable[[Tensor, Tensor, Tensor], Sequence[Tensor]]:
+    """From the active clients' rows, labels and shares, the gradients of the `trained` weights."""
+    blueprint = rig.blueprint
+    if (layers := rig.chain(phase)) and Chain.stacks(layers):
+        blueprint.bind(weights)
+        return Chain(layers, [weights[n] for n in trained], blueprint.task, stacked=True).gradients
+    leaves = {name: weights[name].detach().requires_grad_() for name in trained}
+    given = {name: tensor[:active] for name, tensor in phase.given.items()}
+
+    @torch.vmap
+    def losses(weights: Tensors, x: Tensor, y: Tensor, given: Tensors) -> Tensor:
+        blueprint.bind(weights)
+        return phase.loss(blueprint.module, Batch(x, y, given, blueprint.task))
+
+    def gradients(x: Tensor, y: Tensor, shares: Tensor) -> Sequence[Tensor]:
+        with torch.enable_grad():
+            with rig.forward():
+                loss = losses(weights | leaves, x, y, given)
+            if loss.shape != shares.shape:
+                raise ValueError("a stack needs one loss for each row")
+            total = (loss * shares).sum()
+        return torch.autograd.grad(total, list(leaves.values()), materialize_grads=True)
+
+    return gradients
 
 
 def outputs(
