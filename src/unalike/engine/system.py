@@ -5,7 +5,7 @@ import signal
 import sys
 
 _PR_SET_PDEATHSIG = 1
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+_M_MXFAST, _M_TRIM_THRESHOLD, _M_MMAP_MAX = 1, -1, -4
 
 
 def usable_cores() -> int:
@@ -25,4 +25,6 @@ def keep_freed_memory() -> None:
     """Stop glibc from handing large blocks back, only to fault them in again at the next step."""
     if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "mallopt"):
         libc.mallopt(_M_MMAP_MAX, 0)
+        # Every large block would otherwise first sweep up the small ones.
+        libc.mallopt(_M_MXFAST, 0)
         libc.mallopt(_M_TRIM_THRESHOLD, 1 << 30)
