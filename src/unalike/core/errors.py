@@ -20,6 +20,11 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
+def said(error: Exception) -> str:
+    """What a user's own code raised, for a message."""
+    return f"{type(error).__name__}: {printable(str(error))}"
+
+
 def listed(names: Iterable[object], limit: int = 8) -> str:
     """The first few names, quoted, and how many more there are."""
     names = list(names)

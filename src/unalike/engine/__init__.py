@@ -1,1 +1,1 @@
-"""Rounds, executors, local training, and the state that they keep."""
+"""Rounds, executors, and the state that they keep."""

@@ -14,7 +14,7 @@ from filelock import FileLock, Timeout
 from unalike.core.errors import InputError, quoted
 from unalike.engine.files import read_json, replace_file, write_json
 from unalike.experiment.reading import experiment_from, read_file, with_paths
-from unalike.experiment.schema import Experiment
+from unalike.experiment.schema import BASELINES, Experiment
 
 FORMAT = 1
 
@@ -23,10 +23,9 @@ _WRITTEN_IN_FOLDERS = (
     "models/index.json",
     "models/common-*.safetensors",
     "models/own-*.safetensors",
-    "baselines/alone.jsonl",
-    "baselines/pooled.jsonl",
+    *(f"baselines/{name}.jsonl" for name in BASELINES),
 )
-_CHECKPOINTS = ("method", "alone", "pooled", "trial-[0-9]*")
+_CHECKPOINTS = ("method", *BASELINES, "trial-[0-9]*")
 
 
 class RunDirectory:
@@ -138,13 +137,14 @@ class RunDirectory:
         return experiment_from(with_paths(manifest["experiment"], followed))
 
     def check_unchanged(self, fingerprints: Mapping[str, str]) -> None:
-        started = experiment_from(self.read_manifest()["experiment"])
+        manifest = self.read_manifest()
+        started = experiment_from(manifest["experiment"])
         if self.settings.exists() and experiment_from(read_file(self.settings)) != started:
             raise InputError(
                 f"{self.settings} has changed since the run started. Undo the change, or run it "
                 "into a new directory."
             )
-        for what, before in self.read_manifest()["fingerprints"].items():
+        for what, before in manifest["fingerprints"].items():
             if fingerprints.get(what) != before:
                 raise InputError(
                     f"The {what} changed since the run in {self.path} started. Put back what it "

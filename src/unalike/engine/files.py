@@ -31,4 +31,8 @@ def read_json(path: Path) -> Any:
     try:
         return json.loads(path.read_bytes())
     except (FileNotFoundError, ValueError) as error:
-        raise InputError(f"{path} is missing or damaged. Restore it, or run again.") from error
+        raise damaged(path) from error
+
+
+def damaged(path: str | Path) -> InputError:
+    return InputError(f"{path} is missing or damaged. Restore it, or run again.")

@@ -4,10 +4,15 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
+from unalike.core.channels import UndeclaredUpload
+from unalike.core.errors import InputError
 from unalike.core.messages import Bytes
 
 VALIDATE, DELIVER = "@validate", "@deliver"
 """The engine's own questions. Any other op is the method's."""
+
+KNOWN_ERRORS = (InputError, UndeclaredUpload, OSError)
+"""These keep their type on the way back from a worker."""
 
 
 class Seat(NamedTuple):

@@ -46,7 +46,7 @@ class Plan:
     def blueprint(self, model: str) -> Blueprint:
         if model not in self._blueprints:
             seed, hidden = self.experiment.seed, self.experiment.model.hidden
-            named = {*self.experiment.model.names, *self.experiment.model.clients.values()}
+            named = self.experiment.model.in_use
             shown = model if [label(name) for name in named].count(label(model)) > 1 else None
             workshop = Workshop(model, self.task, seed, self.dtype, hidden, self._objects, shown)
             self._blueprints[model] = workshop.blueprint(self.method)

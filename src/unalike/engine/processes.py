@@ -14,15 +14,13 @@ from typing import Any
 import cloudpickle
 import torch
 
-from unalike.core.channels import UndeclaredUpload
-from unalike.core.errors import InputError
 from unalike.data.encoding import Encoding
 from unalike.data.rows import Rows
 from unalike.engine import frames, system
 from unalike.engine.host import Host
-from unalike.engine.orders import Order, Outcome
+from unalike.engine.orders import KNOWN_ERRORS, Order, Outcome
 
-_KNOWN_ERRORS = {kind.__name__: kind for kind in (InputError, UndeclaredUpload, OSError)}
+_KNOWN_ERRORS = {kind.__name__: kind for kind in KNOWN_ERRORS}
 
 
 class WorkerLost(ChildProcessError):

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from unalike.core.errors import InputError
 from unalike.core.messages import Message, decode, pieces
+from unalike.engine.files import damaged
 
 _Versions = Container[tuple[int, int]]
 
@@ -30,7 +31,7 @@ def read_file(path: str | Path) -> Message:
         with open(path, "rb", buffering=0) as file:  # noqa: PTH123
             return decode(file.readall())
     except (FileNotFoundError, ValueError, KeyError) as error:
-        raise InputError(f"{path} is missing or damaged. Restore it, or run again.") from error
+        raise damaged(path) from error
 
 
 def write_file(path: str | Path, message: Message) -> None:
@@ -39,8 +40,12 @@ def write_file(path: str | Path, message: Message) -> None:
         file.writelines(pieces(message))
 
 
+def state_file(number: int, version: int) -> str:
+    return f"{number}.{version}.safetensors"
+
+
 def _path(folder: str, number: int, version: int) -> str:
-    return f"{folder}/{number}.{version}.safetensors"
+    return f"{folder}/{state_file(number, version)}"
 
 
 @dataclass(frozen=True)

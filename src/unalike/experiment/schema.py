@@ -1,11 +1,14 @@
 """Every key of the experiment file. None means that the run chooses."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import ConfigDict, Field, model_validator
 
 from unalike.core.section import Section
 from unalike.data.settings import DataSettings
+
+Baseline = Literal["alone", "pooled"]
+BASELINES: tuple[str, ...] = get_args(Baseline)
 
 
 class ModelSettings(Section):
@@ -15,8 +18,7 @@ class ModelSettings(Section):
 
     @model_validator(mode="after")
     def _hidden_has_a_use(self) -> Self:
-        named = [name.lower() for name in (*self.names, *self.clients.values())]
-        if self.hidden is not None and self.names and "mlp" not in named:
+        if self.hidden is not None and self.names and "mlp" not in map(str.lower, self.in_use):
             raise ValueError(
                 'model.hidden gives the widths of "mlp", which no client has. Remove it'
             )
@@ -26,6 +28,11 @@ class ModelSettings(Section):
     def names(self) -> list[str]:
         """The models that are dealt to the clients in turn."""
         return [self.name] if isinstance(self.name, str) else self.name or []
+
+    @property
+    def in_use(self) -> set[str]:
+        """Those that are dealt, and those of named clients."""
+        return {*self.names, *self.clients.values()}
 
 
 class MethodSettings(Section):
@@ -76,7 +83,7 @@ class Experiment(Section):
     seed: int = Field(default=0, ge=0, lt=2**63)
     rounds: int | None = Field(default=None, ge=1)
     metric: str | None = None
-    baselines: list[Literal["alone", "pooled"]] = Field(default=["alone"])
+    baselines: list[Baseline] = Field(default=["alone"])
     data: DataSettings = Field(default_factory=DataSettings)
     model: ModelSettings = Field(default_factory=ModelSettings)
     method: MethodSettings = Field(default_factory=MethodSettings)

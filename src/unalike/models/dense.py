@@ -29,3 +29,12 @@ def mlp(shape: tuple[int, ...], outputs: int, hidden: Sequence[int]) -> nn.Seque
     """A multilayer perceptron. With no hidden layers, it is linear or logistic regression."""
     inputs = math.prod(shape)
     return classifier(hidden_layers(inputs, hidden), [inputs, *hidden][-1], outputs)
+
+
+def with_normal_linears(model: nn.Sequential, std: float) -> nn.Sequential:
+    """`model`, with every linear layer's weights drawn again from a normal, and its bias zero."""
+    for layer in model.modules():
+        if isinstance(layer, nn.Linear):
+            nn.init.normal_(layer.weight, std=std)
+            nn.init.zeros_(layer.bias)
+    return model

@@ -5,7 +5,7 @@ from collections import OrderedDict
 from torch import Tensor, nn
 
 from unalike.models.convolutional import fitted_strides, is_small, normed_conv
-from unalike.models.dense import classifier
+from unalike.models.dense import classifier, with_normal_linears
 
 # The paper's Table 2: each stage's expansion, width and number of blocks.
 STAGES = ((1, 16, 1), (6, 24, 2), (6, 32, 3), (6, 64, 4), (6, 96, 3), (6, 160, 3), (6, 320, 1))
@@ -52,7 +52,4 @@ def mobilenet_v2(shape: tuple[int, ...], outputs: int) -> nn.Sequential:
         pool=nn.AdaptiveAvgPool2d(1),
         flatten=nn.Flatten(),
     )
-    model = classifier(body, FEATURES, outputs)
-    nn.init.normal_(model.get_parameter("head.weight"), std=0.01)
-    nn.init.zeros_(model.get_parameter("head.bias"))
-    return model
+    return with_normal_linears(classifier(body, FEATURES, outputs), std=0.01)

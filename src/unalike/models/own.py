@@ -12,7 +12,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
-from unalike.core.errors import InputError, printable, quoted, suggestion
+from unalike.core.errors import InputError, quoted, said, suggestion
 
 
 def from_file(name: str) -> Any:
@@ -33,7 +33,7 @@ def from_file(name: str) -> Any:
             exec(compile(source, path, "exec"), vars(module))
         except Exception as error:
             del sys.modules[key]
-            raise InputError(f"{path} does not load: {_said(error)}. Mend the file.") from error
+            raise InputError(f"{path} does not load: {said(error)}. Mend the file.") from error
         finally:
             sys.path.remove(str(path.parent))
     public = {name: value for name, value in vars(sys.modules[key]).items() if callable(value)}
@@ -64,7 +64,7 @@ def instantiate(name: str, own: Any, shape: tuple[int, ...], outputs: int) -> nn
         with register_module_parameter_registration_hook(lambda _, __, new: made.append(new)):
             module = own(**arguments)
     except Exception as error:
-        raise InputError(f"Building {quoted(name)} raised {_said(error)}. Mend it.") from error
+        raise InputError(f"Building {quoted(name)} raised {said(error)}. Mend it.") from error
     if not isinstance(module, nn.Module):
         raise InputError(
             f"Building {quoted(name)} gave a {type(module).__name__}. Make it return an nn.Module."
@@ -82,10 +82,6 @@ def _copied(name: str, module: nn.Module) -> nn.Module:
         return copy.deepcopy(module, {id(tensor): tensor.detach().clone() for tensor in derived})
     except Exception as error:
         raise InputError(
-            f"The model {quoted(name)} cannot be copied: {_said(error)}. "
+            f"The model {quoted(name)} cannot be copied: {said(error)}. "
             "Give a function that builds all of it afresh."
         ) from error
-
-
-def _said(error: Exception) -> str:
-    return f"{type(error).__name__}: {printable(str(error))}"

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from unalike.core.errors import InputError, printable, quoted
+from unalike.core.errors import InputError, quoted, said
 
 _LAYERS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
 _ROWS = 3
@@ -44,7 +44,7 @@ def probe(name: str, module: nn.Module, shape: tuple[int, ...], dtype: torch.dty
     except Exception as error:
         raise InputError(
             f"The model {quoted(name)} cannot take rows of shape {shape}: "
-            f"{type(error).__name__}: {printable(str(error))}. Give it that input size; a function "
+            f"{said(error)}. Give it that input size; a function "
             "that builds a model can ask for `shape` or `inputs`, and `outputs`."
         ) from error
     finally:
@@ -65,7 +65,7 @@ def rehearse(name: str, module: nn.Module, shape: tuple[int, ...], dtype: torch.
     except Exception as error:
         raise InputError(
             f"The model {quoted(name)} fails in training mode on {_ROWS} rows: "
-            f"{type(error).__name__}: {printable(str(error))}. Mend its forward."
+            f"{said(error)}. Mend its forward."
         ) from error
     _check_output(name, output)
     known, seen, waiting = set(map(id, lent.values())), set(), [output.grad_fn]

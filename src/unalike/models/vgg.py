@@ -5,7 +5,7 @@ from collections import OrderedDict
 from torch import nn
 
 from unalike.models.convolutional import fitted_strides, is_small, normed_conv
-from unalike.models.dense import classifier
+from unalike.models.dense import classifier, with_normal_linears
 
 STAGES = ((64,), (128,), (256, 256), (512, 512), (512, 512))
 
@@ -38,9 +38,4 @@ def vgg11(shape: tuple[int, ...], outputs: int) -> nn.Sequential:
         body[f"fc{number}_dropout"] = nn.Dropout(0.5)
         inputs = width
 
-    model = classifier(body, inputs, outputs)
-    for layer in model.modules():
-        if isinstance(layer, nn.Linear):
-            nn.init.normal_(layer.weight, std=0.01)
-            nn.init.zeros_(layer.bias)
-    return model
+    return with_normal_linears(classifier(body, inputs, outputs), std=0.01)

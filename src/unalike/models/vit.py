@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from unalike.models.dense import classifier
+from unalike.models.dense import classifier, with_normal_linears
 
 WIDTH = 128
 DEPTH = 6
@@ -66,9 +66,4 @@ def vit(shape: tuple[int, ...], outputs: int) -> nn.Sequential:
         norm=nn.LayerNorm(WIDTH),
         pool=MeanToken(),
     )
-    model = classifier(body, WIDTH, outputs)
-    for layer in model.modules():
-        if isinstance(layer, nn.Linear):
-            nn.init.normal_(layer.weight, std=0.02)
-            nn.init.zeros_(layer.bias)
-    return model
+    return with_normal_linears(classifier(body, WIDTH, outputs), std=0.02)

@@ -40,12 +40,12 @@ def results(
     for number, name in enumerate(rows.names):
         y, ours = labels[rows.span(number, "test")], main.predicted[number]
         others = {key: baseline.predicted[number] for key, baseline in baselines.items()}
-        scores = _scores(metric, ours, others, y)
+        scores, gain = _scores(metric, ours, others, y)
         if scores["score"] is None and len(y) and encoding.classes:
             fallback = METRICS["accuracy"]
-            scores["fallback"] = {"metric": fallback.name} | _scores(fallback, ours, others, y)
-        if scores["gain"] is not None:
-            gains[name] = paired.gain(metric, ours, others["alone"], y)
+            scores["fallback"] = {"metric": fallback.name} | _scores(fallback, ours, others, y)[0]
+        if gain is not None:
+            gains[name] = gain
         answered, up, down = main.traffic.get(name, (0, 0, 0))
         clients[name] = {
             "rows": {split: counts[split][number] for split in SPLITS},
@@ -61,20 +61,22 @@ def results(
         "metric": metric.name,
         "method": main.experiment.method.name,
         "clients": clients,
-        "summary": _summary(metric, clients, {n: g for n, g in gains.items() if g is not None}),
+        "summary": _summary(metric, clients, gains),
         "privacy": None,
         "training": main.course,
         "baselines": {key: baseline.course for key, baseline in baselines.items()},
     }
 
 
-def _scores(metric: Metric, ours: Array, others: Mapping[str, Array], y: Array) -> dict[str, Any]:
+def _scores(
+    metric: Metric, ours: Array, others: Mapping[str, Array], y: Array
+) -> tuple[dict[str, Any], paired.Gain | None]:
     scores: dict[str, Any] = {"score": metric.score(ours, y)}
     for key in ("alone", "pooled"):
         scores[key] = metric.score(others[key], y) if key in others else None
     gain = paired.gain(metric, ours, others["alone"], y) if "alone" in others else None
     interval = gain and paired.client_interval(metric, gain)
-    return scores | {"gain": gain and gain.value, "gain_interval": interval}
+    return scores | {"gain": gain and gain.value, "gain_interval": interval}, gain
 
 
 def _summary(

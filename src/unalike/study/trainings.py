@@ -108,16 +108,16 @@ class Trainings:
     def _try(self, candidate: Experiment, search: Search, folder: Path) -> dict[str, Any]:
         training = Training(candidate, self._host, self._executor, folder, folder / "rounds.jsonl")
         self._run(training, self._trial_horizon(search), f"Trying {_describe(candidate)}")
-        at = training.checkpoint
+        at, log = training.checkpoint, list(training.log)
         assert at.best is not None
         trial = {
             "rounds": at.round,
             "kept_round": at.kept,
             "validation": asdict(at.best),
-            "unstable": any(record["screened"] for record in training.log),
+            "unstable": any(record["screened"] for record in log),
         }
         for way in ("bytes_up", "bytes_down"):
-            trial[way] = sum(r[way] + r.get("validation", {}).get(way, 0) for r in training.log)
+            trial[way] = sum(r[way] + r.get("validation", {}).get(way, 0) for r in log)
         return trial
 
     def _trial_horizon(self, search: Search) -> Horizon:
@@ -169,10 +169,7 @@ def _choices(experiment: Experiment) -> dict[str, Any]:
 
 
 def _describe(experiment: Experiment) -> str:
-    method, models = (
-        experiment.method,
-        {*experiment.model.names, *experiment.model.clients.values()},
-    )
+    method, models = experiment.method, experiment.model.in_use
     model = label(min(models)) if len(models) == 1 else f"{len(models)} models"
     corrected = f" + {method.correction}" if method.correction else ""
     return f"{method.name}{corrected} ({model}, lr {experiment.train.lr:g})"

@@ -5,12 +5,9 @@ from dataclasses import dataclass, field
 from itertools import count
 from pathlib import Path
 
-from unalike.core.errors import InputError
+from unalike.engine.files import damaged
 from unalike.engine.orders import Order
-
-
-def state_file(number: int, version: int) -> str:
-    return f"{number}.{version}.safetensors"
+from unalike.engine.store import state_file
 
 
 @dataclass
@@ -91,4 +88,4 @@ def _read(folder: Path, number: int, version: int) -> bytes:
     try:
         return path.read_bytes()
     except FileNotFoundError as error:
-        raise InputError(f"{path} is missing or damaged. Restore it, or run again.") from error
+        raise damaged(path) from error

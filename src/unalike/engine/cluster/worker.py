@@ -12,16 +12,16 @@ from typing import Any
 import ray
 import torch
 
-from unalike.core.channels import UndeclaredUpload
 from unalike.core.errors import InputError
 from unalike.data.encoding import Encoding
 from unalike.data.rows import Rows
 from unalike.engine import system
 from unalike.engine.cluster import scratch
-from unalike.engine.cluster.cache import Parcel, state_file
+from unalike.engine.cluster.cache import Parcel
 from unalike.engine.cluster.code import unpack
 from unalike.engine.host import Host
-from unalike.engine.orders import Order, Outcome
+from unalike.engine.orders import KNOWN_ERRORS, Order, Outcome
+from unalike.engine.store import state_file
 
 
 @dataclass
@@ -79,7 +79,7 @@ class Worker:
                 return self._answer(order, parcel, Path(desk), delivered)
         except Exception as error:
             # As the plain type: the driver may be unable to load a subclass.
-            for kind in (CopyMissing, InputError, UndeclaredUpload, OSError):
+            for kind in (CopyMissing, *KNOWN_ERRORS):
                 if isinstance(error, kind):
                     return kind(str(error))
             return RuntimeError(f"A worker raised:\n{traceback.format_exc()}")
