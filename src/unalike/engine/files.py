@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from unalike.core.errors import InputError
+from unalike.wire.durable import sync, sync_folder
 
 
 def replace_file(path: Path, content: bytes, durable: bool = True) -> None:
@@ -16,19 +17,20 @@ def replace_file(path: Path, content: bytes, durable: bool = True) -> None:
         file.write(content)
         if durable:
             file.flush()
-            os.fsync(file.fileno())
+            sync(file.fileno())
     draft.replace(path)
+    if durable:
+        sync_folder(path.parent)
 
 
 def flush(paths: Iterable[Path]) -> None:
     """Force these files to the disk, and their names."""
     paths = list(paths)
-    for path in (*paths, *{path.parent for path in paths if os.name == "posix"}):
-        descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
+    for path in paths:
+        with path.open("r+b") as file:
+            sync(file.fileno())
+    for folder in {path.parent for path in paths}:
+        sync_folder(folder)
 
 
 def write_json(path: Path, value: Any, durable: bool = True) -> None:

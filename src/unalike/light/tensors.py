@@ -12,7 +12,7 @@ import numpy as np
 
 from unalike.core.errors import InputError, quoted
 from unalike.light.trainer import Array
-from unalike.wire.durable import damaged, sync_folder
+from unalike.wire.durable import damaged, sync, sync_folder
 
 Forms = Mapping[str, tuple[np.dtype[np.generic], tuple[int, ...]]]
 
@@ -84,7 +84,7 @@ def save(path: Path, arrays: Mapping[str, Array]) -> None:
     with draft.open("wb") as file:
         file.writelines(whole(arrays))
         file.flush()
-        os.fsync(file.fileno())
+        sync(file.fileno())
     draft.replace(path)
     sync_folder(path.parent)
 

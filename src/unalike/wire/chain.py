@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from unalike.core.errors import InputError
-from unalike.wire.durable import read_record, write_record
+from unalike.wire.durable import read_record, sync, write_record
 from unalike.wire.protocol import Head, Label
 
 Entry = dict[str, Any]
@@ -81,7 +81,7 @@ class Chain:
         with self._lock:
             # The log goes first: a head that a power cut left ahead of it would look like a cut.
             with self.path.open("ab") as file:
-                os.fsync(file.fileno())
+                sync(file.fileno())
             write_record(_head(self.path), {"n": self._lines, "hash": self._hash}, 0o644)
             self._synced = time.monotonic()
 

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -11,6 +10,7 @@ from filelock import FileLock
 
 from unalike.core.errors import InputError
 from unalike.uplink.privacy.accounting import Release, epsilon_of, merged
+from unalike.wire.durable import replace_file, sync_folder
 
 _FORMAT = 1
 
@@ -98,27 +98,14 @@ class Purse:
     def _write(self, releases: list[Release], drawn: dict[str, float]) -> None:
         entries = [release._asdict() for release in releases]
         record = {"format": _FORMAT, "releases": entries, "drawn": drawn}
-        draft = self.path.with_name(f".{self.path.name}.part")
-        with draft.open("w", encoding="ascii") as file:
-            file.write(json.dumps(record | {"sha256": _digest(record)}, allow_nan=False) + "\n")
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(self.path)
+        text = json.dumps(record | {"sha256": _digest(record)}, allow_nan=False) + "\n"
+        replace_file(self.path, text.encode(), 0o666)
         # A power cut may undo a new name until the folder that holds it is on the disk too.
-        for entry in (self.path, *self._fresh_folders):
-            _sync(entry.parent)
+        for folder in self._fresh_folders:
+            sync_folder(folder.parent)
         self._seen, self._fresh_folders = True, []
 
 
 def _digest(record: dict[str, Any]) -> str:
     """A changed digit leaves valid JSON, and could lower the spend."""
     return hashlib.sha256(json.dumps(record, sort_keys=True).encode()).hexdigest()
-
-
-def _sync(folder: Path) -> None:
-    if os.name == "posix":  # Windows cannot open a folder.
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
