@@ -1,30 +1,24 @@
 """The server's half of agreeing on an encoding. It sees inboxes and nothing else."""
 
-import re
 from collections import Counter
 
 from unalike.core.errors import InputError, listed, quoted
 from unalike.data import limits
 from unalike.data.encoding import ArrayInputs, Category, Encoding, Number, TableInputs, ranged
+from unalike.data.identifiers import ID, SERIAL
+from unalike.data.intersection import find_shared
 from unalike.data.names import are_codes, canonical, heading, lookalikes, natural, spellings
 from unalike.data.parsing import MISSING
-from unalike.data.questions import FEW_NUMBERS, FEW_WORDS, unpack
+from unalike.data.questions import FEW_NUMBERS, FEW_WORDS
 from unalike.data.settings import DataSettings
 from unalike.data.survey import Ask, Column, Survey
 from unalike.data.table import Headings
-from unalike.data.targets import classes_of, is_labelled, quantity_of
+from unalike.data.targets import SMALLER_COUNTS, classes_of, is_labelled, quantity_of
 
-_ID = re.compile(
-    r"(?i:(.*[ _.-]|patient|subject|customer|user|record|row|case)?(id|uuid|guid|mrn))"
-    r"|.*[a-z](Id|ID)|(?i:id[ _.-].*)"
-)
-_SERIAL = re.compile(
-    r"(.*[ _.-])?(no|nr|num|number|index|idx|key|code|#)\.?|row|record|patient|case|account"
-    r"|(?-i:.*[a-z](No|Nr|Number))|.*(nummer|nr\.?|编号|序号)|n°.*|obs|row(names?|num)|level_0",
-    re.IGNORECASE,
-)
 _EMPTY = "no training row has a value"
 _CONSTANT = "the same in every training row"
+_BUT_FOR_FEW = ", but for any that are too rare to leave their client (data.min_count)"
+_UNSHARED = "no value is common at two clients, and a value that one client has stays there"
 IDENTIFIER = "an identifier (data.categories keeps a column of codes; rename one of measurements)"
 FREE_TEXT = (
     "too many or too rare values, like identifiers or free text (data.categories keeps a column; "
@@ -38,13 +32,15 @@ def agree(
     target: str,
     pictures: bool = False,
     aside: dict[str, str] | None = None,
+    holders: int = 2,
 ) -> tuple[Encoding, list[str]]:
     """The encoding that the clients' training rows call for, and notices of what was judged.
 
     With `pictures`, inputs are image files, so clients may differ in the shape they propose.
-    `aside` gets the columns that are not used, each with the reason.
+    `aside` gets the columns that are not used, each with the reason. Under disclosure control, a
+    text value leaves its clients if it is common at as many as `holders`.
     """
-    agreement = _Agreement(Survey(ask), settings)
+    agreement = _Agreement(Survey(ask), settings, holders)
     reached = agreement.reach(Column(target), pictures)
     if aside is not None:
         aside |= {name: why for why, names in agreement.aside.items() for name in names}
@@ -52,8 +48,9 @@ def agree(
 
 
 class _Agreement:
-    def __init__(self, survey: Survey, settings: DataSettings) -> None:
-        self.survey, self.settings = survey, settings
+    def __init__(self, survey: Survey, settings: DataSettings, holders: int) -> None:
+        self.survey, self.settings, self.holders = survey, settings, holders
+        self.but_for_few = _BUT_FOR_FEW * (settings.controlled and settings.min_count > 1)
         self.forced = set(map(heading, settings.categories))
         self.notices: list[str] = []
         self.aside: dict[str, list[str]] = {}
@@ -85,8 +82,12 @@ class _Agreement:
         return encoding, self.notices
 
     def _layout(self, pictures: bool) -> tuple[list[Column], ArrayInputs | None]:
-        sent = self.survey.put("columns").each("columns")
-        replies = {client: reply for client, tensors in sent.items() if (reply := unpack(tensors))}
+        replies = {client: reply for client, reply in self.survey.each("columns").items() if reply}
+        if not replies and self.but_for_few:
+            raise InputError(
+                f"No client has {self.settings.min_count} people in its training rows, the fewest "
+                f"that a figure may rest on. Add rows or {SMALLER_COUNTS}."
+            )
         if not replies:
             raise InputError("No client has a training row. Check data.split.")
         arrays = [ArrayInputs.model_validate(r["array"]) for r in replies.values() if r["array"]]
@@ -118,9 +119,15 @@ class _Agreement:
         if array is None or not (channels := [Column(name) for name in array.channels]):
             return array
         self.survey.learn("count", channels)
+        if named := [channel.name for channel in channels if channel.identifiers > channel.filled]:
+            raise InputError(
+                f"{listed(named)} would be an input, and looks like an identifier. List it in "
+                "data.ignore, or rename it if it is a measurement."
+            )
         if empty := [channel.name for channel in channels if not channel.filled]:
             raise InputError(
-                f"No training row has a value for {listed(empty)}. Leave out what no client holds."
+                f"No training row has a value for {listed(empty)}{self.but_for_few}. "
+                "Leave out what no client holds."
             )
         self.survey.measure(channels)
         means, scales = [c.mean for c in channels], [c.spread or 1.0 for c in channels]
@@ -128,16 +135,19 @@ class _Agreement:
 
     def _kind(self, column: Column) -> type[Number | Category] | None:
         """`Category` is provisional: `_text_kind` has the last word."""
+        if column.identifiers > column.filled:
+            self._set_aside(column, IDENTIFIER)
+            return None
         if not column.filled:
-            self._set_aside(column, _EMPTY)
+            self._set_aside(column, _EMPTY + self.but_for_few)
             return None
         if heading(column.name) in self.forced:
             return Category
         if column.all_yes_or_no or column.dates == column.filled:
             return Number
         if column.whole == column.filled:
-            unrepeated = column.distinct == column.filled >= FEW_NUMBERS
-            if _ID.fullmatch(column.name) or (_SERIAL.fullmatch(column.name) and unrepeated):
+            unrepeated = column.unrepeated == column.filled >= FEW_NUMBERS
+            if ID.fullmatch(column.name) or (SERIAL.fullmatch(column.name) and unrepeated):
                 self._set_aside(column, IDENTIFIER)
                 return None
         if column.all_numbers:
@@ -147,7 +157,7 @@ class _Agreement:
     def _text_kind(self, column: Column) -> type[Number | Category] | None:
         if heading(column.name) in self.forced:
             return Category
-        if _ID.fullmatch(column.name) and len(column.values) > FEW_NUMBERS:
+        if ID.fullmatch(column.name) and len(column.values) > FEW_NUMBERS:
             self._set_aside(column, IDENTIFIER)
             return None
         uncommon = column.filled - column.covered
@@ -159,15 +169,16 @@ class _Agreement:
         # A stray word among numbers is refused by the client that holds it, which knows the line.
         if _has_strays(column):
             return Number
-        self._set_aside(column, FREE_TEXT)
+        self._set_aside(column, _UNSHARED if column.unshared and not column.values else FREE_TEXT)
         return None
 
     def _values(self, columns: list[Column], labels: bool) -> dict[str, dict[str, int]]:
         """Note the columns' common values on them, and return each client's label counts."""
         if not (columns or labels):
             return {}
-        inbox = self.survey.put("values", columns=[c.name for c in columns], labels=labels)
-        replies = {client: unpack(tensors) for client, tensors in inbox.each("values").items()}
+        controlled, names = self.settings.controlled, [column.name for column in columns]
+        shared = find_shared(self.survey, columns, self.holders) if controlled and names else None
+        replies = self.survey.each("values", shared, columns=names, labels=labels)
         for column in columns:
             found = Counter(
                 v for reply in replies.values() for v in reply["categories"][column.name]
@@ -187,7 +198,8 @@ class _Agreement:
         inputs = [column for column in made if column]
         notices = [f"Set aside {listed(names)}: {why}." for why, names in self.aside.items()]
         if not inputs:
-            advice = "Add a column of numbers or categories, or lower data.min_count."
+            lower = SMALLER_COUNTS if self.settings.controlled else "lower data.min_count"
+            advice = f"Add a column of numbers or categories, or {lower}."
             raise InputError(" ".join(["No column is left to learn from.", *notices, advice]))
         self.notices += notices
         self._report_lacking([column for column, kept in zip(columns, made) if kept])
@@ -210,7 +222,7 @@ class _Agreement:
         gaps, dated = column.filled < column.rows, column.dates > column.numbers
         pure = column.all_numbers or column.all_yes_or_no or column.dates == column.filled
         if pure and not (column.spread or gaps):
-            self._set_aside(column, _CONSTANT)
+            self._set_aside(column, _CONSTANT + self.but_for_few)
             return None
         if column.padded:
             self.notices.append(
@@ -230,10 +242,11 @@ class _Agreement:
         name, values = quoted(column.name), column.values
         filled = column.filled + column.na * ("NA" in values)
         if not values:
-            self._set_aside(column, "no value has data.min_count training rows at a client")
+            rare = "no value has data.min_count training rows at a client"
+            self._set_aside(column, _UNSHARED if column.unshared else rare)
             return None
         if len(values) == 1 and column.covered == column.rows:
-            self._set_aside(column, _CONSTANT)
+            self._set_aside(column, _CONSTANT + self.but_for_few)
             return None
         advice = "Group them, or take the column out of data.categories."
         limits.check(len(values), limits.VALUES, name, "values or more", advice)
@@ -257,9 +270,10 @@ class _Agreement:
                 f"{name} has {listed(own)} at {quoted(client)} only, which lacks values that other "
                 "clients have. If those are the same in other words, spell them alike."
             )
-        if rare := int(filled - column.covered):
+        # Under disclosure control, only a cell's own client knows this.
+        if not self.settings.controlled and (uncovered := int(filled - column.covered)):
             self.notices.append(
-                f"{name} has {rare:,} training cells whose values are too rare to leave their "
+                f"{name} has {uncovered:,} training cells whose values are too rare to leave their "
                 "client (data.min_count). They are read as no category."
             )
         gaps, optional = filled < column.rows, bool(column.lacking)
@@ -288,5 +302,5 @@ def _has_strays(column: Column) -> bool:
 
 
 def _needs_a_look(column: Column) -> bool:
-    serial = column.whole == column.filled and _SERIAL.fullmatch(column.name)
+    serial = column.whole == column.filled and SERIAL.fullmatch(column.name)
     return bool(column.padded or column.yes_no or serial or _has_strays(column))

@@ -26,12 +26,19 @@ class Exchange:
         self.bytes_up = 0
         self.bytes_down = 0
 
-    def ask(self, op: str, message: Message) -> Inbox:
-        declared, inbox = self._declare(op, message), Inbox()
-        self.bytes_down += len(encode(message)) * len(self._clients)
+    def ask(self, op: str, message: Message, each: Mapping[str, Message] | None = None) -> Inbox:
+        """With `each`, only the clients in that, each with its own message over `message`."""
+        inbox, asked = Inbox(), message
+        declared, size = (self._declare(op, asked), len(encode(asked))) if each is None else ({}, 0)
         for name, client in self._clients.items():
-            reply = client.answer(op, message)
+            if each is not None:
+                if name not in each:
+                    continue
+                asked = message | each[name]
+                declared, size = self._declare(op, asked), len(encode(asked))
+            reply = client.answer(op, asked)
             check_reply(reply, declared)
+            self.bytes_down += size
             self.bytes_up += len(encode(reply))
             inbox.put(name, 1.0, reply, declared)
         return inbox

@@ -4,8 +4,11 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import polars as pl
+
 from unalike.core.errors import InputError, quoted
 from unalike.data.names import heading, is_number
+from unalike.data.parsing import DATE, parse
 from unalike.data.table import Table
 
 LOOKED_AT = 100
@@ -82,6 +85,30 @@ def refuse_total(table: Table, last: Sequence[Sequence[str]]) -> None:
         if _TOTAL.fullmatch(word) and sum((table.text(n) == word).sum() for n in names) == 1:
             place = table.place(row)
             raise InputError(f"{place} starts with {quoted(word)}, like a row of sums. Remove it.")
+
+
+def refuse_row_as_header(table: Table, target: str) -> None:
+    """In a file without a header, a row whose label is the target's name is taken for one.
+
+    Its cells would then leave the client as the names of its columns.
+    """
+
+    def is_own_cell(name: str) -> bool:
+        return bool((table.text(name).str.to_lowercase() == name.lower()).any())
+
+    if not is_own_cell(target):
+        return
+    for columns, origin in {origin.columns: origin for origin in table.origins}.items():
+        names = sorted((columns & table.parts.keys()) - {target})
+        if not names or set(names) <= set(map(str, range(len(columns) + 1))):
+            continue
+        kinds = parse(pl.Series(names), []).kinds
+        if 2 * sum(kind >= DATE or is_own_cell(n) for n, kind in zip(names, kinds)) >= len(names):
+            raise InputError(
+                f"{origin.name} seems to have no header: the line with {quoted(target)} reads like "
+                "a row. Add a first line that names the columns, or name them in data.columns. If "
+                "that line is the header, give the target a name that is not one of its values."
+            )
 
 
 def _numbers(row: Sequence[str]) -> int:

@@ -93,7 +93,7 @@ def _named(name: str, settings: DataSettings, seed: int, dtype: torch.dtype) -> 
     counts = y[: layout.bounds[0, -1]].bincount(minlength=classes).tolist()
     target = Target(name="label", classes=names, weights=weights(counts, settings))
     encoding = Encoding(features=features, target=target)
-    rows = Rows(layout.names, x, y, layout.bounds, layout.order)
+    rows = Rows(layout.names, x, y, layout.bounds, layout.order, min_people=1)
     plant(settings.partition, rows, encoding, seed)
     rows = _with_public(rows, encoding, settings, notices)
     return Prepared(rows, encoding, fingerprint(rows, encoding), notices)
@@ -121,11 +121,12 @@ def _own(
             del clients[name]
         exchange, pictures = Exchange(clients), isinstance(source.x, Pictures)
         encoding, judged = agree(exchange.ask, settings, stock.target, pictures, aside)
-        notices += [*judged, *_other_units(clients)]
+        notices += [*judged, *_other_units(clients), *_too_small(clients)]
         sent = exchange.bytes_up, exchange.bytes_down
     else:
         stock.check(encoding)
         aside = dict.fromkeys(stock.undeclared, UNDECLARED)
+    stock = stock.without_rare_labels(encoding, notices)
     rows = stock.encoded(encoding, dtype, notices)
     plant(settings.partition, rows, encoding, seed)
     rows = _with_public(rows, encoding, settings, notices)
@@ -153,6 +154,15 @@ def public_rows(
         raise InputError(f"data.public: {quoted(settings.public, 300)} has no rows. Add some.")
     notices += [f"data.public: {notice}" for notice in public.notices]
     return public.x
+
+
+def _too_small(clients: Mapping[str, Respondent]) -> Iterator[str]:
+    small = [n for n, c in clients.items() if c.visible.too_few and len(c.visible.rows)]
+    if small:
+        yield (
+            "These clients have no say in the encoding, as their training rows have fewer than "
+            f"data.min_count people: {listed(small)}."
+        )
 
 
 def _other_units(clients: Mapping[str, Respondent]) -> Iterator[str]:

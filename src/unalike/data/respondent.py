@@ -10,40 +10,34 @@ from numpy.typing import NDArray
 
 from unalike.core.messages import Message, Tensors
 from unalike.data import limits
-from unalike.data.arrays import Array
-from unalike.data.cells import Cells
+from unalike.data.blinding import Blinder
 from unalike.data.encoding import ArrayInputs
-from unalike.data.names import are_initials, canonical, spellings
-from unalike.data.parsing import DATE, NA, NUMBER, PADDED, WORD, YES_NO, Bytes, Floats
-from unalike.data.questions import BUCKETS, FEW_NUMBERS, SUMS, bucket, pack, unpack
-from unalike.data.table import Ints
+from unalike.data.names import are_initials, canonical, heading, label_key
+from unalike.data.parsing import DATE, NA, NUMBER, PADDED, WORD, YES_NO, Floats
+from unalike.data.questions import BUCKETS, FEW_NUMBERS, FEW_WORDS, SUMS, bucket, pack, unpack
+from unalike.data.tally import Tally
+from unalike.data.visible import VisibleCells
 
-_BLOCK = 1 << 20
 _Sums = Iterator[Sequence[NDArray[Any] | float]]
 """For one column or a block of them at a time, the numbers that `SUMS` names."""
 
 
 @dataclass(frozen=True)
 class Respondent:
-    """One client. It answers from `rows`, its training rows, and looks at no other.
+    """One client. It answers from `visible`, its training cells, and looks at no other.
 
-    `columns` are the input columns that it has; or `array` describes its inputs. A value is
-    common if it has `min_count` rows, counting one for each of `groups` where there are any.
-    `scales` is never sent: for columns whose numbers are far from the other clients', it gets the
-    ratio of their sizes. Where `rows` are only the first to arrive, classes come from `labelled`.
-    `inputs` are the source's rows, where `array` has channels to measure.
+    `columns` are the input columns that it has; or `array` describes its inputs. Classes come from
+    `labelled`, which has more rows where `visible` has only the first to arrive. `scales` is never
+    sent: for columns whose numbers are far from the other clients', it gets their ratio.
     """
 
-    cells: Cells
-    rows: Ints
-    target: str
+    visible: VisibleCells
+    labelled: VisibleCells
     columns: list[str]
-    min_count: int
-    groups: Ints | None = None
     array: ArrayInputs | None = None
-    labelled: Ints | None = None
-    inputs: Array | None = None
+    blinder: Blinder = field(default_factory=Blinder)
     scales: dict[str, float] = field(default_factory=dict)
+    _common: dict[str, list[str]] = field(default_factory=dict)
 
     def answer(self, op: str, message: Message) -> Message:
         question = unpack(message["question"])
@@ -55,8 +49,15 @@ class Respondent:
                 return {op: self._columns()}
             case "target":
                 return {op: self._target()}
+            case "blind":
+                return {op: pack([self.blinder.blind(c, self._offered(c)) for c in columns])}
+            case "key":
+                return {op: pack(self.blinder.key(question["points"]))}
+            case "tokens":
+                return {op: pack(self.blinder.tokens(unpack(message["own"])))}
             case "values":
-                return {op: self._values(columns, question["labels"])}
+                labels = self.labels() if question["labels"] else {}
+                return {op: pack({"categories": self._values(columns, message), "labels": labels})}
             case "count":
                 sums = self._count(columns)
             case "variety":
@@ -72,84 +73,115 @@ class Respondent:
                 raise ValueError(f"{op!r} is not a question about the encoding")
         return {op: dict(zip(SUMS[op], torch.from_numpy(_gathered(sums))))}
 
+    def labels(self) -> dict[str, int]:
+        """The labels that may leave, with their rows."""
+        return self._label_tally().counts(self.labelled.rules.floor)
+
+    def common(self, column: str) -> list[str]:
+        """The values that may leave. One past the limit at most, which is enough to show that."""
+        if column not in self._common:
+            rules, tally = self.visible.rules, self.visible.tally(column)
+            common = tally.common(rules.min_count, each_spelling=not rules.controlled)
+            free = len(common) > FEW_WORDS or _seldom_repeat(tally, FEW_NUMBERS)
+            judged = rules.controlled and heading(column) not in rules.categories
+            self._common[column] = [] if judged and free else common[: limits.VALUES + 1]
+        return self._common[column]
+
     def _columns(self) -> Tensors:
         array = self.array and self.array.model_dump()
-        return pack({"columns": sorted(self.columns), "array": array} if len(self.rows) else None)
-
-    def _blocks(self, columns: list[str]) -> Iterator[tuple[slice, Bytes, Floats]]:
-        channels = self.array.channels if self.array else []
-        if self.inputs is not None and set(columns) <= set(channels):
-            for at, name in enumerate(columns):
-                values = self.inputs[self.rows, channels.index(name)].astype(float).reshape(1, -1)
-                yield slice(at, at + 1), ~np.isnan(values) * np.uint8(NUMBER), values
-            return
-        indices = np.array([self.cells.index(name) for name in columns])
-        step = max(1, _BLOCK // max(len(self.rows), 1))
-        for start in range(0, len(columns), step):
-            some = slice(start, start + step)
-            block = indices[some, None] * len(self.cells.table) + self.rows
-            yield some, self.cells.kinds.take(block), self.cells.values.take(block)
+        said = {"columns": sorted(self.columns), "array": array}
+        return pack(None if self.visible.too_few else said)
 
     def _count(self, columns: list[str]) -> _Sums:
-        for _, kinds, values in self._blocks(columns):
-            numbers = kinds >= NUMBER
-            binary, whole = (values == 0) | (values == 1), values == np.floor(values)
-            marks = [np.ones_like(numbers), kinds >= WORD, kinds == NA, numbers, kinds == DATE]
-            marks += [kinds == YES_NO, numbers & binary, numbers & whole, kinds == PADDED]
-            yield [mark.sum(1) for mark in marks]
+        """Numbers count as whole, or as 0 and 1, only if all are: the rest could be one person."""
+        for some, kinds, values, answered in self.visible.blocks(columns):
+            marks = [kinds >= WORD, kinds == NA, kinds == DATE, kinds == YES_NO, kinds == PADDED]
+            numbers, cells = kinds >= NUMBER, kinds.shape[1]
+            tests = [True, (values == 0) | (values == 1), values == np.floor(values)]
+            withheld = np.array([self.visible.is_withheld(name) for name in columns[some]])
+            yield [
+                cells * answered,
+                cells * withheld,
+                *(mark.sum(1) for mark in marks),
+                *(numbers.sum(1) * (test | ~numbers).all(1) for test in tests),
+            ]
 
     def _variety(self, columns: list[str]) -> _Sums:
         for name in columns:
-            words = self.cells.tally(name, self.rows)
+            rows = self.visible.rows_of(name, WORD)
+            words = self.visible.cells.tally(name, rows)
             widths = {len(word) if word.isdecimal() else 0 for word in words}
             uneven = len(widths) > 1 or min(widths, default=3) < 3
             initials = are_initials({word.lower() for word in words})
-            yield len(words), len(words) > FEW_NUMBERS, uneven, initials
+            unrepeated = len(rows) * (len(words) == len(np.unique(rows)))
+            yield unrepeated, len(words) > FEW_NUMBERS, uneven, initials
 
     def _target(self) -> Tensors:
-        marks = {kind: torch.zeros(BUCKETS, dtype=torch.int32) for kind in ("numerals", "words")}
-        numerals = self._labels(NUMBER)
-        words = self._labels().keys() - numerals.keys()
-        for kind, found in (("numerals", numerals), ("words", words)):
-            marks[kind][[bucket(canonical(word)) for word in found]] = 1
-        return marks
+        """Where some values are too rare for a bucket, two judgements of all of them stand in."""
+        labelled, tally = self.labelled, self._label_tally()
+        target, floor = labelled.rules.target, labelled.rules.floor
+        rare = bool((tally.people < floor).any())
+        crowded = rare and len(tally.keys) > FEW_NUMBERS
+        unrepeated = len(tally.values) * (rare and _seldom_repeat(tally, floor))
+        reply = {kind: torch.zeros(BUCKETS, dtype=torch.int32) for kind in ("numerals", "words")}
+        # In a table, so many values settle the matter.
+        if not crowded or self.array:
+            labels = tally.counts(floor).keys()
+            numerals = labels & labelled.cells.tally(target, labelled.rows, NUMBER).keys()
+            for kind, found in (("numerals", numerals), ("words", labels - numerals)):
+                reply[kind][[bucket(canonical(word)) for word in found]] = 1
+        return reply | {"variety": torch.tensor([crowded, unrepeated], dtype=torch.int32)}
 
-    def _labels(self, least: int = WORD) -> dict[str, int]:
-        rows = self.rows if self.labelled is None else self.labelled
-        return self.cells.tally(self.target, rows, least)
+    def _label_tally(self) -> Tally:
+        target = self.labelled.rules.target
+        tally = self.labelled.tally(target, WORD)
+        key = label_key(tally.keys)
+        return tally if key is canonical else self.labelled.tally(target, WORD, key)
 
-    def _values(self, columns: list[str], labels: bool) -> Tensors:
-        tally = self._labels() if labels else {}
-        return pack({"categories": {name: self._common(name) for name in columns}, "labels": tally})
+    def _offered(self, column: str) -> list[str]:
+        return self.blinder.shuffled(column, self.common(column))
 
-    def _common(self, column: str) -> list[str]:
-        """One more than the limit at most, which is enough to show that it is passed."""
-        rows = self.rows
-        if self.groups is not None:
-            pairs = np.stack([self.groups[rows], self.cells.distinct(column)[1][rows]])
-            rows = rows[np.unique(pairs, axis=1, return_index=True)[1]]
-        tally, counts = self.cells.tally(column, rows, NA), dict[str, int]()
-        keys = list(map(canonical, tally))
-        for key, count in zip(keys, tally.values()):
-            counts[key] = counts.get(key, 0) + count
-        common = {
-            word: tally[word] for word, key in zip(tally, keys) if counts[key] >= self.min_count
-        }
-        return sorted(spellings(common).values())[: limits.VALUES + 1]
+    def _values(self, columns: list[str], message: Message) -> dict[str, list[str]]:
+        if not (self.visible.rules.controlled and columns):
+            return {name: self.common(name) for name in columns}
+        offered = zip(columns, map(self._offered, columns), unpack(message["own"]), strict=True)
+        return {name: sorted({own[place] for place in shared}) for name, own, shared in offered}
 
     def _coverage(self, columns: list[str], values: list[list[str]]) -> _Sums:
+        """Rare values count all together or not at all, so that no guess at one can be tested."""
+        floor = self.visible.rules.floor
         for name, known in zip(columns, values):
-            keys, tally = set(map(canonical, known)), self.cells.tally(name, self.rows, NA)
-            yield [sum(count for word, count in tally.items() if canonical(word) in keys)]
+            keys, tally = set(map(canonical, known)), self.visible.tally(name)
+            covered = np.array([key in keys for key in tally.keys], np.bool_)
+            if (rare := tally.people < floor).any():
+                if tally.rare_people(floor) < floor:
+                    filled = np.array([key != "na" for key in tally.keys])
+                    covered[rare] = covered[(tally.cells * (filled & ~rare)).argmax()]
+                else:
+                    covered[rare] = self._are_categories(name, tally, rare)
+            yield [tally.cells[covered].sum()]
+
+    def _are_categories(self, column: str, tally: Tally, rare: NDArray[np.bool_]) -> bool:
+        """Whether the rare values would be common at a larger client, and are no measurements."""
+        cells, rows = self.visible.cells, self.visible.rows_of(column, NA)[rare[tally.values]]
+        numbers = np.count_nonzero(cells.kinds[cells.index(column), rows] == NUMBER)
+        measured = 2 * numbers > len(rows) and rare.sum() > FEW_NUMBERS
+        return not measured and bool(2 * (tally.people == 1).sum() <= tally.people[rare].sum())
+
+    def _numbers(self, columns: list[str]) -> Iterator[tuple[slice, Floats]]:
+        """Not those of an identifier, even if it is kept as a category."""
+        for some, _, values, _ in self.visible.blocks(columns):
+            values[[self.visible.is_identifier(name) for name in columns[some]]] = np.nan
+            yield some, values
 
     def _sum(self, columns: list[str]) -> _Sums:
-        for _, _, values in self._blocks(columns):
+        for _, values in self._numbers(columns):
             sized = np.abs(values) > 0
             logs = np.log(np.abs(values), out=np.zeros_like(values), where=sized)
             yield np.nansum(values, axis=1), sized.sum(1), logs.sum(1), (logs**2).sum(1)
 
     def _spread(self, columns: list[str], means: Floats) -> _Sums:
-        for some, _, values in self._blocks(columns):
+        for some, values in self._numbers(columns):
             distances = values - means[some, None]
             yield np.nansum(distances, axis=1), np.nansum(distances**2, axis=1)
 
@@ -165,6 +197,11 @@ class Respondent:
             alike = spreads.min(0) > np.maximum(spreads.max(0) / 3, 1e-4)
             for index in np.flatnonzero(far & alike & (counts >= 10).all(0)):
                 self.scales[columns[index]] = float(np.exp(shifts[index]))
+
+
+def _seldom_repeat(tally: Tally, few: int) -> bool:
+    """Whether there are more than `few` values, with under two people for each."""
+    return bool(len(tally.keys) > max(few, tally.people.sum() / 2))
 
 
 def _gathered(sums: _Sums) -> Floats:

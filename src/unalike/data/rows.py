@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from unalike.core.messages import Tensors
+from unalike.core.small_cells import MIN_PEOPLE
 
 SPLITS = ("train", "validation", "test")
 
@@ -31,7 +32,10 @@ class Rows:
     training rows too, are views. `origin` is each row's position in its source (its file, where
     a file is a client), counted from 0. `public` has the unlabelled rows of `data.public`,
     where that is a path. Where rows arrive in `periods`, that has each row's, counted from 0, and
-    a client's split is in their order.
+    a client's split is in their order. `groups` numbers each row's person, where one may have
+    several rows. No figure in a file that gets passed on rests on fewer than `min_people`,
+    and none that leaves a client on fewer than `min_count`. `left_out` counts each client's
+    training rows that are not here, because their label is no class.
     """
 
     names: list[str]
@@ -42,6 +46,10 @@ class Rows:
     public: Tensor | None = None
     contexts: Contexts | None = None
     periods: NDArray[np.int64] | None = None
+    groups: NDArray[np.int64] | None = None
+    min_people: int = MIN_PEOPLE
+    min_count: int = 1
+    left_out: NDArray[np.int64] | None = None
 
     def span(self, client: int, split: str, first: int = 0, last: int | None = None) -> slice:
         """With a `last`, only the rows of the periods from `first` to that."""
@@ -51,6 +59,18 @@ class Rows:
                 start + self.periods[start:stop].searchsorted([first, last + 1])
             ).tolist()
         return slice(start, stop)
+
+    def people(self, span: slice) -> NDArray[np.int64]:
+        """The number of each row's person."""
+        return np.arange(span.start, span.stop) if self.groups is None else self.groups[span]
+
+    def count_people(self, span: slice, among: NDArray[np.bool_] | None = None) -> int:
+        if self.groups is None:
+            return span.stop - span.start if among is None else int(among.sum())
+        return len(np.unique(self.groups[span] if among is None else self.groups[span][among]))
+
+    def too_few(self, span: slice) -> bool:
+        return self.count_people(span) < self.min_people
 
     def counts(self, split: str) -> NDArray[np.int64]:
         return np.diff(self.bounds[SPLITS.index(split)])

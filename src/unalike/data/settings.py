@@ -149,7 +149,10 @@ class DataSettings(_Declaring):
     )
     balance: bool = Field(default=False, description="Weigh each class equally in the loss.")
     min_count: int = Field(
-        default=5, ge=1, description="A category value leaves a client with this many rows of it."
+        default=5, ge=1, description="The fewest people behind a figure that leaves a client."
+    )
+    disclosure_control: bool = Field(
+        default=True, description="Whether a simulation withholds what real sites would."
     )
     group: Text | None = Field(
         default=None, description="A column, such as the patient, whose rows share a split."
@@ -306,6 +309,11 @@ class DataSettings(_Declaring):
     def form(self) -> Kind | None:
         """None for a table, images or plain arrays."""
         return next((kind for kind in get_args(Kind) if getattr(self, kind)), None)
+
+    @property
+    def controlled(self) -> bool:
+        """Whether disclosure control applies. Named sets and partitions have no real sites."""
+        return self.disclosure_control and self.partition is None and self.source not in NAMED
 
     @property
     def local_facts(self) -> dict[str, str]:

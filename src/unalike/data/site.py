@@ -1,32 +1,37 @@
 """One real site's data, prepared in two steps: it answers questions, and then gets an encoding."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 
 import numpy as np
 import torch
 
 from unalike.core.errors import InputError, quoted
 from unalike.core.messages import Message
+from unalike.data.agreement import agree
+from unalike.data.blinding import Blinder
 from unalike.data.declaration import UNDECLARED, declared
-from unalike.data.encoding import Encoding, TableInputs
+from unalike.data.encoding import Category, Encoding, TableInputs
+from unalike.data.exchange import Exchange
 from unalike.data.forms.readers import read
-from unalike.data.parsing import NUMBER
+from unalike.data.parsing import NUMBER, WORD
 from unalike.data.pictures import Pictures
 from unalike.data.prepared import Prepared, fingerprint
-from unalike.data.questions import FEW_NUMBERS, SUMS, unpack
+from unalike.data.questions import FEW_NUMBERS, unpack
 from unalike.data.settings import DataSettings
 from unalike.data.stock import Stock
 from unalike.data.table import Headings
+from unalike.disclosure.questions import QUESTIONS
 
-_OPS = (*SUMS, "columns", "target", "values", "adopt")
-_ABOUT_INPUTS = ("variety", "values", "coverage")
+_ABOUT_INPUTS = ("variety", "blind", "values", "coverage")
 _REFUSAL = "Check that the coordinator runs the experiment that this site agreed to."
 
 
 class Holding:
     """`source`, a path or data from Python, read and split as the one client `name`.
 
-    `target` and `pictures` are what `agree` needs to know of such data.
+    `target` and `pictures` are what `agree` needs to know of such data. `counts` has the rows of
+    each split, and `people` the people. No figure that leaves rests on fewer than `min_count`.
     """
 
     def __init__(
@@ -43,13 +48,18 @@ class Holding:
         self._stock = Stock(found, settings, seed, self._notices, name)
         self._respondent = self._stock.respondents()[name]
         self.target, self.pictures = self._stock.target, isinstance(found.x, Pictures)
-        self.counts = self._stock.counts
+        train, validation, test = self._stock.people
+        self.counts, self.people = self._stock.counts, (train, validation, test)
+        self.min_count = self._stock.min_count
         if settings.schema:
             self._stock.check(declared(settings))
 
-    def answer(self, op: str, message: Message) -> Message:
-        """The reply to a question of the agreement, unless the run has no cause to ask it."""
-        if op not in _OPS or (self._settings.schema and op != "adopt"):
+    def answer(self, op: str, message: Message, secret: bytes) -> Message:
+        """The reply to a question of the agreement, unless the run has no cause to ask it.
+
+        `secret` is 32 random bytes that only this site knows, the same for every question.
+        """
+        if op != "adopt" and (op not in QUESTIONS or self._settings.schema):
             raise InputError(f"The question {quoted(op)} is not one that this run asks. {_REFUSAL}")
         try:
             question = unpack(message["question"])
@@ -59,11 +69,31 @@ class Holding:
                     f"The question asks for the values of {quoted(self.target)}, which is a number "
                     'here. If it is a class, set data.task = "classification".'
                 )
-            return self._respondent.answer(op, message)
+            return replace(self._respondent, blinder=Blinder(bytes(secret))).answer(op, message)
         except InputError:
             raise
         except (AttributeError, IndexError, KeyError, TypeError, ValueError) as error:
             raise InputError(f"The question {quoted(op)} is malformed. {_REFUSAL}") from error
+
+    def preview(self) -> tuple[Encoding, list[str], dict[str, list[str]]]:
+        """What this site alone would lead to, if others shared its common values.
+
+        That is the encoding, the notices, and for each text column the values that may leave.
+        """
+        if self._settings.schema:
+            encoding = declared(self._settings)
+            return encoding, self.prepared(encoding).notices, {}
+        own = self._respondent
+        ask = Exchange({"": own}).ask
+        encoding, notices = agree(ask, self._settings, self.target, self.pictures, holders=1)
+        inputs = encoding.features.columns if isinstance(encoding.features, TableInputs) else []
+        texts = {column.name for column in inputs if isinstance(column, Category)}
+        cells, rows = own.visible.cells, own.visible.rows
+        texts.update(c for c in own.columns if (cells.kinds[cells.index(c), rows] == WORD).any())
+        leaving = {name: own.common(name) for name in sorted(texts)}
+        if encoding.classes:
+            leaving[self.target] = list(own.labels())
+        return encoding, [*self.prepared(encoding).notices, *notices], leaving
 
     def prepared(self, encoding: Encoding) -> Prepared:
         """This client's rows. It need not have answered any question."""
@@ -71,6 +101,7 @@ class Holding:
         if isinstance(encoding.features, TableInputs):
             self._refuse_others((c.name for c in encoding.features.columns), target_too=True)
         stock.check(encoding)
+        stock = stock.without_rare_labels(encoding, notices)
         rows = stock.encoded(encoding, self._dtype, notices)
         notices += [
             f"{quoted(column)} may be in other units here: its numbers are about {ratio:.3g} times "
@@ -98,7 +129,7 @@ class Holding:
         """Listing a measured target's values, as classes are listed, would give away every one."""
         if self._settings.task:
             return self._settings.task == "regression"
-        cells, rows = self._respondent.cells, self._respondent.rows
+        cells, rows = self._respondent.visible.cells, self._respondent.visible.rows
         index = cells.index(self.target)
         if op == "target" or (cells.kinds[index, rows] < NUMBER).any():
             return False

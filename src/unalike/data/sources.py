@@ -22,6 +22,7 @@ from unalike.data.arrays import (
 )
 from unalike.data.files import find_files, holds_tables, stem
 from unalike.data.frames import from_frame, from_values, is_frame
+from unalike.data.identifiers import Identifier, read_identifiers
 from unalike.data.names import canonical, heading, natural
 from unalike.data.parquet import refuse_damaged
 from unalike.data.pictures import Pictures, find_pictures
@@ -42,7 +43,8 @@ class Source:
     `roles` has the table's own name for the target, and for the client, split, group and time
     where it has them. `clients` names the client of each of the table's origins, where an origin
     is a client. `splits` is there where the user gave the splits apart. `positions` has each row's
-    place in its origin, where the table keeps only some of the origin's rows.
+    place in its origin, where the table keeps only some of the origin's rows. `groups` has each
+    row's, where the table no longer does, and `identifiers` the columns that may stand in for that.
     """
 
     table: Table
@@ -54,6 +56,8 @@ class Source:
     form: Form | None = None
     contexts: Contexts | None = None
     positions: Ints | None = None
+    groups: Ints | None = None
+    identifiers: dict[str, Identifier] = field(default_factory=dict)
 
 
 def from_files(
@@ -188,7 +192,8 @@ def _tables(
         whole = whole.noting(f"Set aside an index or a column without a name in {listed(unnamed)}.")
     roles = {key: name for name, key in taken.items() if key in settings.roles}
     used = whole.without(name for name, key in taken.items() if key == "ignore")
-    return Source(used, roles, clients, strata=read_strata(whole, settings.report_by))
+    strata, identifiers = read_strata(whole, settings.report_by), read_identifiers(whole, settings)
+    return Source(used, roles, clients, strata=strata, identifiers=identifiers)
 
 
 def _pictured(pictures: Pictures, settings: DataSettings) -> Source:

@@ -1,19 +1,24 @@
 """A user's data once it is read and split: what it can answer, and its rows under an encoding."""
 
 from collections.abc import Iterator
+from copy import copy
+from dataclasses import replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from unalike.core.errors import InputError, listed, quoted
+from unalike.core.small_cells import MIN_PEOPLE
 from unalike.data.arrays import is_pixels
-from unalike.data.cells import Cells
 from unalike.data.encoding import UNKNOWN, ArrayInputs, Category, Encoding, TableInputs
+from unalike.data.header import refuse_row_as_header
 from unalike.data.holdings import hold, refuse_partition_by_label, undeclared
-from unalike.data.names import heading
+from unalike.data.layout import Layout
+from unalike.data.names import heading, label_key
 from unalike.data.new_rows import shaped
 from unalike.data.parsing import NUMBER, WORD
+from unalike.data.people import count_people, find_people, is_one_user
 from unalike.data.periods import in_periods, refuse_empty_periods
 from unalike.data.pictures import Pictures
 from unalike.data.respondent import Respondent
@@ -22,12 +27,17 @@ from unalike.data.settings import DataSettings
 from unalike.data.sources import Source
 from unalike.data.strata import Strata
 from unalike.data.table import Headings, Ints
+from unalike.data.visible import Rules, VisibleCells
 
 _FILE_NOTICES = 10
 
 
 class Stock:
-    """Every simulated client's rows, or those of one `site`. Both take the same steps."""
+    """Every simulated client's rows, or those of one `site`. Both take the same steps.
+
+    `min_count` is the fewest people behind a figure that leaves a client. Under disclosure control
+    a notice gives a cell's place and not its text, since notices go into reports.
+    """
 
     def __init__(
         self,
@@ -41,6 +51,8 @@ class Stock:
         notices += source.table.notices[:_FILE_NOTICES]
         if more := len(source.table.notices[_FILE_NOTICES:]):
             notices.append(f"There are {more:,} more notices of this kind, about other files.")
+        if settings.controlled and source.x is None:
+            refuse_row_as_header(source.table, self.target)
         self._cells, self._traits, self._layout = hold(source, settings, seed, notices, site)
         self._periods: Ints | None = None
         if settings.periods:
@@ -48,8 +60,11 @@ class Stock:
             self._layout, self._periods = in_periods(*held, settings, seed)
             if site is None:
                 refuse_empty_periods(self._periods[: self._layout.bounds[0, -1]], source, settings)
-        self._order = self._layout.order
-        self._train = self._order[: self._layout.bounds[0, -1]]
+        self._people, self._persons = find_people(source, self._traits, self._layout, notices)
+        self._left_out: Ints | None = None
+        self.min_count = settings.min_count if settings.controlled else 1
+        if is_one_user(source):
+            self.min_count = 1
         self._cells.confirm(self._train)
         notices += self._cells.notices
         self.undeclared = undeclared(source.table, source.roles, settings)
@@ -64,13 +79,55 @@ class Stock:
         return (self._layout.bounds[:, -1] - self._layout.bounds[:, 0]).tolist()
 
     @property
+    def people(self) -> list[int]:
+        """The people of each split."""
+        spans = self._layout.bounds[:, [0, -1]].tolist()
+        return [count_people(self._people, self._order[start:end]) for start, end in spans]
+
+    @property
+    def _order(self) -> Ints:
+        return self._layout.order
+
+    @property
+    def _train(self) -> Ints:
+        return self._order[: self._layout.bounds[0, -1]]
+
+    @property
     def strata(self) -> Strata:
         return {n: (words, codes[self._order]) for n, (words, codes) in self.source.strata.items()}
 
     def respondents(self) -> dict[str, Respondent]:
-        edges = self._layout.bounds[0].tolist()
-        spans = zip(self._layout.names, edges, edges[1:])
-        return {name: self._respondent(slice(start, end)) for name, start, end in spans}
+        return {name: self._respondent(client) for client, name in enumerate(self._layout.names)}
+
+    def without_rare_labels(self, encoding: Encoding, notices: list[str]) -> "Stock":
+        """Without the training rows whose label is no class, and too rare to leave their client."""
+        if self.min_count == 1 or self._settings.schema or encoding.classes is None:
+            return self
+        layout, classes = self._layout, encoding.classes
+        target = encoding.target.model_copy(update={"name": self.target})
+        places = np.flatnonzero(target.encode(self._cells, self._train, torch.float32).numpy() < 0)
+        if not len(places):
+            return self
+        left_out = np.diff(places.searchsorted(layout.bounds[0]))
+        key, strays = label_key(classes), self._order[places]
+        words, codes = self._cells.distinct(self.target)
+        # A common label would have been a class, had its client had a say.
+        for client, own in enumerate(np.split(strays, left_out.cumsum()[:-1])):
+            labels = self._respondent(client).labels() if len(own) else {}
+            if common := set(map(key, labels)) - set(map(key, classes)):
+                raise self._stray(min(r for r in own if key(words[codes[r]]) in common), classes)
+        notices.append(
+            f"Left out training rows whose {quoted(self.target)} is not among the classes, as "
+            f"fewer than {self.min_count} people have it at their client (data.min_count): "
+            f"{len(strays):,}, the first at {self._cells.table.place(int(strays.min()))}. If it is "
+            "another spelling of a class, say so in data.labels."
+        )
+        kept = copy(self)
+        bounds = layout.bounds - places.searchsorted(layout.bounds)
+        kept._layout = Layout(layout.names, np.delete(layout.order, places), bounds)
+        kept._periods = None if self._periods is None else np.delete(self._periods, places)
+        kept._left_out = left_out
+        return kept
 
     def check(self, encoding: Encoding) -> None:
         """Refuse an encoding that does not fit, where these rows had no say in it."""
@@ -120,16 +177,24 @@ class Stock:
             inputs = features.encode(x.reshape(len(x), *features.shape), order, dtype)
         kept = self.source.positions
         origin = order - table.edges[table.origin_of(order)] if kept is None else kept[order]
-        contexts, periods = self.source.contexts, self._periods
-        return Rows(layout.names, inputs, y, layout.bounds, origin, None, contexts, periods)
+        return Rows(
+            *(layout.names, inputs, y, layout.bounds, origin),
+            contexts=self.source.contexts,
+            periods=self._periods,
+            groups=None if self._people is None else self._people[order],
+            min_people=max(MIN_PEOPLE, self._settings.min_count),
+            min_count=self.min_count,
+            left_out=self._left_out,
+        )
 
     def texts(self, encoding: Encoding) -> Iterator[tuple[list[str], Ints]]:
         """The columns that are used as text, for a fingerprint."""
         names = [self.target] * bool(encoding.classes) + [c.name for c in _categories(encoding)]
         return map(self._cells.distinct, names)
 
-    def _respondent(self, span: slice) -> Respondent:
+    def _respondent(self, client: int) -> Respondent:
         """The encoding is agreed before round one, so its statistics are of the first period."""
+        span = slice(*self._layout.bounds[0, client : client + 2])
         labelled = self._order[span]
         rows = labelled if self._periods is None else labelled[self._periods[span] == 0]
         source, settings, table, array = self.source, self._settings, self.source.table, None
@@ -144,10 +209,18 @@ class Stock:
             array = ArrayInputs(
                 shape=list(source.x.shape[1:]), pixel_max=pixel_max, form=source.form
             )
-        columns, groups = list(held - set(source.roles.values())), self._traits.groups
+        rules = Rules(
+            self.target,
+            self.min_count if settings.controlled else settings.min_count,
+            settings.controlled,
+            frozenset(map(heading, settings.categories)),
+            self._persons.get(self._layout.names[client]),
+        )
         inputs = None if isinstance(source.x, Pictures) else source.x
-        about = self.target, columns, settings.min_count, groups, array, labelled, inputs
-        return Respondent(self._cells, rows, *about)
+        channels = array.channels if array else []
+        visible = VisibleCells(self._cells, rows, self._people, rules, inputs, channels)
+        whole = visible if rows is labelled else replace(visible, rows=labelled)
+        return Respondent(visible, whole, list(held - set(source.roles.values())), array)
 
     def _check_columns(self, features: TableInputs) -> None:
         why = "data.schema.columns has it" if self._settings.schema else "the run trains with it"
@@ -168,46 +241,65 @@ class Stock:
         if encoding.classes is None:
             refuse_partition_by_label(self._settings, target)
         elif len(strays := self._train[y.numpy()[: len(self._train)] < 0]):
-            add = ", add it to data.schema.classes" * bool(self._settings.schema)
-            raise InputError(
-                f"{cells.describe(target, int(strays.min()))}, which is not among the classes "
-                f"{listed(encoding.classes)}. Mend it{add}, or name its class in data.labels."
-            )
+            raise self._stray(int(strays.min()), encoding.classes)
         elif len(unseen := self._order[y.numpy() < 0]):
+            has = "is no class" if self._settings.controlled else "no training row has"
             notices.append(
-                f"Held-out rows with a label that no training row has count as wrong: "
-                f"{len(unseen):,}, with {listed(cells.tally(target, unseen))}."
+                f"Held-out rows with a label that {has} count as wrong: "
+                f"{len(unseen):,}, {self._examples(target, unseen, 8)}."
             )
         return y
 
+    def _stray(self, row: int, classes: list[str]) -> InputError:
+        add = ", add it to data.schema.classes" * bool(self._settings.schema)
+        return InputError(
+            f"{self._cells.describe(self.target, int(row))}, which is not among the classes "
+            f"{listed(classes)}. Mend it{add}, or name its class in data.labels."
+        )
+
+    def _examples(self, column: str, rows: Ints, most: int) -> str:
+        if self._settings.controlled:
+            return f"the first at {self._cells.table.place(int(rows.min()))}"
+        return f"with {listed(self._cells.tally(column, rows), most)}"
+
     def _odd_values(self, categories: list[Category]) -> Iterator[str]:
-        cells, rows = self._cells, self._order
-        if not self._settings.schema:
-            forced = set(map(heading, self._settings.categories))
-            yield from _stray_words(
-                cells, [c.name for c in categories if heading(c.name) not in forced], rows
-            )
-            return
-        for column in categories:
-            if len(others := rows[column.positions(cells, rows) == UNKNOWN]):
-                found = cells.tally(column.name, others)
+        cells, settings = self._cells, self._settings
+        if not settings.schema:
+            forced = set(map(heading, settings.categories))
+            yield from self._stray_words([c for c in categories if heading(c.name) not in forced])
+        rows = self._order if settings.schema else self._train
+        for column in categories if settings.schema or settings.controlled else ():
+            if not len(others := rows[column.positions(cells, rows) == UNKNOWN]):
+                continue
+            name, examples = quoted(column.name), self._examples(column.name, others, 3)
+            if settings.schema:
                 yield (
-                    f"{quoted(column.name)} has values that data.schema does not list, read as no "
-                    f"category in {len(others):,} rows: {listed(found, 3)}."
+                    f"{name} has values that data.schema does not list, read as no category in "
+                    f"{len(others):,} rows, {examples}."
+                )
+            else:
+                yield (
+                    f"{name} has values that stay at their client, as no two clients have them for "
+                    f"data.min_count people each. They are read as no category in {len(others):,} "
+                    f"training rows, {examples}. If other clients spell them otherwise, spell them "
+                    "alike."
+                )
+
+    def _stray_words(self, categories: list[Category]) -> Iterator[str]:
+        cells, rows = self._cells, self._order
+        for name in (column.name for column in categories):
+            kinds = cells.kinds[cells.index(name), rows]
+            words = rows[(kinds >= WORD) & (kinds < NUMBER)]
+            if 0 < len(words) < np.count_nonzero(kinds >= NUMBER):
+                cell = cells.describe(name, row := int(words.min()))
+                if self._settings.controlled:
+                    cell = f"{cells.table.place(row)}: {quoted(name)} is not a number"
+                yield (
+                    f"{cell}, so the column is read as categories. "
+                    "If it is a number, mend such cells or list them in data.missing."
                 )
 
 
 def _categories(encoding: Encoding) -> list[Category]:
     columns = encoding.features.columns if isinstance(encoding.features, TableInputs) else []
     return [column for column in columns if isinstance(column, Category)]
-
-
-def _stray_words(cells: Cells, categories: list[str], rows: Ints) -> Iterator[str]:
-    for name in categories:
-        kinds = cells.kinds[cells.index(name), rows]
-        words = rows[(kinds >= WORD) & (kinds < NUMBER)]
-        if 0 < len(words) < np.count_nonzero(kinds >= NUMBER):
-            yield (
-                f"{cells.describe(name, int(words.min()))}, so the column is read as categories. "
-                "If it is a number, mend such cells or list them in data.missing."
-            )

@@ -1,31 +1,38 @@
 """What the server knows of each column, and its way of asking."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 from unalike.core.channels import Inbox
 from unalike.core.errors import InputError, quoted
 from unalike.core.messages import Message
-from unalike.data.questions import SUMS, pack
+from unalike.data.questions import SUMS, pack, unpack
 
-Ask = Callable[[str, Message], Inbox]
-"""Puts a question to every client, and adds up the replies in the order of their names."""
+Ask = Callable[[str, Message, Mapping[str, Message] | None], Inbox]
+"""Puts a question to every client, and adds up the replies in the order of their names.
+
+Given a mapping, it asks only the clients in that, each with its own message merged over the first.
+"""
 
 
 @dataclass
 class Column:
     """Sums over all clients' training cells, named as in `SUMS`, and what follows from them.
 
-    `crowded` counts the clients with many different values. `uneven` counts those whose values
-    are not all digits of one width, three or more, and `initials` those whose letters do not
-    mean yes and no. `lacking` names those without the column, and `apart` one that seems to have
-    its own words for the values.
+    `identifiers` counts the cells that clients withhold as such, and `unrepeated` those of clients
+    where no value comes twice. `crowded` counts the clients with many different values. `uneven`
+    counts those whose values are not all digits of one width, three or more, and `initials` those
+    whose letters do not mean yes and no. `lacking` names those without the column, and `apart` one
+    that seems to have its own words for the values. `unshared` counts the common values that stay
+    at the one client that has them.
     """
 
     name: str
     lacking: list[str] = field(default_factory=list)
     rows: float = 0
+    identifiers: float = 0
     filled: float = 0
     na: float = 0
     numbers: float = 0
@@ -34,12 +41,13 @@ class Column:
     binary: float = 0
     whole: float = 0
     padded: float = 0
-    distinct: float = 0
+    unrepeated: float = 0
     crowded: float = 0
     uneven: float = 0
     initials: float = 0
     covered: float = 0
     values: list[str] = field(default_factory=list)
+    unshared: int = 0
     apart: tuple[str, list[str]] | None = None
     mean: float = 0
     spread: float = 0
@@ -58,7 +66,15 @@ class Survey:
     ask: Ask
 
     def put(self, op: str, **question: object) -> Inbox:
-        return self.ask(op, {"question": pack(question)})
+        return self.ask(op, {"question": pack(question)}, None)
+
+    def each(
+        self, op: str, own: Mapping[str, object] | None = None, **question: object
+    ) -> dict[str, Any]:
+        """Every client's answer; or those of the clients in `own`, which has more for each."""
+        apart = None if own is None else {c: {"own": pack(more)} for c, more in own.items()}
+        replies = self.ask(op, {"question": pack(question)}, apart).each(op)
+        return {client: unpack(tensors) for client, tensors in replies.items()}
 
     def learn(self, op: str, columns: list[Column], **question: object) -> None:
         """Ask one of the `SUMS`, and note the answers on the columns."""

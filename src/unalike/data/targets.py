@@ -12,12 +12,15 @@ from unalike.data.settings import DataSettings
 from unalike.data.survey import Column, Survey
 
 _DISTINCT = 'or, if they are different classes, set data.task = "classification".'
+SMALLER_COUNTS = "lower data.min_count; or, in a simulation, set data.disclosure_control = false"
 
 
 def is_labelled(
     survey: Survey, target: Column, settings: DataSettings, indices: bool, notices: list[str]
 ) -> bool:
     """Whether the target is a class. With `indices`, so is any count of them numbered from 0."""
+    if settings.controlled and not target.filled:
+        raise _too_rare(target.name, "no value")
     if settings.task:
         return settings.task == "classification"
     if settings.ratings and 2 * target.numbers > target.filled:
@@ -27,8 +30,11 @@ def is_labelled(
     marks = survey.put("target").sum("target")
     numerals, words = (set(marks[k].nonzero().flatten().tolist()) for k in ("numerals", "words"))
     distinct, numeric, name = len(numerals) + len(words), len(numerals) > len(words), target.name
-    unrepeated = distinct > max(10, target.filled / 2)
-    many = unrepeated or distinct > (FEW_NUMBERS if numeric else FEW_WORDS)
+    crowded, scattered = marks["variety"].tolist()
+    unrepeated = distinct > max(10, target.filled / 2) or 2 * scattered > target.filled
+    if crowded or scattered or not distinct:
+        numeric = 2 * target.numbers > target.filled  # Rare values have no bucket.
+    many = unrepeated or crowded or distinct > (FEW_NUMBERS if numeric else FEW_WORDS)
     if not numeric:
         if unrepeated:
             raise InputError(
@@ -36,10 +42,11 @@ def is_labelled(
                 'Choose another target, or set data.task = "classification".'
             )
         return True
-    if words and many:
+    if many and not target.all_numbers:
         return False  # The client that holds the stray word refuses it, and knows its line.
-    if distinct <= 2 or target.all_yes_or_no:
+    if not many and (distinct <= 2 or target.all_yes_or_no):
         return True
+    indices = indices and (distinct > FEW_NUMBERS or not (crowded or scattered))
     labelled = not many or (indices and _counts_from_zero(numerals, target.filled))
     read, other = ("classes", "regression") if labelled else ("a number", "classification")
     notices.append(
@@ -67,6 +74,8 @@ def classes_of(
             f"Other spellings of labels are read alike, such as {', '.join(pairs)}. If two are "
             "different classes, give each a name of its own in data.labels."
         )
+    if len(merged) < 2 and settings.controlled:
+        raise _too_rare(name, f"no class but {listed(merged)}" if merged else "no class")
     if len(merged) == 1:
         raise InputError(
             f"{quoted(name)} is {listed(merged)} in every training row, so there is nothing to "
@@ -102,6 +111,8 @@ def quantity_of(target: Column, settings: DataSettings) -> Target:
             'Remove it, or set data.task = "classification".'
         )
     if not target.spread and target.all_numbers:
+        if settings.controlled:
+            raise _too_rare(target.name, f"no value but {target.mean:g}")
         raise InputError(
             f"{quoted(target.name)} is {target.mean:g} in every training row, so there is nothing "
             "to learn. Choose another target."
@@ -138,6 +149,13 @@ def order_classes(tally: Mapping[str, int], positive: str | None, target: str) -
     else:
         swap = key(positive) == key(classes[0])
     return classes[::-1] if swap else classes
+
+
+def _too_rare(target: str, found: str) -> InputError:
+    return InputError(
+        f"{quoted(target)} has {found} that data.min_count people share in one client's training "
+        f"rows, so there is nothing to learn. Add rows, choose another target or {SMALLER_COUNTS}."
+    )
 
 
 def _compare_clients(name: str, held: Mapping[str, set[str]], notices: list[str]) -> None:

@@ -1,13 +1,14 @@
 """The server's half of an inspection. It sees inboxes and nothing else."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
+from unalike.core.channels import Inbox
+from unalike.core.messages import Message
 from unalike.data.encoding import Target
 from unalike.data.parsing import Floats
-from unalike.data.survey import Ask
 from unalike.inspection.labels import entropy, jensen_shannon, nearest_alpha
 from unalike.inspection.questions import GRID, Arrays, received, sent
 from unalike.inspection.shifts import judge, moved_columns, reference, verdict
@@ -20,7 +21,9 @@ _MOST_CLASSES = 256
 _MOST_PAIRED = 50
 
 
-def inquire(ask: Ask, view: View, clients: Sequence[str]) -> dict[str, Any]:
+def inquire(
+    ask: Callable[[str, Message], Inbox], view: View, clients: Sequence[str]
+) -> dict[str, Any]:
     """All that three questions show. `clients` gives the order of the answer."""
     totals = received(ask("totals", {}).sum("totals"))
     question = _first_look(view, totals)

@@ -103,6 +103,8 @@ def cut(
         x=line.windows(values(cells, line.rows), ends, keys.length),
         splits=split[last],
         strata={name: (words, own[last]) for name, (words, own) in source.strata.items()},
+        groups=None if traits.groups is None else traits.groups[last],
+        identifiers={name: column.picked(last) for name, column in source.identifiers.items()},
         form=form,
         positions=last - table.edges[table.origin_of(last)],
     )
