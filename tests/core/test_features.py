@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import pytest
 import torch
 from torch import nn
@@ -32,7 +34,8 @@ def test_a_model_that_ends_in_no_linear_layer_has_no_features():
 
 
 def test_a_client_sends_the_classes_that_it_has_with_their_shares():
-    reply = prototypes(torch.tensor([[1.0], [2], [6], [9]]), torch.tensor([0, 0, 0, 2]))
+    client = SimpleNamespace(y=torch.tensor([0, 0, 0, 2]), disclosable=slice(None))
+    reply = prototypes(torch.tensor([[1.0], [2], [6], [9]]), client)
     assert reply == {"prototypes": {"0": 3, "2": 9}, "shares": {"0": 0.75, "2": 0.25}}
 
 

@@ -70,13 +70,13 @@ def test_three_in_ten_may_leave_at_any_stage(run, leaving, case):
 
 @pytest.mark.slow
 def test_dropouts_strike_at_every_stage_and_change_no_sum(run, leaving, monkeypatch):
-    seen, masking = set(), Simulation.masking
+    seen, secure_sum = set(), Simulation.secure_sum
 
-    def watched(self, question, trips, weights):
+    def watched(self, question, trips, count):
         seen.update(trip.outcome.stages for trip in trips)
-        return masking(self, question, trips, weights)
+        return secure_sum(self, question, trips, count)
 
-    monkeypatch.setattr(Simulation, "masking", watched)
+    monkeypatch.setattr(Simulation, "secure_sum", watched)
     secure = run(True, rounds=10, faults={"dropout": 0.2}, schedule={"evaluate_every": 0})
     for line in secure.lines():
         leaving.update({(line["round"], n): 0 for n in NAMES if n not in line["answered"]})

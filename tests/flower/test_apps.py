@@ -39,7 +39,8 @@ def test_under_flowers_runtime_the_digests_are_the_simulations(settings, tmp_pat
     assert digests(tmp_path) == go(None, **settings).digests
     (site,) = (tmp_path / "a").iterdir()
     assert unalike.predict(site, tmp_path / "files" / "a.csv", "a").height
-    assert "update" in {key for line in verify(site / "log.jsonl") for key in line.get("sends", ())}
+    sent = {key for line in verify(site / "log.jsonl") for key in line.get("sends", ())}
+    assert sent & {"update", "validation", "@secure"} == {"@secure"}
     assert not (site / "checkpoints").exists()
 
 
@@ -111,7 +112,7 @@ def test_an_undeclared_reply_is_screened_out(serve, tmp_path):
         if own.name == "b" and own.task.get("op") == "train":
             return Message(letters.packed({}, b"no tensors"), reply_to=own.message)
 
-    serve(garbles, rounds=1)
+    serve(garbles, rounds=1, uplink={"secure": False})
     line = json.loads((tmp_path / "hub" / "rounds.jsonl").read_text())
     assert (sorted(line["answered"]), list(line["screened"])) == (["a", "c"], ["b"])
 
@@ -120,7 +121,7 @@ def test_an_undeclared_reply_is_screened_out(serve, tmp_path):
 def test_a_node_declines_by_its_own_config_and_keeps_the_reason(serve, tmp_path, caplog, cause):
     (tmp_path / "policy.toml").write_text('methods = ["fedavg"]')
     config, words = {
-        "consent": ({"yes": False}, "How many rows it has"),
+        "consent": ({"yes": False}, "how many rows it has"),
         "policy": ({"policy": str(tmp_path / "policy.toml")}, "policy allows only"),
         "data": ({"data": str(tmp_path / "planted.csv")}, "planted"),
     }[cause]
@@ -136,9 +137,3 @@ def test_a_run_with_a_deadline_goes_on_without_a_node_that_declines(serve):
         configs={"b": {"yes": False}}, rounds=1, schedule={"kind": "deadline", "deadline": 60}
     )
     assert list(found["clients"]) == ["a", "c"]
-
-
-def test_a_secure_sum_is_refused(serve, tmp_path):
-    with pytest.raises(unalike.InputError, match="keys in memory"):
-        serve(uplink={"secure": True})
-    assert not (tmp_path / "hub").exists()

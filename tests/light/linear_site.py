@@ -22,13 +22,14 @@ ENCODING = {
     "features": {"kind": "array", "shape": [3], "pixel_max": None},
     "target": {"name": "y", "classes": ["a", "b"], "mean": 0, "scale": 1},
 }
-X = np.random.default_rng(0).normal(size=(9, 3))
+X = np.random.default_rng(0).normal(size=(10, 3))
 ROWS = dict.fromkeys(("train", "validation", "test"), (X, np.where(X[:, 0] > 0, "b", "a")))
 WEIGHT = {"model/head.weight": np.arange(6, dtype=np.float32).reshape(2, 3) / 10}
 
 
-def site(folder, build=Logistic, rows=ROWS):
-    own = Site("s", EXPERIMENT, build, rows, dict.fromkeys(rows, 9), folder, False)
+def site(folder, build=Logistic, rows=ROWS, masked=()):
+    offer = {"experiment": EXPERIMENT, "masked": masked}
+    own = Site("s", offer, build, rows, {s: len(y) for s, (_, y) in rows.items()}, folder, False)
     if not (folder / "encoding.json").exists():
         own.answer({"kind": "adopt", "encoding": ENCODING}, EMPTY)
     return own
@@ -39,6 +40,9 @@ def ask(own, op="train", tick=1, version=0, keep=(0,), message=WEIGHT, **more):
     task |= {"op": op, "round": 1, "tick": tick, "version": version, "keep": list(keep)}
     head, body = own.answer(task | more, Body.of(tensors.whole(message), own.folder))
     with body.open() as file:
+        head = {
+            key: own for key, own in head.items() if key not in ("kind", "op", "round", "sends")
+        }
         return head, {name: array.tolist() for name, array in tensors.read(file)}
 
 

@@ -47,16 +47,20 @@ def start():
         process.kill()
 
 
+@pytest.mark.parametrize(
+    ("names", "channels"), [("ab", {"update", "validation"}), ("abc", {"@secure"})]
+)
 def test_a_numpy_site_ends_with_the_pytorch_sites_model_through_a_kill(
-    federation, start, sites, tmp_path
+    federation, start, sites, tmp_path, names, channels
 ):
-    for name in "ab":
+    for name in names:
         pl.read_csv(sites).filter(site=name).write_csv(tmp_path / f"{name}.csv")
     columns = {"age": [20, 26], "dose": [0, 2], "job": ["cook", "nurse", "pilot"]}
     data = {"target": "ill", "schema": {"classes": ["no", "yes"], "columns": columns}}
     settings = {"rounds": 12, "data": data, "model": {"name": "linear"}}
-    federation.serve(settings | QUICK | {"method": {"name": "fedavg"}}, "ab")
-    federation.join("a", tmp_path / "a.csv")
+    federation.serve(settings | QUICK | {"method": {"name": "fedavg"}}, names)
+    for name in names.replace("b", ""):
+        federation.join(name, tmp_path / f"{name}.csv")
     out = federation.folder / "b"
     command = EXAMPLES / "numpy_site.py", federation.invite("b"), tmp_path / "b.csv", "ill", out
     first = start(*command)
@@ -69,17 +73,13 @@ def test_a_numpy_site_ends_with_the_pytorch_sites_model_through_a_kill(
     found = federation.results("b")["clients"]["b"]
     assert (found["rounds"], found["score"] > 0.75, found["alone"] > 0.7) == (12, True, True)
     assert found["gain"] == found["score"] - found["alone"]
-    assert federation.results("hub")["withheld"] == ["a", "b"]
+    assert federation.results("hub")["withheld"] == list(names)
     ours = load_file(out / "model.safetensors")
     (common,) = (federation.folder / "a" / "models").glob("common-*")
     theirs = {key.rpartition("/")[2]: own for key, own in load_file(common).items()}
     np.testing.assert_array_equal(ours["kernel"].T, theirs["head.weight"])
     sent = verify(out / "log.jsonl", federation.hub / "log.jsonl")
-    assert {name for line in sent for name in line.get("sends", ())} == {
-        "rows",
-        "update",
-        "validation",
-    }
+    assert {name for line in sent for name in line.get("sends", ())} == {"rows", *channels}
     assert not (out / "checkpoints").exists()
 
 
@@ -124,7 +124,7 @@ def test_a_keras_site_learns_beside_pytorch_sites_and_shares_their_extractor(
     )
     schema = {"shape": [1, 8, 8], "classes": [str(digit) for digit in range(10)]}
     settings = {"rounds": 6, "baselines": [], "data": {"schema": schema}, **QUICK}
-    settings |= {"model": {"name": ["mlp", "linear"]}}
+    settings |= {"model": {"name": ["mlp", "linear"]}, "uplink": {"secure": False}}
     federation.serve(settings | {"method": {"name": "pfedes", "weighting": "equal"}}, "abk")
     given = federation.invite("k"), tmp_path / "k.npz", federation.folder / "k", tmp_path / "seen"
     keras = start("-c", KERAS, EXAMPLES / "keras_site.py", *given)

@@ -28,10 +28,7 @@ def join(tmp_path, monkeypatch):
     ("given", "words"),
     [
         ({"changes": {"data": {"schema": None}}}, "no data.schema"),
-        (
-            {"changes": {"uplink": {"secure": True, "compress": {"bits": 8}}}},
-            "compress and uplink.se",
-        ),
+        ({"changes": {"uplink": {"compress": {"bits": 8}}}}, "uplink.compress"),
         ({"changes": {"data": {"windows": {}, "periods": {}}}}, "data.windows and data.periods"),
         ({"changes": {"uplink": {"privacy": {"epsilon": 1}}}}, "uplink.privacy"),
         ({"changes": {"downlink": {"compress": {"bits": 8}}}}, "downlink.compress"),
@@ -39,9 +36,9 @@ def join(tmp_path, monkeypatch):
         ({"changes": {"method": {"name": "scaffold"}}}, "can do only"),
         ({"changes": {"method": {"name": "pfedes"}}}, r'pass methods=\["pfedes"\]'),
         ({"compare": True}, "comparison"),
-        ({"rows": {"train": (X[:, :2], ROWS["train"][1])}}, r"Give an array of \(9, 3\)"),
-        ({"rows": {"train": (X, list("ababababc"))}}, 'row 8: the label "c"'),
-        ({"yes": False}, "How many rows it has"),
+        ({"rows": {"train": (X[:, :2], ROWS["train"][1])}}, r"Give an array of \(10, 3\)"),
+        ({"rows": {"train": (X, list("ababababca"))}}, 'row 8: the label "c"'),
+        ({"yes": False}, "(?s)reads this site.s updates.*how many rows it has"),
     ],
 )
 def test_it_refuses_before_it_sends_or_writes_anything(join, tmp_path, given, words):

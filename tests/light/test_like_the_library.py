@@ -15,7 +15,7 @@ from unalike.core import messages
 from unalike.core.metrics import METRICS
 from unalike.core.task import Task
 from unalike.data.declaration import declared
-from unalike.engine.host import _sums
+from unalike.engine.host import validation_sums
 from unalike.engine.plan import Plan
 from unalike.experiment.reading import experiment_from
 from unalike.light import rows, tensors, terms
@@ -91,7 +91,8 @@ def test_every_metric_gives_the_same_sums(classes):
     assert Scorer.of(None, target).metric == suitable[0].name
     for metric in suitable:
         scorer = Scorer.of(metric.name, target)
-        expected = messages.decode(_sums(metric, known, losses, *pair).reply)["validation"]["sums"]
+        expected = validation_sums(metric, known, losses, *pair)
+        expected[:2] /= known.mean()
         np.testing.assert_allclose(scorer.sums(outputs, y), expected, rtol=1e-6)
         assert scorer.sign == metric.sign
 

@@ -105,3 +105,22 @@ def test_what_the_site_did_not_agree_to_is_refused(tmp_path):
         own.answer({"kind": "survey", "op": "count"}, EMPTY)
     with pytest.raises(InputError, match="not among this site's"):
         ask(own, settings=EXPERIMENT | {"method": {"name": "fedavg"}})
+
+
+def few(count):
+    return {split: (x[:count], y[:count]) for split, (x, y) in ROWS.items()}
+
+
+def test_with_under_ten_people_it_only_receives_unless_it_masks(tmp_path):
+    head, reply = ask(site(tmp_path, rows=few(9)))
+    assert (head["withheld"], head["wrote_state"], reply) == (True, True, {})
+    head, reply = ask(site(tmp_path, rows=few(9), masked=["fedper"]))
+    assert ("withheld" in head, reply) == (False, {})
+
+
+@pytest.mark.parametrize(("count", "told"), [(4, [1, 0, 0]), (5, [5, 5, 5])])
+def test_counts_and_validation_sums_need_five_people(tmp_path, count, told):
+    own = site(tmp_path, rows=few(count))
+    hello, _ = own.answer({"kind": "hello"}, EMPTY)
+    assert [hello[split] for split in ("train", "validation", "test")] == told
+    assert any(ask(own, "@validation")[1]["validation/sums"]) == (count == 5)

@@ -11,6 +11,8 @@ from network.federations import PATIENCE, until
 from safetensors.torch import save
 
 from unalike.core.messages import decode, encode
+from unalike.engine.host import Host
+from unalike.engine.orders import NOT_FINITE, Outcome
 from unalike.engine.rounds import Training
 from unalike.network.post import Post
 from unalike.network.site import Site
@@ -121,3 +123,15 @@ def leaving_at(stage):
         return answer(site, head, body)
 
     Site.answer = leave
+
+
+def diverging(round):
+    """In that round, the site's numbers are not finite."""
+    run = Host.run
+
+    def diverged(host, order):
+        if (order.op, order.round) == ("train", round):
+            return [Outcome(fault=NOT_FINITE)]
+        return run(host, order)
+
+    Host.run = diverged

@@ -18,7 +18,7 @@ def test_both_logs_list_the_same_replies_and_a_site_attacks_its_own_model(across
     assert messages == hub["sent"]["sites"]["a"]["messages"] and hub["leakage"] is None
     # The secure sum sends each update under a mask, and never on its own channel.
     assert not any("update" in own["channels"] for own in messages)
-    assert [own["replies"] for own in messages if own["op"] == "@secure-masked"] == [2]
+    assert [own["replies"] for own in messages if own["op"] == "train"] == [2]
     attacked, inverted = site["leakage"]["models"]["shared"], site["leakage"]["reconstruction"]
     assert attacked["membership"]["epsilon_at_least"] < attacked["epsilon_allowed"] <= 1
     assert inverted["hidden_by_secure_sum"] and inverted["views"]["sent"]["error"] > 0.01

@@ -1,19 +1,25 @@
 """All that a site decides before it calls anyone, and what it holds each task to."""
 
 import socket
+from contextlib import nullcontext
 
 import pytest
+import torch
 
 import unalike
 from unalike.api.given import experiment_for
 from unalike.api.sites import _consent
-from unalike.data.agreement import agree
-from unalike.data.exchange import Exchange
+from unalike.core.messages import decode, encode
+from unalike.data.questions import channels, pack
+from unalike.disclosure import declarations
+from unalike.disclosure.declarations import Declaration
 from unalike.engine.directory import RunDirectory
+from unalike.masking.pairs import SiteKey
 from unalike.network import joining, site_rows
 from unalike.network.service import Service
 from unalike.network.site import Site
 from unalike.study.progress import Progress
+from unalike.uplink.secure import OneTripSum, entries
 from unalike.wire.invites import Invite
 
 
@@ -22,10 +28,10 @@ def invited(settings, tmp_path, monkeypatch):
     """An invite for the site "a". Nothing here may open a connection."""
     monkeypatch.setattr(socket.socket, "connect", lambda *_: pytest.fail("it called out"))
 
-    def invited(**changes):
+    def invited(sites="abcd", **changes):
         experiment = experiment_for(None, None, None, settings(**changes))[0]
         service = Service(experiment, "compare" in changes, {})
-        offer = service.offer(list("abcd")).model_dump()
+        offer = service.offer(list(sites)).model_dump()
         Invite("a", "https://127.0.0.1:1", None, "secret", offer).write(tmp_path / "a.json")
         return tmp_path / "a.json"
 
@@ -55,7 +61,7 @@ def test_a_contenders_correction_is_disclosed_and_held_to_the_policy(invited, fi
 @pytest.mark.parametrize(
     ("options", "words"),
     [
-        ({"policy": {"secure": True}}, "requires a secure sum"),
+        ({"policy": {"secure": True, "least": 4}}, "requires a secure sum"),
         ({"policy": {"privacy": {"level": "record", "epsilon": 1.0}}}, "requires privacy"),
         ({"policy": {"least": 5}}, "Add secure = true"),
         ({"policy": {"methods": ["pfedes"]}}, 'method "fedavg"'),
@@ -129,8 +135,7 @@ def at_work(files, tmp_path):
         with directory.locked():
             joining.start(directory, consent)
         site = Site(directory, consent, rows, Progress(False))
-        encoding = agree(Exchange({"a": rows}).ask, consent.experiment.data, "ill")[0].to_json()
-        site.answer({"kind": "adopt", "encoding": encoding}, b"")
+        site.answer({"kind": "adopt", "encoding": rows.preview()[0].to_json()}, b"")
         work = {"kind": "work", "training": "method", "settings": letter.offer["experiment"]}
         work |= {"model": "mlp", "op": "train", "round": 1, "tick": 1, "version": 0, "keep": []}
         return site, work
@@ -162,7 +167,7 @@ def test_a_site_does_no_task_outside_what_it_agreed_to(invited, at_work, tmp_pat
         {"model": "own.py:wipe"},
         {"settings": agreed | {"method": agreed["method"] | {"weighting": "equal"}}},
         {"settings": agreed | {"method": agreed["method"] | {"correction": "spc"}}},
-        {"settings": agreed | {"uplink": {}}},
+        {"settings": agreed | {"uplink": {"secure": False}}},
         {"settings": agreed | {"seed": 1}},
         {"settings": agreed | {"data": agreed["data"] | {"target": "age"}}},
         {"settings": agreed | {"method": {"name": "pooled"}}},
@@ -173,3 +178,76 @@ def test_a_site_does_no_task_outside_what_it_agreed_to(invited, at_work, tmp_pat
         with pytest.raises(unalike.InputError):
             site.answer(work | change, b"")
     assert not (tmp_path / "ran").exists()
+
+
+def test_a_new_kind_of_message_leaves_only_once_declared_and_is_then_in_the_consent(
+    invited, at_work, files, monkeypatch
+):
+    invite, ages = invited(), encode({"ages": {"oldest": torch.tensor(25)}})
+    site, _ = at_work(Invite.read(invite))
+    monkeypatch.setattr(Site, "_answer", lambda *_: ({}, ages))
+    with pytest.raises(unalike.InputError, match='a reply to "census"'):
+        site.answer({"kind": "census"}, b"")
+    with pytest.raises(unalike.InputError, match='asks for "ages"'):
+        site.answer({"kind": "hello"}, b"")
+
+    new = Declaration("census", "Its oldest patient's age.", channels=["ages"], uploads=["ages"])
+    monkeypatch.setattr(declarations, "DECLARATIONS", [*declarations.DECLARATIONS, new])
+    site = Site(site._directory, site._consent, site._rows, Progress(False))
+    assert site.answer({"kind": "census"}, b"")[0]["sends"] == {
+        "ages": {"tensors": 1, "numbers": 1}
+    }
+    assert new.words in unalike.join(invite, files["a"], check=True)["leaves"]
+    assert declarations.meaning("census", "", 5) == new.words
+    policy = {"uploads": ["statistics", "validation", "update"]}
+    with pytest.raises(unalike.InputError, match='send "ages"'):
+        unalike.join(invite, files["a"], check=True, policy=policy)
+
+
+def test_a_masked_sum_of_the_survey_does_not_leave_bare_or_for_two_sites(invited, at_work):
+    site, _ = at_work(Invite.read(invited()))
+    task, body = {"kind": "survey", "op": "count"}, encode({"question": pack({"columns": ["age"]})})
+    with pytest.raises(unalike.InputError, match='"count" without a mask'):
+        site.answer(task, body)
+    keys = {"a": site.answer({"kind": "hello"}, b"")[0]["key"]}
+    keys["b"] = SiteKey(site._directory.path / "other.key").public
+    summed = dict.fromkeys(keys, channels("count", decode(body)))
+    group = OneTripSum(keys, summed, entries.declared_by(summed.values()), 2).group("a")
+    with pytest.raises(unalike.InputError, match="a sum over 2 sites"):
+        site.answer(task | {"group": group}, body)
+
+
+@pytest.mark.parametrize(
+    ("changes", "names", "masked"),
+    [
+        ({}, "abc", True),
+        ({}, "ab", False),
+        ({"uplink": {"secure": False}}, "abc", False),
+        ({"method": "fedgh"}, "abc", False),
+        ({"method": "ifca"}, "abc", False),
+        ({"method": "pfedes", "model": ["mlp", "linear"]}, "abc", True),
+        ({"uplink": {"robust": {"screen": True}}}, "abcd", False),
+        ({"uplink": {"compress": {"top_k": 0.1}}}, "abcd", False),
+        ({"schedule": {"fraction": 0.5}}, "abcd", False),
+        ({"schedule": {"kind": "deadline", "deadline": 9}}, "abc", False),
+        ({"schedule": {"kind": "deadline", "deadline": 9}}, "abcd", True),
+        ({"method": None, "compare": {}}, "abc", True),
+        ({"method": None, "compare": {"methods": ["fedavg", "ifca"]}}, "abc", False),
+    ],
+)
+def test_the_first_line_says_whether_the_coordinator_reads_updates(
+    invited, files, changes, names, masked
+):
+    invite = invited(names, **changes)
+    first = unalike.join(invite, files["a"], check=True)["leaves"][0]
+    assert ("reads this site's updates" in first, "hidden from" in first) == (not masked, masked)
+    with nullcontext() if masked else pytest.raises(unalike.InputError, match="requires a secure"):
+        unalike.join(invite, files["a"], check=True, policy={"secure": True})
+
+
+@pytest.mark.parametrize(("offered", "own", "used"), [(1, None, 5), (8, None, 8), (8, 3, 3)])
+def test_only_the_site_itself_can_lower_its_minimum_count(invited, files, offered, own, used):
+    invite, data = invited(data={"min_count": offered}), {"min_count": own} if own else {}
+    assert f"has {used} people or more" in str(
+        unalike.join(invite, files["a"], check=True, data=data)
+    )

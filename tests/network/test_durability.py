@@ -103,7 +103,7 @@ def test_a_site_that_missed_rounds_of_training_alone_is_told(federation, setting
 def test_sync_waits_until_a_site_is_dropped_and_sites_come_and_go(
     federation, settings, files, tmp_path
 ):
-    real = federation().serve(settings(rounds=12, method="fedper"), "abc")
+    real = federation().serve(settings(rounds=12, method="fedper", uplink={"secure": False}), "abc")
     pace = Pace(tmp_path / "pace", 3)
     real.join("a", files["a"], before=pace.hook)
     real.join("b", files["b"])

@@ -47,10 +47,11 @@ def test_join_stops_at_a_bad_secret_or_certificate_and_sends_nothing(
 
 
 def test_bad_repeated_and_stale_uploads_change_nothing(federation, settings, simulated, files):
-    real = federation().serve(settings(), files)
+    own = settings(uplink={"secure": False})
+    real = federation().serve(own, files)
     for name, file in files.items():
         real.join(name, file, before=tampering if name == "b" else None)
-    expected = {name: own["digest"] for name, own in simulated(settings())["clients"].items()}
+    expected = {name: client["digest"] for name, client in simulated(own)["clients"].items()}
     assert real.finish().digests() == expected
     refused = [line for line in real.lines("b", "log.jsonl") if line["event"] == "reply-refused"]
     assert len(refused) == 3 * 14
@@ -62,7 +63,8 @@ def test_no_rare_cell_or_personal_tensor_travels_and_no_log_has_a_secret(
     frame = pl.read_csv(files["a"]).with_columns(pl.col("dose").cast(pl.Float64))
     frame[[0, 1, 2], "job"], frame[[3, 4, 5], "dose"] = "zebra-keeper", 1.2345678
     frame.write_csv(files["a"])
-    real = federation().serve(settings(method="fedper", baselines=["alone"]), files)
+    own = settings(method="fedper", baselines=["alone"], uplink={"secure": False})
+    real = federation().serve(own, files)
     for name, file in files.items():
         real.join(name, file, before=partial(recording, tmp_path / f"{name}.sent"))
     real.finish()

@@ -21,7 +21,7 @@ def test_a_search_and_its_baseline_end_as_in_the_simulation(across, settings, si
     for name in files:
         results = real.results(name)
         assert list(results["clients"]) == [name]
-        for key in ("score", "alone", "gain_interval", "joint_interval", "bytes_up", "rounds"):
+        for key in ("score", "alone", "gain_interval", "joint_interval", "rounds"):
             assert results["clients"][name][key] == expected["clients"][name][key]
         assert "No verdict" not in results["verdict"]["text"][0]
         assert (real.folder / name / "report.html").exists()

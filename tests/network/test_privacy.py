@@ -6,7 +6,12 @@ from functools import partial
 import polars as pl
 import pytest
 import torch
-from network.hooks import crashing_before_the_checkpoint, crashing_before_the_reply, leaving_at
+from network.hooks import (
+    crashing_before_the_checkpoint,
+    crashing_before_the_reply,
+    leaving_at,
+    patient,
+)
 
 import unalike
 
@@ -21,7 +26,9 @@ def summed(federation):
     """One secure round, in which each of `leavers` dies at its stage and is dropped."""
 
     def summed(own, files, leavers):
-        real = federation().serve(own | {"uplink": {"secure": True}}, files)
+        own = own | {"uplink": {"secure": True}}
+        own["schedule"] = own["schedule"] | {"kind": "deadline", "deadline": 300}
+        real = federation().serve(own, files, before=patient)
         for name, file in files.items():
             stage = leavers.get(name)
             real.join(name, file, before=stage and partial(leaving_at, f"@secure-{stage}"))
@@ -56,7 +63,12 @@ def test_a_secure_sum_is_the_plain_one_when_three_of_ten_sites_die(
     own["schedule"]["absent"] = [name for name, stage in leavers.items() if stage != "unmask"]
     ours, plain = opened(real.folder / "a").weights("a"), go(None, **own).weights("a")
     torch.testing.assert_close(ours, plain, rtol=0, atol=1e-7)
-    assert channels(real, "a") == {"rows", "columns", "values", "@secure"}
+    assert channels(real, "a") - {"blind", "key", "tokens"} == {
+        "rows",
+        "columns",
+        "values",
+        "@secure",
+    }
 
 
 def test_with_too_few_left_no_share_is_asked_for_and_the_model_stays(summed, settings, files):
@@ -89,7 +101,7 @@ def test_a_round_that_a_crash_undid_stays_paid_for_by_the_coordinator(federation
     assert (len(spent), [own["count"] for own in privacy["releases"]]) == (4, [5])
     assert spent == sorted(set(spent))
     assert 7.9 < spent[-1] == privacy["epsilon"] == real.results("a")["privacy"]["epsilon"] <= 8
-    assert channels(real, "a") == {"rows", "update"}
+    assert channels(real, "a") == {"rows", "@secure"}
     assert real.results("hub")["clients"]["a"]["rows"] == {"train": 1, "validation": 0, "test": 0}
     assert real.results("a")["clients"]["a"]["alone"] is not None
 

@@ -8,12 +8,13 @@ from Crypto.Protocol.SecretSharing import Shamir
 
 from unalike.core.channels import Channel, Inbox
 from unalike.core.messages import decode, encode
+from unalike.masking.fixed_point import NARROW
+from unalike.masking.vector import Vector
 from unalike.uplink.secure import STAGES, Declined, Masker, TooFew, ciphers, most_bytes, secure_sum
 from unalike.uplink.secure.entries import read
-from unalike.uplink.secure.fixed_point import NARROW
 from unalike.uplink.secure.graph import graph_for
 from unalike.uplink.secure.stages import CHANNEL, as_bytes, as_rows, as_tensor
-from unalike.uplink.secure.vector import Vector, terms_of
+from unalike.uplink.secure.terms import terms_of
 
 KEYS, SHARES, MASKED, UNMASK = STAGES
 

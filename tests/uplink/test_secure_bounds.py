@@ -4,7 +4,7 @@ from math import comb
 import numpy as np
 import pytest
 
-from unalike.uplink.secure.fixed_point import MOST_CLIENTS, NARROW, WIDE
+from unalike.masking.fixed_point import MOST_CLIENTS, NARROW, WIDE
 from unalike.uplink.secure.graph import FAILURE, graph_for, risks
 
 

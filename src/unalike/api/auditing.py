@@ -22,6 +22,7 @@ from unalike.engine.directory import FORMAT, RunDirectory
 from unalike.engine.executors import repeatable
 from unalike.engine.files import read_json
 from unalike.engine.plan import Plan
+from unalike.experiment.schema import BASELINES, MethodSettings
 from unalike.experiment.uplink import Privacy
 from unalike.study.guarantee import spend_of
 
@@ -64,7 +65,8 @@ def audit(
     parts = cache(lambda: _parts(place, model, method))
     with repeatable():
         if real:
-            found["log"], found["sent"] = logged(place.path / LOG, _log_of(witness), kind == _SITE)
+            min_count, other = place.experiment().data.min_count, _log_of(witness)
+            found["log"], found["sent"] = logged(place.path / LOG, other, kind == _SITE, min_count)
         elif witness is not None:
             raise InputError(
                 f"{place.path} holds a simulation, which has one side. Give no witness."
@@ -84,8 +86,10 @@ def audit(
                     )
                 own = [parts()[name] for name in data.rows.names]
                 blended = "blends" in read_json(place.index)
+                objects = Given({"model": model, "method": method}).objects
+                tried = list(_tried(place, results, data, objects, gaps))
                 found["leakage"], more = leakage(
-                    own, data, found["privacy"], blended, 1 - confidence
+                    own, data, found["privacy"], blended, 1 - confidence, tried
                 )
                 gaps += more
         except _NoRows as reason:
@@ -156,6 +160,37 @@ def _parts(place: RunDirectory, model: Any, method: Any) -> dict[str, list[Part]
             part = Part(share, built[key].plan, built[key].blueprint, folder, entry)
             found.setdefault(name, []).append(part)
     return found
+
+
+def _tried(
+    place: RunDirectory,
+    results: Mapping[str, Any],
+    data: Prepared,
+    objects: Mapping[str, Any],
+    gaps: list[str],
+) -> Iterator[Part]:
+    """Each method that clients trained under, whether or not they chose its model in the end."""
+    experiment, site = place.experiment(), place.read_manifest().get("site")
+    compared = [own["training"] for own in results.get("methods", {}).values()]
+    for course in compared or [results["training"]]:
+        method = MethodSettings.model_validate(course["method"])
+        try:
+            own = experiment.but(method=method, train={"lr": course["lr"]})
+            own = own.but(model={"name": course["model"] or None})
+            if site:
+                from unalike.network.offer import Code
+
+                code = Code(site["code"], objects)
+                own = own.masked_under(site["offer"].get("masked", ())).but(
+                    method={"name": code.name(method.name or "")},
+                    model={"name": site["model"] or code.name(course["model"][0])},
+                )
+            if method.name not in BASELINES:
+                plan = Plan(own, data.encoding.task, objects)
+                blueprint = plan.blueprint(plan.model_of(0, data.rows.names[0]))
+                yield Part(0.0, plan, blueprint, place.models, {})
+        except InputError as error:
+            gaps.append(f"The updates of {method.label} were not attacked. {error}")
 
 
 def _stored_plans(parts: Mapping[str, list[Part]]) -> Iterator[tuple[Plan, Layout]]:

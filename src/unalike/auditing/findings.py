@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from unalike.core.errors import listed
+from unalike.core.errors import listed, quoted
 
 _CLOSE, _PICKED = 0.5, 0.5
 
@@ -16,11 +16,19 @@ def findings(found: Mapping[str, Any]) -> Iterator[str]:
             else "Only the other side's log would show a log that was written afresh."
         )
         yield f"The log's chain holds, over {chain['lines']:,} lines. {against}"
+    for name, site in found["sent"].get("sites", {}).items():
+        if unknown := [f"{m['kind']} {m['op']}" for m in site["messages"] if m["holds"] is None]:
+            yield f"{quoted(name)} sent {listed(unknown)}, which this version does not declare."
     if (leakage := found["leakage"]) is None:
         return
     for own in leakage["models"].values():
         yield from _of_model(own, found["privacy"])
     if inverted := leakage["reconstruction"]:
+        if len(leakage["inverted"]) > 1:
+            yield (
+                f"Updates were sent under {listed(leakage['inverted'], 20)}. Those of "
+                f"{quoted(inverted['method'])} give most away."
+            )
         yield from _of_updates(inverted)
 
 

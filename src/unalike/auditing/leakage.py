@@ -23,8 +23,12 @@ def leakage(
     privacy: Mapping[str, Any] | None,
     blended: bool,
     miss: float,
+    tried: Sequence[Part] = (),
 ) -> tuple[dict[str, Any], list[str]]:
-    """What was measured, and sentences on what could not be. `parts` are by client number."""
+    """What was measured, and sentences on what could not be. `parts` are by client number.
+
+    `tried` are the other methods that updates were sent under, though no model of theirs is kept.
+    """
     seed, models, gaps = parts[0][0].plan.experiment.seed, {}, []
     attacked = subjects(parts, data.rows, blended)
     if all(subject.name != "shared" for subject in attacked):
@@ -48,21 +52,32 @@ def leakage(
             "membership": membership(fits, pairs.classes, delta, miss),
             "attributes": attributes(subject, pairs, data.encoding, draw, miss),
         }
-    inverted = None
-    senders = (part for own in parts for part in own if _sends(part))
-    try:
-        if (sender := next(senders, None)) is None:
-            raise NoUpdate("clients send nothing")
-        own = privacy if sender.plan.experiment.uplink.privacy else None
-        if sender.plan.experiment.uplink.privacy and (blended or own is None):
-            raise NoUpdate("a run that chooses among models does not record each one's noise")
-        inverted = reconstruction(sender, data.rows, own, stream(seed, "audit", "rows"))
-    except NoUpdate as reason:
-        gaps.append(f"No input was reconstructed: {reason}.")
-    except (RuntimeError, ValueError) as error:
-        # Some layers have no second derivative, and some cannot train on a single row.
-        gaps.append(f"No input was reconstructed: the attack raised {said(error)}.")
-    return {"models": models, "reconstruction": inverted}, gaps
+    senders: dict[str, Part] = {}
+    for part in (*(part for own in parts for part in own), *tried):
+        if _sends(part):
+            senders.setdefault(part.plan.experiment.method.label, part)
+    inverted = []
+    for name, sender in senders.items():
+        under = f" under {name}" * (len(senders) > 1)
+        try:
+            own = privacy if sender.plan.experiment.uplink.privacy else None
+            if sender.plan.experiment.uplink.privacy and (blended or own is None):
+                raise NoUpdate("a run that chooses among models does not record each one's noise")
+            found = reconstruction(sender, data.rows, own, stream(seed, "audit", "rows"))
+            inverted.append(found | {"method": name})
+        except NoUpdate as reason:
+            gaps.append(f"No input was reconstructed{under}: {reason}.")
+        except (RuntimeError, ValueError) as error:
+            # Some layers have no second derivative, and some cannot train on a single row.
+            gaps.append(f"No input was reconstructed{under}: the attack raised {said(error)}.")
+    gaps += ["No input was reconstructed: clients send nothing."] * (not senders)
+    worst = min(inverted, key=_exposure, default=None)
+    return {"models": models, "reconstruction": worst, "inverted": list(senders)}, gaps
+
+
+def _exposure(inverted: Mapping[str, Any]) -> tuple[bool, float]:
+    """Lowest for the method whose updates give most away, to one who can read them."""
+    return inverted["hidden_by_secure_sum"], inverted["views"]["sent"]["error"]
 
 
 def _sends(part: Part) -> bool:

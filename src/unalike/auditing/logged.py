@@ -4,13 +4,16 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from unalike.disclosure.declarations import meaning
 from unalike.wire.chain import verify
 
 LOG = "log.jsonl"
 _TASKS, _REJECTED = ("task-sent", "task-received"), ("reply-refused", "reply-stale")
 
 
-def logged(log: Path, witness: Path | None, at_site: bool) -> tuple[dict[str, Any], dict[str, Any]]:
+def logged(
+    log: Path, witness: Path | None, at_site: bool, min_count: int
+) -> tuple[dict[str, Any], dict[str, Any]]:
     """The state of the chain, and the replies. Raises InputError at the first line at fault.
 
     A site logs a reply before it leaves. The coordinator describes only those that it accepts.
@@ -30,7 +33,10 @@ def logged(log: Path, witness: Path | None, at_site: bool) -> tuple[dict[str, An
         elif entry["event"] == ("reply-sent" if at_site else "reply-accepted"):
             _count(site, tasks.get(key, {}), entry)
     for site in sites.values():
-        site["messages"] = list(site["messages"].values())
+        site["messages"] = [
+            own | {"holds": meaning(own["kind"], own["op"], min_count)}
+            for own in site["messages"].values()
+        ]
     chain = {"lines": len(entries), "last_hash": entries[-1]["hash"] if entries else None}
     return chain | {"witness": witness and str(witness)}, {"sites": sites}
 

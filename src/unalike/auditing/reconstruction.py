@@ -57,7 +57,7 @@ def reconstruction(
         "rows": count,
         "candidates": len(x),
         "baseline_error": _error(centre, truth[:count]),
-        "hidden_by_secure_sum": part.plan.experiment.uplink.secure,
+        "hidden_by_secure_sum": part.plan.experiment.uplink.secure is True,
         "views": {view: _judged(torch.stack(own), truth, centre) for view, own in guesses.items()},
     }
 

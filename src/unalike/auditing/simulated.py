@@ -8,18 +8,16 @@ from typing import Any
 from unalike.core.channels import Channel
 from unalike.core.parts import Layout
 from unalike.core.vectors import scalar
+from unalike.disclosure.declarations import meaning
+from unalike.disclosure.questions import QUESTIONS
 from unalike.engine.directory import RunDirectory
 from unalike.engine.files import damaged
-from unalike.engine.orders import WEIGHT
+from unalike.engine.orders import VALIDATE, WEIGHT
 from unalike.engine.plan import Plan
 from unalike.uplink.pipeline import UNCLIPPED
 
-_ENCODING = (
-    "column names; counts of kinds of cells; common categories; each class's rows; sums and spreads"
-)
 _BESIDE = {
-    "validation": "four sums over validation rows: rows, loss, scored rows and score",
-    "test": "the same four sums over test rows, for a curve",
+    "test": "sums of test losses and scores, for a curve",
     "drift": "the training loss and features of a few clients, for the report",
 }
 
@@ -32,6 +30,8 @@ def simulated(
     # A comparison's rounds.jsonl is a copy of its winner's log.
     logs = sorted(place.methods.glob("*.jsonl")) or [place.rounds]
     beside: dict[str, dict[str, Any]] = {}
+    min_count = data.min_count if (data := place.experiment().data).controlled else 1
+    words = {"validation": meaning("work", VALIDATE, min_count) or ""} | _BESIDE
     for line in (line for log in logs for line in _lines(log)):
         for name, (up, _) in line["bytes"].items():
             own = clients.setdefault(name, _blank(None))
@@ -39,12 +39,13 @@ def simulated(
             own["bytes_up"] += up
         for name in line["answered"]:
             clients[name]["rounds"] += 1
-        for key in (key for key in _BESIDE if key in line):
-            _add(beside, key, _BESIDE[key], line[key]["bytes_up"] if key == "validation" else None)
+        for key in (key for key in words if key in line):
+            _add(beside, key, words[key], line[key]["bytes_up"] if key == "validation" else None)
     for trial in _lines(place.trials):
         _add(beside, "trials", "short trainings, to choose settings", trial["bytes_up"])
     if size := results.get("encoding", {}).get("bytes_up"):
-        _add(beside, "encoding", _ENCODING, size)
+        holds = "; ".join(own.words.format(min_count=min_count) for own in QUESTIONS.values())
+        _add(beside, "encoding", holds, size)
     channels = [row for plan, layout in plans for row in _channels(plan, layout)]
     return {"clients": clients, "channels": channels, "beside": beside}
 
@@ -80,7 +81,7 @@ def _channels(plan: Plan, layout: Layout) -> Iterator[dict[str, Any]]:
                     "channel": name,
                     "kind": channel.kind,
                     "reduce": channel.reduce,
-                    "masked": settings.secure,
+                    "masked": settings.secure is True,
                     "tensors": like and {key: list(own.shape) for key, own in like.items()},
                     "numbers": like and sum(own.numel() for own in like.values()),
                 }

@@ -34,6 +34,11 @@ def _show_sites(sites: Mapping[str, Any]) -> None:
         elif not site["messages"]:
             lines.append([name, "(nothing)"])
     _table(lines, {0, 1, 5})
+    kinds: dict[str, dict[str, None]] = {}
+    for own in (own for site in sites.values() for own in site["messages"] if own["holds"]):
+        kinds.setdefault(own["holds"], {})[f"{own['kind']} {own['op']}".strip()] = None
+    for holds, names in kinds.items():
+        say(f"{', '.join(names)}: {holds}", "  ")
 
 
 def _show_simulation(sent: Mapping[str, Any]) -> None:

@@ -150,10 +150,15 @@ def _disclosure(shown: dict[str, Any]) -> str:
     lines = [
         f"{shown['site']} has {rows['train']:,} training, {rows['validation']:,} validation and "
         f"{rows['test']:,} test rows.",
-        *(f"Note: {notice}" for notice in shown["notices"]),
         f"Its rows stay here. This will go to {shown['coordinator']}:",
         *(f"  - {line}" for line in shown["leaves"]),
     ]
+    if shown["people"] != rows:
+        lines[0] += f" The training rows are of {shown['people']['train']:,} people."
+    if values := {name: own for name, own in shown["values"].items() if own}:
+        lines.append("Of its text values, only these can leave:")
+        lines += [f"  - {name}: {listed(own, 100)}" for name, own in values.items()]
+    lines += [f"Note: {notice}" for notice in shown["notices"]]
     return "\n".join(map(printable, lines))
 
 

@@ -30,6 +30,9 @@ class Channel:
 
     Of a `sparse` tensor, only the rows that are not zero travel, and both halves see it whole. The
     reply's length then tells how many they are, so under privacy or a secure sum it travels whole.
+
+    A reply on a `selective` channel has only the names that its client picks. A name's sum may so
+    be of one client, which masks would not hide.
     """
 
     like: Mapping[str, Tensor] | None
@@ -38,6 +41,7 @@ class Channel:
     weights: str | None = None
     sliced: bool = False
     sparse: bool = False
+    selective: bool = False
 
     def admits(self, declared: Tensor, tensor: Tensor) -> bool:
         if tensor.dtype != declared.dtype or tensor.dim() != declared.dim():
@@ -74,10 +78,17 @@ class _Total:
     dtype: torch.dtype
     value: Tensor
     weight: float = 0.0
+    step: float | None = None
 
     def add(self, tensor: Tensor, factor: float) -> None:
-        self.value.add_(tensor, alpha=factor)
+        self._add_to(self.value, tensor, factor)
         self.weight += factor
+
+    def _add_to(self, total: Tensor, tensor: Tensor, factor: float) -> None:
+        if self.step is None:
+            total.add_(tensor, alpha=factor)
+        else:
+            total.add_((tensor.double() * (factor / self.step)).round_(), alpha=self.step)
 
     def mean(self) -> Tensor:
         return _as(self.value / self.weight, self.dtype)
@@ -92,7 +103,7 @@ class _SlicedTotal(_Total):
         shape = list(map(max, self.value.shape, tensor.shape))
         self.value = padded(self.value, shape)
         self._weights = padded(self.value * 0 if self._weights is None else self._weights, shape)
-        leading(self.value, tensor.shape).add_(tensor, alpha=factor)
+        self._add_to(leading(self.value, tensor.shape), tensor, factor)
         leading(self._weights, tensor.shape).add_(factor)
         self.weight += factor
 
@@ -121,6 +132,7 @@ class Inbox:
 
     Means and sums are added up as replies are put in, so memory does not grow with their number.
     `freshness` is the weighted mean of their discounts for staleness, which updates already have.
+    With a `step`, each term is rounded to a multiple of it, as in a masked sum.
     """
 
     weights: dict[str, float] = field(default_factory=dict)
@@ -128,6 +140,7 @@ class Inbox:
     _totals: dict[str, dict[str, _Total]] = field(default_factory=dict)
     _apart: dict[str, dict[str, Tensors]] = field(default_factory=dict)
     freshness: float = 1.0
+    step: float | None = None
 
     @property
     def clients(self) -> list[str]:
@@ -147,6 +160,8 @@ class Inbox:
                 if name not in totals:
                     zero = torch.zeros(tensor.shape, dtype=torch.float64)
                     totals[name] = (_SlicedTotal if declared.sliced else _Total)(tensor.dtype, zero)
+                    if (declared.reduce, tensor.dtype) != ("sum", torch.float64):
+                        totals[name].step = self.step
                 share = 1.0 if declared.weights is None else float(reply[declared.weights][name])
                 totals[name].add(tensor, factor * share)
 

@@ -1,10 +1,12 @@
 """All that client code can reach."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Protocol
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from unalike.core.messages import Message, Tensors
@@ -30,6 +32,7 @@ class Client:
     Only `state` outlives the question, and only if the reply is accepted. Tensors here and in
     messages are shared with other clients: replace them, and never change one in place. Each `fit`
     takes the share `effort` of its steps. `context` is its data beside the rows, such as a graph.
+    `small_classes` gives those that too few people here have for a figure about them to leave.
     """
 
     name: str
@@ -45,6 +48,7 @@ class Client:
     notices: list[str] = field(default_factory=list)
     effort: float = 1.0
     context: Tensors = field(default_factory=dict)
+    small_classes: Callable[[], Sequence[int]] = tuple
 
     def __post_init__(self) -> None:
         own = {n: self.context[key] for n, key in self.layout.context.items() if self.context}
@@ -88,6 +92,11 @@ class Client:
         """Of its labels, plus a half. Added to logits, they spare a shared layer the label skew."""
         counts = self.y.bincount(minlength=self.task.outputs)
         return (counts + 0.5).log().to(self.layout.dtype)
+
+    @property
+    def disclosable(self) -> Tensor:
+        """Which training rows may be in a figure by class, such as a class's mean."""
+        return ~torch.isin(self.y, self.y.new_tensor(self.small_classes()))
 
     @property
     def public_rows(self) -> tuple[Tensor, Tensor]:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from unalike.core.channels import Channel, Channels
+from unalike.core.client import Client
 from unalike.core.errors import InputError, quoted
 from unalike.core.messages import Message, Tensors
 from unalike.core.parts import Layout
@@ -64,8 +65,9 @@ def prototype_channels(layout: Layout) -> Channels:
     }
 
 
-def prototypes(found: Tensor, y: Tensor) -> Message:
-    """A client's reply on `prototype_channels`, from its rows' features."""
+def prototypes(found: Tensor, client: Client) -> Message:
+    """A client's reply on `prototype_channels`, from its rows' features. Small classes stay out."""
+    found, y = found[kept := client.disclosable], client.y[kept]
     rows = {str(label): y == label for label in y.unique().tolist()}
     return {
         "prototypes": {label: found[own].mean(0) for label, own in rows.items()},

@@ -5,11 +5,10 @@ Every refusal follows from what a method declares, and none from its name.
 
 from collections.abc import Iterator, Sequence
 
-from scipy.stats import binom
-
 from unalike.core.channels import Channel
 from unalike.core.errors import InputError, quoted
 from unalike.core.parts import Layout
+from unalike.engine.failed_sums import chance_of_short_cohort
 from unalike.engine.plan import Plan
 from unalike.engine.recipes import refusal
 from unalike.engine.schedule import Sizes
@@ -23,16 +22,35 @@ _Uploads = dict[str, Channel]
 
 def check(plan: Plan, layouts: Sequence[Layout], clients: int) -> None:
     """Raise InputError for the first thing that is unsound or meaningless with that many."""
-    uploads = {
+    uploads = _uploads(plan, layouts)
+    masks = [_secure_sum] * (plan.experiment.uplink.secure is True)
+    for reasons in (_anything, _schedule, _compression, _robustness, *masks, _privacy):
+        for reason in reasons(plan, uploads, clients):
+            raise refusal(plan.experiment.method, InputError(reason))
+
+
+def allows_masks(plan: Plan, layouts: Sequence[Layout], clients: int) -> bool:
+    """Whether masks would hide each client's replies, and leave the training as it is."""
+    uploads, sizes = _uploads(plan, layouts), Sizes.of(plan, clients)
+    fewest, quorum = plan.experiment.uplink.fewest, plan.experiment.schedule.quorum
+    # A deadline is there to go on without some clients.
+    if plan.schedule == "deadline" and (sizes.least if quorum else sizes.asked - 1) < fewest:
+        return False
+    # A sum that may fail forfeits the privacy that sampling gives, and so needs more noise.
+    if plan.experiment.uplink.level == "client" and plan.experiment.schedule.fraction < 1:
+        return False
+    selective = any(channel.selective for channel in uploads.values())
+    return not (selective or any(_secure_sum(plan, uploads, clients)))
+
+
+def _uploads(plan: Plan, layouts: Sequence[Layout]) -> _Uploads:
+    return {
         name: channel
         for op in plan.method.ops
         for layout in layouts
         for name, channel in plan.method.uploads(op, layout).items()
         if channel.like is None or channel.like
     }
-    for reasons in (_anything, _schedule, _compression, _robustness, _secure_sum, _privacy):
-        for reason in reasons(plan, uploads, clients):
-            raise refusal(plan.experiment.method, InputError(reason))
 
 
 def _apart(uploads: _Uploads) -> str | None:
@@ -53,7 +71,7 @@ def _anything(plan: Plan, uploads: _Uploads, clients: int) -> Iterator[str]:
         "schedule.adapt": schedule.adapt,
     }
     if plan.method.pools_rows:
-        given |= {"uplink.secure": experiment.uplink.secure, "[clock]": experiment.clock}
+        given |= {"uplink.secure": experiment.uplink.secure is True, "[clock]": experiment.clock}
     elif not uploads:
         del given["uplink.least"]
     for key in (key for key, value in given.items() if value):
@@ -135,12 +153,10 @@ def _robustness(plan: Plan, uploads: _Uploads, clients: int) -> Iterator[str]:
 
 def _secure_sum(plan: Plan, uploads: _Uploads, clients: int) -> Iterator[str]:
     settings = plan.experiment.uplink
-    if not settings.secure:
-        return
     if apart := _apart(uploads):
         yield (
-            f"its server needs each client's {apart}, which a secure sum hides. Remove "
-            "uplink.secure, or use a method that only takes means."
+            f"its server needs each client's {apart}, which a secure sum hides. Set "
+            "uplink.secure = false, or use a method that only takes means."
         )
     if settings.robust:
         yield "uplink.robust needs single replies, which a secure sum hides. Remove one of the two."
@@ -157,7 +173,14 @@ def _secure_sum(plan: Plan, uploads: _Uploads, clients: int) -> Iterator[str]:
     if (awaited := Sizes.of(plan, clients).awaited) < settings.fewest:
         yield (
             f"a secure sum needs {settings.fewest} clients at a time (uplink.least), and there are "
-            f"{awaited}. Add clients, or raise schedule.fraction, quorum or buffer."
+            f"{awaited}. Add clients; raise schedule.fraction, quorum or buffer; or set "
+            "uplink.secure = false."
+        )
+    privacy = settings.privacy if settings.level == "client" else None
+    if privacy and chance_of_short_cohort(plan, clients) > privacy.delta:
+        yield (
+            "a Poisson cohort may be too small for a secure sum, and that would show. Raise "
+            "schedule.fraction."
         )
 
 
@@ -230,10 +253,3 @@ def _privacy_of_clients(plan: Plan, uploads: _Uploads, clients: int) -> Iterator
             "the accounting is for Poisson cohorts, where no client's part depends on another's. "
             f"{remedy}."
         )
-    if settings.secure:
-        short = binom.cdf(settings.fewest - 1, clients, schedule.fraction) * plan.rounds
-        if short > settings.privacy.delta:
-            yield (
-                "a Poisson cohort may be too small for a secure sum, and that would show. Raise "
-                "schedule.fraction."
-            )

@@ -11,11 +11,12 @@ from unalike.core.channels import Channel, Inbox
 from unalike.core.errors import InputError
 from unalike.core.federation import Member
 from unalike.core.messages import Message
+from unalike.core.own_round import Reading, reading_of
 from unalike.core.seeds import stream
 from unalike.engine import glimpses, periods
-from unalike.engine.host import VALIDATION
+from unalike.engine.failed_sums import chance_of_failed_sum
+from unalike.engine.host import IMPROVED, VALIDATION
 from unalike.engine.orders import DELIVER, GLIMPSE, PERIODS, TEST, VALIDATE, is_the_methods
-from unalike.engine.own_rounds import Reading
 from unalike.engine.reduction import Reduction
 from unalike.engine.schedule import Schedule, Sizes
 from unalike.engine.shares import AT_SERVER
@@ -53,11 +54,15 @@ class Coordinator:
         self.carrier = venue.carrier(experiment, store, folder, notes.setdefault("carrier", {}))
         self.plan, self.store, self._real = self.carrier.plan, store, venue.real
         self._schedule = Schedule(self.carrier, notes.setdefault("schedule", {}))
+        self._masks_validation = venue.real and bool(self.plan.experiment.uplink.secure)
+        self._receivers: set[str] = set()
+        self._enrol(self.carrier.census())
         self.noise: NoisySum | None = None
         if (privacy := experiment.uplink.privacy) and privacy.level == "client":
             rate, own = experiment.schedule.fraction, notes.setdefault("privacy", {})
-            self.noise = NoisySum(privacy, rate, self.plan.rounds, folder / "spend.json", own)
-        self._enrol(self.carrier.census())
+            failing = chance_of_failed_sum(self.plan, len(self.trainees), venue.real)
+            spend = folder / "spend.json"
+            self.noise = NoisySum(privacy, rate, self.plan.rounds, spend, own, failing)
         self.cohort: Sequence[Member] = ()
         self.tally, self._efforts, self._asked = Tally(), dict[int, float](), False
         self.drift: glimpses.Drift | None = None
@@ -76,6 +81,9 @@ class Coordinator:
         absent = set(experiment.schedule.absent)
         self.trainees = [m for m in self.members if m.rows and m.name not in absent]
         self.validators = [self.members[i] for i in census.validation.nonzero()[0]]
+        if self.validators and self._masks_validation:
+            # A site with too few rows adds zeros, so that the others are enough for a sum.
+            self.validators = self.members
         self.weight = float(sum(map(self._weight_of, self.trainees)))
         self.sizes = Sizes.of(self.plan, len(self.trainees))
         self.pools = [
@@ -121,21 +129,26 @@ class Coordinator:
         )
         self.store.tick += 1
         uplinks = {own: self.plan.uplink(op, own, self.store.tick, clip) for own in self.layouts}
+        secure = any(uplink.channels for uplink in uplinks.values()) and settings.secure
         question = replace(
             self._question(op, self._compressing(message_for), uplinks),
             efforts=self._efforts,
             terms={} if clip is None else {"clip": clip},
             step=self._schedule.step,
+            weight_of=self._weight_of if secure is True else None,
         )
         trips = self._schedule.trips(question, self.cohort if to is None else to, self.sizes)
         reduction = Reduction(question, self.store, self.tally, self._weight_of, self.drift)
-        if settings.secure and any(uplink.channels for uplink in uplinks.values()):
+        if secure is True:
             inbox = reduction.secure(trips, self.carrier)
+        elif secure:
+            inbox = reduction.as_if_secure(trips, settings.fewest)
         elif settings.robust:
             inbox = reduction.robust(trips, settings.robust, self.sizes.awaited)
         else:
             inbox = reduction.plain(trips)
         self.tally.close(self.carrier.now)
+        self._refuse_receivers_only()
         if self.noise is None:
             return inbox
         declared = (uplink.declared for uplink in uplinks.values())
@@ -146,26 +159,31 @@ class Coordinator:
         uplinks = {own: _plainly(self.plan.method.uploads(op, own)) for own in self.layouts}
         return self._direct(self._question(op, message_for, uplinks), self._deputies, Tally())
 
-    def validate(self, state: Message) -> tuple[Validation, dict[int, Reading], Tally]:
+    def validate(self, state: Message) -> tuple[Validation, dict[int, Reading], bool, Tally]:
         """Each client scores its predictor on its own validation rows, and sends four sums.
 
-        Under an independent method, each client's own reading comes too. Masks would change no sum
-        of a simulation, so only real sites spend time on them here.
+        Under an independent method, each client's own reading comes too; or where sites mask it,
+        whether any has improved. Masks would change no sum of a simulation, so it has none here.
         """
-        tally, masked = Tally(), self._real and self.plan.experiment.uplink.secure
-        apart = self.plan.method.independent and not masked
-        channel = replace(VALIDATION, reduce="each") if apart else VALIDATION
-        question = self._scoring(VALIDATE, state, {"validation": channel})
-        inbox = self._direct(question, self.validators, tally, masked)
+        tally, masked, independent = Tally(), self._masks_validation, self.plan.method.independent
+        channel = replace(VALIDATION, reduce="each") if independent and not masked else VALIDATION
+        channels = {"validation": channel} | (IMPROVED if independent and masked else {})
+        question = self._scoring(VALIDATE, state, channels)
+        question = replace(question, weight_of=(lambda _: 1.0) if masked else None)
+        inbox = self._direct(question, self.validators, tally)
         replies, readings = inbox.each("validation"), {}
         for member in self.validators if replies else []:
             if member.name in replies and (own := replies[member.name]["sums"].tolist())[0]:
-                score = self.plan.metric.sign * own[3] / (own[2] or 1)
-                readings[member.number] = own[0], own[1] / own[0], score
+                readings[member.number] = reading_of(own, self.plan.metric.sign)
         totals = [reply["sums"] for reply in (*replies.values(), inbox.sum("validation")) if reply]
         rows, loss, scored, score = torch.stack(totals).sum(0).tolist() if totals else [0] * 4
         means = (score / scored if scored else None, loss / rows if rows else None)
-        return Validation(*means, failed=len(tally.screened)), readings, tally
+        improved = bool(inbox.sum("improved").get("clients"))
+        return Validation(*means, failed=len(tally.screened)), readings, improved, tally
+
+    @property
+    def sites_keep_own_rounds(self) -> bool:
+        return self._masks_validation and self.plan.method.independent
 
     def test(self, state: Message) -> float | None:
         """The score on test rows, for a curve in the log. No method or choice sees it."""
@@ -217,14 +235,25 @@ class Coordinator:
         uplinks = dict.fromkeys(self.layouts, _plainly(channels))
         return self._question(op, lambda member: self.plan.method.publish(state, member), uplinks)
 
-    def _direct(
-        self, question: Question, members: Sequence[Member], tally: Tally, masked: bool = False
-    ) -> Inbox:
+    def _direct(self, question: Question, members: Sequence[Member], tally: Tally) -> Inbox:
         """A question that no schedule or uplink option bears on."""
         store = self.store if is_the_methods(question.op) else None
         reduction = Reduction(question, store, tally, self._weight_of)
         trips = self.carrier.gather(question, members, None)
-        return reduction.secure(trips, self.carrier) if masked else reduction.plain(trips)
+        if question.weight_of:
+            return reduction.secure(trips, self.carrier)
+        return reduction.plain(trips)
+
+    def _refuse_receivers_only(self) -> None:
+        """Where rows arrive in periods, enough people may yet come."""
+        self._receivers.update(self.tally.withheld)
+        if len(self._receivers) >= len(self.trainees) > 0 and not self.plan.periods:
+            raise InputError(
+                f"Under {self.plan.experiment.method.label}, no client has enough training people "
+                "to send an update that is not masked (twice data.min_count), so nothing would be "
+                "shared. Use three or more clients and a method that can be masked, such as "
+                '"fedavg"; or lower data.min_count.'
+            )
 
     def _compressing(self, message_for: MessageFor) -> MessageFor:
         def compressed(member: Member) -> Message:

@@ -13,6 +13,7 @@ from filelock import FileLock, Timeout
 
 from unalike.core.errors import InputError, quoted
 from unalike.engine.files import read_json, replace_file, write_json
+from unalike.engine.kept_records import CHAIN, set_aside
 from unalike.experiment.reading import experiment_from, read_file, with_paths
 from unalike.experiment.schema import BASELINES, Experiment
 
@@ -36,7 +37,7 @@ _OF_A_REPORT = (
     "labels.json",
     *(f"tables/{name}.{kind}" for name in TABLES for kind in ("csv", "tex")),
 )
-_OF_TENSORBOARD = ("tensorboard/*/events.out.tfevents.*",)
+_OF_TENSORBOARD = ("tensorboard/*/events.out.tfevents.*.unalike",)
 _OF_A_COMPARISON = (
     "best.toml",
     "inspection.json",
@@ -45,7 +46,7 @@ _OF_A_COMPARISON = (
 )
 # A site's record of privacy spent is not among them: it outlives any run.
 _OF_REAL_SITES = (
-    *("log.jsonl", "log.head", "operator.json", "invite.json", "invites/*.json"),
+    *(*CHAIN, "operator.json", "invite.json", "invites/*.json"),
     *(f"wire/{name}" for name in ("*.json", "*.key", "*.pem", "public.safetensors")),
 )
 _CHECKPOINTS = (
@@ -170,7 +171,11 @@ class RunDirectory:
                 return path
             return os.path.normpath(self.path / os.path.relpath(path, manifest["directory"]))
 
-        return experiment_from(with_paths(manifest["experiment"], followed))
+        experiment = experiment_from(with_paths(manifest["experiment"], followed))
+        if "disclosure_control" in manifest["experiment"].get("data", {}):
+            return experiment
+        # A simulation from before that key keeps the rows and the encoding that it began with.
+        return experiment.but(data={"disclosure_control": manifest["kind"] in (COORDINATOR, SITE)})
 
     def check_finished(self) -> None:
         self.read_manifest()
@@ -201,11 +206,14 @@ class RunDirectory:
                     "had, or run into a new directory."
                 )
 
+    def checkpoints(self) -> list[Path]:
+        """The folders of an unfinished run, most of them a training's."""
+        return self._found(f"{self.work.name}/{pattern}" for pattern in _CHECKPOINTS)
+
     def tidy(self) -> None:
         """Drop what only an unfinished run needs."""
-        for pattern in _CHECKPOINTS:
-            for folder in self.work.glob(pattern):
-                shutil.rmtree(folder)
+        for folder in self.checkpoints():
+            shutil.rmtree(folder)
         with suppress(OSError):
             self.work.rmdir()
         for folder in (self.path, self.models, self.welcome):
@@ -231,6 +239,7 @@ class RunDirectory:
             return
         known = {*_OF_A_REPORT, *_OF_TENSORBOARD, *_OF_A_COMPARISON, *_OF_REAL_SITES}
         optional = sorted(known.intersection(self._written_before()))
+        set_aside(self.path, chained=CHAIN[0] in optional)
         # Should this be cut short, what remains is still ours to overwrite, and not to resume.
         write_json(self.manifest, {"format": FORMAT, "kind": "cleared", "files": optional})
         for path in (*self._contents, *self._found([*_OF_ANY, *optional])):

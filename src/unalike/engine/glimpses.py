@@ -1,7 +1,7 @@
 """What the report shows of training as it goes: drift, the training loss, and features.
 
-It is taken in a few rounds, from a few clients, and no method or choice sees it. Features are rows
-in disguise, so only a simulation takes them.
+It is taken in a few rounds, from a few clients of a simulation, and no method or choice sees it.
+A row's features are that row in disguise, so they are taken only as means over several people.
 """
 
 from collections import defaultdict
@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -18,11 +19,14 @@ from unalike.core.federation import Member
 from unalike.core.messages import Message
 from unalike.core.method import Method
 from unalike.core.vectors import flat
+from unalike.data.rows import Rows
 
 MOST_CLIENTS = 12
 # Beyond this, squares overflow, and JSON has no word for that.
 _BLOWN_UP = 1e100
-_LOSS_ROWS, _FEATURE_ROWS = 48, 20
+_LOSS_ROWS, _MOST_MEANS = 48, 20
+# In standard deviations. Further out, a mean target would be mostly one row's.
+_FARTHEST = 2
 _MOST_DRIFTING, _MOST_COORDINATES = 256, 16_384
 
 
@@ -31,24 +35,39 @@ def due(round: int) -> bool:
     return round != 3 and round // (round & -round) in (1, 3)
 
 
-def glimpse(method: Method, client: Client) -> Message:
-    """The client's half, on an even sample of its training rows."""
-
-    def sample(count: int) -> tuple[Tensor, Tensor]:
-        every = slice(None, None, -(-len(client.y) // count))
-        return client.x[every], client.y[every]
-
-    found = {"loss": client.compute(rows=sample(_LOSS_ROWS)).mean().float()}
-    # A model with no output layer has no features.
-    with suppress(InputError):
-        rows = sample(_FEATURE_ROWS)
-        features = client.compute(lambda net, batch: method.features(net, batch.x), rows=rows)
-        found |= {"features": features.float(), "y": rows[1]}
+def glimpse(method: Method, client: Client, rows: Rows, span: slice) -> Message:
+    """The client's half, on even samples of its training rows, which `span` picks from `rows`."""
+    every = slice(None, None, -(-len(client.y) // _LOSS_ROWS))
+    found = {"loss": client.compute(rows=(client.x[every], client.y[every])).mean().float()}
+    if len(bins := _bins(rows, span)):
+        x, y = rows.x[bins.flatten()], rows.y[bins.flatten()]
+        # A model with no output layer has no features.
+        with suppress(InputError):
+            features = client.compute(lambda net, batch: method.features(net, batch.x), rows=(x, y))
+            found["features"] = features.unflatten(0, bins.shape).mean(1).float()
+            y = y.view(bins.shape)
+            found["y"] = (
+                y.mean(1).clamp(-_FARTHEST, _FARTHEST).round(decimals=1)
+                if y.is_floating_point()
+                else y[:, 0].clone()
+            )
     return {"glimpse": found}
 
 
+def _bins(rows: Rows, span: slice) -> Tensor:
+    """Places, as (bins, people): one row each of people of one class, or with near targets."""
+    places = span.start + np.unique(rows.people(span), return_index=True)[1]
+    y, size = rows.y.numpy(), rows.min_people
+    places = places[y[places].argsort(kind="stable")]
+    kinds = np.zeros(len(places)) if rows.y.is_floating_point() else y[places]
+    starts = np.flatnonzero(np.diff(kinds)) + 1
+    whole = [own[: len(own) // size * size] for own in np.split(places, starts)]
+    bins = np.concatenate(whole).reshape(-1, size)
+    return torch.from_numpy(bins[:: -(-len(bins) // _MOST_MEANS) or 1].copy())
+
+
 def drawn(glimpses: Mapping[str, Mapping[str, Tensor]]) -> dict[str, Any]:
-    """The clients' mean loss, and their features on the two principal axes of them all."""
+    """The clients' mean loss, and their mean features on the two principal axes of them all."""
     if not glimpses:
         return {}
     record: dict[str, Any] = {
@@ -67,7 +86,7 @@ def drawn(glimpses: Mapping[str, Mapping[str, Tensor]]) -> dict[str, Any]:
     points = torch.nn.functional.pad(plane, (0, 2 - plane.shape[1])).split(
         [len(glimpses[name]["y"]) for name in names]
     )
-    record["features"] = {
+    record["feature_means"] = {
         name: [
             [*map(_short, point), _short(y)]
             for point, y in zip(own.tolist(), glimpses[name]["y"].tolist())

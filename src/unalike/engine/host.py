@@ -21,6 +21,7 @@ from unalike.core.seeds import derive
 from unalike.core.vectors import scalar
 from unalike.data.encoding import Encoding
 from unalike.data.rows import Rows
+from unalike.disclosure.minimums import fewest_to_send
 from unalike.engine import glimpses, kept_models, periods, records
 from unalike.engine.orders import (
     DELIVER,
@@ -45,6 +46,8 @@ from unalike.training.trainer import Trainer
 
 VALIDATION = Channel({"sums": torch.zeros(4, dtype=torch.float64)}, reduce="sum")
 """Rows, loss times rows, rows that have a score, and score times rows."""
+IMPROVED = {"improved": Channel({"clients": torch.tensor(0)}, reduce="sum")}
+"""Beside masked validation sums, a 1 from each site whose own loss is its lowest so far."""
 
 
 class Host:
@@ -90,12 +93,26 @@ class Host:
         span = self.rows.span(seat.number, "train", last=plan.period(order.round))
         return span.start == span.stop and (is_the_methods(order.op) or order.op == GLIMPSE)
 
+    def _only_receives(self, plan: Plan, order: Order, seat: Seat) -> bool:
+        """Masks, or noise that the client adds itself, protect the few as they do the many."""
+        uplink, rows = plan.experiment.uplink, self.rows
+        if rows.min_count == 1 or uplink.secure or uplink.level == "record":
+            return False
+        if not 0 <= seat.number < len(rows.names):
+            return False
+        period = self.shares(plan).latest(seat.number, plan.period(order.round))
+        span = rows.span(seat.number, "train", period or 0, period)
+        return rows.count_people(span) < fewest_to_send(rows.min_count)
+
     def _run(self, plan: Plan, order: Order) -> list[Outcome]:
         blueprint, device = plan.blueprint(order.model), plan.device(self.place)
         rig = Rig(blueprint, plan.experiment.train, device, plan.experiment.engine.mixed_precision)
         trainer, layout = Trainer(rig, order.stacked), blueprint.layout
         corrupt = self.shares(plan).corrupt
-        turns = [Turn(plan, order, seat, seat.name in corrupt) for seat in order.seats]
+        turns = [
+            Turn(plan, order, seat, seat.name in corrupt, self._only_receives(plan, order, seat))
+            for seat in order.seats
+        ]
         messages = [decode(message) for message in order.messages]
         received = [messages[seat.message] for seat in order.seats]
         clients = [self._client(turn, trainer) for turn in turns]
@@ -118,7 +135,7 @@ class Host:
                 [partial(seeded, plan.method.predictor, *own) for own in zip(clients, received)]
             )
             if order.op == GLIMPSE:
-                outcomes = [_plain(glimpses.glimpse(plan.method, client)) for client in clients]
+                outcomes = [self._glimpse(plan, order, *own) for own in zip(order.seats, clients)]
             elif order.op == DELIVER:
                 outcomes = self._deliver(plan, order, clients, received)
             else:
@@ -140,10 +157,16 @@ class Host:
         client = Client(
             seat.name, plan.task, layout, x, y, turn.state, key, trainer, public, context=context
         )
+        client.small_classes = partial(self.shares(plan).small_classes, seat.number, period)
         if plan.periods and period is not None and seat.number >= 0:
             round, count = order.round if is_the_methods(order.op) else None, len(self.rows.names)
             periods.arrive(client, plan.periods, period, round, 1 if seat.number < count else count)
         return client
+
+    def _glimpse(self, plan: Plan, order: Order, seat: Seat, client: Client) -> Outcome:
+        period = self.shares(plan).latest(seat.number, plan.period(order.round))
+        span = self.rows.span(seat.number, "train", period or 0, period)
+        return _plain(glimpses.glimpse(plan.method, client, self.rows, span))
 
     def _answers(
         self, plan: Plan, turns: list[Turn], clients: list[Client], replies: list[Message]
@@ -161,7 +184,8 @@ class Host:
         rows, seat, period = None, turn.seat, plan.period(turn.order.round)
         if 0 <= seat.number < len(self.rows.names):
             span = self.rows.span(seat.number, "validation", period or 0, period)
-            rows = (self.rows.x[span], self.rows.y[span]) if span.stop > span.start else None
+            if self.rows.count_people(span) >= self.rows.min_count:
+                rows = self.rows.x[span], self.rows.y[span]
         predicted = inference.predictions(client.compute(task_scores, rows=rows), self.encoding)
         y = inference.targets(client.y if rows is None else rows[1], self.encoding)
         score = plan.metric.score(predicted, y)
@@ -190,12 +214,21 @@ class Host:
         edges = accumulate((span.stop - span.start for span in spans), initial=0)
         each = [[column[a:b] for column in columns] for a, b in pairwise(edges)]
         if order.op != PERIODS:
-            return [_sums(plan.metric, *own) for own in each]
+            return [self._sums(plan.metric, span, *own) for span, own in zip(spans, each)]
         assert self.rows.periods is not None
         return [
             _plain(periods.scores(plan.metric, predicted, y, self.rows.periods[span]))
             for (_, _, predicted, y), span in zip(each, spans)
         ]
+
+    def _sums(self, metric: Metric, span: slice, known: Array, *scored: Array) -> Outcome:
+        least, sums = self.rows.min_count, np.zeros(4)
+        if least == 1 or self.rows.count_people(span, known) >= least:
+            sums = validation_sums(metric, known, *scored)
+            if least > 1 and sums[0] < len(known):
+                # The difference from its count of rows would be a count of rare labels.
+                sums[:2] = len(known), sums[1] * len(known) / sums[0]
+        return _plain({"validation": {"sums": torch.from_numpy(sums)}})
 
     def _deliver(
         self, plan: Plan, order: Order, clients: list[Client], received: list[Message]
@@ -222,8 +255,9 @@ def _plain(reply: Message) -> Outcome:
     return Outcome(encode(reply)) if finite(reply) else Outcome(fault=NOT_FINITE)
 
 
-def _sums(metric: Metric, known: Array, losses: Array, predicted: Array, y: Array) -> Outcome:
+def validation_sums(
+    metric: Metric, known: Array, losses: Array, predicted: Array, y: Array
+) -> Array:
     score = metric.score(predicted, y)
     scored = 0 if score is None else len(y)
-    sums = np.array([known.sum(), losses[known].sum(), scored, scored * (score or 0)])
-    return _plain({"validation": {"sums": torch.from_numpy(sums)}})
+    return np.array([known.sum(), losses[known].sum(), scored, scored * (score or 0)], np.float64)

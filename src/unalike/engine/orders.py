@@ -65,7 +65,8 @@ class Outcome:
 
     For the clock: `work` is the rows that it trained on, `share` that work's part of the usual, and
     `size` its model's bytes. It stays for `stages` of a secure sum, if not for all. For the ledger:
-    compression's `error`, and the epsilon that it has `spent`.
+    compression's `error`, and the epsilon that it has `spent`. A reply that would rest on too few
+    people is `withheld`.
     """
 
     reply: Bytes = b""
@@ -79,6 +80,7 @@ class Outcome:
     stages: int | None = None
     error: float | None = None
     spent: float | None = None
+    withheld: bool = False
 
 
 class Executor(Protocol):

@@ -58,8 +58,7 @@ class Plan:
 
     @property
     def rounds(self) -> int:
-        """Those that privacy's noise is sized for."""
-        return self.periods.all_rounds if self.periods else self.experiment.rounds or BLIND_ROUNDS
+        return planned_rounds(self.experiment)
 
     def period(self, round: int) -> int | None:
         """None where all rows are there from the start."""
@@ -157,3 +156,9 @@ def devices(settings: EngineSettings) -> list[torch.device]:
         f"engine.device is {quoted(settings.device)}, and torch finds {len(gpus)} GPUs. "
         'Use "cpu", or install a CUDA build of torch.'
     )
+
+
+def planned_rounds(experiment: Experiment) -> int:
+    """Those that privacy's noise is sized for."""
+    periods = experiment.data.periods
+    return periods.all_rounds if periods else experiment.rounds or BLIND_ROUNDS

@@ -5,19 +5,21 @@ A client's new state counts only where its reply is accepted here.
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from itertools import chain, islice
 
 from unalike.core.channels import Channel, Inbox
 from unalike.core.federation import Member
-from unalike.core.messages import Message, decode, finite, pieces
+from unalike.core.messages import Message, decode, finite
 from unalike.engine import glimpses
 from unalike.engine.orders import NOT_FINITE, WEIGHT
 from unalike.engine.store import Store
 from unalike.engine.tally import Tally
 from unalike.engine.trips import Carrier, Question, Trip
 from unalike.experiment.uplink import Robust
+from unalike.masking.fixed_point import NARROW
 from unalike.uplink.bits import Garbled
 from unalike.uplink.guard import Entry, judge
-from unalike.uplink.secure import TooFew, secure_sum
+from unalike.uplink.secure import TooFew, require
 from unalike.uplink.substance import updates_times
 
 _LEFT = "it dropped out of the secure sum"
@@ -37,11 +39,20 @@ class Reduction:
         self._weight = self._fresh = 0.0
 
     def plain(self, trips: Iterable[Trip]) -> Inbox:
-        inbox = Inbox()
-        for trip, entry in self._entries(trips):
-            inbox.put(entry.name, entry.weight, entry.reply, entry.channels)
-            self._accept(trip, entry.weight)
-        return self._dated(inbox)
+        return self._added(self._entries(trips), Inbox())
+
+    def as_if_secure(self, trips: Iterable[Trip], fewest: int) -> Inbox:
+        """The sums that masked replies would give, to the bit, and none of too few clients."""
+        entries = self._entries(trips)
+        first = list(islice(entries, fewest))
+        try:
+            require(len(first), fewest)
+        except TooFew as error:
+            self.tally.void = str(error)
+            for trip, _ in first:
+                self._reject(trip)
+            return Inbox()
+        return self._added(chain(first, entries), Inbox(step=NARROW.step))
 
     def robust(self, trips: Iterable[Trip], settings: Robust, awaited: int) -> Inbox:
         arrived = list(self._entries(trips))
@@ -59,21 +70,11 @@ class Reduction:
 
     def secure(self, trips: Iterable[Trip], carrier: Carrier) -> Inbox:
         """The clients still hold their replies, and only masked ones reach the server."""
-        ready, inbox = {trip.member.name: trip for trip in self._usable(trips, False)}, Inbox()
+        ready, inbox = {trip.member.name: trip for trip in self._usable(trips)}, Inbox()
         uplinks = {name: self.question.uplinks[trip.member.layout] for name, trip in ready.items()}
         weights = {name: self.weight_of(trip.member) for name, trip in ready.items()}
-        ask = carrier.masking(self.question, list(ready.values()), weights)
-
-        def counted(stage: str, messages: Mapping[str, Message]) -> Iterator[tuple[str, Message]]:
-            for name, message in messages.items():
-                self.tally.carried(name, 0, sum(map(_size, pieces(message))))
-            for name, reply in ask(stage, messages):
-                self.tally.carried(name, sum(map(_size, pieces(reply))), 0)
-                yield name, reply
-
         try:
-            declared = {name: uplink.summed for name, uplink in uplinks.items()}
-            sums = secure_sum(counted, declared, carrier.plan.experiment.uplink.fewest)
+            sums = carrier.secure_sum(self.question, list(ready.values()), self.tally.carried)
         except TooFew as error:
             self.tally.void = str(error).rstrip(".")
         else:
@@ -91,14 +92,21 @@ class Reduction:
                 self.tally.lost[name] = trip.lost or _LEFT
         return self._dated(inbox)
 
-    def _usable(self, trips: Iterable[Trip], travelled: bool = True) -> Iterator[Trip]:
+    def _added(self, entries: Iterable[tuple[Trip, Entry]], inbox: Inbox) -> Inbox:
+        for trip, entry in entries:
+            inbox.put(entry.name, entry.weight, entry.reply, entry.channels)
+            self._accept(trip, entry.weight)
+        return self._dated(inbox)
+
+    def _usable(self, trips: Iterable[Trip]) -> Iterator[Trip]:
         for trip in trips:
-            trip.bytes_up *= travelled
             self.tally.book(trip, self.question.efforts.get(trip.member.number))
-            if trip.usable:
-                yield trip
-            else:
+            if not trip.usable:
                 self._reject(trip)
+            elif trip.outcome.withheld:
+                self._accept(trip, 0.0)
+            else:
+                yield trip
 
     def _entries(self, trips: Iterable[Trip]) -> Iterator[tuple[Trip, Entry]]:
         for trip in self._usable(trips):
@@ -133,10 +141,6 @@ class Reduction:
     def _dated(self, inbox: Inbox) -> Inbox:
         inbox.freshness = self._fresh / self._weight if self._weight else 1.0
         return inbox
-
-
-def _size(piece: bytes | bytearray | memoryview) -> int:
-    return memoryview(piece).nbytes
 
 
 def _among(reduced: Message, channels: Mapping[str, Channel]) -> Message:

@@ -24,6 +24,7 @@ class Turn:
     order: Order
     seat: Seat
     corrupt: bool
+    only_receives: bool = False
 
     def __post_init__(self) -> None:
         whole = store.read(self.order.folder, self.seat.number, self.seat.version)
@@ -46,9 +47,18 @@ class Turn:
         if self.corrupt and (corruption := self.plan.experiment.faults.corrupt):
             reply = corrupted(reply, uplink.channels, corruption, stream(*client.key, "corrupt"))
         if not (finite(reply) and finite(state)):
-            outcome.fault = NOT_FINITE
-            return outcome
-        reply, outcome.error = uplink.send(reply, state)
+            if uplink.clip is None or not uplink.settings.secure:
+                outcome.fault = NOT_FINITE
+                return outcome
+            # Were it to drop out, its data could decide whether a private sum fails.
+            reply = {
+                c: {n: t.new_zeros(t.shape) for n, t in own.items()} for c, own in reply.items()
+            }
+            state = store.read(self.order.folder, self.seat.number, self.seat.version)
+        if self.only_receives and uplink.channels:
+            reply, outcome.withheld = {}, True
+        else:
+            reply, outcome.error = uplink.send(reply, state)
         # A mirror is kept at both ends, so both must have a version of it, even an empty one.
         mirrored = self.plan.experiment.downlink.compress is not None and self.seat.number >= 0
         outcome.wrote_state = bool(self.seat.version) or any(state.values()) or mirrored
@@ -75,12 +85,17 @@ def declined(reason: object) -> str:
     return f"it declined the secure sum: {str(reason).rstrip('.')}"
 
 
+def summand(
+    content: Bytes, weight: float, discount: float, uplink: Uplink
+) -> tuple[Message, float]:
+    """What a client adds to a secure sum, and the weight, which its reply may give itself."""
+    reply = decode(content)
+    weight = float(reply.pop(WEIGHT)["score"]) if WEIGHT in reply else weight
+    return updates_times(reply, uplink.summed, discount), weight
+
+
 def masker(
     name: str, content: Bytes, weight: float, discount: float, uplink: Uplink, fewest: int
 ) -> Masker:
     """A client's half of the secure sum of a reply that it has held back."""
-    reply = decode(content)
-    weight = float(reply.pop(WEIGHT)["score"]) if WEIGHT in reply else weight
-    return Masker(
-        name, updates_times(reply, uplink.summed, discount), weight, uplink.summed, fewest
-    )
+    return Masker(name, *summand(content, weight, discount, uplink), uplink.summed, fewest)

@@ -1,6 +1,7 @@
 """The round loop, with a checkpoint after every round. It is the same for every method."""
 
 import math
+import os
 import time
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field, is_dataclass
@@ -10,7 +11,7 @@ from typing import Any
 from unalike.core.messages import Message
 from unalike.engine import glimpses
 from unalike.engine.coordinator import Coordinator, Validation
-from unalike.engine.files import flush, read_json, write_json
+from unalike.engine.files import damaged, flush, read_checked_json, write_checked_json
 from unalike.engine.journal import Journal
 from unalike.engine.orders import NO_ROWS_YET, NOT_FINITE, SPENT
 from unalike.engine.own_rounds import OwnRounds
@@ -24,6 +25,8 @@ from unalike.experiment.schema import Experiment
 # Once this many clients in a row, or all of them, have failed, the settings are at fault.
 _FAILURES_TO_STOP = 10
 
+CHECKPOINT = "checkpoint.json"
+
 Watch = Callable[[int, int, Validation | None], None]
 
 
@@ -31,7 +34,8 @@ Watch = Callable[[int, int, Validation | None], None]
 class Checkpoint:
     """`kept` is the best round so far, and `improved` the last that raised the `benchmark`.
 
-    `epsilon` is the most that anyone has spent. `notes` are the coordinator's.
+    `epsilon` is the most that anyone has spent. `notes` are the coordinator's. `log` is the log's
+    path from the checkpoint's folder.
     """
 
     round: int = 0
@@ -44,7 +48,10 @@ class Checkpoint:
     out_of_time: bool = False
     out_of_budget: bool = False
     epsilon: float = 0.0
+    log: str | None = None
     log_size: int = 0
+    log_crc: int = 0
+    mirrored: bool = False
     store: Mark = field(default_factory=Mark)
     own: OwnRounds = field(default_factory=OwnRounds)
 
@@ -59,12 +66,16 @@ class Checkpoint:
 
     @classmethod
     def read(cls, folder: Path) -> "Checkpoint":
-        if not (path := folder / "checkpoint.json").exists():
+        if not (path := folder / CHECKPOINT).exists():
             return cls()
-        fields = read_json(path)
-        for key, kind in (("best", Validation), ("benchmark", Validation), ("store", Mark)):
-            fields[key] = fields[key] and kind(**fields[key])
-        return cls(**fields | {"own": OwnRounds(**fields["own"])})
+        fields = read_checked_json(path)
+        try:
+            for key, kind in (("best", Validation), ("benchmark", Validation), ("store", Mark)):
+                fields[key] = fields[key] and kind(**fields[key])
+            fields["own"] = OwnRounds(**fields["own"])
+            return cls(**fields)
+        except (KeyError, TypeError) as error:
+            raise damaged(path) from error
 
 
 class Training:
@@ -73,8 +84,9 @@ class Training:
     def __init__(self, experiment: Experiment, venue: Venue, folder: Path, log: Path) -> None:
         self.folder, self._durable = folder, venue.real
         self.checkpoint = at = Checkpoint.read(folder)
-        mirrored = experiment.downlink.compress is not None
-        self._store = Store(folder / "clients", at.store, at.own.versions, mirrored)
+        at.log = Path(os.path.relpath(log, folder)).as_posix()
+        at.mirrored = experiment.downlink.compress is not None
+        self._store = Store(folder / "clients", at.store, at.own.versions, at.mirrored)
         self.coordinator = Coordinator(experiment, venue, self._store, folder, at.notes)
         self.log = Journal(log, at.log_size)
         self._plan = self.coordinator.plan
@@ -138,10 +150,10 @@ class Training:
 
     def _save(self, outdated: set[int]) -> None:
         at = self.checkpoint
-        at.log_size, at.store = self.log.size, self._store.mark
+        at.log_size, at.log_crc, at.store = self.log.size, self.log.crc, self._store.mark
         if self._durable:
             flush([self.log.path, self._server_file(at.round), *self._store.fresh()])
-        write_json(self.folder / "checkpoint.json", at.plain(), self._durable)
+        write_checked_json(self.folder / CHECKPOINT, at.plain(), self._durable)
         self._store.sweep(at.own.versions)
         self.coordinator.carrier.sweep()
         for old in outdated - {0, at.kept}:
@@ -151,7 +163,7 @@ class Training:
         """From the kept round, by client number. The models are stored in the folder `models`."""
         at, state = self.checkpoint, self.state(self.checkpoint.kept)
         found = self.coordinator.deliver(at.kept, state, at.own.departures, models)
-        if not at.own.departures:
+        if not (at.own.departures or self.coordinator.sites_keep_own_rounds):
             return found
         # A client's own round was picked by its validation rows, so they would flatter it.
         common = self.coordinator.deliver(at.kept, state, {}, None)
@@ -202,7 +214,7 @@ class Training:
 
     def _validate(self, state: Message, horizon: Horizon) -> dict[str, Any]:
         at, metric = self.checkpoint, self._plan.metric
-        validation, readings, tally = self.coordinator.validate(state)
+        validation, readings, improved, tally = self.coordinator.validate(state)
         if self._plan.keeps_last:
             at.best = validation
         elif at.best is None or merit(validation, metric) > merit(at.best, metric):
@@ -213,7 +225,8 @@ class Training:
             at.benchmark, at.improved = benchmark, at.round
         # Where data changes, a client's earlier rounds were scored on other rows than its last.
         readings = {} if self._plan.experiment.data.changes else readings
-        if at.own.note(readings, at.kept == at.round, self._store) and horizon.awaits_each:
+        improved |= at.own.note(readings, at.kept == at.round, self._store)
+        if improved and horizon.awaits_each:
             at.improved = at.round
         up, down = tally.total()
         return {"validation": asdict(validation) | {"bytes_up": up, "bytes_down": down}}

@@ -34,7 +34,8 @@ class Sizes:
         cohort = max(1, int(settings.fraction * count + 0.5))
         if plan.schedule == "async":
             usual = plan.method.replies_a_step or min(-(-cohort // 4), _MOST_BUFFERED)
-            usual = max(usual, plan.experiment.uplink.secure * plan.experiment.uplink.fewest)
+            if plan.experiment.uplink.secure is True:
+                usual = max(usual, plan.experiment.uplink.fewest)
             robust = plan.experiment.uplink.robust
             while robust and usual < min(guard.needed(robust, usual), cohort):
                 usual += 1

@@ -58,6 +58,17 @@ class Shares:
             y = flipped(y, self._task)
         return rows.x[span][own], y, self._public
 
+    def small_classes(self, number: int, period: int | None) -> list[int]:
+        """Those that fewer people of this client have than the minimum count."""
+        rows = self._rows
+        if rows.min_count == 1 or not 0 <= number < len(rows.names):
+            return []
+        span = rows.span(number, "train", period or 0, period)
+        pairs = np.stack([rows.y[span].numpy(), rows.people(span)])
+        pairs = pairs if self._private is None else pairs[:, self._private[span].numpy()]
+        people = np.bincount(np.unique(pairs, axis=1)[0], minlength=self._task.outputs)
+        return np.flatnonzero(people < rows.min_count).tolist()
+
     def latest(self, number: int, period: int | None) -> int | None:
         """The last period so far to bring this seat rows: it trains on those until others come."""
         rows = self._rows

@@ -1,29 +1,65 @@
 """Clients that all live on this machine, and are still reached by messages alone."""
 
+import json
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from unalike.core.federation import Member
 from unalike.core.messages import Message, decode
 from unalike.data.encoding import Encoding
 from unalike.data.rows import SPLITS, Rows
+from unalike.disclosure.minimums import disclosed_rows
 from unalike.engine.clock import DROPPED, Clock
+from unalike.engine.combinations import allows_masks
 from unalike.engine.dispatch import Dispatcher
 from unalike.engine.files import damaged
 from unalike.engine.host import Host
 from unalike.engine.orders import Executor, Outcome, is_the_methods
 from unalike.engine.replies import declined, masker
-from unalike.engine.store import Parking, Store
-from unalike.engine.trips import Carrier, Census, Cutoff, Delivery, Question, Trip
+from unalike.engine.staged_sum import staged_sum
+from unalike.engine.store import Parking, Store, read_encoded, write_encoded
+from unalike.engine.trips import Carrier, Census, Count, Cutoff, Delivery, Question, Trip
 from unalike.experiment.schema import Experiment
-from unalike.uplink.secure import STAGES, Converse, Declined
+from unalike.uplink.secure import STAGES, Declined, Sums
 
 
 def census_of(rows: Rows) -> Census:
     return Census(rows.names, *map(rows.counts, SPLITS))
+
+
+def disclosed_census(rows: Rows, train: NDArray[np.int64]) -> Census:
+    """What real sites with these rows would tell. `train` counts those that they train on.
+
+    Rows that were left out for their label still count, or the difference would show them.
+    """
+    census = replace(census_of(rows), train=train)
+    if rows.min_count == 1:
+        return census
+
+    def disclosed(counts: NDArray[np.int64], split: str) -> NDArray[np.int64]:
+        people = (rows.count_people(rows.span(number, split)) for number in range(len(counts)))
+        each = zip(counts.tolist(), people)
+        return np.array([disclosed_rows(*own, rows.min_count, split == "train") for own in each])
+
+    whole = train if rows.left_out is None else (train + rows.left_out) * (train > 0)
+    validation = disclosed(census.validation, "validation")
+    return replace(census, train=disclosed(whole, "train"), validation=validation)
+
+
+def would_mask(experiment: Experiment, host: Host) -> bool:
+    """Whether real sites would, under `uplink.secure = "auto"`."""
+    if not experiment.data.controlled:
+        return False
+    plan, rows = host.plan(json.dumps(experiment.plain())), host.rows
+    trainees = {name for name, count in zip(rows.names, rows.counts("train")) if count}
+    layouts = [own.layout for own in plan.blueprints(rows.names).values()]
+    return allows_masks(plan, layouts, len(trainees.difference(experiment.schedule.absent)))
 
 
 @dataclass(frozen=True)
@@ -34,9 +70,9 @@ class Simulated:
     executor: Executor
     real = False
 
-    @property
+    @cached_property
     def census(self) -> Census:
-        return census_of(self.host.rows)
+        return disclosed_census(self.host.rows, self.host.rows.counts("train"))
 
     @property
     def encoding(self) -> Encoding:
@@ -60,10 +96,12 @@ class Simulation:
         notes: dict[str, Any],
     ) -> None:
         host, self._store = venue.host, store
+        if experiment.uplink.secure == "auto" and not would_mask(experiment, host):
+            experiment = experiment.but(uplink={"secure": False})
         self._dispatcher = Dispatcher(experiment, host, venue.executor, store.folder, folder)
         self.plan, blueprints = self._dispatcher.plan, self._dispatcher.blueprints
         self.layouts = {name: own.layout for name, own in blueprints.items()}
-        self._census = replace(venue.census, train=host.shares(self.plan).counts)
+        self._census = disclosed_census(host.rows, host.shares(self.plan).counts)
         most = max(max(own.probe.cost for own in blueprints.values()), 1)
         self._costs = {own.layout: max(own.probe.cost, 1) / most for own in blueprints.values()}
         self._clock = Clock(experiment, host.rows, notes) if self.plan.timed else None
@@ -108,7 +146,7 @@ class Simulation:
         for trip in self._trips(question, members):
             number = trip.member.number
             self._parking.park(number)
-            self._parking.file(number, trip.tick, "reply").write_bytes(trip.read())
+            write_encoded(self._parking.file(number, trip.tick, "reply"), [trip.read()])
             plain = {key: own for key, own in vars(trip).items() if key not in ("member", "read")}
             plain |= {"outcome": vars(trip.outcome) | {"reply": ""}, "rows": trip.member.rows}
             self._flights[str(number)] = plain
@@ -130,18 +168,15 @@ class Simulation:
         self._parking.adopt(number, plain["tick"])
         self._clock.advance(plain["ended"])
         plain["outcome"] = Outcome(**plain["outcome"])
-        return Trip(member, **plain, read=file.read_bytes)
+        return Trip(member, **plain, read=partial(read_encoded, file))
 
-    def masking(
-        self, question: Question, trips: Sequence[Trip], weights: Mapping[str, float]
-    ) -> Converse:
+    def secure_sum(self, question: Question, trips: Sequence[Trip], count: Count) -> Sums:
+        assert question.weight_of is not None
         fewest, halves = self.plan.experiment.uplink.fewest, {}
         for trip in trips:
             name, uplink = trip.member.name, question.uplinks[trip.member.layout]
-            halves[name] = (
-                trip,
-                masker(name, trip.read(), weights[name], trip.discount, uplink, fewest),
-            )
+            weight = question.weight_of(trip.member)
+            halves[name] = trip, masker(name, trip.read(), weight, trip.discount, uplink, fewest)
 
         def converse(stage: str, messages: Mapping[str, Message]) -> Iterator[tuple[str, Message]]:
             for name, message in messages.items():
@@ -152,7 +187,7 @@ class Simulation:
                 except Declined as error:
                     trip.lost = declined(error)
 
-        return converse
+        return staged_sum(converse, question, trips, fewest, count)
 
     def deliver(self, question: Question, members: Sequence[Member]) -> list[Delivery]:
         found = {}
@@ -171,9 +206,10 @@ class Simulation:
 
     def _trips(self, question: Question, members: Sequence[Member]) -> Iterator[Trip]:
         clock = self._clock if is_the_methods(question.op) else None
-        secure = self.plan.experiment.uplink.secure
+        secure = question.weight_of is not None
         for member, sent, outcome in self._dispatcher.send(question, members):
-            trip = Trip(member, question.tick, question.step, sent, len(outcome.reply), outcome)
+            size = 0 if secure else len(outcome.reply)
+            trip = Trip(member, question.tick, question.step, sent, size, outcome)
             trip.read = partial(getattr, outcome, "reply")
             if clock is not None and member.number >= 0:
                 clock.time(trip, self._costs[member.layout])

@@ -7,13 +7,14 @@ the clients in it. Nothing stays in memory but the version numbers.
 
 import os
 import shutil
-from collections.abc import Container
+from collections.abc import Container, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from unalike.core.checksums import verified, with_checksum
 from unalike.core.errors import InputError
-from unalike.core.messages import Message, decode, pieces
+from unalike.core.messages import Bytes, Message, decode, pieces
 from unalike.engine.files import damaged
 
 _Versions = Container[tuple[int, int]]
@@ -29,17 +30,35 @@ def write(folder: str, number: int, version: int, state: Message) -> None:
 
 
 def read_file(path: str | Path) -> Message:
+    content = read_encoded(path)
+    try:
+        return decode(content)
+    except (ValueError, KeyError) as error:
+        raise damaged(path) from error
+
+
+def read_encoded(path: str | Path) -> memoryview:
+    """The message's bytes, held to the file's checksum."""
     try:
         with open(path, "rb", buffering=0) as file:  # noqa: PTH123
-            return decode(file.readall())
-    except (FileNotFoundError, ValueError, KeyError) as error:
+            return verified(bytearray(file.readall()))
+    except (FileNotFoundError, ValueError) as error:
         raise damaged(path) from error
 
 
 def write_file(path: str | Path, message: Message) -> None:
     """Not atomic: the name is new, and nothing reads it until a checkpoint refers to it."""
+    write_encoded(path, pieces(message))
+
+
+def write_encoded(path: str | Path, content: Sequence[Bytes]) -> None:
     with open(path, "wb", buffering=1 << 16) as file:  # noqa: PTH123
-        file.writelines(pieces(message))
+        file.writelines(with_checksum(content))
+
+
+def file_content(message: Message) -> bytes:
+    """What `write_file` writes, for a file that must be replaced whole."""
+    return b"".join(with_checksum(pieces(message)))
 
 
 def state_file(number: int, version: int) -> str:
@@ -55,12 +74,13 @@ class Mark:
     """All that a checkpoint needs in order to find the store again.
 
     `tick` counts questions, and `pinned` is the tick of the round that is kept. `total`, the sum
-    of all current versions, shows whether a file has gone missing.
+    of all current versions, and `held`, that of older pinned ones, show a file that has gone.
     """
 
     tick: int = 0
     pinned: int = -1
     total: int = 0
+    held: int | None = None
 
 
 class Store:
@@ -86,13 +106,18 @@ class Store:
                 self._garbage.append((number, version))
             else:
                 self._advance(number, version)
-        if self._total != mark.total:
+        if self._total != mark.total or mark.held not in (None, self.mark.held):
             raise InputError(f"Files are missing from {folder}. Restore them, or run again.")
         self.sweep(spared)
 
     @property
     def mark(self) -> Mark:
-        return Mark(self.tick, self._pinned, self._total)
+        return Mark(self.tick, self._pinned, self._total, sum(self._held.values()))
+
+    @property
+    def versions(self) -> set[tuple[int, int]]:
+        """Each client's current version, and its pinned one."""
+        return {*self._current.items(), *self._held.items()}
 
     def version(self, number: int) -> int:
         return self._current.get(number, 0)
@@ -159,6 +184,9 @@ class Parking:
     def file(self, number: int, tick: int, ending: str) -> Path:
         return self._folder / f"{number}.{tick}.{ending}"
 
+    def files(self, number: int, tick: int) -> list[Path]:
+        return [self._folder / path.name for path in self._store.files(number, tick)]
+
     def park(self, number: int) -> None:
         self._folder.mkdir(exist_ok=True)
         for path in self._store.files(number, self._store.tick):
@@ -167,10 +195,9 @@ class Parking:
 
     def adopt(self, number: int, tick: int) -> None:
         """As if it were written now. It is copied, since the last checkpoint still needs it."""
-        now, then = (self._store.files(number, own) for own in (self._store.tick, tick))
-        for path, old in zip(now, then):
+        for path, old in zip(self._store.files(number, self._store.tick), self.files(number, tick)):
             with suppress(FileNotFoundError):
-                shutil.copyfile(self._folder / old.name, path)
+                shutil.copyfile(old, path)
 
     def sweep(self, flying: _Versions) -> None:
         for path in self._folder.glob("[0-9]*.[0-9]*.*") if self._folder.exists() else ():

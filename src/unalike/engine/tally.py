@@ -20,6 +20,7 @@ class Tally:
     screened: dict[str, str] = field(default_factory=dict)
     outvoted: dict[str, None] = field(default_factory=dict)
     offline: dict[str, None] = field(default_factory=dict)
+    withheld: dict[str, None] = field(default_factory=dict)
     notices: dict[str, list[str]] = field(default_factory=dict)
     figures: dict[str, dict[str, float]] = field(default_factory=dict)
     void: str | None = None
@@ -52,6 +53,8 @@ class Tally:
 
     def accept(self, trip: Trip) -> None:
         self.answered[trip.member.name] = None
+        if trip.outcome.withheld:
+            self.withheld[trip.member.name] = None
         if trip.staleness is not None:
             self.add(trip.member.name, replies=1)
 
@@ -83,7 +86,7 @@ class Tally:
             for name, own in self.figures.items()
         }
         seldom = {"lost": self.lost, "outvoted": list(self.outvoted), "offline": list(self.offline)}
-        seldom |= {"ledger": ledger, "notices": self.notices}
+        seldom |= {"withheld": list(self.withheld), "ledger": ledger, "notices": self.notices}
         return {
             "bytes_up": up,
             "bytes_down": down,

@@ -18,7 +18,7 @@ from unalike.engine.plan import Plan
 from unalike.engine.store import Store
 from unalike.experiment.schema import Experiment
 from unalike.uplink.pipeline import Uplink
-from unalike.uplink.secure import Converse
+from unalike.uplink.secure import Sums
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,10 @@ class Census:
 
 @dataclass(frozen=True)
 class Question:
-    """`step` counts the server's steps so far. `terms` are what privacy asks of the clients."""
+    """`step` counts the server's steps so far. `terms` are what privacy asks of the clients.
+
+    Where replies are to be masked, `weight_of` gives the weight that each client applies.
+    """
 
     op: str
     round: int
@@ -45,6 +48,7 @@ class Question:
     terms: dict[str, Any] = field(default_factory=dict)
     step: int = 0
     models_folder: Path | None = None
+    weight_of: Callable[[Member], float] | None = None
 
 
 @dataclass
@@ -98,6 +102,10 @@ class Delivery(NamedTuple):
     alarms: Sequence[Sequence[int]] = ()
 
 
+Count = Callable[[str, int, int], None]
+"""Is told of further bytes that went up from a client, and down to it."""
+
+
 class Carrier(Protocol):
     """Carries one training's questions. A client writes its new state as the question's tick."""
 
@@ -132,10 +140,8 @@ class Carrier(Protocol):
     def land(self) -> Trip | None:
         """The next to end, with its state moved to the present tick. None if none is in flight."""
 
-    def masking(
-        self, question: Question, trips: Sequence[Trip], weights: Mapping[str, float]
-    ) -> Converse:
-        """The way to these clients' halves of a secure sum of their replies."""
+    def secure_sum(self, question: Question, trips: Sequence[Trip], count: Count) -> Sums:
+        """Of the replies of these trips, which their clients mask. Raises TooFew."""
 
     def deliver(self, question: Question, members: Sequence[Member]) -> list[Delivery]:
         """Have each client store and try its model. At real sites, nothing comes back."""
@@ -151,7 +157,8 @@ class Venue(Protocol):
     def real(self) -> bool: ...
 
     @property
-    def census(self) -> Census: ...
+    def census(self) -> Census:
+        """As the server is told it."""
 
     @property
     def encoding(self) -> Encoding: ...

@@ -1,5 +1,6 @@
 """Every key of the experiment file. None means that the run chooses."""
 
+from collections.abc import Collection
 from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import ConfigDict, Field, model_validator
@@ -136,6 +137,12 @@ class Experiment(Section):
     def plain(self) -> dict[str, Any]:
         """What TOML or JSON can hold, and `model_validate` reads back."""
         return self.model_dump(mode="json", exclude_none=True)
+
+    def masked_under(self, methods: Collection[str]) -> Self:
+        """With `uplink.secure = "auto"` settled, for sites that mask under these methods."""
+        if self.uplink.secure != "auto":
+            return self
+        return self.but(uplink={"secure": label(self.method.name or "") in map(label, methods)})
 
     def but(self, **changes: Any) -> Self:
         """A copy with other values. A dict changes keys inside its section."""

@@ -79,15 +79,19 @@ class Privacy(Section):
 
 
 class UplinkSettings(Section):
+    """A training settles `secure = "auto"` before it starts. It stays "auto" only in a simulation
+    of sites that would mask, which gets their sums without spending time on masks.
+    """
+
     compress: UplinkCompression | None = None
     robust: Robust | None = None
     privacy: Privacy | None = None
-    secure: bool = False
+    secure: bool | Literal["auto"] = "auto"
     least: int | None = Field(default=None, ge=3)
 
     @model_validator(mode="after")
     def _least_has_a_use(self) -> Self:
-        if self.least is not None and not self.secure:
+        if self.least is not None and self.secure is not True:
             raise ValueError("least is the fewest clients in a secure sum. Set secure = true")
         return self
 

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,12 +14,14 @@ from unalike.api.sites import _consent, _is_of, _reported
 from unalike.core.errors import InputError
 from unalike.core.messages import Bytes
 from unalike.core.section import Section
+from unalike.core.small_cells import MIN_PEOPLE
+from unalike.disclosure.declarations import Scope
+from unalike.disclosure.gate import Gate
 from unalike.engine.directory import RunDirectory
 from unalike.engine.executors import repeatable
 from unalike.engine.files import read_json
 from unalike.experiment.validation import validated
 from unalike.flower import letters
-from unalike.flower.server import SECURE
 from unalike.network import joining, site_rows
 from unalike.network.consent import Consent
 from unalike.network.site import Site
@@ -31,6 +34,8 @@ from unalike.wire.protocol import Parcel
 Configure = Callable[[Mapping[str, Any]], Mapping[str, Any]]
 
 _LOG = logging.getLogger("flwr")
+# For what a node says before it knows the run, or outside its tasks.
+_GATE = Gate(Scope(MIN_PEOPLE, flower=True))
 
 
 class _Node(Section):
@@ -65,18 +70,17 @@ def _reply(configure: Configure, message: Any, context: Any) -> Any:
     except Exception as error:
         # Flower would send the error's text to the server, and that may quote the site's rows.
         _LOG.error("unalike: %s", error, exc_info=not isinstance(error, InputError))
-        head, body = {"declined": True}, b""
+        head, body = _GATE.release({"kind": "declined"}, {"declined": True}), b""
     return Message(letters.packed(head, body), reply_to=message)
 
 
 def _answer(node: _Node, content: Any) -> tuple[dict[str, Any], Bytes]:
     task, body, offer = letters.unpacked(content)
     if task.get("kind") == letters.WHO:
-        return {"name": node.name}, b""
+        return _GATE.release(task, {"name": node.name}), b""
     letter, code = Invite(node.name, "", None, "", offer), [*filter(None, node.code.split(","))]
     consent = _consent(letter, node.data, node.policy, node.share_scores, node.model, code, {})
-    if consent.experiment.uplink.secure:
-        raise InputError(SECURE)
+    consent = replace(consent, flower=True)
     # A node outlives a run, so each has a directory of its own.
     directory = RunDirectory(Path(node.out) / consent.offer.run)
     if not node.yes or not _is_of(directory, consent):
@@ -87,7 +91,7 @@ def _answer(node: _Node, content: Any) -> tuple[dict[str, Any], Bytes]:
         if directory.results.exists():
             directory.tidy()
             _reported(directory, read_json(directory.results))
-    return {}, b""
+    return _GATE.release(task, {}), b""
 
 
 def _begin(directory: RunDirectory, consent: Consent, agreed: bool) -> None:
@@ -115,8 +119,6 @@ def _logged(
     note("task-received", task, body)
     rows = site_rows.holding(directory.experiment(), consent.name)
     head, reply = Site(directory, consent, rows, Progress(False)).answer(task, body)
-    head |= {key: task[key] for key in ("kind", "op", "round") if key in task}
-    head["sends"] = joining._sends(task, head, reply)
     note("reply-sent", head, reply)
     log.sync()
     return head, reply

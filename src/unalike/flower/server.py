@@ -14,18 +14,13 @@ from unalike.data.names import natural
 from unalike.engine.directory import COORDINATOR, RunDirectory
 from unalike.engine.executors import repeatable
 from unalike.engine.files import read_json
-from unalike.experiment.reading import merged
+from unalike.experiment.reading import experiment_from, merged
 from unalike.flower.board import Board
 from unalike.network.service import Service
 from unalike.study.progress import Progress
 from unalike.wire.roster import check_names
 
 _LAST_PATIENCE = 60.0
-
-SECURE = (
-    "uplink.secure needs a site to hold its keys in memory between messages, and a Flower "
-    "ClientApp can hold nothing there. Remove it, or use `unalike serve`."
-)
 
 
 def server_app(
@@ -52,9 +47,10 @@ def server_app(
     # Nodes import the same module, and have neither the experiment file nor `out`.
     def main(grid: Any, _: Any) -> None:
         experiment, _, given = experiment_for(source, None, None, settings)
-        if experiment.uplink.secure:
-            raise InputError(SECURE)
         directory, said = RunDirectory(Path(out)), Progress(progress)
+        if directory.manifest.exists() and experiment.uplink.secure == "auto":
+            # The sites have agreed to what the run began with.
+            experiment = experiment.but(uplink={"secure": directory.experiment().uplink.secure})
         with repeatable(), directory.locked():
             service = Service(experiment, compare, given.objects)
             offer = _offer(directory, service, names, compare)
@@ -80,6 +76,6 @@ def _offer(
     manifest = directory.read_manifest()
     own = manifest.get("coordinator", {})
     same = own.get("runtime") == "flower" and own["offer"]["compare"] == compare
-    if not same or manifest["experiment"] != service.experiment.plain():
+    if not same or experiment_from(manifest["experiment"]) != service.experiment:
         raise InputError(f"{directory.path} holds another run. Choose another `out`.")
     return own["offer"]

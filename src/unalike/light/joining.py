@@ -11,14 +11,14 @@ from pathlib import Path
 from typing import Any
 
 from unalike.core.errors import InputError
-from unalike.light import tensors, terms
+from unalike.disclosure.declarations import consent_text
+from unalike.light import terms
 from unalike.light.rows import Given, counted
-from unalike.light.site import Head, Site
+from unalike.light.site import Site
 from unalike.light.trainer import Brief, Trainer
 from unalike.wire.durable import read_record, write_record
 from unalike.wire.invites import Invite
-from unalike.wire.link import Link, Rejected, Task
-from unalike.wire.parcels import Body
+from unalike.wire.link import Link, Rejected
 
 # A site that has its results asks this long whether its last reply came through.
 _LAST_PATIENCE = 30.0
@@ -35,20 +35,22 @@ def join(
     methods: Collection[str] = terms.PLAIN,
     yes: bool = False,
     share_scores: bool = False,
+    min_count: int | None = None,
     progress: bool = True,
 ) -> dict[str, Any]:
     """Take part as one site, and return its `results.json`. The same call goes on after a stop.
 
     `rows` has inputs and targets for "train", and for any of "validation" and "test". `build` makes
     a trainer for each training, and `methods` are those that it can do. Without `yes`, nothing is
-    sent, and the error says what would be.
+    sent, and the error says what would be. No figure that leaves rests on fewer people than
+    `min_count`, which is by default the run's `data.min_count`, and at least 5.
     """
     letter, folder = Invite.read(Path(invite).expanduser()), Path(out).expanduser()
     terms.check_offer(letter.offer, [methods] if isinstance(methods, str) else methods)
-    experiment = letter.offer["experiment"]
-    counts = counted(rows, experiment["data"]["schema"])
+    counts = counted(rows, letter.offer["experiment"]["data"]["schema"])
+    site = Site(letter.name, letter.offer, build, rows, counts, folder, share_scores, min_count)
     if not yes:
-        words = "".join(f"\n- {line}" for line in terms.leaves(letter.offer, share_scores))
+        words = "".join(f"\n- {line}" for line in consent_text(site.scope))
         raise InputError(
             f"Nothing was sent. Agree with yes=True that this goes to {letter.url}:{words}"
         )
@@ -57,7 +59,6 @@ def join(
         if progress:
             print(text, file=sys.stderr)
 
-    site = Site(letter.name, experiment, build, rows, counts, folder, share_scores)
     with _claimed(folder, letter):
         if site.work.exists() or not site.results.exists():
             with Link(letter, folder, say) as link:
@@ -74,9 +75,8 @@ def join(
 def _take_part(link: Link, site: Site, say: Callable[[str], None]) -> None:
     while task := link.next(_LAST_PATIENCE if site.results.exists() else math.inf):
         head, body = site.answer(task.head, task.body)
-        echo = {key: task.head[key] for key in ("kind", "op", "round") if key in task.head}
         try:
-            accepted = link.reply(task, head | echo | {"sends": _sends(task, head, body)}, body)
+            accepted = link.reply(task, head, body)
         except Rejected as error:
             # A reply that is not as declared would be so in every round.
             hint = "Check the trainer's names, and which of them are buffers."
@@ -85,18 +85,6 @@ def _take_part(link: Link, site: Site, say: Callable[[str], None]) -> None:
             return
         if "fault" in head:
             say(f"Round {task.head['round']} does not count here: {head['fault']}.")
-
-
-def _sends(task: Task, head: Head, body: Body) -> dict[str, dict[str, int]]:
-    """What both logs say of a reply."""
-    if task.head["kind"] == "hello" or head.get("shared"):
-        return {"scores" if head.get("shared") else "rows": {"tensors": 0, "numbers": 3}}
-    found: dict[str, dict[str, int]] = {}
-    with body.open() as file:
-        for key, (_, shape) in tensors.forms(file).items():
-            own = found.setdefault(key.partition("/")[0], {"tensors": 0, "numbers": 0})
-            own["tensors"], own["numbers"] = own["tensors"] + 1, own["numbers"] + math.prod(shape)
-    return found
 
 
 @contextmanager

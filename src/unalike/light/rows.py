@@ -35,6 +35,15 @@ def counted(given: Given, schema: Mapping[str, Any]) -> dict[str, int]:
     return {split: len(given[split][1]) if split in given else 0 for split in SPLITS}
 
 
+def people(given: Given, group: str | None) -> dict[str, Array]:
+    """By split, the number of each row's person: the row's own, or that of its `group` value."""
+    found = {split: np.arange(len(given[split][1]) if split in given else 0) for split in SPLITS}
+    for split, (x, _) in given.items() if group else ():
+        words = np.array([_word(cell) for cell in _cells(split, x, str(group))], str)
+        found[split] = np.unique(words, return_inverse=True)[1]
+    return found
+
+
 def encoded(
     given: Given, encoding: Mapping[str, Any], dtype: Any
 ) -> dict[str, tuple[Array, Array]]:

@@ -76,7 +76,10 @@ class Scorer:
         return None if found is None else float(found)
 
     def sums(self, outputs: Array, y: Array) -> Array:
-        """Rows, loss times rows, rows that have a score, and score times rows."""
+        """Rows, loss times rows, rows that have a score, and score times rows.
+
+        All rows count, or the difference from their number would be a count of rare labels.
+        """
         if self.target["classes"]:
             # A label outside the classes is wrong under any model, and has no loss.
             losses = -_logarithms(outputs)[np.arange(len(y)), y][y >= 0]
@@ -84,7 +87,8 @@ class Scorer:
             losses = 0.5 * (outputs[:, 0] - y) ** 2
         score = self.score(outputs, y)
         scored = 0 if score is None else len(y)
-        return np.array([len(losses), losses.sum(), scored, scored * (score or 0)], np.float64)
+        rows, loss = (len(y), losses.sum() * len(y) / len(losses)) if len(losses) else (0, 0)
+        return np.array([rows, loss, scored, scored * (score or 0)], np.float64)
 
 
 def _logarithms(logits: Array) -> Array:

@@ -7,11 +7,19 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from unalike.core.errors import InputError, quoted
+from unalike.core.own_round import reading_of
+from unalike.disclosure.gate import Gate, unagreed
+from unalike.disclosure.minimums import disclosed_rows, fewest_to_send
 from unalike.light import rows, tensors, terms
+from unalike.light.masks import Masks
 from unalike.light.scoring import Scorer
 from unalike.light.trainer import Array, Brief, Trainer
 from unalike.light.training import NotFinite, Training, finite, seed_of
+from unalike.masking.held import VECTOR
+from unalike.masking.readings import Readings
 from unalike.wire.durable import read_record, replace_file, write_record
 from unalike.wire.parcels import EMPTY, Body
 
@@ -20,39 +28,56 @@ Head = dict[str, Any]
 
 @dataclass
 class Site:
-    """`experiment` is the offered one."""
+    """`min_count` is the site's own, if it has set one."""
 
     name: str
-    experiment: Mapping[str, Any]
+    offer: Mapping[str, Any]
     build: Callable[[Brief], Trainer]
     given: rows.Given
     counts: Mapping[str, int]
     folder: Path
     shares_scores: bool
+    min_count: int | None = None
 
     def __post_init__(self) -> None:
         self.work, self.results = self.folder / "checkpoints", self.folder / "results.json"
-        self._adopted = self.folder / "encoding.json"
+        self.experiment, self._adopted = self.offer["experiment"], self.folder / "encoding.json"
         self._training: tuple[Any, Training] | None = None
+        self.scope = terms.scope_of(self.offer, self.min_count, self.shares_scores)
+        self._people = rows.people(self.given, self.experiment["data"].get("group"))
+        self._masks = Masks(self.work, self.folder / "spool", self.scope.fewest)
 
-    def answer(self, head: Head, body: Body) -> tuple[Head, Body]:
+    def answer(self, task: Head, body: Body) -> tuple[Head, Body]:
+        """The reply as it leaves. Raises InputError for what this site has not agreed to."""
+        method = task["settings"]["method"]["name"] if task.get("kind") == "work" else None
+        scope = terms.scope_of(self.offer, self.min_count, self.shares_scores, method)
+        head, reply = self._answer(task, body, any(own.masked for own in scope.methods))
+        with reply.open() as file:
+            shapes = [(key.partition("/")[0], own[1]) for key, own in tensors.forms(file).items()]
+        return Gate(scope).release(task, head, shapes), reply
+
+    def _answer(self, head: Head, body: Body, masked: bool) -> tuple[Head, Body]:
         match head.get("kind"), head.get("op"):
             case "hello", _:
-                return {"target": self.experiment["data"].get("target", "y"), **self.counts}, EMPTY
+                counts = {split: self._disclosed(split) for split in rows.SPLITS}
+                target = self.experiment["data"].get("target", "y")
+                return {"target": target, "key": self._masks.key.public, **counts}, EMPTY
             case "adopt", _:
                 mark = _mark(self._encoded(head["encoding"]))
                 write_record(self._adopted, {"encoding": head["encoding"], "data": mark})
                 for name in ("_rows", "_scorer"):
                     vars(self).pop(name, None)
-                return {}, EMPTY
+                return {"key": self._masks.key.public}, EMPTY
+            case "mask", op if op == VECTOR:
+                return self._masks.further(head)
             case "work", "train" | "@validation" | "@deliver":
                 try:
-                    return self._work(head, body)
+                    return self._work(head, body, masked)
                 except NotFinite as fault:
                     return {"fault": str(fault)}, EMPTY
             case "close", _:
                 return {"shared": self._close(head)}, EMPTY
-        raise _unagreed(f"{quoted(head.get('op') or head.get('kind'))}")
+        raise unagreed(f"{quoted(head.get('op') or head.get('kind'))}")
 
     @cached_property
     def _rows(self) -> dict[str, tuple[Array, Array]]:
@@ -72,21 +97,52 @@ class Site:
     def _encoded(self, encoding: Mapping[str, Any]) -> dict[str, tuple[Array, Array]]:
         return rows.encoded(self.given, encoding, self.experiment["train"]["dtype"])
 
-    def _work(self, task: Head, message: Body) -> tuple[Head, Body]:
+    def _count_people(self, split: str, among: Any = ...) -> int:
+        return len(np.unique(self._people[split][among]))
+
+    def _disclosed(self, split: str) -> int:
+        people, least = self._count_people(split), self.scope.min_count
+        return disclosed_rows(self.counts[split], people, least, split == "train")
+
+    def _work(self, task: Head, message: Body, masked: bool) -> tuple[Head, Body]:
         if task["op"] == "@deliver" and not task.get("store"):
             # Its predictions would serve only a choice among methods.
             return {}, EMPTY
-        training, spool = self._training_for(task), self.folder / "spool"
+        training, readings = self._training_for(task), Readings(self._of(task["training"]))
+        task = task | {"keep": [*task["keep"], *readings.versions]}
+        if task["op"] == "@deliver":
+            task["version"] = readings.version_to_keep(task["round"], task["version"])
         training.begin(task, message)
-        if task["op"] == "train":
-            # Copies, since a trainer may shuffle them in place.
-            x, y = (own.copy() for own in self._rows["train"])
-            wrote_state, reply = training.train(task, message, x, y, spool)
-            return {"wrote_state": wrote_state, "trained": True}, reply
+        if task["op"] == "@deliver":
+            return self._deliver(task, training)
         if task["op"] == "@validation":
-            x, y = self._rows["validation"]
-            sums = finite(self._scorer.sums(training.outputs(x), y))
-            return {}, Body.of(tensors.whole({"validation/sums": sums}), spool)
+            reply = self._validate(task, training, readings)
+            return {}, self._masks.first(task, reply) if masked else reply
+        # Copies, since a trainer may shuffle them in place.
+        x, y = (own.copy() for own in self._rows["train"])
+        wrote_state, reply = training.train(task, message, x, y, self.folder / "spool")
+        done = {"wrote_state": wrote_state, "trained": True}
+        if masked:
+            return done, self._masks.first(task, reply)
+        if reply.size and self._count_people("train") < fewest_to_send(self.scope.min_count):
+            return done | {"withheld": True}, EMPTY
+        return done, reply
+
+    def _validate(self, task: Head, training: Training, readings: Readings) -> Body:
+        x, y = self._rows["validation"]
+        known = y >= 0 if self._scorer.target["classes"] else ...
+        reply = {"validation/sums": np.zeros(4)}
+        if self._count_people("validation", known) >= self.scope.min_count:
+            reply["validation/sums"] = finite(self._scorer.sums(training.outputs(x), y))
+        if task.get("own_round"):
+            sums = reply["validation/sums"].tolist()
+            improved = bool(sums[0]) and readings.note(
+                task["round"], reading_of(sums, self._scorer.sign), task["version"]
+            )
+            reply["improved/clients"] = np.array(improved, np.int64)
+        return Body.of(tensors.whole(reply), self.folder / "spool")
+
+    def _deliver(self, task: Head, training: Training) -> tuple[Head, Body]:
         (x, y), folder, weights = self._rows["test"], self._of(task["training"]), training.weights()
         tensors.save(folder / "model.safetensors", weights)
         score = self._scorer.score(training.outputs(x), y)
@@ -121,7 +177,8 @@ class Site:
         found = {"metric": self._scorer.metric, "method": trained["settings"]["method"]["name"]}
         found |= {"site": self.name, "sites": task["sites"]}
         write_record(self.results, {**found, "clients": {self.name: entry}}, 0o644)
-        shared = {"final": figures, "test": self.counts["test"], "digest": digest}
+        test = self._disclosed("test")
+        shared = {"final": figures if test else {}, "test": test, "digest": digest}
         return shared if self.shares_scores else None
 
     def _keep(self, role: str, file: str) -> list[Any]:
@@ -132,17 +189,10 @@ class Site:
 
     def _of(self, role: str) -> Path:
         if not re.fullmatch("[a-z0-9-]{1,40}", role):
-            raise _unagreed(f"the training {quoted(role)}")
+            raise unagreed(f"the training {quoted(role)}")
         return self.work / role
 
 
 def _mark(encoded: Mapping[str, Collection[Array]]) -> str:
     named = {f"{split} {i}": own for split, pair in encoded.items() for i, own in enumerate(pair)}
     return tensors.digest(named)
-
-
-def _unagreed(what: str) -> InputError:
-    return InputError(
-        f"The coordinator asks for {what}, which is no part of the run that this site agreed to. "
-        "Nothing was sent. Check that both run the same version of unalike."
-    )

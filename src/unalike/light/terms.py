@@ -1,9 +1,12 @@
-"""Which runs a light site can take part in, and what then leaves it."""
+"""Which runs a light site can take part in, and what it then agrees to."""
 
 from collections.abc import Collection, Mapping
+from functools import partial
 from typing import Any
 
 from unalike.core.errors import InputError, listed, quoted
+from unalike.disclosure.declarations import MethodUploads, Scope, is_masked
+from unalike.disclosure.minimums import site_min_count
 
 # Reading a method's declarations takes PyTorch, so here they are lists. A test holds them true.
 PLAIN = (
@@ -37,7 +40,6 @@ def check_settings(settings: Mapping[str, Any], implemented: Collection[str]) ->
         'method.send = "gradient"': method.get("send") == "gradient",
         'method.weighting = "validation"': method.get("weighting") == "validation",
         "uplink.compress": uplink.get("compress"),
-        "uplink.secure": uplink.get("secure"),
         "uplink.privacy": uplink.get("privacy"),
         "downlink.compress": settings.get("downlink", {}).get("compress"),
         "schedule.adapt": settings.get("schedule", {}).get("adapt"),
@@ -59,13 +61,21 @@ def check_settings(settings: Mapping[str, Any], implemented: Collection[str]) ->
         )
 
 
-def leaves(offer: Mapping[str, Any], shares_scores: bool) -> list[str]:
-    return [
-        "How many rows it has.",
-        f"In each round of {offer['experiment']['method']['name']}: the update of those weights "
-        "that the run shares and the trainer's names map.",
-        "Sums of its validation losses and scores, which choose rounds and settings.",
-        "At the end: its test scores and its model's digest."
-        if shares_scores
-        else "No test score, unless you pass share_scores=True.",
+def scope_of(
+    offer: Mapping[str, Any], min_count: int | None, shares_scores: bool, method: str | None = None
+) -> Scope:
+    """For the whole run, or while the site trains under `method`."""
+    settings, name = offer["experiment"], offer["experiment"]["method"]["name"]
+    masked = partial(is_masked, settings, offer.get("masked", ()))
+    update = "the update of those weights that the run shares and the trainer's names map"
+    methods = [
+        MethodUploads(name, update, ["train"], ["update", "buffers"], masked(name)),
+        MethodUploads("alone", "", ["train"], [], masked("alone")),
     ]
+    return Scope(
+        min_count=site_min_count(settings["data"].get("min_count", 0), min_count),
+        methods=[own for own in methods if method in (None, own.name)],
+        masked=masked("alone"),
+        fewest=settings.get("uplink", {}).get("least") or 3,
+        shares_scores=shares_scores,
+    )

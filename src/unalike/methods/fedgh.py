@@ -46,14 +46,15 @@ class FedGh(Method):
             raise InputError("it trains the output layer, which is frozen. Unfreeze it.")
 
     def uploads(self, op: str, layout: Layout) -> Channels:
-        return {"prototypes": Channel(prototype_channels(layout)["prototypes"].like, "each")}
+        like = prototype_channels(layout)["prototypes"].like
+        return {"prototypes": Channel(like, "each", selective=True)}
 
     def init(self, federation: Federation) -> Message:
         return {"head": federation.layouts[0].take(HEAD)}
 
     def round(self, federation: Federation, state: Message) -> Message:
         replies = federation.ask("train", lambda member: state).each("prototypes").values()
-        if not replies:
+        if not any(replies):
             return state
         x = torch.stack([mean for reply in replies for mean in reply.values()])
         y = torch.tensor([int(label) for reply in replies for label in reply])
@@ -72,7 +73,7 @@ class FedGh(Method):
         client.load(message["head"])
         client.fit(Phase())
         client.keep(EVERYTHING)
-        return {"prototypes": prototypes(client.compute(features), client.y)["prototypes"]}
+        return {"prototypes": prototypes(client.compute(features), client)["prototypes"]}
 
     def publish(self, state: Message, member: Member) -> Message:
         return {}

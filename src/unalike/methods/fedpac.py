@@ -73,9 +73,10 @@ class FedPac(Averaging):
         means = found.new_zeros(client.task.outputs, found.shape[1]).index_add(0, client.y, found)
         means = means / len(found)
         variance = (found.square().sum(1).mean() - means.square().sum()).double() / len(found)
+        means[list(client.small_classes())] = 0
         reply = super().client(op, client, message)
         reply |= {"head": client.take(HEAD), "moments": {"means": means, "variance": variance}}
-        return reply | prototypes(client.compute(features), client.y)
+        return reply | prototypes(client.compute(features), client)
 
     def apply(self, state: Message, inbox: Inbox, federation: Federation) -> Message:
         changed = super().apply(state, inbox, federation)

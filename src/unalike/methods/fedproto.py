@@ -87,7 +87,7 @@ class FedProto(Method):
         table = prototype_table(message.get("prototypes", {}), client.layout)
         client.fit(Phase(under("model"), self.loss, given=table))
         client.keep(under("model"))
-        reply = prototypes(client.compute(lambda net, batch: features(net.model, batch)), client.y)
+        reply = prototypes(client.compute(lambda net, batch: features(net.model, batch)), client)
         # `weighting = "validation"` scores the module as it is left, by the nearest of these.
         client.load(prototype_table(reply["prototypes"], client.layout))
         return reply

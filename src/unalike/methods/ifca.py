@@ -39,7 +39,7 @@ class Ifca(Averaging):
 
     def uploads(self, op: str, layout: Layout) -> Channels:
         channels = {
-            name: replace(channel, like=self._copies(dict(channel.like or {})))
+            name: replace(channel, like=self._copies(dict(channel.like or {})), selective=True)
             for name, channel in super().uploads(op, layout).items()
         }
         return channels | {"choice": Channel({"votes": torch.zeros(self.clusters)})}

@@ -6,7 +6,7 @@ one checkpoint says which state counts at every site, and each task says which a
 
 import json
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -24,31 +24,47 @@ from unalike.engine import store as files
 from unalike.engine.dispatch import Encoder, blank_order
 from unalike.engine.host import Host
 from unalike.engine.orders import Outcome, Seat
-from unalike.engine.replies import declined
 from unalike.engine.rounds import Checkpoint
 from unalike.engine.store import Parking, Store
-from unalike.engine.trips import Census, Cutoff, Delivery, Question, Trip
+from unalike.engine.trips import Census, Count, Cutoff, Delivery, Question, Trip
 from unalike.experiment.schema import Experiment
 from unalike.models.workshop import label
 from unalike.network.enrolment import Enrolment
+from unalike.network.masked_sums import MaskedSums
 from unalike.network.offer import portable
 from unalike.network.post import Post
 from unalike.network.replies import Expected
-from unalike.network.sums import conversing
 from unalike.network.tasks import Done, parsed
-from unalike.uplink.secure import Converse
+from unalike.uplink.secure import OneTripSum, Sums
 from unalike.wire.mailbox import Answer
+from unalike.wire.protocol import STATE_LOST
 
 DROPPED, SILENT = "it was dropped", "it did not answer"
+_SHORT = (
+    "Too few sites are left for a masked sum. Waiting for a dropped one to come back, or for a new "
+    "one: unalike invite DIR NAME. To go on without masks, start a run with uplink.secure = false."
+)
+
+
+class StateLost(Exception):
+    """A site cannot read its state in the training that is kept in `folder`."""
+
+    def __init__(self, site: str, folder: Path) -> None:
+        self.site, self.folder = site, folder
 
 
 class Sites:
-    """The `Venue`. Those `unserved` are given their models. One that misses any leaves the set."""
+    """The `Venue`. Those `unserved` are given their models. One that misses any leaves the set.
+
+    `masked` names the methods under which sites mask, where `uplink.secure` leaves that open.
+    """
 
     real = True
 
-    def __init__(self, post: Post, enrolment: Enrolment, objects: Mapping[str, Any]) -> None:
-        self.post, self.enrolment = post, enrolment
+    def __init__(
+        self, post: Post, enrolment: Enrolment, objects: Mapping[str, Any], masked: Collection[str]
+    ) -> None:
+        self.post, self.enrolment, self._masked = post, enrolment, masked
         self.unserved: set[str] = set()
         self.flights: dict[int, _Flight] = {}
         # The server's own seats train on the public rows, and on no others.
@@ -70,7 +86,7 @@ class Sites:
     ) -> "SiteCarrier":
         while self.flights:
             self.post.withdraw(self.flights.popitem()[1].task)
-        return SiteCarrier(experiment, self, store, folder, notes)
+        return SiteCarrier(experiment.masked_under(self._masked), self, store, folder, notes)
 
 
 @dataclass
@@ -100,7 +116,8 @@ class SiteCarrier:
         notes["sites"] = len(names)
         self.layouts = {name: own.layout for name, own in self.plan.blueprints(names).items()}
         self._undeclared: dict[tuple[int, str, str], Any] = {}
-        self._folder = folder
+        self._folder, self._uplink = folder, experiment.uplink
+        self._sums = MaskedSums(venue.post, venue.enrolment, self._role, experiment.uplink.fewest)
         self._show_progress()
 
     @property
@@ -126,13 +143,19 @@ class SiteCarrier:
         return enrolment.census(self._notes["sites"])
 
     def online(self, members: Sequence[Member], tick: int) -> Sequence[Member]:
-        board = self._post.board
-        for _ in self._post.watch([member.name for member in members]):
+        """It waits for a site; or under masks, for enough of them or for a latecomer."""
+        board, enrolment, uplink = self._post.board, self._venue.enrolment, self._uplink
+        masked = uplink.secure and self.plan.schedule != "async"
+        needed, enrolled = min(uplink.fewest if masked else 1, len(members)), enrolment.census()
+        for _ in self._post.watch([member.name for member in members], _SHORT * (needed > 1)):
             active = set(board.active)
             found = [member for member in members if member.name in active]
             if self.plan.schedule == "async":
                 found = [member for member in found if board.present(member.name)]
-            if found or self._flights or self.plan.experiment.uplink.level == "client":
+            if (found and len(found) >= needed) or self._flights or uplink.level == "client":
+                break
+            enrolment.admit()
+            if found and enrolment.census() is not enrolled:
                 break
         return found
 
@@ -147,7 +170,8 @@ class SiteCarrier:
             usable = sum(not answer.head.get("fault") for answer in answers.values())
             return cutoff is not None and cutoff.is_met(usable, seconds)
 
-        flights = self._send(question, sorted(members, key=lambda m: (-m.rows, m.number)))
+        summing = self._sums.plan(question, members)
+        flights = self._send(question, sorted(members, key=lambda m: (-m.rows, m.number)), summing)
         tasks = {flight.trip.member.name: flight.task for flight in flights}
         answers = self._post.wait(tasks, over if cutoff else None)
         active = set(self._post.board.active)
@@ -188,26 +212,17 @@ class SiteCarrier:
                     return self._flights.pop(number).trip
         raise AssertionError("a watch has no end")
 
-    def masking(
-        self, question: Question, trips: Sequence[Trip], weights: Mapping[str, float]
-    ) -> Converse:
-        by_site = {trip.member.name: trip for trip in trips}
-        heads = {
-            site: {"of": f"{self._role} {question.op} {trip.tick}", "round": question.round}
-            | {"weight": weights[site] or 1, "discount": trip.discount}
-            for site, trip in by_site.items()
-        }
-
-        def note(site: str, reason: str) -> None:
-            by_site[site].lost = declined(reason)
-
-        return conversing(self._post, heads, note)
+    def secure_sum(self, question: Question, trips: Sequence[Trip], count: Count) -> Sums:
+        return self._sums.add(question, trips, count)
 
     def deliver(self, question: Question, members: Sequence[Member]) -> list[Delivery]:
         venue, asked = self._venue, [m for m in members if m.name in self._venue.unserved]
         tasks = {own.trip.member.name: own.task for own in self._send(question, asked)}
         patience = float("inf") if self._post.strict else max(self._post.patience, 60)
-        venue.unserved = set(self._post.wait(tasks, lambda _, seconds: seconds > patience))
+        answers = self._post.wait(tasks, lambda _, seconds: seconds > patience)
+        for site, answer in answers.items():
+            self._check_state(site, answer)
+        venue.unserved = set(answers)
         return []
 
     def sweep(self) -> None:
@@ -223,7 +238,9 @@ class SiteCarrier:
             score=best and best.score,
         )
 
-    def _send(self, question: Question, members: Sequence[Member]) -> list[_Flight]:
+    def _send(
+        self, question: Question, members: Sequence[Member], summing: OneTripSum | None = None
+    ) -> list[_Flight]:
         self._post.board.show(round=question.round)
         encoder, kept, flights = Encoder(question.message_for, self._post.body), self._kept(), []
         steps = self.plan.experiment.schedule.adapt == "steps"
@@ -247,8 +264,15 @@ class SiteCarrier:
                 "clip": question.terms.get("clip"),
                 "store": question.models_folder is not None,
             }
+            if self.plan.experiment.uplink.secure and self.plan.method.independent:
+                head["own_round"] = True
+            if question.weight_of:
+                head["weight"] = question.weight_of(member) or 1
+            vector = None
+            if summing and member.name in summing.channels:
+                head["group"], vector = summing.group(member.name), summing.reply
             validation = int(self._venue.enrolment.census().validation[number])
-            expected = Expected(self.plan, question, member, validation, self._undeclared)
+            expected = Expected(self.plan, question, member, validation, self._undeclared, vector)
             task = self._post.send(member.name, head, body, expected.most_bytes, expected.vet)
             trip = Trip(member, question.tick, question.step, body.size)
             flights.append(_Flight(task, trip, time.monotonic()))
@@ -266,7 +290,13 @@ class SiteCarrier:
             kept.setdefault(number, {})[version] = int(files.read_file(path)["site"]["version"])
         return kept
 
+    def _check_state(self, site: str, answer: Answer) -> None:
+        if answer.head.get("fault") == STATE_LOST:
+            self._post.withdraw_all()
+            raise StateLost(site, self._folder)
+
     def _arrive(self, flight: _Flight, answer: Answer) -> None:
+        self._check_state(flight.trip.member.name, answer)
         trip, done = flight.trip, parsed(Done, answer.head)
         fault = done.fault and printable(done.fault)
         trip.outcome = Outcome(wrote_state=done.wrote_state, fault=fault, work=done.trained)
@@ -275,6 +305,8 @@ class SiteCarrier:
             done.error,
             done.spent,
         )
+        trip.outcome.withheld = done.withheld
+        self._sums.note(trip.member.name, done)
         trip.bytes_up, trip.read, trip.retries = answer.body.size, answer.body.read, answer.retries
         trip.seconds, trip.ended = max(answer.at - flight.start, 0), answer.at - self._epoch
         if done.wrote_state and not fault:

@@ -11,11 +11,10 @@ from unalike.data.questions import pack
 from unalike.engine.directory import RunDirectory
 from unalike.engine.files import read_json, write_json
 from unalike.engine.journal import Journal
-from unalike.experiment.uplink import UplinkSettings
 from unalike.models.workshop import label
 from unalike.network.carrier import Sites
 from unalike.network.offer import portable
-from unalike.network.sums import Absent, ask_all
+from unalike.network.sums import Absent, Asked, ask_all
 from unalike.network.tasks import Closed, Shared, parsed
 from unalike.study import choice
 from unalike.study.results import Finished
@@ -24,7 +23,7 @@ from unalike.study.stored_models import place_of_alone
 from unalike.study.trainings import Trainings
 
 _LISTS, _TABLES = (
-    ("asked", "answered", "late", "outvoted", "offline"),
+    ("asked", "answered", "late", "outvoted", "offline", "withheld"),
     ("screened", "lost", "bytes", "ledger"),
 )
 
@@ -38,7 +37,7 @@ class Closing:
         self._folder = directory.work / "closing"
         self._folder.mkdir(parents=True, exist_ok=True)
 
-    def carry_out(self, trainings: Trainings, uplink: UplinkSettings) -> dict[str, Shared | None]:
+    def carry_out(self, trainings: Trainings) -> dict[str, Shared | None]:
         """What each site that was reached has let leave of its scores."""
         sites, post = self._sites, self._post
         sites.unserved = {name for name in post.board.active if name in self._names}
@@ -47,7 +46,7 @@ class Closing:
             trainings.deliveries(own.job, self._directory.models)
         post.board.show(stage="closing")
         served = [name for name in self._names if name in sites.unserved]
-        terms = self._terms(served, uplink) if self._standing.offered else None
+        terms = self._terms(served) if self._standing.offered else None
         logs = {role: list(Journal(own.job.log)) for role, own in self._standing.trained.items()}
         tasks = {}
         for name in served if terms or not self._standing.offered else ():
@@ -72,13 +71,13 @@ class Closing:
     def _keep(self, name: str, head: Mapping[str, Any], _: Message) -> None:
         write_json(self._file(name), parsed(Closed, head).model_dump())
 
-    def _terms(self, names: Sequence[str], uplink: UplinkSettings) -> choice.Terms | None:
+    def _terms(self, names: Sequence[str]) -> choice.Terms | None:
         path, offered = self._folder / "terms.json", _roles(self._standing.offered)
 
         def ask(op: str, terms: choice.Terms | None, among: Sequence[str]) -> Tensors:
             head = {"kind": "choose", "op": op, "offered": offered, "terms": terms}
-            channels = choice.channels(op, len(offered))
-            return ask_all(self._post, uplink, head, {}, channels, among)[0].sum("choice")
+            asked = dict.fromkeys(among, Asked({}, choice.channels(op, len(offered))))
+            return ask_all(self._post, head, asked, self._sites.enrolment.masks)[0].sum("choice")
 
         while names and not path.exists():
             try:

@@ -1,14 +1,16 @@
 """What a site has agreed to, in words for its operator and as a check on every training."""
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from unalike.core.errors import InputError, listed, quoted
+from unalike.core.errors import InputError, quoted
 from unalike.core.method import Method
 from unalike.core.parts import Layout
 from unalike.core.task import Task
+from unalike.disclosure.declarations import MethodUploads, Scope, consent_text, declarations
+from unalike.engine.orders import WEIGHT
 from unalike.engine.plan import Plan
 from unalike.engine.recipes import entry_for
 from unalike.experiment.reading import experiment_from
@@ -17,7 +19,8 @@ from unalike.experiment.uplink import UplinkSettings
 from unalike.models.workshop import GIVEN, label
 from unalike.network.offer import Code, Offer, code_in
 from unalike.network.own_keys import laid_on
-from unalike.network.policy import STATISTICS, Policy
+from unalike.network.policy import Policy
+from unalike.uplink.pipeline import UNCLIPPED
 
 _UNAGREED = "which is not what this site agreed to. Ask the coordinator for a new invite."
 
@@ -33,22 +36,20 @@ class Consent:
     model: str | None
     data: Mapping[str, Any]
     shares_scores: bool
+    flower: bool = field(default=False, compare=False)
 
     @cached_property
     def experiment(self) -> Experiment:
         """The offered one, as this site runs it. Raises InputError if the policy forbids it."""
-        experiment = self._own(self.policy.applied(self._offered))
+        masked = all(map(self.offer.masks, [*self.offer.methods, "alone"]))
+        experiment = self._own(self.policy.applied(self._offered, masked))
         for name in self.offer.methods:
             self.policy.check_method(label(name))
             entry_for(self.code.require(name), self.code.objects)
         for name in sorted(self._needed_code()):
             self.code.require(name)
-        self.policy.check_uploads([STATISTICS] * self.surveyed + ["validation"] * self.validates)
+        self._check_policy(self._scope(experiment, ()))
         return experiment
-
-    @property
-    def surveyed(self) -> bool:
-        return self._offered.data.schema is None
 
     @property
     def validates(self) -> bool:
@@ -56,8 +57,9 @@ class Consent:
 
     def training(self, settings: Mapping[str, Any], dealt: str, task: Task) -> Experiment:
         """One training's settings, with this site's model, if the site has agreed to them."""
-        asked, agreed = self.code.experiment(settings), self._offered
+        asked = self.code.experiment(settings).masked_under(self.offer.masked)
         name, method = asked.method.name or "", asked.method
+        agreed = self._offered.but(uplink={"secure": self.offer.masks(name)})
         if name == "alone" and self.validates:
             uplink = UplinkSettings(secure=agreed.uplink.secure, least=agreed.uplink.least)
         elif name in map(self.code.name, self.offer.methods):
@@ -82,46 +84,73 @@ class Consent:
         own = self.model or self.code.require(dealt)
         tightened = {"privacy": self.experiment.uplink.privacy}
         experiment = self._own(asked).but(model={"clients": {self.name: own}}, uplink=tightened)
-        self.policy.check_uploads(list(self._uploads(experiment, self.code.name(dealt), task)))
+        channels = list(self._uploads(experiment, self.code.name(dealt), task))
+        self._check_policy(self.scope([self._sent_under(name, channels)]))
         return experiment
+
+    def scope(self, methods: Sequence[MethodUploads] = ()) -> Scope:
+        return self._scope(self.experiment, methods)
+
+    def scope_of(self, plan: Plan, model: str) -> Scope:
+        """While the site is in the training that `training` has agreed to."""
+        channels = list(_forms(plan.method, plan.blueprint(model).layout))
+        name = plan.experiment.method.name or ""
+        return self.scope([self._sent_under(name, channels, plan.method.ops)])
 
     def words(self, task: Task | None) -> Iterator[str]:
         """All that will leave the site. With a `task`, the methods' channels are named too."""
-        experiment, uplink = self.experiment, self.experiment.uplink
-        yield "Whether it has training rows." if uplink.privacy else "How many rows it has."
-        if self.surveyed:
-            yield (
-                "To agree on an encoding, from its training rows: column names; each column's "
-                "counts, sums and sums of squares; each class's name and count; and categories "
-                f"that have at least {experiment.data.min_count} rows."
-            )
+        methods = []
         for name in self.offer.methods:
-            sends = entry_for(self.code.name(name), self.code.objects).describe()["sends"]
             found: dict[str, None] = {}
             for correction in (None, *self.offer.corrections):
                 found |= dict.fromkeys(self._likely_uploads(name, correction, task) if task else ())
-            channels = listed(list(found))
-            said = (
-                f"{sends or 'what its code declares'}{f' (channels {channels})' * bool(channels)}"
-            )
-            yield f"In each round of {label(name)}: {said}."
-        if self.offer.corrections:
-            yield f"What the correction {listed(self.offer.corrections)} adds to those."
-        if self.validates:
-            yield "Sums of its validation losses and scores, which choose rounds and settings."
-        if uplink.secure:
-            yield f"All sums are masked, so only a total over {uplink.fewest} or more sites shows."
-        if privacy := uplink.privacy:
+            methods.append(self._sent_under(name, list(found)))
+        scope = self.scope([*methods, *[self._sent_under("alone", [])] * self.validates])
+        self._check_policy(scope)
+        return consent_text(scope)
+
+    def _scope(self, experiment: Experiment, methods: Sequence[MethodUploads]) -> Scope:
+        noise = None
+        if privacy := experiment.uplink.privacy:
             who = "This site" if privacy.level == "record" else "The coordinator, whom you trust,"
-            yield (
+            noise = (
                 f"{who} adds noise, for epsilon {privacy.epsilon:g} and delta {privacy.delta:g} "
                 f"for each {privacy.level}."
             )
-        yield (
-            "At the end: its test scores, its choice of methods and its model's digest."
-            if self.shares_scores
-            else "No test score, unless you add --share-scores."
+        return Scope(
+            min_count=experiment.data.min_count,
+            methods=methods,
+            masked=self.offer.masks("alone"),
+            fewest=experiment.uplink.fewest,
+            surveyed=experiment.data.schema is None,
+            chooses=self.validates and (self.offer.compare or experiment.fallback),
+            shares_scores=self.shares_scores,
+            noise=noise,
+            flower=self.flower,
         )
+
+    def _sent_under(self, name: str, channels: list[str], ops: Sequence[str] = ()) -> MethodUploads:
+        masked = self.offer.masks(name)
+        if name == "alone":
+            return MethodUploads(name, "", ops, [], masked)
+        entry = entry_for(self.code.name(name), self.code.objects)
+        words, uplink = (
+            [entry.describe()["sends"] or "what its code declares"],
+            self._offered.uplink,
+        )
+        weighting = {**entry.defaults, **self._offered.method.options}.get("weighting")
+        words += [f"what the correction {own} adds" for own in self.offer.corrections]
+        if uplink.level == "record":
+            channels, words = [*channels, WEIGHT], [*words, "its count of rows, with noise"]
+        elif self.offer.compare or weighting == "validation":
+            weight = "its validation score, where that is its weight"
+            channels, words = [*channels, WEIGHT], [*words, weight]
+        if uplink.level == "client":
+            channels, words = [*channels, UNCLIPPED], [*words, "whether its update was clipped"]
+        return MethodUploads(label(name), "; ".join(words), ops, channels, masked)
+
+    def _check_policy(self, scope: Scope) -> None:
+        self.policy.check_uploads([*{n: 0 for own in declarations(scope) for n in own.uploads}])
 
     @cached_property
     def _offered(self) -> Experiment:
@@ -156,8 +185,7 @@ class Consent:
             if self.model and method is offered.method:
                 raise
             return []
-        self.policy.check_uploads(found := list(self._uploads(experiment, dealt, task)))
-        return found
+        return list(self._uploads(experiment, dealt, task))
 
     def _uploads(self, experiment: Experiment, dealt: str, task: Task) -> dict[str, Any]:
         """The method's channels. A private model must have just those of the one it replaces."""

@@ -1,7 +1,7 @@
 """Who takes part: the sites' first words, the encoding that they agree on, and latecomers."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from functools import partial
 from pathlib import Path
@@ -12,23 +12,22 @@ import torch
 from torch import Tensor
 
 from unalike.core.channels import Inbox
-from unalike.core.errors import InputError, quoted
+from unalike.core.errors import InputError, listed, quoted
 from unalike.core.messages import Message, encode
 from unalike.data import questions
 from unalike.data.agreement import agree
 from unalike.data.declaration import declared
-from unalike.data.encoding import ArrayInputs, Encoding
+from unalike.data.encoding import Encoding
 from unalike.data.names import natural
 from unalike.data.prepare import public_rows
 from unalike.data.rows import SPLITS
-from unalike.data.settings import DataSettings
 from unalike.engine.files import read_json, write_json
 from unalike.engine.trips import Census
 from unalike.experiment.schema import Experiment
 from unalike.network.post import Post
-from unalike.network.sums import Absent, ask_all
-from unalike.network.tasks import Hello, parsed
-from unalike.network.vetting import Unfit
+from unalike.network.sums import Absent, Asked, Masks, ask_all
+from unalike.network.tasks import Adopted, Hello, parsed
+from unalike.wire.mailbox import Answer
 
 
 @dataclass
@@ -43,10 +42,14 @@ class _Record:
 
 
 class Enrolment:
-    """Making one waits for the sites, unless `path` has the outcome of an earlier wait."""
+    """Making one waits for the sites, unless `path` has the outcome of an earlier wait.
 
-    def __init__(self, post: Post, experiment: Experiment, path: Path) -> None:
+    Sums outside a training are `masked`, or not.
+    """
+
+    def __init__(self, post: Post, experiment: Experiment, path: Path, masked: bool) -> None:
         self._post, self._experiment, self._path = post, experiment, path
+        self.masks = Masks(self.keys, experiment.uplink.fewest) if masked else None
         self._record = record = _Record(**read_json(path)) if path.exists() else self._found()
         self.encoding, self.traffic = Encoding.from_json(record.encoding), record.traffic
         self.notices = list(record.notices)
@@ -58,7 +61,11 @@ class Enrolment:
         self._counted: dict[int, Census] = {}
         if not path.exists():
             adopted = post.wait({site: self._send_encoding(site) for site in record.sites})
-            record.sites = {site: own for site, own in record.sites.items() if site in adopted}
+            record.sites = {
+                site: hello | _adopted(adopted[site])
+                for site, hello in record.sites.items()
+                if site in adopted
+            }
             record.founders = len(record.sites)
             if not adopted:
                 raise InputError("No site is left. Invite some, and go on with `unalike resume`.")
@@ -76,6 +83,18 @@ class Enrolment:
             self._counted[len(sites)] = Census(list(sites), *rows)
         return self._counted[len(sites)]
 
+    def greetings(self, sites: Sequence[str]) -> dict[str, Mapping[str, Any]]:
+        """A record of format 1 has no keys, so those sites are greeted again."""
+        known = self._record.sites
+        if tasks := {site: self._greet(site) for site in sites if not known[site].get("key")}:
+            for site, answer in self._post.wait(tasks).items():
+                known[site] |= parsed(Hello, answer.head).model_dump(include={"key", "recovers"})
+            write_json(self._path, asdict(self._record))
+        return {site: known[site] for site in sites}
+
+    def keys(self, sites: Sequence[str]) -> dict[str, str]:
+        return _keys(self.greetings(sites))
+
     def admit(self) -> None:
         """Take each latecomer a step further. It waits for nothing."""
         post = self._post
@@ -91,7 +110,7 @@ class Enrolment:
                 self._coming[site] = self._send_encoding(site), _plain(answer.head)
             else:
                 del self._coming[site]
-                self._record.sites[site] = hello
+                self._record.sites[site] = hello | _adopted(answer)
                 write_json(self._path, asdict(self._record))
                 post.progress.say(f"{quoted(site)} has joined.")
 
@@ -147,64 +166,54 @@ class Enrolment:
         return self._post.send(site, {"kind": "hello"}, None, 0, vet)
 
     def _send_encoding(self, site: str) -> str:
+        def vet(head: Mapping[str, Any], _: Message) -> None:
+            parsed(Adopted, head)
+
         head = {"kind": "adopt", "encoding": self._record.encoding}
         body = self._post.body({} if self.public is None else {"public": {"x": self.public}})
-        return self._post.send(site, head, body, 0, lambda *_: None)
+        return self._post.send(site, head, body, 0, vet)
 
     def _survey(
-        self, hellos: Mapping[str, Any], traffic: dict[str, int], op: str, message: Message
+        self,
+        hellos: Mapping[str, Any],
+        traffic: dict[str, int],
+        op: str,
+        message: Message,
+        each: Mapping[str, Message] | None = None,
     ) -> Inbox:
-        traffic["bytes_down"] += len(encode(message)) * len(hellos)
+        given = dict.fromkeys(hellos, message)
+        if each is not None:
+            given = {site: message | each[site] for site in hellos if site in each}
+        traffic["bytes_down"] += sum(len(encode(own)) for own in given.values())
         if op == "adopt":
             return Inbox()
-        head, channels = {"kind": "survey", "op": op}, questions.channels(op, message)
-
-        def vet(site: str, _: Mapping[str, Any], reply: Message) -> None:
-            question, rows = questions.unpack(message["question"]), hellos[site]["train"]
-            _check_survey(op, question, reply[op], rows, self._experiment.data)
-
-        uplink, sites = self._experiment.uplink, list(hellos)
-        inbox, sent = ask_all(
-            self._post, uplink, head, message, channels, sites, partial(partial, vet)
-        )
+        settings, asked = self._experiment.data, {}
+        for site, own in given.items():
+            rows = hellos[site]["train"]
+            check = partial(questions.check_answer, op, own, rows=rows, settings=settings)
+            asked[site] = Asked(own, questions.channels(op, own), check)
+        masks = self.masks and self.masks._replace(keys=lambda _: _keys(hellos))
+        try:
+            inbox, sent = ask_all(self._post, {"kind": "survey", "op": op}, asked, masks)
+        except Absent as absent:
+            gone = asked.keys() - set(absent.remain)
+            raise Absent([site for site in hellos if site not in gone]) from None
         traffic["bytes_up"] += sent
         return inbox
 
 
+def _keys(hellos: Mapping[str, Mapping[str, Any]]) -> dict[str, str]:
+    if lacking := [site for site, hello in hellos.items() if not hello.get("key")]:
+        raise InputError(
+            f"{listed(lacking)} gave no key for masks. Have unalike upgraded there, and go on "
+            "with `unalike resume`."
+        )
+    return {site: hello["key"] for site, hello in hellos.items()}
+
+
+def _adopted(answer: Answer) -> dict[str, Any]:
+    return parsed(Adopted, answer.head).model_dump(exclude_none=True)
+
+
 def _plain(head: Mapping[str, Any]) -> dict[str, Any]:
     return parsed(Hello, head).model_dump()
-
-
-def _check_survey(
-    op: str, question: Any, reply: Mapping[str, Tensor], rows: int, data: DataSettings
-) -> None:
-    """No count may pass the rows that the site has claimed, and texts must have their form.
-
-    Where rows arrive in periods, the statistics are of the first only. A channel of windows has
-    a value for each step.
-    """
-    if op == "count":
-        most = rows * (data.windows.length if data.windows else 1)
-        sound = all(((own >= 0) & (own <= most)).all() for own in reply.values())
-        sound = sound and bool(data.periods or {*reply["rows"].tolist()} <= {rows, most})
-    else:
-        try:
-            sound = op not in ("columns", "values") or _is_sound(op, question, reply, rows)
-        except (AttributeError, KeyError, TypeError, ValueError):
-            sound = False
-    if not sound:
-        raise Unfit(f"The answer to {op} is malformed, or at odds with the site's {rows} rows.")
-
-
-def _is_sound(op: str, question: Any, reply: Mapping[str, Tensor], rows: int) -> bool:
-    def are_texts(values: Any) -> bool:
-        return isinstance(values, list) and all(isinstance(value, str) for value in values)
-
-    said = questions.unpack(dict(reply))
-    if op == "columns":
-        if said and said["array"]:
-            ArrayInputs.model_validate(said["array"])
-        return said is None or are_texts(said["columns"])
-    counts = list(said["labels"].values())
-    counted = all(type(count) is int and count > 0 for count in counts) and sum(counts) <= rows
-    return counted and all(are_texts(said["categories"][name]) for name in question["columns"])

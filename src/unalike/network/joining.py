@@ -5,13 +5,11 @@ from contextlib import suppress
 from typing import Any
 
 from unalike.core.errors import InputError
-from unalike.data.agreement import agree
 from unalike.data.declaration import declared
-from unalike.data.exchange import Exchange
+from unalike.data.rows import SPLITS
 from unalike.data.site import Holding
 from unalike.engine.directory import SITE, RunDirectory
 from unalike.engine.files import read_json
-from unalike.network import vetting
 from unalike.network.consent import Consent
 from unalike.network.offer import Code, Offer
 from unalike.network.policy import Policy
@@ -29,12 +27,12 @@ _LAST_PATIENCE = 30.0
 def preview(consent: Consent, rows: Holding) -> dict[str, Any]:
     """How the site's file reads by itself, and what would leave. Nothing is sent."""
     settings, notices, task = consent.experiment.data, list[str](), None
+    values: dict[str, list[str]] = {}
     try:
         if settings.schema:
             encoding = declared(settings)
         else:
-            ask = Exchange({consent.name: rows}).ask
-            encoding, notices = agree(ask, settings, rows.target, rows.pictures)
+            encoding, notices, values = rows.preview()
     except InputError as error:
         notices.append(
             f"By itself this data would not do, though the other sites' may help. {error}"
@@ -43,9 +41,11 @@ def preview(consent: Consent, rows: Holding) -> dict[str, Any]:
         notices, task = [*rows.prepared(encoding).notices, *notices], encoding.task
     return {
         "site": consent.name,
-        "rows": dict(zip(("train", "validation", "test"), rows.counts)),
+        "rows": dict(zip(SPLITS, rows.counts)),
+        "people": dict(zip(SPLITS, rows.people)),
         "notices": notices,
         "leaves": list(consent.words(task)),
+        "values": values,
     }
 
 
@@ -76,8 +76,6 @@ def take_part(directory: RunDirectory, site: Site, progress: Progress) -> dict[s
     with Link(Invite.read(directory.path / "invite.json"), directory.path, progress.say) as link:
         while task := link.next(_LAST_PATIENCE if directory.results.exists() else float("inf")):
             head, content = site.answer(task.head, task.body.read())
-            echo = {key: task.head[key] for key in ("kind", "op", "round") if key in task.head}
-            head |= echo | {"sends": _sends(task.head, head, content)}
             try:
                 accepted = link.reply(task, head, Body.of([content], link.spool))
             except Rejected as error:
@@ -87,7 +85,8 @@ def take_part(directory: RunDirectory, site: Site, progress: Progress) -> dict[s
                     ) from None
                 progress.notice(f"The coordinator refused a reply. {error}")
                 with suppress(Rejected):
-                    link.reply(task, echo | {"fault": f"its reply was refused ({error})"[:500]})
+                    fault = {"fault": f"its reply was refused ({error})"[:500]}
+                    link.reply(task, site.gate.release(task.head, fault))
             else:
                 if accepted and task.head["kind"] == "close":
                     directory.tidy()
@@ -98,12 +97,3 @@ def take_part(directory: RunDirectory, site: Site, progress: Progress) -> dict[s
             "the end. Ask the coordinator for another run."
         )
     return read_json(directory.results)
-
-
-def _sends(task: Mapping[str, Any], head: Mapping[str, Any], content: Any) -> dict[str, Any]:
-    """For both logs: the body's channels, or what the head tells of the site's rows."""
-    if task["kind"] == "hello":
-        return {"rows": {"tensors": 0, "numbers": 3}}
-    if head.get("shared"):
-        return {"scores": {"tensors": 0, "numbers": 3 * (1 + len(head["shared"]["methods"]))}}
-    return vetting.summary(content)

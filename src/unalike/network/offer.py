@@ -8,6 +8,7 @@ from typing import Any
 from pydantic import Field
 
 from unalike.core.errors import InputError, quoted
+from unalike.disclosure.declarations import is_masked
 from unalike.experiment.conditions import FaultSettings
 from unalike.experiment.reading import experiment_from, with_paths
 from unalike.experiment.schema import EngineSettings, Experiment
@@ -19,13 +20,21 @@ PUBLIC = "the coordinator's"
 
 
 class Offer(Head):
-    """`methods` are all the federated ones that may be tried, each also with `corrections`."""
+    """`methods` are all the federated ones that may be tried, each also with `corrections`.
+
+    `masked` are those whose replies can be masked. With "alone" among them, so can the sums
+    outside a training.
+    """
 
     run: str = Field(pattern="^[0-9a-f]{32}$")
     compare: bool
     methods: list[str]
     corrections: list[str] = Field(default_factory=list)
+    masked: list[str] = Field(default_factory=list)
     experiment: dict[str, Any]
+
+    def masks(self, method: str) -> bool:
+        return is_masked(self.experiment, self.masked, label(method))
 
 
 def across_sites(experiment: Experiment) -> tuple[Experiment, list[str]]:
@@ -36,6 +45,7 @@ def across_sites(experiment: Experiment) -> tuple[Experiment, list[str]]:
         "schedule.retries": experiment.schedule.retries,
         "schedule.test_every": experiment.schedule.test_every,
         "data.partition": experiment.data.partition,
+        "data.disclosure_control": not experiment.data.disclosure_control,
         'the baseline "pooled"': "pooled" in experiment.baselines,
         "report.contributions": experiment.report.contributions,
         "report.groups": experiment.report.groups,
@@ -43,12 +53,13 @@ def across_sites(experiment: Experiment) -> tuple[Experiment, list[str]]:
         "compare.sweep": experiment.compare.sweep,
     }
     public = experiment.data.public if isinstance(experiment.data.public, str) else None
+    data = dict.fromkeys(("source", "partition", "synthetic", "test"))
     engine = experiment.engine
     return experiment.but(
         clock=None,
         faults=FaultSettings(),
         schedule={"retries": None, "test_every": 0},
-        data={"source": None, "partition": None, "synthetic": None, "test": None, "public": public},
+        data=data | {"public": public, "disclosure_control": True},
         baselines=[name for name in experiment.baselines if name != "pooled"],
         report={"contributions": None, "groups": {}},
         compare={"seeds": 1, "sweep": {}},

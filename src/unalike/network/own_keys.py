@@ -5,6 +5,7 @@ from typing import Any
 
 from unalike.core.errors import InputError, listed, printable
 from unalike.data.settings import DataSettings
+from unalike.disclosure.minimums import site_min_count
 from unalike.experiment.reading import merged
 from unalike.experiment.schema import Experiment
 from unalike.experiment.validation import validated
@@ -35,6 +36,7 @@ def own_keys(given: Mapping[str, Any], offer: Offer) -> dict[str, Any]:
 def laid_on(offered: Experiment, own: Mapping[str, Any]) -> DataSettings:
     """Raises InputError where the run names a file of the coordinator's, and the site has none."""
     values = merged(offered.plain()["data"], own)
+    values["min_count"] = site_min_count(offered.data.min_count, own.get("min_count"))
     for form, key in _FILES.items():
         if values.get(form, {}).get(key) == PUBLIC:
             raise InputError(

@@ -13,9 +13,6 @@ from unalike.experiment.reading import read_file
 from unalike.experiment.schema import Experiment
 from unalike.experiment.validation import validated
 
-STATISTICS = "statistics"
-"""In `uploads`, it stands for all that agreeing on an encoding asks."""
-
 _REMEDY = "Ask the coordinator to change the run, or change the policy."
 
 
@@ -56,10 +53,13 @@ class Policy(Section):
             raise InputError("least counts the sites of a secure sum. Add secure = true.")
         return self
 
-    def applied(self, experiment: Experiment) -> Experiment:
-        """The experiment with what this site can tighten by itself. It refuses the rest."""
+    def applied(self, experiment: Experiment, masked: bool) -> Experiment:
+        """The experiment with what this site can tighten by itself. It refuses the rest.
+
+        `masked` is whether every sum of the run is.
+        """
         uplink, own = experiment.uplink, self.privacy
-        if self.secure and not (uplink.secure and uplink.fewest >= self.least):
+        if self.secure and not (masked and uplink.fewest >= self.least):
             raise InputError(
                 f"This site's policy requires a secure sum of at least {self.least} sites, which "
                 f"the run does not have. {_REMEDY}"

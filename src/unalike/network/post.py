@@ -106,6 +106,10 @@ class Post:
         self._open.discard(task)
         self._answers.pop(task, None)
 
+    def withdraw_all(self) -> None:
+        for task in list(self._open):
+            self.withdraw(task)
+
     def wait(self, tasks: Mapping[str, str], over: Over | None = None) -> dict[str, Answer]:
         """The answers by site, of the tasks by site. Those that have none are withdrawn."""
         left, answers = dict(tasks), dict[str, Answer]()
@@ -127,8 +131,11 @@ class Post:
             self.withdraw(task)
         return answers
 
-    def watch(self, awaited: Collection[str]) -> Iterator[float]:
-        """The seconds so far, whenever something may have changed. It names those `awaited`."""
+    def watch(self, awaited: Collection[str], words: str = "") -> Iterator[float]:
+        """The seconds so far, whenever something may have changed. It names those `awaited`.
+
+        `words` replace what it says of a long wait.
+        """
         start, said, shown = time.monotonic(), _SECONDS_A_WORD, 0.0
         try:
             while True:
@@ -138,7 +145,8 @@ class Post:
                     shown = seconds
                 if seconds > said:
                     self.progress.say(
-                        f"Waiting for {listed(awaited) or 'a site'}. To go on without one: "
+                        words
+                        or f"Waiting for {listed(awaited) or 'a site'}. To go on without one: "
                         "unalike drop DIR NAME"
                     )
                     said *= 4

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from unalike.core.channels import Channel
+from unalike.core.channels import Channel, Channels
 from unalike.core.federation import Member
 from unalike.core.messages import Message
 from unalike.core.vectors import scalar
@@ -12,7 +12,6 @@ from unalike.engine.orders import VALIDATE, WEIGHT, is_the_methods
 from unalike.engine.plan import Plan
 from unalike.engine.trips import Question
 from unalike.network import vetting
-from unalike.network.sums import is_masked
 from unalike.network.tasks import Done, parsed
 from unalike.network.vetting import Unfit
 from unalike.uplink.bits import Garbled
@@ -22,26 +21,35 @@ _WEIGHT = {WEIGHT: Channel({"score": scalar(0)})}
 
 @dataclass(frozen=True)
 class Expected:
-    """`validation` are the site's claimed rows. `forms` has the first of each undeclared tensor."""
+    """`validation` are the site's claimed rows. `forms` has the first of each undeclared tensor.
+
+    `vector` is the form of a reply that comes masked.
+    """
 
     plan: Plan
     question: Question
     member: Member
     validation: int
     forms: dict[Any, Any]
+    vector: Channels | None = None
 
     @property
     def most_bytes(self) -> int:
-        return 0 if self._held else vetting.most_bytes(self._channels)
+        return 0 if self._held else vetting.most_bytes(self.vector or self._channels)
 
     def vet(self, head: Mapping[str, Any], reply: Message) -> None:
         done, op = parsed(Done, head), self.question.op
         if done.wrote_state and not is_the_methods(op):
             raise Unfit("This question changes no state.")
+        if done.withheld and (self.question.weight_of or not is_the_methods(op)):
+            raise Unfit("Only an update that is not masked can be withheld.")
         if done.fault or self._held:
             return
         if is_the_methods(op) and self.plan.experiment.downlink.compress and not done.wrote_state:
             raise Unfit("Under a compressed downlink, every question changes the state.")
+        if done.withheld or self.vector:
+            vetting.check_whole(reply, self.vector or {})
+            return
         if WEIGHT in reply:
             self._check_weight({WEIGHT: reply.pop(WEIGHT)})
         try:
@@ -64,7 +72,7 @@ class Expected:
     @property
     def _held(self) -> bool:
         """Whether the reply stays at the site, to travel masked."""
-        return is_masked(self.plan.experiment.uplink, self._channels)
+        return self.question.weight_of is not None and self.vector is None
 
     def _check_weight(self, claim: Message) -> None:
         by_score, plan = self.plan.weighting == "validation", self.plan
@@ -80,7 +88,8 @@ class Expected:
         for name, channel in self._channels.items():
             # Names may be left out, but a lone number, such as a count of steps, is always sent.
             lone = channel.like and len(channel.like) == 1 and channel.kind == "value"
-            if (lone or channel.reduce == "each") and channel.like and not reply.get(name):
+            whole = channel.reduce == "each" and not channel.selective
+            if (lone or whole) and channel.like and not reply.get(name):
                 raise Unfit(f"The reply lacks {name}.")
             for key, tensor in reply.get(name, {}).items() if channel.like is None else ():
                 form = tensor.dtype, tensor.shape

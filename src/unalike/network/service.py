@@ -4,31 +4,37 @@ import ctypes
 import secrets
 import sys
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
-from unalike.core.errors import InputError
+from unalike.core.errors import InputError, quoted
 from unalike.data.declaration import declared
 from unalike.data.encoding import ArrayInputs, Encoding, Target
 from unalike.engine.directory import RunDirectory
 from unalike.engine.files import write_json
 from unalike.engine.lanes import OneLane
 from unalike.engine.recipes import make_method, with_defaults
+from unalike.engine.recovery import recover, restart
 from unalike.engine.trips import Census
 from unalike.experiment.reading import flattened
-from unalike.experiment.schema import Experiment
+from unalike.experiment.schema import BASELINES, Experiment, ModelSettings
 from unalike.methods import candidates, contenders
 from unalike.models.workshop import label
 from unalike.network import scores
-from unalike.network.carrier import Sites
+from unalike.network.carrier import Sites, StateLost
 from unalike.network.closing import Closing
 from unalike.network.enrolment import Enrolment
 from unalike.network.offer import Offer, across_sites, portable
 from unalike.network.post import Post, Switchboard
+from unalike.network.tasks import parsed
 from unalike.study.conclusion import judged
+from unalike.study.contenders import under
 from unalike.study.contest import Contest
 from unalike.study.premises import Premises, check_at_once
 from unalike.study.progress import Progress
@@ -64,12 +70,9 @@ class Service:
         experiment, refusals, methods = self.experiment, [], dict[str, None]()
         rows = np.ones(len(sites), np.int64)
         census = Census(list(sites), rows, rows, rows)
-        for encoding in [declared(experiment.data)] if experiment.data.schema else _STAND_INS:
-            shape, dtype = encoding.task.shape, getattr(torch, experiment.train.dtype)
-            public = torch.zeros(2, *shape, dtype=dtype) if experiment.data.public else None
+        for stand_in in self._stand_ins(census):
             try:
-                premises = Premises(experiment, census, encoding, self._objects, public, real=True)
-                (Contest if self._compare else Solo)(premises)
+                (Contest if self._compare else Solo)(stand_in(real=True))
                 break
             except InputError as refusal:
                 refusals.append(refusal)
@@ -81,7 +84,7 @@ class Service:
             if experiment.data.schema or not (own_code or experiment.data.form):
                 raise refusals[0]
         named = [experiment.method.name] if experiment.method.name else []
-        corrections = {experiment.method.correction}
+        corrections, names_given = {experiment.method.correction}, dict[str, None]()
         if self._compare:
             grid = flattened(experiment.compare.grid, "compare.grid")
             corrections |= set(grid.get("method.correction", ()))
@@ -91,21 +94,77 @@ class Service:
                 names = experiment.compare.methods or [*named, *contenders(task, unlike)]
             else:
                 names = named or [name for group in candidates(task) for name in group]
+            names_given |= dict.fromkeys(names)
             for method, correction in map(_portable_method, names):
                 methods[method] = None
                 corrections.add(correction)
+        tried = [name for name in methods if name not in BASELINES]
+        masked = self._maskable(census, [*names_given, "alone"])
+        if self._compare and not experiment.compare.methods and set(masked) & set(tried):
+            kept = {*masked, *(_portable_method(name)[0] for name in named)}
+            tried = [name for name in tried if name in kept]
         return Offer(
             run=secrets.token_hex(16),
             compare=self._compare,
-            methods=[name for name in methods if name not in ("alone", "pooled")],
+            methods=tried,
+            masked=masked,
             corrections=sorted(filter(None, corrections)),
             experiment=portable(experiment),
         )
+
+    def _maskable(self, census: Census, names: Sequence[str]) -> list[str]:
+        """It is settled before the invites are written, since the sites agree to it."""
+        uplink = self.experiment.uplink
+        spare = 0 if uplink.secure is True or self.waits_for_all() else 1
+        if not uplink.secure or len(census.names) < uplink.fewest + spare:
+            return []
+        bare = {
+            _portable_method(name)[0]
+            for name in names
+            if name not in BASELINES and not self._allows_masks(census, name)
+        }
+        return sorted({_portable_method(name)[0] for name in names} - bare)
+
+    def _allows_masks(self, census: Census, name: str) -> bool:
+        """On stand-ins for the sites' rows; and for a model that fits only those, on another."""
+        experiment = self.experiment
+        for model in (experiment.model, ModelSettings(name="mlp"), ModelSettings(name="cnn")):
+            for stand_in in self._stand_ins(census) if model.in_use else ():
+                with suppress(InputError):
+                    premises = stand_in()
+                    candidate = under(premises, experiment.but(model=model), name)
+                    return premises.allows_masks(with_defaults(candidate, self._objects))
+        return True
+
+    def _stand_ins(self, census: Census) -> Iterator[Callable[..., Premises]]:
+        experiment = self.experiment
+        for encoding in [declared(experiment.data)] if experiment.data.schema else _STAND_INS:
+            shape, dtype = encoding.task.shape, getattr(torch, experiment.train.dtype)
+            public = torch.zeros(2, *shape, dtype=dtype) if experiment.data.public else None
+            yield partial(Premises, experiment, census, encoding, self._objects, public)
 
     def carry_out(
         self, directory: RunDirectory, board: Switchboard, progress: Progress
     ) -> dict[str, Any]:
         """Do whatever `directory` still lacks, and return the results."""
+        recover(directory)
+        restarted: set[tuple[str, Path]] = set()
+        while True:
+            try:
+                return self._carry_out(directory, board, progress)
+            except StateLost as lost:
+                cause = f"The site {quoted(lost.site)} has a damaged checkpoint"
+                if (lost.site, lost.folder) in restarted:
+                    raise InputError(
+                        f"{cause} for the second time. Have its disk checked, and go on with "
+                        "`unalike resume`."
+                    ) from None
+                restarted.add((lost.site, lost.folder))
+                restart(directory, lost.folder, self.experiment, cause)
+
+    def _carry_out(
+        self, directory: RunDirectory, board: Switchboard, progress: Progress
+    ) -> dict[str, Any]:
         experiment = self.experiment
         _return_large_blocks()
         directory.write_settings()
@@ -113,10 +172,11 @@ class Service:
         for notice in self.notices:
             progress.notice(notice)
         post = Post(board, experiment, self.waits_for_all(), progress)
-        enrolment = Enrolment(post, experiment, directory.wire / "sites.json")
-        sites = Sites(post, enrolment, self._objects)
+        offer = parsed(Offer, directory.read_manifest()["coordinator"]["offer"])
+        enrolment = Enrolment(post, experiment, directory.wire / "sites.json", offer.masks("alone"))
+        sites, public = Sites(post, enrolment, self._objects, offer.masked), enrolment.public
         premises = Premises(
-            experiment, sites.census, sites.encoding, self._objects, enrolment.public, True
+            experiment, sites.census, sites.encoding, self._objects, public, True, offer.masked
         )
         plan = Contest(premises) if self._compare else Solo(premises)
         for notice in (*enrolment.notices, *premises.notices):
@@ -128,7 +188,7 @@ class Service:
             standing = plan.train(directory, trainings, OneLane(sites), end)
         else:
             standing = plan.train(directory, trainings)
-        closed = Closing(directory, sites, standing).carry_out(trainings, experiment.uplink)
+        closed = Closing(directory, sites, standing).carry_out(trainings)
         found = scores.results(directory, premises.metric, enrolment.census(), standing, closed)
         found["encoding"] = enrolment.traffic
         write_json(directory.results, judged(premises, found, progress, tuned=False))

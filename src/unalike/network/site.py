@@ -6,34 +6,50 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from unalike.core.channels import Channels
+from unalike.core.checksums import is_sound
 from unalike.core.errors import InputError, quoted
-from unalike.core.messages import Bytes, Message, decode, encode
+from unalike.core.messages import Bytes, Message, decode, encode, forms
+from unalike.core.own_round import reading_of
 from unalike.data import questions
 from unalike.data.encoding import Encoding
+from unalike.data.rows import SPLITS
 from unalike.data.site import Holding
+from unalike.disclosure.gate import Gate, unagreed
+from unalike.disclosure.minimums import ONLY_RECEIVES, disclosed_rows
 from unalike.engine import periods, store
 from unalike.engine.directory import RunDirectory
 from unalike.engine.files import flush
-from unalike.engine.host import VALIDATION, Host
+from unalike.engine.host import IMPROVED, VALIDATION, Host
 from unalike.engine.orders import DELIVER, PERIODS, VALIDATE, Order, Outcome, Seat
 from unalike.engine.plan import Plan
-from unalike.engine.replies import masker
+from unalike.engine.recovery import can_restart
 from unalike.experiment.uplink import UplinkSettings
+from unalike.masking.readings import Readings
 from unalike.network import site_rows
 from unalike.network.consent import Consent
+from unalike.network.site_masks import Reply, SiteMasks
 from unalike.network.site_results import Ending
-from unalike.network.sums import is_masked
-from unalike.network.tasks import Adopt, Choose, Close, Done, Hello, Mask, Work, parsed
+from unalike.network.sums import can_add
+from unalike.network.tasks import (
+    Adopt,
+    Choose,
+    Close,
+    Done,
+    Group,
+    Hello,
+    Mask,
+    Survey,
+    Work,
+    parsed,
+)
 from unalike.study import choice
 from unalike.study.grounds import Grounds
 from unalike.study.progress import Progress
 from unalike.uplink.pipeline import Uplink
-from unalike.uplink.secure import Declined, Masker
-
-Reply = tuple[dict[str, Any], Bytes]
-
-_MOST_HELD = 3
+from unalike.wire.protocol import STATE_LOST
 
 
 class Site:
@@ -43,36 +59,38 @@ class Site:
         self._directory, self._consent, self._rows = directory, consent, rows
         self._experiment, self._progress = directory.experiment(), progress
         self._settings: tuple[Any, str] | None = None
-        self._held: dict[str, tuple[Bytes, Uplink]] = {}
-        self._masking: tuple[str, Masker] | None = None
+        self.gate, fewest = Gate(consent.scope()), self._experiment.uplink.fewest
+        self._masks = SiteMasks(directory.work / "joined", consent.name, fewest)
         if site_rows.has_adopted(directory):
             self._grounds.open(directory, progress)
 
-    def answer(self, head: Mapping[str, Any], body: Bytes) -> Reply:
-        """Raises InputError for a task that this site has not agreed to."""
+    def answer(self, task: Mapping[str, Any], body: Bytes) -> Reply:
+        """The reply as it leaves. Raises InputError for what this site has not agreed to."""
+        head, content = self._answer(task, body)
+        shapes = [(channel, shape) for channel, _, _, shape in forms(content)]
+        return self.gate.release(task, head, shapes), content
+
+    def _answer(self, head: Mapping[str, Any], body: Bytes) -> Reply:
         match head.get("kind"):
             case "hello":
                 return self._hello().model_dump(), b""
             case "survey":
-                op, message = str(head.get("op")), decode(body)
-                reply = encode(self._rows.answer(op, message))
-                return {}, self._out(f"survey {op}", reply, questions.channels(op, message))
+                asked, message = parsed(Survey, head), decode(body)
+                reply = self._rows.answer(asked.op, message, self._masks.key.seed)
+                return {}, self._added(reply, questions.channels(asked.op, message), asked.group)
             case "adopt":
-                self._adopt(parsed(Adopt, head), decode(body))
-                return {}, b""
+                return self._adopt(parsed(Adopt, head), decode(body)), b""
             case "work":
                 return self._work(parsed(Work, head), body)
             case "mask":
-                return self._mask(parsed(Mask, head), decode(body))
-            case "choose" if self._chooses:
+                return self._masks.further(parsed(Mask, head), decode(body), self._uplink)
+            case "choose" if self._consent.scope().chooses:
                 task = parsed(Choose, head)
-                reply = encode(self._ending.choose(task))
-                return {}, self._out(
-                    f"choose {task.op}", reply, choice.channels(task.op, len(task.offered))
-                )
+                channels = choice.channels(task.op, len(task.offered))
+                return {}, self._added(self._ending.choose(task), channels, task.group)
             case "close":
                 return self._ending.close(parsed(Close, head), decode(body)).model_dump(), b""
-        raise _unagreed(f"a task of the kind {quoted(head.get('kind'))}")
+        raise unagreed(f"a task of the kind {quoted(head.get('kind'))}")
 
     @cached_property
     def _grounds(self) -> Grounds:
@@ -87,47 +105,61 @@ class Site:
     def _host(self) -> Host:
         return self._grounds.host
 
-    @property
-    def _chooses(self) -> bool:
-        consent = self._consent
-        return consent.validates and (consent.offer.compare or self._experiment.fallback)
-
     def _hello(self) -> Hello:
-        train, validation, test = self._rows.counts
-        if self._experiment.uplink.privacy:
-            train, validation, test = min(train, 1), 0, 0
         rows = self._rows
+        counts = {
+            split: disclosed_rows(count, people, rows.min_count, split == "train")
+            for split, count, people in zip(SPLITS, rows.counts, rows.people)
+        }
+        if self._experiment.uplink.privacy:
+            counts = {"train": min(counts["train"], 1), "validation": 0, "test": 0}
+        key, recovers = self._masks.key.public, not self._consent.flower
         return Hello(
-            target=rows.target,
-            pictures=rows.pictures,
-            train=train,
-            validation=validation,
-            test=test,
+            target=rows.target, pictures=rows.pictures, key=key, recovers=recovers, **counts
         )
 
-    def _adopt(self, task: Adopt, public: Message) -> None:
+    def _adopt(self, task: Adopt, public: Message) -> dict[str, Any]:
         site_rows.adopt(self._directory, self._rows, Encoding.from_json(task.encoding), public)
         for name in ("_grounds", "_ending"):
             vars(self).pop(name, None)
         self._settings = None
         self._grounds.open(self._directory, self._progress)
+        train = int(self._grounds.disclosed.train[0])
+        train = min(train, 1) if self._experiment.uplink.privacy else train
+        return {"train": train, "key": self._masks.key.public}
+
+    def _added(self, reply: Message, channels: Channels, group: Group | None) -> Bytes:
+        """A reply outside a training. The gate stops one that lacks the mask it should have."""
+        if group is None:
+            return encode(reply) if channels else b""
+        try:
+            return self._masks.vector(reply, 1.0, channels, group)
+        except OverflowError:
+            raise InputError(
+                "This site has numbers too large to compute with. Scale them down, or list them "
+                "in data.missing."
+            ) from None
 
     def _work(self, task: Work, body: Bytes) -> Reply:
         plan = self._plan(task)
         allowed = [*plan.method.ops, DELIVER, *[VALIDATE] * self._consent.validates]
         allowed += [PERIODS] * bool(plan.periods)
         if task.op not in allowed or (task.clip is None) == self._clips(plan, task.op):
-            raise _unagreed(f"the question {quoted(task.op)}")
+            raise unagreed(f"the question {quoted(task.op)}")
         folder, model = self._ending.folder(task.training), plan.model_of(0, self._consent.name)
-        uplink = self._uplink(plan, model, task)
-        states = _pruned(folder / "states", task.keep)
+        uplink, readings, version = self._uplink(task), Readings(folder), task.version
+        states = _pruned(folder / "states", [*task.keep, *readings.versions])
+        if task.op == DELIVER and task.store:
+            version = readings.version_to_keep(task.round, version)
+        if version and not is_sound(state := states / store.state_file(0, version)):
+            return self._state_lost(state, task), b""
         if task.store:
-            (folder / "models").mkdir(exist_ok=True)
+            _emptied(folder / "models")
         assert self._settings is not None
         order = Order(
             self._settings[1], model, task.op, task.round, task.tick, str(states), False, [], []
         )
-        order.seats, order.messages = [Seat(0, self._consent.name, task.version, 0)], [body]
+        order.seats, order.messages = [Seat(0, self._consent.name, version, 0)], [body]
         order.models_folder = str(folder / "models") if task.store else None
         order.efforts, order.terms = [task.effort], {"clip": task.clip}
         order.purses = str(self._ending.purses)
@@ -144,35 +176,58 @@ class Site:
             flush([states / store.state_file(0, task.tick)])
         if task.op != VALIDATE:
             self._progress.hint(f"{plan.experiment.method.label}: round {task.round}.")
-        key = f"{task.training} {task.op} {task.tick}"
-        reply = b"" if outcome.fault else self._out(key, outcome.reply, uplink)
-        return self._done(outcome).model_dump(exclude_defaults=True), reply
+        if outcome.withheld:
+            self._progress.notice(f"{quoted(self._consent.name)}: {ONLY_RECEIVES}")
+        done = self._done(plan, outcome).model_dump(exclude_defaults=True)
+        if outcome.fault or outcome.withheld:
+            return done, b""
+        reply = outcome.reply
+        if task.op == VALIDATE and task.own_round:
+            reply = _with_improvement(reply, plan, task, readings)
+        if plan.experiment.uplink.secure and (uplink.declared or task.group):
+            head, reply = self._masks.first(task, reply, uplink)
+            return done | head, reply
+        return done, reply if uplink.declared else b""
+
+    def _state_lost(self, state: Path, task: Work) -> dict[str, Any]:
+        """The coordinator then takes the training back to its start, at every site."""
+        if not can_restart(self._experiment, task.round):
+            raise InputError(
+                f"{state} is missing or damaged, and too little of the privacy budget is left to "
+                "train again. Restore the file from a backup, and go on with `unalike resume`."
+            )
+        self._progress.say(f"{state} is missing or damaged, so that training starts again.")
+        return {"fault": STATE_LOST}
 
     def _plan(self, task: Work) -> Plan:
         asked = task.settings, task.model
         if self._settings is None or self._settings[0] != asked:
             experiment = self._consent.training(*asked, self._grounds.task)
             self._settings = asked, json.dumps(experiment.plain())
+            plan = self._host.plan(self._settings[1])
+            self.gate = Gate(self._consent.scope_of(plan, plan.model_of(0, self._consent.name)))
         plan = self._host.plan(self._settings[1])
         if plan.method.pools_rows or (plan.needs_public and self._grounds.rows.public is None):
-            raise _unagreed("its rows")
+            raise unagreed("its rows")
         return plan
 
-    def _uplink(self, plan: Plan, model: str, task: Work) -> Uplink:
+    def _uplink(self, task: Work) -> Uplink:
+        plan = self._plan(task)
         if task.op in (VALIDATE, DELIVER, PERIODS):
-            return Uplink(UplinkSettings(), {"validation": VALIDATION})
-        uplink = plan.uplink(task.op, plan.blueprint(model).layout, task.tick, task.clip)
-        own = self._experiment.uplink
-        if own.secure and uplink.declared and not is_masked(own, uplink.declared):
-            raise _unagreed("a reply that no secure sum can hide")
+            improved = IMPROVED if task.own_round else {}
+            return Uplink(UplinkSettings(), {"validation": VALIDATION} | improved)
+        layout = plan.blueprint(plan.model_of(0, self._consent.name)).layout
+        uplink = plan.uplink(task.op, layout, task.tick, task.clip)
+        if plan.experiment.uplink.secure and uplink.declared and not can_add(uplink.declared):
+            raise unagreed("a reply that no secure sum can hide")
         return uplink
 
     def _clips(self, plan: Plan, op: str) -> bool:
         return plan.experiment.uplink.level == "client" and op in plan.method.ops
 
-    def _done(self, outcome: Outcome) -> Done:
+    def _done(self, plan: Plan, outcome: Outcome) -> Done:
         """Compression's error is of one site's update, which masks and noise are there to hide."""
-        uplink = self._experiment.uplink
+        uplink = plan.experiment.uplink
         error = None if uplink.secure or uplink.level == "client" else outcome.error
         return Done(
             wrote_state=outcome.wrote_state,
@@ -181,32 +236,17 @@ class Site:
             share=outcome.share,
             error=error,
             spent=outcome.spent,
+            withheld=outcome.withheld,
         )
 
-    def _out(self, key: str, reply: Bytes, declared: Uplink | Channels) -> Bytes:
-        """Every reply leaves through here. Under a secure sum, one that can be added stays."""
-        uplink = declared if isinstance(declared, Uplink) else Uplink(UplinkSettings(), declared)
-        if not is_masked(self._experiment.uplink, uplink.declared):
-            return reply if uplink.declared else b""
-        self._held.pop(key, None)
-        self._held = dict([*self._held.items(), (key, (reply, uplink))][-_MOST_HELD:])
-        return b""
 
-    def _mask(self, task: Mask, message: Message) -> Reply:
-        """A reply is masked for one sum only. A restart loses it, and the site drops out."""
-        if task.of in self._held:
-            reply, uplink = self._held.pop(task.of)
-            fewest, name = self._experiment.uplink.fewest, self._consent.name
-            self._masking = (
-                task.sum,
-                masker(name, reply, task.weight, task.discount, uplink, fewest),
-            )
-        try:
-            if self._masking is None or self._masking[0] != task.sum:
-                raise Declined("it was restarted, and no longer holds its reply")
-            return {}, encode(self._masking[1].answer(task.op, message))
-        except Declined as error:
-            return {"fault": str(error)[:500]}, b""
+def _with_improvement(content: Bytes, plan: Plan, task: Work, readings: Readings) -> Bytes:
+    """Where data changes, earlier rounds were scored on other rows than the last."""
+    reply, improved = decode(content), False
+    sums = reply["validation"]["sums"].tolist()
+    if sums[0] and not plan.experiment.data.changes:
+        improved = readings.note(task.round, reading_of(sums, plan.metric.sign), task.version)
+    return encode(reply | {"improved": {"clients": torch.tensor(int(improved))}})
 
 
 def _pruned(folder: Path, keep: list[int]) -> Path:
@@ -217,8 +257,8 @@ def _pruned(folder: Path, keep: list[int]) -> Path:
     return folder
 
 
-def _unagreed(what: str) -> InputError:
-    return InputError(
-        f"The coordinator asks for {what}, which is no part of the run that this site agreed to. "
-        "Nothing was sent. Check that both run the same version of unalike."
-    )
+def _emptied(folder: Path) -> None:
+    """A model that is delivered again must not rest on a file from before."""
+    folder.mkdir(exist_ok=True)
+    for path in folder.iterdir():
+        path.unlink()

@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from unalike.core.errors import InputError
-from unalike.core.messages import Message, decode, encode
+from unalike.core.messages import Message, decode
 from unalike.data.questions import unpack
+from unalike.engine import kept_models
 from unalike.engine.directory import RunDirectory
 from unalike.engine.files import flush, json_line, read_json, replace_file, write_json
 from unalike.engine.lanes import Job
@@ -17,7 +18,7 @@ from unalike.engine.periods import with_kept
 from unalike.engine.records import purse_file
 from unalike.engine.simulation import Simulated
 from unalike.engine.stopping import Horizon
-from unalike.engine.store import read_file
+from unalike.engine.store import file_content, read_file
 from unalike.inspection import label_counts
 from unalike.models.workshop import label
 from unalike.network.consent import Consent
@@ -54,15 +55,14 @@ class Ending:
             write_json(folder / "stored.json", outcome.stored)
         else:
             predicted = self._predicted(role) | {"validation": predicted["validation"]}
-        replace_file(folder / "predicted.safetensors", encode({"predicted": predicted}))
+        replace_file(folder / "predicted.safetensors", file_content({"predicted": predicted}))
 
     def choose(self, task: Choose) -> Message:
         grounds, y = self._grounds, self._labels[self._grounds.rows.span(0, "validation")]
         predicted = [self._predicted(role)["validation"].numpy() for role in task.offered.values()]
         untrained = None if grounds.census.train[0] else place_of_alone(task.offered)
-        return Chooser(predicted, y, untrained).answer(
-            task.op, task.terms, grounds.experiment.compare.blend
-        )
+        chooser = Chooser(predicted, y, untrained, silent=not grounds.disclosed.validation[0])
+        return chooser.answer(task.op, task.terms, grounds.experiment.compare.blend)
 
     def close(self, task: Close, logs: Message) -> Closed:
         directory, grounds = self._directory, self._grounds
@@ -135,6 +135,7 @@ class Ending:
         for file in (entry[key] for key in ("common", "own") if key in entry):
             shutil.copyfile(trained.job.folder / "models" / file, folder / file)
             flush([folder / file])
+        kept_models.read(folder, entry)  # Raises unless the copy has the model's digest.
         return replace(trained, stored=[entry])
 
     def _alone(self, leader: Finished) -> Finished:
@@ -149,7 +150,11 @@ class Ending:
 
     def _shared(self, found: Mapping[str, Any], standing: Standing) -> Shared:
         entry, metric = found["clients"][self._consent.name], self._grounds.metric
-        y, alone = self._labels[self._grounds.rows.span(0, "test")], standing.baselines.get("alone")
+        rows, test = self._grounds.rows, self._grounds.rows.span(0, "test")
+        y, alone = self._labels[test], standing.baselines.get("alone")
+        choice = entry.get("choice") if self._grounds.disclosed.validation[0] else None
+        if rows.count_people(test) < rows.min_count:
+            return Shared(final=Score(), test=0, digest=entry["digest"], choice=choice)
 
         def score(predicted: Any) -> Score:
             gain = paired.gain(metric, predicted, alone.predicted[0], y) if alone else None
@@ -176,6 +181,6 @@ class Ending:
             final=score(final),
             test=len(y),
             digest=entry["digest"],
-            choice=shares,
+            choice=choice,
             methods={name: score(own.predicted[0]) for name, own in standing.contenders.items()},
         )

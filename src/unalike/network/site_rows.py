@@ -5,13 +5,13 @@ from dataclasses import replace
 import torch
 
 from unalike.core.errors import InputError
-from unalike.core.messages import Message, encode
+from unalike.core.messages import Message
 from unalike.data.encoding import Encoding
 from unalike.data.prepared import Prepared
 from unalike.data.site import Holding
 from unalike.engine.directory import RunDirectory
 from unalike.engine.files import read_json, replace_file, write_json
-from unalike.engine.store import read_file
+from unalike.engine.store import file_content, read_file
 from unalike.experiment.schema import Experiment
 
 
@@ -27,7 +27,7 @@ def holding(experiment: Experiment, name: str, given: object = None) -> Holding:
 def adopt(directory: RunDirectory, rows: Holding, encoding: Encoding, public: Message) -> None:
     mark = rows.prepared(encoding).fingerprint
     directory.wire.mkdir(exist_ok=True)
-    replace_file(directory.wire / "public.safetensors", encode(public))
+    replace_file(directory.wire / "public.safetensors", file_content(public))
     write_json(directory.wire / "encoding.json", {"encoding": encoding.to_json(), "data": mark})
 
 

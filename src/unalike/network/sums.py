@@ -1,17 +1,14 @@
-"""Questions outside a training, and secure sums, put to real sites."""
+"""Questions outside a training, put to real sites."""
 
-import secrets
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from unalike.core.channels import Channels, Inbox
-from unalike.core.errors import InputError, printable
+from unalike.core.errors import InputError
 from unalike.core.messages import Message, decode
-from unalike.experiment.uplink import UplinkSettings
 from unalike.network import vetting
 from unalike.network.post import Post, Vet
-from unalike.network.tasks import Done, parsed
-from unalike.uplink import secure
+from unalike.uplink.secure import OneTripSum, TooFew, entries
 
 
 class Absent(Exception):
@@ -21,82 +18,68 @@ class Absent(Exception):
         self.remain = list(remain)
 
 
-def is_masked(settings: UplinkSettings, channels: Channels) -> bool:
-    return settings.secure and bool(channels) and all(c.reduce != "each" for c in channels.values())
+class Asked(NamedTuple):
+    """One site's message, what its reply may hold, and a check of a reply that is not masked."""
+
+    message: Message
+    channels: Channels
+    check: Callable[[Message], None] = lambda reply: None
 
 
-def conversing(
-    post: Post, heads: Mapping[str, Mapping[str, Any]], declined: Callable[[str, str], None]
-) -> secure.Converse:
-    """`heads` say, for each site, which reply of those that it holds is summed, and its weight."""
-    identity = secrets.token_hex(16)
+class Masks(NamedTuple):
+    """`keys` gives the public keys of the named sites."""
 
-    def vet(head: Mapping[str, Any], _: Message) -> None:
-        parsed(Done, head)
+    keys: Callable[[Sequence[str]], Mapping[str, str]]
+    fewest: int
 
-    def converse(stage: str, messages: Mapping[str, Message]) -> Iterator[tuple[str, Message]]:
-        tasks = {}
-        for site, message in messages.items():
-            head = {"kind": "mask", "op": stage, "sum": identity, **heads[site]}
-            most = secure.most_bytes(stage, message)
-            tasks[site] = post.send(site, head, post.body(message), most, vet)
-        for site, answer in post.wait(tasks).items():
-            if fault := answer.head.get("fault"):
-                declined(site, printable(fault))
-            else:
-                yield site, decode(answer.body.read())
 
-    return converse
+def can_add(channels: Channels) -> bool:
+    return bool(channels) and all(channel.reduce != "each" for channel in channels.values())
 
 
 def ask_all(
-    post: Post,
-    settings: UplinkSettings,
-    head: dict[str, Any],
-    message: Message,
-    channels: Channels,
-    sites: Sequence[str],
-    vet_for: Callable[[str], Vet] | None = None,
+    post: Post, head: dict[str, Any], asked: Mapping[str, Asked], masks: Masks | None
 ) -> tuple[Inbox, int]:
-    """Every one of `sites`' replies, added in that order; and their bytes. Raises Absent.
+    """Every site's reply, added in the order of `asked`; and their bytes. Raises Absent."""
+    channels, summing = {site: own.channels for site, own in asked.items()}, None
+    if masks and all(map(can_add, channels.values())):
+        if len(asked) < masks.fewest:
+            raise InputError(
+                f"A masked sum needs {masks.fewest} sites, and {len(asked)} are left. Bring one "
+                "back and go on with `unalike resume`, or start a run with uplink.secure = false."
+            )
+        room = entries.declared_by(channels.values())
+        summing = OneTripSum(masks.keys(list(asked)), channels, room, masks.fewest)
 
-    A secure sum here is of all or of none, since two sums over other sites would show the rest.
-    """
-    masked, body = is_masked(settings, channels), post.body(message)
-    if masked and len(sites) < settings.fewest:
-        raise InputError(
-            f"A secure sum needs {settings.fewest} sites, and {len(sites)} are left. Invite more, "
-            "and go on with `unalike resume`."
-        )
+    def vet(own: Asked) -> Vet:
+        def vetted(_: Mapping[str, Any], reply: Message) -> None:
+            vetting.check_whole(reply, summing.reply if summing else own.channels)
+            if reply and not summing:
+                own.check(reply)
 
-    def vet(site: str) -> Vet:
-        def own(head: Mapping[str, Any], reply: Message) -> None:
-            vetting.check_whole(reply, {} if masked else channels)
-            if vet_for and reply:
-                vet_for(site)(head, reply)
+        return vetted
 
-        return own
-
-    most = vetting.most_bytes(channels)
-    answers = post.wait({site: post.send(site, head, body, most, vet(site)) for site in sites})
-    if len(answers) < len(sites):
-        raise Absent([site for site in sites if site in answers])
+    tasks, messages = {}, {id(own.message): own.message for own in asked.values()}
+    bodies = {key: post.body(message) for key, message in messages.items()}
+    for site, own in asked.items():
+        group = {"group": summing.group(site)} if summing else {}
+        most = vetting.most_bytes(summing.reply if summing else own.channels)
+        tasks[site] = post.send(site, head | group, bodies[id(own.message)], most, vet(own))
+    answers = post.wait(tasks)
+    if len(answers) < len(asked):
+        raise Absent([site for site in asked if site in answers])
     inbox, sent = Inbox(), sum(answer.body.size for answer in answers.values())
-    if not masked:
-        for site in sites:
-            inbox.put(site, 1.0, decode(answers[site].body.read()), channels)
+    replies = (decode(answers[site].body.read()) for site in asked)
+    if summing is None:
+        for site, reply in zip(asked, replies):
+            inbox.put(site, 1.0, reply, channels[site])
         return inbox, sent
-
-    def declined(site: str, reason: str) -> None:
-        post.progress.say(f"{site} declined a secure sum: {reason}")
-
-    heads = {site: {"of": f"{head['kind']} {head['op']}"} for site in sites}
     try:
-        declared = dict.fromkeys(sites, channels)
-        sums = secure.secure_sum(conversing(post, heads, declined), declared, len(sites))
-    except secure.TooFew:
-        post.look(1.0)
-        raise Absent([site for site in sites if site in post.board.active]) from None
-    for channel, tensors in sums.reduced.items():
-        inbox.settle(channel, tensors)
+        for channel, tensors in summing.add(replies).reduced.items():
+            inbox.settle(channel, tensors)
+    except TooFew:
+        raise InputError(
+            "The sites' masks did not cancel. Check that all run the same version of unalike, and "
+            "go on with `unalike resume`."
+        ) from None
     return inbox, sent

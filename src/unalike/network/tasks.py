@@ -2,10 +2,12 @@
 
 from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
 
 from unalike.core.errors import InputError, printable
+from unalike.masking.pairs import number_of
 from unalike.study.choice import Terms
+from unalike.uplink.secure.entries import MOST_ANNOUNCED_BYTES
 
 _MOST_ROWS = 10**9
 
@@ -17,6 +19,16 @@ Role = Annotated[str, Field(pattern=r"^[a-z0-9-]{1,40}$")]
 """Names one training, and its folder at both ends."""
 
 
+def _is_a_key(text: str) -> str:
+    number_of(text)
+    return text
+
+
+Key = Annotated[str, AfterValidator(_is_a_key)]
+Group = dict[str, Any]
+"""With whom a site masks, and the form of the sum: see `OneTripSum.group`."""
+
+
 class Head(BaseModel):
     """Unknown keys are ignored, so that a later release may add some."""
 
@@ -24,13 +36,23 @@ class Head(BaseModel):
 
 
 class Hello(Head):
-    """A site's first reply. Under privacy its counts say only whether it has training rows."""
+    """A site's first reply. Under privacy, or of too few people, counts are 1 and 0 and 0.
+
+    A site that `recovers` can take part in a secure sum that survives dropouts.
+    """
 
     target: Words
     pictures: bool = False
     train: Rows
     validation: Rows
     test: Rows
+    key: Key | None = None
+    recovers: bool = False
+
+
+class Survey(Head):
+    op: str
+    group: Group | None = None
 
 
 class Adopt(Head):
@@ -39,8 +61,19 @@ class Adopt(Head):
     encoding: dict[str, Any]
 
 
+class Adopted(Head):
+    """What may have changed since `Hello`."""
+
+    train: Rows | None = None
+    key: Key | None = None
+
+
 class Work(Head):
-    """One of a training's questions. The site's state is `version`, and its new one is `tick`."""
+    """One of a training's questions. The site's state is `version`, and its new one is `tick`.
+
+    A masked reply is multiplied by `weight`. Without a `group` it is held back. With `own_round`,
+    the site keeps track of its best round itself.
+    """
 
     training: Role
     settings: dict[str, Any]
@@ -53,10 +86,13 @@ class Work(Head):
     effort: float = Field(default=1.0, gt=0, le=1)
     clip: float | None = Field(default=None, gt=0)
     store: bool = False
+    weight: float = Field(default=1.0, gt=0)
+    group: Group | None = None
+    own_round: bool = False
 
 
 class Done(Head):
-    """The reply to `Work`."""
+    """The reply to `Work`. `entries` has the forms that a held reply's channels leave open."""
 
     wrote_state: bool = False
     fault: Words | None = None
@@ -64,15 +100,17 @@ class Done(Head):
     share: float = Field(default=1.0, gt=0, le=1e3)
     error: float | None = Field(default=None, ge=0)
     spent: float | None = Field(default=None, ge=0)
+    withheld: bool = False
+    entries: str = Field(default="[]", max_length=MOST_ANNOUNCED_BYTES)
 
 
 class Mask(Head):
-    """A stage of the secure sum `sum`, of the reply to `of` that the site holds back."""
+    """Of the reply to `of` that the site holds: its vector for `group`, or a stage of `sum`."""
 
     op: str
     of: str
-    sum: str
-    weight: float = Field(default=1.0, gt=0)
+    sum: str = ""
+    group: Group | None = None
     discount: float = Field(default=1.0, ge=0, le=1)
 
 
@@ -80,6 +118,7 @@ class Choose(Head):
     op: Literal["errors", "tried", "least"]
     offered: dict[str, Role]
     terms: Terms | None = None
+    group: Group | None = None
 
 
 class Trained(Head):

@@ -8,7 +8,7 @@ import torch
 
 from unalike.core.channels import Channels, UndeclaredUpload, check_reply
 from unalike.core.errors import printable
-from unalike.core.messages import Bytes, Message, encode, finite, forms
+from unalike.core.messages import Message, encode, finite
 from unalike.wire.parcels import Body
 
 _FOR_NAMES, _UNDECLARED = 1 << 16, 1 << 26
@@ -75,12 +75,3 @@ def most_bytes(channels: Channels) -> int:
         )
         total += _UNDECLARED if channel.like is None else math.ceil(sum(sizes))
     return total
-
-
-def summary(content: Bytes) -> dict[str, dict[str, int]]:
-    """What both sides' logs say of a reply."""
-    found: dict[str, dict[str, int]] = {}
-    for channel, _, _, shape in forms(content):
-        own = found.setdefault(channel, {"tensors": 0, "numbers": 0})
-        own["tensors"], own["numbers"] = own["tensors"] + 1, own["numbers"] + math.prod(shape)
-    return found

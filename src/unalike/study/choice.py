@@ -89,10 +89,18 @@ def choose(
 class Chooser:
     """The client's half. It holds each candidate's predictions for its validation rows.
 
-    It never picks the `untrained` one: its own model, where it has no training rows.
+    It never picks the `untrained` one: its own model, where it has no training rows. One that is
+    `silent`, because its rows are of too few people, answers with zeros and still chooses.
     """
 
-    def __init__(self, predicted: Sequence[Array], y: Array, untrained: int | None = None) -> None:
+    def __init__(
+        self,
+        predicted: Sequence[Array],
+        y: Array,
+        untrained: int | None = None,
+        silent: bool = False,
+    ) -> None:
+        self._silent = silent
         self._misses = np.stack([misses(own, y) for own in predicted], -1)
         self._usable = np.isfinite(self._misses).all((0, 1))
         if not self._usable.all():
@@ -104,6 +112,9 @@ class Chooser:
         self._gram = _gram(self._misses)
 
     def answer(self, op: str, terms: Terms | None, blend: bool) -> Message:
+        if self._silent:
+            like = channels(op, len(self._gram))["choice"].like or {}
+            return {"choice": {name: own.new_zeros(own.shape) for name, own in like.items()}}
         if terms is None:
             rows = torch.tensor(len(self._misses))
             return {"choice": {"gram": torch.from_numpy(self._gram), "rows": rows}}
@@ -143,9 +154,11 @@ class Chooser:
 
     def _others(self, terms: Terms) -> Array:
         """The errors of one row of the other clients'."""
-        rows, gram = terms.rows - len(self._misses), np.array(terms.gram)
-        error = gram.diagonal().min() / max(rows + len(self._misses), 1)
-        return (gram - self._gram + _EVENNESS * error * np.eye(len(gram))) / max(rows, 1)
+        rows, gram = terms.rows, np.array(terms.gram)
+        error = gram.diagonal().min() / max(rows, 1)
+        if not self._silent:
+            rows, gram = rows - len(self._misses), gram - self._gram
+        return (gram + _EVENNESS * error * np.eye(len(gram))) / max(rows, 1)
 
     def _clearly_worse(self, shares: Array, alone: int) -> bool:
         if len(self._misses) < 5:

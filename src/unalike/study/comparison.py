@@ -22,6 +22,7 @@ from unalike.study.held_out import members_and_newcomers, scored_as_newcomers
 from unalike.study.progress import Progress
 from unalike.study.results import Finished
 from unalike.study.standing import settle
+from unalike.study.stored_inspection import without_small_cells
 from unalike.study.trainings import Trainings
 
 # Unasked, contributions are measured only where that is quick.
@@ -56,9 +57,8 @@ class Comparison:
         if self._newcomers is not None:
             found |= scored_as_newcomers(grounds, self._newcomers, directory, progress)
         if experiment.report.html:
-            write_json(
-                directory.inspection, inspect_data(grounds.data, experiment.data, experiment.seed)
-            )
+            inspected = inspect_data(grounds.data, experiment.data, experiment.seed)
+            write_json(directory.inspection, without_small_cells(inspected, grounds.data))
         return found
 
     @contextmanager

@@ -67,16 +67,21 @@ def contenders(premises: Premises) -> list[Contender]:
         experiment = experiment.but(model={"name": "mlp"})
     for name in asked or ([experiment.method.label] if experiment.method.name else []):
         if name not in BASELINES:
-            add(_under(premises, experiment, name))
+            add(under(premises, experiment, name))
     unlike = len(experiment.model.in_use) > 1 or bool(experiment.model.clients)
-    refusals = []
+    refusals, named = [], set(found)
     for name in () if asked else usual_contenders(premises.task, unlike):
         try:
-            add(_under(premises, experiment, name))
+            add(under(premises, experiment, name))
         except InputError as refusal:
             refusals.append(refusal)
     if refusals and not found:
         raise refusals[0]
+    if experiment.uplink.secure and experiment.data.controlled:
+        usual = {name: own for name, own in found.items() if name not in named}
+        bare = [name for name, own in usual.items() if not premises.allows_masks(own.experiment)]
+        for name in bare if len(bare) < len(usual) else ():
+            del found[name]
     premises.notices += [f"Left out of the comparison. {refusal}" for refusal in refusals]
     for name in premises.baselines:
         add(premises.baseline(name, experiment))
@@ -84,7 +89,7 @@ def contenders(premises: Premises) -> list[Contender]:
     return list(found.values())
 
 
-def _under(premises: Premises, experiment: Experiment, name: str) -> Experiment:
+def under(premises: Premises, experiment: Experiment, name: str) -> Experiment:
     """The experiment under `name`, such as "fedper+spc", with the options that are meant for it."""
     given = experiment.method
     if name == given.label:

@@ -34,10 +34,10 @@ class Contest:
                 "compare.newcomers holds clients out of a simulation. Remove it: a real newcomer "
                 "runs `unalike onboard` once the run is over."
             )
-        if not premises.census.validation.any():
+        if not premises.disclosed.validation.any():
             raise InputError(
-                "compare tunes and chooses on validation rows, and there are none. Give data.split "
-                "a share of them, or use `run`."
+                "compare tunes and chooses on validation rows, and there are none, or at no client "
+                "of data.min_count people. Give data.split a larger share of them, or use `run`."
             )
         self._experiment, self.contenders = premises.experiment, contenders(premises)
 

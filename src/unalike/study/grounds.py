@@ -16,7 +16,7 @@ from unalike.engine.directory import RunDirectory
 from unalike.engine.files import json_line, replace_file
 from unalike.engine.host import Host
 from unalike.engine.plan import Plan
-from unalike.engine.simulation import census_of
+from unalike.engine.simulation import census_of, disclosed_census
 from unalike.engine.traces import read_trace
 from unalike.experiment.schema import Experiment
 from unalike.study.premises import Premises, check_at_once
@@ -38,6 +38,7 @@ class Grounds(Premises):
             experiment, census_of(self.rows), given.encoding, objects, self.rows.public
         )
         self.host = Host(self.rows, given.encoding, objects)
+        self.disclosed = disclosed_census(self.rows, self.census.train)
         self.notices[:0] = given.notices
         trace = experiment.clock and experiment.clock.trace
         self._trace = trace and repr(sorted(read_trace(trace, self.rows.names).items()))

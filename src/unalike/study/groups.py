@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from unalike.core.metrics import METRICS, Array
+from unalike.data.rows import Rows
 from unalike.study.grounds import Grounds
 from unalike.study.summaries import weighted
 from unalike.training.inference import targets
@@ -14,7 +15,10 @@ from unalike.training.inference import targets
 def groups(
     grounds: Grounds, ours: Sequence[Array], alone: Sequence[Array] | None
 ) -> list[dict[str, Any]]:
-    """An entry for each way of grouping. A group's scores are means over its clients' own."""
+    """An entry for each way of grouping. A group's scores are means over its clients' own.
+
+    A column's value that too few people in the test rows have is not named, only counted.
+    """
     rows, named = grounds.rows, grounds.experiment.report.groups
     numbers = {name: number for number, name in enumerate(rows.names)}
     ways: list[tuple[str | None, dict[str, dict[int, Any]]]] = []
@@ -28,11 +32,20 @@ def groups(
         )
     found = []
     for by, members in ways:
-        scored = {group: _group(grounds, picked, ours, alone) for group, picked in members.items()}
+        scored = {
+            group: _group(grounds, picked, ours, alone)
+            for group, picked in members.items()
+            if by is None or len(np.unique(_people(rows, picked))) >= rows.min_people
+        }
         rates = [own["tpr"] for own in scored.values() if own["tpr"] is not None]
         gap = max(rates) - min(rates) if len(rates) > 1 else None
-        found.append({"column": by, "groups": scored, "tpr_gap": gap})
+        too_small = len(members) - len(scored)
+        found.append({"column": by, "groups": scored, "tpr_gap": gap, "too_small": too_small})
     return found
+
+
+def _people(rows: Rows, picked: Mapping[int, Any]) -> Array:
+    return np.concatenate([rows.people(rows.span(n, "test"))[own] for n, own in picked.items()])
 
 
 def _group(
@@ -61,7 +74,8 @@ def _group(
     }
     if task.classes == 2:
         hits = np.concatenate([ours[n][picked[n]][y == 1].argmax(1) for n, y in ys.items()])
-        if len(hits):
+        positives = _people(grounds.rows, picked)[np.concatenate(list(ys.values())) == 1]
+        if len(np.unique(positives)) >= grounds.rows.min_people:
             # It is slow to import, and most runs have no groups.
             from scipy.stats import binomtest
 

@@ -32,6 +32,8 @@ def guarantee(training: Training) -> dict[str, Any] | None:
     if (noise := coordinator.noise) is not None:
         if uplink.secure:
             found["failed_sums"] = sum("note" in line for line in training.log)
+            if noise.rate < 1:
+                found["amplified"] = noise.release.rate < 1
         return found | _paid(noise.purse) | noise.claim(len(coordinator.trainees))
     # The records know of rounds that a crash undid. Real sites keep theirs to themselves.
     files = {m.name: purse_file(training.folder / "spend", m.number) for m in coordinator.members}
@@ -65,8 +67,14 @@ def qualified(found: dict[str, Any], tuned: bool, real: bool) -> list[str]:
     if failed := privacy.get("failed_sums"):
         notices.append(
             f"The secure sum had too few clients in {failed} of the rounds, which released noise "
-            "alone. That depends on who took part, and is not counted in epsilon. Raise "
-            "schedule.fraction, or remove uplink.secure."
+            "alone. They are paid for like any other, and taught the model nothing. Raise "
+            "schedule.fraction, or set uplink.secure = false."
+        )
+    if privacy.get("amplified") is False:
+        notices.append(
+            "A secure sum can fail here, and that would show who was sampled. So every round is "
+            "paid for as if all clients were in it, which takes more noise. Set "
+            "schedule.fraction = 1, or uplink.secure = false."
         )
     if not real:
         notices.append(
@@ -98,7 +106,7 @@ def _outside(found: Mapping[str, Any], tuned: bool, real: bool) -> Iterator[str]
         yield "the times in rounds.jsonl"
         yield "copies that are fine-tuned to predict"
     if "failed_sums" in privacy:
-        yield "whether a secure sum had too few clients"
+        yield "who is enrolled and who drops out, which decide whether a secure sum fails"
     if tuned:
         yield "the choice of settings and models, and each trial, which spent a budget of its own"
     if "methods" in found:

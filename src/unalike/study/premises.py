@@ -20,7 +20,7 @@ from unalike.experiment.conditions import FaultSettings, ScheduleSettings
 from unalike.experiment.schema import BASELINES, Experiment, MethodSettings
 from unalike.experiment.uplink import DownlinkSettings, UplinkSettings
 from unalike.models.blueprint import Blueprint
-from unalike.models.workshop import standing_alone
+from unalike.models.workshop import label, standing_alone
 
 
 def check_at_once(experiment: Experiment, public_encoding: bool) -> None:
@@ -36,7 +36,11 @@ def check_at_once(experiment: Experiment, public_encoding: bool) -> None:
 
 
 class Premises:
-    """With `real` sites, rows cannot be pooled, and none can be set aside as public."""
+    """With `real` sites, rows cannot be pooled, and none can be set aside as public.
+
+    `masked` names the methods under which they mask, where `uplink.secure` leaves that open.
+    `disclosed` is the census as the server is told it.
+    """
 
     def __init__(
         self,
@@ -46,9 +50,11 @@ class Premises:
         objects: Mapping[str, Any],
         public: Tensor | None,
         real: bool = False,
+        masked: Collection[str] = (),
     ) -> None:
         self.experiment, self.census, self.objects, self.real = experiment, census, objects, real
-        self.task, self._public = encoding.task, public
+        self.task, self._public, self._masked = encoding.task, public, masked
+        self.disclosed = census
         self.metric = metric_for(experiment.metric, self.task)
         self.models = hashlib.sha256()
         self.notices: list[str] = []
@@ -87,15 +93,22 @@ class Premises:
 
     def vet(self, candidate: Experiment) -> Collection[Blueprint]:
         """Build a candidate's models. Raises InputError if it cannot run."""
-        plan, census = Plan(candidate, self.task, self.objects), self.census
-        blueprints = plan.blueprints(census.names)
-        trainees = {name for name, rows in zip(census.names, census.train) if rows}
-        count = len(trainees.difference(candidate.schedule.absent))
-        combinations.check(plan, [own.layout for own in blueprints.values()], count)
+        candidate = candidate.masked_under(self._masked) if self.real else candidate
+        plan = Plan(candidate, self.task, self.objects)
+        blueprints = plan.blueprints(self.census.names)
+        combinations.check(plan, [own.layout for own in blueprints.values()], self._trainees)
         self._check_rows(plan)
         for model in blueprints if candidate.uplink.level == "record" else ():
             records.passes(plan, model, self._public)
         return blueprints.values()
+
+    def allows_masks(self, candidate: Experiment) -> bool:
+        """Whether its replies are masked, or would be at real sites, if `uplink.secure` is "auto"."""
+        if self.real:
+            return label(candidate.method.name or "") in self._masked
+        plan = Plan(candidate, self.task, self.objects)
+        layouts = [own.layout for own in plan.blueprints(self.census.names).values()]
+        return combinations.allows_masks(plan, layouts, self._trainees)
 
     def check(self, candidate: Experiment) -> int:
         """Vet it, add it to the fingerprint, and return the most multiplications a row costs."""
@@ -120,9 +133,13 @@ class Premises:
             for name in sorted(set(names).difference(census.names)):
                 hint = suggestion(name, census.names)
                 raise InputError(f"{key}: no client is {quoted(name)}. {hint}")
-        trainees = {name for name, rows in zip(census.names, census.train) if rows}
-        if trainees <= set(experiment.schedule.absent):
+        if not self._trainees:
             raise InputError("schedule.absent leaves no client to train. Remove one from it.")
+
+    @property
+    def _trainees(self) -> int:
+        names = {name for name, rows in zip(self.census.names, self.census.train) if rows}
+        return len(names.difference(self.experiment.schedule.absent))
 
     def _check_rows(self, plan: Plan) -> None:
         """Of the rows that the method wants beside each client's own."""

@@ -10,6 +10,7 @@ from rich.progress import BarColumn, TextColumn
 from rich.progress import Progress as Bar
 
 from unalike.core.errors import printable
+from unalike.core.notices import without_cells
 
 _SECONDS_A_FRAME, _SECONDS_A_LINE = 0.1, 5.0
 
@@ -38,9 +39,9 @@ class Progress:
         return Progress(not self._console.quiet)
 
     def notice(self, text: str) -> None:
-        """Say `text` once, and keep it for the results."""
-        if text not in self.notices:
-            self.notices.append(text)
+        """Say `text` once, and keep it for the results, without the cells that it quotes."""
+        if (stored := without_cells(text)) not in self.notices:
+            self.notices.append(stored)
             self.say(f"Note: {text}")
 
     def hint(self, text: str) -> None:

@@ -50,6 +50,7 @@ def choosers(grounds: Grounds, offered: Mapping[str, Finished]) -> dict[str, cho
             [own.validated[number] for own in offered.values()],
             labels[rows.span(number, "validation")],
             untrained=None if grounds.census.train[number] else place_of_alone(offered),
+            silent=not grounds.disclosed.validation[number],
         )
         for number, name in enumerate(rows.names)
     }

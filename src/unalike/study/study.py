@@ -34,7 +34,7 @@ class Solo:
                 raise InputError(f'{key} compares with training alone. Add "alone" to baselines.')
         if experiment.fallback or experiment.report.contributions:
             key = "fallback" if experiment.fallback else "report.contributions"
-            if not premises.census.validation.any():
+            if not premises.disclosed.validation.any():
                 raise InputError(f"{key} goes by validation rows. Give data.split a share of them.")
         self._main = Search.over(experiment, premises.task, premises.check)
         self._baselines = {
@@ -46,7 +46,7 @@ class Solo:
     @property
     def searches(self) -> bool:
         """Whether validation rows have a say in the method's settings."""
-        return self._main.open and bool(self._premises.census.validation.any())
+        return self._main.open and bool(self._premises.disclosed.validation.any())
 
     def train(self, directory: RunDirectory, trainings: Trainings) -> Standing:
         fallback = self._premises.experiment.fallback

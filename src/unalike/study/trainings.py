@@ -60,8 +60,9 @@ class Trainings:
         if not self._validated:
             chosen = search.blind()
             self.progress.notice(
-                f"There are no validation rows to choose settings by, so {_describe(chosen)} is a "
-                "guess. Set them, or give data.split a validation share."
+                "There are no validation rows to choose settings by, or at no client of "
+                f"data.min_count people, so {_describe(chosen)} is a guess. Set them, or give "
+                "data.split a larger validation share."
             )
             return chosen
         return search.best(lambda candidate: self._attempt(candidate, search))

@@ -8,6 +8,7 @@ import numpy as np
 from scipy.stats import binom, spearmanr
 
 from unalike.core.errors import listed
+from unalike.disclosure.minimums import ONLY_RECEIVES
 from unalike.engine.clock import NO_MEMORY
 from unalike.engine.orders import NOT_FINITE
 from unalike.engine.schedule import NO_QUORUM
@@ -85,6 +86,8 @@ class Troubles:
             self._said[text.strip()][name] = None
         for text, names in record.get("notices", {}).items():
             self._said[text].update(dict.fromkeys(names))
+        for name in record.get("withheld", ()):
+            self._said[ONLY_RECEIVES][name] = None
         contrary = [name for name, reason in record["screened"].items() if reason == CONTRARY]
         self._came.update({*record["answered"], *record["screened"]})
         self._in_vain.update(in_vain)

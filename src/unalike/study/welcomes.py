@@ -17,6 +17,7 @@ from unalike.engine.store import read_file
 from unalike.engine.trips import Venue
 from unalike.experiment.reading import experiment_from
 from unalike.experiment.schema import Experiment
+from unalike.models.client_data import without_client_data
 from unalike.models.workshop import label
 from unalike.study.adaptation import Start
 from unalike.study.results import Finished
@@ -92,12 +93,17 @@ def _stored(training: Training, folder: Path) -> dict[str, dict[str, Any]]:
         alike.setdefault(plan.model_of(member.number, member.name), []).append(member)
     entries = {}
     for model, members in alike.items():
-        welcome = {key: own for key, own in plan.method.welcome(state, members).items() if own}
+        blueprint = plan.blueprint(model)
+        welcome = {
+            key: without_client_data(own, blueprint.layout)
+            for key, own in plan.method.welcome(state, members).items()
+            if own
+        }
         if not welcome:
             continue
         entry: dict[str, Any] = {"digest": _digest(welcome)}
         entry["file"] = _write(folder, entry["digest"], welcome)
-        if (blueprint := plan.blueprint(model)).own_code:
+        if blueprint.own_code:
             # The user's code may start from other weights next time, and may change.
             initial = {"digest": digest(blueprint.layout.initial)}
             tensors = {"common": blueprint.layout.initial}

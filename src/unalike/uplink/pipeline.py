@@ -75,7 +75,7 @@ class Uplink:
 
     def _sparse(self, reply: Message) -> list[str]:
         """Masks must cover every row, and a reply's length is outside privacy's accounting."""
-        if self.settings.secure or self.settings.privacy:
+        if self.settings.secure is True or self.settings.privacy:
             return []
         declared = self.channels.items()
         return [n for n, c in declared if c.sparse and c.like and not c.sliced and n in reply]
@@ -87,9 +87,10 @@ class Uplink:
 
     @cached_property
     def _packing(self) -> Packing | None:
-        compress = self.settings.compress
-        key = (self.seed, self.tick)
-        return Packing(compress, self.declared, key, self.settings.secure) if compress else None
+        if (compress := self.settings.compress) is None:
+            return None
+        additive = bool(self.settings.secure) and compress.adds
+        return Packing(compress, self.declared, (self.seed, self.tick), additive)
 
     def _clipped(self, reply: Message, limit: float) -> tuple[Message, bool]:
         # In float64: the factor for a huge update is too small for float32 to hold exactly.

@@ -9,13 +9,14 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from unittest.mock import patch
 
+from unalike.core import telemetry
 from unalike.core.errors import InputError, quoted
 from unalike.core.extras import require
 
 _SECONDS_TO_ANSWER = 5
 
 _ENVIRONMENT = {
-    "RAY_USAGE_STATS_ENABLED": "0",
+    **telemetry.OFF,
     "RAY_enable_metrics_collection": "0",
     "RAY_enable_open_telemetry": "0",
     # On any system, this makes Ray take loopback as its address. Otherwise it asks for the route

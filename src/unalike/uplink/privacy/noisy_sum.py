@@ -26,13 +26,24 @@ _FIRST_CLIP, _CLIP_RATE = 0.5, 0.2
 
 
 class NoisySum:
-    """`notes` are checkpointed. The record of spend in `path` never rolls back with them."""
+    """`notes` are checkpointed. The record of spend in `path` never rolls back with them.
+
+    `failing` bounds the chance that some round's secure sum fails.
+    """
 
     def __init__(
-        self, settings: Privacy, rate: float, rounds: int, path: Path, notes: dict[str, Any]
+        self,
+        settings: Privacy,
+        rate: float,
+        rounds: int,
+        path: Path,
+        notes: dict[str, Any],
+        failing: float = 0.0,
     ) -> None:
-        self.release = Release(noise_for(settings.epsilon, settings.delta, rate, rounds), rate)
-        self.purse = Purse(path, settings.epsilon, settings.delta, "last_clip" in notes)
+        self.rate = rate
+        counted, delta = _accounted(settings, rate, failing)
+        self.release = Release(noise_for(settings.epsilon, delta, counted, rounds), counted)
+        self.purse = Purse(path, settings.epsilon, delta, "last_clip" in notes)
         self._adapts, self._notes = settings.clip in (None, "adaptive"), notes
         notes.setdefault("clip", _FIRST_CLIP if self._adapts else settings.clip)
 
@@ -52,25 +63,25 @@ class NoisySum:
             "clip": self.last_clip,
             "sum_multiplier": of_sum,
             "count_noise": of_count or None,
-            "denominator": self.release.rate * clients,
+            "denominator": self.rate * clients,
         }
 
     def cohort(self, count: int) -> list[int]:
-        return noise.poisson_sample(count, self.release.rate).tolist()
+        return noise.poisson_sample(count, self.rate).tolist()
 
     def multipliers(self, clients: int) -> tuple[float, float]:
         """The sum's noise in units of the clip, and the count's standard deviation."""
         whole = self.release.noise
         if not self._adapts:
             return whole, 0.0
-        of_count = max(self.release.rate * clients / 20, 2 * whole)
+        of_count = max(self.rate * clients / 20, 2 * whole)
         return (whole**-2 - (2 * of_count) ** -2) ** -0.5, of_count
 
     def noised(self, sums: Inbox, declared: Iterable[Channels], clients: int) -> Inbox:
         """Every declared entry gets noise, whoever sent what. The spend is written down first."""
         self.purse.spend(self.release)
         self._notes["last_clip"] = self.clip
-        (of_sum, of_count), expected = self.multipliers(clients), self.release.rate * clients
+        (of_sum, of_count), expected = self.multipliers(clients), self.rate * clients
         inbox = Inbox({COHORT: expected}, expected)
         for channel, like in _widest(declared).items():
             total, mean = sums.sum(channel), {}
@@ -83,6 +94,19 @@ class NoisySum:
             votes = float(sums.sum(UNCLIPPED).get("vote", 0) + noise.gaussian((1,), of_count))
             self._notes["clip"] *= math.exp(-_CLIP_RATE * min(max(votes / expected, -0.5), 0.5))
         return inbox
+
+
+def _accounted(settings: Privacy, rate: float, failing: float) -> tuple[float, float]:
+    """The sampling rate and the delta for the accountant.
+
+    Whether a sum fails says who was in the cohort, and amplification needs that to be secret. So
+    either failure is rare enough to go into delta, or each round is paid for as if all were in it.
+    """
+    if rate == 1 or not failing:
+        return rate, settings.delta
+    # A mechanism within `failing` of a private one has (1 + e^epsilon) * failing more delta.
+    extra = (1 + math.exp(min(settings.epsilon, 709))) * failing
+    return (rate, settings.delta - extra) if extra <= settings.delta / 2 else (1.0, settings.delta)
 
 
 def _widest(declared: Iterable[Channels]) -> dict[str, Tensors]:

@@ -1,11 +1,24 @@
 """Secure aggregation: the coordinator learns the sum of the replies, and no single one.
 
-Double masking with dropout recovery (Bonawitz et al., 2017), on sparse neighbour graphs where the
-cohort is large (Bell et al., 2020). `Masker` is a client's half and `secure_sum` the server's.
+`OneTripSum` is the server's half where all who are asked answer, and `masking.pairs` a site's.
+Otherwise it is double masking with dropout recovery (Bonawitz et al., 2017), with `Masker` at a
+client and `secure_sum` at the server. Large cohorts mask on sparse graphs (Bell et al., 2020).
 """
 
 from unalike.uplink.secure.masker import Declined, Masker
+from unalike.uplink.secure.one_trip import OneTripSum
 from unalike.uplink.secure.stages import STAGES, most_bytes
-from unalike.uplink.secure.summing import Converse, Sums, TooFew, secure_sum
+from unalike.uplink.secure.summing import Converse, Sums, TooFew, require, secure_sum
 
-__all__ = ["STAGES", "Converse", "Declined", "Masker", "Sums", "TooFew", "most_bytes", "secure_sum"]
+__all__ = [
+    "STAGES",
+    "Converse",
+    "Declined",
+    "Masker",
+    "OneTripSum",
+    "Sums",
+    "TooFew",
+    "most_bytes",
+    "require",
+    "secure_sum",
+]

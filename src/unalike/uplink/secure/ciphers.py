@@ -13,7 +13,7 @@ from cryptography.hazmat.primitives.ciphers.aead import ChaCha20Poly1305
 from cryptography.hazmat.primitives.hashes import SHA256
 from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 
-from unalike.uplink.secure.fixed_point import Ring
+from unalike.masking.fixed_point import Ring
 
 SEED_BYTES = 16
 KEY_BYTES = 32

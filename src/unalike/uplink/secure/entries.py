@@ -3,14 +3,14 @@
 import math
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from typing import Literal, NamedTuple
 
 import torch
-from pydantic import NonNegativeInt, TypeAdapter
+from pydantic import TypeAdapter
 from torch import Tensor
 
 from unalike.core.channels import Channel, Channels
 from unalike.core.messages import Message
+from unalike.masking.vector import Entry
 
 MOST_ANNOUNCED_BYTES = 1 << 16
 MOST_ANNOUNCED_NUMBERS = 1 << 24
@@ -20,27 +20,6 @@ _MOST_AXES = 16
 _FLOATS = ("float64", "float32", "float16", "bfloat16")
 _INTEGERS = ("int64", "int32", "int16", "int8", "uint8", "bool")
 DTYPES: dict[str, torch.dtype] = {name: getattr(torch, name) for name in _FLOATS + _INTEGERS}
-
-
-class Entry(NamedTuple):
-    channel: str
-    name: str
-    dtype: str
-    shape: tuple[NonNegativeInt, ...]
-    reduce: Literal["mean", "sum"]
-    sliced: bool
-
-    @property
-    def key(self) -> tuple[str, str]:
-        return self.channel, self.name
-
-    def joined(self, other: "Entry") -> "Entry | None":
-        """The entry with room for both, if they can be added."""
-        if (self.reduce, self.sliced) != (other.reduce, other.sliced):
-            return None
-        if self.sliced and len(self.shape) == len(other.shape):
-            return self._replace(shape=tuple(map(max, self.shape, other.shape)))
-        return self if self.shape == other.shape else None
 
 
 _LIST = TypeAdapter(list[Entry])
@@ -55,6 +34,8 @@ def read(text: bytes) -> list[Entry]:
     entries = _LIST.validate_json(text)
     if any(entry.dtype not in DTYPES or len(entry.shape) > _MOST_AXES for entry in entries):
         raise ValueError("a tensor has an unknown type, or too many axes")
+    if any(size < 0 for entry in entries for size in entry.shape):
+        raise ValueError("a tensor has an axis of negative length")
     return entries
 
 

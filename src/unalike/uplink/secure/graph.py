@@ -4,7 +4,7 @@ Clients take random seats at a round table, and a client's neighbours are the ne
 (a Harary graph). So its neighbours are a sample without replacement from the other clients.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 
 import numpy as np
@@ -28,6 +28,11 @@ class Graph:
     def needed(self, least: int) -> int:
         """How many clients must be left for the sum to go on."""
         return max(least, self.clients - _dropping(self.clients))
+
+    def with_at_least(self, neighbours: int) -> "Graph":
+        """A sparse graph needs an even number of them."""
+        wanted = min(neighbours + neighbours % 2, self.clients - 1)
+        return replace(self, neighbours=max(self.neighbours, wanted))
 
     def circle(self, seat: int) -> list[int]:
         """The seats that hold shares of this seat's seeds: its neighbours and itself."""

@@ -8,12 +8,14 @@ from torch import Tensor
 
 from unalike.core.channels import Channels, check_reply
 from unalike.core.messages import Message, Tensors, digest
+from unalike.masking.fixed_point import MOST_CLIENTS, WIDE
+from unalike.masking.pairs import CHANNEL
+from unalike.masking.vector import Vector
 from unalike.uplink.secure import ciphers, entries
 from unalike.uplink.secure.ciphers import KEY_BYTES, PRINT_BYTES, SEALED_BYTES, SEED_BYTES, KeyPair
-from unalike.uplink.secure.fixed_point import MOST_CLIENTS, WIDE
 from unalike.uplink.secure.graph import graph_for
-from unalike.uplink.secure.stages import CHANNEL, STAGES, as_bytes, as_rows, as_table, as_tensor
-from unalike.uplink.secure.vector import Vector, code_of, terms_of
+from unalike.uplink.secure.stages import STAGES, as_bytes, as_rows, as_table, as_tensor
+from unalike.uplink.secure.terms import terms_of
 
 
 class Declined(Exception):
@@ -89,7 +91,7 @@ class Masker:
                 raise Declined(
                     f"{term.entry.name!r} on channel {term.entry.channel!r} is out of the secure "
                     f"sum's range: times its weight, it must be finite and below "
-                    f"{code_of(term.entry).limit:.1e} in size"
+                    f"{term.entry.code.limit:.1e} in size"
                 )
         if len(self._announcement) > entries.MOST_ANNOUNCED_BYTES:
             raise Declined("it has too many tensors of undeclared form for a secure sum")

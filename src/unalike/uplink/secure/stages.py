@@ -19,14 +19,14 @@ import torch
 from torch import Tensor
 
 from unalike.core.messages import Message, Tensors
+from unalike.masking.pairs import CHANNEL
+from unalike.masking.vector import Vector
 from unalike.uplink.secure import entries
 from unalike.uplink.secure.ciphers import KEY_BYTES, PRINT_BYTES, SEALED_BYTES, SEED_BYTES
 from unalike.uplink.secure.graph import graph_for
-from unalike.uplink.secure.vector import Vector
 
 STAGES: tuple[str, ...] = ("@secure-keys", "@secure-shares", "@secure-masked", "@secure-unmask")
 KEYS, SHARES, MASKED, UNMASK = STAGES
-CHANNEL = "@secure"
 
 Form = Mapping[str, tuple[torch.dtype, tuple[int, ...]]]
 

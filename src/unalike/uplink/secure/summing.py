@@ -12,12 +12,13 @@ from Crypto.Protocol.SecretSharing import Shamir
 from unalike.core.channels import Channels
 from unalike.core.errors import InputError
 from unalike.core.messages import Message, Tensors
+from unalike.masking.fixed_point import MOST_CLIENTS, Ring
+from unalike.masking.pairs import CHANNEL
+from unalike.masking.vector import Vector
 from unalike.uplink.secure import ciphers, entries
 from unalike.uplink.secure.ciphers import KEY_BYTES, PRINT_BYTES, SEALED_BYTES, SEED_BYTES, KeyPair
-from unalike.uplink.secure.fixed_point import MOST_CLIENTS, Ring
 from unalike.uplink.secure.graph import graph_for
 from unalike.uplink.secure.stages import (
-    CHANNEL,
     KEYS,
     MASKED,
     SHARES,
@@ -29,7 +30,7 @@ from unalike.uplink.secure.stages import (
     has_form,
     reply_form,
 )
-from unalike.uplink.secure.vector import Vector
+from unalike.uplink.secure.terms import message_of
 
 Converse = Callable[[str, Mapping[str, Message]], Iterable[tuple[str, Message]]]
 """Puts one stage's question to the named clients, and yields the replies of those that answer."""
@@ -58,7 +59,7 @@ def secure_sum(converse: Converse, channels: Mapping[str, Channels], least: int)
             f"A secure sum takes at most {MOST_CLIENTS:,} clients, and {len(channels):,} were "
             "asked. Lower schedule.fraction."
         )
-    _require(len(channels), max(least, 1))
+    require(len(channels), max(least, 1))
     table = _Table(converse, channels, least)
     vector, keys = table.gather_keys()
     sealed, prints = table.gather_shares(keys)
@@ -71,13 +72,18 @@ def secure_sum(converse: Converse, channels: Mapping[str, Channels], least: int)
         pairing = KeyPair(seed)
         for other in survivors.intersection(table.graph.circle(seat)):
             ciphers.add_pair_mask(total, pairing.secret_with(keys[other][:KEY_BYTES]), seat, other)
-    reduced, weight = vector.decode(total)
     summed = {table.names[seat] for seat in survivors}
-    return Sums(
-        {channel: reduced.get(channel, {}) for own in channels.values() for channel in own},
-        weight,
-        [name for name in channels if name in summed],
-    )
+    return sums_of(vector, total, channels, [name for name in channels if name in summed])
+
+
+def sums_of(
+    vector: Vector, total: Ring, channels: Mapping[str, Channels], clients: list[str]
+) -> Sums:
+    """From a `total` whose masks are gone."""
+    arrays, weight = vector.decode(total)
+    reduced = message_of(arrays)
+    declared = (channel for own in channels.values() for channel in own)
+    return Sums({channel: reduced.get(channel, {}) for channel in declared}, weight, clients)
 
 
 class _Table:
@@ -150,14 +156,14 @@ class _Table:
                     if ciphers.fingerprint(share) == expected:
                         shares[dealer].append((place + 1, share))
         threshold = self.graph.threshold
-        _require(min(map(len, shares.values())), threshold, "holders of one client's shares")
+        require(min(map(len, shares.values())), threshold, "holders of one client's shares")
         return {dealer: Shamir.combine(some[:threshold]) for dealer, some in shares.items()}
 
     def _ask(
         self, stage: str, seats: Collection[int], question: Callable[[int], Tensors]
     ) -> Iterator[tuple[int, Tensors]]:
         """The first reply of each seat, if well formed. Nothing is asked of too few."""
-        _require(len(seats), self._needed)
+        require(len(seats), self._needed)
         left = torch.zeros(len(self.names), dtype=torch.bool)
         left[list(seats)] = True
         waiting = dict(sorted((self.names[seat], seat) for seat in seats))
@@ -169,6 +175,6 @@ class _Table:
                 yield seat, reply[CHANNEL]
 
 
-def _require(left: int, needed: int, who: str = "clients") -> None:
+def require(left: int, needed: int, who: str = "clients") -> None:
     if left < needed:
         raise TooFew(f"too few {who} for a secure sum: {left} left, and {needed} needed")

@@ -5,69 +5,75 @@ like the rest.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
-import torch
-from torch import Tensor
+from numpy.typing import NDArray
 
-from unalike.core.channels import Channels, leading
-from unalike.core.messages import Message
-from unalike.uplink.secure.entries import DTYPES, Entry, entry_of
-from unalike.uplink.secure.fixed_point import NARROW, WIDE, FixedPoint, Floats, Ring
+from unalike.masking.fixed_point import NARROW, WIDE, FixedPoint, Floats, Ring
+
+
+class Entry(NamedTuple):
+    """The form of one tensor in a sum."""
+
+    channel: str
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+    reduce: Literal["mean", "sum"]
+    sliced: bool
+
+    @property
+    def key(self) -> tuple[str, str]:
+        return self.channel, self.name
+
+    @property
+    def code(self) -> FixedPoint:
+        return WIDE if (self.reduce, self.dtype) == ("sum", "float64") else NARROW
+
+    def joined(self, other: "Entry") -> "Entry | None":
+        """The entry with room for both, if they can be added."""
+        if (self.reduce, self.sliced) != (other.reduce, other.sliced):
+            return None
+        if self.sliced and len(self.shape) == len(other.shape):
+            return self._replace(shape=tuple(map(max, self.shape, other.shape)))
+        return self if self.shape == other.shape else None
 
 
 class Term(NamedTuple):
     """One tensor of a reply, and what it is multiplied by in the sum."""
 
     entry: Entry
-    tensor: Tensor
+    array: NDArray[Any]
     factor: float
 
-    def values(self) -> Tensor:
-        return self.tensor.double() * self.factor
+    def values(self) -> Floats:
+        with np.errstate(invalid="ignore", over="ignore"):
+            return np.multiply(self.array, self.factor, dtype=np.float64)
 
     def in_range(self) -> bool:
         weights = NARROW if self.entry.sliced else WIDE
-        return weights.holds(self.factor) and code_of(self.entry).holds(self.values().numpy())
-
-
-def terms_of(reply: Message, weight: float, channels: Channels) -> list[Term]:
-    """They hold copies: two vectors under one mask would give away their difference."""
-    terms = []
-    for channel, tensors in reply.items():
-        declared = channels[channel]
-        for name, tensor in tensors.items():
-            factor = weight if declared.reduce == "mean" else 1.0
-            if declared.weights is not None:
-                factor *= float(reply[declared.weights][name])
-            entry = entry_of(channel, name, tensor, declared)
-            terms.append(Term(entry, tensor.detach().to("cpu", copy=True), factor))
-    return terms
-
-
-def code_of(entry: Entry) -> FixedPoint:
-    return WIDE if (entry.reduce, entry.dtype) == ("sum", "float64") else NARROW
+        return weights.holds(self.factor) and self.entry.code.holds(self.values())
 
 
 class _Places(NamedTuple):
     """Where one entry's numbers lie."""
 
-    values: Tensor
-    mass: Tensor
+    values: Floats
+    mass: Floats
     """The senders' weight for a mean, and their number for a sum."""
-    reach: Tensor
+    reach: Floats
     """If sliced: along each axis in turn, how many clients sent that far."""
-    cover: Tensor
+    cover: Floats
     """If a sliced mean: the senders' weight, value by value."""
 
 
 def _sizes(entry: Entry) -> list[tuple[FixedPoint, int]]:
     count = math.prod(entry.shape)
     return [
-        (code_of(entry), count),
+        (entry.code, count),
         (WIDE, 1),
         (NARROW, sum(entry.shape) if entry.sliced else 0),
         (NARROW, count if entry.sliced and entry.reduce == "mean" else 0),
@@ -84,8 +90,8 @@ class Vector:
     def length(self) -> int:
         return sum(code.digits * count for code, count in self._counts().items())
 
-    def encode(self, terms: list[Term], weight: float) -> Ring:
-        """Raises ValueError if a term has no place."""
+    def encode(self, terms: Sequence[Term], weight: float) -> Ring:
+        """Raises ValueError if a term has no place, and OverflowError if one is out of range."""
         numbers = {code: np.zeros(count) for code, count in self._counts().items()}
         numbers[WIDE][-1] = weight
         left = {term.entry.key: term for term in terms}
@@ -96,15 +102,12 @@ class Vector:
             raise ValueError(f"the sum has no place for {name!r} on channel {channel!r}")
         return np.concatenate([code.encode(some) for code, some in numbers.items()])
 
-    def decode(self, total: Ring) -> tuple[Message, float]:
-        """The means and sums, and the total weight."""
+    def decode(self, total: Ring) -> tuple[dict[Entry, Floats], float]:
+        """The mean or sum of each entry that anyone sent, and the total weight."""
         cut = NARROW.digits * self._counts()[NARROW]
         numbers = {NARROW: NARROW.decode(total[:cut]), WIDE: WIDE.decode(total[cut:])}
-        reduced: Message = {}
-        for entry, places in self._places(numbers):
-            if places.mass > 0:
-                reduced.setdefault(entry.channel, {})[entry.name] = _reduced(places, entry)
-        return reduced, float(numbers[WIDE][-1])
+        sent = ((entry, places) for entry, places in self._places(numbers) if places.mass[0] > 0)
+        return {entry: _reduced(places, entry) for entry, places in sent}, float(numbers[WIDE][-1])
 
     def _counts(self) -> dict[FixedPoint, int]:
         counts = {NARROW: 0, WIDE: 1}
@@ -114,7 +117,7 @@ class Vector:
         return counts
 
     def _places(self, numbers: dict[FixedPoint, Floats]) -> Iterator[tuple[Entry, _Places]]:
-        rest = {code: torch.from_numpy(some) for code, some in numbers.items()}
+        rest = dict(numbers)
         for entry in self.entries:
             views = []
             for code, count in _sizes(entry):
@@ -125,24 +128,29 @@ class Vector:
 
 def _fill(places: _Places, entry: Entry, term: Term) -> None:
     shape = term.entry.shape
-    leading(places.values.view(entry.shape), shape).copy_(term.values())
-    places.mass.fill_(term.factor if entry.reduce == "mean" else 1)
+    places.values.reshape(entry.shape)[_leading(shape)] = term.values()
+    places.mass.fill(term.factor if entry.reduce == "mean" else 1)
     if entry.sliced:
-        for axis, size in zip(places.reach.split(list(entry.shape)) if shape else (), shape):
+        for axis, size in zip(_axes(places, entry), shape):
             axis[:size] = 1
         if entry.reduce == "mean":
-            leading(places.cover.view(entry.shape), shape).fill_(term.factor)
+            places.cover.reshape(entry.shape)[_leading(shape)] = term.factor
 
 
-def _reduced(places: _Places, entry: Entry) -> Tensor:
+def _reduced(places: _Places, entry: Entry) -> Floats:
     values = places.values
     if entry.reduce == "mean":
         weights = places.cover if entry.sliced else places.mass
-        values = torch.where(weights > 0, values / weights, 0)
-    values = values.view(entry.shape)
-    if entry.sliced and entry.shape:
-        axes = places.reach.split(list(entry.shape))
-        values = leading(values, [int(axis.count_nonzero()) for axis in axes])
-    dtype = DTYPES[entry.dtype]
-    values = values if dtype.is_floating_point else values.round()
-    return values.to(dtype, copy=True, memory_format=torch.contiguous_format)
+        values = np.divide(values, weights, out=np.zeros_like(values), where=weights > 0)
+    values = values.reshape(entry.shape)
+    if entry.sliced:
+        return values[_leading([int(np.count_nonzero(axis)) for axis in _axes(places, entry)])]
+    return values
+
+
+def _axes(places: _Places, entry: Entry) -> list[Floats]:
+    return np.split(places.reach, np.cumsum(entry.shape, dtype=np.int64))[:-1]
+
+
+def _leading(shape: Sequence[int]) -> tuple[Any, ...]:
+    return (*map(slice, shape), ...)

@@ -1,0 +1,223 @@
+"""Every message that may leave a site.
+
+The gate holds replies to this list. The consent text, `join --check`, the names in a policy's
+`uploads` and `audit` are written from it.
+"""
+
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from unalike.core.errors import listed
+from unalike.disclosure.minimums import fewest_to_send
+from unalike.disclosure.questions import QUESTIONS
+from unalike.masking.held import VECTOR
+
+STATISTICS, VALIDATION = "statistics", "validation"
+"""In a policy's `uploads`: all that agreeing on an encoding asks, and all from validation rows."""
+
+_STATUS = ("wrote_state", "fault", "trained", "share", "error", "spent", "withheld", "entries")
+
+
+@dataclass(frozen=True)
+class MethodUploads:
+    """What one method sends, in its own `words`. Training alone has no channels."""
+
+    name: str
+    words: str
+    ops: Sequence[str]
+    channels: Sequence[str]
+    masked: bool
+
+
+@dataclass(frozen=True)
+class Scope:
+    """What a site has agreed to. `masked` is of the sums outside a training.
+
+    `noise` says who adds it, and how much, in a run with differential privacy.
+    """
+
+    min_count: int
+    methods: Sequence[MethodUploads] = ()
+    masked: bool = False
+    fewest: int = 3
+    surveyed: bool = False
+    chooses: bool = False
+    shares_scores: bool = False
+    noise: str | None = None
+    flower: bool = False
+
+
+@dataclass(frozen=True)
+class Declaration:
+    """Replies to tasks of one `kind` and any of `ops`: their heads' `fields`, and their channels.
+
+    `words` may use `{min_count}`. A policy knows it by `uploads`. A `masked` reply has its channels
+    in one masked vector, and nothing beside it.
+    """
+
+    kind: str
+    words: str
+    ops: Sequence[str] = ("",)
+    fields: Sequence[str] = ()
+    channels: Sequence[str] = ()
+    uploads: Sequence[str] = ()
+    when: Callable[[Scope], object] = lambda scope: True
+    masked: bool = False
+
+
+_HELLO = ("target", "pictures", "train", "validation", "test", "key", "recovers")
+
+DECLARATIONS = [
+    Declaration("who", "To Flower: its name.", fields=["name"], when=lambda scope: scope.flower),
+    Declaration(
+        "hello",
+        "Its target's name, a public key for masks, and how many rows it has in each split that "
+        "has {min_count} people or more.",
+        fields=_HELLO,
+        when=lambda scope: not scope.noise,
+    ),
+    Declaration(
+        "hello",
+        "Its target's name, a public key for masks, and whether it has training rows.",
+        fields=_HELLO,
+        when=lambda scope: scope.noise,
+    ),
+    Declaration(
+        "adopt",
+        "Once the encoding is agreed: that key and its training rows' count again.",
+        fields=["train", "key"],
+    ),
+    Declaration(
+        "work",
+        "Sums of its validation losses and scores, which choose rounds and settings; zeros if "
+        "they are of fewer than {min_count} people. Training alone, whether its loss has fallen.",
+        ops=["@validation"],
+        fields=_STATUS,
+        channels=["validation", "improved"],
+        uploads=[VALIDATION],
+        when=lambda scope: not scope.noise,
+    ),
+    Declaration(
+        "choose",
+        "To choose among the methods: sums of the squares and products of their errors on its "
+        "validation rows; zeros if they are of fewer than {min_count} people.",
+        ops=["errors", "tried", "least"],
+        channels=["choice"],
+        uploads=[VALIDATION],
+        when=lambda scope: scope.chooses,
+    ),
+    Declaration(
+        "mask",
+        "Where a masked sum takes further steps: keys for that sum, shares of them, and the masked "
+        "reply.",
+        ops=[VECTOR, "@secure-keys", "@secure-shares", "@secure-masked", "@secure-unmask"],
+        fields=["fault"],
+        when=lambda scope: any(method.masked for method in scope.methods),
+        masked=True,
+    ),
+    Declaration(
+        "work",
+        "With each reply: whether the work was done or why not, how much of it, the error of any "
+        "compression that is not masked, and the privacy spent.",
+        ops=["@deliver", "@periods"],
+        fields=_STATUS,
+    ),
+    Declaration(
+        "declined",
+        "To Flower: that it declined a task, and not why.",
+        fields=["declined"],
+        when=lambda scope: scope.flower,
+    ),
+    Declaration("finished", "", when=lambda scope: scope.flower),
+    Declaration(
+        "close",
+        "At the end: its model's digest, its choice of methods and its test scores, each unless it "
+        "rests on fewer than {min_count} people.",
+        fields=["shared"],
+        when=lambda scope: scope.shares_scores,
+    ),
+    Declaration(
+        "close",
+        "No test score, unless this site chooses to share its scores.",
+        when=lambda scope: not scope.shares_scores,
+    ),
+]
+
+
+def is_masked(settings: Mapping[str, Any], maskable: Collection[str], method: str) -> bool:
+    """Under an invite's `settings`."""
+    secure = settings.get("uplink", {}).get("secure", "auto")
+    return method in maskable if secure == "auto" else bool(secure)
+
+
+def declarations(scope: Scope) -> list[Declaration]:
+    """Those that apply, in the order of a run, with their words filled in."""
+    sums = {"choose": scope.masked, "work": all(method.masked for method in scope.methods)}
+    fixed = [
+        replace(own, masked=own.masked or (bool(own.channels) and sums.get(own.kind, False)))
+        for own in DECLARATIONS
+        if own.when(scope)
+    ]
+    first = sum(own.kind in ("who", "hello") for own in fixed)
+    fixed[first:first] = _survey(scope.masked) if scope.surveyed else []
+    fixed = [replace(own, words=own.words.format(min_count=scope.min_count)) for own in fixed]
+    rounds = next(at for at, own in enumerate(fixed) if own.kind == "work")
+    return [*fixed[:rounds], *map(_rounds_of, scope.methods), *fixed[rounds:]]
+
+
+def consent_text(scope: Scope) -> Iterator[str]:
+    """All that may leave, after who can read it."""
+    sending = [method for method in scope.methods if method.words]
+    if bare := [method.name for method in sending if not method.masked]:
+        yield (
+            f"The coordinator reads this site's updates under {listed(bare, 20)}: they are not "
+            f"masked. A site with fewer than {fewest_to_send(scope.min_count)} training people "
+            "only receives, unless it adds noise itself."
+        )
+    if scope.masked or len(bare) < len(sending):
+        yield (
+            'What is marked "masked" is hidden from the coordinator, which sees only a total over '
+            f"{scope.fewest} or more sites."
+        )
+    if scope.noise:
+        yield scope.noise
+    for own in declarations(scope):
+        if own.words:
+            yield own.words + " (masked)" * (own.masked and bool(own.channels))
+
+
+def meaning(kind: str, op: str, min_count: int) -> str | None:
+    """The most that a reply in a log may have held. None if no such reply is declared."""
+    if kind == "work" and not op.startswith("@"):
+        return "The channels that the method declares."
+    found = (own for own in (*DECLARATIONS, *_survey(False)) if own.kind == kind and op in own.ops)
+    return next((own.words.format(min_count=min_count) for own in found), None)
+
+
+def _survey(masked: bool) -> list[Declaration]:
+    return [
+        Declaration(
+            "survey",
+            f"To agree on an encoding: {question.words}.",
+            ops=[op],
+            channels=[op],
+            uploads=[STATISTICS],
+            masked=masked and question.summed,
+        )
+        for op, question in QUESTIONS.items()
+    ]
+
+
+def _rounds_of(method: MethodUploads) -> Declaration:
+    own = [name for name in method.channels if not name.startswith("@")]
+    named = f" (channels {listed(own, 20)})" * bool(own)
+    return Declaration(
+        "work",
+        f"In each round of {method.name}: {method.words}{named}." * bool(method.words),
+        ops=method.ops,
+        fields=_STATUS,
+        channels=method.channels,
+        uploads=own,
+        masked=method.masked,
+    )
