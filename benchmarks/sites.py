@@ -35,6 +35,7 @@ method.name = "fedavg"
 train.lr = 0.1
 schedule.evaluate_every = 0
 report.html = false
+uplink.secure = {masked}
 """
 
 
@@ -98,13 +99,14 @@ def take_part(
                 os._exit(1)
 
 
-def measure(sites: int, rounds: int, side: int) -> dict[str, float]:
+def measure(sites: int, rounds: int, side: int, masked: bool) -> dict[str, float]:
     names, spawn = [f"s{number}" for number in range(sites)], multiprocessing.get_context("spawn")
     steps = [(name, 1 + 2 * (number % 2)) for number, name in enumerate(names)]
     growth = rounds * sum(step for _, step in steps) / sites
     with tempfile.TemporaryDirectory() as name:
         folder, hub, start = Path(name), Path(name) / "hub", time.monotonic()
-        (folder / "run.toml").write_text(_EXPERIMENT.format(rounds=rounds, side=side))
+        settings = _EXPERIMENT.format(rounds=rounds, side=side, masked=str(masked).lower())
+        (folder / "run.toml").write_text(settings)
         command = [sys.executable, "-m", "unalike", "serve", folder / "run.toml"]
         command += ["--out", hub, "--listen", "127.0.0.1:0", "--clients", ",".join(names)]
         coordinator = subprocess.Popen(command, stdout=subprocess.DEVNULL)
@@ -151,11 +153,13 @@ def main() -> None:
     parser.add_argument("--sites", type=int)
     parser.add_argument("--rounds", type=int, default=20)
     parser.add_argument("--megabytes", type=float, default=1000)
+    parser.add_argument("--masked", action="store_true")
     given = parser.parse_args()
     if given.what == "many":
-        print(json.dumps(measure(given.sites or 500, given.rounds, 8)))
+        print(json.dumps(measure(given.sites or 500, given.rounds, 8, given.masked)))
     else:
-        print(json.dumps(measure(given.sites or 2, 1, int(math.sqrt(given.megabytes * 1e6 / 4)))))
+        side = int(math.sqrt(given.megabytes * 1e6 / 4))
+        print(json.dumps(measure(given.sites or 2, 1, side, given.masked)))
 
 
 if __name__ == "__main__":

@@ -1,10 +1,10 @@
 """Four hospitals as real sites: beside the simulation, under kills, and on a bad network.
 
-    python studies/sites.py digests|kills|network --data FOLDER --out FOLDER
+    python studies/sites.py digests|kills|network|masks --data FOLDER --out FOLDER
 
 The first FOLDER holds heart-disease/hospitals/, a CSV file a hospital, from the UCI heart disease
 data. Each party is a process that runs the command. The coordinator is given no data, and a site
-only its own file. `network` needs Linux, root, and what `testbed.py` names. The exit status is 1
+only its own file. `network` and `masks` need Linux, root, and what `testbed.py` names. The exit status is 1
 if a digest or a choice is not the simulation's.
 """
 
@@ -18,6 +18,7 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import closing
 from functools import partial
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -209,8 +210,33 @@ def network(study: Study, options: argparse.Namespace) -> bool:
     return len(rounds) == settings["rounds"]
 
 
+def masks(study: Study, options: argparse.Namespace) -> bool:
+    """A round with its validation, in runs that take turns, since the machine's speed wanders."""
+    seconds: dict[tuple[str, bool], list[float]] = {}
+    with Testbed(dict.fromkeys(LINKS, Link(delay=options.delay))) as hosts:
+        at = {name: partial(enter, hosts.namespace(name)) for name in ("hub", *LINKS)}
+        for _, name, masked in product(range(3), ("fedavg", "pfedes"), (False, True)):
+            settings = study.settings("pfedes") if name == "pfedes" else merged(COMMON, FIXED)
+            settings |= {"method": {"name": name}, "baselines": []}
+            settings |= {} if masked else {"uplink": {"secure": False}}
+            with closing(study.federation("masks")) as real:
+                real.serve(settings, LINKS, "--listen", f"{HUB}:8443", before=at["hub"])
+                for site, file in study.files.items():
+                    real.join(site, file, before=at[site])
+                real.finish(seconds=1800)
+            sent = {key for own in real.lines(file="log.jsonl") for key in own.get("sends", ())}
+            assert ("@secure" in sent, "update" in sent) == (masked, not masked)
+            seconds.setdefault((name, masked), []).extend(own["seconds"] for own in real.lines())
+    lines = []
+    for name in ("fedavg", "pfedes"):
+        plain, masked = (np.median(seconds[name, own]) for own in (False, True))
+        lines.append([name, f"{plain:.3f}", f"{masked:.3f}", f"{masked / plain:.2f}"])
+    table(["method", "median seconds a round", "masked", "ratio"], lines)
+    return True
+
+
 if __name__ == "__main__":
-    studies = {own.__name__: own for own in (digests, kills, network)}
+    studies = {own.__name__: own for own in (digests, kills, network, masks)}
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
@@ -220,6 +246,7 @@ if __name__ == "__main__":
     parser.add_argument("--only", nargs="+", choices=EXPERIMENTS, default=list(EXPERIMENTS))
     parser.add_argument("--kills", type=int, default=50, help="in each experiment")
     parser.add_argument("--seed", type=int, default=0, help="of the kills")
+    parser.add_argument("--delay", type=int, default=40, help="ms each way, for masks")
     options = parser.parse_args()
     study = Study(options.data.absolute(), options.out.absolute())
     sys.exit(not studies[options.study](study, options))

@@ -154,7 +154,7 @@ def with_a_slow_site(federation, settings, files, tmp_path):
             real.join(name, file, before=(slow if name == "d" else others).hook)
         until(lambda: len(real.lines()) >= 5)
         slow.allow()
-        until(lambda: any("update" in (own.get("sends") or ()) for own in accepted(real, "d")))
+        until(lambda: any(own.get("op") == "train" for own in accepted(real, "d")))
         others.allow()
         assert len(set(real.finish().digests().values())) == 4
         return real.lines()

@@ -13,7 +13,7 @@ from PIL import Image
 
 pytestmark = pytest.mark.slow
 
-LONE, LONE_TARGET = 1234.56789, 98765.4321
+LONE, LONE_TARGET = 1.23456789, 187.654321
 PEOPLE = ["Zorblatt", "Quixanne", "Vexmore", "Yllenia", "Wumpert", "Xanthor", "Ulfrika", "Thrandu"]
 PEOPLE += [name[::-1].title() for name in PEOPLE]
 SECRETS = [*PEOPLE, "MRN-77", "Saint Oddkin", "glassblower", "moonpox", "feels dizzy"]
@@ -123,7 +123,7 @@ def test_a_form_with_a_second_file(leaks, settings, tmp_path, form, model):
             columns["user"] = [
                 PEOPLE[i % 12] if name == "a" else f"{name}{i % 12}" for i in range(ROWS)
             ]
-        keys |= {"user": "user"}
+        keys |= {"user": "user", "users": 12}
     data = {form.__name__: keys | {key: str(others / "all")}}
     found, sent, _ = leaks(
         settings(rounds=1, model=model, data=data),

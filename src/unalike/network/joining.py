@@ -43,13 +43,14 @@ def preview(consent: Consent, rows: Holding) -> dict[str, Any]:
         "site": consent.name,
         "rows": dict(zip(SPLITS, rows.counts)),
         "people": dict(zip(SPLITS, rows.people)),
-        "notices": notices,
+        "notices": list(dict.fromkeys(notices)),
         "leaves": list(consent.words(task)),
         "values": values,
     }
 
 
-def start(directory: RunDirectory, consent: Consent) -> None:
+def start(directory: RunDirectory, consent: Consent, clear: bool = True) -> None:
+    """Without `clear`, only what the site agrees to is replaced."""
     own = {
         "name": consent.name,
         "offer": consent.offer.model_dump(),
@@ -59,7 +60,8 @@ def start(directory: RunDirectory, consent: Consent) -> None:
         "data": dict(consent.data),
         "shares_scores": consent.shares_scores,
     }
-    directory.start(consent.experiment, {}, SITE, site=own)
+    write = directory.start if clear else directory.write_manifest
+    write(consent.experiment, {}, SITE, site=own)
 
 
 def stored_consent(directory: RunDirectory, objects: Mapping[str, Any]) -> Consent:
