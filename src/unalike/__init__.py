@@ -7,6 +7,7 @@ They load on first use, since torch takes seconds.
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from unalike.core import telemetry
 from unalike.core.errors import InputError
 
 if TYPE_CHECKING:
@@ -21,6 +22,9 @@ if TYPE_CHECKING:
     from unalike.api.running import compare, resume, run
     from unalike.api.sites import join, serve
     from unalike.methods import catalogue as methods
+
+# Before any dependency is imported, since some report as they load.
+telemetry.turn_off()
 
 __all__ = [
     "InputError",

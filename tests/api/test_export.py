@@ -53,7 +53,7 @@ def test_onnx_runtime_equals_predict_for_a_table(go, documented, tmp_path, targe
 
 def test_onnx_runtime_equals_predict_for_pfedes_on_images(go, documented, tmp_path):
     draw = np.random.default_rng(0)
-    for number in range(40):
+    for number in range(72):
         path = tmp_path / "images" / "ab"[number % 2] / "xyz"[number % 3] / f"{number}.png"
         path.parent.mkdir(parents=True, exist_ok=True)
         Image.fromarray(draw.integers(0, 256, (16, 12, 3), np.uint8)).save(path)
@@ -86,6 +86,20 @@ def test_the_users_own_module_loads_the_tensors(go, tmp_path, method):
     np.testing.assert_allclose(own(x).softmax(1).detach(), expected, atol=1e-6)
     with pytest.raises(unalike.InputError, match="--overwrite"):
         unalike.export(run, "b", folder, onnx=False, model=Own)
+
+
+def test_what_is_the_users_is_not_replaced(go, clouds, tmp_path):
+    run, out = go(clouds(), rounds=1).path, tmp_path / "out"
+    out.mkdir()
+    (out / "encoding.json").symlink_to("unmounted/encoding.json")
+    with pytest.raises(unalike.InputError, match="--overwrite"):
+        unalike.export(run, "c0", out, onnx=False)
+    (out / "model.onnx").mkdir()
+    with pytest.raises(unalike.InputError, match="is a folder"):
+        unalike.export(run, "c0", out, onnx=False, overwrite=True)
+    assert (out / "encoding.json").is_symlink()
+    with pytest.raises(unalike.InputError, match="a run's own files"):
+        unalike.export(run, "c0", run / "wire", onnx=False, overwrite=True)
 
 
 def test_a_missing_extra_names_its_install_command(tmp_path, monkeypatch):

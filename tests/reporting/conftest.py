@@ -35,7 +35,8 @@ class MadeUp:
         manifest = {"format": 1, "kind": "comparison", "versions": {"unalike": "0.1.0"}}
         self.write("run.json", manifest | {"experiment": settings})
         counts = {name: self._draw.integers(1, 90, 2).tolist() for name in self.names}
-        self.write("labels.json", {"classes": ["well", word], "clients": counts})
+        rows = {name: sum(own) for name, own in counts.items()}
+        self.write("labels.json", {"classes": ["well", word], "rows": rows, "clients": counts})
         self.write("inspection.json", {"findings": [f"Feature shift: it is largest in {word}."]})
         self.results = self._results()
 
@@ -65,7 +66,7 @@ class MadeUp:
             name: [[y * number / 3 + draw.normal(), draw.normal(), y] for y in [0, 1] * 10]
             for name in self.names[:12]
         }
-        return line | {"loss": 1.1 - score, "drift": drift, "features": features}
+        return line | {"loss": 1.1 - score, "drift": drift, "feature_means": features}
 
     def _ledger(self, number):
         """Of a crowd, a twelfth is asked in each round. One is late, and one lost."""
@@ -141,7 +142,7 @@ class MadeUp:
             "trials": 6,
             "clients": clients,
             "summary": summary,
-            "groups": [{"column": word, "groups": groups, "tpr_gap": 0.15}],
+            "groups": [{"column": word, "groups": groups, "tpr_gap": 0.15, "too_small": 0}],
             "privacy": None,
             "training": dict(COURSE),
             "baselines": {"alone": dict(COURSE), "pooled": dict(COURSE)},

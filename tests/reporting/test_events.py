@@ -10,10 +10,11 @@ def test_tensorboard_reads_the_curves_and_earlier_ones_are_replaced(made_up):
     reading = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
     run = made_up(word="../FedAvg")
     run.write("results.json", run.results)
-    run.write("tensorboard/fedavg/events.out.tfevents.1.old", "earlier")
+    run.write("tensorboard/fedavg/events.out.tfevents.1.unalike", "earlier")
+    run.write("tensorboard/mine/events.out.tfevents.1.laptop", "the user's")
     write_report(run.directory, html=False, tensorboard=True)
     folders = sorted(file.parent.name for file in run.directory.tensorboard.glob("*/*"))
-    assert folders == ["alone", "fedavg", "fedavg_", "pooled"]
+    assert folders == ["alone", "fedavg", "fedavg_", "mine", "pooled"]
     assert not run.directory.report.exists()
 
     read = reading.EventAccumulator(str(run.directory.tensorboard / "fedavg")).Reload()

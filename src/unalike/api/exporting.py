@@ -7,6 +7,7 @@ import json
 import logging
 import os
 import warnings
+from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -17,12 +18,14 @@ import torch
 from torch import Tensor, nn
 
 from unalike.api.stored import Blend, StoredModel, load, predictions
-from unalike.core.errors import InputError, listed, printable
+from unalike.core.errors import InputError, listed, printable, quoted, suggestion
 from unalike.core.messages import Tensors
 from unalike.core.method import Method
 from unalike.core.vectors import prefixed
+from unalike.engine.directory import RunDirectory
 from unalike.engine.executors import repeatable
 from unalike.engine.files import json_line, replace_file
+from unalike.models.client_data import KINDS, held, without_client_data
 
 _FILES = ("model.safetensors", "encoding.json", "model.onnx")
 _WITHOUT = "--no-onnx exports the rest"
@@ -38,19 +41,22 @@ def export(
     overwrite: bool = False,
     model: Any = None,
     method: Any = None,
+    include: str | None = None,
 ) -> Path:
     """Write one client's model to the folder `out`, for use without unalike. Returns the folder.
 
     It holds `model.safetensors`, `encoding.json` and, with `onnx`, `model.onnx`, which is written
     only if ONNX Runtime agrees with `predict`. `model` and `method` are as for `predict`.
+    The client's "graph", or its "users" of ratings, are left out unless `include` names them.
     """
     folder = Path(out).expanduser()
     if onnx and not all(map(find_spec, ("onnx", "onnxscript", "onnxruntime"))):
         raise InputError(f"ONNX needs an extra: pip install 'unalike[onnx]'. Or {_WITHOUT}.")
-    if not overwrite and (taken := [name for name in _FILES if (folder / name).exists()]):
-        raise InputError(f"{folder} holds {taken[0]}. Choose another --out, or pass --overwrite.")
+    if include is not None and include not in KINDS.values():
+        raise InputError(f"--include is {quoted(include)}. {suggestion(include, KINDS.values())}")
+    _check_free(folder, overwrite)
     with repeatable():
-        blend = load(directory, client, model, method)
+        blend = _to_pass_on(load(directory, client, model, method), include)
         contents = [_safetensors(blend), json_line(blend[0][1].encoding.to_json(), indent=1)]
         contents += [_onnx(blend)] if onnx else []
     try:
@@ -62,6 +68,34 @@ def export(
     except OSError as error:
         raise InputError(f"{folder} cannot be written: {error.strerror}. Change --out.") from None
     return folder
+
+
+def _check_free(folder: Path, overwrite: bool) -> None:
+    if folder.name == "wire" and RunDirectory(folder.parent).manifest.exists():
+        raise InputError(f"{folder} holds a run's own files. Choose another --out.")
+    # A link that leads nowhere is the user's too.
+    taken = [name for name in _FILES if os.path.lexists(folder / name)]
+    if folders := [name for name in taken if (folder / name).is_dir()]:
+        raise InputError(f"{folder / folders[0]} is a folder. Move it, or choose another --out.")
+    if taken and not overwrite:
+        raise InputError(f"{folder} holds {taken[0]}. Choose another --out, or pass --overwrite.")
+
+
+def _to_pass_on(blend: Blend, include: str | None) -> Blend:
+    kinds = {held(own.blueprint.layout) for _, own in blend} - {None}
+    if include is not None:
+        if include not in kinds:
+            raise InputError(f"This client's model holds no {include}. Leave out --include.")
+        return blend
+    for kind in kinds:
+        logging.getLogger("unalike").warning(
+            f"The export leaves out the client's {kind}. For one that is as private as the data, "
+            f"pass --include {kind}."
+        )
+    return [
+        (share, replace(own, tensors=without_client_data(own.tensors, own.blueprint.layout)))
+        for share, own in blend
+    ]
 
 
 def _safetensors(blend: Blend) -> bytes:

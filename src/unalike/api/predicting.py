@@ -1,5 +1,6 @@
 """`predict`."""
 
+import csv
 import logging
 import os
 from collections.abc import Mapping
@@ -15,10 +16,12 @@ from unalike.data.settings import DataSettings
 from unalike.engine.directory import RunDirectory
 from unalike.engine.executors import repeatable
 from unalike.engine.files import replace_file
+from unalike.engine.kept_records import is_record
 from unalike.experiment.validation import validated
 from unalike.reporting.escapes import inert
 
 _FORM_KEYS = ("columns", "sheet", "charset", "decimal", "dates")
+_LONGEST_HEADER = 1 << 22
 
 
 def predict(
@@ -31,20 +34,22 @@ def predict(
     model: Any = None,
     method: Any = None,
     data: Mapping[str, Any] | None = None,
+    overwrite: bool = False,
 ) -> pl.DataFrame:
     """Predict with one client's model: a row for each row of `source`, a file, frame or array.
 
     The columns are those of `source` that the model does not use, then `prediction` and, for
     classes, `p_<class>`. With `out` they also go to a CSV file. `data` has keys that say how the
     file is written, such as `{"dates": "day-first"}`; by default they are the run's.
+    A file at `out` is replaced only if it holds earlier predictions, or with `overwrite`.
 
     Where the run was given modules from Python, pass `model` and `method` again as you did then.
     `model` may also be this client's alone, or `nets.py:build` if that file has moved.
     """
     if isinstance(source, str | os.PathLike):
         source = Path(source).expanduser()
-    if out is not None and RunDirectory(Path(directory)).owns(Path(out)):
-        raise InputError(f"{out} is one of the run's own files. Change --out.")
+    if out is not None:
+        _check_free(Path(out).expanduser(), RunDirectory(Path(directory)), source, overwrite)
     with repeatable():
         blend = load(directory, client, model, method)
         plan, encoding = blend[0][1].plan, blend[0][1].encoding
@@ -66,7 +71,7 @@ def predict(
         kept[name] = column.replace("", None) if column.dtype == pl.String else column
     frame = pl.DataFrame(kept | columns)
     if out is not None:
-        _write(frame, Path(out).expanduser(), source)
+        _write(frame, Path(out).expanduser())
     return frame
 
 
@@ -78,9 +83,44 @@ def _reading(settings: DataSettings, changes: Mapping[str, Any] | None) -> DataS
     return validated(DataSettings, settings.model_dump() | dict(changes), "data.")
 
 
-def _write(frame: pl.DataFrame, path: Path, source: Any) -> None:
-    if isinstance(source, Path) and path.exists() and path.samefile(source):
-        raise InputError(f"{path} is the input, which the predictions would replace. Change --out.")
+def _check_free(path: Path, run: RunDirectory, source: Any, overwrite: bool) -> None:
+    if run.owns(path):
+        raise InputError(f"{path} is one of the run's own files. Change --out.")
+    try:
+        if not path.is_file():
+            return
+        if isinstance(source, Path) and source.exists() and path.samefile(source):
+            raise InputError(
+                f"{path} is the input, which the predictions would replace. Change --out."
+            )
+        if is_record(path):
+            raise InputError(
+                f"{path} is a chained log or a record of privacy spent, which is never replaced. "
+                "Change --out."
+            )
+        if not overwrite and path.stat().st_size and not _holds_predictions(path):
+            raise InputError(
+                f"{path} exists, and does not hold earlier predictions. Choose another --out, or "
+                "pass --overwrite."
+            )
+    except OSError as error:
+        raise InputError(f"{path} cannot be written: {error.strerror}. Change --out.") from None
+
+
+def _holds_predictions(path: Path) -> bool:
+    """Its header ends as ours do. A column added after those is somebody's work."""
+    with path.open(encoding="utf-8", errors="replace", newline="") as file:
+        try:
+            header = next(csv.reader(iter(lambda: file.readline(_LONGEST_HEADER), "")))
+        except csv.Error:
+            return False
+    if "prediction" not in header:
+        return False
+    after = header[header.index("prediction") + 1 :]
+    return len(after) != 1 and all(name.startswith("p_") for name in after)
+
+
+def _write(frame: pl.DataFrame, path: Path) -> None:
     header = inert(pl.Series(frame.columns)).to_frame().transpose()
     cells = pl.DataFrame([inert(c) if c.dtype == pl.String else c for c in frame])
     content = "".join(part.write_csv(include_header=False) for part in (header, cells)).encode()

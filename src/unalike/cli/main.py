@@ -153,12 +153,16 @@ def predict(
     model: Moved = None,
     method: Moved = None,
     overrides: _Form = None,
+    overwrite: Annotated[
+        bool, typer.Option("--overwrite", help="Replace a file that is not earlier predictions.")
+    ] = False,
 ) -> None:
     """Predict with one client's model, a row for each input row."""
     from unalike.api import predicting
 
     form = _data_keys("predict", overrides)
-    predicting.predict(directory, file, client, out=out, model=model, method=method, data=form)
+    own: dict[str, Any] = {"model": model, "method": method, "overwrite": overwrite}
+    predicting.predict(directory, file, client, out=out, data=form, **own)
 
 
 @app.command()
@@ -170,12 +174,17 @@ def export(
     model: Moved = None,
     method: Moved = None,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace an export.")] = False,
+    include: Annotated[
+        str | None,
+        typer.Option(metavar="graph|users", help="Also write this part of the client's data."),
+    ] = None,
 ) -> None:
     """Write one client's model and its encoding, for use without unalike."""
     from unalike.api import exporting
 
+    code = {"model": model, "method": method}
     exporting.export(
-        directory, client, out, onnx=onnx, overwrite=overwrite, model=model, method=method
+        directory, client, out, onnx=onnx, overwrite=overwrite, include=include, **code
     )
 
 

@@ -1,10 +1,8 @@
 """Both halves of an inspection in one process."""
 
 from functools import partial
-from itertools import pairwise
 from typing import Any
 
-import numpy as np
 from threadpoolctl import threadpool_limits
 
 from unalike.data.exchange import Exchange
@@ -37,19 +35,3 @@ def inspect_data(prepared: Prepared, settings: DataSettings, seed: int) -> dict[
         "bytes_up": exchange.bytes_up,
         "bytes_down": exchange.bytes_down,
     }
-
-
-def label_counts(prepared: Prepared) -> dict[str, Any]:
-    """The `classes`, and each client's training rows of each. Numbers are cut into even bins."""
-    rows, encoding = prepared.rows, prepared.encoding
-    labels, classes = rows.y[: rows.bounds[0, -1]].numpy(), encoding.classes
-    if classes is None:
-        values = labels.astype(np.float64) * encoding.target_scale + encoding.target_mean
-        edges = np.unique(np.quantile(values, np.linspace(0, 1, 9), method="nearest"))
-        classes = [f"{low:.4g} to {high:.4g}" for low, high in pairwise(edges)] or ["all"]
-        labels = edges[1:-1].searchsorted(values, "right")
-    counts = {
-        name: np.bincount(labels[rows.span(client, "train")], minlength=len(classes)).tolist()
-        for client, name in enumerate(rows.names)
-    }
-    return {"classes": classes, "clients": counts}

@@ -22,7 +22,7 @@ def write_events(logs: Sequence[Log], metric: str, directory: RunDirectory) -> N
             "Curves for TensorBoard need an extra. Run: pip install 'unalike[tensorboard]', and "
             f"then `unalike report --tensorboard` on {directory.path}, whose results are whole."
         ) from None
-    earlier, taken = set(directory.tensorboard.glob(f"*/{_FILE}.*")), set()
+    earlier, taken = set(directory.tensorboard.glob(f"*/{_FILE}.*.unalike")), set()
     for log, content in zip(logs, contents):
         name = re.sub(r"[^a-z0-9_-]+", "-", log.name.lower())[:60].strip("-") or "method"
         while name in taken:

@@ -31,6 +31,7 @@ class Round(NamedTuple):
 class Log:
     """By round and client, `drift` has a length and a cosine, and `features` has x, y, label.
 
+    Those are means. The single rows that earlier releases logged as "features" are never read.
     `ledger` is the log's path, if it has more to say of clients than that all answered.
     """
 
@@ -72,7 +73,7 @@ def read_log(name: str, course: Mapping[str, Any], path: Path) -> Log:
                 log.drift[number] = {c: (_finite(a), _finite(b)) for c, (a, b) in drift.items()}
             points = {
                 client: np.array(rows, float).reshape(len(rows), 3)
-                for client, rows in line.get("features", {}).items()
+                for client, rows in line.get("feature_means", {}).items()
             }
             if points and all(np.isfinite(own).all() for own in points.values()):
                 log.features[number] = points

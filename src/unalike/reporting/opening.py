@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from unalike.core.errors import listed, quoted
+from unalike.core.notices import without_cells
 from unalike.reporting.alarms import alarms
 from unalike.reporting.run import Run
 from unalike.reporting.table import rounding, size
@@ -15,7 +16,7 @@ _MOST_NOTICES = 30
 def opening(run: Run) -> dict[str, Any]:
     unjudged = ["No verdict: the release that stored this run gave none.", "Run again to have one."]
     verdict = run.results.get("verdict") or {"federate": None, "text": unjudged}
-    notices = list(run.results["notices"])
+    notices = list(map(without_cells, run.results["notices"]))
     if len(notices) > _MOST_NOTICES:
         notices[_MOST_NOTICES:] = [f"{len(notices) - _MOST_NOTICES:,} more are in results.json."]
     return {

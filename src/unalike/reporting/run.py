@@ -9,6 +9,7 @@ import numpy as np
 
 from unalike.core.errors import InputError
 from unalike.core.metrics import METRICS, Array
+from unalike.core.small_cells import MIN_PEOPLE, suppressed
 from unalike.engine.directory import RunDirectory
 from unalike.engine.files import damaged, read_json
 from unalike.experiment.schema import BASELINES
@@ -16,11 +17,12 @@ from unalike.reporting.logs import Log, read_log
 
 
 class Labels(NamedTuple):
-    """`counts` has a row for each client, and a column for each class."""
+    """`counts` has a row for each client, and a column for each class. NaN is withheld."""
 
     classes: list[str]
     clients: list[str]
     counts: Array
+    totals: Array
 
 
 @contextmanager
@@ -48,13 +50,15 @@ class Run:
             self.clients: dict[str, Any] = self.results["clients"]
             self.summary: dict[str, Any] = self.results["summary"]
             self.methods: dict[str, Any] = self.results.get("methods", {})
+            for way in self.results.get("groups", []):
+                _drop_small_groups(way)
             self.metric = METRICS[self.results["metric"]]
             self.logs = list(self._logs(directory))
             self.leader = self._leader()
         self.early = "verdict" not in self.results
         self.score = self.metric.title
         self.numeric = self.metric.name in ("rmse", "mae")
-        self.labels = _labels(directory.labels)
+        self.labels = _labels(directory.labels, self.numeric)
         self.findings = _findings(directory.inspection)
 
     def _logs(self, directory: RunDirectory) -> Iterator[Log]:
@@ -87,14 +91,34 @@ class Run:
         return max((log for log in self.logs if log.name not in BASELINES), key=merit, default=None)
 
 
-def _labels(path: Path) -> Labels | None:
+def _drop_small_groups(way: dict[str, Any]) -> None:
+    """Earlier releases stored a group of any size."""
+    if "too_small" in way or way["column"] is None:
+        return
+    kept = {name: own for name, own in way["groups"].items() if own["rows"] >= MIN_PEOPLE}
+    rates = [own["tpr"] for own in kept.values() if own["tpr"] is not None]
+    gap = max(rates) - min(rates) if len(rates) > 1 else None
+    way |= {"groups": kept, "tpr_gap": gap, "too_small": len(way["groups"]) - len(kept)}
+
+
+def _labels(path: Path, numeric: bool) -> Labels | None:
     if not path.exists():
         return None
     with blamed(path):
         found = read_json(path)
         classes, clients = list(map(str, found["classes"])), found["clients"]
-        counts = np.array(list(clients.values()), np.int64).reshape(len(clients), len(classes))
-        return Labels(classes, list(clients), counts)
+        counts = np.array(list(clients.values()), float).reshape(len(clients), len(classes))
+        if "rows" in found:
+            totals = np.array([found["rows"][name] for name in clients], float)
+            return Labels(classes, list(clients), counts, totals)
+        # Earlier releases stored every count, and named the bins by single rows' targets.
+        totals = counts.sum(1)
+        for own in counts:
+            cells = np.repeat(np.arange(len(classes)), own.astype(np.int64))
+            own[suppressed(cells, np.arange(len(cells)), len(classes))] = np.nan
+        if numeric:
+            classes = [f"bin {n} of {len(classes)}" for n in range(1, len(classes) + 1)]
+        return Labels(classes, list(clients), counts, totals)
 
 
 def _findings(path: Path) -> list[str]:

@@ -7,6 +7,7 @@ import numpy as np
 
 from unalike.core.errors import quoted
 from unalike.core.metrics import Array
+from unalike.core.small_cells import MIN_PEOPLE
 from unalike.reporting.chart import COLOURS, GREY, Chart, Trace, hover
 from unalike.reporting.escapes import label
 from unalike.reporting.run import Run
@@ -19,7 +20,8 @@ def features(run: Run) -> Section:
     log = next((own for own in (run.leader, *run.logs) if own and own.features), None)
     if log is None:
         why = (
-            "They are taken only in a simulation of a federated method, from models that have any."
+            "They are taken only in a simulation of a federated method, from models that have any, "
+            "and drawn only as means of several people with like labels. This run logged none."
         )
         return Section("Shared features", left_out=TOO_EARLY if run.early else why)
     rounds = aligned(log.features)
@@ -46,10 +48,11 @@ def features(run: Run) -> Section:
         for title, frames in views.items()
     ]
     text = (
-        f"What the last layer is given under {quoted(log.name)}, for a few training rows of "
-        f"{len(names)} clients, on its two principal axes. Each round is scaled to one size and "
-        "turned to match the one before. Where clients share a view of the task, rows gather by "
-        "their label and not by their client."
+        f"What the last layer is given under {quoted(log.name)} at {len(names)} clients, on its "
+        f"two principal axes. A dot is the mean of {MIN_PEOPLE} or more people with like labels, "
+        "or one row of a named public set. Each round is scaled to one size and turned to match "
+        "the one before. Where clients share a view of the task, dots gather by their label and "
+        "not by their client."
     )
     return Section("Shared features", [text], charts)
 
@@ -98,6 +101,6 @@ def _by_target(points: Points) -> list[Trace]:
     rows = np.concatenate(list(points.values()))
     ends = [float(rows[:, 2].min()), float(rows[:, 2].max())]
     bar = {"tickvals": ends, "ticktext": ["low", "high"], "thickness": 10, "outlinewidth": 0}
-    dots = _dots("a row", rows, GREY)
+    dots = _dots("a mean", rows, GREY)
     dots["marker"] |= {"color": rows[:, 2].tolist(), "colorscale": "Viridis", "colorbar": bar}
     return [dots]

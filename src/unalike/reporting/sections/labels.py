@@ -12,19 +12,22 @@ _MOST_CLIENTS, _MOST_CLASSES, _MOST_WRITTEN = 150, 40, 12
 
 def differences(run: Run) -> Section:
     title = "How the clients differ"
-    if run.labels is None or not run.labels.counts.any():
+    if run.labels is None or not (run.labels.counts > 0).any():
         why = (
             TOO_EARLY if run.early else "Labels are counted only where report.html is set to true."
         )
+        why = why if run.labels is None else "Every count of labels rests on too few people."
         return Section(title, run.findings, left_out=None if run.findings else why)
     text = run.findings or ["To tell label, feature and concept shift apart, run unalike inspect."]
+    if np.isnan(run.labels.counts).any():
+        text = [*text, "A blank cell is withheld: it has too few people, or would give one away."]
     return Section(title, text, [_label_map(run, run.labels)])
 
 
 def _label_map(run: Run, labels: Labels) -> Chart:
-    sizes = labels.counts.sum(1)
-    shares, rows = labels.counts / np.maximum(sizes, 1)[:, None], np.flatnonzero(sizes).tolist()
-    columns = np.sort(np.argsort(-labels.counts.sum(0), kind="stable")[:_MOST_CLASSES])
+    counts, sizes = np.nan_to_num(labels.counts), labels.totals
+    shares, rows = counts / np.maximum(sizes, 1)[:, None], np.flatnonzero(sizes).tolist()
+    columns = np.sort(np.argsort(-counts.sum(0), kind="stable")[:_MOST_CLASSES])
     title, few = "Label map: shares of each client's training rows", len(rows) <= FEW
     unnamed = {}
     if not few:
@@ -39,9 +42,12 @@ def _label_map(run: Run, labels: Labels) -> Chart:
     if len(columns) < len(labels.classes):
         title += f", in the {len(columns)} commonest of {len(labels.classes):,} classes"
     classes = [labels.classes[column] for column in columns]
+    shown = shares[rows][:, columns].round(3).astype(object)
+    shown[np.isnan(labels.counts[rows][:, columns])] = None
     cells = {
         "type": "heatmap",
-        "z": shares[rows][:, columns].round(3).tolist(),
+        "z": shown.tolist(),
+        "hoverongaps": False,
         "hovertemplate": "%{y}<br>%{x}: %{z:.0%}<extra></extra>",
         "colorscale": SHADES,
         "zmin": 0,

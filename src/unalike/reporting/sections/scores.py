@@ -52,6 +52,11 @@ def groups(run: Run, tables: Mapping[str, Table]) -> Section | None:
     for way in run.results["groups"]:
         known = [(name, own) for name, own in way["groups"].items() if own["tpr"] is not None]
         rated += [(f"{way['column'] or 'clients'}: {name}", own) for name, own in known]
+        if way.get("too_small"):
+            text.append(
+                f"Values of {quoted(way['column'])} that are left out, as too few people in the "
+                f"test rows have them: {way['too_small']:,}."
+            )
         if way["tpr_gap"] is not None:
             (low, _), *_, (high, _) = sorted(known, key=lambda pair: pair[1]["tpr"])
             by = quoted(way["column"]) if way["column"] else "groups of clients"

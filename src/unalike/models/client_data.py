@@ -1,0 +1,29 @@
+"""The tensors of a model that are its client's data, and a copy of the model without them."""
+
+import torch
+
+from unalike.core.messages import Tensors
+from unalike.core.parts import Layout
+
+KINDS = {"graph": "graph", "ratings": "users"}
+"""For a form of data, the name of what its models hold."""
+
+
+def held(layout: Layout) -> str | None:
+    """What a trained model of this layout holds of its client's data: one of `KINDS`' values."""
+    form = layout.task.form
+    return KINDS.get(form.kind) if form and layout.context else None
+
+
+def without_client_data(tensors: Tensors, layout: Layout) -> Tensors:
+    """With an empty graph, and with every user as a new one."""
+    found = tensors | {name: layout.initial[name] for name in layout.context if name in tensors}
+    tables = tuple(
+        name.removesuffix("context_users") + "users.weight"
+        for name, key in layout.context.items()
+        if key == "users"
+    )
+    # A method may put a prefix on a name. Place 0 is no user's.
+    for name in (name for name in tensors if name.endswith(tables)):
+        found[name] = torch.cat([tensors[name][:1], torch.zeros_like(tensors[name][1:])])
+    return found
