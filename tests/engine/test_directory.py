@@ -1,30 +1,11 @@
+import json
+
 import pytest
 from torch import nn
 
 import unalike
 from unalike import InputError
-from unalike.engine.coordinator import Coordinator
 from unalike.engine.directory import RunDirectory
-
-
-@pytest.fixture
-def unfinished(go, tmp_path, monkeypatch):
-    """Start a run, and press Ctrl-C in its second round."""
-
-    def unfinished(source, **settings):
-        begin = Coordinator.begin
-
-        def interrupted(simulation, round):
-            if round == 2:
-                raise KeyboardInterrupt
-            begin(simulation, round)
-
-        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-            patch.setattr(Coordinator, "begin", interrupted)
-            go(source, out=tmp_path / "out", **settings)
-        return tmp_path / "out"
-
-    return unfinished
 
 
 def test_a_run_is_replaced_only_when_asked_and_only_by_a_sound_one(go, opened, clouds):
@@ -150,3 +131,35 @@ def test_a_users_files_are_neither_replaced_nor_cleared_away(go, clouds, tmp_pat
             go(clouds(), out=tmp_path / "out", overwrite=overwrite, report={"html": True})
         go(clouds(), out=tmp_path / "out", overwrite=overwrite)
     assert {file.read_text() for file in files} == {"mine"}
+
+
+@pytest.mark.parametrize("name", ["report.html", "tables/clients.csv", "tables/series.tex"])
+def test_a_later_report_replaces_no_file_of_the_users(go, clouds, name):
+    run = go(clouds(), rounds=1, faults={"dropout": 0.3})
+    (mine := run.path / name).parent.mkdir(exist_ok=True)
+    mine.write_text("mine")
+    with pytest.raises(InputError, match="Move it"):
+        unalike.report(run.path)
+    assert mine.read_text() == "mine"
+    mine.unlink()
+    # As after a kill between the tables and the page.
+    unalike.report(run.path).unlink()
+    assert (run.path / "tables/ledger.csv").exists() and unalike.report(run.path).exists()
+
+
+@pytest.mark.parametrize("level", ["client", "record"])
+def test_overwriting_keeps_the_privacy_that_was_spent(go, unfinished, clouds, level):
+    private = {"uplink": {"privacy": {"level": level, "epsilon": 4}}, "rounds": 2}
+    private["data"] = {"schema": {"classes": ["0", "1", "2"], "shape": [6]}}
+    out = unfinished(clouds(), **private)
+    spent = {
+        p.relative_to(out): p.read_bytes()
+        for p in out.rglob("*.json")
+        if "spend" in str(p.relative_to(out))
+    }
+    second = go(clouds(), out=out, overwrite=True, **private)
+    for _ in range(2):
+        go(clouds(), out=out, overwrite=True, rounds=1)
+    assert spent and {name: (out / "earlier/1" / name).read_bytes() for name in spent} == spent
+    kept = json.loads((out / "earlier/2/privacy.json").read_text())
+    assert kept["privacy"] == second.results["privacy"] and not (out / "earlier/3").exists()

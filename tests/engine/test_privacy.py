@@ -24,6 +24,7 @@ from unalike.experiment.uplink import Privacy, UplinkSettings
 from unalike.study.guarantee import qualified
 from unalike.uplink.pipeline import UNCLIPPED, Uplink
 from unalike.uplink.privacy import noise
+from unalike.uplink.privacy.accounting import noise_for
 from unalike.uplink.privacy.noisy_sum import NoisySum
 from unalike.uplink.privacy.purse import Purse
 
@@ -170,6 +171,44 @@ def test_an_empty_cohort_is_paid_for_and_noised(go, clouds, releases, monkeypatc
     assert claim["releases"][0]["count"] == len(releases) == 2
     assert_spread(releases[1][1], claim["sum_multiplier"] / 4)
     assert claim.get("failed_sums") == (2 if secure else None)
+
+
+def test_sums_that_dropouts_can_fail_get_no_credit_for_sampling(go, clouds, monkeypatch):
+    rates = []
+    monkeypatch.setattr(noise, "poisson_sample", lambda _, q: rates.append(q) or np.arange(4))
+    sampled = {"rounds": 2, "schedule": {"fraction": 0.8}}
+    settings = sampled | private("client", clip=1, secure=True)
+    steady = go(clouds([3] * 20), **settings).results["privacy"]
+    assert steady["amplified"] and steady["releases"][0]["rate"] == 0.8
+
+    results = go(clouds([3] * 20), faults={"dropout": 0.99}, **settings).results
+    claim = results["privacy"]
+    assert claim["failed_sums"] and not claim["amplified"] and 3.98 < claim["epsilon"] <= 4
+    assert claim["releases"] == [{"noise": noise_for(4, 1e-5, 1.0, 2), "rate": 1.0, "count": 2}]
+    assert rates == [0.8] * 4 and claim["denominator"] == 16
+    assert "as if all clients" in " ".join(results["notices"])
+
+
+def test_a_rare_failure_is_counted_in_delta(tmp_path):
+    def server(failing):
+        return NoisySum(Privacy(level="client", epsilon=1), 0.1, 9, tmp_path / "s", {}, failing)
+
+    assert server(1e-6).purse.delta == pytest.approx(1e-5 - (1 + math.e) * 1e-6)
+    assert server(1e-6).release.noise > server(0).release.noise
+    assert [server(failing).release.rate for failing in (1e-6, 2e-6)] == [0.1, 1]
+
+
+def test_a_clients_data_cannot_fail_a_private_sum(go, clouds):
+    broken = {"corrupt": {"kind": "nan", "clients": ["c0"]}}
+    run = go(clouds((12, 12, 12)), rounds=1, faults=broken, **private("client", secure=True))
+    assert run.results["privacy"]["failed_sums"] == 0
+
+
+def test_a_failed_sum_is_paid_for_by_each_client_at_record_level(go, clouds):
+    broken = {"corrupt": {"kind": "nan", "clients": ["c0"]}}
+    run = go(clouds((30, 30, 30)), rounds=2, faults=broken, **private("record", secure=True))
+    assert not any(line["answered"] for line in run.lines())
+    assert all(own["epsilon"] > 3 for own in run.results["privacy"]["clients"].values())
 
 
 @pytest.mark.slow

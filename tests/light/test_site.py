@@ -6,6 +6,7 @@ from unalike import InputError
 from unalike.engine.orders import NOT_FINITE
 from unalike.light import Mapped
 from unalike.wire.parcels import EMPTY
+from unalike.wire.protocol import STATE_LOST
 
 
 def changed(**names):
@@ -50,6 +51,16 @@ def test_a_state_counts_only_once_a_task_names_it(tmp_path, restarts):
     ask(first, tick=2, version=1, keep=(0, 1))
     assert before != after != scored(2)
     assert (scored(0), scored(1)) == (before, after)
+
+
+def test_a_damaged_state_is_never_trained_from(tmp_path):
+    ask(own := site(tmp_path), tick=1)
+    for path in (own.work / "method").glob("[01].safetensors"):
+        content = path.read_bytes()
+        path.write_bytes(content[:-1] + bytes([content[-1] ^ 1]))
+    assert ask(own, tick=2, version=1, keep=(0, 1))[0]["fault"] == STATE_LOST
+    with pytest.raises(InputError, match="damaged"):
+        ask(own, tick=1)
 
 
 def test_only_the_versions_to_keep_stay(tmp_path):

@@ -10,6 +10,7 @@ from unalike.core.errors import InputError
 from unalike.engine.directory import COORDINATOR, SITE, RunDirectory
 from unalike.engine.executors import repeatable
 from unalike.engine.files import read_json
+from unalike.engine.recovery import recover
 from unalike.experiment.reading import merged
 from unalike.reporting import write_report
 from unalike.study.progress import Progress
@@ -108,6 +109,7 @@ def resume(
             kind = Series if place.read_manifest()["kind"] == Series.kind else Study
             study = kind(experiment, source, given.objects)
             place.check_unchanged(study.grounds.fingerprints)
+            recover(place)
             found = study.carry_out(place, workers, Progress(progress))
         if not place.report.exists():
             write_report(place, experiment.report.html, experiment.report.tensorboard)

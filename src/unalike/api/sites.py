@@ -9,11 +9,11 @@ from unalike.api.given import Given, experiment_for
 from unalike.core.errors import InputError, quoted
 from unalike.data.names import natural
 from unalike.data.site import Holding
-from unalike.engine.directory import COORDINATOR, SITE, RunDirectory
+from unalike.engine.directory import COORDINATOR, RunDirectory
 from unalike.engine.executors import repeatable
 from unalike.engine.files import read_json
 from unalike.experiment.reading import merged
-from unalike.network import joining, site_rows
+from unalike.network import joining, rejoining, site_rows
 from unalike.network.consent import Consent
 from unalike.network.offer import Code, Offer
 from unalike.network.own_keys import own_keys
@@ -118,16 +118,22 @@ def join(
         if out is None:
             raise InputError("Say where this site keeps its run, with --out.")
         directory = RunDirectory(Path(out))
-        again = not overwrite and _is_of(directory, consent)
+        again = rejoining.goes_on(directory, consent, overwrite)
         if not again:
             directory.check_free(overwrite)
+        elif site_rows.has_adopted(directory):
+            site_rows.prepared(directory, rows)  # Raises if the data has changed.
         if not (yes(shown) if callable(yes) else yes):
             raise InputError(
                 "Nothing was sent. Read what would leave with --check, and agree to it with --yes."
             )
         with directory.locked():
             if not again:
-                joining.start(directory, consent)
+                directory.check_free(overwrite)
+                if directory.manifest.exists():
+                    rejoining.check_invite(directory, letter, Progress(progress).say)
+            if not again or joining.stored_consent(directory, consent.code.objects) != consent:
+                joining.start(directory, consent, clear=not again)
             letter.write(directory.path / "invite.json")
             return _take_part(directory, consent, rows, Progress(progress))
 
@@ -210,18 +216,3 @@ def _consent(
     private = given.settings.get("model", {}).get("name")
     shares = share_scores or bool(rules.share_scores)
     return Consent(letter.name, offer, rules, Code(files, given.objects), private, keys, shares)
-
-
-def _is_of(directory: RunDirectory, consent: Consent) -> bool:
-    """Whether the directory is this site's in this run, so that joining is only going on."""
-    if not directory.manifest.exists() or directory.read_manifest()["kind"] != SITE:
-        return False
-    before = joining.stored_consent(directory, consent.code.objects)
-    if (before.offer.run, before.name) != (consent.offer.run, consent.name):
-        return False
-    if before != consent:
-        raise InputError(
-            f"This site joined from {directory.path} with other options. Give the same ones, or "
-            "go on with `unalike resume`."
-        )
-    return True

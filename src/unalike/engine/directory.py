@@ -135,6 +135,11 @@ class RunDirectory:
                     "replace. Move it, or choose another --out."
                 )
         self._clear()
+        self.write_manifest(experiment, fingerprints, kind, **more)
+
+    def write_manifest(
+        self, experiment: Experiment, fingerprints: Mapping[str, str], kind: str, **more: Any
+    ) -> None:
         manifest = {
             "format": FORMAT,
             "kind": kind,

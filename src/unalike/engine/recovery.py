@@ -86,7 +86,11 @@ def _damaged_file(folder: Path) -> Path | None:
         store = Store(folder / "clients", at.store, at.own.versions, at.mirrored)
     except InputError:
         return folder / "clients"
-    return next((file for file in _tensor_files(folder, at, store) if not is_sound(file)), None)
+    for file in _tensor_files(folder, at, store):
+        # Before there were checksums, a state with no tensors was an empty file.
+        if not (is_sound(file) or (at.log is None and file.exists() and not file.stat().st_size)):
+            return file
+    return None
 
 
 def _tensor_files(folder: Path, at: Checkpoint, store: Store) -> Iterator[Path]:

@@ -10,7 +10,7 @@ from typing import Any
 from flwr.app import Message
 from flwr.clientapp import ClientApp
 
-from unalike.api.sites import _consent, _is_of, _reported
+from unalike.api.sites import _consent, _reported
 from unalike.core.errors import InputError
 from unalike.core.messages import Bytes
 from unalike.core.section import Section
@@ -22,7 +22,7 @@ from unalike.engine.executors import repeatable
 from unalike.engine.files import read_json
 from unalike.experiment.validation import validated
 from unalike.flower import letters
-from unalike.network import joining, site_rows
+from unalike.network import joining, rejoining, site_rows
 from unalike.network.consent import Consent
 from unalike.network.site import Site
 from unalike.study.progress import Progress
@@ -83,7 +83,7 @@ def _answer(node: _Node, content: Any) -> tuple[dict[str, Any], Bytes]:
     consent = replace(consent, flower=True)
     # A node outlives a run, so each has a directory of its own.
     directory = RunDirectory(Path(node.out) / consent.offer.run)
-    if not node.yes or not _is_of(directory, consent):
+    if not node.yes or not rejoining.goes_on(directory, consent):
         _begin(directory, consent, node.yes)
     with directory.locked():
         if task.get("kind") != letters.FINISHED:

@@ -22,6 +22,7 @@ from unalike.masking.held import VECTOR
 from unalike.masking.readings import Readings
 from unalike.wire.durable import read_record, replace_file, write_record
 from unalike.wire.parcels import EMPTY, Body
+from unalike.wire.protocol import STATE_LOST
 
 Head = dict[str, Any]
 
@@ -112,6 +113,8 @@ class Site:
         task = task | {"keep": [*task["keep"], *readings.versions]}
         if task["op"] == "@deliver":
             task["version"] = readings.version_to_keep(task["round"], task["version"])
+        if training.has_lost(task["version"]):
+            return {"fault": STATE_LOST}, EMPTY
         training.begin(task, message)
         if task["op"] == "@deliver":
             return self._deliver(task, training)

@@ -10,6 +10,7 @@ from typing import BinaryIO
 
 import numpy as np
 
+from unalike.core.checksums import is_sound, with_checksum
 from unalike.core.errors import InputError, quoted
 from unalike.light.trainer import Array
 from unalike.wire.durable import damaged, sync, sync_folder
@@ -30,7 +31,8 @@ def forms(file: BinaryIO) -> Forms:
     length, found, offset = int.from_bytes(file.read(8), "little"), {}, 0
     try:
         header = json.loads(file.read(min(length, size)))
-        for key in sorted(header, key=lambda key: header[key]["data_offsets"]):
+        names = (key for key in header if key != "__metadata__")
+        for key in sorted(names, key=lambda key: header[key]["data_offsets"]):
             dtype, shape = _TYPES[header[key]["dtype"]], tuple(header[key]["shape"])
             end = offset + math.prod(shape) * dtype.itemsize
             if header[key]["data_offsets"] != [offset, end] or end < offset:
@@ -72,17 +74,19 @@ def whole(arrays: Mapping[str, Array]) -> Iterator[bytes | memoryview]:
 
 def load(path: Path) -> dict[str, Array]:
     try:
+        if path.stat().st_size and not is_sound(path):
+            raise damaged(path)
         with path.open("rb") as file:
             return dict(read(file))
     except (FileNotFoundError, ValueError):
         raise damaged(path) from None
 
 
-def save(path: Path, arrays: Mapping[str, Array]) -> None:
+def save(path: Path, arrays: Mapping[str, Array], checksum: bool = False) -> None:
     """Whole or absent after a kill or a power cut."""
     draft = path.with_name(f".{path.name}.part")
     with draft.open("wb") as file:
-        file.writelines(whole(arrays))
+        file.writelines(with_checksum([*whole(arrays)]) if checksum else whole(arrays))
         file.flush()
         sync(file.fileno())
     draft.replace(path)

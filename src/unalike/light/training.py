@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from unalike.core.checksums import is_sound
 from unalike.core.errors import InputError, listed, quoted
 from unalike.light import tensors
 from unalike.light.trainer import Array, Brief, Mapped, Trainer, inward, outward
@@ -32,6 +33,10 @@ class Training:
         self._shared: dict[str, Mapped] = {}
         folder.mkdir(parents=True, exist_ok=True)
 
+    def has_lost(self, version: int) -> bool:
+        """Whether that state is missing or damaged. The first is never made again."""
+        return version > 0 and not is_sound(self._state(version))
+
     def begin(self, task: Mapping[str, Any], message: Body) -> None:
         """Give the trainer the task's version of the private weights, and the shared ones."""
         self._shared, weights = self._mapping(message), self.weights()
@@ -42,7 +47,7 @@ class Training:
         }
         # A reply that never counts must be undone, and so must the very first.
         if not self._state(0).exists():
-            tensors.save(self._state(0), self._private(weights))
+            tensors.save(self._state(0), self._private(weights), checksum=True)
         for path in self._folder.glob("[1-9]*.safetensors"):
             if int(path.stem) not in task["keep"]:
                 path.unlink()
@@ -69,7 +74,7 @@ class Training:
         }
         reply = Body.of(tensors.pieces(forms, self._changes(message, weights)), spool)
         if private := {name: finite(own) for name, own in self._private(weights).items()}:
-            tensors.save(self._state(task["tick"]), private)
+            tensors.save(self._state(task["tick"]), private, checksum=True)
         return bool(private), reply
 
     def outputs(self, x: Array) -> Array:

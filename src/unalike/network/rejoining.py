@@ -5,7 +5,6 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from unalike.core.errors import InputError, quoted
-from unalike.data.site import Holding
 from unalike.engine.directory import SITE, RunDirectory
 from unalike.network import joining, site_rows
 from unalike.network.consent import Consent
@@ -13,7 +12,7 @@ from unalike.wire.invites import Invite
 from unalike.wire.link import Link
 
 
-def goes_on(directory: RunDirectory, consent: Consent, rows: Holding, overwrite: bool) -> bool:
+def goes_on(directory: RunDirectory, consent: Consent, overwrite: bool = False) -> bool:
     """Whether the directory is this site's in this run. Raises InputError if it cannot go on.
 
     The coordinator counts on its key and states, so `overwrite` never clears such a directory. It
@@ -27,13 +26,11 @@ def goes_on(directory: RunDirectory, consent: Consent, rows: Holding, overwrite:
     adopted = site_rows.has_adopted(directory)
     same = joining.stored_consent(directory, consent.code.objects) == consent
     if not same and (adopted or not overwrite):
-        other = "" if adopted else " To change them, pass --overwrite."
+        other = "" if adopted or consent.flower else " To change them, pass --overwrite."
         raise InputError(
             f"This site joined from {directory.path} with other options. Give the same ones, or "
             f"go on with `unalike resume`.{other}"
         )
-    if adopted:
-        site_rows.prepared(directory, rows)
     return True
 
 

@@ -17,6 +17,8 @@ OFFER_ABOVE = 1 << 20
 # Seconds. A poll ends well within the minute of silence that proxies commonly allow.
 LONGEST_POLL = 25
 SILENCE = 60
+# The `fault` of a site that cannot read the state that a task names.
+STATE_LOST = "its state is lost"
 
 PROTOCOL = "Unalike-Protocol"
 SITE = "Unalike-Site"
