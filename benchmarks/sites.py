@@ -85,6 +85,7 @@ def take_part(
             lambda _: Counter(side, steps[name], growth),
             rows,
             out,
+            min_count=1,
             yes=True,
             progress=False,
         )

@@ -4,8 +4,8 @@
 
 The first FOLDER holds heart-disease/hospitals/, a CSV file a hospital, from the UCI heart disease
 data. Each party is a process that runs the command. The coordinator is given no data, and a site
-only its own file. `network` and `masks` need Linux, root, and what `testbed.py` names. The exit status is 1
-if a digest or a choice is not the simulation's.
+only its own file. `network` and `masks` need Linux, root, and what `testbed.py` names. The exit
+status is 1 if a digest or a choice is not the simulation's.
 """
 
 import argparse

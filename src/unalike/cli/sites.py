@@ -156,7 +156,9 @@ def _disclosure(shown: dict[str, Any]) -> str:
     if shown["people"] != rows:
         lines[0] += f" The training rows are of {shown['people']['train']:,} people."
     if values := {name: own for name, own in shown["values"].items() if own}:
-        lines.append("Only these text values can leave, an input's only if another site has it too:")
+        lines.append(
+            "Only these text values can leave, an input's only if another site has it too:"
+        )
         lines += [f"  - {name}: {listed(own, 100)}" for name, own in values.items()]
     lines += [f"Note: {notice}" for notice in shown["notices"]]
     return "\n".join(map(printable, lines))

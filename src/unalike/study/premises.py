@@ -103,7 +103,7 @@ class Premises:
         return blueprints.values()
 
     def allows_masks(self, candidate: Experiment) -> bool:
-        """Whether its replies are masked, or would be at real sites, if `uplink.secure` is "auto"."""
+        """Whether real sites would mask its replies under `uplink.secure = "auto"`."""
         if self.real:
             return label(candidate.method.name or "") in self._masked
         plan = Plan(candidate, self.task, self.objects)
