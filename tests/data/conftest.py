@@ -1,11 +1,56 @@
+import hashlib
 from pathlib import Path
 
 import numpy as np
 import polars as pl
 import pytest
 
+from unalike.core.channels import Inbox, check_reply
+from unalike.core.messages import encode
+from unalike.data import questions
+from unalike.data.agreement import agree
+from unalike.data.names import natural
 from unalike.data.prepare import prepare
 from unalike.data.settings import DataSettings
+from unalike.data.site import Holding
+
+
+class Sites:
+    """Real sites in one process, each with a secret. `log` has (site, op, message, reply)."""
+
+    def __init__(self, settings, sources, seed=0):
+        self.settings, self.log = settings, []
+        names = sorted(sources, key=natural)
+        self.holdings = {name: Holding(settings, seed, name, sources[name]) for name in names}
+        self.secrets = {name: hashlib.sha256(name.encode()).digest() for name in names}
+
+    def ask(self, op, message, each=None):
+        inbox = Inbox()
+        for name, site in self.holdings.items():
+            if each is None or name in each:
+                own = message | (each[name] if each else {})
+                reply = site.answer(op, own, self.secrets[name])
+                declared = questions.channels(op, own)
+                check_reply(reply, declared)
+                claimed = site.counts[0] if site.people[0] >= site.min_count else 1
+                questions.check_answer(op, own, reply, claimed, self.settings)
+                self.log.append((name, op, own, reply))
+                inbox.put(name, 1.0, reply, declared)
+        return inbox
+
+    def agree(self):
+        first = next(iter(self.holdings.values()))
+        self.encoding, self.notices = agree(self.ask, self.settings, first.target, first.pictures)
+        return self
+
+    def sent(self, site=None):
+        return b"".join(encode(reply) for name, *_, reply in self.log if site in (None, name))
+
+
+@pytest.fixture
+def joined():
+    """`Sites`, with the settings as keywords."""
+    return lambda sources, seed=0, **keys: Sites(DataSettings.model_validate(keys), sources, seed)
 
 
 @pytest.fixture

@@ -17,7 +17,7 @@ def changed(frame, column, row, value):
 
 
 def test_the_encoding_is_scikit_learns_on_the_pooled_training_rows(ready, people, keys):
-    rows = ready(people, dtype=torch.float64, **keys).rows
+    rows = ready(people, dtype=torch.float64, disclosure_control=False, **keys).rows
     train, ordered = people.filter(~HELD_OUT), people[rows.origin]
     scaler = StandardScaler().fit(train["age", "income"].to_numpy())
     numbers = scaler.transform(ordered["age", "income"].to_numpy())
@@ -32,7 +32,8 @@ def test_a_small_spread_around_a_large_mean_survives(ready, people, keys):
     prepared = ready(people, **keys)
     age = prepared.encoding.features.columns[0]
     assert age.scale == pytest.approx(np.std(people.filter(~HELD_OUT)["age"].to_numpy() - 1e12))
-    assert prepared.notices == ['Set aside "tenth": the same in every training row.']
+    (notice,) = prepared.notices
+    assert notice.startswith('Set aside "tenth": the same in every training row')
 
 
 def test_held_out_rows_choose_nothing(ready, people, keys):
@@ -45,7 +46,8 @@ def test_held_out_rows_choose_nothing(ready, people, keys):
     assert after.encoding == before.encoding
     assert torch.equal(after.rows.x[:train], before.rows.x[:train])
     assert set(after.rows.y[train:].tolist()) == {-1}
-    assert '"maybe"' in after.notices[0]
+    assert "count as wrong: 113, the first at" in after.notices[0]
+    assert '"maybe"' in ready(other, disclosure_control=False, **keys).notices[0]
 
 
 def test_numbers_and_identifiers_stay_home_and_bytes_are_counted(ready, people, keys, monkeypatch):
@@ -121,16 +123,17 @@ def test_no_reply_depends_on_what_a_rare_value_is(ready, people, keys, monkeypat
     for job, count in [("spy", 4), ("astronaut", 4), ("spy", 5)]:
         sent.append([])
         ready(changed(people, "job", rows[:count], job), **keys)
-    assert sent[0] == sent[1]
-    assert b"spy" in b"".join(sent[2])
+    assert sent[0] == sent[1] != sent[2]
 
 
 def test_a_value_of_one_patient_is_rare_however_many_rows_it_has(ready, people):
-    people = people.drop("part").with_columns(patient=pl.int_range(300) // 10, site=pl.lit("a"))
+    people = people.drop("part").with_columns(patient=pl.int_range(300) // 5)
     people = people.with_columns(
         job=pl.when(pl.col("patient") < 4).then(pl.lit("spy")).otherwise("job")
     )
-    jobs = ready(people, target="ill", client="site", group="patient").encoding.features.columns[-1]
+    sites = dict.fromkeys("ab", people.drop("site"))
+    keys = {"target": "ill", "group": "patient", "split": [1, 0, 0]}
+    jobs = ready(sites, **keys).encoding.features.columns[-1]
     assert jobs.values == ["cook", "nurse", "pilot"]
 
 
@@ -152,7 +155,7 @@ def test_identifiers_are_set_aside_and_measurements_are_not(ready, people, keys)
     people = people.with_columns(PatientID=serial // 14, case_no=serial, paid=serial)
     prepared = ready(people, **keys)
     assert [c.name for c in prepared.encoding.features.columns] == ["age", "income", "job", "paid"]
-    assert '"case_no", "PatientID": an identifier' in prepared.notices[0]
+    assert '"case_no", "PatientID": an identifier' in prepared.notices[-1]
 
 
 @pytest.mark.parametrize("factor", [1, 2.2046, 0.001])
@@ -173,15 +176,16 @@ def test_other_words_for_both_labels_are_refused_until_they_are_matched(ready, p
     assert torch.equal(matched.rows.y, ready(people, **keys).rows.y)
 
 
-def test_a_class_and_a_category_may_be_at_one_client_only(ready, people, keys):
+@pytest.mark.parametrize("control", [True, False])
+def test_a_class_may_be_at_one_client_only(ready, people, keys, control):
     there = (pl.col("site") == "2") & (pl.col("age") > 50)
     people = people.with_columns(
         pl.when(there).then(pl.lit(word)).otherwise(name).alias(name)
         for name, word in [("ill", "very"), ("job", "judge")]
     )
-    prepared = ready(people, **keys)
+    prepared = ready(people, disclosure_control=control, **keys)
     assert prepared.encoding.classes == ["no", "very", "yes"]
-    assert "judge" in prepared.encoding.features.columns[-1].values
+    assert ("judge" in prepared.encoding.features.columns[-1].values) != control
     assert 'only one client has: "very"' in prepared.notices[0]
 
 

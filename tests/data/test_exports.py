@@ -88,7 +88,8 @@ def test_row_numbers_and_identifiers_are_not_inputs(ready, people, keys):
     rows = pl.int_range(300)
     marked = people.select((rows + 1).alias("X"), pl.all(), PATIENTID=rows, Fallnummer=rows)
     marked = marked.with_columns(owner_id=pl.format("P{}", rows // 10))
-    assert torch.equal(ready(marked, min_count=1, **keys).rows.x, ready(people, **keys).rows.x)
+    keys |= {"min_count": 1}
+    assert torch.equal(ready(marked, **keys).rows.x, ready(people, **keys).rows.x)
 
 
 def test_full_stops_in_a_header_equal_spaces(ready, people):
@@ -112,7 +113,10 @@ def test_na_among_labels_that_look_like_codes_is_never_silent(ready, people, key
 def test_a_site_with_its_own_word_for_a_category_is_named(ready, people, keys):
     assert not ready(people, **keys).notices
     own = pl.when(site="2").then(pl.col("job").replace("cook", "Koch")).otherwise("job")
-    assert '"Koch" at "2" only' in ready(people.with_columns(own), **keys).notices[0]
+    (notice,) = ready(people.with_columns(own), **keys).notices
+    assert "spell them alike" in notice and "row 5" in notice and "Koch" not in notice
+    plain = ready(people.with_columns(own), disclosure_control=False, **keys)
+    assert '"Koch" at "2" only' in plain.notices[0]
 
 
 def test_a_training_file_is_predicted_in_the_form_that_its_target_shows(ready, file):

@@ -168,6 +168,7 @@ def test_each_form_of_the_real_tables(ready, real, tmp_path, data):
         files, keys = [tmp_path / "loans.csv"], {"target": "Class", "client": "addr_state"}
         lines = (real / "lending-club/loans.csv").read_text().splitlines()
         files[0].write_text("\n".join(lines[:400]))
+        keys["disclosure_control"] = False
     tables = {file.stem: typed(file) for file in files}
     clean = ready(source=str(files[0].parent), **keys)
     singles = [[{key: form}] * 4 for key, forms in OTHERS.items() for form in forms]

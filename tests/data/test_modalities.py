@@ -9,7 +9,7 @@ from unalike.data.settings import DataSettings
 from unalike.data.site import Holding
 
 KEYS = {"target": "ill", "modalities": {"channels": {"motion": ["y", "x"], "heart": ["pulse"]}}}
-WINDOWS = {"time": "t", "windows": {"length": 4}}
+WINDOWS = {"time": "t", "windows": {"length": 4}, "disclosure_control": False}
 
 
 @pytest.fixture

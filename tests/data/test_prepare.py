@@ -129,7 +129,7 @@ def test_arrays_keep_their_values_and_given_splits(ready):
         10: {"test": (x[:2], y[:2]), "train": (torch.tensor(x[2:5]), torch.tensor(y[2:5]))},
         2: {"train": (x[5:], y[5:, None]), "validation": (x[:0], y[:0])},
     }
-    prepared = ready(given, dtype=torch.float64)
+    prepared = ready(given, dtype=torch.float64, disclosure_control=False)
     order, encoding = [5, 6, 7, 8, 2, 3, 4, 0, 1], prepared.encoding
     assert prepared.rows.bounds.tolist() == [[0, 4, 7], [7, 7, 7], [7, 7, 9]]
     assert np.array_equal(prepared.rows.x, x[order])

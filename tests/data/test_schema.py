@@ -1,6 +1,7 @@
 """An encoding that is declared, and a site that is prepared alone."""
 
 import tomllib
+from functools import partial
 
 import numpy as np
 import polars as pl
@@ -9,10 +10,8 @@ import torch
 from PIL import Image
 
 from unalike.core.errors import InputError
-from unalike.data.agreement import agree
 from unalike.data.declaration import declared
 from unalike.data.encoding import Encoding
-from unalike.data.exchange import Exchange
 from unalike.data.prepare import prepare
 from unalike.data.questions import pack
 from unalike.data.rows import SPLITS
@@ -63,7 +62,7 @@ def test_rows_are_encoded_as_declared_and_nothing_is_sent():
     ]
     assert done.rows.y.tolist() == [1, 0, 1]
     assert (done.bytes_up, done.bytes_down, list(done.aside)) == (0, 0, ["note"])
-    assert '"note"' in done.notices[0] and '"pilot"' in done.notices[1]
+    assert '"note"' in done.notices[0] and '"job" has values' in done.notices[1]
     assert done.encoding == declared(settings_of())
     assert torch.equal(Encoding.from_json(done.encoding.to_json()).inputs(FRAME), done.rows.x)
 
@@ -116,14 +115,15 @@ def test_arrays_are_held_to_their_declared_form():
         prepared(shape=[3, 2], pixel_max=255)
 
 
-def assert_as_simulated(settings, given, sources):
-    whole = prepare(settings, 3, given)
-    sites = {name: Holding(settings, 3, name, source) for name, source in sources.items()}
-    first = next(iter(sites.values()))
-    if settings.schema:
-        encoding = declared(settings)
-    else:
-        encoding, _ = agree(Exchange(sites).ask, settings, first.target, first.pictures)
+@pytest.fixture
+def assert_as_simulated(joined):
+    return partial(_assert_as_simulated, joined)
+
+
+def _assert_as_simulated(joined, settings, given, sources):
+    whole, real = prepare(settings, 3, given), joined(sources, 3, **dict(settings))
+    sites = real.holdings
+    encoding = declared(settings) if settings.schema else real.agree().encoding
     assert encoding == whole.encoding and sorted(sites) == sorted(whole.rows.names)
     for number, name in enumerate(whole.rows.names):
         rows = sites[name].prepared(encoding).rows
@@ -135,7 +135,7 @@ def assert_as_simulated(settings, given, sources):
                 assert ours.tolist() == theirs.tolist()
 
 
-def test_sites_with_their_own_files_get_the_simulations_rows(people, tmp_path):
+def test_sites_with_their_own_files_get_the_simulations_rows(assert_as_simulated, people, tmp_path):
     sources = {}
     (tmp_path / "all").mkdir()
     for number, ((name,), own) in enumerate(people.group_by("site", maintain_order=True)):
@@ -149,19 +149,19 @@ def test_sites_with_their_own_files_get_the_simulations_rows(people, tmp_path):
 @pytest.mark.parametrize(
     "more", [{}, {"group": "age"}, {"time": "age"}, with_schema(columns={"age": [0, 90]})]
 )
-def test_sites_take_their_own_rows_of_one_table(people, more):
+def test_sites_take_their_own_rows_of_one_table(assert_as_simulated, people, more):
     settings = settings_of({"target": "ill", "client": "site"} | more)
     assert_as_simulated(settings, people, dict.fromkeys(["NA", "10", "2"], people))
 
 
-def test_sites_of_arrays_and_images_get_the_simulations_rows(clouds, tmp_path):
+def test_sites_of_arrays_and_images_get_the_simulations_rows(assert_as_simulated, clouds, tmp_path):
     assert_as_simulated(DataSettings(), clouds(), clouds())
     for number in range(16):
         folder = tmp_path / "ab"[number % 2] / ["cat", "dog"][number // 8]
         folder.mkdir(parents=True, exist_ok=True)
         Image.new("L", (4, 3), 9 * number).save(folder / f"{number}.png")
     for more in ({}, {"schema": {"classes": ["cat", "dog"], "shape": [3, 2, 2], "pixel_max": 255}}):
-        settings = settings_of({"source": str(tmp_path)} | more)
+        settings = settings_of({"source": str(tmp_path), "min_count": 1} | more)
         assert_as_simulated(settings, None, {"a": tmp_path / "a", "b": tmp_path})
 
 
@@ -190,9 +190,9 @@ def test_a_latecomer_needs_the_columns_but_not_the_clients(people, keys):
 def test_a_site_refuses_questions_that_the_run_has_no_cause_for(people, op, question, words):
     settings = DataSettings(target="income", client="site", time="age", ignore=["job"])
     with pytest.raises(InputError, match=words):
-        Holding(settings, 0, "2", people).answer(op, {"question": pack(question)})
+        Holding(settings, 0, "2", people).answer(op, {"question": pack(question)}, bytes(32))
 
 
 def test_under_a_schema_a_site_answers_nothing():
     with pytest.raises(InputError, match="not one that this run asks"):
-        Holding(settings_of(), 0, "a", FRAME).answer("columns", {"question": pack({})})
+        Holding(settings_of(), 0, "a", FRAME).answer("columns", {"question": pack({})}, bytes(32))

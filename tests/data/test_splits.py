@@ -76,6 +76,6 @@ def test_clients_that_are_alike_do_not_all_keep_the_same_class_from_validation(r
     number = np.arange(30 * 12)
     frame = pl.DataFrame({"site": number // 12, "bout": number, "x": number, "y": number % 6})
     keys = {"target": "y", "task": "classification", "client": "site", "group": "bout"}
-    found = placed(frame, ready(frame, **keys, split=[0.5, 0.2, 0.3]).rows)
+    found = placed(frame, ready(frame, **keys, split=[0.5, 0.2, 0.3], min_count=1).rows)
     assert found.n_unique(["y", "split"]) == 6 * 3
     assert found.filter(split=0).n_unique(["site", "y"]) == 30 * 6

@@ -40,7 +40,7 @@ def by_split(data):
 
 
 def test_windows_are_those_cut_on_paper(ready):
-    data = ready(long(20), **keys({"length": 4, "stride": 3}))
+    data = ready(long(20), **keys({"length": 4, "stride": 3}, disclosure_control=False))
     a = [ids(data.rows.x[data.rows.span(0, split)], data.encoding).tolist() for split in SPLITS]
     assert a == [
         [[0, 1, 2, 3], [3, 4, 5, 6], [6, 7, 8, 9]],

@@ -17,7 +17,7 @@ from unalike.data.targets import SMALLER_COUNTS, classes_of, is_labelled, quanti
 
 _EMPTY = "no training row has a value"
 _CONSTANT = "the same in every training row"
-_BUT_FOR_FEW = ", but for any that are too rare to leave their client (data.min_count)"
+_BUT_FOR_FEW = ", apart from any values too rare to leave their client (data.min_count)"
 _UNSHARED = "no value is common at two clients, and a value that one client has stays there"
 IDENTIFIER = "an identifier (data.categories keeps a column of codes; rename one of measurements)"
 FREE_TEXT = (
@@ -169,6 +169,8 @@ class _Agreement:
         # A stray word among numbers is refused by the client that holds it, which knows the line.
         if _has_strays(column):
             return Number
+        if column.unshared and 0 < len(column.values) <= few:
+            return Category  # Its other values are common too, each at one client.
         self._set_aside(column, _UNSHARED if column.unshared and not column.values else FREE_TEXT)
         return None
 

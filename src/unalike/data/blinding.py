@@ -29,6 +29,8 @@ class Blinder:
 
     def shuffled(self, column: str, values: Iterable[str]) -> list[str]:
         """In an order that is the same each time, and says nothing of the values."""
+        if self.secret is None:
+            return list(values)
         return sorted(values, key=lambda value: self._derived("order", column, canonical(value)))
 
     def blind(self, column: str, values: Iterable[str]) -> list[str]:

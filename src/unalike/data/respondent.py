@@ -171,13 +171,14 @@ class Respondent:
     def _numbers(self, columns: list[str]) -> Iterator[tuple[slice, Floats]]:
         """Not those of an identifier, even if it is kept as a category."""
         for some, _, values, _ in self.visible.blocks(columns):
-            values[[self.visible.is_identifier(name) for name in columns[some]]] = np.nan
+            if self.visible.rules.categories:
+                values[[self.visible.is_identifier(name) for name in columns[some]]] = np.nan
             yield some, values
 
     def _sum(self, columns: list[str]) -> _Sums:
         for _, values in self._numbers(columns):
-            sized = np.abs(values) > 0
-            logs = np.log(np.abs(values), out=np.zeros_like(values), where=sized)
+            sized = (sizes := self.visible.sizes(values)) > 0
+            logs = np.log(sizes, out=np.zeros_like(values), where=sized)
             yield np.nansum(values, axis=1), sized.sum(1), logs.sum(1), (logs**2).sum(1)
 
     def _spread(self, columns: list[str], means: Floats) -> _Sums:

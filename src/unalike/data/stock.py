@@ -30,6 +30,7 @@ from unalike.data.table import Headings, Ints
 from unalike.data.visible import Rules, VisibleCells
 
 _FILE_NOTICES = 10
+_FAR = 100
 
 
 class Stock:
@@ -169,6 +170,7 @@ class Stock:
         if isinstance(features, TableInputs):
             inputs = features.encode(self._cells, order, dtype)
             notices += self._odd_values(_categories(encoding))
+            notices += self._far_values(features, inputs[: len(self._train)])
         elif isinstance(x, Pictures):
             inputs = features.encode(x.pixels(features.shape), order, dtype)
             notices += x.changes(features.shape)
@@ -283,6 +285,19 @@ class Stock:
                     f"data.min_count people each. They are read as no category in {len(others):,} "
                     f"training rows, {examples}. If other clients spell them otherwise, spell them "
                     "alike."
+                )
+
+    def _far_values(self, features: TableInputs, x: Tensor) -> Iterator[str]:
+        """Rare values have no say in a column's spread, so nothing bounds their inputs."""
+        if self.min_count == 1 or self._settings.schema or not len(x):
+            return
+        largest = torch.maximum(x.amax(0), -x.amin(0)).tolist()
+        for column, at in features.placed:
+            if largest[at.start] > max(_FAR, len(x) ** 0.5):
+                place = self._cells.table.place(int(self._train[x[:, at.start].abs().argmax()]))
+                yield (
+                    f"{place}: {quoted(column.name)} is over {_FAR} spreads from its mean, which "
+                    "can upset training. If the value is not real, list it in data.missing."
                 )
 
     def _stray_words(self, categories: list[Category]) -> Iterator[str]:

@@ -51,19 +51,18 @@ class Suppressor:
 
     def _rare(self, kinds: Bytes, keys: Floats, kept: Marks) -> Marks:
         parts = [part for kind in range(PADDED + 1) if (part := kept & (kinds == kind)).any()]
-        numbers = kept & (kinds >= NUMBER)
-        rare = self._if_few(numbers & (keys == 0)) | self._if_few(numbers & (keys > np.floor(keys)))
+        rare = self.if_few(kept & (kinds >= NUMBER) & (keys > np.floor(keys)))
         words, measured = kept & (kinds == WORD), kept & (kinds >= DATE)
         measured[self._has_many_values(keys, measured)] = False
         odd, distinct = self._odd(keys, measured)
         # The sums that a client sends can be solved for the counts of a few values.
         rare |= odd & (distinct <= self._min_count)[:, None]
-        odd |= self._odd(keys, words)[0]
+        odd |= self._odd(keys, words & (kinds > WORD).any(1, keepdims=True))[0]
         for part in parts:
-            rare |= self._if_few(part) | self._if_few(part & odd)
+            rare |= self.if_few(part) | self.if_few(part & odd)
         return rare
 
-    def _if_few(self, part: Marks) -> Marks:
+    def if_few(self, part: Marks) -> Marks:
         """`part`, in the columns where too few people are in it."""
         if not part.any():
             return part

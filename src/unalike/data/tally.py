@@ -26,6 +26,9 @@ class Tally:
         self.keys, self._spelled = list(places), np.array(found, np.int64)
         self.values = self._spelled[self._spellings]
         self.cells, self.people = np.bincount(self.values), _count(self.values, people)
+        # Most often no value has two spellings.
+        alike = len(self.keys) == len(used)
+        self._spellers = self.people if alike else _count(self._spellings, people)
 
     def rare_people(self, min_count: int) -> int:
         """How many have any value that fewer than `min_count` people have."""
@@ -36,7 +39,7 @@ class Tally:
 
         With `each_spelling`, a person counts once for each way in which their rows spell it.
         """
-        holders = _count(self._spellings, self._holders)
+        holders = self._spellers
         people = np.bincount(self._spelled, holders) if each_spelling else self.people
         tally = Counter[str]()
         for index in np.flatnonzero(people[self._spelled] >= min_count).tolist():
@@ -49,7 +52,7 @@ class Tally:
         A rarer spelling counts as the usual one. Where the cells that are left are those of too
         few people, they count as the commonest word, or the total would show them.
         """
-        cells, holders = np.bincount(self._spellings), _count(self._spellings, self._holders)
+        cells, holders = np.bincount(self._spellings), self._spellers
         usual, counts = dict[int, str](), Counter[str]()
         common = np.flatnonzero(self.people[self._spelled] >= min_count)
         for index in common[np.argsort(-holders[common], kind="stable")].tolist():
@@ -65,4 +68,4 @@ def _count(values: Ints, people: Ints) -> Ints:
     """The number of different people with each value."""
     size = int(values.max(initial=0)) + 1
     pairs = np.sort(people * size + values)
-    return np.bincount(pairs[np.diff(pairs, prepend=-1) > 0] % size)
+    return np.bincount(np.append(pairs[:1], pairs[1:][pairs[1:] > pairs[:-1]]) % size)

@@ -37,9 +37,12 @@ def is_labelled(
     many = unrepeated or crowded or distinct > (FEW_NUMBERS if numeric else FEW_WORDS)
     if not numeric:
         if unrepeated:
+            small = f" Where clients have few rows of each class, also {SMALLER_COUNTS}."
             raise InputError(
                 f"{quoted(name)} has another text in nearly every row, so it cannot be a class. "
                 'Choose another target, or set data.task = "classification".'
+                + small
+                * bool(scattered)
             )
         return True
     if many and not target.all_numbers:

@@ -55,6 +55,7 @@ class VisibleCells:
     inputs: Array | None = None
     channels: Sequence[str] = ()
     _stand_ins: dict[str, StandIn | None] = field(default_factory=dict, init=False)
+    _suppressors: dict[int, Suppressor] = field(default_factory=dict, init=False)
     _identifiers: dict[str, bool] = field(default_factory=dict, init=False)
 
     @cached_property
@@ -85,6 +86,15 @@ class VisibleCells:
                 else:
                     kinds[at, rare], values[at, rare] = kinds[at, ordinary], values[at, ordinary]
             yield some, kinds, values, answered
+
+    def sizes(self, values: Floats) -> Floats:
+        """A block's absolute values. Zeros are counted apart, so rare ones get the mean size."""
+        sizes = np.abs(values)
+        if self.rules.floor > 1 and (zeros := sizes == 0).any():
+            rare = self._suppressor(sizes.shape[1]).if_few(zeros)
+            some = np.flatnonzero(rare.any(1))
+            sizes[some] = np.where(rare[some], np.nanmean(sizes[some], 1)[:, None], sizes[some])
+        return sizes
 
     def rows_of(self, column: str, least: int = BLANK) -> Ints:
         """The rows that answer for a column, of the kinds from `least` on. One may come often."""
@@ -130,13 +140,21 @@ class VisibleCells:
     def _rare(self, columns: list[str], kinds: Bytes, values: Floats) -> dict[int, StandIn]:
         keys, words = values.copy(), kinds == WORD
         keys[words] = 0
-        for at in np.flatnonzero(words.sum(1) >= self.rules.floor).tolist():
+        # Where all cells are words, `Tally` keeps the rare ones from showing.
+        mixed = (words.sum(1) >= self.rules.floor) & (kinds > WORD).any(1)
+        for at in np.flatnonzero(mixed).tolist():
             if not self.is_withheld(columns[at]):
                 keys[at, words[at]] = self._tally(columns[at], self.rows[words[at]]).values
-        people = None if self.people is None else self.people[self.rows]
-        if (steps := kinds.shape[1] // len(self.rows)) > 1:
-            people = np.repeat(self.rows if people is None else people, steps)
-        return Suppressor(people, self.rules.floor).stand_ins(kinds, keys)
+        return self._suppressor(kinds.shape[1]).stand_ins(kinds, keys)
+
+    def _suppressor(self, cells: int) -> Suppressor:
+        """For columns of so many cells. A window has one for each step."""
+        if cells not in self._suppressors:
+            people = None if self.people is None else self.people[self.rows]
+            if (steps := cells // len(self.rows)) > 1:
+                people = np.repeat(self.rows if people is None else people, steps)
+            self._suppressors[cells] = Suppressor(people, self.rules.floor)
+        return self._suppressors[cells]
 
     def _identifies(self, column: str) -> bool:
         if self.rules.person is not None and heading(column) == heading(self.rules.person):
