@@ -1,5 +1,6 @@
 """The audit of both sides of a private run across real sites."""
 
+import polars as pl
 import pytest
 
 from unalike.api.auditing import audit
@@ -22,3 +23,19 @@ def test_both_logs_list_the_same_replies_and_a_site_attacks_its_own_model(across
     attacked, inverted = site["leakage"]["models"]["shared"], site["leakage"]["reconstruction"]
     assert attacked["membership"]["epsilon_at_least"] < attacked["epsilon_allowed"] <= 1
     assert inverted["hidden_by_secure_sum"] and inverted["views"]["sent"]["error"] > 0.01
+
+
+@pytest.mark.slow
+def test_a_site_that_chose_alone_has_all_that_it_sent_judged(across, settings, files):
+    # With its labels the wrong way round, the others' models are of no use to "a".
+    pl.read_csv(files["a"]).with_columns(
+        pl.col("ill").replace({"yes": "no", "no": "yes"})
+    ).write_csv(files["a"])
+    compare = {"methods": ["fedavg", "fedavgm"], "trials": 1, "blend": False}
+    real = across(settings(method=None, compare=compare, rounds=10), "--compare").finish()
+    assert real.results("a")["clients"]["a"]["choice"] == {"alone": 1}
+    found = audit(real.folder / "a")
+    assert found["leakage"]["inverted"] == ["fedavg", "fedavgm"]
+    assert found["leakage"]["reconstruction"]["hidden_by_secure_sum"]
+    assert "send nothing" not in str(found)
+    assert all(own["holds"] for own in found["sent"]["sites"]["a"]["messages"])

@@ -67,6 +67,11 @@ def audit(
         if real:
             min_count, other = place.experiment().data.min_count, _log_of(witness)
             found["log"], found["sent"] = logged(place.path / LOG, other, kind == _SITE, min_count)
+            if "disclosure_control" not in place.read_manifest()["experiment"]["data"]:
+                gaps.append(
+                    "This run began under a release without minimum counts, so its replies may "
+                    "have held more than is said of them: rare labels, and any common text value."
+                )
         elif witness is not None:
             raise InputError(
                 f"{place.path} holds a simulation, which has one side. Give no witness."
