@@ -5,6 +5,7 @@ from itertools import combinations
 import numpy as np
 import polars as pl
 import pytest
+from safetensors.torch import load_file
 
 import unalike
 from unalike import InputError
@@ -240,6 +241,20 @@ def test_a_newcomer_brings_its_own_graph(go, keys, tmp_path):
     found = unalike.predict(tmp_path / "new", nodes.drop_nulls().select("node"), "b")
     assert found["prediction"].to_list() == nodes["y"].drop_nulls().to_list()
     assert unalike.export(tmp_path / "new", "b", tmp_path / "model", onnx=False).exists()
+
+
+def test_an_export_holds_the_graph_only_if_it_is_named(go, keys, tmp_path):
+    run = go(NODES, data=keys(), model="gcn", rounds=1)
+
+    def graph_in(out, **options):
+        folder = unalike.export(run.path, "b", tmp_path / out, onnx=False, **options)
+        tensors = load_file(folder / "model.safetensors")
+        return [tensors[f"context_{key}"].numel() for key in ("keys", "features", "edges")]
+
+    assert graph_in("bare") == [0, 0, 0]
+    assert graph_in("whole", include="graph")[:2] == [80, 160]
+    with pytest.raises(InputError, match="holds no users"):
+        graph_in("other", include="users")
 
 
 @pytest.mark.parametrize("name", [own["name"] for own in unalike.methods()])

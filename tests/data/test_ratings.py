@@ -2,6 +2,7 @@ import numpy as np
 import polars as pl
 import pytest
 import torch
+from safetensors.torch import load_file
 from scipy.stats import somersd
 
 import unalike
@@ -26,7 +27,8 @@ def ratings(users=12, films=200, each=40):
 
 def keys(client="user", **more):
     own = {"item": "film", "user": "user"} | more
-    return {"target": "stars", "client": client, "split": "part", "ratings": own}
+    usual = {"target": "stars", "client": client, "split": "part", "ratings": own}
+    return usual | ({"disclosure_control": False} if client == "shop" else {})
 
 
 def test_a_row_is_the_place_of_its_item(ready):
@@ -90,6 +92,25 @@ def test_predict_gives_what_was_scored_and_names_strangers(go, caplog):
     assert (errors**2).mean() ** 0.5 == pytest.approx(run.clients["1"]["score"], rel=1e-5)
     unalike.predict(run.path, pl.DataFrame({"user": [0, 1], "film": [1, 999]}), "1")
     assert "scored as new ones, in 1 of 2" in caplog.text and "999" in caplog.text
+
+
+@pytest.mark.parametrize("method", ["fedavg", "fedrec", "ditto", "fedem", "fml"])
+def test_a_platforms_users_are_passed_on_only_if_they_are_named(go, tmp_path, method):
+    run = go(ratings(), data=keys("shop"), method=method, rounds=1, **INLINE)
+
+    def has_users(*files):
+        tensors = [pair for file in files for pair in load_file(file).items()]
+        return any(own[1:].any() for name, own in tensors if "users" in name)
+
+    bare = unalike.export(run.path, "0", tmp_path / "bare", onnx=False)
+    assert not has_users(bare / "model.safetensors", *run.path.glob("welcome/*.safetensors"))
+    whole = unalike.export(run.path, "0", tmp_path / "whole", onnx=False, include="users")
+    assert has_users(whole / "model.safetensors")
+
+
+def test_one_users_ratings_are_one_persons(ready):
+    rows = ready(ratings(), **keys()).rows
+    assert rows.too_few(rows.span(0, "train")) and len(set(rows.groups)) == 12
 
 
 def test_concordance_is_somers_d_rescaled():
