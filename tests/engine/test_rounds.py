@@ -46,7 +46,7 @@ def test_counted_bytes_are_those_of_the_real_encoding(go, clouds, traffic):
 
 
 def test_sampling_asks_its_share_and_reaches_everyone(go, clouds):
-    lines = go(clouds([9] * 10), rounds=30, schedule={"fraction": 0.3}).lines()
+    lines = go(clouds([15] * 10), rounds=30, schedule={"fraction": 0.3}).lines()
     assert {len(line["asked"]) for line in lines} == {3}
     assert len({name for line in lines for name in line["answered"]}) == 10
 

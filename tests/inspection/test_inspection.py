@@ -145,7 +145,7 @@ X = np.random.default_rng(0).normal(size=(600, 200))
     ],
 )
 def test_odd_federations_give_plain_json_and_print(look, given, keys):
-    found = look(given, **keys)
+    found = look(given, disclosure_control=False, **keys)
     json.dumps(found, allow_nan=False)
     show_inspection(found)
     assert not found["shifts"]["concept"]["found"]

@@ -149,9 +149,8 @@ def test_a_model_that_cannot_work_is_refused(go, clouds, model, said):
 @pytest.mark.parametrize("model", ["resnet-18", "mobilenet-v2", "vgg-11", "vit"])
 def test_the_deep_models_run_through_the_engine(go, clouds, model):
     method, train = {"name": "fedper", "correction": "spc"}, {"lr": 0.001, "batch_size": 4}
-    run = go(
-        clouds((5, 3), (3, 8, 8), held_out=0), model=model, method=method, rounds=1, train=train
-    )
+    given, data = clouds((5, 3), (3, 8, 8), held_out=0), {"disclosure_control": False}
+    run = go(given, data=data, model=model, method=method, rounds=1, train=train)
     assert run.lines()[0]["answered"] == ["c0", "c1"] and run.digests["c0"] != run.digests["c1"]
 
 

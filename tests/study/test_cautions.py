@@ -8,7 +8,7 @@ from unalike.cli.tables import show_results
     [
         ((40, 30), {"train": {"lr": 0.02}}, "still improving"),
         ((40,), {}, "one client"),
-        ([9] * 8, {"schedule": {"fraction": 0.2}}, "took part in no round"),
+        ([15] * 8, {"schedule": {"fraction": 0.2}}, "took part in no round"),
     ],
 )
 def test_a_doubtful_gain_is_called_so(go, clouds, sizes, settings, said):
