@@ -200,6 +200,12 @@ def test_a_wild_value_that_had_no_say_in_the_spread_is_reported(ready):
     assert 'row 119: "z" is over 100 spreads' in ready(sources, **KEYS).notices[0]
 
 
+def test_a_mark_that_most_clients_withhold_is_not_scaled_up(ready):
+    sources = {str(n): table(z=np.arange(120) < (5 if n == 0 else 4)) for n in range(10)}
+    z = ready(sources, **KEYS).encoding.features.columns[-1]
+    assert z.scale == pytest.approx(np.std(np.arange(120) < 4))
+
+
 def test_a_preview_lists_the_values_that_may_leave(joined):
     source = table(patient=np.repeat(NAMES, 15))
     source = source.with_columns(source["job"].scatter(3, "spy"), source["ill"].scatter(4, "odd"))

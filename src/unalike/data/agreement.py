@@ -1,5 +1,6 @@
 """The server's half of agreeing on an encoding. It sees inboxes and nothing else."""
 
+import math
 from collections import Counter
 
 from unalike.core.errors import InputError, listed, quoted
@@ -52,6 +53,7 @@ class _Agreement:
         self.survey, self.settings, self.holders = survey, settings, holders
         self.but_for_few = _BUT_FOR_FEW * (settings.controlled and settings.min_count > 1)
         self.forced = set(map(heading, settings.categories))
+        self.clients = 0
         self.notices: list[str] = []
         self.aside: dict[str, list[str]] = {}
 
@@ -83,6 +85,7 @@ class _Agreement:
 
     def _layout(self, pictures: bool) -> tuple[list[Column], ArrayInputs | None]:
         replies = {client: reply for client, reply in self.survey.each("columns").items() if reply}
+        self.clients = len(replies)
         if not replies and self.but_for_few:
             raise InputError(
                 f"No client has {self.settings.min_count} people in its training rows, the fewest "
@@ -235,10 +238,20 @@ class _Agreement:
             kind="date" if dated else "yes-no" if column.all_yes_or_no else "number",
             name=column.name,
             mean=column.mean,
-            scale=column.spread or 1.0,
+            scale=max(column.spread, self._least_spread(column)) if column.spread else 1.0,
             indicator=gaps,
             optional=bool(column.lacking),
         )
+
+    def _least_spread(self, column: Column) -> float:
+        """Withheld values make a rare mark's spread too small, and so its input too large.
+
+        This is the spread of a mark that as many people have as the clients could withhold.
+        """
+        if not self.settings.controlled or column.whole + column.yes_no < column.filled:
+            return 0.0
+        share = min((self.settings.min_count - 1) * self.clients / column.filled, 0.5)
+        return math.sqrt(share * (1 - share))
 
     def _category(self, column: Column) -> Category | None:
         name, values = quoted(column.name), column.values
