@@ -20,6 +20,7 @@ def federate(tmp_path):
     def federate(clients, method, rounds, **settings):
         usual = {"model": "linear", "method": method, "schedule": {"evaluate_every": 0}}
         usual["train"] = {"lr": 0.1, "batch_size": 1000, "dtype": "float64"}
+        usual["data"] = {"disclosure_control": False}
         settings = merged(spelled_out(usual), spelled_out(settings))
         experiment, _, given = experiment_for(None, None, None, settings)
         data = prepare(experiment.data, 0, clients, getattr(torch, experiment.train.dtype))
