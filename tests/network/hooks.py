@@ -14,6 +14,7 @@ from unalike.core.messages import decode, encode
 from unalike.engine.host import Host
 from unalike.engine.orders import NOT_FINITE, Outcome
 from unalike.engine.rounds import Training
+from unalike.network.enrolment import Enrolment
 from unalike.network.post import Post
 from unalike.network.site import Site
 from unalike.wire.link import Link, Rejected
@@ -36,6 +37,19 @@ def patient():
     """At the coordinator: a busy machine is not taken for a site that has gone."""
     Post._gives_up = lambda *_: False
     Post.patience = property(lambda _: PATIENCE, lambda *_: None)
+
+
+def impatient():
+    """At the coordinator: once a quorum has greeted it, it waits for no other site."""
+    hellos = Enrolment._hellos
+
+    def hurried(enrolment):
+        enrolment._post.patience = 0
+        found = hellos(enrolment)
+        enrolment._post.patience = PATIENCE
+        return found
+
+    Enrolment._hellos = hurried
 
 
 def short_of_disk(size):

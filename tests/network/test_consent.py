@@ -225,6 +225,7 @@ def test_a_masked_sum_of_the_survey_does_not_leave_bare_or_for_two_sites(invited
         ({"uplink": {"secure": False}}, "abc", False),
         ({"method": "fedgh"}, "abc", False),
         ({"method": "ifca"}, "abc", False),
+        ({"method": "heterofl"}, "abc", False),
         ({"method": "pfedes", "model": ["mlp", "linear"]}, "abc", True),
         ({"uplink": {"robust": {"screen": True}}}, "abcd", False),
         ({"uplink": {"compress": {"top_k": 0.1}}}, "abcd", False),
@@ -251,3 +252,8 @@ def test_only_the_site_itself_can_lower_its_minimum_count(invited, files, offere
     assert f"has {used} people or more" in str(
         unalike.join(invite, files["a"], check=True, data=data)
     )
+
+
+def test_a_site_of_two_rows_is_told_of_its_channels_and_masks(invited, files):
+    files["a"].write_text("\n".join(files["a"].read_text().splitlines()[:3]))
+    assert '"update"). (masked)' in str(unalike.join(invited(), files["a"], check=True)["leaves"])

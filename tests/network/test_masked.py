@@ -5,7 +5,7 @@ from functools import partial
 import polars as pl
 import pytest
 from network.federations import until
-from network.hooks import crashing_before_the_reply, diverging
+from network.hooks import crashing_before_the_reply, diverging, impatient
 
 import unalike
 
@@ -83,3 +83,26 @@ def test_a_site_of_eight_people_sends_its_update_only_under_a_mask(
     assert ("only receives" in str(real.results("d")["notices"])) == (not secure)
     theirs = real.results("hub")["clients"]["d"]
     assert (theirs["score"], theirs["rows"]["validation"], theirs["rows"]["test"]) == (None, 0, 0)
+
+
+def test_a_deadline_waits_for_three_sites_before_the_first_sum(federation, settings, files):
+    own = settings(rounds=1, schedule={"kind": "deadline", "deadline": 30})
+    real = federation().serve(own, files, before=impatient)
+    for name in "ab":
+        real.join(name, files[name])
+    until(lambda: unalike.status(real.hub)["waiting"] == ["c", "d"] or not real.alive("hub"))
+    for name in "cd":
+        real.join(name, files[name])
+    real.finish("hub")
+    assert len(real.lines()[0]["answered"]) >= 3
+
+
+def test_a_site_without_training_rows_is_named_where_the_rest_are_too_few(
+    federation, settings, files
+):
+    pl.read_csv(files["c"]).head(4).with_columns(ill=pl.lit("other")).write_csv(files["c"])
+    real = federation().serve(settings(), "abc")
+    for name in "abc":
+        real.join(name, files[name])
+    assert real.ended("hub") == 2
+    assert 'No training row is left at "c"' in real.said("hub")

@@ -178,13 +178,14 @@ def consent_text(scope: Scope) -> Iterator[str]:
     if scope.masked or len(bare) < len(sending):
         yield (
             'What is marked "masked" is hidden from the coordinator, which sees only a total over '
-            f"{scope.fewest} or more sites."
+            f"{scope.fewest} or more sites. A site that lacks a column, or has too few people for "
+            "a figure, adds zeros to that total."
         )
     if scope.noise:
         yield scope.noise
     for own in declarations(scope):
         if own.words:
-            yield own.words + " (masked)" * (own.masked and bool(own.channels))
+            yield own.words + " (masked)" * (own.masked and own.kind != "mask")
 
 
 def meaning(kind: str, op: str, min_count: int) -> str | None:

@@ -39,7 +39,17 @@ def allows_masks(plan: Plan, layouts: Sequence[Layout], clients: int) -> bool:
     # A sum that may fail forfeits the privacy that sampling gives, and so needs more noise.
     if plan.experiment.uplink.level == "client" and plan.experiment.schedule.fraction < 1:
         return False
-    selective = any(channel.selective for channel in uploads.values())
+    # A name or a slice that only some clients send may be one client's.
+    names = {
+        frozenset(
+            (op, channel, name)
+            for op in plan.method.ops
+            for channel, own in plan.method.uploads(op, layout).items()
+            for name in own.like or ()
+        )
+        for layout in layouts
+    }
+    selective = len(names) > 1 or any(own.selective or own.sliced for own in uploads.values())
     return not (selective or any(_secure_sum(plan, uploads, clients)))
 
 

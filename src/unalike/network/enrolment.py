@@ -151,7 +151,8 @@ class Enrolment:
                     del tasks[site]
             tasks |= {s: self._greet(s) for s in active if s not in hellos and s not in tasks}
             here = {site: hellos[site] for site in active if site in hellos}
-            if not post.strict and here and len(here) >= quorum * len(active):
+            enough = max(quorum * len(active), self.masks.fewest if self.masks else 1)
+            if not post.strict and len(here) >= enough:
                 reached = min(reached, seconds)
             if here and (not tasks or seconds > reached + post.patience):
                 break

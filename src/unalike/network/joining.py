@@ -5,6 +5,7 @@ from contextlib import suppress
 from typing import Any
 
 from unalike.core.errors import InputError
+from unalike.core.task import Task
 from unalike.data.declaration import declared
 from unalike.data.rows import SPLITS
 from unalike.data.site import Holding
@@ -34,6 +35,8 @@ def preview(consent: Consent, rows: Holding) -> dict[str, Any]:
         else:
             encoding, notices, values = rows.preview()
     except InputError as error:
+        # The methods' channels are the same for any table.
+        task = None if consent.model or settings.form else Task((8,), 2)
         notices.append(
             f"By itself this data would not do, though the other sites' may help. {error}"
         )

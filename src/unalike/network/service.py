@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from unalike.core.errors import InputError, quoted
+from unalike.core.errors import InputError, listed, quoted
 from unalike.data.declaration import declared
 from unalike.data.encoding import ArrayInputs, Encoding, Target
 from unalike.engine.directory import RunDirectory
@@ -178,6 +178,7 @@ class Service:
         premises = Premises(
             experiment, sites.census, sites.encoding, self._objects, public, True, offer.masked
         )
+        _check_enough(sites.census, offer, experiment.uplink.fewest)
         plan = Contest(premises) if self._compare else Solo(premises)
         for notice in (*enrolment.notices, *premises.notices):
             progress.notice(notice)
@@ -200,6 +201,17 @@ class Service:
         if kind is None and method.name and not self._compare:
             return not make_method(method, self._objects)[0].asynchronous
         return kind in (None, "sync")
+
+
+def _check_enough(census: Census, offer: Offer, fewest: int) -> None:
+    idle = [name for name, rows in zip(census.names, census.train) if not rows]
+    if any(map(offer.masks, offer.methods)) and len(census.names) - len(idle) < fewest:
+        cause = f" No training row is left at {listed(idle)}; the notices there say why."
+        raise InputError(
+            f"The sites agreed to masked sums over {fewest} or more, and only "
+            f"{len(census.names) - len(idle)} can train.{cause * bool(idle)} Start a run with more "
+            "sites, or with uplink.secure = false."
+        )
 
 
 def _return_large_blocks() -> None:

@@ -61,8 +61,8 @@ class Trainings:
             chosen = search.blind()
             self.progress.notice(
                 "There are no validation rows to choose settings by, or at no client of "
-                f"data.min_count people, so {_describe(chosen)} is a guess. Set them, or give "
-                "data.split a larger validation share."
+                f"data.min_count people, so {_describe(chosen)} is a guess. Set them, give "
+                "data.split a larger validation share, or lower data.min_count."
             )
             return chosen
         return search.best(lambda candidate: self._attempt(candidate, search))
