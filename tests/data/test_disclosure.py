@@ -216,7 +216,8 @@ def test_a_preview_lists_the_values_that_may_leave(joined):
 
 
 def test_every_answer_is_declared(joined):
-    sites = joined(dict.fromkeys("ab", table(smoker=["yes", "no"] * 60)), **KEYS).agree()
+    sites = joined(dict.fromkeys("ab", table(smoker=["yes", "no"] * 60, ill=[1, 2] * 60)), **KEYS)
+    sites.agree()
     assert {op for _, op, _, reply in sites.log if reply} == QUESTIONS.keys()
     assert all("{" not in question.words.format(min_count=5) for question in QUESTIONS.values())
 

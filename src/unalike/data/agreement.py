@@ -6,7 +6,7 @@ from collections import Counter
 from unalike.core.errors import InputError, listed, quoted
 from unalike.data import limits
 from unalike.data.encoding import ArrayInputs, Category, Encoding, Number, TableInputs, ranged
-from unalike.data.identifiers import ID, SERIAL
+from unalike.data.identifiers import SERIAL
 from unalike.data.intersection import find_shared
 from unalike.data.names import are_codes, canonical, heading, lookalikes, natural, spellings
 from unalike.data.parsing import MISSING
@@ -14,12 +14,21 @@ from unalike.data.questions import FEW_NUMBERS, FEW_WORDS
 from unalike.data.settings import DataSettings
 from unalike.data.survey import Ask, Column, Survey
 from unalike.data.table import Headings
-from unalike.data.targets import SMALLER_COUNTS, classes_of, is_labelled, quantity_of
+from unalike.data.targets import (
+    SMALLER_COUNTS,
+    classes_of,
+    is_labelled,
+    quantity_of,
+    refuse_rare_labels,
+)
+from unalike.disclosure.persons import ID
 
 _EMPTY = "no training row has a value"
 _CONSTANT = "the same in every training row"
 _BUT_FOR_FEW = ", apart from any values too rare to leave their client (data.min_count)"
 _UNSHARED = "no value is common at two clients, and a value that one client has stays there"
+_RARE = "no value has data.min_count training rows at a client"
+FOR_RARE_VALUES = f"declare the values in data.schema; {SMALLER_COUNTS}"
 IDENTIFIER = "an identifier (data.categories keeps a column of codes; rename one of measurements)"
 FREE_TEXT = (
     "too many or too rare values, like identifiers or free text (data.categories keeps a column; "
@@ -68,6 +77,9 @@ class _Agreement:
         kinds = {column.name: self._kind(column) for column in columns}
         texts = [column for column in columns if kinds[column.name] is Category]
         labels = self._values(texts, labelled)
+        # One site's preview cannot know which classes the others have.
+        if labelled and self.but_for_few and self.holders > 1:
+            refuse_rare_labels(survey, target, labels, settings)
         valued = [column for column in texts if column.values]
         survey.learn("coverage", valued, values=[column.values for column in valued])
         kinds |= {column.name: self._text_kind(column) for column in texts}
@@ -89,7 +101,8 @@ class _Agreement:
         if not replies and self.but_for_few:
             raise InputError(
                 f"No client has {self.settings.min_count} people in its training rows, the fewest "
-                f"that a figure may rest on. Add rows or {SMALLER_COUNTS}."
+                f"that a figure may rest on. Add rows or {SMALLER_COUNTS}. If a site has more, "
+                "`unalike join --check` there names any column that it takes for the person."
             )
         if not replies:
             raise InputError("No client has a training row. Check data.split.")
@@ -201,7 +214,12 @@ class _Agreement:
     ) -> TableInputs:
         made = [self._number(c) if kinds[c.name] is Number else self._category(c) for c in columns]
         inputs = [column for column in made if column]
-        notices = [f"Set aside {listed(names)}: {why}." for why, names in self.aside.items()]
+        notices = [
+            f"Set aside {listed(names)}: {why}."
+            + f" For a few values that are rare at small clients, {FOR_RARE_VALUES}."
+            * bool(self.but_for_few and why in (_RARE, _UNSHARED, FREE_TEXT))
+            for why, names in self.aside.items()
+        ]
         if not inputs:
             lower = SMALLER_COUNTS if self.settings.controlled else "lower data.min_count"
             advice = f"Add a column of numbers or categories, or {lower}."
@@ -257,8 +275,7 @@ class _Agreement:
         name, values = quoted(column.name), column.values
         filled = column.filled + column.na * ("NA" in values)
         if not values:
-            rare = "no value has data.min_count training rows at a client"
-            self._set_aside(column, _UNSHARED if column.unshared else rare)
+            self._set_aside(column, _UNSHARED if column.unshared else _RARE)
             return None
         if len(values) == 1 and column.covered == column.rows:
             self._set_aside(column, _CONSTANT + self.but_for_few)

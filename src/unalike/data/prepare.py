@@ -119,6 +119,7 @@ def _own(
         clients = stock.respondents()
         for name in outsiders(list(clients)):
             del clients[name]
+        stock.refuse_too_few(clients.values())
         exchange, pictures = Exchange(clients), isinstance(source.x, Pictures)
         encoding, judged = agree(exchange.ask, settings, stock.target, pictures, aside)
         notices += [*judged, *_other_units(clients), *_too_small(clients)]

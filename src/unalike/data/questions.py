@@ -6,6 +6,7 @@
 | `count`    | how many cells of each kind there are                           | sum     |
 | `variety`  | whether values repeat, are many, and are codes                  | sum     |
 | `target`   | which of `BUCKETS` buckets the common targets' hashes fall in   | sum     |
+| `rarity`   | whether the labels outnumber the classes, and their rare rows   | sum     |
 | `blind`    | the common values of text columns, encrypted                    | each    |
 | `key`      | of a few clients: all those, encrypted once more                | each    |
 | `tokens`   | a keyed hash of each common value                               | each    |
@@ -42,6 +43,7 @@ SUMS = {
         *("numbers", "binary", "whole"),
     ),
     "variety": ("unrepeated", "crowded", "uneven", "initials"),
+    "rarity": ("labelled", "outnumbering", "lost"),
     "coverage": ("covered",),
     "sum": ("total", "nonzero", "logs", "squared_logs"),
     "spread": ("first", "second"),

@@ -62,6 +62,8 @@ class Respondent:
                 sums = self._count(columns)
             case "variety":
                 sums = self._variety(columns)
+            case "rarity":
+                sums = self._rarity(columns, question["classes"])
             case "coverage":
                 sums = self._coverage(columns, question["values"])
             case "sum":
@@ -131,6 +133,14 @@ class Respondent:
             for kind, found in (("numerals", numerals), ("words", labels - numerals)):
                 reply[kind][[bucket(canonical(word)) for word in found]] = 1
         return reply | {"variety": torch.tensor([crowded, unrepeated], dtype=torch.int32)}
+
+    def _rarity(self, columns: list[str], classes: int) -> _Sums:
+        """It is told only how many classes there are, so that no guess at a label can be tested."""
+        tally, floor = self._label_tally(), self.labelled.rules.floor
+        rare = tally.cells[tally.people < floor].sum() * (tally.rare_people(floor) >= floor)
+        beyond = np.sort(tally.cells)[::-1][classes:].sum()
+        for _ in columns:
+            yield len(tally.values), rare * (beyond > 0), rare * (2 * beyond > rare)
 
     def _label_tally(self) -> Tally:
         target = self.labelled.rules.target

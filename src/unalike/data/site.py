@@ -53,6 +53,11 @@ class Holding:
         self.min_count = self._stock.min_count
         if settings.schema:
             self._stock.check(declared(settings))
+        elif self._respondent.visible.too_few and (person := self._respondent.visible.rules.person):
+            self._notices.append(
+                f"This site has no say in the encoding: counted by {quoted(person)}, its training "
+                "rows have fewer than data.min_count people."
+            )
 
     def answer(self, op: str, message: Message, secret: bytes) -> Message:
         """The reply to a question of the agreement, unless the run has no cause to ask it.
@@ -84,6 +89,7 @@ class Holding:
             encoding = declared(self._settings)
             return encoding, self.prepared(encoding).notices, {}
         own = self._respondent
+        self._stock.refuse_too_few([own])
         ask = Exchange({"": own}).ask
         encoding, notices = agree(ask, self._settings, self.target, self.pictures, holders=1)
         inputs = encoding.features.columns if isinstance(encoding.features, TableInputs) else []

@@ -22,7 +22,7 @@ from unalike.data.arrays import (
 )
 from unalike.data.files import find_files, holds_tables, stem
 from unalike.data.frames import from_frame, from_values, is_frame
-from unalike.data.identifiers import Identifier, read_identifiers
+from unalike.data.identifiers import read_identifiers
 from unalike.data.names import canonical, heading, natural
 from unalike.data.parquet import refuse_damaged
 from unalike.data.pictures import Pictures, find_pictures
@@ -32,6 +32,7 @@ from unalike.data.settings import DataSettings
 from unalike.data.splits import split_named
 from unalike.data.strata import Strata, read_strata
 from unalike.data.table import Ints, Origin, Part, Table
+from unalike.disclosure.persons import Identifier
 
 _FORMS = "a data frame, an (x, y) pair, a torch Dataset, or a mapping from client names to those"
 

@@ -1,6 +1,6 @@
 """A user's data once it is read and split: what it can answer, and its rows under an encoding."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from copy import copy
 from dataclasses import replace
 
@@ -10,6 +10,7 @@ from torch import Tensor
 
 from unalike.core.errors import InputError, listed, quoted
 from unalike.core.small_cells import MIN_PEOPLE
+from unalike.data.agreement import FOR_RARE_VALUES
 from unalike.data.arrays import is_pixels
 from unalike.data.encoding import UNKNOWN, ArrayInputs, Category, Encoding, TableInputs
 from unalike.data.header import refuse_row_as_header
@@ -18,7 +19,7 @@ from unalike.data.layout import Layout
 from unalike.data.names import heading, label_key
 from unalike.data.new_rows import shaped
 from unalike.data.parsing import NUMBER, WORD
-from unalike.data.people import count_people, find_people, is_one_user
+from unalike.data.people import count_people, counted_by, find_people, is_one_user
 from unalike.data.periods import in_periods, refuse_empty_periods
 from unalike.data.pictures import Pictures
 from unalike.data.respondent import Respondent
@@ -27,6 +28,8 @@ from unalike.data.settings import DataSettings
 from unalike.data.sources import Source
 from unalike.data.strata import Strata
 from unalike.data.table import Headings, Ints
+from unalike.data.tally import count_holders
+from unalike.data.targets import MOST_LEFT_OUT, SMALLER_COUNTS, too_many_left_out
 from unalike.data.visible import Rules, VisibleCells
 
 _FILE_NOTICES = 10
@@ -61,7 +64,8 @@ class Stock:
             self._layout, self._periods = in_periods(*held, settings, seed)
             if site is None:
                 refuse_empty_periods(self._periods[: self._layout.bounds[0, -1]], source, settings)
-        self._people, self._persons = find_people(source, self._traits, self._layout, notices)
+        self._persons = find_people(source, self._traits, self._layout, settings, notices)
+        self._people, self._simulated = self._persons.numbers, site is None
         self._left_out: Ints | None = None
         self.min_count = settings.min_count if settings.controlled else 1
         if is_one_user(source):
@@ -100,6 +104,17 @@ class Stock:
     def respondents(self) -> dict[str, Respondent]:
         return {name: self._respondent(client) for client, name in enumerate(self._layout.names)}
 
+    def refuse_too_few(self, clients: Collection[Respondent]) -> None:
+        """Where no client may answer because of an identifier, only its holder can name that."""
+        columns = {own.visible.rules.person for own in clients if len(own.visible.rows)}
+        named = [column for column in columns if column]
+        if named and all(own.visible.too_few for own in clients):
+            raise InputError(
+                f"No client has {self.min_count} people in its training rows, the fewest that a "
+                f"figure may rest on. {counted_by(named, self._settings)} Otherwise add people or "
+                f"{SMALLER_COUNTS}."
+            )
+
     def without_rare_labels(self, encoding: Encoding, notices: list[str]) -> "Stock":
         """Without the training rows whose label is no class, and too rare to leave their client."""
         if self.min_count == 1 or self._settings.schema or encoding.classes is None:
@@ -117,6 +132,8 @@ class Stock:
             labels = self._respondent(client).labels() if len(own) else {}
             if common := set(map(key, labels)) - set(map(key, classes)):
                 raise self._stray(min(r for r in own if key(words[codes[r]]) in common), classes)
+        if self._simulated and len(strays) > MOST_LEFT_OUT * len(self._train):
+            raise too_many_left_out(self.target, self._settings)
         notices.append(
             f"Left out training rows whose {quoted(self.target)} is not among the classes, as "
             f"fewer than {self.min_count} people have it at their client (data.min_count): "
@@ -216,7 +233,8 @@ class Stock:
             self.min_count if settings.controlled else settings.min_count,
             settings.controlled,
             frozenset(map(heading, settings.categories)),
-            self._persons.get(self._layout.names[client]),
+            self._persons.columns.get(self._layout.names[client]),
+            self._persons.ordinary.get(self._layout.names[client], frozenset()),
         )
         inputs = None if isinstance(source.x, Pictures) else source.x
         channels = array.channels if array else []
@@ -280,12 +298,25 @@ class Stock:
                     f"{len(others):,} rows, {examples}."
                 )
             else:
+                advice = "If other clients spell them otherwise, spell them alike."
+                if self._are_mostly_rare(column.name, others):
+                    advice = f"Most are that rare at their client. To keep them, {FOR_RARE_VALUES}."
                 yield (
                     f"{name} has values that stay at their client, as no two clients have them for "
                     f"data.min_count people each. They are read as no category in {len(others):,} "
-                    f"training rows, {examples}. If other clients spell them otherwise, spell them "
-                    "alike."
+                    f"training rows, {examples}. {advice}"
                 )
+
+    def _are_mostly_rare(self, column: str, rows: Ints) -> bool:
+        """Whether most of these training rows have a value that few at their client have."""
+        words, codes = self._cells.distinct(column)
+        client = np.zeros(len(codes), np.int64)
+        sizes = np.diff(self._layout.bounds[0])
+        client[self._train] = np.repeat(np.arange(len(sizes)), sizes)
+        values = np.unique(client[rows] * len(words) + codes[rows], return_inverse=True)[1]
+        people = rows if self._people is None else self._people[rows]
+        rare = count_holders(values, people)[values] < self.min_count
+        return bool(2 * rare.sum() > len(rows))
 
     def _far_values(self, features: TableInputs, x: Tensor) -> Iterator[str]:
         """Rare values have no say in a column's spread, so nothing bounds their inputs."""

@@ -26,7 +26,9 @@ class Column:
     counts those whose values are not all digits of one width, three or more, and `initials` those
     whose letters do not mean yes and no. `lacking` names those without the column, and `apart` one
     that seems to have its own words for the values. `unshared` counts the common values that stay
-    at the one client that has them.
+    at the one client that has them. Of the target's `labelled` rows, `outnumbering` counts the rare
+    ones of clients with more labels than there are classes, and `lost` those of clients where most
+    of them must lie outside the classes.
     """
 
     name: str
@@ -46,6 +48,9 @@ class Column:
     uneven: float = 0
     initials: float = 0
     covered: float = 0
+    labelled: float = 0
+    outnumbering: float = 0
+    lost: float = 0
     values: list[str] = field(default_factory=list)
     unshared: int = 0
     apart: tuple[str, list[str]] | None = None

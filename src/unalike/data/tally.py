@@ -25,10 +25,10 @@ class Tally:
         found = [places.setdefault(key(word), len(places)) for word in self._words]
         self.keys, self._spelled = list(places), np.array(found, np.int64)
         self.values = self._spelled[self._spellings]
-        self.cells, self.people = np.bincount(self.values), _count(self.values, people)
+        self.cells, self.people = np.bincount(self.values), count_holders(self.values, people)
         # Most often no value has two spellings.
         alike = len(self.keys) == len(used)
-        self._spellers = self.people if alike else _count(self._spellings, people)
+        self._spellers = self.people if alike else count_holders(self._spellings, people)
 
     def rare_people(self, min_count: int) -> int:
         """How many have any value that fewer than `min_count` people have."""
@@ -64,7 +64,7 @@ class Tally:
         return dict(sorted(counts.items()))
 
 
-def _count(values: Ints, people: Ints) -> Ints:
+def count_holders(values: Ints, people: Ints) -> Ints:
     """The number of different people with each value."""
     size = int(values.max(initial=0)) + 1
     pairs = np.sort(people * size + values)

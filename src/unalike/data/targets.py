@@ -13,6 +13,8 @@ from unalike.data.survey import Column, Survey
 
 _DISTINCT = 'or, if they are different classes, set data.task = "classification".'
 SMALLER_COUNTS = "lower data.min_count; or, in a simulation, set data.disclosure_control = false"
+MOST_LEFT_OUT = 0.1
+"""The share of all training rows that may be left out for their label."""
 
 
 def is_labelled(
@@ -47,6 +49,15 @@ def is_labelled(
         return True
     if many and not target.all_numbers:
         return False  # The client that holds the stray word refuses it, and knows its line.
+    if not (many or indices or target.all_yes_or_no) and target.all_numbers and settings.controlled:
+        survey.learn("rarity", [target], classes=distinct)
+        if target.outnumbering > MOST_LEFT_OUT * target.labelled:
+            notices.append(
+                f"The target {quoted(name)} is read as a number, since many rows have a value that "
+                "is too rare at their client to be a class (data.min_count). If that is wrong, "
+                "declare its classes in data.schema."
+            )
+            return False
     if not many and (distinct <= 2 or target.all_yes_or_no):
         return True
     indices = indices and (distinct > FEW_NUMBERS or not (crowded or scattered))
@@ -58,6 +69,29 @@ def is_labelled(
         f'"{other}".'
     )
     return labelled
+
+
+def refuse_rare_labels(
+    survey: Survey, target: Column, tallies: Mapping[str, Mapping[str, int]], settings: DataSettings
+) -> None:
+    """A label that is rare at one client may be a class at another, so the clients are asked."""
+    labels = {label for own in tallies.values() for label in own}
+    classes = len(set(map(label_key(labels), labels)))
+    counted = sum(sum(own.values()) for own in tallies.values())
+    # Under periods, `filled` counts only the first.
+    if classes > 1 and (settings.periods or counted < (1 - MOST_LEFT_OUT) * target.filled):
+        survey.learn("rarity", [target], classes=classes)
+        if target.lost > MOST_LEFT_OUT * target.labelled:
+            raise too_many_left_out(target.name, settings)
+
+
+def too_many_left_out(target: str, settings: DataSettings) -> InputError:
+    return InputError(
+        f"Over a tenth of the training rows would be left out, since no client has their "
+        f"{quoted(target)} for {settings.min_count} people, which a class needs. If it is a "
+        'number, set data.task = "regression". Otherwise declare the classes in data.schema; merge '
+        f"rare ones with data.labels; {SMALLER_COUNTS}."
+    )
 
 
 def classes_of(

@@ -8,13 +8,14 @@ import numpy as np
 
 from unalike.data.arrays import Array
 from unalike.data.cells import Cells
-from unalike.data.identifiers import identifies, is_personal, may_identify
+from unalike.data.identifiers import identifies, may_identify
 from unalike.data.names import canonical, heading
 from unalike.data.parsing import BLANK, NA, NUMBER, WORD, Bytes, Floats
 from unalike.data.people import count_people
 from unalike.data.suppression import Marks, StandIn, Suppressor
 from unalike.data.table import Ints
 from unalike.data.tally import Tally
+from unalike.disclosure.persons import is_personal
 
 _BLOCK = 1 << 20
 _NOTHING = StandIn(np.zeros(0, np.int64), None)
@@ -27,6 +28,7 @@ class Rules:
 
     `categories` has the headings of the columns that the user keeps, whatever they hold.
     `person` is the column that tells this client's people apart, if the user named none.
+    `ordinary` has the headings of those whose names suggest people, and whose cells do not.
     """
 
     target: str
@@ -34,6 +36,7 @@ class Rules:
     controlled: bool
     categories: frozenset[str] = frozenset()
     person: str | None = None
+    ordinary: frozenset[str] = frozenset()
 
     @property
     def floor(self) -> int:
@@ -167,4 +170,4 @@ class VisibleCells:
         distinct = len(np.unique(values[kinds >= NUMBER]))
         if (words := (kinds >= WORD) & (kinds < NUMBER)).any():
             distinct += len(np.unique(self.cells.distinct(column)[1][self.rows[words]]))
-        return identifies(column, kinds, values, distinct)
+        return identifies(column, kinds, values, distinct, heading(column) in self.rules.ordinary)

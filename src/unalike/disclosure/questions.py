@@ -34,6 +34,12 @@ QUESTIONS = {
         "guessed, of each target value that at least {min_count} people have",
         summed=True,
     ),
+    "rarity": Question(
+        "how many rows have a target; whether it has more values than there are classes, and "
+        "whether most rows with a rare value would be left out; and if so, the count of those "
+        "rows, where they are of at least {min_count} people",
+        summed=True,
+    ),
     "blind": Question(
         "for each text column, an encrypted form of each value that at least {min_count} people "
         "have, which shows only how many such values there are",

@@ -1,12 +1,14 @@
 """A site's rows: held to the declared schema, and encoded as every other site encodes them."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
 
 from unalike.core.errors import InputError, listed, quoted, said
+from unalike.core.small_cells import MIN_PEOPLE
+from unalike.disclosure.persons import FRACTION, Identifier, numbered, person_column, rank_of
 from unalike.light.trainer import Array
 
 SPLITS = ("train", "validation", "test")
@@ -15,6 +17,7 @@ Given = Mapping[str, tuple[Any, Any]]
 """Inputs and targets by split. Inputs are an array, or a table that gives columns by name."""
 
 _TRUTH = {"yes": 1.0, "no": 0.0, "true": 1.0, "false": 0.0}
+_NOBODY = {"", "?", "na", "n/a", "#n/a", "null", "nan", "<na>", "none", "nat", "y", "n", *_TRUTH}
 
 
 def counted(given: Given, schema: Mapping[str, Any]) -> dict[str, int]:
@@ -35,13 +38,55 @@ def counted(given: Given, schema: Mapping[str, Any]) -> dict[str, int]:
     return {split: len(given[split][1]) if split in given else 0 for split in SPLITS}
 
 
-def people(given: Given, group: str | None) -> dict[str, Array]:
-    """By split, the number of each row's person: the row's own, or that of its `group` value."""
+def people(
+    given: Given, group: str | None, categories: Collection[str] = (), min_count: int = MIN_PEOPLE
+) -> dict[str, Array]:
+    """By split, the number of each row's person: that of its `group` value, or of an identifier.
+
+    Otherwise each row is a person. `categories` overrule names such as `patient`.
+    """
     found = {split: np.arange(len(given[split][1]) if split in given else 0) for split in SPLITS}
     for split, (x, _) in given.items() if group else ():
         words = np.array([_word(cell) for cell in _cells(split, x, str(group))], str)
         found[split] = np.unique(words, return_inverse=True)[1]
+    if group:
+        return found
+    identifiers, sizes = _identifiers(given, categories), [len(own) for own in found.values()]
+    rows = np.arange(sum(sizes))
+    if column := person_column(identifiers, rows[: sizes[0]], rows, min_count):
+        numbers = numbered(identifiers[column], rows)
+        return dict(zip(SPLITS, np.split(numbers, np.cumsum(sizes[:-1]))))
     return found
+
+
+def _identifiers(given: Given, categories: Collection[str]) -> dict[str, Identifier]:
+    """Over the rows of all splits in turn. Where a split lacks the column, it names nobody."""
+    found = {}
+    for name in _names(given["train"][0]):
+        if (rank := rank_of(name, name in categories)) is None:
+            continue
+        cells: list[Any] = []
+        for split in (own for own in SPLITS if own in given):
+            x, y = given[split]
+            own = _cells(split, x, name) if name in _names(x) else [None] * len(y)
+            if len(own) != len(y):
+                raise InputError(f"{split}: give {quoted(name)} {len(y)} values, one a target.")
+            cells += own
+        texts: Array = np.array([_word(cell) for cell in cells], str)
+        distinct, codes = np.unique(texts, return_inverse=True)
+        words = distinct.tolist()
+        nobody = np.array([w in _NOBODY or bool(re.match(FRACTION, w)) for w in words], np.bool_)
+        lower = np.array([str(cell) == str(cell).lower() for cell in cells], np.bool_)
+        found[name] = Identifier(name, rank, words, np.where(nobody[codes], -1, codes), lower)
+    return found
+
+
+def _names(table: Any) -> list[str]:
+    """The columns of a frame, a dict or an array of records. Other arrays have none."""
+    names = table if isinstance(table, Mapping) else getattr(table, "column_names", None)
+    if names is None:
+        names = getattr(table, "columns", getattr(getattr(table, "dtype", None), "names", None))
+    return [] if names is None else [name for name in names if isinstance(name, str)]
 
 
 def encoded(

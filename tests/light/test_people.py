@@ -1,0 +1,41 @@
+import numpy as np
+import polars as pl
+import pytest
+
+from unalike.light.rows import people
+
+NAMES = np.repeat(["Lund", "Roy", "Diaz", "Kaya", "Ito", "Berg", "Wu", "Shah"], 15)
+
+
+def count(columns, form=dict, **more):
+    rows = len(next(iter(columns.values())))
+    found = people({"train": (form(columns), [0] * rows)}, None, **more)
+    assert len(found["train"]) == rows and not len(found["test"])
+    return len(np.unique(found["train"]))
+
+
+@pytest.mark.parametrize("form", [dict, pl.DataFrame])
+@pytest.mark.parametrize(
+    ("columns", "expected"),
+    [
+        ({"patient_id": ["P1"] * 15}, 1),
+        ({"Patient ID": ["P1", "p1", None, None]}, 3),
+        ({"last_name": NAMES}, 8),
+        ({"first_name": NAMES, "MRN": np.arange(120) // 2}, 60),
+        ({"patient": ["inpatient", "outpatient"] * 10}, 20),
+        ({"ward_id": np.arange(30) % 3}, 30),
+    ],
+)
+def test_a_repeated_identifier_is_one_person(columns, expected, form):
+    assert count(columns, form) == expected
+
+
+def test_a_category_overrides_a_bare_name_only():
+    assert count({"patient": NAMES}, categories=["patient"]) == 120
+    assert count({"patient_id": NAMES}, categories=["patient_id"]) == 8
+
+
+def test_each_split_has_its_own_people():
+    splits = {"train": ["a", "a", "b"], "test": ["b", "b"]}
+    found = people({s: ({"mrn": own}, [0] * len(own)) for s, own in splits.items()}, None)
+    assert [len(set(own.tolist())) for own in found.values()] == [2, 0, 1]
