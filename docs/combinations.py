@@ -140,7 +140,8 @@ def outcomes(methods=None, options=OPTIONS) -> dict[str, dict[str, str | None]]:
     found, faults = defaultdict(dict), []
     with tempfile.TemporaryDirectory() as place, repeatable():
         folder = Path(place)
-        common = {"data": _data(folder), "train": {"lr": 0.1, "batch_size": 6}}
+        data = _data(folder) | {"disclosure_control": False}  # The clients are tiny.
+        common = {"data": data, "train": {"lr": 0.1, "batch_size": 6}}
         common |= {"engine": {"device": "cpu"}, "schedule": {"evaluate_every": 0}}
         grounds = Grounds(experiment_from(common), None, {})
         for name in methods or built_in():

@@ -194,7 +194,9 @@ def test_a_sites_log_lists_all_that_left_it(sides, capsys):
     assert message == {"kind": "ask", "op": "train", "replies": 2, "bytes_up": 600} | {
         "rounds": [1, 2],
         "channels": channels,
+        "holds": None,
     }
+    assert '"ask train", which this version does not declare' in found["findings"][1]
     show_audit(found)
     assert "update (100)" in capsys.readouterr().out
     found = audit(sides[0])

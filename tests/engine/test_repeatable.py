@@ -67,7 +67,7 @@ class Crash(BaseException):
     ("owner", "name"),
     [
         (store, "write"),
-        (rounds, "write_json"),
+        (rounds, "write_checked_json"),
         (journal.Journal, "append"),
         (store.Store, "sweep"),
         (conclusion, "write_json"),

@@ -26,6 +26,7 @@ CASES = {
 def run(go, clouds):
     def run(secure, uplink=None, **settings):
         small = {"model": {"name": "mlp", "hidden": [8]}, "train": {"dtype": "float64"}}
+        small["data"] = {"disclosure_control": False}
         uplink = (uplink or {}) | {"secure": secure}
         return go(clouds(SIZES), uplink=uplink, **small | settings)
 

@@ -17,6 +17,7 @@ from unalike.auditing.simulated import simulated
 from unalike.auditing.subjects import Part
 from unalike.core.errors import InputError
 from unalike.core.parts import Layout
+from unalike.core.small_cells import MIN_PEOPLE
 from unalike.data.prepare import Prepared, prepare
 from unalike.engine.directory import FORMAT, RunDirectory
 from unalike.engine.executors import repeatable
@@ -65,9 +66,10 @@ def audit(
     parts = cache(lambda: _parts(place, model, method))
     with repeatable():
         if real:
-            min_count, other = place.experiment().data.min_count, _log_of(witness)
+            keys = place.read_manifest().get("experiment", {}).get("data", {})
+            min_count, other = keys.get("min_count", MIN_PEOPLE), _log_of(witness)
             found["log"], found["sent"] = logged(place.path / LOG, other, kind == _SITE, min_count)
-            if "disclosure_control" not in place.read_manifest()["experiment"]["data"]:
+            if "disclosure_control" not in keys:
                 gaps.append(
                     "This run began under a release without minimum counts, so its replies may "
                     "have held more than is said of them: rare labels, and any common text value."

@@ -32,9 +32,8 @@ def check(plan: Plan, layouts: Sequence[Layout], clients: int) -> None:
 def allows_masks(plan: Plan, layouts: Sequence[Layout], clients: int) -> bool:
     """Whether masks would hide each client's replies, and leave the training as it is."""
     uploads, sizes = _uploads(plan, layouts), Sizes.of(plan, clients)
-    fewest, quorum = plan.experiment.uplink.fewest, plan.experiment.schedule.quorum
     # A deadline is there to go on without some clients.
-    if plan.schedule == "deadline" and (sizes.least if quorum else sizes.asked - 1) < fewest:
+    if plan.schedule == "deadline" and sizes.least < plan.experiment.uplink.fewest:
         return False
     # A sum that may fail forfeits the privacy that sampling gives, and so needs more noise.
     if plan.experiment.uplink.level == "client" and plan.experiment.schedule.fraction < 1:

@@ -48,7 +48,7 @@ class Reduction:
         try:
             require(len(first), fewest)
         except TooFew as error:
-            self.tally.void = str(error)
+            self.tally.void = str(error) if first else None
             for trip, _ in first:
                 self._reject(trip)
             return Inbox()

@@ -45,7 +45,10 @@ class Site:
         self.experiment, self._adopted = self.offer["experiment"], self.folder / "encoding.json"
         self._training: tuple[Any, Training] | None = None
         self.scope = terms.scope_of(self.offer, self.min_count, self.shares_scores)
-        self._people = rows.people(self.given, self.experiment["data"].get("group"))
+        data = self.experiment["data"]
+        columns = data["schema"].get("columns", {}).items()
+        categories = [name for name, own in columns if all(isinstance(v, str) for v in own)]
+        self._people = rows.people(self.given, data.get("group"), categories, self.scope.min_count)
         self._masks = Masks(self.work, self.folder / "spool", self.scope.fewest)
 
     def answer(self, task: Head, body: Body) -> tuple[Head, Body]:
