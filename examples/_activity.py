@@ -25,6 +25,7 @@ def recordings(folder):
     table = table.with_columns(**{name: own.repeat(length) for name, own in marks.items()})
     # Whole bouts are held out, so a test window is not even the neighbour of a training one.
     data = {"target": "activity", "client": "person", "group": "bout", "task": "classification"}
+    data["disclosure_control"] = False  # A client is one person, with nobody to hide among.
     return table.with_row_index("step"), data | {"windows": {"length": length, "time": "step"}}
 
 

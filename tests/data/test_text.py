@@ -43,7 +43,7 @@ def keys(encoder, **text):
 
 def test_a_row_is_its_tokens_and_a_long_text_is_cut_with_a_notice(ready, encoder):
     rows = pl.DataFrame({"review": ["Good film", "the " * 9 + "bad"] * 5, "liked": [1, 0] * 5})
-    data = ready(rows.with_columns(site=0), **keys(encoder, tokens=5))
+    data = ready(rows.with_columns(site=0), **keys(encoder, tokens=5), min_count=1)
     assert {tuple(row) for row in data.rows.x.tolist()} == {(2, 6, 9, 3, -1), (2, 7, 7, 7, 3)}
     assert any("cut to 5 tokens" in notice and "5 of 10" in notice for notice in data.notices)
 

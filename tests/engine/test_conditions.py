@@ -202,7 +202,7 @@ def test_scaffold_reaches_the_optimum_with_lost_replies_and_compression(go, sett
     def distance(method, rounds):
         train = {"lr": 0.02, "epochs": 5, "batch_size": 1000, "dtype": "float64"}
         run = go(clients, rounds=rounds, model="linear", method=method, train=train,
-                 faults={"dropout": 0.2}, **settings)  # fmt: skip
+                 faults={"dropout": 0.2}, data={"min_count": 1}, **settings)  # fmt: skip
         at = unalike.predict(run.path, np.eye(4, 3), "0")["prediction"].to_numpy()
         return np.linalg.norm(np.r_[at[:3] - at[3], at[3]] - optimum)
 
