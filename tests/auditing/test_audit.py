@@ -201,7 +201,7 @@ def test_a_sites_log_lists_all_that_left_it(sides, capsys):
     assert "update (100)" in capsys.readouterr().out
     found = audit(sides[0])
     assert [found["sent"]["sites"]["a"][key] for key in ("replies", "rejected")] == [1, 1]
-    assert "has no rows" in found["not_measured"][0]
+    assert "has no rows" in found["not_measured"][-1]
 
 
 def test_a_changed_log_is_refused_and_a_fresh_one_needs_a_witness(sides):
