@@ -39,7 +39,9 @@ def main(given):
     table = Table()
     for name, own in {"sound": {}, "faulty": fault, "faulty and screened": screened}.items():
         runs = [
-            unalike.run(source, given.out / f"{name}-{seed}", seed=seed, **common, **own)
+            unalike.run(
+                source, given.out / f"{name}-{seed}", seed=seed, trees=False, **common, **own
+            )
             for seed in given.seeds
         ]
         columns = {"AUC": "weighted", "alone": "alone", "worst branch": "worst"}

@@ -37,6 +37,7 @@ def main(given):
                 given.out / f"{number}-{seed}",
                 method=method,
                 seed=seed,
+                trees=False,
                 workers=given.workers,
                 progress=False,
                 **common,

@@ -34,7 +34,7 @@ from unalike.wire import chain
 sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))
 from network.federations import Federation, until
 
-COMMON = {"data": {"target": "disease"}, "engine": {"stack": False}}
+COMMON = {"data": {"target": "disease"}, "engine": {"stack": False}, "trees": False}
 FIXED = {"rounds": 20, "model": {"name": "mlp"}, "train": {"lr": 0.05}}
 UNLIKE = {"model": {"name": ["mlp", "linear", "mlp-16", "mlp-64-64"]}}
 EXPERIMENTS: dict[str, dict[str, Any]] = {

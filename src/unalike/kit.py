@@ -8,10 +8,11 @@ from unalike.core.features import split
 from unalike.core.federation import Federation, Member
 from unalike.core.messages import Message, Tensors
 from unalike.core.method import Maker, Method
+from unalike.core.model import Model
 from unalike.core.needs import CLASSES, HIDDEN_LAYER, PUBLIC_ROWS
 from unalike.core.parts import BODY, BUFFERS, EVERYTHING, HEAD, NORMS, PARAMETERS, Layout, under
 from unalike.core.phase import Batch, Phase, Steer, Step
-from unalike.core.registry import method
+from unalike.core.registry import Learner, method
 
 __all__ = [
     "BODY",
@@ -30,10 +31,12 @@ __all__ = [
     "Federation",
     "Inbox",
     "Layout",
+    "Learner",
     "Maker",
     "Member",
     "Message",
     "Method",
+    "Model",
     "Phase",
     "Steer",
     "Step",

@@ -29,8 +29,8 @@ FUNCTIONS = {
 }
 KIT = (
     "BODY BUFFERS CLASSES EVERYTHING HEAD HIDDEN_LAYER NORMS PARAMETERS PUBLIC_ROWS Averaging "
-    "Batch Channel Client Federation Inbox Layout Maker Member Message Method Phase Steer Step "
-    "Tensors check method split under"
+    "Batch Channel Client Federation Inbox Layout Learner Maker Member Message Method Model Phase "
+    "Steer Step Tensors check method split under"
 )
 
 

@@ -3,11 +3,18 @@ import pytest
 import unalike
 from unalike.contract import check
 
-# Buffers keep a model from stacking, and `pooled` has one seat.
-LOOPED = {"fedbn", "fedem", "fedproto", "pooled"}
+# Buffers keep a model from stacking, `pooled` has one seat, and only modules are stacked.
+LOOPED = {"fedbn", "fedem", "fedproto", "pooled", "trees"}
+LOOPED |= {"alone-trees", "alone-linear", "pooled-trees", "pooled-linear"}
 
 
-@pytest.mark.parametrize("name", [method["name"] for method in unalike.methods()])
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(m["name"], marks=[pytest.mark.slow] * ("a table" in m["needs"]))
+        for m in unalike.methods()
+    ],
+)
 def test_every_method_keeps_the_contract(name):
     excused = {"stacked is close to looped": "not applicable"} if name in LOOPED else {}
     rulings = [ruling for ruling in check(name) if ruling.status != "passed"]

@@ -10,6 +10,7 @@ from safetensors.torch import load_file
 import unalike
 from unalike import InputError
 from unalike.core.messages import digest
+from unalike.core.registry import learner_of
 from unalike.data.prepare import prepare
 from unalike.data.settings import DataSettings
 from unalike.engine.journal import Journal
@@ -260,7 +261,7 @@ def test_an_export_holds_the_graph_only_if_it_is_named(go, keys, tmp_path):
 @pytest.mark.parametrize("name", [own["name"] for own in unalike.methods()])
 def test_every_method_trains_on_a_graph(go, keys, name):
     settings = {"data": keys(rewire=0.1), "model": "gcn", "method": name, "rounds": 2}
-    if name in ("fedbn", "heterofl", "mocha"):
+    if name in ("fedbn", "heterofl", "mocha") or learner_of(name):
         with pytest.raises(InputError, match="cannot run"):
             go(NODES, **settings)
     else:

@@ -132,7 +132,9 @@ def test_bad_periods_are_refused(follow, changes, message):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [own["name"] for own in unalike.methods()])
+@pytest.mark.parametrize(
+    "name", [m["name"] for m in unalike.methods() if "a table" not in m["needs"]]
+)
 def test_every_method_follows_periods(follow, name):
     run = follow(
         MOVED,

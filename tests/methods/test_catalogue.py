@@ -1,5 +1,6 @@
 import unalike
 from unalike.core import registry
+from unalike.core.baselines import PARTS
 from unalike.engine.recipes import make_method
 from unalike.experiment.schema import MethodSettings
 
@@ -9,7 +10,14 @@ CATALOGUE = unalike.methods()
 def test_every_method_says_its_paper_and_what_it_sends_and_keeps():
     assert [own["name"] for own in CATALOGUE if not (own["sends"] and own["keeps"])] == []
     unpublished = {own["name"] for own in CATALOGUE if not own["paper"]}
-    assert unpublished == {"acfl", "alone", "edge-drift", "fedavg-ft", "fedrec", "pooled"}
+    assert unpublished == {
+        "acfl",
+        "edge-drift",
+        "fedavg-ft",
+        "fedrec",
+        *PARTS["alone"],
+        *PARTS["pooled"],
+    }
 
 
 def test_no_default_switches_a_methods_own_step_off():

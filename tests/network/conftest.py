@@ -38,7 +38,7 @@ def settings(files):
     def settings(**changes):
         usual = {"rounds": 3, "baselines": [], "model": "mlp", "method": "fedavg"}
         usual |= {"data": {"source": str(files["a"].parent), "target": "ill"}, "train": {"lr": 0.1}}
-        usual |= {"engine": {"stack": False}, "report": {"html": False}}
+        usual |= {"engine": {"stack": False}, "report": {"html": False}, "trees": False}
         found = merged(spelled_out(usual), spelled_out(changes))
         return {key: value for key, value in found.items() if value not in (None, {"name": None})}
 

@@ -257,3 +257,11 @@ def test_only_the_site_itself_can_lower_its_minimum_count(invited, files, offere
 def test_a_site_of_two_rows_is_told_of_its_channels_and_masks(invited, files):
     files["a"].write_text("\n".join(files["a"].read_text().splitlines()[:3]))
     assert '"update"). (masked)' in str(unalike.join(invited(), files["a"], check=True)["leaves"])
+
+
+@pytest.mark.parametrize(("names", "offered"), [("abc", True), ("ab", False)])
+def test_trees_are_offered_unasked_only_under_masks(invited, files, names, offered):
+    invite = invited(names, method=None, model=None, trees=True)
+    leaves = unalike.join(invite, files["a"], check=True)["leaves"]
+    assert any('"histograms"). (masked)' in line for line in leaves) == offered
+    assert any("of trees" in line for line in leaves) == offered

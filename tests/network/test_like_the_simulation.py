@@ -67,7 +67,7 @@ def test_a_comparison_makes_the_same_choices_and_shares_scores_by_consent(
     federation, settings, simulated, files
 ):
     own = settings(method=None, compare={"methods": ["fedavg", "fedper"], "trials": 2}, rounds=6)
-    own["report"]["html"] = True
+    own["report"]["html"] = own["trees"] = True
     real = federation().serve(own, files, "--compare")
     for name, file in files.items():
         real.join(name, file, *["--share-scores"] * (name != "d"))
@@ -77,7 +77,7 @@ def test_a_comparison_makes_the_same_choices_and_shares_scores_by_consent(
     assert hub["winner"] == expected["winner"]
     for name in files:
         theirs = expected["clients"][name]
-        del theirs["methods"]["pooled"]
+        theirs["methods"] = {k: v for k, v in theirs["methods"].items() if "pooled" not in k}
         for key in ("choice", "score", "methods", "joint_interval"):
             assert real.results(name)["clients"][name][key] == theirs[key]
             assert name == "d" or hub["clients"][name][key] == theirs[key]

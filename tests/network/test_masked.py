@@ -106,3 +106,21 @@ def test_a_site_without_training_rows_is_named_where_the_rest_are_too_few(
         real.join(name, files[name])
     assert real.ended("hub") == 2
     assert 'No training row is left at "c"' in real.said("hub")
+
+
+def test_trees_and_a_blended_alone_end_as_in_the_simulation_through_kills(
+    across, settings, simulated
+):
+    own = settings(method={"name": "trees", "depth": 3, "trees_a_round": 4}, baselines=["alone"])
+    own["trees"] = True
+    real = across(own)
+    for goal, name in ((150, "b"), (250, "hub"), (400, "c")):
+        until(lambda goal=goal: len(real.lines(file="log.jsonl")) > goal or not real.alive("hub"))
+        real.check()
+        real.kill(name)
+        real.restart(name)
+    expected = simulated(own | {"engine": {"stack": True}})
+    assert real.finish().digests() == digests(expected)
+    assert {own[1:] for own in sent(real, "a", "level-1")} == {("@secure",)}
+    alone = simulated(own)["clients"]["a"]["alone"]
+    assert real.results("a")["clients"]["a"]["alone"] == alone

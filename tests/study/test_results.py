@@ -34,7 +34,9 @@ def test_scores_follow_from_predicts_output(go, sites, ill, cost, tmp_path, meth
 @pytest.mark.parametrize(("target", "sign", "worst"), [("ill", 1, min), ("cost", -1, max)])
 def test_baselines_are_the_runs_of_those_methods(go, sites, request, target, sign, worst):
     data = request.getfixturevalue(target)
-    run = go(sites, data=data, baselines=["alone", "pooled"], schedule={"fraction": 0.5})
+    run = go(
+        sites, data=data, baselines=["alone", "pooled"], schedule={"fraction": 0.5}, trees=False
+    )
     scores = [client["score"] for client in run.clients.values()]
     rows = [client["rows"]["test"] for client in run.clients.values()]
     for name in ("alone", "pooled"):

@@ -15,6 +15,7 @@ from unalike.auditing.leakage import leakage
 from unalike.auditing.logged import LOG, logged
 from unalike.auditing.simulated import simulated
 from unalike.auditing.subjects import Part
+from unalike.core.baselines import baseline_of
 from unalike.core.errors import InputError
 from unalike.core.parts import Layout
 from unalike.core.small_cells import MIN_PEOPLE
@@ -23,7 +24,7 @@ from unalike.engine.directory import FORMAT, RunDirectory
 from unalike.engine.executors import repeatable
 from unalike.engine.files import read_json
 from unalike.engine.plan import Plan
-from unalike.experiment.schema import BASELINES, MethodSettings
+from unalike.experiment.schema import MethodSettings
 from unalike.experiment.uplink import Privacy
 from unalike.study.guarantee import spend_of
 
@@ -192,7 +193,7 @@ def _tried(
                     method={"name": code.name(method.name or "")},
                     model={"name": site["model"] or code.name(course["model"][0])},
                 )
-            if method.name not in BASELINES:
+            if not baseline_of(method.name):
                 plan = Plan(own, data.encoding.task, objects)
                 blueprint = plan.blueprint(plan.model_of(0, data.rows.names[0]))
                 yield Part(0.0, plan, blueprint, place.models, {})

@@ -118,6 +118,8 @@ def _safetensors(blend: Blend) -> bytes:
 
 def _tensors(stored: StoredModel) -> Tensors:
     """By the module's own names. A method's wrapper is left off if one model in it predicts."""
+    if stored.blueprint.model:
+        return {name: tensor.contiguous().clone() for name, tensor in stored.tensors.items()}
     module = stored.blueprint.module
     stored.blueprint.bind(stored.weights)
     used = set(map(id, stored.tensors.values()))
@@ -139,7 +141,9 @@ class _Predictor(nn.Module):
         self.parts, self.shares = nn.ModuleList(), [share for share, _ in blend]
         for _, stored in blend:
             stored.blueprint.lend(stored.weights, torch.device("cpu"))
-            self.parts.append(copy.deepcopy(stored.blueprint.module).to(dtype))
+            model, module = stored.blueprint.model, stored.blueprint.module
+            module = model.traceable(stored.weights) if model else copy.deepcopy(module)
+            self.parts.append(module.to(dtype))
         encoding = blend[0][1].encoding
         self.task, self.dtype = encoding.task, dtype
         units = torch.tensor([encoding.target_scale, encoding.target_mean], dtype=torch.float64)

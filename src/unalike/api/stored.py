@@ -100,6 +100,8 @@ def _model(folder: Path, index: Mapping[str, Any], client: str, given: Given) ->
 
 
 def _check_shapes(plan: Plan, blueprint: Blueprint, stored: Tensors) -> None:
+    if blueprint.model and blueprint.model.accepts(stored):
+        return
     initial = blueprint.layout.initial
     needed = {name: initial[name].shape for name in plan.method.predicts_with(blueprint.layout)}
     found = {name: tensor.shape for name, tensor in stored.items()}

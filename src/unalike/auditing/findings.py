@@ -27,7 +27,7 @@ def findings(found: Mapping[str, Any]) -> Iterator[str]:
         if len(leakage["inverted"]) > 1:
             yield (
                 f"Updates were sent under {listed(leakage['inverted'], 20)}. Those of "
-                f"{quoted(inverted['method'])} give most away."
+                f"{quoted(inverted['method'])} give most away to this attack."
             )
         yield from _of_updates(inverted)
 

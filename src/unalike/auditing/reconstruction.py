@@ -25,6 +25,8 @@ def reconstruction(
     part: Part, rows: Rows, privacy: Mapping[str, Any] | None, draw: np.random.Generator
 ) -> dict[str, Any]:
     """`privacy` is the run's entry in its results. Raises NoUpdate."""
+    if part.blueprint.model:
+        raise NoUpdate("the attack is for networks. The threat model says what histograms show")
     places = torch.from_numpy(draw.permutation(int(rows.bounds[0, -1]))[:_CANDIDATES])
     x, y, blueprint = rows.x[places], rows.y[places], part.blueprint
     mean = rows.x[: rows.bounds[0, -1]].mean(0, keepdim=True)

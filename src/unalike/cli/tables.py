@@ -120,15 +120,24 @@ def _footnotes(results: Mapping[str, Any]) -> list[str]:
     correction = course["method"].get("correction")
     method = f"{results['method']}+{correction}" if correction else results["method"]
     chosen = "" if course["validation"] is None else ", chosen on validation rows"
-    trained = (
-        f"Method {method}, lr {course['lr']:g}, round {course['kept_round']} of {course['rounds']}"
-    )
+    rate = "" if course["lr"] is None else f", lr {course['lr']:g}"
+    trained = f"Method {method}{rate}, round {course['kept_round']} of {course['rounds']}"
     notes = [] if "methods" in results else [f"{trained}{chosen}."]
     if any("choice" in client for client in results["clients"].values()):
         notes.append("Each client predicts with the models that its validation rows chose.")
     notes.append(
         'Scores are on each client\'s own test rows, and "all" weighs clients by those rows.'
     )
+    if parts := results["baselines"].get("alone", {}).get("parts"):
+        each = [
+            f"{own['score']:.4g} by {'+'.join(own['model'])}"
+            for own in parts.values()
+            if own["score"] is not None
+        ]
+        notes.append(
+            f"Alone is each client's blend of its own models, which score {', '.join(each)}."
+            * bool(each)
+        )
     if "alone" in results["baselines"]:
         notes.append("A positive gain means that joining beat training alone.")
         notes.append('"gains" and "loses" allow for the number of clients; the intervals do not.')

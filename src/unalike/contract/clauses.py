@@ -113,7 +113,7 @@ def awkward_tensors_work(bench: Bench) -> None:
                     "PARAMETERS take steps: average BUFFERS as they are, or keep them personal."
                 )
             # A pruned entry is zero, and has not trained either.
-            frozen = name not in layout.parameters | layout.buffers
+            frozen = layout.parameters and name not in layout.parameters | layout.buffers
             if frozen and not ((tensor == initial) | (tensor == 0)).all():
                 raise Breach(f"{whose}, the frozen {quoted(name)} moved. Use `client.take(part)`.")
         statistics = [tensor for name, tensor in stored.items() if name.endswith("running_mean")]

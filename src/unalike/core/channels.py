@@ -73,6 +73,9 @@ def check_reply(reply: Message, channels: Channels) -> None:
                 )
 
 
+_ADDED_EXACTLY = (torch.float64, torch.int64)
+
+
 @dataclass
 class _Total:
     dtype: torch.dtype
@@ -160,7 +163,7 @@ class Inbox:
                 if name not in totals:
                     zero = torch.zeros(tensor.shape, dtype=torch.float64)
                     totals[name] = (_SlicedTotal if declared.sliced else _Total)(tensor.dtype, zero)
-                    if (declared.reduce, tensor.dtype) != ("sum", torch.float64):
+                    if declared.reduce != "sum" or tensor.dtype not in _ADDED_EXACTLY:
                         totals[name].step = self.step
                 share = 1.0 if declared.weights is None else float(reply[declared.weights][name])
                 totals[name].add(tensor, factor * share)

@@ -3,10 +3,11 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from unalike.core.messages import Message, Tensors
@@ -33,6 +34,8 @@ class Client:
     messages are shared with other clients: replace them, and never change one in place. Each `fit`
     takes the share `effort` of its steps. `context` is its data beside the rows, such as a graph.
     `small_classes` gives those that too few people here have for a figure about them to leave.
+    `groups` and `owners` number each row's person, and in a pool its client. `cache` is for what
+    follows from the rows and the messages: it may be empty at any question.
     """
 
     name: str
@@ -49,6 +52,9 @@ class Client:
     effort: float = 1.0
     context: Tensors = field(default_factory=dict)
     small_classes: Callable[[], Sequence[int]] = tuple
+    groups: Callable[[], NDArray[np.int64] | None] = lambda: None
+    owners: Callable[[], NDArray[np.int64] | None] = lambda: None
+    cache: dict[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         own = {n: self.context[key] for n, key in self.layout.context.items() if self.context}
@@ -58,6 +64,11 @@ class Client:
     def rng(self) -> np.random.Generator:
         """This client's own stream for this question."""
         return stream(*self.key)
+
+    def people(self) -> NDArray[np.int64]:
+        """A number for each training row's person."""
+        groups = self.groups()
+        return np.arange(len(self.y)) if groups is None else groups
 
     def load(self, tensors: Tensors) -> None:
         self.weights.update(tensors)

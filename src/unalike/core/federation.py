@@ -43,6 +43,10 @@ class Federation(Protocol):
         """The total weight of all clients, whether or not they take part in this round."""
 
     @property
+    def min_count(self) -> int:
+        """The fewest people that a figure which the server works out should rest on."""
+
+    @property
     def cohort(self) -> Sequence[Member]:
         """The clients sampled for this round."""
 

@@ -12,6 +12,7 @@ from unalike.core.errors import InputError
 from unalike.core.features import split
 from unalike.core.federation import Federation, Member
 from unalike.core.messages import Message
+from unalike.core.model import Model
 from unalike.core.needs import Need
 from unalike.core.parts import Layout
 from unalike.core.phase import Phase
@@ -56,6 +57,9 @@ class Method(ABC):
     """Whether it is made for replies that come at any time, so that `async` is its schedule."""
     replies_a_step: ClassVar[int | None] = None
     """Its default for `schedule.buffer`."""
+    sums_rows: ClassVar[bool] = False
+    """Whether its replies are exact sums over rows, to one message for all, and a client's state is
+    only what it was sent. A simulation may then add all clients' rows in one pass."""
     narrows: ClassVar[bool] = False
     """Whether it gives a client a narrower model where `federation.effort` is below 1."""
 
@@ -74,8 +78,8 @@ class Method(ABC):
         """The clients that its options name."""
         return ()
 
-    def build(self, make: Maker) -> nn.Module:
-        """One module with everything that a client holds. Its `forward` is what predicts.
+    def build(self, make: Maker) -> nn.Module | Model:
+        """One module with everything that a client holds, whose `forward` predicts; or a `Model`.
 
         It runs under a seed that is equal for all architectures; `make` does not draw from it.
         """
@@ -88,6 +92,10 @@ class Method(ABC):
     def features(self, net: nn.Module, x: Tensor) -> Tensor:
         """What the report draws of `build`'s module. By default, its model's features."""
         return split(net, x)[0]
+
+    def summary(self, state: Message, task: Task) -> dict[str, Any]:
+        """Plain data for the results, about the kept round. The report draws an `importance`."""
+        return {}
 
     def check(self, layouts: Sequence[Layout]) -> None:  # noqa: B027
         """Raise InputError, with a remedy, if these architectures cannot work together."""

@@ -39,3 +39,8 @@ LINEAR_MODEL = Need(
 )
 PUBLIC_ROWS = Need("public rows", lambda layout: True)
 """Clients then have `public`. A simulation without a file of them holds out a slice."""
+COLUMNS = Need(
+    "a table",
+    lambda layout: len(layout.task.shape) == 1 and layout.task.form is None,
+    'it takes a table or a flat array, and this data is neither. Use a network, as in "fedavg".',
+)

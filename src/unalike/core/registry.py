@@ -2,8 +2,8 @@
 
 import inspect
 import re
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from importlib.metadata import entry_points
 from typing import Annotated, Any, TypeVar, get_type_hints
@@ -26,9 +26,24 @@ _Recipe = TypeVar("_Recipe", bound=Callable[..., Method])
 
 
 @dataclass(frozen=True)
+class Learner:
+    """What a search must know of a method that builds a `Model`, which it calls `model`.
+
+    `tunes` has values to try for some options, in place of models and learning rates. Training ends
+    after `rounds`, or once validation has stalled for `patience` rounds.
+    """
+
+    model: str
+    tunes: Mapping[str, Sequence[Any]] = field(default_factory=dict)
+    rounds: int | None = None
+    patience: int | None = None
+
+
+@dataclass(frozen=True)
 class Entry:
     name: str
     recipe: Callable[..., Method]
+    learner: Learner | None = None
 
     @cached_property
     def options(self) -> type[Section]:
@@ -67,16 +82,21 @@ class Entry:
 METHODS: dict[str, Entry] = {}
 
 
-def method(name: str) -> Callable[[_Recipe], _Recipe]:
+def method(name: str, learner: Learner | None = None) -> Callable[[_Recipe], _Recipe]:
     """Register a function that returns a Method."""
 
     def register(recipe: _Recipe) -> _Recipe:
         if name in METHODS and METHODS[name].recipe.__module__.startswith("unalike."):
             raise InputError(f"{quoted(name)} is a built-in method. Give yours another name.")
-        METHODS[name] = Entry(name, recipe)
+        METHODS[name] = Entry(name, recipe, learner)
         return recipe
 
     return register
+
+
+def learner_of(name: str | None) -> Learner | None:
+    entry = METHODS.get(name or "")
+    return entry.learner if entry else None
 
 
 def names() -> list[str]:

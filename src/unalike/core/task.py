@@ -1,6 +1,7 @@
 """What a federation learns: the shape of a row, what is predicted, and the loss."""
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,19 +10,34 @@ from torch.nn.functional import cross_entropy
 from unalike.core.form import Form
 
 
+class Column(NamedTuple):
+    """A table's column among a row's inputs, from `start` on.
+
+    A category has an input for each of its `values`, and a number one. With `gaps`, the next input
+    is 1 where the cell is missing. A `binary` number stands for yes and no.
+    """
+
+    name: str
+    start: int
+    values: int = 0
+    gaps: bool = False
+    binary: bool = False
+
+
 @dataclass(frozen=True)
 class Task:
     """`shape` is one encoded row's. `classes` is None where the target is a number.
 
     Targets are class indices (int64), or standardised numbers. Of two classes, index 1 is the
     positive one. Index -1 marks a held-out label that no training row has. `weights`, if given,
-    scale the loss of each class's rows.
+    scale the loss of each class's rows. Only a table has `columns`.
     """
 
     shape: tuple[int, ...]
     classes: int | None
     weights: tuple[float, ...] | None = None
     form: Form | None = field(default=None, hash=False)
+    columns: tuple[Column, ...] = field(default=(), repr=False, hash=False)
 
     @property
     def outputs(self) -> int:

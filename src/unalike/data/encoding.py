@@ -12,7 +12,7 @@ from torch import Tensor
 from unalike.core.errors import InputError, printable, quoted
 from unalike.core.form import Form
 from unalike.core.section import Section
-from unalike.core.task import Task
+from unalike.core.task import Column, Task
 from unalike.data import limits
 from unalike.data.arrays import Array
 from unalike.data.cells import Cells
@@ -96,6 +96,13 @@ class TableInputs(Section):
         """Each column, with where its inputs are."""
         ends = accumulate(column.width for column in self.columns)
         return [(column, slice(end - column.width, end)) for column, end in zip(self.columns, ends)]
+
+    @property
+    def described(self) -> tuple[Column, ...]:
+        return tuple(
+            Column(c.name, at.start, len(getattr(c, "values", ())), c.indicator, c.kind == "yes-no")
+            for c, at in self.placed
+        )
 
     @property
     def measured(self) -> list[int]:
@@ -206,7 +213,9 @@ class Encoding(Section):
         classes, weights = self.target.classes, self.target.weights
         count = None if classes is None else len(classes)
         form = self.features.form if isinstance(self.features, ArrayInputs) else None
-        return Task(tuple(self.features.shape), count, tuple(weights) if weights else None, form)
+        columns = self.features.described if isinstance(self.features, TableInputs) else ()
+        shape = tuple(self.features.shape)
+        return Task(shape, count, tuple(weights) if weights else None, form, columns)
 
     @property
     def classes(self) -> list[str] | None:

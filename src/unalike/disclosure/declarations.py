@@ -66,7 +66,7 @@ class Declaration:
     masked: bool = False
 
 
-_HELLO = ("target", "pictures", "train", "validation", "test", "key", "recovers")
+_HELLO = ("target", "pictures", "train", "validation", "test", "key", "recovers", "light")
 
 DECLARATIONS = [
     Declaration("who", "To Flower: its name.", fields=["name"], when=lambda scope: scope.flower),

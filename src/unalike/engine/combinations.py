@@ -13,6 +13,7 @@ from unalike.engine.plan import Plan
 from unalike.engine.recipes import refusal
 from unalike.engine.schedule import Sizes
 from unalike.experiment.conditions import KEYS_OF
+from unalike.experiment.schema import Experiment
 from unalike.uplink import guard
 from unalike.uplink.packing import is_difference
 from unalike.uplink.privacy import accounting
@@ -23,10 +24,29 @@ _Uploads = dict[str, Channel]
 def check(plan: Plan, layouts: Sequence[Layout], clients: int) -> None:
     """Raise InputError for the first thing that is unsound or meaningless with that many."""
     uploads = _uploads(plan, layouts)
+    if not layouts[0].parameters:
+        _check_without_parameters(plan.experiment)
     masks = [_secure_sum] * (plan.experiment.uplink.secure is True)
     for reasons in (_anything, _schedule, _compression, _robustness, *masks, _privacy):
         for reason in reasons(plan, uploads, clients):
             raise refusal(plan.experiment.method, InputError(reason))
+
+
+def _check_without_parameters(experiment: Experiment) -> None:
+    for key, given in {
+        "uplink.privacy": experiment.uplink.privacy,
+        "uplink.compress": experiment.uplink.compress,
+        "uplink.robust": experiment.uplink.robust,
+        "downlink.compress": experiment.downlink.compress,
+        "faults.corrupt": experiment.faults.corrupt,
+        "schedule.adapt": experiment.schedule.adapt,
+        "data.periods": experiment.data.periods,
+    }.items():
+        if given:
+            reason = (
+                f"{key} is for models that gradient descent trains. Remove it, or use a network."
+            )
+            raise refusal(experiment.method, InputError(reason))
 
 
 def allows_masks(plan: Plan, layouts: Sequence[Layout], clients: int) -> bool:

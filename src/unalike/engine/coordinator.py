@@ -66,7 +66,10 @@ class Coordinator:
         self.cohort: Sequence[Member] = ()
         self.tally, self._efforts, self._asked = Tally(), dict[int, float](), False
         self.drift: glimpses.Drift | None = None
-        self.round = 0
+        self.round, self.min_count = (
+            0,
+            experiment.data.min_count if experiment.data.controlled else 1,
+        )
         self.rng = stream(experiment.seed, "server", 0)
 
     def _enrol(self, census: Census) -> None:

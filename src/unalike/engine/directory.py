@@ -11,17 +11,19 @@ from typing import Any
 import tomli_w
 from filelock import FileLock, Timeout
 
+from unalike.core.baselines import PARTS
 from unalike.core.errors import InputError, quoted
 from unalike.engine.files import read_json, replace_file, write_json
 from unalike.engine.kept_records import CHAIN, set_aside
 from unalike.experiment.reading import experiment_from, read_file, with_paths
-from unalike.experiment.schema import BASELINES, Experiment
+from unalike.experiment.schema import Experiment
 
 FORMAT = 1
 RUN, COMPARISON, COORDINATOR, SITE = "run", "comparison", "coordinator", "site"
 NEWCOMER = "newcomer"
 TABLES = ("clients", "metrics", "methods", "groups", "contributions", "series", "ledger")
 
+_BASELINES = [name for parts in PARTS.values() for name in parts]
 # Users keep files of their own in a run's folders, so those are never removed whole.
 _OF_ANY = (
     *(
@@ -29,7 +31,7 @@ _OF_ANY = (
         for folder in ("models", "models/part-[0-9]*")
         for file in ("index.json", "common-*.safetensors", "own-*.safetensors")
     ),
-    *(f"baselines/{name}.jsonl" for name in BASELINES),
+    *(f"baselines/{name}.jsonl" for name in _BASELINES),
     *("welcome/welcome.json", "welcome/welcome-*.safetensors"),
 )
 _OF_A_REPORT = (
@@ -50,7 +52,7 @@ _OF_REAL_SITES = (
     *(f"wire/{name}" for name in ("*.json", "*.key", "*.pem", "public.safetensors")),
 )
 _CHECKPOINTS = (
-    *("method", "method-[0-9]*", *BASELINES, "trial-[0-9]*", "tuned", "without-*"),
+    *("method", "method-[0-9]*", *_BASELINES, "trial-[0-9]*", "tuned", "without-*"),
     *("closing", "joined"),
 )
 
@@ -177,10 +179,11 @@ class RunDirectory:
             return os.path.normpath(self.path / os.path.relpath(path, manifest["directory"]))
 
         experiment = experiment_from(with_paths(manifest["experiment"], followed))
-        if "disclosure_control" in manifest["experiment"].get("data", {}):
-            return experiment
-        # A simulation from before that key keeps the rows and the encoding that it began with.
-        return experiment.but(data={"disclosure_control": manifest["kind"] in (COORDINATOR, SITE)})
+        # A run from before these keys goes on with the rows and the methods that it began with.
+        if "disclosure_control" not in manifest["experiment"].get("data", {}):
+            real = manifest["kind"] in (COORDINATOR, SITE)
+            experiment = experiment.but(data={"disclosure_control": real})
+        return experiment if "trees" in manifest["experiment"] else experiment.but(trees=False)
 
     def check_finished(self) -> None:
         self.read_manifest()

@@ -3,13 +3,14 @@
 import json
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Generic, TypeVar
 
 from unalike.core.federation import Member
 from unalike.core.messages import Bytes, Message, encode
 from unalike.engine.host import Host
-from unalike.engine.orders import Executor, Order, Outcome, Seat
+from unalike.engine.orders import Executor, Order, Outcome, Seat, is_the_methods
 from unalike.engine.trips import Question
 from unalike.experiment.schema import Experiment
 from unalike.training import stack
@@ -27,6 +28,7 @@ class Dispatcher:
         self, experiment: Experiment, host: Host, executor: Executor, states: str, folder: Path
     ) -> None:
         self._settings, self._executor = json.dumps(experiment.plain()), executor
+        self._host = host
         self._states, self._purses = states, str(folder / "spend")
         self.plan = host.plan(self._settings)
         self.blueprints = self.plan.blueprints(host.rows.names)
@@ -43,6 +45,9 @@ class Dispatcher:
     ) -> Iterator[tuple[Member, int, Outcome]]:
         """Each member, the bytes sent to it, and its outcome: the largest client first."""
         sequence = sorted(members, key=lambda member: (-self._size(member), member.number))
+        if self._adds_in_one_pass(question, sequence):
+            yield from self._in_one_pass(question, sequence)
+            return
         groups = sorted(self._groups(sequence), key=self._cost, reverse=True)
         encoder = Encoder(question.message_for, encode)
         blank = blank_order(self._settings, question)
@@ -75,6 +80,41 @@ class Dispatcher:
             while position < len(sequence) and sequence[position].number in arrived:
                 yield sequence[position], *arrived.pop(sequence[position].number)
                 position += 1
+
+    def _adds_in_one_pass(self, question: Question, members: Sequence[Member]) -> bool:
+        """Only where nothing could tell the clients' replies apart, and all clients give one."""
+        plan, asked = self.plan, {member.number for member in members}
+        if not (
+            plan.method.sums_rows and is_the_methods(question.op) and plan.experiment.engine.stack
+        ):
+            return False
+        if plan.timed or question.weight_of or plan.experiment.faults.corrupt:
+            return False
+        return asked == self._senders and len(asked) > 1
+
+    @cached_property
+    def _senders(self) -> set[int]:
+        """All clients that have rows, unless one of them only receives."""
+        numbers = {number for number, rows in enumerate(self._rows) if rows}
+        return set() if any(self._host.only_receives(self.plan, 0, n) for n in numbers) else numbers
+
+    def _in_one_pass(
+        self, question: Question, members: Sequence[Member]
+    ) -> Iterator[tuple[Member, int, Outcome]]:
+        """The first member replies for all, and each is counted as sending as much."""
+        first, message = members[0], encode(question.message_for(members[0]))
+        order = replace(
+            blank_order(self._settings, question),
+            model=self._models[first.layout],
+            folder=self._states,
+            seats=[Seat(first.number, first.name, question.version_of(first.number), 0)],
+            messages=[message],
+            pooled=True,
+        )
+        (outcome,) = self._host.run(order)
+        yield first, len(message), outcome
+        for member in members[1:]:
+            yield member, len(message), Outcome(fault=outcome.fault, added=len(outcome.reply))
 
     def _groups(self, sequence: Sequence[Member]) -> Iterator[Sequence[Member]]:
         small: dict[object, list[Member]] = {}

@@ -93,15 +93,15 @@ class Host:
         span = self.rows.span(seat.number, "train", last=plan.period(order.round))
         return span.start == span.stop and (is_the_methods(order.op) or order.op == GLIMPSE)
 
-    def _only_receives(self, plan: Plan, order: Order, seat: Seat) -> bool:
+    def only_receives(self, plan: Plan, round: int, number: int) -> bool:
         """Masks, or noise that the client adds itself, protect the few as they do the many."""
         uplink, rows = plan.experiment.uplink, self.rows
         if rows.min_count == 1 or uplink.secure or uplink.level == "record":
             return False
-        if not 0 <= seat.number < len(rows.names):
+        if not 0 <= number < len(rows.names):
             return False
-        period = self.shares(plan).latest(seat.number, plan.period(order.round))
-        span = rows.span(seat.number, "train", period or 0, period)
+        period = self.shares(plan).latest(number, plan.period(round))
+        span = rows.span(number, "train", period or 0, period)
         return rows.count_people(span) < fewest_to_send(rows.min_count)
 
     def _run(self, plan: Plan, order: Order) -> list[Outcome]:
@@ -110,7 +110,13 @@ class Host:
         trainer, layout = Trainer(rig, order.stacked), blueprint.layout
         corrupt = self.shares(plan).corrupt
         turns = [
-            Turn(plan, order, seat, seat.name in corrupt, self._only_receives(plan, order, seat))
+            Turn(
+                plan,
+                order,
+                seat,
+                seat.name in corrupt,
+                self.only_receives(plan, order.round, seat.number),
+            )
             for seat in order.seats
         ]
         messages = [decode(message) for message in order.messages]
@@ -147,7 +153,8 @@ class Host:
     def _client(self, turn: Turn, trainer: Trainer) -> Client:
         plan, order, seat = turn.plan, turn.order, turn.seat
         period = self.shares(plan).latest(seat.number, plan.period(order.round))
-        x, y, public = self.shares(plan).of(seat.number, period)
+        shares, number = self.shares(plan), len(self.rows.names) if order.pooled else seat.number
+        x, y, public = shares.of(number, period)
         # A copy that is fine-tuned to be scored is fine-tuned the same way to be delivered.
         question: tuple[int | str, ...] = (order.op, order.tick)
         question = question if is_the_methods(order.op) else ("predict",)
@@ -157,7 +164,14 @@ class Host:
         client = Client(
             seat.name, plan.task, layout, x, y, turn.state, key, trainer, public, context=context
         )
-        client.small_classes = partial(self.shares(plan).small_classes, seat.number, period)
+        client.small_classes = partial(shares.small_classes, number, period)
+        if period is None:
+            client.groups, client.owners = (
+                partial(shares.groups, number),
+                partial(shares.owners, number),
+            )
+        if plan.blueprint(order.model).model:
+            client.cache = shares.caches[number]
         if plan.periods and period is not None and seat.number >= 0:
             round, count = order.round if is_the_methods(order.op) else None, len(self.rows.names)
             periods.arrive(client, plan.periods, period, round, 1 if seat.number < count else count)

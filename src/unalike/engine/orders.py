@@ -41,7 +41,8 @@ class Order:
 
     State is read from `folder`, and new state is written there as version `tick`. `efforts` has a
     share of the usual steps for each seat, if any has less than all. `terms` are privacy's, and
-    each client keeps its record of spend in the folder `purses`.
+    each client keeps its record of spend in the folder `purses`. A `pooled` order's one seat
+    answers from all clients' rows.
     """
 
     settings: str
@@ -56,6 +57,7 @@ class Order:
     models_folder: str | None = None
     efforts: list[float] = field(default_factory=list)
     terms: dict[str, Any] = field(default_factory=dict)
+    pooled: bool = False
     purses: str = ""
 
 
@@ -66,7 +68,7 @@ class Outcome:
     For the clock: `work` is the rows that it trained on, `share` that work's part of the usual, and
     `size` its model's bytes. It stays for `stages` of a secure sum, if not for all. For the ledger:
     compression's `error`, and the epsilon that it has `spent`. A reply that would rest on too few
-    people is `withheld`.
+    people is `withheld`. One of so many bytes was `added` into another client's.
     """
 
     reply: Bytes = b""
@@ -81,6 +83,7 @@ class Outcome:
     error: float | None = None
     spent: float | None = None
     withheld: bool = False
+    added: int = 0
 
 
 class Executor(Protocol):

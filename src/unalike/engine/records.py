@@ -106,6 +106,7 @@ class _Stage:
     asked: list[tuple[str, Message]] = field(default_factory=list)
     round: int = 1
     weight: float = 1.0
+    min_count: int = 1
     pools: Sequence[Member] = ()
     rng: np.random.Generator = field(default_factory=stream)
 

@@ -30,6 +30,7 @@ class Turn:
         whole = store.read(self.order.folder, self.seat.number, self.seat.version)
         self.state = {name: own for name, own in whole.items() if not name.startswith("@")}
         self._books = {name: own for name, own in whole.items() if name.startswith("@")}
+        self._read = {name: dict(own) for name, own in whole.items()}
 
     def received(self, message: Message, layout: Layout) -> Message:
         downlink = self.plan.downlink(layout, self.order.tick) if self.seat.number >= 0 else None
@@ -61,7 +62,7 @@ class Turn:
             reply, outcome.error = uplink.send(reply, state)
         # A mirror is kept at both ends, so both must have a version of it, even an empty one.
         mirrored = self.plan.experiment.downlink.compress is not None and self.seat.number >= 0
-        outcome.wrote_state = bool(self.seat.version) or any(state.values()) or mirrored
+        outcome.wrote_state = mirrored or not _same(state, self._read)
         if outcome.wrote_state:
             store.write(self.order.folder, self.seat.number, self.order.tick, state)
         outcome.reply = encode(reply)
@@ -79,6 +80,16 @@ class Turn:
         # Only what `adapt` varies: a width that the method dealt is part of the usual work.
         share = width if self.plan.experiment.schedule.adapt == "width" else client.effort
         return Outcome(work=work, share=share, size=size)
+
+
+def _same(state: Message, read: Message) -> bool:
+    """Whether it holds the very tensors that were read, and none was changed in place."""
+    now, before = (
+        {(c, n): t for c, own in m.items() for n, t in own.items()} for m in (state, read)
+    )
+    return now.keys() == before.keys() and all(
+        t is before[k] and not t._version for k, t in now.items()
+    )
 
 
 def declined(reason: object) -> str:

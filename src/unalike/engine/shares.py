@@ -1,7 +1,11 @@
 """Which rows each seat trains on: a client's own, everyone's, or the public ones."""
 
+from collections import defaultdict
+from typing import Any
+
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from unalike.core.errors import InputError
@@ -23,6 +27,7 @@ class Shares:
 
     def __init__(self, rows: Rows, plan: Plan) -> None:
         self._rows, self.counts = rows, rows.counts("train")
+        self.caches: defaultdict[int, dict[str, Any]] = defaultdict(dict)
         self._public: Tensor | None = None
         self._private: Tensor | None = None
         corruption, self._task = plan.experiment.faults.corrupt, plan.task
@@ -57,6 +62,20 @@ class Shares:
         if not pooled and rows.names[number] in self._flipping:
             y = flipped(y, self._task)
         return rows.x[span][own], y, self._public
+
+    def groups(self, number: int) -> NDArray[np.int64] | None:
+        """Each training row's person, at a seat whose rows are all there from the start."""
+        rows = self._rows
+        if rows.groups is None or number <= AT_SERVER:
+            return None
+        span = rows.span(number, "train") if number < len(rows.names) else slice(rows.bounds[0, -1])
+        return rows.groups[span][... if self._private is None else self._private[span].numpy()]
+
+    def owners(self, number: int) -> NDArray[np.int64] | None:
+        """At a pool, each row's client."""
+        return (
+            np.arange(len(self.counts)).repeat(self.counts) if number >= len(self.counts) else None
+        )
 
     def small_classes(self, number: int, period: int | None) -> list[int]:
         """Those that fewer people of this client have than the minimum count."""

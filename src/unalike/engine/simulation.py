@@ -208,7 +208,7 @@ class Simulation:
         clock = self._clock if is_the_methods(question.op) else None
         secure = question.weight_of is not None
         for member, sent, outcome in self._dispatcher.send(question, members):
-            size = 0 if secure else len(outcome.reply)
+            size = 0 if secure else len(outcome.reply) + outcome.added
             trip = Trip(member, question.tick, question.step, sent, size, outcome)
             trip.read = partial(getattr, outcome, "reply")
             if clock is not None and member.number >= 0:

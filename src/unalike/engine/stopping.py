@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, replace
 
 from unalike.core.metrics import Metric
+from unalike.core.registry import learner_of
 from unalike.engine.coordinator import Validation
 from unalike.engine.plan import BLIND_ROUNDS
 from unalike.experiment.schema import Experiment
@@ -50,6 +51,8 @@ class Horizon:
 
     @classmethod
     def of(cls, experiment: Experiment, validated: bool) -> "Horizon":
+        if (learner := learner_of(experiment.method.name)) and learner.rounds:
+            return cls(learner.rounds)
         if experiment.data.periods is not None:
             return cls(experiment.data.periods.all_rounds)
         if experiment.rounds is not None:
@@ -60,11 +63,15 @@ class Horizon:
 
     @classmethod
     def patient(cls, experiment: Experiment) -> "Horizon":
-        if _is_fixed(experiment):
+        learner = learner_of(experiment.method.name)
+        if _is_fixed(experiment) or (learner and learner.rounds):
             return cls.of(experiment, False)
         # A client that is sampled less often needs more rounds for the same training.
         stretch = min(1 / experiment.schedule.fraction, 5)
-        patience = max(round(_PATIENCE * stretch), 3 * experiment.schedule.evaluate_every)
+        patience = max(
+            round(((learner and learner.patience) or _PATIENCE) * stretch),
+            3 * experiment.schedule.evaluate_every,
+        )
         return cls(round(_MOST_ROUNDS * stretch), patience)
 
     def end(self, improved: int) -> int:

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import ConfigDict, Field, model_validator
 
+from unalike.core.baselines import baseline_of
 from unalike.core.registry import Momentum, Positive
 from unalike.core.section import Section
 from unalike.core.server_step import Optimizer
@@ -114,6 +115,7 @@ class Experiment(Section):
     metric: str | None = None
     baselines: list[Baseline] = Field(default=["alone"])
     fallback: bool = False
+    trees: bool = True
     data: DataSettings = Field(default_factory=DataSettings)
     model: ModelSettings = Field(default_factory=ModelSettings)
     method: MethodSettings = Field(default_factory=MethodSettings)
@@ -142,7 +144,8 @@ class Experiment(Section):
         """With `uplink.secure = "auto"` settled, for sites that mask under these methods."""
         if self.uplink.secure != "auto":
             return self
-        return self.but(uplink={"secure": label(self.method.name or "") in map(label, methods)})
+        name = baseline_of(self.method.name) or label(self.method.name or "")
+        return self.but(uplink={"secure": name in map(label, methods)})
 
     def but(self, **changes: Any) -> Self:
         """A copy with other values. A dict changes keys inside its section."""

@@ -14,7 +14,7 @@ from unalike.data.names import natural
 from unalike.engine.directory import COORDINATOR, RunDirectory
 from unalike.engine.executors import repeatable
 from unalike.engine.files import read_json
-from unalike.experiment.reading import experiment_from, merged
+from unalike.experiment.reading import merged
 from unalike.flower.board import Board
 from unalike.network.service import Service
 from unalike.study.progress import Progress
@@ -48,9 +48,12 @@ def server_app(
     def main(grid: Any, _: Any) -> None:
         experiment, _, given = experiment_for(source, None, None, settings)
         directory, said = RunDirectory(Path(out)), Progress(progress)
-        if directory.manifest.exists() and experiment.uplink.secure == "auto":
-            # The sites have agreed to what the run began with.
-            experiment = experiment.but(uplink={"secure": directory.experiment().uplink.secure})
+        if directory.manifest.exists():
+            # The sites have agreed to what the run began with, whatever the defaults are now.
+            began = directory.experiment()
+            experiment = experiment.but(trees=began.trees and experiment.trees)
+            if experiment.uplink.secure == "auto":
+                experiment = experiment.but(uplink={"secure": began.uplink.secure})
         with repeatable(), directory.locked():
             service = Service(experiment, compare, given.objects)
             offer = _offer(directory, service, names, compare)
@@ -76,6 +79,6 @@ def _offer(
     manifest = directory.read_manifest()
     own = manifest.get("coordinator", {})
     same = own.get("runtime") == "flower" and own["offer"]["compare"] == compare
-    if not same or experiment_from(manifest["experiment"]) != service.experiment:
+    if not same or directory.experiment() != service.experiment:
         raise InputError(f"{directory.path} holds another run. Choose another `out`.")
     return own["offer"]

@@ -65,7 +65,11 @@ class Site:
             case "hello", _:
                 counts = {split: self._disclosed(split) for split in rows.SPLITS}
                 target = self.experiment["data"].get("target", "y")
-                return {"target": target, "key": self._masks.key.public, **counts}, EMPTY
+                return {
+                    "target": target,
+                    "key": self._masks.key.public,
+                    "light": True,
+                } | counts, EMPTY
             case "adopt", _:
                 mark = _mark(self._encoded(head["encoding"]))
                 write_record(self._adopted, {"encoding": head["encoding"], "data": mark})

@@ -39,6 +39,11 @@ def contenders(task: Task, unlike: bool) -> list[str]:
     return ["fedavg", "fedavg-ft", "fedper", "ifca"] + ["pfedes"] * (len(task.shape) > 1)
 
 
+def default_learners() -> list[str]:
+    """What `run` and `compare` try on a table, beside the networks."""
+    return ["trees"]
+
+
 def catalogue() -> list[dict[str, Any]]:
     """Each method's paper, what it sends, keeps, needs and combines with, and its options."""
     entries = filter(None, map(registry.registered, registry.names()))

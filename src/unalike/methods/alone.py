@@ -1,7 +1,8 @@
 from unalike.core.averaging import Averaging
+from unalike.core.fitting import FitAlone
 from unalike.core.method import Method
 from unalike.core.parts import EVERYTHING
-from unalike.core.registry import method
+from unalike.core.registry import Learner, method
 
 
 @method("alone")
@@ -11,3 +12,25 @@ def alone() -> Method:
     Sends: nothing. Keeps: the whole model.
     """
     return Averaging(personal=EVERYTHING, independent=True, models_may_differ=True)
+
+
+@method("alone-trees", Learner("lightgbm", rounds=1))
+def alone_trees() -> Method:
+    """Each client's own LightGBM, tuned by cross-validation: a part of `alone` on tables.
+
+    Sends: nothing. Keeps: the whole model.
+    """
+    from unalike.learners.trees import forest, local  # LightGBM takes a while to import.
+
+    return FitAlone(forest.Trees, local.fitted)
+
+
+@method("alone-linear", Learner("ridge", rounds=1))
+def alone_linear() -> Method:
+    """Each client's own ridge or logistic regression: a part of `alone` on tables.
+
+    Sends: nothing. Keeps: the whole model.
+    """
+    from unalike.learners import linear
+
+    return FitAlone(linear.Linear, linear.fitted)

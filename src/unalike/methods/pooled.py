@@ -3,11 +3,12 @@ from unalike.core.client import Client
 from unalike.core.corrections import Correction
 from unalike.core.errors import InputError
 from unalike.core.federation import Federation, Member
+from unalike.core.fitting import FitPooled
 from unalike.core.messages import Message
 from unalike.core.method import Method
 from unalike.core.parts import EVERYTHING, Layout
 from unalike.core.phase import Phase
-from unalike.core.registry import method
+from unalike.core.registry import Learner, method
 
 
 @method("pooled")
@@ -17,6 +18,28 @@ def pooled() -> Method:
     Sends: its rows, so it runs in simulation only. Keeps: nothing.
     """
     return Pooled()
+
+
+@method("pooled-trees", Learner("lightgbm", rounds=1))
+def pooled_trees() -> Method:
+    """LightGBM on all clients' rows, with the client as a column: a part of `pooled` on tables.
+
+    Sends: its rows, so it runs in simulation only. Keeps: nothing.
+    """
+    from unalike.learners.trees import forest, local  # LightGBM takes a while to import.
+
+    return FitPooled(forest.Trees, local.fitted, local.for_client)
+
+
+@method("pooled-linear", Learner("ridge", rounds=1))
+def pooled_linear() -> Method:
+    """Ridge or logistic regression with the client as a column: a part of `pooled` on tables.
+
+    Sends: its rows, so it runs in simulation only. Keeps: nothing.
+    """
+    from unalike.learners import linear
+
+    return FitPooled(linear.Linear, linear.fitted, linear.for_client)
 
 
 class Pooled(Method):

@@ -8,9 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from unalike.core.messages import Tensors
+from unalike.core.model import Model
 from unalike.core.parts import Layout
 from unalike.core.task import Task
 from unalike.models.probe import Probe, made_up, probe
+from unalike.models.wrapped import Wrapped
 
 _Slot = tuple[dict[str, Any], str]
 
@@ -40,6 +42,11 @@ class Blueprint:
         """Every run of the module is inside this context."""
         self.notices: list[str] = []
         self.layout = self._lay_out(name, models)
+
+    @property
+    def model(self) -> Model | None:
+        """What the method built, if that is no module."""
+        return self.module.model if isinstance(self.module, Wrapped) else None
 
     @property
     def normalises_batches(self) -> bool:

@@ -14,11 +14,13 @@ from torch import nn
 from unalike.core.errors import InputError, quoted
 from unalike.core.features import mark_head
 from unalike.core.method import Method
+from unalike.core.model import Model
 from unalike.core.seeds import derive
 from unalike.core.task import Task
 from unalike.models import catalogue, families, generators, own
 from unalike.models.blueprint import Blueprint
 from unalike.models.probe import Probe, probe, rehearse
+from unalike.models.wrapped import Wrapped
 
 GIVEN = "python:"
 """Starts the name that stands, in stored settings, for an object given from Python."""
@@ -74,11 +76,12 @@ class Workshop:
 
     def blueprint(self, method: Method) -> Blueprint:
         with _seeded(self.seed, "method"):
-            module = method.build(self).to("cpu", self.dtype)
+            built = method.build(self)
+            module = Wrapped(built) if isinstance(built, Model) else built.to("cpu", self.dtype)
             shown = self.shown or label(self.name)
             blueprint = Blueprint(shown, module, self._models, self.task, self.dtype)
         blueprint.own_code = self._own_code
-        if not blueprint.layout.parameters:
+        if not (blueprint.layout.parameters or blueprint.model):
             raise InputError(
                 f"The model {quoted(label(self.name))} has no parameter to train. Unfreeze one."
             )

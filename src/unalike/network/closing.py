@@ -19,7 +19,7 @@ from unalike.network.tasks import Closed, Shared, parsed
 from unalike.study import choice
 from unalike.study.results import Finished
 from unalike.study.standing import Standing
-from unalike.study.stored_models import place_of_alone
+from unalike.study.stored_models import places_of_alone
 from unalike.study.trainings import Trainings
 
 _LISTS, _TABLES = (
@@ -46,10 +46,11 @@ class Closing:
             trainings.deliveries(own.job, self._directory.models)
         post.board.show(stage="closing")
         served = [name for name in self._names if name in sites.unserved]
-        terms = self._terms(served) if self._standing.offered else None
+        chooses = bool(self._standing.choosing) and sites.census.validation.any()
+        terms = self._terms(served) if chooses else None
         logs = {role: list(Journal(own.job.log)) for role, own in self._standing.trained.items()}
         tasks = {}
-        for name in served if terms or not self._standing.offered else ():
+        for name in served if terms or not chooses else ():
             own_logs = {
                 role: pack([_own(line, name) for line in log]) for role, log in logs.items()
             }
@@ -72,7 +73,7 @@ class Closing:
         write_json(self._file(name), parsed(Closed, head).model_dump())
 
     def _terms(self, names: Sequence[str]) -> choice.Terms | None:
-        path, offered = self._folder / "terms.json", _roles(self._standing.offered)
+        path, offered = self._folder / "terms.json", _roles(self._standing.choosing)
 
         def ask(op: str, terms: choice.Terms | None, among: Sequence[str]) -> Tensors:
             head = {"kind": "choose", "op": op, "offered": offered, "terms": terms}
@@ -81,7 +82,7 @@ class Closing:
 
         while names and not path.exists():
             try:
-                write_json(path, choice.agree(ask, names, place_of_alone(offered)))
+                write_json(path, choice.agree(ask, names, places_of_alone(offered)))
             except Absent as absent:
                 names = absent.remain
         return choice.Terms(*read_json(path)) if path.exists() else None

@@ -5,9 +5,11 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
+from unalike.core.baselines import baseline_of
 from unalike.core.errors import InputError, quoted
 from unalike.core.method import Method
 from unalike.core.parts import Layout
+from unalike.core.registry import learner_of
 from unalike.core.task import Task
 from unalike.disclosure.declarations import MethodUploads, Scope, consent_text, declarations
 from unalike.engine.orders import WEIGHT
@@ -60,7 +62,7 @@ class Consent:
         asked = self.code.experiment(settings).masked_under(self.offer.masked)
         name, method = asked.method.name or "", asked.method
         agreed = self._offered.but(uplink={"secure": self.offer.masks(name)})
-        if name == "alone" and self.validates:
+        if baseline_of(name) == "alone" and self.validates:
             uplink = UplinkSettings(secure=agreed.uplink.secure, least=agreed.uplink.least)
         elif name in map(self.code.name, self.offer.methods):
             uplink = agreed.uplink
@@ -81,7 +83,7 @@ class Consent:
         }.items():
             if not same:
                 raise InputError(f"The coordinator has changed {key}, {_UNAGREED}")
-        own = self.model or self.code.require(dealt)
+        own = dealt if learner_of(name) else self.model or self.code.require(dealt)
         tightened = {"privacy": self.experiment.uplink.privacy}
         experiment = self._own(asked).but(model={"clients": {self.name: own}}, uplink=tightened)
         channels = list(self._uploads(experiment, self.code.name(dealt), task))
@@ -110,6 +112,7 @@ class Consent:
         return consent_text(scope)
 
     def _scope(self, experiment: Experiment, methods: Sequence[MethodUploads]) -> Scope:
+        blends = experiment.trees and "alone" in experiment.baselines and not experiment.data.form
         noise = None
         if privacy := experiment.uplink.privacy:
             who = "This site" if privacy.level == "record" else "The coordinator, whom you trust,"
@@ -123,7 +126,7 @@ class Consent:
             masked=self.offer.masks("alone"),
             fewest=experiment.uplink.fewest,
             surveyed=experiment.data.schema is None,
-            chooses=self.validates and (self.offer.compare or experiment.fallback),
+            chooses=self.validates and (self.offer.compare or experiment.fallback or blends),
             shares_scores=self.shares_scores,
             noise=noise,
             flower=self.flower,
@@ -131,7 +134,7 @@ class Consent:
 
     def _sent_under(self, name: str, channels: list[str], ops: Sequence[str] = ()) -> MethodUploads:
         masked = self.offer.masks(name)
-        if name == "alone":
+        if baseline_of(name):
             return MethodUploads(name, "", ops, [], masked)
         entry = entry_for(self.code.name(name), self.code.objects)
         words, uplink = (
@@ -192,7 +195,7 @@ class Consent:
         plan = Plan(experiment, task, self.code.objects)
         layout = plan.blueprint(experiment.model.clients[self.name]).layout
         found = _forms(plan.method, layout)
-        if self.model and self.model != dealt:
+        if self.model and self.model != dealt and not learner_of(experiment.method.name):
             unknown = dealt.startswith(GIVEN) and dealt not in self.code.objects
             other = layout if unknown else plan.blueprint(dealt).layout
             fits = plan.method.models_may_differ and found == _forms(plan.method, other)

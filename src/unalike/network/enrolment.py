@@ -75,6 +75,11 @@ class Enrolment:
     def founders(self) -> Census:
         return self.census(self._record.founders)
 
+    @property
+    def has_light_sites(self) -> bool:
+        founders = list(self._record.sites.values())[: self._record.founders]
+        return any(own.get("light") for own in founders)
+
     def census(self, count: int | None = None) -> Census:
         """Of the first `count` sites, or of all. The same sites give the same object."""
         sites = dict(list(self._record.sites.items())[:count])

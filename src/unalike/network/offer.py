@@ -7,6 +7,7 @@ from typing import Any
 
 from pydantic import Field
 
+from unalike.core.baselines import baseline_of
 from unalike.core.errors import InputError, quoted
 from unalike.disclosure.declarations import is_masked
 from unalike.experiment.conditions import FaultSettings
@@ -34,7 +35,7 @@ class Offer(Head):
     experiment: dict[str, Any]
 
     def masks(self, method: str) -> bool:
-        return is_masked(self.experiment, self.masked, label(method))
+        return is_masked(self.experiment, self.masked, baseline_of(method) or label(method))
 
 
 def across_sites(experiment: Experiment) -> tuple[Experiment, list[str]]:

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+from unalike.core.baselines import PARTS
 from unalike.core.metrics import Metric
 from unalike.engine.directory import RunDirectory
 from unalike.engine.trips import Census
@@ -50,6 +51,7 @@ def results(
             entry["choice"] = own.choice
     figures = {"clients": found, "summary": summary, "groups": [], "sites": len(found)}
     figures["withheld"] = [name for name, own in zip(census.names, shared) if own is None]
-    whole = headed(metric, standing.leader, standing.baselines, figures)
+    baselines = {name: own for name, own in standing.baselines.items() if name in PARTS}
+    whole = headed(metric, standing.leader, baselines, figures)
     add_contenders(whole, directory, standing, by_itself)
     return whole

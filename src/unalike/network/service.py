@@ -13,7 +13,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from unalike.core.baselines import baseline_of
 from unalike.core.errors import InputError, listed, quoted
+from unalike.core.registry import learner_of
 from unalike.data.declaration import declared
 from unalike.data.encoding import ArrayInputs, Encoding, Target
 from unalike.engine.directory import RunDirectory
@@ -23,8 +25,8 @@ from unalike.engine.recipes import make_method, with_defaults
 from unalike.engine.recovery import recover, restart
 from unalike.engine.trips import Census
 from unalike.experiment.reading import flattened
-from unalike.experiment.schema import BASELINES, Experiment, ModelSettings
-from unalike.methods import candidates, contenders
+from unalike.experiment.schema import Experiment, ModelSettings
+from unalike.methods import candidates, contenders, default_learners
 from unalike.models.workshop import label
 from unalike.network import scores
 from unalike.network.carrier import Sites, StateLost
@@ -38,6 +40,7 @@ from unalike.study.contenders import under
 from unalike.study.contest import Contest
 from unalike.study.premises import Premises, check_at_once
 from unalike.study.progress import Progress
+from unalike.study.search import with_model
 from unalike.study.study import Solo
 from unalike.study.trainings import Trainings
 
@@ -98,8 +101,15 @@ class Service:
             for method, correction in map(_portable_method, names):
                 methods[method] = None
                 corrections.add(correction)
-        tried = [name for name in methods if name not in BASELINES]
-        masked = self._maskable(census, [*names_given, "alone"])
+        tried = [name for name in methods if not baseline_of(name)]
+        named_all = experiment.compare.methods if self._compare else named
+        open_ = (
+            experiment.trees and experiment.model == ModelSettings() and not experiment.data.form
+        )
+        learners = [n for n in default_learners() if open_ and not named_all and n not in tried]
+        learners = [name for name in learners if self._allows_masks(census, name, otherwise=False)]
+        masked = self._maskable(census, [*names_given, *learners, "alone"])
+        tried += [name for name in learners if name in masked]
         if self._compare and not experiment.compare.methods and set(masked) & set(tried):
             kept = {*masked, *(_portable_method(name)[0] for name in named)}
             tried = [name for name in tried if name in kept]
@@ -121,11 +131,11 @@ class Service:
         bare = {
             _portable_method(name)[0]
             for name in names
-            if name not in BASELINES and not self._allows_masks(census, name)
+            if not baseline_of(name) and not self._allows_masks(census, name)
         }
         return sorted({_portable_method(name)[0] for name in names} - bare)
 
-    def _allows_masks(self, census: Census, name: str) -> bool:
+    def _allows_masks(self, census: Census, name: str, otherwise: bool = True) -> bool:
         """On stand-ins for the sites' rows; and for a model that fits only those, on another."""
         experiment = self.experiment
         for model in (experiment.model, ModelSettings(name="mlp"), ModelSettings(name="cnn")):
@@ -133,8 +143,10 @@ class Service:
                 with suppress(InputError):
                     premises = stand_in()
                     candidate = under(premises, experiment.but(model=model), name)
+                    if learner_of(name):
+                        premises.vet(candidate := with_model(candidate))
                     return premises.allows_masks(with_defaults(candidate, self._objects))
-        return True
+        return otherwise
 
     def _stand_ins(self, census: Census) -> Iterator[Callable[..., Premises]]:
         experiment = self.experiment
@@ -175,6 +187,9 @@ class Service:
         offer = parsed(Offer, directory.read_manifest()["coordinator"]["offer"])
         enrolment = Enrolment(post, experiment, directory.wire / "sites.json", offer.masks("alone"))
         sites, public = Sites(post, enrolment, self._objects, offer.masked), enrolment.public
+        if enrolment.has_light_sites:
+            # They can train only the one model that they bring.
+            experiment = experiment.but(trees=False)
         premises = Premises(
             experiment, sites.census, sites.encoding, self._objects, public, True, offer.masked
         )

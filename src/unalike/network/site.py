@@ -114,9 +114,8 @@ class Site:
         if self._experiment.uplink.privacy:
             counts = {"train": min(counts["train"], 1), "validation": 0, "test": 0}
         key, recovers = self._masks.key.public, not self._consent.flower
-        return Hello(
-            target=rows.target, pictures=rows.pictures, key=key, recovers=recovers, **counts
-        )
+        said = {"target": rows.target, "pictures": rows.pictures, "key": key, "recovers": recovers}
+        return Hello.model_validate(said | counts)
 
     def _adopt(self, task: Adopt, public: Message) -> dict[str, Any]:
         site_rows.adopt(self._directory, self._rows, Encoding.from_json(task.encoding), public)

@@ -32,7 +32,7 @@ from unalike.study.progress import Progress
 from unalike.study.results import Finished
 from unalike.study.search import Search
 from unalike.study.standing import Standing, settle
-from unalike.study.stored_models import place_of_alone
+from unalike.study.stored_models import places_of_alone
 from unalike.study.trainings import Trainings
 from unalike.training.inference import blended, targets
 
@@ -60,7 +60,7 @@ class Ending:
     def choose(self, task: Choose) -> Message:
         grounds, y = self._grounds, self._labels[self._grounds.rows.span(0, "validation")]
         predicted = [self._predicted(role)["validation"].numpy() for role in task.offered.values()]
-        untrained = None if grounds.census.train[0] else place_of_alone(task.offered)
+        untrained = [] if grounds.census.train[0] else places_of_alone(task.offered)
         chooser = Chooser(predicted, y, untrained, silent=not grounds.disclosed.validation[0])
         return chooser.answer(task.op, task.terms, grounds.experiment.compare.blend)
 
@@ -76,7 +76,7 @@ class Ending:
 
         leader, baselines = trained[task.leader], named(task.baselines)
         if not self._consent.validates and "alone" in grounds.experiment.baselines:
-            baselines["alone"] = self._alone(leader)
+            baselines |= {name: self._alone(name, leader) for name in grounds.parts("alone")}
         elif (alone := baselines.get("alone")) and grounds.census.train[0]:
             self._caution(alone)
         standing = Standing(
@@ -84,12 +84,13 @@ class Ending:
         )
         if leader.job.log != directory.rounds:
             replace_file(directory.rounds, leader.job.log.read_bytes())
-        found = settle(grounds, directory, standing, self._store, task.terms, task.sites)
+        found, blends = settle(grounds, directory, standing, self._store, task.terms, task.sites)
         found |= {"site": self._consent.name, "sites": task.sites}
         found["encoding"] = {"bytes_up": None, "bytes_down": None}
         if grounds.experiment.report.html:
             write_json(directory.labels, label_counts(grounds.data))
         write_json(directory.results, judged(grounds, found, self._progress, tuned=False))
+        standing = replace(standing, baselines=blends)
         return Closed(shared=self._shared(found, standing) if self._consent.shares_scores else None)
 
     def _caution(self, alone: Finished) -> None:
@@ -138,15 +139,15 @@ class Ending:
         kept_models.read(folder, entry)  # Raises unless the copy has the model's digest.
         return replace(trained, stored=[entry])
 
-    def _alone(self, leader: Finished) -> Finished:
+    def _alone(self, name: str, leader: Finished) -> Finished:
         """With no word to anyone, so it chooses its own settings."""
         grounds, host = self._grounds, self._grounds.host
-        own = grounds.baseline("alone")
+        own = grounds.baseline(name)
         if self._consent.model or own.model.name is not None:
             model = leader.experiment.model.of(0, self._consent.name)
             own = own.but(model={"name": model})
         trainings = Trainings(self._directory, Simulated(host, host), self._progress)
-        return trainings.baseline("alone", Search.over(own, grounds.task, grounds.check), leader)
+        return trainings.baseline(name, Search.over(own, grounds.task, grounds.check), leader)
 
     def _shared(self, found: Mapping[str, Any], standing: Standing) -> Shared:
         entry, metric = found["clients"][self._consent.name], self._grounds.metric

@@ -48,6 +48,7 @@ class Hello(Head):
     test: Rows
     key: Key | None = None
     recovers: bool = False
+    light: bool = False
 
 
 class Survey(Head):
@@ -127,7 +128,7 @@ class Trained(Head):
     settings: dict[str, Any]
     model: str
     course: dict[str, Any]
-    log: str = Field(pattern=r"^(rounds|baselines/alone|methods/[0-9]{1,4})\.jsonl$")
+    log: str = Field(pattern=r"^(rounds|baselines/alone(-[a-z]{1,20})?|methods/[0-9]{1,4})\.jsonl$")
     traffic: list[Whole]
     privacy: dict[str, Any] | None
 

@@ -11,6 +11,7 @@ from unalike.reporting.ledger import Ledger
 from unalike.reporting.opening import opening
 from unalike.reporting.run import Run
 from unalike.reporting.sections import (
+    columns,
     curves,
     drift,
     features,
@@ -37,6 +38,7 @@ def rendered(run: Run, tables: Mapping[str, Table], ledger: Ledger | None) -> st
         gains.gains(run),
         methods.methods(run, tables),
         methods.choices(run),
+        columns.columns(run),
         series.series(run, tables),
         periods.periods(run, tables),
         curves.curves(run),

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from unalike.core.baselines import baseline_of
 from unalike.core.errors import InputError
 from unalike.core.metrics import METRICS, Array
 from unalike.core.small_cells import MIN_PEOPLE, suppressed
@@ -64,7 +65,7 @@ class Run:
     def _logs(self, directory: RunDirectory) -> Iterator[Log]:
         places: dict[str, tuple[Mapping[str, Any], Path]] = {}
         for name, own in self.methods.items():
-            folder = directory.baselines if name in BASELINES else directory.methods
+            folder = directory.baselines if baseline_of(name) else directory.methods
             places[name] = own["training"], folder / Path(own["log"]).name
         if not places:
             places[self.results["method"]] = self.results["training"], directory.rounds
@@ -88,7 +89,7 @@ class Run:
             best = max((sign * getattr(own, key) for own in log.having(key)), default=-np.inf)
             return log.name == self.results.get("winner"), best
 
-        return max((log for log in self.logs if log.name not in BASELINES), key=merit, default=None)
+        return max((log for log in self.logs if not baseline_of(log.name)), key=merit, default=None)
 
 
 def _drop_small_groups(way: dict[str, Any]) -> None:

@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from unalike.core.baselines import baseline_of
 from unalike.reporting.run import Run
 from unalike.reporting.table import Column, Kind, Table
 
@@ -111,7 +112,9 @@ def _methods(run: Run) -> list[Column]:
     for name, own in run.methods.items():
         # Pooling moves rows and not messages, and `alone` is what gains are measured from.
         idle = {"pooled": ("bytes_up", "bytes_down", "chosen"), "alone": ("gain", "gain_interval")}
-        records.append({**own, "method": name} | dict.fromkeys(idle.get(name, ())))
+        records.append(
+            {**own, "method": name} | dict.fromkeys(idle.get(baseline_of(name) or "", ()))
+        )
     specs: list[Spec] = [
         ("method", "Method", "text"),
         ("training.validation", "Validation", "score"),

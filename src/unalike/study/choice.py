@@ -39,7 +39,7 @@ Ask = Callable[[str, Terms | None, Sequence[str]], Tensors]
 """Puts a question to the named clients' `Chooser.answer`, and adds up their replies."""
 
 
-def agree(ask: Ask, names: Sequence[str], alone: int | None) -> Terms:
+def agree(ask: Ask, names: Sequence[str], alone: Sequence[int]) -> Terms:
     """The server's half."""
     totals = ask("errors", None, names)
     terms = Terms(totals["gram"].tolist(), int(totals["rows"]))
@@ -52,8 +52,8 @@ def agree(ask: Ask, names: Sequence[str], alone: int | None) -> Terms:
     # Each method in use is another federation to run, so those that add next to nothing go.
     offer = list(range(len(terms.gram)))
     bearable = error(offer) * (1 + _NEXT_TO_NOTHING)
-    while len(offer) > 1:
-        fewer = ([i for i in offer if i != out] for out in offer if out != alone)
+    while len(offer) > max(len(alone), 1):
+        fewer = ([i for i in offer if i != out] for out in offer if out not in alone)
         least, rest = min((error(rest), rest) for rest in fewer)
         if least > bearable:
             break
@@ -71,10 +71,8 @@ def channels(op: str, candidates: int) -> Channels:
     return {"choice": Channel(like[op], "sum")}
 
 
-def choose(
-    choosers: Mapping[str, "Chooser"], alone: int | None, blend: bool, terms: Terms | None = None
-) -> Array:
-    """Each client's shares, which need not leave it. Without `terms`, these are all the clients."""
+def terms_among(choosers: Mapping[str, "Chooser"], alone: Sequence[int], blend: bool) -> Terms:
+    """Both halves, where all the clients are here."""
 
     def ask(op: str, so_far: Terms | None, names: Sequence[str]) -> Tensors:
         inbox, declared = Inbox(), {"choice": Channel(None, "sum")}
@@ -82,14 +80,21 @@ def choose(
             inbox.put(name, 1.0, choosers[name].answer(op, so_far, blend), declared)
         return inbox.sum("choice")
 
-    terms = terms or agree(ask, list(choosers), alone)
+    return agree(ask, list(choosers), alone)
+
+
+def choose(
+    choosers: Mapping[str, "Chooser"], alone: Sequence[int], blend: bool, terms: Terms | None = None
+) -> Array:
+    """Each client's shares, which need not leave it. Without `terms`, these are all the clients."""
+    terms = terms or terms_among(choosers, alone, blend)
     return np.stack([own.shares(terms, alone, blend) for own in choosers.values()])
 
 
 class Chooser:
     """The client's half. It holds each candidate's predictions for its validation rows.
 
-    It never picks the `untrained` one: its own model, where it has no training rows. One that is
+    It never picks the `untrained` ones: its own models, where it has no training rows. One that is
     `silent`, because its rows are of too few people, answers with zeros and still chooses.
     """
 
@@ -97,7 +102,7 @@ class Chooser:
         self,
         predicted: Sequence[Array],
         y: Array,
-        untrained: int | None = None,
+        untrained: Sequence[int] = (),
         silent: bool = False,
     ) -> None:
         self._silent = silent
@@ -107,8 +112,7 @@ class Chooser:
             # A candidate that has blown up here counts as ten times as wrong as any other.
             worst = np.abs(self._misses[..., self._usable]).max(initial=1.0)
             self._misses[..., ~self._usable] = 10 * worst
-        if untrained is not None:
-            self._usable[untrained] = False
+        self._usable[list(untrained)] = False
         self._gram = _gram(self._misses)
 
     def answer(self, op: str, terms: Terms | None, blend: bool) -> Message:
@@ -137,7 +141,7 @@ class Chooser:
         shares = _best(gram, blend)
         return {"error": scalar(float(shares @ gram @ shares) * rows / (rows + borrowed))}
 
-    def shares(self, terms: Terms, alone: int | None, blend: bool) -> Array:
+    def shares(self, terms: Terms, alone: Sequence[int], blend: bool) -> Array:
         gram, offer = self._gram + terms.borrowed * self._others(terms), terms.offer
         usable = np.flatnonzero(self._usable).tolist()
         shares, kept = (
@@ -148,8 +152,10 @@ class Chooser:
             kept = np.delete(kept, found.argmin())
         shares[kept] = found.round(3)
         shares[shares.argmax()] += 1 - shares.sum()
-        if alone is not None and alone in usable and self._clearly_worse(shares, alone):
-            return np.eye(len(gram))[alone]
+        if set(alone) & set(usable):
+            own = self.shares(terms._replace(offer=alone), (), blend)
+            if self._clearly_worse(shares, own):
+                return own
         return shares.round(3)
 
     def _others(self, terms: Terms) -> Array:
@@ -160,10 +166,10 @@ class Chooser:
             rows, gram = rows - len(self._misses), gram - self._gram
         return (gram + _EVENNESS * error * np.eye(len(gram))) / max(rows, 1)
 
-    def _clearly_worse(self, shares: Array, alone: int) -> bool:
+    def _clearly_worse(self, shares: Array, alone: Array) -> bool:
         if len(self._misses) < 5:
             return False
-        excess = ((self._misses @ shares) ** 2 - self._misses[..., alone] ** 2).sum(1)
+        excess = ((self._misses @ shares) ** 2 - (self._misses @ alone) ** 2).sum(1)
         return bool(excess.mean() > _CLEARLY_WORSE * excess.std(ddof=1) / math.sqrt(len(excess)))
 
 

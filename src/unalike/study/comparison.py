@@ -4,6 +4,8 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
+from unalike.core.baselines import baseline_of
+from unalike.core.registry import learner_of
 from unalike.data.rows import Rows
 from unalike.engine import executors
 from unalike.engine.directory import RunDirectory
@@ -13,7 +15,7 @@ from unalike.engine.orders import Executor
 from unalike.engine.plan import devices
 from unalike.engine.simulation import Simulated
 from unalike.engine.system import usable_cores
-from unalike.experiment.schema import BASELINES, Experiment
+from unalike.experiment.schema import Experiment
 from unalike.inspection import inspect_data
 from unalike.study.contest import Contest
 from unalike.study.contributions import contributions
@@ -49,10 +51,10 @@ class Comparison:
             venue = Simulated(grounds.host, executor)
             trainings = Trainings(directory, venue, progress, grounds.traits)
             standing = self._contest.train(directory, trainings, places, end)
-            found = settle(grounds, directory, standing, trainings.store)
+            found, _ = settle(grounds, directory, standing, trainings.store)
             # Not the winner: a method that shields clients from a harmful one also hides the harm.
             first = next(iter(standing.contenders.values()))
-            if first.name not in BASELINES and self._wants_contributions(first):
+            if not baseline_of(first.name) and self._wants_contributions(first):
                 found["contributions"] = contributions(grounds, trainings, places, first)
         if self._newcomers is not None:
             found |= scored_as_newcomers(grounds, self._newcomers, directory, progress)
@@ -83,5 +85,5 @@ class Comparison:
             * trained.experiment.train.epochs
         )
         work = len(rows.names) * trained.course["kept_round"] * rows.counts("train").sum() * cost
-        unhurried = experiment.compare.budget is None
+        unhurried = experiment.compare.budget is None and not learner_of(trained.name)
         return unhurried and len(rows.names) <= _FEW_CLIENTS and bool(work <= _LITTLE_WORK)

@@ -6,10 +6,11 @@ from dataclasses import dataclass
 from itertools import product
 from typing import Any
 
+from unalike.core.baselines import baseline_of
 from unalike.core.errors import InputError, quoted
 from unalike.engine.recipes import entry_for, with_defaults
 from unalike.experiment.reading import flattened, overridden
-from unalike.experiment.schema import BASELINES, CommonOptions, Experiment, MethodSettings
+from unalike.experiment.schema import CommonOptions, Experiment, MethodSettings
 from unalike.methods import contenders as usual_contenders
 from unalike.study.premises import Premises
 from unalike.study.search import Search, rates
@@ -66,7 +67,7 @@ def contenders(premises: Premises) -> list[Contender]:
     if "model.hidden" in grid and experiment.model.name is None and "model.name" not in grid:
         experiment = experiment.but(model={"name": "mlp"})
     for name in asked or ([experiment.method.label] if experiment.method.name else []):
-        if name not in BASELINES:
+        if not baseline_of(name):
             add(under(premises, experiment, name))
     unlike = len(experiment.model.in_use) > 1 or bool(experiment.model.clients)
     refusals, named = [], set(found)
@@ -75,6 +76,8 @@ def contenders(premises: Premises) -> list[Contender]:
             add(under(premises, experiment, name))
         except InputError as refusal:
             refusals.append(refusal)
+    for candidate in () if asked or grid else premises.learners():
+        add(candidate)
     if refusals and not found:
         raise refusals[0]
     if experiment.uplink.secure and experiment.data.controlled:
@@ -83,7 +86,7 @@ def contenders(premises: Premises) -> list[Contender]:
         for name in bare if len(bare) < len(usual) else ():
             del found[name]
     premises.notices += [f"Left out of the comparison. {refusal}" for refusal in refusals]
-    for name in premises.baselines:
+    for name in (part for baseline in premises.baselines for part in premises.parts(baseline)):
         add(premises.baseline(name, experiment))
     _check_options(premises, grid, list(found.values()))
     return list(found.values())
@@ -117,9 +120,18 @@ def _contender(premises: Premises, experiment: Experiment, grid: Mapping[str, An
     fixed = with_defaults(search.candidates[0], premises.objects)
     entry = entry_for(experiment.method.name or "", premises.objects)
     space: dict[str, Sequence[Any]] = {}
+    if entry.learner:
+        ladders = {f"method.{k}": own for k, own in entry.learner.tunes.items() if k not in given}
+        takes = {f"method.{key}" for key in entry.options.model_fields}
+        space = {key: values for key, values in grid.items() if key in takes} if grid else ladders
+        first = {
+            k: 0 if grid else v.index(entry.defaults[k.removeprefix("method.")])
+            for k, v in space.items()
+        }
+        return Contender(fixed, space, first, bool(grid), search.cost)
     if grid:
         takes = {f"method.{key}" for key in entry.options.model_fields}
-        if experiment.method.name not in BASELINES:
+        if not baseline_of(experiment.method.name):
             takes |= {f"method.{key}" for key in ("correction", *CommonOptions.model_fields)}
         space = {
             k: values for k, values in grid.items() if k in takes or not k.startswith("method.")
@@ -189,8 +201,9 @@ def _check_options(premises: Premises, grid: Mapping[str, Any], found: Sequence[
         if not any(key in c.experiment.method.options for c in found)
     ]
     for name in grid.get("model.name", ()):
-        if not any(name in contender.space["model.name"] for contender in found):
-            premises.vet(found[-1].at(found[-1].first).but(model={"name": name}))
+        if not any(name in contender.space.get("model.name", ()) for contender in found):
+            last = [contender for contender in found if "model.name" in contender.space][-1]
+            premises.vet(last.at(last.first).but(model={"name": name}))
     unused += [key for key in grid if not any(key in contender.space for contender in found)]
     if unused:
         raise InputError(

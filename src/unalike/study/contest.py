@@ -7,11 +7,13 @@ from dataclasses import replace
 
 import tomli_w
 
-from unalike.core.errors import InputError
+from unalike.core.baselines import baseline_of
+from unalike.core.errors import InputError, listed
+from unalike.core.registry import learner_of
 from unalike.engine.directory import RunDirectory
 from unalike.engine.files import read_json, replace_file, write_json
 from unalike.engine.lanes import Job, Lanes
-from unalike.experiment.schema import BASELINES, Experiment
+from unalike.experiment.schema import Experiment
 from unalike.study.contenders import contenders
 from unalike.study.premises import Premises
 from unalike.study.results import Finished
@@ -22,6 +24,8 @@ from unalike.study.welcomes import leave
 
 # Shares of the time that is left: for tuning, and then for training in full.
 _TUNING, _TRAINING = 0.5, 0.75
+# After so many trials, a validation loss of so many times the trees' is hopeless.
+_FIRST_TRIALS, _FAR_BEHIND = 2, 1.15
 
 
 class Contest:
@@ -47,14 +51,14 @@ class Contest:
         """Do whatever `directory` still lacks, by the monotonic time `end`."""
         tuned, trials = self._tune(trainings, places, end)
         trained = self._train(directory, trainings, places, tuned, end)
-        offered = {name: own for name, own in trained.items() if name != "pooled"}
+        offered = {name: own for name, own in trained.items() if baseline_of(name) != "pooled"}
         winner = _winner(offered)
         replace_file(directory.rounds, winner.job.log.read_bytes())
         best = winner.experiment.but(baselines=self._experiment.baselines)
         content = {key: value for key, value in best.plain().items() if key != "compare"}
         replace_file(directory.best, tomli_w.dumps(content).encode())
         leave(directory, trainings.venue, sorted(offered.values(), key=lambda o: o is not winner))
-        baselines = {name: trained[name] for name in BASELINES if name in trained}
+        baselines = {name: own for name, own in trained.items() if baseline_of(name)}
         return Standing(winner, baselines, offered, trained, trials)
 
     def _tune(
@@ -64,15 +68,47 @@ class Contest:
         tuners = [Tuner(own, self._experiment.compare.trials) for own in self.contenders]
         # Once full trainings have begun, a resumed comparison must not tune any further.
         settled = trainings.folder("tuned") / "trials.json"
-        if settled.exists():
-            count = tune(tuners, trainings, places, None, read_json(settled))
-        else:
-            count = tune(tuners, trainings, places, _share(_TUNING, end), None)
+        most, until = (
+            (read_json(settled), None) if settled.exists() else (None, _share(_TUNING, end))
+        )
+        if any(learner_of(tuner.contender.name) and tuner.most for tuner in tuners):
+            start = time.monotonic()
+            first = _FIRST_TRIALS if most is None else min(most, _FIRST_TRIALS)
+            tune(tuners, trainings, places, until, first)
+            until = until and max(until - (time.monotonic() - start), 1e-3)
+            tuners = self._hopeful(tuners, trainings)
+        count = tune(tuners, trainings, places, until, most)
+        if most is None:
             settled.parent.mkdir(parents=True, exist_ok=True)
             write_json(settled, count)
         if count < max(tuner.most for tuner in tuners):
             trainings.progress.notice(f"The budget allowed each method {count} of its trials.")
         return [tuner.best(count) for tuner in tuners], min(count, max(t.most for t in tuners))
+
+    def _hopeful(self, tuners: list[Tuner], trainings: Trainings) -> list[Tuner]:
+        """Default networks far behind the trees are tuned no further, and only the best stays.
+
+        Training alone always gets all its trials, since every gain is measured from it.
+        """
+        named = {*(self._experiment.compare.methods or ()), self._experiment.method.label}
+        bar = _FAR_BEHIND * min(t.fit for t in tuners if learner_of(t.contender.name))
+        behind = [
+            tuner
+            for tuner in tuners
+            if tuner.tried and tuner.fit > bar and not tuner.contender.exhaustive
+            if (name := tuner.contender.name) not in named and baseline_of(name) != "alone"
+        ]
+        for tuner in behind:
+            tuner.most = len(tuner.tried)
+        federated = [t for t in tuners if not baseline_of(t.contender.name)]
+        networks = [t for t in federated if not learner_of(t.contender.name)]
+        best = min(networks, key=lambda tuner: tuner.fit, default=None)
+        if dropped := [t for t in behind if t in networks and t is not best]:
+            trainings.progress.notice(
+                f"Left out of the comparison after {_FIRST_TRIALS} trials each, far behind the "
+                f"trees on validation rows: {listed(t.contender.name for t in dropped)}."
+            )
+        return [tuner for tuner in tuners if tuner not in dropped]
 
     def _train(
         self,
@@ -87,11 +123,11 @@ class Contest:
         for number, experiment in enumerate(tuned):
             name = experiment.method.label
             folder, stem = (
-                (directory.baselines, name) if name in BASELINES else (directory.methods, number)
+                (directory.baselines, name) if baseline_of(name) else (directory.methods, number)
             )
             folder.mkdir(exist_ok=True)
             job = trainings.job(
-                experiment, f"method-{number}", folder / f"{stem}.jsonl", name not in BASELINES
+                experiment, f"method-{number}", folder / f"{stem}.jsonl", not baseline_of(name)
             )
             jobs[name] = replace(job, horizon=replace(job.horizon, seconds=left and left / waves))
         if places.count > 1:

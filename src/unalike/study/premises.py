@@ -2,25 +2,30 @@
 
 import hashlib
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
 from torch import Tensor
 
+from unalike.core.baselines import PARTS
 from unalike.core.errors import InputError, listed, quoted, suggestion
 from unalike.core.extras import require
 from unalike.core.messages import digest
 from unalike.core.metrics import metric_for
+from unalike.core.registry import learner_of
 from unalike.data.encoding import Encoding
 from unalike.engine import combinations, records
 from unalike.engine.plan import Plan
 from unalike.engine.recipes import refusal
 from unalike.engine.trips import Census
 from unalike.experiment.conditions import FaultSettings, ScheduleSettings
-from unalike.experiment.schema import BASELINES, Experiment, MethodSettings
+from unalike.experiment.schema import BASELINES, Experiment, MethodSettings, ModelSettings
 from unalike.experiment.uplink import DownlinkSettings, UplinkSettings
+from unalike.methods import default_learners
 from unalike.models.blueprint import Blueprint
 from unalike.models.workshop import label, standing_alone
+from unalike.study.search import with_model
 
 
 def check_at_once(experiment: Experiment, public_encoding: bool) -> None:
@@ -68,6 +73,31 @@ class Premises:
             return BASELINES
         return () if self.experiment.uplink.privacy else ("alone",)
 
+    def parts(self, baseline: str) -> tuple[str, ...]:
+        return PARTS[baseline] if self._with_trees else (baseline,)
+
+    def learners(self) -> list[Experiment]:
+        """The default methods that bring their own model, where the user has named none.
+
+        Histograms show too much of one site to be sent unasked without a mask.
+        """
+        experiment, found = self.experiment, []
+        if not self._with_trees or experiment.model != ModelSettings():
+            return []
+        for name in default_learners():
+            with suppress(InputError):
+                options = {} if experiment.method.name else experiment.method.model_dump()
+                own = with_model(experiment.but(method=MethodSettings(**options | {"name": name})))
+                self.vet(own)
+                if not experiment.data.controlled or (own.uplink.secure and self.allows_masks(own)):
+                    found.append(own)
+        return found
+
+    @property
+    def _with_trees(self) -> bool:
+        experiment = self.experiment
+        return experiment.trees and bool(self.task.columns) and not experiment.data.periods
+
     def baseline(self, name: str, experiment: Experiment | None = None) -> Experiment:
         """The experiment under a method that sends nothing, and so never sits a round out.
 
@@ -77,6 +107,9 @@ class Premises:
         own, uplink = experiment.schedule, experiment.uplink
         masked = UplinkSettings(secure=uplink.secure, least=uplink.least)
         alone = partial(standing_alone, task=self.task, objects=self.objects)
+        learner = learner_of(experiment.method.name)
+        if learner and experiment.model.name == learner.model:
+            experiment = experiment.but(model=ModelSettings())
         model = experiment.model
         if any(alone(used) != used for used in model.in_use):
             clients = {client: alone(used) for client, used in model.clients.items()}

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from itertools import product
 
 from unalike.core.errors import InputError
+from unalike.core.registry import learner_of
 from unalike.core.task import Task
-from unalike.experiment.schema import CommonOptions, Experiment
+from unalike.experiment.schema import CommonOptions, Experiment, ModelSettings
 from unalike.methods import candidates
 from unalike.models.families import USUAL
 
@@ -27,7 +28,7 @@ class Trial:
     """`merit` is on validation rows: higher is better, and `error` is its standard error.
 
     In an `unstable` trial, some client's numbers stopped being finite. `loss` is given where it
-    tells rates apart better than the score does.
+    tells rates apart better than the score does, and `fit` is that loss in any case.
     """
 
     merit: float
@@ -35,6 +36,7 @@ class Trial:
     kept_round: int
     unstable: bool
     loss: float | None = None
+    fit: float = math.inf
 
     @property
     def slow(self) -> bool:
@@ -69,13 +71,19 @@ class Search:
 
     @classmethod
     def over(
-        cls, experiment: Experiment, task: Task, check: Callable[[Experiment], int]
+        cls,
+        experiment: Experiment,
+        task: Task,
+        check: Callable[[Experiment], int],
+        learners: Sequence[Experiment] = (),
     ) -> "Search":
         """The candidates that `check` does not refuse. If it refuses all, its last word stands.
 
-        `check` returns a candidate's cost for one row.
+        `check` returns a candidate's cost for one row. `learners` join unless a method is named.
         """
-        refusals = []
+        if learner_of(experiment.method.name):
+            return cls([own := with_model(experiment)], check(own))
+        refusals, learners = [], () if experiment.method.name else learners
         usual, *others = _models(experiment, task)
         for models, methods in product([usual, *others], _methods(experiment, task)):
             accepted, cost = [], 0
@@ -87,23 +95,23 @@ class Search:
                 except InputError as refusal:
                     refusals += [refusal] if models is usual else []
             if accepted:
-                return cls(accepted, cost)
+                return cls([*accepted, *learners], max([cost, *map(check, learners)]))
         raise refusals[-1]
 
     @property
     def open(self) -> bool:
-        return len(self.candidates) > 1 or self.candidates[0].train.lr is None
+        return len(self.candidates) > 1 or _lacks_rate(self.candidates[0])
 
     def blind(self) -> Experiment:
         """The choice where there is nothing to choose by."""
         first = self.candidates[0]
-        return _at(first, _CAUTIOUS_RUNG) if first.train.lr is None else first
+        return _at(first, _CAUTIOUS_RUNG) if _lacks_rate(first) else first
 
     def best(self, attempt: Attempt) -> Experiment:
         """The plainest candidate within a standard error of the best, each at its own rate."""
         tuned: list[Experiment] = []
         for candidate in self.candidates:
-            if candidate.train.lr is not None:
+            if not _lacks_rate(candidate):
                 tuned.append(candidate)
             elif alike := [other for other in tuned if other.model == candidate.model]:
                 # What is personal trains on fewer rows, and so bears no higher rate.
@@ -113,6 +121,16 @@ class Search:
         trials = [attempt(candidate) for candidate in tuned]
         top = max(trials, key=lambda trial: (not trial.unstable, trial.merit))
         return next(c for c, trial in zip(tuned, trials) if not top.beats(trial, _LESS_PLAIN))
+
+
+def with_model(experiment: Experiment) -> Experiment:
+    """With the model that its method brings."""
+    learner = learner_of(experiment.method.name)
+    return experiment.but(model=ModelSettings(name=learner.model)) if learner else experiment
+
+
+def _lacks_rate(candidate: Experiment) -> bool:
+    return candidate.train.lr is None and not learner_of(candidate.method.name)
 
 
 def _methods(experiment: Experiment, task: Task) -> Sequence[Sequence[str]]:

@@ -2,27 +2,39 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from statistics import fmean
 from typing import Any
 
 from unalike.engine.directory import RunDirectory
 from unalike.study import stored_models
-from unalike.study.choice import Terms
+from unalike.study.baselines import blended_baselines, parts_of
+from unalike.study.choice import Terms, terms_among
 from unalike.study.grounds import Grounds
 from unalike.study.periods import periods
 from unalike.study.results import Finished, results, scored
+from unalike.study.stored_models import places_of_alone
 
 Scored = tuple[Mapping[str, Mapping[str, Any]], dict[str, Any]]
 
 
 @dataclass(frozen=True)
 class Standing:
-    """Clients choose among those `offered`, if any are. Only a comparison has `contenders`."""
+    """Clients choose among those `offered`, if any are. Only a comparison has `contenders`.
+
+    `baselines` has each of their parts, by its method's name.
+    """
 
     leader: Finished
     baselines: Mapping[str, Finished]
     offered: Mapping[str, Finished] = field(default_factory=dict)
     contenders: Mapping[str, Finished] = field(default_factory=dict)
     trials: int = 0
+
+    @property
+    def choosing(self) -> Mapping[str, Finished]:
+        """Those that clients' validation sums are compared over: the offer, or `alone`'s parts."""
+        alone = parts_of("alone", self.baselines)
+        return self.offered or (alone if len(alone) > 1 else {})
 
     @property
     def trained(self) -> dict[str, Finished]:
@@ -38,19 +50,38 @@ def settle(
     store: stored_models.Store,
     terms: Terms | None = None,
     among: int | None = None,
-) -> dict[str, Any]:
-    """Store these clients' models and score them. A real site is one `among` several."""
-    leader, baselines = standing.leader, standing.baselines
+) -> tuple[dict[str, Any], dict[str, Finished]]:
+    """Store these clients' models and score them. A real site is one `among` several.
+
+    Returns the results, and the baselines that they were set against.
+    """
+    leader, choosing = standing.leader, standing.choosing
+    if choosing and terms is None and grounds.census.validation.any():
+        choosers, alone = stored_models.choosers(grounds, choosing), places_of_alone(choosing)
+        terms = terms_among(choosers, alone, grounds.experiment.compare.blend)
+    baselines = blended_baselines(grounds, standing.baselines, choosing, terms)
     if standing.offered:
         final = stored_models.blend(grounds, store, directory, standing.offered, leader, terms)
     else:
         stored = leader if any(leader.stored) else store(leader, directory.models)
         final = stored_models.index(grounds, directory.models, stored)
     found = results(grounds, final, baselines, among)
+    for name, blend in baselines.items():
+        if blend.choices:
+            found["baselines"][name] = blend.course | {
+                "parts": {
+                    part: {
+                        "model": own.course["model"],
+                        "score": scored(grounds, own, {})[1]["weighted"],
+                        "chosen": fmean(choice.get(part, 0) for choice in blend.choices),
+                    }
+                    for part, own in parts_of(name, standing.baselines).items()
+                }
+            }
     add_contenders(found, directory, standing, lambda own: scored(grounds, own, baselines, among))
     if followed := periods(grounds, leader, {**standing.contenders, **baselines}):
         found["periods"] = followed
-    return found
+    return found, baselines
 
 
 def add_contenders(

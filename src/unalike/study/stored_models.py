@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
+from unalike.core.baselines import baseline_of
 from unalike.engine import witnesses
 from unalike.engine.directory import FORMAT, RunDirectory
 from unalike.engine.files import write_json
@@ -49,15 +50,15 @@ def choosers(grounds: Grounds, offered: Mapping[str, Finished]) -> dict[str, cho
         name: choice.Chooser(
             [own.validated[number] for own in offered.values()],
             labels[rows.span(number, "validation")],
-            untrained=None if grounds.census.train[number] else place_of_alone(offered),
+            untrained=[] if grounds.census.train[number] else places_of_alone(offered),
             silent=not grounds.disclosed.validation[number],
         )
         for number, name in enumerate(rows.names)
     }
 
 
-def place_of_alone(offered: Iterable[str]) -> int | None:
-    return next((place for place, name in enumerate(offered) if name == "alone"), None)
+def places_of_alone(offered: Iterable[str]) -> list[int]:
+    return [place for place, name in enumerate(offered) if baseline_of(name) == "alone"]
 
 
 def blend(
@@ -74,7 +75,7 @@ def blend(
     leader is `alone`, which spends no privacy, it has that of the training that spent most.
     """
     rows, names, trained = grounds.rows, list(offered), list(offered.values())
-    alone, may_blend = place_of_alone(offered), grounds.experiment.compare.blend
+    alone, may_blend = places_of_alone(offered), grounds.experiment.compare.blend
     shares = choice.choose(choosers(grounds, offered), alone, may_blend, terms)
     used = np.flatnonzero(shares.any(0)).tolist()
     for i in used:
@@ -87,7 +88,7 @@ def blend(
         name: {f"part-{i}": s for i, s in own.items()} for name, own in zip(rows.names, parts)
     }
     write_json(directory.index, {"format": FORMAT, "blends": blends})
-    federated = [trained[i] for i in used if i != alone] or [trained[used[0]]]
+    federated = [trained[i] for i in used if i not in alone] or [trained[used[0]]]
     spends = [own.privacy for own in trained if own.privacy]
     return replace(
         leader,

@@ -10,6 +10,7 @@ from unalike.engine.lanes import OneLane
 from unalike.engine.recipes import with_defaults
 from unalike.engine.simulation import Simulated
 from unalike.experiment.schema import Experiment
+from unalike.study.baselines import parts_of
 from unalike.study.conclusion import conclude
 from unalike.study.contributions import contributions
 from unalike.study.grounds import Grounds
@@ -36,11 +37,12 @@ class Solo:
             key = "fallback" if experiment.fallback else "report.contributions"
             if not premises.disclosed.validation.any():
                 raise InputError(f"{key} goes by validation rows. Give data.split a share of them.")
-        self._main = Search.over(experiment, premises.task, premises.check)
+        self._main = Search.over(experiment, premises.task, premises.check, premises.learners())
         self._baselines = {
             name: Search.over(premises.baseline(name), premises.task, premises.check)
-            for name in experiment.baselines
-            if name in premises.baselines
+            for baseline in experiment.baselines
+            if baseline in premises.baselines
+            for name in premises.parts(baseline)
         }
 
     @property
@@ -57,7 +59,7 @@ class Solo:
         for name, search in {} if main.course["diverged"] else self._baselines.items():
             baselines[name] = trainings.baseline(name, search, main)
         leave(directory, trainings.venue, [main])
-        alone = {name: own for name, own in baselines.items() if name == "alone"}
+        alone = parts_of("alone", baselines)
         return Standing(main, baselines, {main.name: main} | alone if fallback else {})
 
 
@@ -80,7 +82,7 @@ class Study:
         with executors.executor_for(host, experiment.engine, workers) as executor:
             trainings = Trainings(directory, Simulated(host, executor), progress, grounds.traits)
             standing = self._solo.train(directory, trainings)
-            found, main = settle(grounds, directory, standing, trainings.store), standing.leader
+            found, main = settle(grounds, directory, standing, trainings.store)[0], standing.leader
             if experiment.report.contributions and not main.course["diverged"]:
                 lane = OneLane(trainings.venue)
                 found["contributions"] = contributions(grounds, trainings, lane, main)
@@ -95,5 +97,5 @@ def raise_if_diverged(found: Mapping[str, Any], directory: RunDirectory) -> None
         raise InputError(
             f"Every client's numbers became NaN or infinite in round {course['rounds']}, so "
             f"training stopped. {directory.path} holds the last good models. Lower train.lr (it "
-            f"was {course['lr']:g}), or set train.clip."
+            f"was {course['lr']}), or set train.clip."
         )

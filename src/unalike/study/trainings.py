@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from unalike.core.metrics import metric_for
+from unalike.core.registry import learner_of
 from unalike.core.seeds import derive
 from unalike.engine.coordinator import Validation
 from unalike.engine.directory import RunDirectory
@@ -109,6 +110,8 @@ class Trainings:
             "diverged": at.diverged,
             "out_of_time": at.out_of_time,
         }
+        plan = training.coordinator.plan
+        course |= plan.method.summary(training.state(at.kept), plan.task) if at.kept else {}
         if (seconds := training.coordinator.carrier.now) is not None:
             course["clock"] = seconds
         return Finished(
@@ -155,9 +158,8 @@ class Trainings:
         is_share = metric.higher_is_better and validation.score is not None
         variance = max(value * (1 - value), 0) if is_share else value * value / 2
         error = math.sqrt(variance / self._validation_rows) if math.isfinite(variance) else 0
-        return Trial(
-            value, error, record["kept_round"], record["unstable"], loss if metric.fickle else None
-        )
+        telling = loss if metric.fickle else None
+        return Trial(value, error, record["kept_round"], record["unstable"], telling, loss)
 
     def record(self, job: Job) -> Trial:
         """Note how a trial went, and clear it away."""
@@ -234,7 +236,8 @@ class Trainings:
 
 def _choices(experiment: Experiment) -> dict[str, Any]:
     method = experiment.method.model_dump(exclude_none=True)
-    return {"method": method, "model": experiment.model.names, "lr": experiment.train.lr}
+    lr = None if learner_of(experiment.method.name) else experiment.train.lr
+    return {"method": method, "model": experiment.model.names, "lr": lr}
 
 
 def _key(candidate: Experiment) -> dict[str, Any]:
@@ -247,4 +250,6 @@ def _key(candidate: Experiment) -> dict[str, Any]:
 def _describe(experiment: Experiment) -> str:
     method, models = experiment.method, experiment.model.in_use
     model = label(min(models)) if len(models) == 1 else f"{len(models)} models"
+    if learner_of(method.name):
+        return method.label
     return f"{method.label} ({model}, lr {experiment.train.lr:g})"

@@ -8,6 +8,7 @@ from dataclasses import replace
 
 import optuna
 
+from unalike.core.registry import learner_of
 from unalike.core.seeds import derive
 from unalike.engine.lanes import Job, Lanes
 from unalike.experiment.schema import Experiment
@@ -27,6 +28,9 @@ class Tuner:
         self._size = math.prod(map(len, contender.space.values()))
         self.most = self._size if contender.exhaustive else min(trials, self._size)
         self._opening = contender.opening()
+        if (learns := bool(learner_of(contender.experiment.method.name))) and self._size == 1:
+            self.most = 0
+        self._climbs = learns and not contender.exhaustive
         optuna.logging.set_verbosity(optuna.logging.WARNING)
         seed = derive(contender.experiment.seed, "tuning", contender.name) % 2**32
         self._study = optuna.create_study(
@@ -40,10 +44,28 @@ class Tuner:
 
     @property
     def done(self) -> bool:
-        return len(self.tried) >= self.most
+        return len(self.tried) >= self.most or (self._climbs and self._next_step() is None)
+
+    def _next_step(self) -> Point | None:
+        """A point next to the best so far, the lower first. Few options, each dear to try."""
+        best, known = self._best(len(self.tried)), [point for point, _ in self.tried]
+        near = (
+            best | {key: best[key] + step}
+            for key, values in self.contender.space.items()
+            for step in (-1, 1)
+            if 0 <= best[key] + step < len(values)
+        )
+        return next((point for point in (best, *near) if point not in known), None)
+
+    @property
+    def fit(self) -> float:
+        """Its least validation loss so far."""
+        return min((trial.fit for _, trial in self.tried if not trial.unstable), default=math.inf)
 
     def propose(self) -> Point:
         known = [point for point, _ in self.tried]
+        if self._climbs and (step := self._next_step()) is not None:
+            return step
         for point in self._opening:
             if point not in known:
                 return point

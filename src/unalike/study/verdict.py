@@ -3,9 +3,9 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from unalike.core.baselines import baseline_of
 from unalike.core.errors import listed
 from unalike.core.metrics import Metric
-from unalike.experiment.schema import BASELINES
 
 GAINS, LOSES, CANNOT_TELL = "gains", "loses", "cannot tell"
 
@@ -50,7 +50,7 @@ def _headline(
     summary, alone = results["summary"], results["baselines"].get("alone")
     tried = {name: own["training"] for name, own in results.get("methods", {}).items()}
     tried = tried or {results["method"]: results["training"]}
-    federated = [course for name, course in tried.items() if name not in BASELINES]
+    federated = [course for name, course in tried.items() if not baseline_of(name)]
     if not federated:
         return None, "No verdict: no federated method was tried."
     if all(map(_blew_up, federated)) or (alone and _blew_up(alone)):

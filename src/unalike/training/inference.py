@@ -20,6 +20,8 @@ def outputs(blueprint: Blueprint, weights: Tensors, x: Tensor, device: torch.dev
     """The module's scores, as (rows, outputs)."""
     if not len(x):
         return torch.empty(0, blueprint.task.outputs)
+    if blueprint.model:
+        return blueprint.task.scores(blueprint.model.scores(weights, x))
     scores = computed(blueprint, weights, lambda x: _rows(blueprint.module(x), len(x)), [x], device)
     return blueprint.task.scores(scores)
 

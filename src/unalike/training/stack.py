@@ -34,6 +34,8 @@ _UNBATCHED = (nn.RNNBase, nn.RNNCellBase, nn.MultiheadAttention)
 def suits(blueprint: Blueprint) -> bool:
     """Whether the module is small, has no moving buffers, and treats each row on its own."""
     layout = blueprint.layout
+    if blueprint.model:
+        return False
     if blueprint.probe.convolves or blueprint.normalises_batches or layout.buffers:
         return False
     # vmap has no rule for recurrent layers or attention, and would loop over them slowly.

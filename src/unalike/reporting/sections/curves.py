@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from unalike.experiment.schema import BASELINES
+from unalike.core.baselines import baseline_of
 from unalike.reporting.chart import Chart, Trace, axis, hover, method_line, short, thinned
 from unalike.reporting.escapes import label
 from unalike.reporting.run import Run
@@ -82,7 +82,7 @@ def _lines(run: Run, across: str, up: str) -> Iterator[Trace]:
     for log in run.logs:
         every = log.having(up)
         # Training alone sends nothing, and pooling sends rows, which are not counted.
-        if not every or (across == "bytes" and log.name in BASELINES):
+        if not every or (across == "bytes" and baseline_of(log.name)):
             continue
         kept = [own for own in every if own.number == log.course["kept_round"] and up != "loss"]
         rounds = sorted({*thinned(every, min(_MOST_POINTS // len(names), 400)), *kept})

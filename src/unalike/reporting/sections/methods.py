@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
 
+from unalike.core.baselines import PARTS
 from unalike.core.errors import quoted
 from unalike.reporting.chart import (
     FEW,
@@ -65,7 +66,7 @@ def choices(run: Run) -> Section | None:
         (
             "clients",
             method_line("alone", order)["color"],
-            [c.get("alone", 0) for c in chosen.values()],
+            [sum(c.get(part, 0) for part in PARTS["alone"]) for c in chosen.values()],
         )
     ]
     reliance = histogram(

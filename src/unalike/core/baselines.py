@@ -1,0 +1,11 @@
+"""What joining is set against. On a table, each baseline is a blend of three kinds of model."""
+
+PARTS = {
+    "alone": ("alone", "alone-trees", "alone-linear"),
+    "pooled": ("pooled", "pooled-trees", "pooled-linear"),
+}
+"""The methods behind each baseline, its network first."""
+
+
+def baseline_of(method: str | None) -> str | None:
+    return next((name for name, parts in PARTS.items() if method in parts), None)

@@ -1,0 +1,1 @@
+"""Models that no gradient descent trains, and the ways to fit them."""

@@ -1,0 +1,167 @@
+"""From encoded rows back to their columns, and on to one byte for each cell.
+
+Bin 0 is a missing value. A number's bin is 1 plus the count of its column's edges below it. A
+category's is 2 plus its value's place, and 1 for any other value.
+"""
+
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+from numba import njit
+from numpy.typing import NDArray
+
+from unalike.core.task import Column, Task
+
+Array = NDArray[Any]
+
+MOST_BINS = 256
+MASS = 1 << 12
+"""One person. Each of a person's rows has an even share of it, rounded down."""
+CANDIDATES = MOST_BINS - 2
+"""Edges that are counted at a time, while the bins are agreed."""
+NO_EDGE = np.float32(1e30)
+"""Fills a column's row of edges. It is finite, as all that a client keeps must be."""
+
+_FIRST_EDGES = np.sinh(np.linspace(-4, 4, 32))
+_MOST_PARTS = 8
+
+
+@dataclass(frozen=True, eq=False)
+class Table:
+    """Each column's first input, its values (0 for a number), and its gaps' input or -1."""
+
+    starts: Array
+    values: Array
+    gaps: Array
+    binary: Array
+
+    def widths(self, bins: int) -> Array:
+        """Each column's bins, where a number has `bins` beside the one for gaps."""
+        numbers = np.where(self.binary, 3, bins + 1)
+        return np.where(self.values > 0, np.minimum(self.values + 2, MOST_BINS), numbers)
+
+    def binned(self, x: Array, edges: Array) -> Array:
+        return _binned(x, self.starts, self.values, self.gaps, edges.astype(np.float64))
+
+    def numbers(self, x: Array, column: int) -> Array:
+        """Those of one column that are not missing."""
+        own = x[:, self.starts[column]]
+        return own if self.gaps[column] < 0 else own[x[:, self.gaps[column]] <= 0.5]
+
+
+def columns_of(task: Task) -> tuple[Column, ...]:
+    """The inputs of a plain array are numbers."""
+    return task.columns or tuple(Column(f"x{at}", at) for at in range(task.shape[0]))
+
+
+@lru_cache(maxsize=16)
+def table_of(task: Task) -> Table:
+    columns = columns_of(task)
+    facts = [(c.start, c.values, c.start + max(c.values, 1) if c.gaps else -1) for c in columns]
+    starts, values, gaps = np.array(facts, np.int64).T.copy()
+    return Table(starts, values, gaps, np.array([column.binary for column in columns]))
+
+
+def masses(people: Array) -> Array:
+    """Their sum over any rows is at most `MASS` times the people among those."""
+    _, person, rows = np.unique(people, return_inverse=True, return_counts=True)
+    return MASS // rows[person]
+
+
+def counted(bins: Array, mass: Array) -> Array:
+    """For each column, the mass in each bin but that of the gaps."""
+    return _counted(bins, mass)[:, 1:]
+
+
+def first_candidates(table: Table) -> Array:
+    return _padded([_FIRST_EDGES[: 0 if values else None] for values in table.values], CANDIDATES)
+
+
+def refined(candidates: Array, counts: Array, bins: int, fewest: int) -> Array:
+    """The next edges to count at. Only a cell with twice the `fewest` people is looked into."""
+    found = []
+    for edges, cells in zip(candidates, counts):
+        edges = edges[edges < NO_EDGE]
+        heavy = np.flatnonzero(cells[1 : len(edges)] >= max(2 * fewest * MASS, cells.sum() / bins))
+        kept = np.union1d(_merged(edges, cells, bins, fewest), edges[[*heavy, *heavy + 1]])
+        parts = min((CANDIDATES - len(kept)) // max(len(heavy), 1) + 1, _MOST_PARTS)
+        inner = np.linspace(edges[heavy], edges[heavy + 1], max(parts, 1), endpoint=False)[1:]
+        found.append(np.union1d(kept, inner.astype(np.float32))[:CANDIDATES])
+    return _padded(found, CANDIDATES)
+
+
+def agreed(table: Table, candidates: Array, counts: Array, bins: int, fewest: int) -> Array:
+    """Edges between bins of about equal mass, of which none has under `fewest` people."""
+    each = zip(candidates, counts, np.where(table.binary, 2, bins))
+    return _padded([_merged(e[e < NO_EDGE], c, most, fewest) for e, c, most in each], bins - 1)
+
+
+def own_edges(table: Table, x: Array) -> Array:
+    """For a model that stays where its rows are: midway between values, at quantiles."""
+    found = []
+    for column, values in enumerate(table.values):
+        numbers = np.sort(table.numbers(x, column)[: 0 if values else None]).astype(np.float64)
+        distinct = np.unique(numbers)
+        places = np.arange(len(distinct) - 1)
+        if len(distinct) >= MOST_BINS:
+            quantiles = numbers[np.arange(1, MOST_BINS - 1) * len(numbers) // (MOST_BINS - 1)]
+            places = np.unique(distinct.searchsorted(quantiles).clip(max=len(distinct) - 2))
+        found.append((distinct[places] + distinct[places + 1]) / 2)
+    return _padded(found, max(1, *map(len, found)))
+
+
+def _merged(edges: Array, cells: Array, bins: int, fewest: int) -> Array:
+    """A cell that fills a bin by itself gets its own, and leaves more bins to the rest."""
+    cells = cells[: len(edges) + 1]
+    chosen: list[int] = []
+    left, held, least = int(cells.sum()), 0, fewest * MASS
+    filled = np.flatnonzero(cells)
+    for at, following in zip(filled.tolist(), filled[1:].tolist()):
+        held, left = held + cells[at], left - cells[at]
+        share = (held + left) / (bins - len(chosen))
+        full = held + cells[following] / 2 >= share or cells[following] >= share
+        if full and min(held, left) >= least and len(chosen) < bins - 1:
+            chosen.append((at + following - 1) // 2)
+            held = 0
+    return edges[chosen]
+
+
+def _padded(edges: list[Array], width: int) -> Array:
+    padded = np.full((len(edges), width), NO_EDGE, np.float32)
+    for row, own in zip(padded, edges):
+        row[: len(own)] = own
+    return padded
+
+
+@njit(cache=True)
+def _binned(x: Array, starts: Array, values: Array, gaps: Array, edges: Array) -> Array:
+    bins = np.zeros((len(x), len(starts)), np.uint8)
+    for row in range(len(x)):
+        for column in range(len(starts)):
+            start, found = starts[column], 1
+            if gaps[column] >= 0 and x[row, gaps[column]] > 0.5:
+                continue
+            if values[column]:
+                for place in range(min(values[column], MOST_BINS - 2)):
+                    found = place + 2 if x[row, start + place] > 0.5 else found
+            else:
+                # A binary search without a branch that could be guessed wrong.
+                low, size = 0, edges.shape[1]
+                while size > 1:
+                    half = size >> 1
+                    low += half * (edges[column, low + half - 1] < x[row, start])
+                    size -= half
+                found += low + (edges[column, low] < x[row, start])
+            bins[row, column] = min(found, MOST_BINS - 1)
+    return bins
+
+
+@njit(cache=True)
+def _counted(bins: Array, mass: Array) -> Array:
+    counts = np.zeros((bins.shape[1], MOST_BINS), np.int64)
+    for row in range(len(bins)):
+        for column in range(bins.shape[1]):
+            counts[column, bins[row, column]] += mass[row]
+    return counts

@@ -1,0 +1,175 @@
+"""Trees as plain tensors, and the model that scores with them."""
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple, Self
+
+import numpy as np
+import torch
+from numba import njit
+from torch import Tensor, nn
+
+from unalike.core.messages import Tensors
+from unalike.core.model import Model
+from unalike.core.task import Task
+from unalike.learners.trees.binning import MOST_BINS, NO_EDGE, Array, table_of
+from unalike.learners.trees.splitting import Tree
+from unalike.learners.trees.traced import Traced
+
+SHARED, OWN = "shared_", "own_"
+"""How the names of a client's two forests start."""
+
+
+class Forest(NamedTuple):
+    """The nodes of all trees, one tree after another, each with its root first.
+
+    A tree has `size` nodes, and adds its leaf's `value` to one `output`. A node's left child is
+    `child` places further on, and the right one follows that; a leaf has 0. `left` has a bit for
+    each bin of the node's `column`, lowest first, which is set if that bin goes left.
+    """
+
+    size: Array
+    output: Array
+    column: Array
+    child: Array
+    left: Array
+    value: Array
+
+    @classmethod
+    def of(cls, tensors: Tensors, prefix: str = "") -> Self:
+        found = (tensors[prefix + name].numpy() for name in cls._fields)
+        return cls(*(own.astype(kind, copy=False) for own, kind in zip(found, _TYPES)))
+
+    def tensors(self, prefix: str = "") -> Tensors:
+        return {prefix + name: torch.from_numpy(own) for name, own in zip(self._fields, self)}
+
+    def after(self, trees: int) -> "Forest":
+        nodes = int(self.size[:trees].sum())
+        return Forest(self.size[trees:], self.output[trees:], *(own[nodes:] for own in self[2:]))
+
+    def starts_with(self, other: "Forest") -> bool:
+        return all(np.array_equal(ours[: len(own)], own) for ours, own in zip(self, other))
+
+    def add_to(self, scores: Array, bins: Array) -> None:
+        _add(scores, bins, *self)
+
+
+_TYPES = (np.int32, np.int16, np.int16, np.int32, np.uint8, np.float32)
+
+
+def forest(*arrays: Sequence[float] | Array) -> Forest:
+    """From `Forest`'s fields, of any types. `left` has a truth value for each bin."""
+    size, output, column, child, left, value = arrays
+    packed = np.packbits(np.reshape(left, (len(value), MOST_BINS)).astype(bool), 1, "little")
+    fields = size, output, column, child, packed, value
+    return Forest(*(np.asarray(own, kind) for own, kind in zip(fields, _TYPES)))
+
+
+def constant(values: Sequence[float] | Array) -> Forest:
+    """A leaf for each output."""
+    zeros = np.zeros(count := len(values))
+    return forest(zeros + 1, np.arange(count), zeros, zeros, np.zeros((count, MOST_BINS)), values)
+
+
+def joined(forests: Iterable[Forest]) -> Forest:
+    return Forest(*map(np.concatenate, zip(constant([]), *forests)))
+
+
+def flattened(trees: Sequence[Tree], outputs: int) -> Forest:
+    """The trees take turns among the outputs."""
+    if not trees:
+        return constant([])
+    column, left, value = (np.stack([tree[field] for tree in trees]) for field in range(3))
+    return from_heaps(column, left, value, outputs)
+
+
+def from_heaps(column: Array, left: Array, value: Array, outputs: int) -> Forest:
+    """Each array has a row for each tree."""
+    inner = column >= 0
+    exists = np.ones_like(inner)
+    exists[:, 1:] = inner[:, : left.shape[1]].repeat(2, 1)
+    places, (tree, node) = exists.cumsum(1), exists.nonzero()
+    split = inner[tree, node]
+    child = np.where(split, places[tree, np.where(split, 2 * node + 1, 0)] - places[tree, node], 0)
+    bits = left[tree, node * split] * split[:, None]
+    output, used = np.arange(len(column)) % outputs, column[tree, node].clip(0)
+    return forest(exists.sum(1), output, used, child, bits, value[tree, node] * ~split)
+
+
+def outputs_of(task: Task) -> int:
+    """One logit stands for two classes."""
+    return 1 if task.outputs == 2 else task.outputs
+
+
+class Trees(Model):
+    """The sum of a shared forest and a client's own, on the bins between the same `edges`."""
+
+    def __init__(self, task: Task) -> None:
+        self._table, self._outputs = table_of(task), outputs_of(task)
+
+    @property
+    def initial(self) -> Tensors:
+        edges = torch.full((len(self._table.starts), 1), float(NO_EDGE))
+        return {"edges": edges} | constant([]).tensors(SHARED) | constant([]).tensors(OWN)
+
+    def scores(self, tensors: Tensors, x: Tensor) -> Tensor:
+        bins = self._table.binned(x.contiguous().numpy(), tensors["edges"].numpy())
+        scores = np.zeros((len(x), self._outputs))
+        for prefix in (SHARED, OWN):
+            Forest.of(tensors, prefix).add_to(scores, bins)
+        return torch.from_numpy(scores)
+
+    def accepts(self, tensors: Tensors) -> bool:
+        columns, initial = len(self._table.starts), self.initial
+        if {n: t.dim() for n, t in tensors.items()} != {n: t.dim() for n, t in initial.items()}:
+            return False
+        forests = (Forest.of(tensors, prefix) for prefix in (SHARED, OWN))
+        fits = len(tensors["edges"]) == columns and 0 < tensors["edges"].shape[1] < MOST_BINS
+        return fits and all(is_sound(own, columns, self._outputs) for own in forests)
+
+    def traceable(self, tensors: Tensors) -> nn.Module:
+        whole = joined([constant(np.zeros(1)), *(Forest.of(tensors, p) for p in (SHARED, OWN))])
+        return Traced(self._table, tensors["edges"].numpy(), self._outputs, *whole)
+
+
+def is_sound(own: Forest, columns: int, outputs: int) -> bool:
+    """Whether every way through it stays inside it. Compiled code checks no index."""
+    nodes = len(own.value)
+    shapes = [array.shape for array in own]
+    trees = (len(own.size),)
+    if shapes != [trees, trees, (nodes,), (nodes,), (nodes, MOST_BINS // 8), (nodes,)]:
+        return False
+    if own.size.sum() != nodes or (own.size < 1).any():
+        return False
+    room = own.size.cumsum().repeat(own.size) - np.arange(nodes) - 1
+    ranges = ((own.output, outputs), (own.column, columns), (own.child, room.clip(1)))
+    return all(((array >= 0) & (array < end)).all() for array, end in ranges)
+
+
+@njit(cache=True)
+def _add(
+    scores: Array,
+    bins: Array,
+    size: Array,
+    output: Array,
+    column: Array,
+    child: Array,
+    left: Array,
+    value: Array,
+) -> None:
+    # A level at a time for a block of rows, whose ways the processor can then follow side by side.
+    nodes = np.empty(64, np.uint32)
+    for start in range(0, len(bins), len(nodes)):
+        block, root = bins[start : start + len(nodes)], 0
+        for tree in range(len(size)):
+            nodes[:], moving = root, True
+            while moving:
+                moving = False
+                for row in range(len(block)):
+                    node = nodes[row]
+                    found, step = block[row, np.uint16(column[node])], child[node]
+                    right = 1 - ((left[node, found >> 3] >> (found & 7)) & 1)
+                    nodes[row] = node + step + (right & (step > 0))
+                    moving |= child[nodes[row]] > 0
+            for row in range(len(block)):
+                scores[start + row, output[tree]] += value[nodes[row]]
+            root += size[tree]

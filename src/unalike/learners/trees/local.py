@@ -1,0 +1,143 @@
+"""LightGBM on rows that are in one place, tuned by cross-validation, and kept as a `Forest`."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import lightgbm
+import numpy as np
+import torch
+
+from unalike.core.client import Client
+from unalike.core.messages import Tensors
+from unalike.learners.folds import folds
+from unalike.learners.trees.binning import MOST_BINS, Array, Table, own_edges, table_of
+from unalike.learners.trees.forest import OWN, Forest, constant, forest, joined
+
+# Leaves, and the fewest rows in one. Larger trees are tried for as long as that pays.
+_SIZES = ((4, 5), (15, 5), (63, 10))
+_ROWS_A_LEAF = 10
+_MOST_TREES, _PATIENCE = 1000, 20
+_PARAMETERS = {
+    "learning_rate": 0.07,
+    "feature_fraction": 0.7,
+    "max_depth": 16,
+    "min_data_in_bin": 1,
+    "feature_pre_filter": False,
+    "force_col_wise": True,
+    "deterministic": True,
+    "num_threads": 1,
+    "verbose": -1,
+}
+
+
+class Feature(NamedTuple):
+    """What LightGBM is given: a column's bin, or whether it is the bin `value`.
+
+    The column -1 is the client.
+    """
+
+    column: int
+    value: int | None = None
+
+
+def fitted(client: Client, owners: Array | None = None) -> Tensors:
+    """A forest for `Trees`; or with each row's client in `owners`, what `for_client` takes."""
+    task, x, y = client.task, client.x.contiguous().numpy(), client.y.numpy()
+    table = table_of(task)
+    edges = own_edges(table, x)
+    features, matrix = _features(table, table.binned(x, edges), owners)
+    inside = folds(client.people(), client.rng)
+    # A class that is absent here gets half a row.
+    counts = np.bincount(y, minlength=task.outputs) + 0.5 if task.classes else np.ones(1)
+    logs = np.log(counts * np.array(task.weights or 1))
+    start = logs[1:] - logs[0] if task.classes == 2 else logs if task.classes else y.mean()[None]
+    trees: list[dict[str, Any]] = []
+    share = 1.0
+    if features and inside and len(np.unique(y)) > 1:
+        boosters = _tuned(client, matrix, start, inside)
+        trees = [tree for own in boosters for tree in own.dump_model()["tree_info"]]
+        share = 1 / len(boosters)
+    own, asks = _converted([tree["tree_structure"] for tree in trees], features, len(start), share)
+    found = {"edges": torch.from_numpy(edges)} | joined([constant(start), own]).tensors(OWN)
+    asks = np.concatenate([np.full(len(start), -1), asks])
+    return found if owners is None else found | {"asks": torch.from_numpy(asks)}
+
+
+def for_client(tensors: Tensors, number: int) -> Tensors:
+    """A node that `asks` for this client sends every row right, as it sends all others' left."""
+    found = {name: own for name, own in tensors.items() if name != "asks"}
+    return found | {f"{OWN}left": found[f"{OWN}left"] * (tensors["asks"] != number).unsqueeze(1)}
+
+
+def _features(table: Table, bins: Array, owners: Array | None) -> tuple[list[Feature], Array]:
+    features, columns = list[Feature](), list[Array]()
+    every = [*enumerate(bins.T), *([] if owners is None else [(-1, owners)])]
+    for column, own in every:
+        if len(values := np.unique(own).tolist()) < 2:
+            continue
+        if column < 0 or table.values[column]:
+            values = [value for value in values if value >= 0]
+            features += [Feature(column, value) for value in values]
+            columns += [own == value for value in values]
+        else:
+            features.append(Feature(column))
+            columns.append(np.where(own > 0, own, np.float32("nan")))
+    return features, np.array(columns, np.float32).T
+
+
+def _tuned(
+    client: Client, matrix: Array, start: Array, inside: Sequence[tuple[Array, Array]]
+) -> list[lightgbm.Booster]:
+    """Models whose mean predicts: those of the folds, or one of all rows where there are many."""
+    task, y = client.task, client.y.numpy()
+    objective = {0: "regression", 2: "binary"}.get(task.classes or 0, "multiclass")
+    given = _PARAMETERS | {"objective": objective, "num_class": len(start)}
+    given |= {"seed": int(client.rng.integers(2**31)), "boost_from_average": False}
+    weight = np.take(task.weights, y) if task.weights else None
+    scores = (
+        np.tile(start, (len(y), 1)).squeeze(1) if len(start) == 1 else np.tile(start, (len(y), 1))
+    )
+    data = lightgbm.Dataset(matrix, y, weight=weight, init_score=scores, params=given)
+    stop: list[Any] = [lightgbm.early_stopping(_PATIENCE, verbose=False)]
+    tried = []
+    for leaves, least in _SIZES:
+        parameters = given | {"num_leaves": leaves, "min_data_in_leaf": least}
+        found: Any = lightgbm.cv(
+            parameters, data, _MOST_TREES, inside, callbacks=stop, return_cvbooster=True
+        )
+        losses = next(own for key, own in found.items() if key.endswith("-mean"))
+        tried.append((min(losses), int(np.argmin(losses)) + 1, parameters, found["cvbooster"]))
+        if tried[-1][0] > tried[0][0] or len(y) < 4 * leaves * _ROWS_A_LEAF:
+            break
+    _, trees, parameters, several = min(tried, key=lambda own: own[0])
+    if len(inside) == 1:
+        return [lightgbm.train(parameters, data, trees)]
+    for booster in several.boosters:
+        booster.best_iteration = trees
+    return several.boosters
+
+
+def _converted(
+    roots: Sequence[dict[str, Any]], features: Sequence[Feature], outputs: int, share: float
+) -> tuple[Forest, Array]:
+    """The trees, and for each node the client that it asks for, or -1."""
+    sizes, facts = [], []
+    for root in roots:
+        nodes = [root]
+        for place, node in enumerate(nodes):
+            if "split_feature" not in node:
+                facts.append((0, 0, -1, 0, 0, share * node["leaf_value"]))
+                continue
+            column, value = features[node["split_feature"]]
+            # Without a gap in training, LightGBM reads one as 0.
+            gaps = node["default_left"] if node["missing_type"] == "NaN" else 1
+            kind = -1 if value is None else value
+            facts.append((column, len(nodes) - place, kind, node["threshold"], gaps, 0))
+            nodes += [node["left_child"], node["right_child"]]
+        sizes.append(len(nodes))
+    column, child, kind, threshold, gaps, value = np.reshape(facts, (-1, 6)).T
+    bins = np.arange(MOST_BINS, dtype=np.uint8)
+    left = np.where(kind[:, None] < 0, bins <= threshold[:, None], bins != kind[:, None])
+    left[kind < 0, 0], left[column < 0] = gaps[kind < 0], True
+    own = forest(sizes, np.arange(len(sizes)) % outputs, column.clip(0), child, left, value)
+    return own, np.where(column < 0, kind, -1).astype(np.int64)

@@ -1,0 +1,137 @@
+"""A client's own trees, boosted on from the shared forest for as long as cross-validation gains."""
+
+import numpy as np
+from numba import njit
+
+from unalike.learners.trees.binning import MASS, MOST_BINS, Array
+from unalike.learners.trees.forest import Forest, constant, from_heaps, joined
+from unalike.learners.trees.histogram import ONE, gradients, histograms, route
+from unalike.learners.trees.rows import BinnedRows
+from unalike.learners.trees.splitting import Rules, Tree, seedling, split_level, with_siblings
+
+_FOLDS, _MOST_TREES, _PATIENCE = 3, 300, 8
+_FEWEST_PEOPLE = 6
+# A client's offset is drawn toward 0 as if by this much Hessian.
+_OFFSET_PENALTY, _OFFSET_STEPS = 3.0, 3
+
+
+def personal_trees(rows: BinnedRows, people: Array, rules: Rules, depth: int) -> Forest:
+    """An offset and some trees; or only the offset, or nothing. `rows` follow the shared forest."""
+    distinct, person = np.unique(people, return_inverse=True)
+    if len(distinct) < _FEWEST_PEOPLE:
+        return constant([])
+    # Shallower for fewer people: a leaf should have about 30.
+    depth = int(np.clip(np.log2(len(distinct) / 30), 1, depth))
+    rules = rules._replace(offsets=np.append(0, (rows.highest.astype(np.int64) + 1).cumsum()))
+    data = rows.bins, rows.y, rows.weights, rows.mass
+    steps = _best_length(*data, rows.scores, person % _FOLDS, rules, depth)
+    if not steps:
+        return constant([])
+    offset, column, left, value = _boosted(*data, rows.scores.copy(), steps - 1, rules, depth)
+    return joined([constant(offset), from_heaps(column, left, value, len(offset))])
+
+
+@njit(cache=True)
+def _shift(y: Array, weights: Array, mass: Array, scores: Array, sums: Array) -> Array:
+    """Add the offset to `scores`, and return it. Rows without mass have no say."""
+    offset = np.zeros(scores.shape[1])
+    for _ in range(_OFFSET_STEPS):
+        _slopes(scores, y, weights, mass, sums)
+        for k in range(len(offset)):
+            slope = sums[k, :, 0].sum() / ONE + _OFFSET_PENALTY * offset[k]
+            step = -slope / (sums[k, :, 1].sum() / ONE + _OFFSET_PENALTY)
+            step = min(max(step, -2.0), 2.0) if len(weights) else step
+            offset[k] += step
+            scores[:, k] += step
+    return offset
+
+
+@njit(cache=True)
+def _slopes(scores: Array, y: Array, weights: Array, mass: Array, sums: Array) -> None:
+    gradients(scores, y, weights, mass, sums)
+    for row in range(len(mass)):
+        if not mass[row]:
+            sums[:, row] = 0
+
+
+@njit(cache=True)
+def _grown(bins: Array, sums: Array, scores: Array, rules: Rules, depth: int) -> Tree:
+    """One tree, which is added to `scores`."""
+    tree, nodes = seedling(depth), np.zeros(len(bins), np.uint16)
+    usable, wanted = np.arange(bins.shape[1]), np.zeros(1, np.int32)
+    level = np.zeros((1, rules.offsets[-1], 3), np.int64)
+    for step in range(depth):
+        built = np.zeros((len(wanted), rules.offsets[-1], 3), np.int64)
+        histograms(bins, sums, nodes, wanted, rules.offsets, built)
+        level = with_siblings(level, wanted, built) if step else built
+        wanted = split_level(tree, level, usable, rules)
+        route(bins, nodes, tree.column, tree.left, 1)
+    value = tree.value.copy()
+    for node in range(1, len(value)):
+        if tree.column[(node - 1) >> 1] < 0:
+            value[node] = value[(node - 1) >> 1]
+    for row in range(len(bins)):
+        scores[row] += value[nodes[row]]
+    return tree
+
+
+@njit(cache=True)
+def _best_length(
+    bins: Array,
+    y: Array,
+    weights: Array,
+    mass: Array,
+    shared: Array,
+    folds: Array,
+    rules: Rules,
+    depth: int,
+) -> int:
+    """0 for nothing, 1 for the offset, and one more for each tree an output."""
+    outputs, sums = shared.shape[1], np.empty((shared.shape[1], len(y), 3), np.int64)
+    scores = [shared.copy() for _ in range(_FOLDS)]
+    held = shared.copy()
+    least, best = gradients(held, y, weights, mass, sums), 0
+    for step in range(1, _MOST_TREES + 2):
+        for fold in range(_FOLDS):
+            inside = mass * (folds != fold)
+            if step == 1:
+                _shift(y, weights, inside, scores[fold], sums)
+            else:
+                _slopes(scores[fold], y, weights, inside, sums)
+                for k in range(outputs):
+                    _grown(bins, sums[k], scores[fold][:, k], rules, depth)
+            for row in range(len(y)):
+                if folds[row] == fold:
+                    held[row] = scores[fold][row]
+        # Each further step must pay for itself, by a share that is larger for fewer people.
+        loss = gradients(held, y, weights, mass, sums) * (1 + 0.05 * step * MASS / mass.sum())
+        if loss < least:
+            least, best = loss, step
+        if step - best >= _PATIENCE:
+            break
+    return best
+
+
+@njit(cache=True)
+def _boosted(
+    bins: Array,
+    y: Array,
+    weights: Array,
+    mass: Array,
+    scores: Array,
+    steps: int,
+    rules: Rules,
+    depth: int,
+) -> tuple[Array, Array, Array, Array]:
+    """The offset, and the trees' columns, splits and values."""
+    outputs, size = scores.shape[1], (2 << depth) - 1
+    sums = np.empty((outputs, len(y), 3), np.int64)
+    offset = _shift(y, weights, mass, scores, sums)
+    column, value = np.empty((steps * outputs, size), np.int16), np.empty((steps * outputs, size))
+    left = np.empty((steps * outputs, size >> 1, MOST_BINS), np.uint8)
+    for at in range(steps * outputs):
+        if not at % outputs:
+            gradients(scores, y, weights, mass, sums)
+        tree = _grown(bins, sums[at % outputs], scores[:, at % outputs], rules, depth)
+        column[at], left[at], value[at] = tree.column, tree.left, tree.value
+    return offset, column, left, value

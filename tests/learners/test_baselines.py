@@ -1,0 +1,101 @@
+"""The models that `alone` and `pooled` blend on a table."""
+
+from types import SimpleNamespace
+
+import numpy as np
+import polars as pl
+import pytest
+import torch
+from learners.test_trees import table
+from sklearn.linear_model import LogisticRegression, Ridge
+
+import unalike
+from unalike.core.task import Task
+from unalike.data.prepare import prepare
+from unalike.data.settings import DataSettings
+from unalike.learners import linear
+from unalike.learners.trees import local
+from unalike.learners.trees.binning import own_edges, table_of
+from unalike.learners.trees.forest import Trees
+
+KEYS = {"target": "y", "client": "site", "split": "part"}
+
+
+def dealt(rows, count=3):
+    rows = rows.with_columns(site=np.arange(len(rows)) // 3 % count)
+    held = (pl.int_range(pl.len()) % 15).is_in([1, 7, 13])
+    return rows.with_columns(part=pl.when(held).then(pl.lit("validation")).otherwise("part"))
+
+
+@pytest.mark.parametrize("kind", ["number", "two", "many"])
+def test_a_converted_forest_scores_as_lightgbm_does_for_each_client(kind, monkeypatch):
+    data = prepare(DataSettings(**KEYS), 0, dealt(table(kind, 600), 2), torch.float32)
+    task, owners = data.encoding.task, np.repeat([0, 1], data.rows.counts("train"))
+    x, y = data.rows.x[: len(owners)], data.rows.y[: len(owners)]
+    y = y + 2 * torch.from_numpy(owners) if kind == "number" else y
+    seen, tuned = [], local._tuned
+    monkeypatch.setattr(local, "_tuned", lambda *own: seen.extend([own, tuned(*own)]) or seen[1])
+    rng, people = np.random.default_rng(0), lambda: np.arange(len(y))
+    whole = local.fitted(SimpleNamespace(task=task, x=x, y=y, rng=rng, people=people), owners)
+    models = [Trees(task).initial | local.for_client(whole, number) for number in (0, 1)]
+    (_, matrix, start, _), boosters = seen
+    theirs = np.mean([own.predict(matrix, raw_score=True) for own in boosters], 0)
+    ours = np.vstack([Trees(task).scores(own, x[owners == n]) for n, own in enumerate(models)])
+    np.testing.assert_allclose(ours, theirs.reshape(len(y), -1) + start, atol=1e-5)
+    assert ours.std(0).min() > 0.3
+
+
+def test_a_clients_own_edges_part_all_its_values_or_fill_a_byte():
+    x = np.column_stack([np.arange(1000) % 3, np.arange(1000)]).astype(np.float32)
+    edges = own_edges(columns := table_of(Task((2,), None)), x)
+    assert [len(np.unique(own)) for own in columns.binned(x, edges).T] == [3, 255]
+
+
+@pytest.mark.parametrize("classes", [None, 3])
+def test_the_linear_fits_are_scikit_learns(classes):
+    draw = np.random.default_rng(0)
+    x = draw.normal(size=(2000, 4))
+    scores = x @ draw.normal(size=(4, 3)) + draw.normal(size=(2000, 3))
+    y, place = scores.argmax(1) if classes else scores[:, 0], linear._PENALTIES.index(30)
+    weight, bias = next(linear._path(Task((4,), classes), x, y, place))
+    peer = (LogisticRegression(C=1 / 30) if classes else Ridge(30)).fit(x, y)
+    np.testing.assert_allclose(weight, np.atleast_2d(peer.coef_), atol=0.03 if classes else 1e-9)
+    centred = bias - bias.mean() * bool(classes)
+    np.testing.assert_allclose(centred, peer.intercept_, atol=0.03 if classes else 1e-9)
+
+
+def test_alone_is_a_blend_that_beats_its_network_and_pooled_knows_the_client(go):
+    rows = dealt(table("number")).with_columns(y=pl.col("y") + 5 * pl.col("site"))
+    run = go(rows, data=KEYS, model="linear", baselines=["alone", "pooled"])
+    parts = run.results["baselines"]["alone"]["parts"]
+    assert run.summary["alone"] < 0.9 * parts["alone"]["score"]
+    assert parts["alone-trees"]["chosen"] > 0.5
+    assert run.summary["pooled"] < run.summary["alone"] < 1.3
+    without = go(rows, data=KEYS, model="linear", baselines=["alone"], trees=False)
+    assert without.summary["alone"] == parts["alone"]["score"]
+
+
+@pytest.mark.parametrize(("count", "method"), [(3, "trees"), (2, "fedavg")])
+def test_run_tries_trees_only_where_their_histograms_are_masked(go, count, method):
+    rows = dealt(table("number", 1500), count)
+    assert go(rows, data=KEYS, model=None, method=None).results["method"].startswith(method[:3])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["number", "many"])
+def test_a_blend_with_trees_is_exported_as_it_predicts(tmp_path, kind):
+    onnxruntime = pytest.importorskip("onnxruntime")
+    from unalike.api.stored import load
+
+    rows, out = dealt(table(kind, 1500)), tmp_path / "run"
+    compare = {"methods": ["trees", "fedavg"], "trials": 1}
+    found = unalike.compare(
+        rows, out, data=KEYS, compare=compare, rounds=5, workers=1, progress=False
+    )
+    name = next(n for n, own in found["clients"].items() if {"trees"} < own["choice"].keys())
+    model = unalike.export(out, name, tmp_path / "export") / "model.onnx"
+    x = load(out, name, None, None)[0][1].encoding.inputs(rows)
+    (theirs,) = onnxruntime.InferenceSession(model).run(None, {"x": x.numpy()})
+    ours = unalike.predict(out, rows, name)
+    ours = ours["prediction"] if kind == "number" else ours[:, -3:]
+    np.testing.assert_allclose(theirs, ours.to_numpy(), atol=1e-4)
