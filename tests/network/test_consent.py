@@ -259,9 +259,15 @@ def test_a_site_of_two_rows_is_told_of_its_channels_and_masks(invited, files):
     assert '"update"). (masked)' in str(unalike.join(invited(), files["a"], check=True)["leaves"])
 
 
-@pytest.mark.parametrize(("names", "offered"), [("abc", True), ("ab", False)])
-def test_trees_are_offered_unasked_only_under_masks(invited, files, names, offered):
-    invite = invited(names, method=None, model=None, trees=True)
+@pytest.mark.parametrize(
+    ("keys", "offered"),
+    [({"trees": "auto"}, False), ({"trees": True}, True), ({"method": "trees"}, True)],
+)
+def test_histograms_leave_only_if_asked_for_and_the_first_line_says_what_they_show(
+    invited, files, keys, offered
+):
+    invite = invited(**{"method": None, "model": None} | keys)
     leaves = unalike.join(invite, files["a"], check=True)["leaves"]
     assert any('"histograms"). (masked)' in line for line in leaves) == offered
     assert any("of trees" in line for line in leaves) == offered
+    assert ("can read most people's target" in leaves[0]) == offered

@@ -30,13 +30,15 @@ class Learner:
     """What a search must know of a method that builds a `Model`, which it calls `model`.
 
     `tunes` has values to try for some options, in place of models and learning rates. Training ends
-    after `rounds`, or once validation has stalled for `patience` rounds.
+    after `rounds`, or once validation has stalled for `patience` rounds. A model that is fitted
+    where its rows are may read their `own_values`: text values that the shared encoding lacks.
     """
 
     model: str
     tunes: Mapping[str, Sequence[Any]] = field(default_factory=dict)
     rounds: int | None = None
     patience: int | None = None
+    own_values: bool = False
 
 
 @dataclass(frozen=True)
@@ -60,7 +62,10 @@ class Entry:
         return {name: field.default for name, field in fields.items() if not field.is_required()}
 
     def describe(self) -> dict[str, Any]:
-        """What the docstring says: a summary with its paper, "Sends:", "Keeps:", notes."""
+        """What the docstring says: a summary with its paper, "Sends:", "Keeps:", notes.
+
+        "Shows:" is for a method whose replies tell of single people, even when they are summed.
+        """
         text = inspect.getdoc(self.recipe) or ""
         summary = text.partition("\n")[0]
 
@@ -74,6 +79,7 @@ class Entry:
             "paper": found(r"\(([^()]*, \d{4})\)", summary),
             "sends": found(r"Sends: (.*?)\.(\s|$)", text),
             "keeps": found(r"Keeps: (.*?)\.(\s|$)", text),
+            "shows": found(r"Shows: (.*?)\.(\s|$)", text),
             "notes": " ".join(" ".join(text.split("\n\n")[2:]).split()),
             "options": dict.fromkeys(self.options.model_fields) | self.defaults,
         }
@@ -97,6 +103,10 @@ def method(name: str, learner: Learner | None = None) -> Callable[[_Recipe], _Re
 def learner_of(name: str | None) -> Learner | None:
     entry = METHODS.get(name or "")
     return entry.learner if entry else None
+
+
+def reads_own_values(name: str | None) -> bool:
+    return bool((learner := learner_of(name)) and learner.own_values)
 
 
 def names() -> list[str]:

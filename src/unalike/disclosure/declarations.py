@@ -21,13 +21,17 @@ _STATUS = ("wrote_state", "fault", "trained", "share", "error", "spent", "withhe
 
 @dataclass(frozen=True)
 class MethodUploads:
-    """What one method sends, in its own `words`. Training alone has no channels."""
+    """What one method sends, in its own `words`. Training alone has no channels.
+
+    `shows` is what its replies tell of single people, even when they are summed.
+    """
 
     name: str
     words: str
     ops: Sequence[str]
     channels: Sequence[str]
     masked: bool
+    shows: str | None = None
 
 
 @dataclass(frozen=True)
@@ -169,6 +173,9 @@ def declarations(scope: Scope) -> list[Declaration]:
 def consent_text(scope: Scope) -> Iterator[str]:
     """All that may leave, after who can read it."""
     sending = [method for method in scope.methods if method.words]
+    for method in (method for method in sending if method.shows):
+        whose = "Masks hide only which site they are at." if method.masked else ""
+        yield f"Under {method.name}, the coordinator can read {method.shows}. {whose}".strip()
     if bare := [method.name for method in sending if not method.masked]:
         yield (
             f"The coordinator reads this site's updates under {listed(bare, 20)}: they are not "

@@ -115,7 +115,7 @@ class Experiment(Section):
     metric: str | None = None
     baselines: list[Baseline] = Field(default=["alone"])
     fallback: bool = False
-    trees: bool = True
+    trees: bool | Literal["auto"] = "auto"
     data: DataSettings = Field(default_factory=DataSettings)
     model: ModelSettings = Field(default_factory=ModelSettings)
     method: MethodSettings = Field(default_factory=MethodSettings)

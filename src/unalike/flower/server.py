@@ -51,7 +51,8 @@ def server_app(
         if directory.manifest.exists():
             # The sites have agreed to what the run began with, whatever the defaults are now.
             began = directory.experiment()
-            experiment = experiment.but(trees=began.trees and experiment.trees)
+            if experiment.trees == "auto":
+                experiment = experiment.but(trees=began.trees)
             if experiment.uplink.secure == "auto":
                 experiment = experiment.but(uplink={"secure": began.uplink.secure})
         with repeatable(), directory.locked():

@@ -39,9 +39,17 @@ def contenders(task: Task, unlike: bool) -> list[str]:
     return ["fedavg", "fedavg-ft", "fedper", "ifca"] + ["pfedes"] * (len(task.shape) > 1)
 
 
-def default_learners() -> list[str]:
-    """What `run` and `compare` try on a table, beside the networks."""
-    return ["trees"]
+def default_learners(asked: bool | str = True, real: bool = False) -> list[str]:
+    """What a run tries on a table, beside the networks. `asked` is the key `trees`.
+
+    Across `real` sites, one whose sums tell of single people must be asked for.
+    """
+    return [n for n in ("trees",) if asked is True or (asked and not (real and shown_by(n)))]
+
+
+def shown_by(name: str) -> str | None:
+    shown: str | None = registry.METHODS[name].describe()["shows"]
+    return shown
 
 
 def catalogue() -> list[dict[str, Any]]:

@@ -21,6 +21,7 @@ def trees(
 
     Sends: counts of people between the edges of bins, and of rows by class; then for each level of
     each tree, sums of gradients and of people by node, column and bin. Keeps: its own trees.
+    Shows: most people's target and rough values, since a bin of a deep node often holds one person.
 
     For tables and flat arrays. It brings its own model, so `[model]` and `[train]` do not apply.
     """

@@ -150,7 +150,9 @@ class Consent:
             channels, words = [*channels, WEIGHT], [*words, weight]
         if uplink.level == "client":
             channels, words = [*channels, UNCLIPPED], [*words, "whether its update was clipped"]
-        return MethodUploads(label(name), "; ".join(words), ops, channels, masked)
+        return MethodUploads(
+            label(name), "; ".join(words), ops, channels, masked, entry.describe()["shows"]
+        )
 
     def _check_policy(self, scope: Scope) -> None:
         self.policy.check_uploads([*{n: 0 for own in declarations(scope) for n in own.uploads}])

@@ -102,14 +102,12 @@ class Service:
                 methods[method] = None
                 corrections.add(correction)
         tried = [name for name in methods if not baseline_of(name)]
-        named_all = experiment.compare.methods if self._compare else named
-        open_ = (
-            experiment.trees and experiment.model == ModelSettings() and not experiment.data.form
-        )
-        learners = [n for n in default_learners() if open_ and not named_all and n not in tried]
-        learners = [name for name in learners if self._allows_masks(census, name, otherwise=False)]
+        named_all, learners = experiment.compare.methods if self._compare else named, []
+        if not (named_all or experiment.data.form) and experiment.model == ModelSettings():
+            learners = default_learners(experiment.trees, real=True)
+            learners = [n for n in learners if self._allows_masks(census, n) is not None]
+            tried += [name for name in learners if name not in tried]
         masked = self._maskable(census, [*names_given, *learners, "alone"])
-        tried += [name for name in learners if name in masked]
         if self._compare and not experiment.compare.methods and set(masked) & set(tried):
             kept = {*masked, *(_portable_method(name)[0] for name in named)}
             tried = [name for name in tried if name in kept]
@@ -131,12 +129,15 @@ class Service:
         bare = {
             _portable_method(name)[0]
             for name in names
-            if not baseline_of(name) and not self._allows_masks(census, name)
+            if not baseline_of(name) and self._allows_masks(census, name) is False
         }
         return sorted({_portable_method(name)[0] for name in names} - bare)
 
-    def _allows_masks(self, census: Census, name: str, otherwise: bool = True) -> bool:
-        """On stand-ins for the sites' rows; and for a model that fits only those, on another."""
+    def _allows_masks(self, census: Census, name: str) -> bool | None:
+        """On stand-ins for the sites' rows; and for a model that fits only those, on another.
+
+        None if the method runs on none of them.
+        """
         experiment = self.experiment
         for model in (experiment.model, ModelSettings(name="mlp"), ModelSettings(name="cnn")):
             for stand_in in self._stand_ins(census) if model.in_use else ():
@@ -146,7 +147,7 @@ class Service:
                     if learner_of(name):
                         premises.vet(candidate := with_model(candidate))
                     return premises.allows_masks(with_defaults(candidate, self._objects))
-        return otherwise
+        return None
 
     def _stand_ins(self, census: Census) -> Iterator[Callable[..., Premises]]:
         experiment = self.experiment

@@ -22,7 +22,7 @@ from unalike.engine.trips import Census
 from unalike.experiment.conditions import FaultSettings, ScheduleSettings
 from unalike.experiment.schema import BASELINES, Experiment, MethodSettings, ModelSettings
 from unalike.experiment.uplink import DownlinkSettings, UplinkSettings
-from unalike.methods import default_learners
+from unalike.methods import default_learners, shown_by
 from unalike.models.blueprint import Blueprint
 from unalike.models.workshop import label, standing_alone
 from unalike.study.search import with_model
@@ -77,10 +77,7 @@ class Premises:
         return PARTS[baseline] if self._with_trees else (baseline,)
 
     def learners(self) -> list[Experiment]:
-        """The default methods that bring their own model, where the user has named none.
-
-        Histograms show too much of one site to be sent unasked without a mask.
-        """
+        """The default methods that bring their own model, where the user has named none."""
         experiment, found = self.experiment, []
         if not self._with_trees or experiment.model != ModelSettings():
             return []
@@ -89,14 +86,20 @@ class Premises:
                 options = {} if experiment.method.name else experiment.method.model_dump()
                 own = with_model(experiment.but(method=MethodSettings(**options | {"name": name})))
                 self.vet(own)
-                if not experiment.data.controlled or (own.uplink.secure and self.allows_masks(own)):
+                if name in default_learners(experiment.trees, self.real):
                     found.append(own)
+                elif not (experiment.method.name or experiment.compare.methods):
+                    self.notices.append(
+                        f"The method {quoted(name)} is left out, though it often does best on "
+                        f"tables: the coordinator could read {shown_by(name)}. If the sites accept "
+                        "that, start a run with trees = true."
+                    )
         return found
 
     @property
     def _with_trees(self) -> bool:
         experiment = self.experiment
-        return experiment.trees and bool(self.task.columns) and not experiment.data.periods
+        return bool(experiment.trees and self.task.columns) and not experiment.data.periods
 
     def baseline(self, name: str, experiment: Experiment | None = None) -> Experiment:
         """The experiment under a method that sends nothing, and so never sits a round out.
