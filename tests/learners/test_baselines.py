@@ -1,5 +1,6 @@
 """The models that `alone` and `pooled` blend on a table."""
 
+import json
 from types import SimpleNamespace
 
 import numpy as np
@@ -11,6 +12,7 @@ from sklearn.linear_model import LogisticRegression, Ridge
 
 import unalike
 from unalike.core.task import Task
+from unalike.data.encoding import Encoding
 from unalike.data.prepare import prepare
 from unalike.data.settings import DataSettings
 from unalike.learners import linear
@@ -75,27 +77,52 @@ def test_alone_is_a_blend_that_beats_its_network_and_pooled_knows_the_client(go)
     assert without.summary["alone"] == parts["alone"]["score"]
 
 
-@pytest.mark.parametrize(("count", "method"), [(3, "trees"), (2, "fedavg")])
-def test_run_tries_trees_only_where_their_histograms_are_masked(go, count, method):
-    rows = dealt(table("number", 1500), count)
-    assert go(rows, data=KEYS, model=None, method=None).results["method"].startswith(method[:3])
+def test_run_tries_trees(go):
+    rows = dealt(table("number", 1500), 2)
+    assert go(rows, data=KEYS, model=None, method=None).results["method"] == "trees"
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["number", "many"])
 def test_a_blend_with_trees_is_exported_as_it_predicts(tmp_path, kind):
     onnxruntime = pytest.importorskip("onnxruntime")
-    from unalike.api.stored import load
 
     rows, out = dealt(table(kind, 1500)), tmp_path / "run"
+    rows = rows.with_columns(ward=pl.format("{}-{}", "site", pl.col("y").rank("ordinal") % 7 // 3))
     compare = {"methods": ["trees", "fedavg"], "trials": 1}
     found = unalike.compare(
         rows, out, data=KEYS, compare=compare, rounds=5, workers=1, progress=False
     )
     name = next(n for n, own in found["clients"].items() if {"trees"} < own["choice"].keys())
     model = unalike.export(out, name, tmp_path / "export") / "model.onnx"
-    x = load(out, name, None, None)[0][1].encoding.inputs(rows)
+    x = Encoding.from_json(json.loads(model.with_name("encoding.json").read_text())).inputs(rows)
     (theirs,) = onnxruntime.InferenceSession(model).run(None, {"x": x.numpy()})
     ours = unalike.predict(out, rows, name)
     ours = ours["prediction"] if kind == "number" else ours[:, -3:]
     np.testing.assert_allclose(theirs, ours.to_numpy(), atol=1e-4)
+
+
+def wards(seed, rows=240):
+    """Each site names its wards in its own way, and they alone tell the target."""
+    draw = np.random.default_rng(seed)
+    site, ward = np.arange(rows) % 3, draw.integers(3, size=rows)
+    names = [f"{'abc'[s]}-{w}" for s, w in zip(site, ward)]
+    kind = np.where(draw.random(rows) < 0.6, draw.choice(["p", "q"], rows), names)
+    y = 3.0 * (ward + site) % 9 + draw.normal(size=rows) * 0.3
+    return pl.DataFrame(
+        {"site": site, "x": draw.normal(size=rows), "kind": kind, "ward": names, "y": y}
+    )
+
+
+def test_the_baselines_read_values_that_only_one_client_has_and_so_does_predict(go, tmp_path):
+    keys = {"target": "y", "client": "site"}
+    run = go(wards(0), data=keys, model="linear", baselines=["alone", "pooled"], fallback=True)
+    summary, new = run.results["summary"], wards(1).filter(site=1)
+    assert run.results["baselines"]["alone"]["parts"]["alone"]["score"] > 2
+    assert max(summary["alone"], summary["pooled"]) < 0.7
+    predicted = unalike.predict(run.path, new, "1")["prediction"]
+    assert np.sqrt(((predicted - new["y"]) ** 2).mean()) < 0.7
+    folder = unalike.export(run.path, "1", tmp_path / "exported", onnx=False)
+    text = (folder / "encoding.json").read_text()
+    assert "b-2" in text and "a-2" not in text
+    assert not any(b"b-2" in own.read_bytes() for own in (run.path / "welcome").iterdir())

@@ -17,7 +17,7 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from unalike.api.stored import Blend, StoredModel, load, predictions
+from unalike.api.stored import Blend, StoredModel, encoding_of, load, predictions
 from unalike.core.errors import InputError, listed, printable, quoted, suggestion
 from unalike.core.messages import Tensors
 from unalike.core.method import Method
@@ -57,7 +57,7 @@ def export(
     _check_free(folder, overwrite)
     with repeatable():
         blend = _to_pass_on(load(directory, client, model, method), include)
-        contents = [_safetensors(blend), json_line(blend[0][1].encoding.to_json(), indent=1)]
+        contents = [_safetensors(blend), json_line(encoding_of(blend).to_json(), indent=1)]
         contents += [_onnx(blend)] if onnx else []
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -105,7 +105,7 @@ def _safetensors(blend: Blend) -> bytes:
     tensors: Tensors = {}
     for place, (_, stored) in enumerate(blend):
         tensors |= prefixed(place, _tensors(stored))
-    parts = [
+    parts: list[dict[str, Any]] = [
         {
             "share": share,
             "method": own.plan.experiment.method.label,
@@ -113,6 +113,9 @@ def _safetensors(blend: Blend) -> bytes:
         }
         for share, own in blend
     ]
+    for part, (_, own) in zip(parts, blend):
+        if isinstance(places := own.encoding.places_in(encoding_of(blend)), list):
+            part["inputs"] = places
     return safetensors.torch.save(tensors, {"format": "pt", "blend": json.dumps(parts)})
 
 
@@ -144,25 +147,27 @@ class _Predictor(nn.Module):
             model, module = stored.blueprint.model, stored.blueprint.module
             module = model.traceable(stored.weights) if model else copy.deepcopy(module)
             self.parts.append(module.to(dtype))
-        encoding = blend[0][1].encoding
+        encoding = encoding_of(blend)
+        self.places = [stored.encoding.places_in(encoding) for _, stored in blend]
         self.task, self.dtype = encoding.task, dtype
         units = torch.tensor([encoding.target_scale, encoding.target_mean], dtype=torch.float64)
         self.units = nn.Parameter(units, requires_grad=False)
 
     def forward(self, x: Tensor) -> Tensor:
-        first, *rest = (share * self._one(part, x) for share, part in zip(self.shares, self.parts))
+        each = zip(self.shares, self.parts, self.places)
+        first, *rest = (share * self._one(part, x[:, places]) for share, part, places in each)
         return sum(rest, first)
 
     def _one(self, module: nn.Module, x: Tensor) -> Tensor:
         scores = self.task.scores(module(x.to(self.dtype, copy=True)).reshape(x.shape[0], -1))
         if self.task.classes:
-            return scores.softmax(1).float()
+            return self.task.unweighted(scores).softmax(1).float()
         return scores[:, 0].double() * self.units[0] + self.units[1]
 
 
 def _onnx(blend: Blend) -> bytes:
     stored = blend[0][1]
-    encoding, models = stored.encoding, {own.blueprint.layout.model: None for _, own in blend}
+    encoding, models = encoding_of(blend), {own.blueprint.layout.model: None for _, own in blend}
     if any(own.blueprint.has_base for _, own in blend):
         raise InputError(
             f"The model {listed(models)} cannot be written as ONNX: its pretrained base is not "

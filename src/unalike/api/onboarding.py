@@ -12,6 +12,7 @@ from unalike.api.given import Given
 from unalike.core.errors import InputError, quoted
 from unalike.data.forms.readers import settled
 from unalike.data.prepared import Prepared
+from unalike.data.ranges import measure_ranges
 from unalike.data.site import Holding
 from unalike.data.sources import from_given
 from unalike.engine import kept_models, witnesses
@@ -167,6 +168,7 @@ def _store(place: RunDirectory, chosen: Adapted, data: Prepared) -> str:
         "format": FORMAT,
         "experiment": plan.experiment.plain(),
         "encoding": data.encoding.to_json(),
+        "ranges": measure_ranges(data.rows, data.encoding),
         "witnesses": {model: witnesses.take(start.blueprint, folder, entry)},
         "clients": {chosen.client.name: entry},
     }

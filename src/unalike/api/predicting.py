@@ -9,9 +9,11 @@ from typing import Any
 
 import polars as pl
 
-from unalike.api.stored import load, predictions
+from unalike.api.stored import encoding_of, load, predictions
 from unalike.core.errors import InputError
+from unalike.core.metrics import decisions
 from unalike.data.new_rows import read_new_rows
+from unalike.data.ranges import refuse_unlike, wild_columns
 from unalike.data.settings import DataSettings
 from unalike.engine.directory import RunDirectory
 from unalike.engine.executors import repeatable
@@ -20,7 +22,7 @@ from unalike.engine.kept_records import is_record
 from unalike.experiment.validation import validated
 from unalike.reporting.escapes import inert
 
-_FORM_KEYS = ("columns", "sheet", "charset", "decimal", "dates")
+_FORM_KEYS = ("columns", "sheet", "charset", "decimal", "dates", "missing")
 _LONGEST_HEADER = 1 << 22
 
 
@@ -35,6 +37,7 @@ def predict(
     method: Any = None,
     data: Mapping[str, Any] | None = None,
     overwrite: bool = False,
+    trust_inputs: bool = False,
 ) -> pl.DataFrame:
     """Predict with one client's model: a row for each row of `source`, a file, frame or array.
 
@@ -42,6 +45,9 @@ def predict(
     classes, `p_<class>`. With `out` they also go to a CSV file. `data` has keys that say how the
     file is written, such as `{"dates": "day-first"}`; by default they are the run's.
     A file at `out` is replaced only if it holds earlier predictions, or with `overwrite`.
+
+    A file is refused if most of a column lies outside what training saw, unless `trust_inputs`.
+    If single rows lie far outside, the column `outside_training` says where, for each of them.
 
     Where the run was given modules from Python, pass `model` and `method` again as you did then.
     `model` may also be this client's alone, or `nets.py:build` if that file has moved.
@@ -52,16 +58,21 @@ def predict(
         _check_free(Path(out).expanduser(), RunDirectory(Path(directory)), source, overwrite)
     with repeatable():
         blend = load(directory, client, model, method)
-        plan, encoding = blend[0][1].plan, blend[0][1].encoding
+        plan, ranges, encoding = blend[0][1].plan, blend[0][1].ranges, encoding_of(blend)
         reading = _reading(plan.experiment.data, data)
         rows = read_new_rows(source, encoding, reading, plan.dtype, blend[0][1].context)
+        if not trust_inputs:
+            refuse_unlike(rows, encoding, ranges)
         predicted = predictions(blend, rows.x, plan.device(0))
     for notice in rows.notices:
         logging.getLogger("unalike").warning(notice)
+    wild = pl.Series(wild_columns(rows.x, encoding, ranges), dtype=pl.String)
+    columns = {"outside_training": wild} if wild.count() else {}
     if encoding.classes is None:
-        columns = {"prediction": pl.Series(predicted)}
+        columns["prediction"] = pl.Series(predicted)
     else:
-        columns = {"prediction": pl.Series(encoding.classes).gather(predicted.argmax(1))}
+        chosen = decisions(predicted, encoding.task.weights)
+        columns["prediction"] = pl.Series(encoding.classes).gather(chosen)
         columns |= {f"p_{c}": pl.Series(predicted[:, i]) for i, c in enumerate(encoding.classes)}
     kept: dict[str, pl.Series] = {}
     for column in rows.kept:

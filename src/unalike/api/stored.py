@@ -15,6 +15,7 @@ from unalike.core.messages import Tensors
 from unalike.core.metrics import Array
 from unalike.data.encoding import Encoding
 from unalike.data.names import canonical
+from unalike.data.ranges import Range, Ranges
 from unalike.engine import kept_models, witnesses
 from unalike.engine.directory import COORDINATOR, RunDirectory
 from unalike.engine.files import read_json
@@ -33,6 +34,7 @@ class StoredModel:
     blueprint: Blueprint
     tensors: Tensors
     encoding: Encoding
+    ranges: Ranges
 
     @property
     def context(self) -> Tensors:
@@ -72,11 +74,17 @@ def load(directory: str | os.PathLike[str], client: str, model: Any, method: Any
     return [(s, _model(own, read_json(own / "index.json"), client, given)) for s, own in parts]
 
 
+def encoding_of(blend: Blend) -> Encoding:
+    """The one that has every model's inputs: a client's own models read its own values too."""
+    return max((stored.encoding for _, stored in blend), key=lambda own: own.features.shape)
+
+
 def predictions(blend: Blend, x: Tensor, device: torch.device) -> Array:
     """Class probabilities, or numbers in the target's units."""
 
     def own(stored: StoredModel) -> Array:
-        scores = inference.exact_outputs(stored.blueprint, stored.weights, x, device)
+        inputs = x[:, stored.encoding.places_in(encoding_of(blend))]
+        scores = inference.exact_outputs(stored.blueprint, stored.weights, inputs, device)
         return inference.predictions(scores, stored.encoding)
 
     return inference.blended([(share, own(stored)) for share, stored in blend])
@@ -84,7 +92,7 @@ def predictions(blend: Blend, x: Tensor, device: torch.device) -> Array:
 
 def _model(folder: Path, index: Mapping[str, Any], client: str, given: Given) -> StoredModel:
     entry = index["clients"][client]
-    encoding = Encoding.from_json(index["encoding"])
+    encoding = Encoding.from_json(index["encoding"]).widened(entry.get("own_values", {}))
     name = given.settings.get("model", {}).get("name")
     experiment = experiment_from(index["experiment"]).but(engine={"device": "auto"})
     moved = given.settings.get("method", {}).get("name")
@@ -96,7 +104,8 @@ def _model(folder: Path, index: Mapping[str, Any], client: str, given: Given) ->
     tensors = kept_models.read(folder, entry)
     _check_shapes(plan, blueprint, tensors)
     witnesses.check(blueprint, folder, index["witnesses"][entry["model"]])
-    return StoredModel(plan, blueprint, tensors, encoding)
+    ranges = {name: Range(*own) for name, own in index.get("ranges", {}).items()}
+    return StoredModel(plan, blueprint, tensors, encoding, ranges)
 
 
 def _check_shapes(plan: Plan, blueprint: Blueprint, stored: Tensors) -> None:

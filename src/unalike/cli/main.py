@@ -156,13 +156,18 @@ def predict(
     overwrite: Annotated[
         bool, typer.Option("--overwrite", help="Replace a file that is not earlier predictions.")
     ] = False,
+    trust_inputs: Annotated[
+        bool, typer.Option("--trust-inputs", help="Score rows that are unlike the training rows.")
+    ] = False,
 ) -> None:
     """Predict with one client's model, a row for each input row."""
     from unalike.api import predicting
 
     form = _data_keys("predict", overrides)
     own: dict[str, Any] = {"model": model, "method": method, "overwrite": overwrite}
-    predicting.predict(directory, file, client, out=out, data=form, **own)
+    predicting.predict(
+        directory, file, client, out=out, data=form, trust_inputs=trust_inputs, **own
+    )
 
 
 @app.command()

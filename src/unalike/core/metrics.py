@@ -3,8 +3,8 @@
 They are written out here because each also gives its terms, from which paired intervals follow.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -25,15 +25,18 @@ class Metric:
     Where terms are shares, `doubt` is what an interval adds to a group's sum of squares, given its
     rows. For accuracy that is half a row in favour of each model, after Agresti and Min (2005).
     A `fickle` metric can be high by luck for a barely trained model, so the loss picks the round.
+    One that `decides` scores the predicted class, in which the classes have these `weights`.
     """
 
     name: str
-    terms: Callable[[Array, Array], list[Array]]
+    by_row: Callable[[Array, Array], list[Array]]
     higher_is_better: bool
     suits: Callable[[Task], bool]
     root: bool = False
     doubt: Callable[[float], float] | None = None
     fickle: bool = False
+    decides: bool = False
+    weights: tuple[float, ...] | None = None
 
     @property
     def title(self) -> str:
@@ -44,6 +47,9 @@ class Metric:
     def sign(self) -> int:
         return 1 if self.higher_is_better else -1
 
+    def terms(self, predicted: Array, y: Array) -> list[Array]:
+        return self.by_row(predicted * self.weights if self.weights else predicted, y)
+
     def score(self, predicted: Array, y: Array) -> float | None:
         """None where it is undefined: no rows, AUC on one class, or predictions not finite."""
         if not len(y) or not np.isfinite(predicted).all():
@@ -53,6 +59,11 @@ class Metric:
             return None
         mean = float(groups[0].mean())
         return mean**0.5 if self.root else mean
+
+
+def decisions(predicted: Array, weights: Sequence[float] | None) -> Array:
+    """Each row's predicted class: the likeliest, or under class weights the dearest to miss."""
+    return np.argmax(predicted * weights if weights else predicted, 1)
 
 
 def misses(predicted: Array, y: Array) -> Array:
@@ -141,9 +152,11 @@ METRICS = {
             doubt=lambda n: 0.25 / n,
             fickle=True,
         ),
-        Metric("accuracy", _hits, True, _has_classes, doubt=lambda n: 1.0),
-        Metric("balanced-accuracy", _recalls, True, _has_classes, doubt=lambda n: 1.0),
-        Metric("f1", _overlaps, True, _has_classes, doubt=lambda n: 1.0),
+        Metric("accuracy", _hits, True, _has_classes, doubt=lambda n: 1.0, decides=True),
+        Metric(
+            "balanced-accuracy", _recalls, True, _has_classes, doubt=lambda n: 1.0, decides=True
+        ),
+        Metric("f1", _overlaps, True, _has_classes, doubt=lambda n: 1.0, decides=True),
         Metric("log-loss", _surprises, False, _has_classes),
         Metric("rmse", lambda p, y: [(p - y) ** 2], False, lambda task: not task.classes, True),
         Metric("mae", lambda p, y: [np.abs(p - y)], False, lambda task: not task.classes),
@@ -152,11 +165,19 @@ METRICS = {
 }
 
 
+def metrics_of(task: Task) -> dict[str, Metric]:
+    return {
+        name: replace(metric, weights=task.weights) if metric.decides else metric
+        for name, metric in METRICS.items()
+        if metric.suits(task)
+    }
+
+
 def metric_for(name: str | None, task: Task) -> Metric:
     """The named metric, or else the first that suits the task."""
-    suitable = [metric.name for metric in METRICS.values() if metric.suits(task)]
+    suitable = metrics_of(task)
     if name is None or name in suitable:
-        return METRICS[name or suitable[0]]
+        return suitable[name or next(iter(suitable))]
     if name not in METRICS:
         raise InputError(f"metric: there is no {quoted(name)}. {suggestion(name, suitable)}")
     if name == "concordance":

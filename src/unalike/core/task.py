@@ -52,6 +52,10 @@ class Task:
             return torch.cat([torch.zeros_like(output), output], dim=1)
         return output
 
+    def unweighted(self, scores: Tensor) -> Tensor:
+        """Logits of the true chances: a weighted loss multiplies each class's by its weight."""
+        return scores if self.weights is None else scores - scores.new_tensor(self.weights).log()
+
     def loss(self, output: Tensor, y: Tensor) -> Tensor:
         """One loss for each row: cross-entropy, or half the squared error."""
         scores = self.scores(output, y.shape[0])

@@ -1,6 +1,6 @@
 """How rows become tensors. This is stored with every model, so its JSON may only ever grow."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from itertools import accumulate
 from typing import Annotated, Any, Literal, Self, TypeVar
 
@@ -16,13 +16,16 @@ from unalike.core.task import Column, Task
 from unalike.data import limits
 from unalike.data.arrays import Array
 from unalike.data.cells import Cells
-from unalike.data.names import canonical, label_key
+from unalike.data.names import canonical, heading, label_key
 from unalike.data.parsing import DATE, NA, NUMBER, PADDED, WORD, YES_NO, Floats
 from unalike.data.settings import DataSettings
 from unalike.data.table import Ints
 
 UNKNOWN, ABSENT = -1, -2
 """The positions of a value that is not among a column's, and of a missing one."""
+
+OwnValues = Mapping[str, list[str]]
+"""By column, text values that one model reads beside the shared ones."""
 
 _CELLS = {"number": (NUMBER, PADDED), "yes-no": (NUMBER, PADDED, YES_NO), "date": (DATE,)}
 _LATER_KEYS = ("pixel_range", "form", "means", "scales")
@@ -48,9 +51,13 @@ class Number(Section):
     def width(self) -> int:
         return 1 + self.indicator
 
+    def read(self, cells: Cells, rows: Ints, otherwise: str = "") -> Floats:
+        return cells.as_values(self.name, rows, _CELLS[self.kind], otherwise)
+
     def write(self, cells: Cells, rows: Ints, out: Tensor) -> None:
-        otherwise = f", or {quoted(self.name)} in data.categories or data.ignore"
-        numbers = cells.as_values(self.name, rows, _CELLS[self.kind], otherwise)
+        numbers = self.read(
+            cells, rows, f", or {quoted(self.name)} in data.categories or data.ignore"
+        )
         out[:, 0] = _standardised(cells, self.name, rows, numbers, self.mean, self.scale, out.dtype)
         if self.indicator:
             out[:, 1] = torch.from_numpy(np.isnan(numbers))
@@ -228,6 +235,33 @@ class Encoding(Section):
     @property
     def target_scale(self) -> float:
         return self.target.scale
+
+    def widened(self, values: OwnValues) -> Self:
+        """With these values after each column's shared ones, and any further columns at the end."""
+        if not values or not isinstance(self.features, TableInputs):
+            return self
+        columns = {column.name: column for column in self.features.columns}
+        for name in sorted(values, key=heading):
+            own = columns.get(name) or Category(
+                name=name, values=[], indicator=False, optional=True
+            )
+            assert isinstance(own, Category)
+            columns[name] = own.model_copy(update={"values": [*own.values, *values[name]]})
+        features = self.features.model_copy(update={"columns": list(columns.values())})
+        return self.model_copy(update={"features": features})
+
+    def places_in(self, wider: Self) -> list[int] | slice:
+        """Where its inputs are among those of a `widened` one."""
+        if self.features.shape == wider.features.shape:
+            return slice(None)
+        return [
+            place
+            for ours, theirs in zip(self.task.columns, wider.task.columns)
+            for place in (
+                *range(theirs.start, theirs.start + max(ours.values, 1)),
+                *[theirs.start + max(theirs.values, 1)] * ours.gaps,
+            )
+        ]
 
     def inputs(self, source: object, dtype: torch.dtype = torch.float32) -> Tensor:
         """One encoded row for each row of a file, frame or array, in the data's own raw scale."""

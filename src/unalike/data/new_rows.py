@@ -1,7 +1,6 @@
 """Rows to predict: read as training rows are, and encoded by a stored encoding."""
 
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -31,11 +30,16 @@ _NOT_INPUTS = ("label", "target", "class", "client", "split", "id")
 
 @dataclass(frozen=True)
 class NewRows:
-    """`kept` has the text of the columns that the model does not use, such as identifiers."""
+    """`kept` has the text of the columns that the model does not use, such as identifiers.
+
+    `blank` marks the missing cells of each column of numbers.
+    """
 
     x: Tensor
     kept: list[pl.Series] = field(default_factory=list)
     notices: list[str] = field(default_factory=list)
+    name: str = "x"
+    blank: dict[str, Array] = field(default_factory=dict)
 
 
 def read_new_rows(
@@ -78,15 +82,18 @@ def _table(
     categories = {name: c for name, c in zip(names, present) if isinstance(c, Category)}
     # An encoding lists the usual words first. Without those, the rest are the user's own.
     usual = len(MISSING) if tuple(features.missing[: len(MISSING)]) == MISSING else 0
-    reading = settings.model_copy(update={"missing": features.missing[usual:]})
+    reading = settings.model_copy(update={"missing": features.missing[usual:] + settings.missing})
     # The columns that showed a file's form in training show it here too, inputs or not.
     numeric = [name for name in names if name not in categories]
     mute = [*numeric, *roles, *settings.ignore, *settings.categories, settings.group or ""]
     cells = Cells(whole, names, reading, categories, whole.without(mute).columns)
     rows = np.arange(len(table))
+    blank = {
+        c.name: np.isnan(c.read(cells, rows)) for c in features.columns if isinstance(c, Number)
+    }
     x = features.encode(cells, rows, dtype)
 
-    notices = [*table.notices, *cells.notices, *_other_sizes(cells, present)]
+    notices = [*table.notices, *cells.notices]
     if absent := [c.name for c in features.columns if not table.headings.find(c.name)]:
         notices.append(f"{table.name} lacks {listed(absent)}, which is read as missing.")
     for name, column in categories.items():
@@ -96,24 +103,7 @@ def _table(
                 f"{len(unseen):,} of {len(rows):,} rows: {listed(cells.tally(name, unseen), 3)}."
             )
     kept = [table.written(name) for name in [*table.unnamed, *table.without(names).parts]]
-    return NewRows(x, kept, notices)
-
-
-def _other_sizes(cells: Cells, columns: list[Number | Category]) -> Iterator[str]:
-    """New rows may show too little of their form, or be in other units, such as 0.12 for 12%."""
-    for column in columns:
-        values = cells.values[cells.index(column.name)]
-        filled = np.flatnonzero(~np.isnan(values))
-        if column.kind != "number" or not len(filled):
-            continue
-        middle = int(filled[values[filled].argsort()[len(filled) // 2]])
-        small = column.mean > column.scale and 0 < values[middle] < column.mean / 30
-        if small or abs(values[middle] - column.mean) > 30 * column.scale:
-            yield (
-                f"{cells.describe(column.name, middle)}, read as {values[middle]:g}, and the "
-                f"training rows' mean is {column.mean:g}. Check the column's units, and "
-                "data.decimal."
-            )
+    return NewRows(x, kept, notices, table.name, blank)
 
 
 def _arrays(
@@ -143,7 +133,7 @@ def _arrays(
     elif isinstance(source, Dataset):
         source = from_dataset(source, name)[0]
     array = shaped(as_inputs(source, name), features, name)
-    return NewRows(features.encode(array, np.arange(len(array)), dtype), kept, notices)
+    return NewRows(features.encode(array, np.arange(len(array)), dtype), kept, notices, name)
 
 
 def shaped(array: Array, features: ArrayInputs, name: str) -> Array:

@@ -1,7 +1,8 @@
 """Every simulated client's encoded rows, held once."""
 
-from dataclasses import dataclass
-from typing import Protocol
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,6 +25,14 @@ class Contexts(Protocol):
         """As it is in that round. None stands for all clients pooled."""
 
 
+class Unshared(NamedTuple):
+    """A text column's cells that the encoding cannot read: each row's place in `values`, or -1."""
+
+    column: str
+    values: list[str]
+    codes: NDArray[np.int64]
+
+
 @dataclass(frozen=True)
 class Rows:
     """All training rows, client after client, then all validation rows, then all test rows.
@@ -35,7 +44,8 @@ class Rows:
     a client's split is in their order. `groups` numbers each row's person, where one may have
     several rows. No figure in a file that gets passed on rests on fewer than `min_people`,
     and none that leaves a client on fewer than `min_count`. `left_out` counts each client's
-    training rows that are not here, because their label is no class.
+    training rows that are not here, because their label is no class. `in_time_order` says that a
+    client's test rows are a series, so that neighbours may err alike.
     """
 
     names: list[str]
@@ -50,6 +60,21 @@ class Rows:
     min_people: int = MIN_PEOPLE
     min_count: int = 1
     left_out: NDArray[np.int64] | None = None
+    unshared: Sequence[Unshared] = ()
+    in_time_order: bool = False
+
+    def at(self, places: NDArray[np.int64], bounds: NDArray[np.int64]) -> "Rows":
+        """Only these rows, with new `bounds`."""
+        return replace(
+            self,
+            x=self.x[places],
+            y=self.y[places],
+            bounds=bounds,
+            origin=self.origin[places],
+            periods=None if self.periods is None else self.periods[places],
+            groups=None if self.groups is None else self.groups[places],
+            unshared=[own._replace(codes=own.codes[places]) for own in self.unshared],
+        )
 
     def span(self, client: int, split: str, first: int = 0, last: int | None = None) -> slice:
         """With a `last`, only the rows of the periods from `first` to that."""

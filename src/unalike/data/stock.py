@@ -18,6 +18,7 @@ from unalike.data.holdings import hold, refuse_partition_by_label, undeclared
 from unalike.data.layout import Layout
 from unalike.data.names import heading, label_key
 from unalike.data.new_rows import shaped
+from unalike.data.own_values import find_unshared
 from unalike.data.parsing import NUMBER, WORD
 from unalike.data.people import count_people, counted_by, find_people, is_one_user
 from unalike.data.periods import in_periods, refuse_empty_periods
@@ -196,7 +197,7 @@ class Stock:
             inputs = features.encode(x.reshape(len(x), *features.shape), order, dtype)
         kept = self.source.positions
         origin = order - table.edges[table.origin_of(order)] if kept is None else kept[order]
-        return Rows(
+        rows = Rows(
             *(layout.names, inputs, y, layout.bounds, origin),
             contexts=self.source.contexts,
             periods=self._periods,
@@ -205,6 +206,10 @@ class Stock:
             min_count=self.min_count,
             left_out=self._left_out,
         )
+        if self._settings.schema or not isinstance(features, TableInputs):
+            return rows
+        columns = table.without(self.source.roles.values()).columns
+        return replace(rows, unshared=[*find_unshared(self._cells, columns, features, rows, order)])
 
     def texts(self, encoding: Encoding) -> Iterator[tuple[list[str], Ints]]:
         """The columns that are used as text, for a fingerprint."""

@@ -17,9 +17,11 @@ from unalike.core.memory import alarms
 from unalike.core.messages import Message, decode, encode, finite
 from unalike.core.metrics import Array, Metric
 from unalike.core.phase import task_scores
+from unalike.core.registry import reads_own_values
 from unalike.core.seeds import derive
 from unalike.core.vectors import scalar
 from unalike.data.encoding import Encoding
+from unalike.data.own_values import with_own_values
 from unalike.data.rows import Rows
 from unalike.disclosure.minimums import fewest_to_send
 from unalike.engine import glimpses, kept_models, periods, records
@@ -78,6 +80,8 @@ class Host:
 
     def run(self, order: Order) -> list[Outcome]:
         plan = self.plan(order.settings)
+        if self.rows.unshared and reads_own_values(plan.experiment.method.name):
+            return self._run_with_own_values(plan, order)
         early = [self._is_early(plan, order, seat) for seat in order.seats]
         if not any(early):
             return self._run(plan, order)
@@ -85,6 +89,14 @@ class Host:
         efforts = [own for own, waits in zip(order.efforts, early) if not waits]
         ran = iter(self._run(plan, replace(order, seats=seats, efforts=efforts)) if seats else ())
         return [Outcome(fault=NO_ROWS_YET) if waits else next(ran) for waits in early]
+
+    def _run_with_own_values(self, plan: Plan, order: Order) -> list[Outcome]:
+        def run(client: int | None, own: Order) -> list[Outcome]:
+            return Host(*with_own_values(self.rows, self.encoding, client), self.objects).run(own)
+
+        if plan.method.pools_rows:
+            return run(None, order)
+        return [run(seat.number, replace(order, seats=[seat]))[0] for seat in order.seats]
 
     def _is_early(self, plan: Plan, order: Order, seat: Seat) -> bool:
         """Whether the question needs training rows, and the seat's first are still to come."""

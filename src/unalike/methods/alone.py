@@ -14,7 +14,7 @@ def alone() -> Method:
     return Averaging(personal=EVERYTHING, independent=True, models_may_differ=True)
 
 
-@method("alone-trees", Learner("lightgbm", rounds=1))
+@method("alone-trees", Learner("lightgbm", rounds=1, own_values=True))
 def alone_trees() -> Method:
     """Each client's own LightGBM, tuned by cross-validation: a part of `alone` on tables.
 
@@ -25,7 +25,7 @@ def alone_trees() -> Method:
     return FitAlone(forest.Trees, local.fitted)
 
 
-@method("alone-linear", Learner("ridge", rounds=1))
+@method("alone-linear", Learner("ridge", rounds=1, own_values=True))
 def alone_linear() -> Method:
     """Each client's own ridge or logistic regression: a part of `alone` on tables.
 

@@ -20,7 +20,7 @@ def pooled() -> Method:
     return Pooled()
 
 
-@method("pooled-trees", Learner("lightgbm", rounds=1))
+@method("pooled-trees", Learner("lightgbm", rounds=1, own_values=True))
 def pooled_trees() -> Method:
     """LightGBM on all clients' rows, with the client as a column: a part of `pooled` on tables.
 
@@ -31,7 +31,7 @@ def pooled_trees() -> Method:
     return FitPooled(forest.Trees, local.fitted, local.for_client)
 
 
-@method("pooled-linear", Learner("ridge", rounds=1))
+@method("pooled-linear", Learner("ridge", rounds=1, own_values=True))
 def pooled_linear() -> Method:
     """Ridge or logistic regression with the client as a column: a part of `pooled` on tables.
 

@@ -2,12 +2,14 @@
 
 import hashlib
 from collections.abc import Mapping
+from functools import cached_property
 from typing import Any
 
 import torch
 
 from unalike.data.prepare import prepare
 from unalike.data.prepared import Prepared
+from unalike.data.ranges import Ranges, measure_ranges
 from unalike.data.rows import SPLITS
 from unalike.data.settings import NAMED
 from unalike.engine import executors
@@ -49,6 +51,10 @@ class Grounds(Premises):
         if self._trace:
             found["trace"] = hashlib.sha256(self._trace.encode()).hexdigest()
         return found
+
+    @cached_property
+    def ranges(self) -> Ranges:
+        return measure_ranges(self.rows, self.data.encoding)
 
     def traits(self) -> dict[str, dict[str, float]]:
         """What may set those who miss rounds apart from the others, beside their size."""

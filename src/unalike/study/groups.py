@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from unalike.core.metrics import METRICS, Array
+from unalike.core.metrics import Array, decisions, metrics_of
 from unalike.data.rows import Rows
 from unalike.study.grounds import Grounds
 from unalike.study.summaries import weighted
@@ -57,23 +57,25 @@ def _group(
     """`picked` says which of each client's test rows are in the group."""
     labels, task = targets(grounds.rows.y, grounds.data.encoding), grounds.task
     ys = {n: labels[grounds.rows.span(n, "test")][rows] for n, rows in picked.items()}
-    sizes = [len(y) for y in ys.values()]
+    sizes, metrics = [len(y) for y in ys.values()], metrics_of(task)
 
     def mean(name: str, predicted: Sequence[Array]) -> float | None:
         return weighted(
-            [METRICS[name].score(predicted[n][picked[n]], y) for n, y in ys.items()], sizes
+            [metrics[name].score(predicted[n][picked[n]], y) for n, y in ys.items()], sizes
         )
 
     found: dict[str, Any] = {
         "rows": sum(sizes),
         "score": mean(grounds.metric.name, ours),
         "alone": None if alone is None else mean(grounds.metric.name, alone),
-        "metrics": {name: mean(name, ours) for name, each in METRICS.items() if each.suits(task)},
+        "metrics": {name: mean(name, ours) for name in metrics},
         "tpr": None,
         "tpr_interval": None,
     }
     if task.classes == 2:
-        hits = np.concatenate([ours[n][picked[n]][y == 1].argmax(1) for n, y in ys.items()])
+        hits = decisions(
+            np.concatenate([ours[n][picked[n]][y == 1] for n, y in ys.items()]), task.weights
+        )
         positives = _people(grounds.rows, picked)[np.concatenate(list(ys.values())) == 1]
         if len(np.unique(positives)) >= grounds.rows.min_people:
             # It is slow to import, and most runs have no groups.

@@ -112,6 +112,4 @@ def _only(rows: Rows, places: Mapping[str, Sequence[Ints]]) -> tuple[Rows, Ints]
     parts = [own[split] for split in range(len(SPLITS)) for own in places.values()]
     order, edges, count = np.concatenate(parts), np.cumsum([0, *map(len, parts)]), len(places)
     bounds = np.stack([edges[s * count : (s + 1) * count + 1] for s in range(len(SPLITS))])
-    x, y = (column[torch.from_numpy(order)] for column in (rows.x, rows.y))
-    rows = replace(rows, groups=None if rows.groups is None else rows.groups[order])
-    return replace(rows, names=[*places], x=x, y=y, bounds=bounds, origin=rows.origin[order]), order
+    return replace(rows.at(order, bounds), names=[*places]), order

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from unalike.core.metrics import METRICS, Array, Metric
+from unalike.core.metrics import METRICS, Array, Metric, metrics_of
 from unalike.data.rows import SPLITS
 from unalike.engine.directory import FORMAT
 from unalike.engine.lanes import Job
@@ -55,7 +55,7 @@ def results(
     """`among` is the number of clients in all, where these are only some."""
     rows, metric = grounds.rows, grounds.metric
     clients, summary = scored(grounds, main, baselines, among)
-    metrics = [each for each in METRICS.values() if each.suits(grounds.task)]
+    metrics = metrics_of(grounds.task).values()
     labels = targets(rows.y, grounds.data.encoding)
     for number, client in enumerate(clients.values()):
         y, ours = labels[rows.span(number, "test")], main.predicted[number]

@@ -5,10 +5,13 @@ import json
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from unalike.core.baselines import baseline_of
+from unalike.core.registry import reads_own_values
+from unalike.data.own_values import own_values
 from unalike.engine import witnesses
 from unalike.engine.directory import FORMAT, RunDirectory
 from unalike.engine.files import write_json
@@ -25,15 +28,20 @@ Store = Callable[[Finished, Path], Finished]
 def index(grounds: Grounds, folder: Path, trained: Finished) -> Finished:
     """Write the index of the models that `trained` has left in `folder`."""
     plan = Plan(trained.experiment, grounds.task, grounds.objects)
-    clients = {
+    clients: dict[str, dict[str, Any]] = {
         name: {"model": plan.model_of(number, name)} | trained.stored[number]
         for number, name in enumerate(grounds.rows.names)
     }
+    if grounds.rows.unshared and reads_own_values(trained.experiment.method.name):
+        in_all = own_values(grounds.rows, None) if plan.method.pools_rows else None
+        for number, entry in enumerate(clients.values()):
+            entry["own_values"] = own_values(grounds.rows, number) if in_all is None else in_all
     examples = {entry["model"]: entry for entry in clients.values()}
     content = {
         "format": FORMAT,
         "experiment": trained.experiment.plain(),
         "encoding": grounds.data.encoding.to_json(),
+        "ranges": grounds.ranges,
         "witnesses": {
             model: witnesses.take(plan.blueprint(model), folder, entry)
             for model, entry in examples.items()

@@ -64,6 +64,8 @@ def predictions(scores: Tensor, encoding: Encoding) -> Array:
     """Class probabilities, or numbers in the target's units."""
     if encoding.classes is None:
         return targets(scores[:, 0], encoding)
+    if encoding.target.weights:
+        scores = encoding.task.unweighted(scores)
     return scores.softmax(1, dtype=torch.float64).numpy().astype(np.float32)
 
 
