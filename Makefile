@@ -44,7 +44,7 @@ endef
 	touch $@
 
 .venv/installed-dev: .venv/installed
-	$(BIN)/pip install -q -c constraints.txt -e '.[dev,onnx,privacy,tensorboard]'
+	$(BIN)/pip install -q -c constraints.txt -e '.[dev,onnx,privacy,stats,tensorboard]'
 	# A second opinion for the tests. Its own pins would hold other packages back.
 	$(BIN)/pip install -q -c constraints.txt --no-deps dp-accounting==0.6.0 absl-py attrs mpmath
 	touch $@

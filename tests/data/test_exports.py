@@ -1,12 +1,15 @@
 """Files as R, SQL shells, SAP and spreadsheets in several languages write them."""
 
+import gzip
 import io
 import re
+from datetime import date, timedelta
 
 import numpy as np
 import polars as pl
 import pytest
 import torch
+import xlsxwriter
 
 from unalike.core.errors import InputError
 from unalike.data.new_rows import read_new_rows
@@ -156,3 +159,73 @@ def test_the_damaged_one_among_parquet_files_is_named(ready, people, tmp_path):
     (tmp_path / "c.parquet").write_bytes(content)
     with pytest.raises(InputError, match=r"b\.parquet is a damaged"):
         ready(source=tmp_path, target="ill")
+
+
+def test_a_parquet_file_that_aborts_polars_is_refused_though_gzipped(tmp_path):
+    stream = io.BytesIO()
+    n = pl.int_range(300)
+    frame = pl.select(y=(n % 7).cast(pl.String), x=pl.when(n % 5 > 0).then(n / 3), k=n % 9)
+    frame.write_parquet(stream, compression="uncompressed")
+    content = bytearray(stream.getvalue())
+    content[257] = 255  # A count of values, for which polars then asks for exabytes.
+    (tmp_path / "t.parquet.gz").write_bytes(gzip.compress(content))
+    with pytest.raises(InputError, match=r"t\.parquet\.gz is a damaged"):
+        read_table(tmp_path / "t.parquet.gz", DataSettings())
+
+
+ADULT = """\
+39, State-gov, 77516, Bachelors, Never-married, Adm-clerical, White, Male, 2174, 0, <=50K
+50, Private, 83311, Bachelors, Married, Exec-managerial, White, Male, 0, 0, <=50K
+38, Private, 215646, HS-grad, Divorced, Handlers-cleaners, White, Female, 0, 0, >50K
+"""
+
+
+@pytest.mark.parametrize(
+    ("text", "target"),
+    [
+        (ADULT, "income"),
+        (ADULT, None),
+        (ADULT.replace("2174", "0"), "income"),
+        ("p,x,s,n,t,p\ne,x,s,y,t,a\np,b,s,n,f,p\n", "class"),
+    ],
+)
+def test_a_first_row_of_words_is_not_offered_as_names(ready, file, text, target):
+    with pytest.raises(InputError, match="The header seems to be missing"):
+        ready(source=file(text), target=target)
+
+
+def test_a_header_of_years_is_one(ready, file):
+    with pytest.raises(InputError, match=r'Choose from "2018".*"y"'):
+        ready(source=file("2018,2019,2020,2021,2022,2023,y\n1,2,3,4,5,6,7\n"), target="outcome")
+
+
+@pytest.mark.parametrize("from_1904", [False, True])
+def test_a_workbooks_durations_are_seconds_and_its_early_dates_are_dates(tmp_path, from_1904):
+    stays = [timedelta(hours=36), timedelta(minutes=90), timedelta(days=400, seconds=1.5)]
+    born = [date(1905, 3, 1), date(1911, 1, 2), date(1904, 6, 1)]
+    with xlsxwriter.Workbook(tmp_path / "t.xlsx", {"date_1904": from_1904}) as book:
+        sheet = book.add_worksheet()
+        sheet.write_row(0, 0, ["stay", "born"])
+        days = [stay / timedelta(1) for stay in stays]
+        sheet.write_column(1, 0, days, book.add_format({"num_format": "[h]:mm:ss"}))
+        sheet.write_column(1, 1, born, book.add_format({"num_format": "yyyy-mm-dd"}))
+    table = read_table(tmp_path / "t.xlsx", DataSettings())
+    assert parse(table.text("stay"), []).values.tolist() == [s.total_seconds() for s in stays]
+    assert table.text("born").str.head(10).to_list() == list(map(str, born))
+
+
+def test_durations_in_text_are_seconds_too():
+    words = pl.Series(["36:00:00", "1 days 12:00:00", "1 day, 12:00:00", "-0:01:30", "1:40"])
+    np.testing.assert_array_equal(parse(words, []).values, [129600] * 3 + [-90, np.nan])
+
+
+@pytest.mark.parametrize("spelled", ["%F", "%d.%m.%Y", "%d %b %Y", "%B %d, %Y"])
+def test_dates_that_one_site_saved_as_serial_numbers_are_named(ready, people, spelled):
+    days = pl.int_range(300) + 19_500
+    sites = {
+        "a": people.with_columns(seen=days.cast(pl.Date).dt.to_string(spelled)),
+        "b": people.with_columns(seen=days + 25_569),
+    }
+    with pytest.raises(InputError, match=r'"b", row 0: "seen" is "45069".*serial number'):
+        ready(sites, target="ill")
+    assert ready(sites, target="ill", ignore=["seen"]).rows.names == ["a", "b"]

@@ -1,6 +1,7 @@
 import pytest
 
 from unalike import InputError
+from unalike.core.errors import suggestion
 from unalike.experiment.reading import assignments, experiment_from, read_file
 
 TEXT = 'rounds = 3\n[data]\nsource = "é.csv"\n[model]\nname = ["mlp", "nets.py:build"]\n'
@@ -51,3 +52,26 @@ def test_a_fault_names_its_key_and_the_remedy(values, said):
     with pytest.raises(InputError) as caught:
         experiment_from(values)
     assert said in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    "key",
+    [
+        *("train.lr_decay", "train.loss", "train.dropout", "train.schedule", "train.fraction"),
+        *("gate.metric", "seeds", "loss", "data.test_size", "compare.seed"),
+    ],
+)
+def test_no_hint_leads_to_a_key_that_means_something_else(key):
+    with pytest.raises(InputError, match=f'unknown key "{key}". Remove it'):
+        experiment_from(assignments([f"{key}=1"]))
+
+
+def test_a_misplaced_key_is_offered_in_each_place_that_it_has():
+    with pytest.raises(InputError, match=r'"uplink\.robust\.clip" or "uplink\.privacy\.clip"'):
+        experiment_from({"uplink": {"clip": 1}})
+
+
+def test_a_name_that_only_resembles_another_is_not_taken_for_it():
+    known = ["fedadam", "head_epochs", "weight_decay"]
+    assert not any("Did you" in suggestion(word, known) for word in ("fedsam", "local_epochs"))
+    assert suggestion("Wieght-Decay", known) == 'Did you mean "weight_decay"?'

@@ -2,7 +2,10 @@
 
 import difflib
 import json
+import re
 from collections.abc import Iterable
+
+_LISTED = 30
 
 
 class InputError(ValueError):
@@ -32,11 +35,26 @@ def listed(names: Iterable[object], limit: int = 8) -> str:
     return ", ".join(quoted(name) for name in names[:limit]) + more
 
 
+def mistyped(word: str, known: Iterable[str]) -> str | None:
+    """The known word that this one is a slip of the hand for. One that only resembles it is not."""
+    folded, typed = {_folded(name): name for name in known}, _folded(word)
+    for name in difflib.get_close_matches(typed, folded):
+        same = difflib.SequenceMatcher(None, typed, name).get_matching_blocks()
+        longer = max(len(typed), len(name))
+        if longer - sum(block.size for block in same) <= 1 + (longer >= 10):
+            return folded[name]
+    return None
+
+
 def suggestion(word: str, known: Iterable[str]) -> str:
-    """A sentence that offers the nearest known word, or else lists them."""
+    """A sentence that offers the word that was mistyped, or else lists the known ones."""
     known = list(known)
-    folded = {name.casefold(): name for name in known}
-    nearest = difflib.get_close_matches(word.casefold(), folded, n=1)
-    if nearest:
-        return f"Did you mean {quoted(folded[nearest[0]])}?"
-    return f"Choose from {listed(known, 30)}."
+    if (meant := mistyped(word, known)) is not None:
+        return f"Did you mean {quoted(meant)}?"
+    if len(known) > _LISTED:
+        known = list(dict.fromkeys([*difflib.get_close_matches(word, known), *known]))
+    return f"Choose from {listed(known, _LISTED)}."
+
+
+def _folded(word: str) -> str:
+    return re.sub(r"[-_ ]", "", word.casefold())

@@ -9,7 +9,7 @@ from pathlib import Path
 from unalike.core.errors import InputError, printable
 from unalike.data import limits
 
-ZIP = b"PK\x03\x04"
+ZIP, GZIP = b"PK\x03\x04", b"\x1f\x8b"
 DAMAGED = (OSError, EOFError, ValueError, RuntimeError, zlib.error, zipfile.BadZipFile)
 """What gzip and zipfile raise. InputError is a ValueError too, so let it pass first."""
 
@@ -20,7 +20,7 @@ def read_content(path: Path) -> bytes:
     try:
         content = path.read_bytes()
         size = len(content)
-        if content.startswith(b"\x1f\x8b"):
+        if content.startswith(GZIP):
             unpacked = io.BytesIO()
             with gzip.open(io.BytesIO(content)) as stream:
                 while block := stream.read(1 << 22):

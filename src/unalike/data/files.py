@@ -9,6 +9,7 @@ from unalike.data.settings import NAMED
 _ENDINGS = (
     *(".csv", ".tsv", ".xlsx", ".xlsm", ".xlsb", ".xls", ".ods"),
     *(".parquet", ".pq", ".jsonl", ".ndjson", ".npz"),
+    *(".dta", ".sav", ".zsav", ".por", ".sas7bdat", ".xpt"),
     *(".txt", ".tab", ".psv", ".dat", ".data"),
 )
 _NOTES = ("readme", "license", "licence", "notes")
@@ -69,7 +70,8 @@ def _in_folder(folder: Path, notices: list[str]) -> list[Path]:
             f"{printable(str(folder))} holds no table and no folders of images. Put a table there "
             'for each client, or name the files with a glob such as "sites/*.out".'
         )
-    if others := [entry.name for entry in entries if entry not in tables]:
+    # A SAS catalogue is read with its tables.
+    if others := [e.name for e in entries if e not in tables and e.suffix != ".sas7bcat"]:
         notices.append(f"Not read, as they do not seem to be tables: {listed(others)}.")
     return tables
 

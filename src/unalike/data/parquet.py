@@ -1,30 +1,34 @@
 """Parquet files."""
 
-import contextlib
+import gzip
 import io
-import json
 import os
-import subprocess
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from itertools import chain
 from pathlib import Path
+from subprocess import DEVNULL, PIPE, Popen
 
 import polars as pl
 
 from unalike.core.errors import InputError, printable
 from unalike.data import limits
+from unalike.data.content import DAMAGED, GZIP, read_content
 from unalike.data.frames import from_frame
 from unalike.data.table import Table
 
 _TRIAL = """
-import json, sys, polars
-files, limit = json.load(sys.stdin)
-for file in files:
-    print(flush=True)
-    scan = polars.scan_parquet(open(file, "rb").read())
-    if scan.select(polars.len()).collect().item() * len(scan.collect_schema()) <= limit:
+import sys, polars
+print(flush=True)
+while size := sys.stdin.buffer.readline():
+    scan = polars.scan_parquet(sys.stdin.buffer.read(int(size)))
+    if scan.select(polars.len()).collect().item() * len(scan.collect_schema()) <= int(sys.argv[1]):
         scan.collect()
+    print(flush=True)
 """
+_sound: set[int] = set()
+"""The hashes of the contents that have passed their trial."""
 
 
 def is_parquet(start: bytes) -> bool:
@@ -32,6 +36,7 @@ def is_parquet(start: bytes) -> bool:
 
 
 def read_parquet(content: bytes, source: str) -> Table:
+    _try_apart([(source, content)])
     try:
         scan = pl.scan_parquet(io.BytesIO(content))
         limits.check_shape(
@@ -44,18 +49,36 @@ def read_parquet(content: bytes, source: str) -> Table:
 
 
 def refuse_damaged(files: Iterable[Path]) -> None:
-    """Try the Parquet files among these in one other process: a damaged page can abort polars."""
-    tried = []
+    """Try the Parquet files among these together, which saves starting a process for each."""
+    _try_apart(_contents(files))
+
+
+def _contents(files: Iterable[Path]) -> Iterator[tuple[str, bytes]]:
     for file in filter(os.path.isfile, files):
-        with contextlib.suppress(OSError), file.open("rb") as stream:
-            tried += [file] * is_parquet(stream.read(4096))
-    if tried:
-        task = json.dumps([list(map(str, tried)), limits.CELLS]).encode()
-        trial = subprocess.run(
-            [sys.executable, "-P", "-c", _TRIAL], input=task, capture_output=True, check=False
-        )
-        if trial.returncode and (begun := trial.stdout.count(b"\n")):
-            raise _damaged(printable(tried[:begun][-1].name))
+        with suppress(*DAMAGED):  # Whoever reads the file says so.
+            with file.open("rb") as stream:
+                packed = stream.peek().startswith(GZIP)
+                start = (gzip.GzipFile(fileobj=stream) if packed else stream).read(4096)
+            if is_parquet(start):
+                yield printable(file.name), read_content(file)
+
+
+def _try_apart(contents: Iterable[tuple[str, bytes]]) -> None:
+    """A damaged page can abort polars, so another process reads each file first."""
+    untried = ((source, content) for source, content in contents if hash(content) not in _sound)
+    if (first := next(untried, None)) is None:
+        return
+    command = [sys.executable, "-P", "-c", _TRIAL, str(limits.CELLS)]
+    with Popen(command, stdin=PIPE, stdout=PIPE, stderr=DEVNULL) as trial:
+        assert trial.stdin and trial.stdout
+        if not trial.stdout.readline():
+            return  # It did not start, which says nothing of the files.
+        for source, content in chain([first], untried):
+            trial.stdin.writelines([b"%d\n" % len(content), content])
+            trial.stdin.flush()
+            if not trial.stdout.readline():
+                raise _damaged(source)
+            _sound.add(hash(content))
 
 
 def _damaged(source: str) -> InputError:

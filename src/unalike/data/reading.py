@@ -12,6 +12,7 @@ from unalike.data.header import Expected
 from unalike.data.parquet import is_parquet, read_parquet
 from unalike.data.records import read_records
 from unalike.data.settings import DataSettings
+from unalike.data.statistical import read_statistical, statistical_format
 from unalike.data.table import Table
 
 _WORKBOOKS = (ZIP, b"\xd0\xcf\x11\xe0")
@@ -31,6 +32,8 @@ def read_table(
         return read_workbook(content, source, expected, settings.sheet)
     if is_parquet(content):
         return read_parquet(content, source)
+    if kind := statistical_format(content):
+        return read_statistical(content, kind, path, settings.charset)
     if content.startswith(b"\x93NUMPY"):
         raise InputError(f"{source} is one array. Use numpy.savez(file, x=x, y=y), or a table.")
     content, notices = as_utf8(content, source, settings.charset)

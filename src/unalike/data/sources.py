@@ -28,10 +28,11 @@ from unalike.data.parquet import refuse_damaged
 from unalike.data.pictures import Pictures, find_pictures
 from unalike.data.reading import read_table
 from unalike.data.rows import Contexts
+from unalike.data.serials import refuse_serials
 from unalike.data.settings import DataSettings
 from unalike.data.splits import split_named
 from unalike.data.strata import Strata, read_strata
-from unalike.data.table import Ints, Origin, Part, Table
+from unalike.data.table import NO_HEADER, Ints, Origin, Part, Table
 from unalike.disclosure.persons import Identifier
 
 _FORMS = "a data frame, an (x, y) pair, a torch Dataset, or a mapping from client names to those"
@@ -177,7 +178,7 @@ def _tables(
     if settings.target is None:
         raise InputError(
             f"Say which column of {tables[0].name} to predict, with --target or data.target. "
-            f"It has {listed(tables[0].columns, 30)}."
+            + (NO_HEADER if tables[0].lacks_header else f"It has {listed(tables[0].columns, 30)}.")
         )
     for key, name in settings.roles.items():
         for table in tables:
@@ -193,6 +194,10 @@ def _tables(
         whole = whole.noting(f"Set aside an index or a column without a name in {listed(unnamed)}.")
     roles = {key: name for name, key in taken.items() if key in settings.roles}
     used = whole.without(name for name, key in taken.items() if key == "ignore")
+    textual = [*settings.categories, settings.client or "", settings.group or ""]
+    declared = [*settings.schema.columns, *roles.values()] if settings.schema else used.columns
+    measured = filter(None, map(used.without(textual).headings.find, declared))
+    refuse_serials(used, measured, settings.missing)
     strata, identifiers = read_strata(whole, settings.report_by), read_identifiers(whole, settings)
     return Source(used, roles, clients, strata=strata, identifiers=identifiers)
 

@@ -6,13 +6,14 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import islice, pairwise
 from typing import Self
 
 import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from unalike.core.errors import InputError, quoted, suggestion
+from unalike.core.errors import InputError, mistyped, quoted, suggestion
 from unalike.data import limits
 from unalike.data.names import heading, is_number
 
@@ -21,7 +22,9 @@ Part = pl.Series | bytes
 """Some cells of one column: as they came, or `packed`."""
 
 _UNNAMED = re.compile(r"(Unnamed: \d+(\.\d+)*|\.\.\.\d+|__index_level_\d+__)?")
-_NO_HEADER = (
+_VALUE = re.compile(r"\?|[-+]?[.,]?[0-9][-+0-9.,/: eE]*")
+_SAMPLED = 200
+NO_HEADER = (
     "The header seems to be missing: add a first line that names the columns, "
     "or name them in data.columns."
 )
@@ -57,6 +60,7 @@ class Table:
         """A name may not come twice."""
         limits.check_shape(origin.name, len(origin.lines), len(header))
         names = [unicodedata.normalize("NFC", name.strip()) for name in header]
+        columns = list(columns)
         named, unnamed = dict[str, list[Part]](), {}
         for number, (name, parts) in enumerate(zip(names, columns), 1):
             # R calls an unnamed index X when it reads a file, and so writes it again.
@@ -66,10 +70,10 @@ class Table:
             elif (_text(parts) != "").any():
                 unnamed[f"column_{number}"] = parts
         if not named:
-            raise InputError(f"{origin.name} has no column names. {_NO_HEADER}")
+            raise InputError(f"{origin.name} has no column names. {NO_HEADER}")
         name, times = Counter(name for name in names if name in named).most_common(1)[0]
         if times > 1:
-            remedy = _NO_HEADER if _mostly_numbers(names) else "Give each a name of its own."
+            remedy = NO_HEADER if _is_a_row(zip(names, columns)) else "Give each a name of its own."
             raise InputError(f"{origin.name} has {times} columns called {quoted(name)}. {remedy}")
         return cls(named, [replace(origin, columns=frozenset(named))], unnamed)
 
@@ -108,6 +112,10 @@ class Table:
         more = len(self.origins) - 1
         return self.origins[0].name + f" (and {more} more)" * bool(more)
 
+    @property
+    def lacks_header(self) -> bool:
+        return _is_a_row(self.parts.items())
+
     def noting(self, *notices: str) -> Self:
         return replace(self, notices=(*self.notices, *notices))
 
@@ -118,6 +126,11 @@ class Table:
     def text(self, column: str) -> pl.Series:
         """A column's cells without surrounding spaces. Typed numbers are marked `certain`."""
         return _text(self.parts[column] if column in self.parts else self.unnamed[column])
+
+    def first_cells(self, column: str) -> list[str]:
+        """A few filled cells, without the cost of all."""
+        filled = (cells.filter(cells != "") for cells in (_text([p]) for p in self.parts[column]))
+        return next((cells.head(20).to_list() for cells in filled if len(cells)), [])
 
     def written(self, column: str) -> pl.Series:
         """`text` for people to read."""
@@ -139,7 +152,8 @@ class Table:
         """The table's own spelling of a column that it must have."""
         if (found := self.headings.find(column)) is not None:
             return found
-        remedy = _NO_HEADER if _mostly_numbers(self.columns) else suggestion(column, self.columns)
+        headless = not mistyped(column, self.columns) and self.lacks_header
+        remedy = NO_HEADER if headless else suggestion(column, self.columns)
         raise InputError(f"{self.name} has no column {quoted(column)} ({why}). {remedy}")
 
     def distinct(self, column: str) -> tuple[list[str], Ints]:
@@ -211,5 +225,11 @@ def _counts_rows(parts: list[Part]) -> bool:
     )
 
 
-def _mostly_numbers(names: Sequence[str]) -> bool:
-    return 2 * sum(is_number(name.replace(",", ".")) or name == "?" for name in names) > len(names)
+def _is_a_row(columns: Iterable[tuple[str, list[Part]]]) -> bool:
+    """Whether many names are numbers or dates, or come again among their columns' cells."""
+    named = [(name, parts) for name, parts in islice(columns, _SAMPLED) if name]
+    numbers = [float(name) for name, _ in named if is_number(name)]
+    if len(numbers) > 5 and all(a < b for a, b in pairwise(numbers)):
+        return False  # Such as years, or wavelengths.
+    values = sum(bool(_VALUE.fullmatch(n) or (_text(parts) == n).any()) for n, parts in named)
+    return 3 * values > len(named)

@@ -3,6 +3,7 @@
 import io
 import re
 import zipfile
+from functools import cache
 from typing import Any
 
 import fastexcel
@@ -16,6 +17,10 @@ from unalike.data.header import LAST_ROWS, LOOKED_AT, Expected, find_header, ref
 from unalike.data.table import Origin, Table, certain
 
 _EXTENT = re.compile(rb'<dimension ref="[A-Z]+\d+:([A-Z]{1,3})(\d{1,9})"')
+_EARLY = r"^(18..|19[0-3].)-..-.. "
+_ODS_DURATION = r"^(-?)PT([0-9]+)H([0-9]+)M([0-9.]+)S$"
+_LONGEST = 10_000
+"""Days in a duration."""
 
 
 def read_workbook(content: bytes, source: str, expected: Expected, sheet: str | None) -> Table:
@@ -82,14 +87,30 @@ def _choose(book: Any, source: str, expected: Expected, sheet: str | None) -> st
 
 def _cells(book: Any, sheet: str) -> pl.DataFrame:
     """Every cell as text. The reader's own text rounds numbers, so those are loaded apart."""
-    text, numbers, typed = (
-        book.load_sheet(sheet, header_row=None, skip_rows=0, dtypes=kind).to_polars()
-        for kind in ("string", "float", "boolean")
-    )
+
+    @cache
+    def loaded(kind: str) -> pl.DataFrame:
+        return book.load_sheet(sheet, header_row=None, skip_rows=0, dtypes=kind).to_polars()
+
     columns = []
-    for written, number, has_type in zip(text, numbers, typed):
+    for written, number, has_type in zip(*map(loaded, ("string", "float", "boolean"))):
         exact = certain(number).str.strip_suffix(".0")
         is_number = has_type.is_not_null() & written.cast(pl.Float64, strict=False).is_not_null()
         cells = exact.zip_with(is_number & number.is_not_null(), written)
+        if written.str.contains(_EARLY).any():
+            cells = _with_durations(cells, loaded("duration")[written.name])
+        cells = cells.str.replace(_ODS_DURATION, "${1}${2}:${3}:${4}")
         columns.append(cells.fill_null("").str.strip_chars().alias(written.name))
     return pl.DataFrame(columns)
+
+
+def _with_durations(cells: pl.Series, elapsed: pl.Series) -> pl.Series:
+    """Durations and times of day as seconds. The reader gives them as dates near 1900 or 1904.
+
+    Real dates of those years stand beside later ones, or are whole days beyond the first year.
+    """
+    seconds = elapsed.dt.total_milliseconds() / 1000
+    days = seconds.drop_nulls() / 86400
+    if (days > _LONGEST).any() or ((days > 366).any() and (days % 1 == 0).all()):
+        return cells
+    return certain(seconds).str.strip_suffix(".0").fill_null(cells)

@@ -1,12 +1,11 @@
 """Turn what pydantic finds into one message that names the key and the remedy."""
 
-import difflib
 from collections.abc import Iterator, Mapping
 from typing import Any, TypeVar, get_args
 
 from pydantic import BaseModel, ValidationError
 
-from unalike.core.errors import InputError, listed, printable, quoted, suggestion
+from unalike.core.errors import InputError, listed, mistyped, printable, quoted
 
 _Model = TypeVar("_Model", bound=BaseModel)
 
@@ -61,17 +60,32 @@ def _keys(model: type[BaseModel], prefix: str = "") -> Iterator[str]:
                 yield from _keys(kind, f"{prefix}{name}.")
 
 
-_OTHER_WORDS = {"learning_rate": "lr", "learning-rate": "lr", "label": "target"}
+_OTHER_WORDS = {"learning_rate": "lr", "learning-rate": "lr", "label": "target", "alfa": "alpha"}
+_GENERAL = ("", "data", "train", "engine")
+"""Sections whose keys mean the same wherever they are written. `gate.loss` is no `train.loss`."""
 
 
 def _nearest(unknown: str, known: list[str], prefix: str) -> str:
+    """Offer a key only where it does what the unknown one was meant to do."""
     section, _, word = unknown.rpartition(".")
     word = _OTHER_WORDS.get(word, word)
     siblings = {key.rpartition(".")[2]: key for key in known if key.rpartition(".")[0] == section}
     if not siblings:
         return "Remove it: there are no options here."
-    elsewhere = [key for key in known if key.rpartition(".")[2] == word]
-    close = [siblings[name] for name in difflib.get_close_matches(word.casefold(), siblings, n=1)]
-    if found := ([siblings[word]] if word in siblings else elsewhere or close):
-        return f"Did you mean {quoted(prefix + found[0])}?"
-    return suggestion("", [prefix + key for key in siblings.values()])
+    tables = {key.rpartition(".")[0] for key in known}
+
+    def is_misplaced(key: str) -> bool:
+        if key in tables:
+            return not section or key.startswith(section + ".")
+        general = section in (*_GENERAL, "schedule") and key.rpartition(".")[0] in _GENERAL
+        return general or key.startswith(section + ".")
+
+    namesakes = [key for key in known if key.rpartition(".")[2] == word]
+    if word in siblings or not namesakes:
+        meant = [siblings[name]] if (name := mistyped(word, siblings)) else []
+    else:
+        meant = list(filter(is_misplaced, namesakes))
+    if meant:
+        return f"Did you mean {' or '.join(quoted(prefix + key) for key in meant)}?"
+    keys = [prefix + key for key in siblings.values()]
+    return f"Remove it. The keys here are {listed(keys, len(keys))}."
