@@ -1,9 +1,13 @@
+import struct
+import zlib
+
 import numpy as np
 import pytest
 import torch
 from PIL import Image
 
 from unalike.core.errors import InputError
+from unalike.data.pictures import find_pictures
 
 
 def save(image, path, **options):
@@ -75,3 +79,45 @@ def test_faulty_images_are_named(ready, folder, monkeypatch):
     path.write_bytes(path.read_bytes()[:45])
     with pytest.raises(InputError, match=r"1\.png is damaged"):
         ready(source=str(folder))
+
+
+@pytest.mark.parametrize(
+    ("ending", "options", "dtype"),
+    [
+        ("tif", {}, np.uint8),
+        ("tif", {}, np.uint16),
+        ("tif", {"compression": "tiff_lzw"}, np.uint8),
+        ("png", {}, np.uint8),
+    ],
+)
+def test_turned_images_train_upright(ready, tmp_path, ending, options, dtype):
+    upright, exif = np.arange(12).reshape(3, 4) / 11, Image.Exif()
+    exif[0x0112] = 6
+    stored = Image.fromarray(np.rot90(upright * np.iinfo(dtype).max).astype(dtype))
+    for number in range(20):
+        save(stored, tmp_path / f"a/{number % 2}/{number}.{ending}", exif=exif, **options)
+    x = ready(source=str(tmp_path)).rows.x
+    np.testing.assert_allclose(x[0, 0], 2 * upright - 1, atol=0.01)
+
+
+def test_one_image_has_no_say_in_the_levels(tmp_path):
+    for number in range(6):
+        ends = [[-1000, 3000]] if number else [[-30000, 30000]]
+        save(Image.fromarray(np.array(ends, np.int32)), tmp_path / f"{number}.tif")
+    pictures = find_pictures(tmp_path, [])
+    assert pictures.usual_levels(np.arange(6), 5) == [-1024, 4095]
+    assert pictures.usual_levels(np.arange(4), 5) is None
+    pixels = pictures.pixels([1, 1, 2], [-1024, 4095]).reshape(6, 2)
+    np.testing.assert_allclose(pixels[:2] / 255, [[-1, 2], [24 / 5119, 4024 / 5119]], rtol=1e-6)
+
+
+def test_colour_of_12_bits_is_refused(tmp_path):
+    def chunk(body):
+        return struct.pack(">I", len(body) - 4) + body + struct.pack(">I", zlib.crc32(body))
+
+    head = b"IHDR" + struct.pack(">IIBBBBB", 1, 1, 16, 2, 0, 0, 0)
+    data = b"IDAT" + zlib.compress(struct.pack(">B3H", 0, 4095, 100, 0))
+    chunks = b"".join(map(chunk, [head, data, b"IEND"]))
+    (tmp_path / "a.png").write_bytes(b"\x89PNG\r\n\x1a\n" + chunks)
+    with pytest.raises(InputError, match="colour images of 16 bits"):
+        find_pictures(tmp_path, []).usual_levels(np.arange(1), 1)
