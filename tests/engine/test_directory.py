@@ -1,4 +1,5 @@
 import json
+import shutil
 
 import pytest
 from torch import nn
@@ -6,6 +7,7 @@ from torch import nn
 import unalike
 from unalike import InputError
 from unalike.engine.directory import RunDirectory
+from unalike.experiment.reading import experiment_from
 
 
 def test_a_run_is_replaced_only_when_asked_and_only_by_a_sound_one(go, opened, clouds):
@@ -100,6 +102,44 @@ def test_a_run_resumes_after_its_project_has_moved(go, unfinished, sites, ill, t
     whole, _ = go(sites, data=ill), unfinished(sites, data=ill)
     moved = tmp_path.rename(tmp_path.with_name(tmp_path.name + "-moved"))
     assert unalike.resume(moved / "out", workers=1) == whole.results
+
+
+@pytest.mark.parametrize("how", [shutil.move, shutil.copytree])
+def test_files_that_went_with_a_run_are_read_and_the_others_stay(tmp_path, how):
+    old, new = tmp_path / "old", tmp_path / "new"
+    for name in ("data/a/t.csv", "nets/net.py", "public/p.csv"):
+        (old / name).parent.mkdir(parents=True)
+        (old / name).touch()
+    data = {"source": str(old / "data/*/t.csv"), "public": str(old / "public/p.csv")}
+    experiment = experiment_from({"data": data, "model": {"name": f"{old}/nets/net.py:build"}})
+    (old / "out").mkdir()
+    RunDirectory(old / "out").write_manifest(experiment, {}, "run")
+    for name in ("out", "data", "nets"):
+        how(old / name, new / name)
+    found = RunDirectory(new / "out").experiment()
+    assert (found.data.source, found.data.public) == (f"{new}/data/*/t.csv", data["public"])
+    assert found.model.name == f"{new}/nets/net.py:build"
+
+
+def test_a_run_that_leaves_its_folder_of_tables_still_reads_them(tmp_path):
+    (old := tmp_path / "old/out").mkdir(parents=True)
+    (old.parent / "a.csv").touch()
+    experiment = experiment_from({"data": {"source": str(old.parent)}})
+    RunDirectory(old).write_manifest(experiment, {}, "run")
+    new = RunDirectory(shutil.move(old, tmp_path / "new/out"))
+    assert new.experiment().data.source == str(old.parent)
+    shutil.move(old.parent / "a.csv", new.path.parent)
+    assert new.experiment().data.source == str(new.path.parent)
+
+
+def test_a_copied_run_resumes_on_the_file_beside_it(unfinished, sites, ill, tmp_path):
+    out = shutil.copytree(unfinished(sites, data=ill), tmp_path / "copy/out")
+    beside, text = out.parent / sites.name, sites.read_text()
+    beside.write_text(text.replace("cook", "pilot", 1))
+    with pytest.raises(InputError, match=r"data changed.*now reads .*copy"):
+        unalike.resume(out)
+    sites.replace(beside)
+    assert unalike.resume(out, workers=1)["training"]["rounds"] == 3
 
 
 def test_a_methods_defaults_are_stored(go, clouds):

@@ -13,6 +13,7 @@ from filelock import FileLock, Timeout
 
 from unalike.core.baselines import PARTS
 from unalike.core.errors import InputError, quoted
+from unalike.data.files import find_files
 from unalike.engine.files import read_json, replace_file, write_json
 from unalike.engine.kept_records import CHAIN, set_aside
 from unalike.experiment.reading import experiment_from, read_file, with_paths
@@ -173,17 +174,37 @@ class RunDirectory:
         if manifest["kind"] == "cleared":
             raise InputError(f"{self.path} holds no whole run. Run again with --overwrite.")
 
-        def followed(path: str) -> str:
-            if manifest["directory"] == str(self.path) or Path(path).parent.exists():
-                return path
-            return os.path.normpath(self.path / os.path.relpath(path, manifest["directory"]))
-
-        experiment = experiment_from(with_paths(manifest["experiment"], followed))
+        experiment = experiment_from(self.followed(manifest["experiment"]))
         # A run from before these keys goes on with the rows and the methods that it began with.
         if "disclosure_control" not in manifest["experiment"].get("data", {}):
             real = manifest["kind"] in (COORDINATOR, SITE)
             experiment = experiment.but(data={"disclosure_control": real})
         return experiment if "trees" in manifest["experiment"] else experiment.but(trees=False)
+
+    def followed(self, settings: Mapping[str, Any]) -> dict[str, Any]:
+        """Stored settings, with the paths of the files that were moved or copied with the run."""
+        before = self.read_manifest()["directory"]
+
+        def follow(path: str) -> str:
+            if before == str(self.path) or not Path(path).is_absolute():
+                return path
+            try:
+                beside = os.path.normpath(self.path / os.path.relpath(path, before))
+            except ValueError:  # It was on another drive.
+                return path
+            return beside if self._is_there(beside) or not self._is_there(path) else path
+
+        return with_paths(settings, follow)
+
+    def _is_there(self, path: str) -> bool:
+        """A folder that the run lies in is always there, so it counts only if it holds tables."""
+        file = Path(path.rpartition(":")[0] if ".py:" in path else path)
+        if os.path.exists(file) and file not in self.path.parents:  # noqa: PTH110
+            return True
+        try:
+            return bool(find_files(str(file), []))
+        except InputError:
+            return False
 
     def check_finished(self) -> None:
         self.read_manifest()
@@ -209,9 +230,12 @@ class RunDirectory:
             )
         for what, before in manifest["fingerprints"].items():
             if fingerprints.get(what) != before:
+                source = self.experiment().data.source
+                moved = what == "data" and source != started.data.source
                 raise InputError(
-                    f"The {what} changed since the run in {self.path} started. Put back what it "
-                    "had, or run into a new directory."
+                    f"The {what} changed since the run in {self.path} started. "
+                    + f"The run has moved, and now reads {source}. " * moved
+                    + "Put back what it had, or run into a new directory."
                 )
 
     def checkpoints(self) -> list[Path]:
