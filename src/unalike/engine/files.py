@@ -4,37 +4,36 @@ import json
 import os
 import zlib
 from collections.abc import Iterable
+from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from unalike.core.errors import InputError
-from unalike.wire.durable import sync, sync_folder
+from unalike.wire.durable import replacing, sync, sync_folder, writing
 
 _CHECKSUM = b'{"crc32": "%08x",'
 _CHECKSUM_SIZE = len(_CHECKSUM % 0)
 
 
+def replaced(path: Path, durable: bool = True) -> AbstractContextManager[BinaryIO]:
+    """A file to write in pieces. See `replacing`."""
+    return replacing(path, path.with_name(f".{path.name}.{os.getpid()}.part"), durable=durable)
+
+
 def replace_file(path: Path, content: bytes, durable: bool = True) -> None:
-    """A `durable` file is on the disk before it takes the name, and so survives a power cut too."""
-    draft = path.with_name(f".{path.name}.{os.getpid()}.part")
-    with draft.open("wb") as file:
+    with replaced(path, durable) as file:
         file.write(content)
-        if durable:
-            file.flush()
-            sync(file.fileno())
-    draft.replace(path)
-    if durable:
-        sync_folder(path.parent)
 
 
 def flush(paths: Iterable[Path]) -> None:
     """Force these files to the disk, and their names."""
     paths = list(paths)
     for path in paths:
-        with path.open("r+b") as file:
+        with writing(path), path.open("r+b") as file:
             sync(file.fileno())
     for folder in {path.parent for path in paths}:
-        sync_folder(folder)
+        with writing(folder):
+            sync_folder(folder)
 
 
 def write_json(path: Path, value: Any, durable: bool = True) -> None:

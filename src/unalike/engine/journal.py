@@ -8,6 +8,7 @@ from typing import Any
 
 from unalike.core.errors import InputError
 from unalike.engine.files import json_line
+from unalike.wire.durable import writing
 
 
 class Journal:
@@ -27,7 +28,7 @@ class Journal:
 
     def append(self, record: dict[str, Any]) -> None:
         line = json_line(record)
-        with self.path.open("ab") as file:
+        with writing(self.path), self.path.open("ab") as file:
             self.size += file.write(line)
         self.crc = zlib.crc32(line, self.crc)
 

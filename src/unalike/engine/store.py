@@ -16,6 +16,7 @@ from unalike.core.checksums import verified, with_checksum
 from unalike.core.errors import InputError
 from unalike.core.messages import Bytes, Message, decode, pieces
 from unalike.engine.files import damaged
+from unalike.wire.durable import writing
 
 _Versions = Container[tuple[int, int]]
 
@@ -52,7 +53,7 @@ def write_file(path: str | Path, message: Message) -> None:
 
 
 def write_encoded(path: str | Path, content: Sequence[Bytes]) -> None:
-    with open(path, "wb", buffering=1 << 16) as file:  # noqa: PTH123
+    with writing(path), open(path, "wb", buffering=1 << 16) as file:  # noqa: PTH123
         file.writelines(with_checksum(content))
 
 

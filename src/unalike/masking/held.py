@@ -7,6 +7,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from unalike.wire.durable import writing
+
 VECTOR = "@secure-vector"
 """The op that asks for a held reply, masked for a sum of one trip."""
 LOST = "it no longer holds its reply"
@@ -24,7 +26,8 @@ class HeldReplies:
     def hold(self, task: Mapping[str, Any], reply: bytes | bytearray | memoryview) -> None:
         self._folder.mkdir(parents=True, exist_ok=True)
         head = {"task": task, "sha256": hashlib.sha256(reply).hexdigest()}
-        with self._file(task["op"]).open("wb") as file:
+        path = self._file(task["op"])
+        with writing(path), path.open("wb") as file:
             file.writelines([json.dumps(head).encode() + b"\n", reply])
 
     def find(self, of: str) -> tuple[dict[str, Any], bytes] | None:

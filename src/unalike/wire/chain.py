@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from unalike.core.errors import InputError
-from unalike.wire.durable import read_record, sync, write_record
+from unalike.wire.durable import read_record, sync, write_record, writing
 from unalike.wire.protocol import Head, Label
 
 Entry = dict[str, Any]
@@ -66,7 +66,7 @@ class Chain:
             text = json.dumps(entry | {"previous": self._hash}, separators=(",", ":")).encode()
             digest = hashlib.sha256(text).hexdigest()
             line = text[:-1] + _SEAL % digest.encode()
-            with self.path.open("ab") as file:
+            with writing(self.path), self.path.open("ab") as file:
                 # A full disk or an interrupt may have left a line that was never counted.
                 if file.tell() > self._size:
                     file.truncate(self._size)
@@ -80,7 +80,7 @@ class Chain:
     def sync(self) -> None:
         with self._lock:
             # The log goes first: a head that a power cut left ahead of it would look like a cut.
-            with self.path.open("ab") as file:
+            with writing(self.path), self.path.open("ab") as file:
                 sync(file.fileno())
             write_record(_head(self.path), {"n": self._lines, "hash": self._hash}, 0o644)
             self._synced = time.monotonic()

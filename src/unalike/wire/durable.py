@@ -4,8 +4,10 @@ import errno
 import json
 import os
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from unalike.core.errors import InputError
 
@@ -28,19 +30,46 @@ def sync(descriptor: int) -> None:
     os.fsync(descriptor)
 
 
-def replace_file(path: Path, content: bytes, mode: int = 0o600) -> None:
-    draft = path.with_name(f".{path.name}.part")
-    # A draft that a kill left would keep its old mode.
-    draft.unlink(missing_ok=True)
+@contextmanager
+def writing(path: str | Path) -> Iterator[None]:
+    """Name `path` in what the system raises: a full disk names no file, and a draft is no help."""
     try:
-        with os.fdopen(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
-            file.write(content)
-            file.flush()
-            sync(file.fileno())
-        draft.replace(path)
-    finally:
+        yield
+    except OSError as error:
+        if error.errno is None:
+            raise
+        raise OSError(error.errno, error.strerror, str(path)) from error
+
+
+@contextmanager
+def replacing(
+    path: Path, draft: Path, mode: int = 0o666, durable: bool = True
+) -> Iterator[BinaryIO]:
+    """`draft`, open. It takes the name `path` once it is whole, and is removed otherwise.
+
+    A `durable` file is on the disk before it takes the name, and so survives a power cut too.
+    """
+    with writing(path):
+        # A draft that a kill left would keep its old mode.
         draft.unlink(missing_ok=True)
-    sync_folder(path.parent)
+        try:
+            with open(draft, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+                yield file
+                if durable:
+                    file.flush()
+                    sync(file.fileno())
+            draft.replace(path)
+        except BaseException:
+            with suppress(OSError):
+                draft.unlink()
+            raise
+        if durable:
+            sync_folder(path.parent)
+
+
+def replace_file(path: Path, content: bytes, mode: int = 0o600) -> None:
+    with replacing(path, path.with_name(f".{path.name}.part"), mode) as file:
+        file.write(content)
 
 
 def sync_folder(folder: Path) -> None:

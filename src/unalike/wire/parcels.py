@@ -10,6 +10,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
 
+from unalike.wire.durable import writing
+
 # Both the largest body that stays in memory and the unit of streaming: 500 of them are 33 MB.
 PIECE = 1 << 16
 Piece = bytes | bytearray | memoryview
@@ -73,13 +75,14 @@ class Filling:
             self._spool.mkdir(parents=True, exist_ok=True)
             descriptor, name = tempfile.mkstemp(".body", dir=self._spool)
             self._file, self._path = os.fdopen(descriptor, "wb"), Path(name)
-            self._file.write(self._held)
-            self._held.clear()
-        self._file.write(piece)
+        with writing(self._spool):
+            self._file.writelines([self._held, piece])
+        self._held.clear()
 
     def seal(self) -> Body:
         if self._file:
-            self._file.close()
+            with writing(self._spool):
+                self._file.close()
         body = Body(self._path or bytes(self._held), self.size, self._hash.hexdigest())
         self._path = None
         return body
