@@ -217,15 +217,3 @@ def test_a_workbooks_durations_are_seconds_and_its_early_dates_are_dates(tmp_pat
 def test_durations_in_text_are_seconds_too():
     words = pl.Series(["36:00:00", "1 days 12:00:00", "1 day, 12:00:00", "-0:01:30", "1:40"])
     np.testing.assert_array_equal(parse(words, []).values, [129600] * 3 + [-90, np.nan])
-
-
-@pytest.mark.parametrize("spelled", ["%F", "%d.%m.%Y", "%d %b %Y", "%B %d, %Y"])
-def test_dates_that_one_site_saved_as_serial_numbers_are_named(ready, people, spelled):
-    days = pl.int_range(300) + 19_500
-    sites = {
-        "a": people.with_columns(seen=days.cast(pl.Date).dt.to_string(spelled)),
-        "b": people.with_columns(seen=days + 25_569),
-    }
-    with pytest.raises(InputError, match=r'"b", row 0: "seen" is "45069".*serial number'):
-        ready(sites, target="ill")
-    assert ready(sites, target="ill", ignore=["seen"]).rows.names == ["a", "b"]

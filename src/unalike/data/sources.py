@@ -28,7 +28,6 @@ from unalike.data.parquet import refuse_damaged
 from unalike.data.pictures import Pictures, find_pictures
 from unalike.data.reading import read_table
 from unalike.data.rows import Contexts
-from unalike.data.serials import refuse_serials
 from unalike.data.settings import DataSettings
 from unalike.data.splits import split_named
 from unalike.data.strata import Strata, read_strata
@@ -194,10 +193,6 @@ def _tables(
         whole = whole.noting(f"Set aside an index or a column without a name in {listed(unnamed)}.")
     roles = {key: name for name, key in taken.items() if key in settings.roles}
     used = whole.without(name for name, key in taken.items() if key == "ignore")
-    textual = [*settings.categories, settings.client or "", settings.group or ""]
-    declared = [*settings.schema.columns, *roles.values()] if settings.schema else used.columns
-    measured = filter(None, map(used.without(textual).headings.find, declared))
-    refuse_serials(used, measured, settings.missing)
     strata, identifiers = read_strata(whole, settings.report_by), read_identifiers(whole, settings)
     return Source(used, roles, clients, strata=strata, identifiers=identifiers)
 

@@ -127,11 +127,6 @@ class Table:
         """A column's cells without surrounding spaces. Typed numbers are marked `certain`."""
         return _text(self.parts[column] if column in self.parts else self.unnamed[column])
 
-    def first_cells(self, column: str) -> list[str]:
-        """A few filled cells, without the cost of all."""
-        filled = (cells.filter(cells != "") for cells in (_text([p]) for p in self.parts[column]))
-        return next((cells.head(20).to_list() for cells in filled if len(cells)), [])
-
     def written(self, column: str) -> pl.Series:
         """`text` for people to read."""
         return self.text(column).str.replace(f"^({DOUBTFUL})e0$", "$1").alias(column)
