@@ -113,7 +113,7 @@ def test_files_that_went_with_a_run_are_read_and_the_others_stay(tmp_path, how):
     data = {"source": str(old / "data/*/t.csv"), "public": str(old / "public/p.csv")}
     experiment = experiment_from({"data": data, "model": {"name": f"{old}/nets/net.py:build"}})
     (old / "out").mkdir()
-    RunDirectory(old / "out").write_manifest(experiment, {}, "run")
+    RunDirectory(old / "out").start(experiment, {}, "run")
     for name in ("out", "data", "nets"):
         how(old / name, new / name)
     found = RunDirectory(new / "out").experiment()
@@ -125,7 +125,7 @@ def test_a_run_that_leaves_its_folder_of_tables_still_reads_them(tmp_path):
     (old := tmp_path / "old/out").mkdir(parents=True)
     (old.parent / "a.csv").touch()
     experiment = experiment_from({"data": {"source": str(old.parent)}})
-    RunDirectory(old).write_manifest(experiment, {}, "run")
+    RunDirectory(old).start(experiment, {}, "run")
     new = RunDirectory(shutil.move(old, tmp_path / "new/out"))
     assert new.experiment().data.source == str(old.parent)
     shutil.move(old.parent / "a.csv", new.path.parent)
