@@ -123,11 +123,6 @@ def test_each_client_may_name_its_model(go, clouds):
     assert [c["model"] for c in run.clients.values()] == ["linear", "linear", "normed", "linear"]
 
 
-def test_a_final_softmax_is_noticed(go, clouds):
-    run = go(clouds(), model=nn.Sequential(nn.Linear(6, 3), nn.Softmax(1)))
-    assert any("softmax" in text for text in run.results["notices"])
-
-
 @pytest.mark.parametrize(
     ("model", "said"),
     [

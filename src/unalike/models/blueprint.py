@@ -151,7 +151,7 @@ class Blueprint:
 
 
 def _width(model: nn.Module, found: Probe) -> int | None:
-    if not isinstance(found.head, nn.Linear):
+    if not isinstance(found.head, nn.Linear) or found.head not in found.layers:
         return None
     own = set(map(id, found.head.parameters()))
     has_body = any(p.requires_grad and id(p) not in own for p in model.parameters())

@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
@@ -48,7 +49,7 @@ def instantiate(name: str, own: Any, shape: tuple[int, ...], outputs: int) -> nn
     A builder is given those of `shape`, `inputs` (values in a row) and `outputs` that it names.
     """
     if isinstance(own, nn.Module):
-        return _copied(name, own)
+        return _adapted(name, _copied(name, own))
     offered = {"shape": shape, "inputs": math.prod(shape), "outputs": outputs}
     signature = inspect.signature(own)
     arguments = {key: value for key, value in offered.items() if key in signature.parameters}
@@ -71,7 +72,34 @@ def instantiate(name: str, own: Any, shape: tuple[int, ...], outputs: int) -> nn
         )
     # A builder may use a module from outside, such as a pretrained backbone. That one is not ours.
     fresh = set(map(id, made))
-    return module if fresh.issuperset(map(id, module.parameters())) else _copied(name, module)
+    ours = fresh.issuperset(map(id, module.parameters()))
+    return _adapted(name, module if ours else _copied(name, module))
+
+
+def _adapted(name: str, module: nn.Module) -> nn.Module:
+    """`module`, without those ways of running that do not suit the engine. Its results stay."""
+    module = module.module if isinstance(module, nn.DataParallel) else module
+    if isinstance(module, torch.jit.ScriptModule):
+        raise InputError(
+            f"The model {quoted(name)} is TorchScript, whose weights cannot be swapped for each "
+            "client's. Give the module without torch.jit."
+        )
+    for layer in module.modules():
+        if isinstance(layer, nn.DataParallel):
+            # With no devices it only calls its module. Workers are what share the GPUs.
+            layer.device_ids = []
+        if isinstance(layer, nn.Embedding | nn.EmbeddingBag):
+            layer.sparse = False
+        for key, buffer in layer.named_buffers(recurse=False):
+            if buffer.layout != torch.strided:
+                layer._non_persistent_buffers_set.add(key)
+    for key, parameter in module.named_parameters():
+        if parameter.layout != torch.strided:
+            raise InputError(
+                f"The model {quoted(name)} has the sparse parameter {quoted(key)}. Make it dense, "
+                "or a buffer if it is constant."
+            )
+    return module
 
 
 def _copied(name: str, module: nn.Module) -> nn.Module:

@@ -19,7 +19,9 @@ from unalike.core.seeds import derive
 from unalike.core.task import Task
 from unalike.models import catalogue, families, generators, own
 from unalike.models.blueprint import Blueprint
-from unalike.models.probe import Probe, probe, rehearse
+from unalike.models.endings import give_raw_scores
+from unalike.models.heads import find_head
+from unalike.models.probe import Probe, made_up, probe, rehearse
 from unalike.models.wrapped import Wrapped
 
 GIVEN = "python:"
@@ -85,11 +87,6 @@ class Workshop:
             raise InputError(
                 f"The model {quoted(label(self.name))} has no parameter to train. Unfreeze one."
             )
-        if self.task.classes and any(_are_chances(found.output) for found in self._models.values()):
-            blueprint.notices.append(
-                f"The model {quoted(label(self.name))} seems to end in a softmax. The "
-                "loss applies one too, which slows learning: return the raw scores."
-            )
         return blueprint
 
     def model(self, shape: tuple[int, ...] | None = None) -> nn.Module:
@@ -99,8 +96,12 @@ class Workshop:
         elif _embeds(name, self.task):
             # The method has embedded the row already, so the layers above the encoder are left.
             name = "mlp" if self.hidden else "linear"
-        model, found = self._make(name, shape or self.task.shape, self.task.outputs)
+        shape = shape or self.task.shape
+        model, found = self._make(name, shape, self.task.outputs)
         self._check_scores(found.output)
+        if self._is_own(name):
+            with _seeded(self.seed, "ending"):
+                give_raw_scores(label(name), model, found, made_up(shape, self.dtype), self.task)
         self._models[model] = found
         return model
 
@@ -119,12 +120,16 @@ class Workshop:
             module = self._build(name, shape, outputs).to("cpu", self.dtype)
             # Lazy layers draw their first values here.
             found = probe(label(name), module, shape, self.dtype)
-            if name in self.objects or ".py:" in name:
+            if self._is_own(name):
                 self._own_code = True
-                rehearse(label(name), module, shape, self.dtype)
-        if found.head is not None:
+                found = replace(found, feeding=rehearse(label(name), module, shape, self.dtype))
+                found = replace(found, head=find_head(label(name), module, found))
+        if found.head is not None and found.head in found.layers:
             mark_head(module, found.head)
         return module, found
+
+    def _is_own(self, name: str) -> bool:
+        return name in self.objects or ".py:" in name
 
     def _build(self, name: str, shape: tuple[int, ...], outputs: int) -> nn.Module:
         if name in self.objects:
@@ -166,12 +171,6 @@ class Workshop:
                 f"The model {name} gives outputs of shape {tuple(output.shape[1:])}, and the data "
                 f"has {needed}. Give its last layer {task.outputs} outputs."
             )
-
-
-def _are_chances(output: torch.Tensor) -> bool:
-    if output.dim() != 2:
-        return False
-    return bool((output >= 0).all() and (output.sum(1) - 1).abs().max() < 1e-5)
 
 
 @contextmanager
