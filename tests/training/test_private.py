@@ -161,6 +161,8 @@ def test_steps_are_paid_for_before_they_run_and_the_plan_uses_the_budget(seated,
         return seated(rig, *rows_of(TABLE, 750), passes=(None, 2), path=path)
 
     def killed(net, batch):
+        if len(batch.y) == 1:  # The made-up row, which is free.
+            return task_loss(net, batch)
         seen.append(Purse(path, 1, 1e-5).releases[-1].count)
         raise KeyboardInterrupt
 
@@ -311,3 +313,33 @@ def test_the_usual_methods_run_as_rehearsed(seated, name, model, task):
     reply = method.client("train", client, {"model": client.layout.take(method.shared)})
     assert all(update.isfinite().all() and update.any() for update in reply["update"].values())
     assert [fit.steps for fit in client.fits] == [epochs or 1 for epochs in passes]
+
+
+@pytest.mark.parametrize("sound_passes", [0, 2])
+def test_a_fault_of_the_device_stops_training(seated, tmp_path, sound_passes):
+    rig, path = rig_of(nn.Linear(6, 3), batch_size=1000, epochs=3), tmp_path / "purse.json"
+    client, passes = seated(rig, *rows_of(TABLE, 8), told=8, path=path), itertools.count()
+
+    def fail(*_):
+        if next(passes) >= sound_passes:
+            raise RuntimeError("no kernel image is available")
+
+    rig.blueprint.module.register_forward_pre_hook(fail)
+    before = path.read_bytes()
+    with pytest.raises(InputError, match="no kernel image"):
+        client.fit(Phase())
+    assert (path.read_bytes() == before) == (sound_passes == 0)
+
+
+def test_a_layer_that_moves_its_weights_gets_the_stepped_ones(seated, quiet):
+    def move(layer, inputs):
+        with torch.no_grad():
+            layer.weight.set_(layer.weight.clone())
+
+    found = []
+    for moves in (False, True):
+        rig = rig_of("linear", batch_size=1000, epochs=3)
+        if moves:
+            rig.blueprint.module.head.register_forward_pre_hook(move)
+        found.append(moved(seated(rig, *rows_of(TABLE, 8), told=8)))
+    torch.testing.assert_close(*found)

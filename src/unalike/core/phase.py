@@ -87,6 +87,7 @@ class Phase:
     `rows` stands in for the client's `x` and `y`, and `extra` has an entry for each row. `step`
     gives the optimizer something else than the loss's gradient. It may replace entries of
     `batch.given`, which then hold for later steps and come back in `Fitted`. It never stacks.
+    `clip` is a default for `train.clip`.
     """
 
     part: Part = EVERYTHING
@@ -99,6 +100,7 @@ class Phase:
     rows: tuple[Tensor, Tensor] | None = None
     extra: Tensor | None = None
     step: Callable[[Step], Tensors] | None = None
+    clip: float | None = None
 
 
 @dataclass(frozen=True)

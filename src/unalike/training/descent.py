@@ -27,7 +27,7 @@ class Descent:
         self.lr, self._train, self._stacked = train.lr, train, stacked
         self.raw = {n: torch.zeros_like(p) for n, p in parameters.items() if n in phase.raw}
         self.steered = {n: torch.zeros_like(p) for n, p in parameters.items() if n in phase.steered}
-        self._steps = 0
+        self._steps, self._clip = 0, train.clip or phase.clip
         self._slots = [self._slot(name, p, phase) for name, p in parameters.items()]
 
     def _slot(self, name: str, parameter: Tensor, phase: Phase) -> "_Slot":
@@ -59,7 +59,7 @@ class Descent:
     def step(self, gradients: Sequence[Tensor]) -> None:
         """`gradients` are left as they are: autograd may hand out one tensor twice."""
         self._steps += 1
-        scale = 1.0 if self._train.clip is None else self._clipping(gradients, self._train.clip)
+        scale = 1.0 if self._clip is None else self._clipping(gradients, self._clip)
         for slot, gradient in zip(self._slots, gradients, strict=True):
             if isinstance(scale, Tensor):
                 self._move(slot, gradient * scale.view(-1, *[1] * (gradient.dim() - 1)))

@@ -36,9 +36,10 @@ def fit(lesson: Lesson, rig: Rig) -> Fitted:
         gradients = Chain(layers, list(parameters.values()), client.task).gradients
     else:
         gradients = _by_autograd(lesson, rig, parameters, given, descent.lr)
-    for batch in _batches(lesson, device):
-        descent.step(gradients(*batch))
-    blueprint.bind(parameters)
+    with torch.set_grad_enabled(phase.step is not None):
+        for batch in _batches(lesson, device):
+            descent.step(gradients(*batch))
+    blueprint.bind({name: parameter.detach() for name, parameter in parameters.items()})
     client.load(_home({name: blueprint.bound(name).detach() for name in lesson.moving}))
     returned = map(_home, (descent.raw, descent.steered, given))
     return Fitted(len(lesson.batches), descent.lr, rig.train.momentum, *returned)
@@ -49,11 +50,9 @@ def _by_autograd(
 ) -> Callable[..., Any]:
     blueprint, phase, moving = rig.blueprint, lesson.phase, lesson.moving
 
-    def bound(weights: Tensors) -> list[Tensor]:
-        # The leaves share memory with `weights`, which Descent can then change with autograd on.
-        leaves = {name: weights[name].detach().requires_grad_() for name in parameters}
+    def bound(leaves: Tensors) -> list[Tensor]:
         blueprint.bind(leaves)
-        return list(leaves.values())
+        return [leaf.requires_grad_() for leaf in leaves.values()]
 
     def slopes(leaves: list[Tensor], batch: Batch) -> Sequence[Tensor]:
         # One row has no spread, so norm layers then use their running statistics.
@@ -63,9 +62,12 @@ def _by_autograd(
         return torch.autograd.grad(mean, leaves, materialize_grads=True)
 
     def gradient_at(weights: Tensors, batch: Batch) -> Tensors:
-        return dict(zip(parameters, slopes(bound(weights), batch)))
+        leaves = bound({name: weights[name].detach() for name in parameters})
+        return dict(zip(parameters, slopes(leaves, batch)))
 
-    own = bound(parameters)
+    # The very tensors that Descent steps, since a module may move them to other memory: cuDNN's
+    # recurrent layers do, and so does a constraint that assigns to `weight.data`.
+    own = bound(parameters) if phase.step is None else []
 
     def gradients(x: Tensor, y: Tensor, *extra: Tensor) -> Sequence[Tensor]:
         batch = Batch(x, y, given, blueprint.task, *extra)

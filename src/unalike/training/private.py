@@ -103,8 +103,9 @@ class PrivateTrainer:
         steps = math.ceil(client.effort * self._steps(phase.epochs))
         if not steps or not gradients.parameters:
             return Fitted(0, descent.lr, train.momentum, {}, {}, phase.given)
-        self._purse.spend(Release(self.noise, self.rate, steps))
         with generators.preserved():
+            gradients.check()
+            self._purse.spend(Release(self.noise, self.rate, steps))
             for _ in range(steps):
                 descent.step(self._noised_mean(gradients))
         self._rig.blueprint.lend(client.weights, self._rig.device)

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from unalike.core.client import Client
-from unalike.core.errors import InputError, quoted
+from unalike.core.errors import InputError, quoted, said
 from unalike.core.phase import Batch, Phase
+from unalike.models.probe import made_up
 from unalike.training.rig import Rig
 from unalike.uplink.privacy.accounting import require
 
@@ -35,8 +36,7 @@ class RowGradients:
             for name in self.moving
             if name in layout.parameters
         }
-        self._leaves = {n: p.detach().requires_grad_() for n, p in self.parameters.items()}
-        self._rest = {n: w for n, w in client.weights.items() if n not in self._leaves}
+        self._rest = {n: w for n, w in client.weights.items() if n not in self.parameters}
         self._given = {name: tensor.to(rig.device) for name, tensor in phase.given.items()}
         self.ready()
         _validate(blueprint.module, layout.model)
@@ -49,8 +49,24 @@ class RowGradients:
     def ready(self) -> None:
         """Set the module to train. Its buffers are fresh, so that no earlier row shows in them."""
         self._blueprint.lend(self._rest, self._device)
+        # Fresh too, since cuDNN's recurrent layers move theirs away from `parameters`.
+        self._leaves = {n: p.detach().requires_grad_() for n, p in self.parameters.items()}
         self._blueprint.bind(self._leaves)
         self._blueprint.train(self.moving)
+
+    def check(self) -> None:
+        """Raise InputError if a made-up row fails here: that fault is no person's."""
+        task, dtype = self._blueprint.task, self._blueprint.dtype
+        y = torch.zeros(1, dtype=torch.int64 if task.classes else dtype)
+        try:
+            self.ready()
+            self.summed(made_up(task.shape, dtype)[:1], y)
+        except Exception as error:
+            raise InputError(
+                f"The model {quoted(self._blueprint.layout.model)} gives no gradient on "
+                f"{self._device}, even for a made-up row ({said(error)}), so private training "
+                "stopped. Mend that, or choose another engine.device."
+            ) from error
 
     def clipped_sum(self, x: Tensor, y: Tensor, clip: float) -> list[Tensor]:
         """A row moves this by `clip` at most. One that fails, or is not finite, counts as zero."""
@@ -110,7 +126,7 @@ class RowGradients:
         return torch.autograd.grad(total, at(), materialize_grads=True) if at() else ()
 
     def _whatever_works(self, x: Tensor, y: Tensor) -> list[list[Tensor]]:
-        """An error would tell of the row that caused it. `rehearse` finds those of the code."""
+        """An error would tell of the row that caused it, so only a made-up row's is raised."""
         if self.batched:
             with suppress(Exception):
                 self.ready()
@@ -120,6 +136,8 @@ class RowGradients:
             with suppress(Exception):
                 self.ready()
                 found.append(self.summed(*row))
+        if len(found) < len(y):
+            self.check()
         return found
 
 

@@ -55,7 +55,7 @@ def suits(blueprint: Blueprint) -> bool:
 
 def _is_special_embedding(layer: nn.Module) -> bool:
     """Under vmap, these options hold for the first client's table alone."""
-    options = ("max_norm", "scale_grad_by_freq", "sparse")
+    options = ("max_norm", "scale_grad_by_freq")
     return isinstance(layer, nn.Embedding | nn.EmbeddingBag) and (
         layer.padding_idx is not None or any(getattr(layer, option) for option in options)
     )
@@ -89,7 +89,8 @@ def kind(lesson: Lesson) -> Hashable:
     sized = (*lesson.moving, *lesson.client.layout.context)
     shapes = tuple(lesson.client.weights[name].shape for name in sized)
     columns = tuple(column.shape[1:] for column in lesson.columns)
-    return (lesson.moving, shapes, columns, phase.loss, given, steers, phase.raw, phase.steered)
+    stepping = (steers, phase.raw, phase.steered, phase.clip)
+    return (lesson.moving, shapes, columns, phase.loss, given, stepping)
 
 
 def fit(lessons: Sequence[Lesson], rig: Rig) -> list[Fitted]:
