@@ -1,5 +1,7 @@
 """The options that any method takes, where they make sense."""
 
+from contextlib import suppress
+
 import pytest
 import torch
 
@@ -129,3 +131,18 @@ def test_options_combine_with_methods_that_have_a_server_of_their_own(go, clouds
 def test_an_option_that_makes_no_sense_is_refused(go, clouds, name, options, reason):
     with pytest.raises(unalike.InputError, match=reason):
         go(clouds(), method={"name": name} | options)
+
+
+def test_the_catalogue_and_the_refusals_agree_on_what_combines():
+    def takes(name, **options):
+        with suppress(unalike.InputError):
+            return bool(make_method(MethodSettings(name=name, **options), {}))
+        return False
+
+    for own in unalike.methods():
+        if "combines_with" in own and "server_optimizer" not in own["options"]:
+            claimed = "server optimizers" in own["combines_with"]
+            assert takes(own["name"], server_optimizer="adam") == claimed, own["name"]
+    with pytest.raises(unalike.InputError, match='name = "scaffold"'):
+        make_method(MethodSettings(name="feddyn", server_optimizer="adam"), {})
+    assert takes("scaffold", server_optimizer="adam")

@@ -167,3 +167,43 @@ def test_fedlama_lets_wait_the_layers_that_differ_least_for_their_size():
     update["c.w"] *= 0
     lengths = {name: update[name].square().sum() + spreads[name] for name in sizes}
     assert FedLama(interval=2)._may_wait(update, lengths, {}).keys() == {"b.w"}
+
+
+@pytest.mark.parametrize("momentum", [0.0, 0.6])
+def test_fednova_divides_by_the_steps_as_a_pull_discounts_them(paper, momentum):
+    mu, steps, w = 0.5, 4, paper.start
+
+    def travel(loss, start, pull):
+        v = start.clone().requires_grad_()
+        optimizer = torch.optim.SGD([v], paper.LR, momentum)
+        for _ in range(steps):
+            optimizer.zero_grad()
+            (loss(v) + pull / 2 * (v - start).square().sum()).backward()
+            optimizer.step()
+        return v.detach() - start
+
+    pulled, free = (travel(lambda v: -v.sum(), w[:1], pull) / paper.LR for pull in (mu, 0))
+    if not momentum:
+        # The paper's closed form.
+        assert float(pulled) == pytest.approx((1 - (1 - paper.LR * mu) ** steps) / (paper.LR * mu))
+    for _ in range(paper.ROUNDS):
+        updates = [travel(lambda v: paper.loss(v, *rows), w, mu) for rows in paper.rows]
+        w = w + free / pulled * paper.mean(updates)
+    method = {"name": "fednova", "correction": "prox", "correction_mu": mu}
+    train = {"lr": paper.LR, "epochs": steps, "momentum": momentum}
+    paper.agrees(paper.run(method, train=train), w)
+
+
+@pytest.mark.parametrize(("lr", "epochs", "alpha"), [(0.1, 1, 3), (0.05, 4, 1.5)])
+def test_feddyns_alpha_follows_from_the_rate_and_the_steps(paper, lr, epochs, alpha):
+    course = paper.run("feddyn", train={"lr": lr, "epochs": epochs})
+    assert float(course.server["alpha"]["value"]) == pytest.approx(alpha, rel=0.01)
+
+
+@pytest.mark.slow
+def test_feddyn_holds_over_many_short_rounds(go):
+    data = {"source": "digits", "partition": {"kind": "dirichlet", "clients": 100, "alpha": 0.1}}
+    schedule = {"fraction": 0.1, "evaluate_every": 100}
+    run = go(None, data=data, method="feddyn", rounds=200, schedule=schedule)
+    last = run.lines()[-1]["validation"]
+    assert last["score"] > 0.9 and last["loss"] < 0.5

@@ -54,9 +54,14 @@ def test_fedrod_balances_the_shared_loss_and_adds_a_personal_head(paper):
     paper.agrees(paper.run("fedrod"), [lambda x, h=h: personal(h, w, x) for h in heads])
 
 
-def test_pfedme_steps_toward_the_proximal_point_and_predicts_with_it(paper):
+@pytest.mark.parametrize("fraction", [1.0, 0.34])
+def test_pfedme_steps_toward_the_proximal_point_and_predicts_with_it(paper, traffic, fraction):
+    """Every client trains in every round, and only the cohort is averaged."""
     lam, beta, w, thetas = 4.0, 0.8, paper.start, [None] * 3
-    for _ in range(paper.ROUNDS):
+    method = {"name": "pfedme", "mu": lam, "inner_steps": 3, "server_lr": beta}
+    course = paper.run(method, schedule={"evaluate_every": 0, "fraction": fraction})
+    asked = {(round, name) for round, name, *_ in traffic}
+    for round in range(1, paper.ROUNDS + 1):
         local = [w] * 3
         for k, rows in enumerate(paper.rows):
 
@@ -68,9 +73,9 @@ def test_pfedme_steps_toward_the_proximal_point_and_predicts_with_it(paper):
                 for _ in range(3):
                     thetas[k] = thetas[k] - paper.slope(envelope, thetas[k]) / (1 / paper.LR + lam)
                 local[k] = local[k] - paper.LR * lam * (local[k] - thetas[k])
-        w = (1 - beta) * w + beta * paper.mean(local)
-    method = {"name": "pfedme", "mu": lam, "inner_steps": 3, "server_lr": beta}
-    paper.agrees(paper.run(method), thetas)
+        shares = paper.shares * torch.tensor([(round, name) in asked for name in paper.data])
+        w = (1 - beta) * w + beta * shares @ torch.stack(local) / shares.sum()
+    paper.agrees(course, thetas)
 
 
 @pytest.mark.parametrize("adaptive", [True, False])

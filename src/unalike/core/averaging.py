@@ -22,6 +22,10 @@ Combines = Literal["mean", "rescaled", "reweighted", "tailored"]
 """What the server makes of the updates: their mean; another step toward the same optimum; a step
 toward another optimum; or no common model at all."""
 
+_PLAIN_MEAN = (
+    "FedDyn's correction holds only where the server takes the plain mean of the clients' models."
+)
+
 
 @dataclass(frozen=True, kw_only=True)
 class Averaging(Method):
@@ -104,23 +108,21 @@ class Averaging(Method):
                 "it does not aim at the clients' mean loss, which that correction would steer "
                 'every client toward. Use method.correction = "prox", or none.'
             )
-        return replace(self, corrections=(*self.corrections, correction))._sound()
+        plain = (
+            self.combines == "mean" and self.server == ServerStep() and self.send == "difference"
+        )
+        if correction.moves_model and not plain:
+            raise InputError(f'{_PLAIN_MEAN} Use method.correction = "spc".')
+        return replace(self, corrections=(*self.corrections, correction))
 
     def stepped(self, **changes: Any) -> Method:
         if self._solitary or self.combines == "tailored":
             return super().stepped(**changes)
-        return replace(self, server=self.server.but(**changes))._sound()
-
-    def _sound(self) -> Method:
-        plain = (
-            self.combines == "mean" and self.server == ServerStep() and self.send == "difference"
-        )
-        if not plain and any(correction.moves_model for correction in self.corrections):
+        if any(correction.moves_model for correction in self.corrections):
             raise InputError(
-                "FedDyn's correction holds only where the server takes the plain mean of the "
-                "clients' models. Use method.correction = \"spc\", or remove the server's settings."
+                f'{_PLAIN_MEAN} Remove the method.server_ keys, or use method.name = "scaffold".'
             )
-        return self
+        return replace(self, server=self.server.but(**changes))
 
     def check(self, layouts: Sequence[Layout]) -> None:
         if self._solitary:
@@ -144,7 +146,8 @@ class Averaging(Method):
         if splits and not layout.head:
             raise InputError(
                 f"it splits a model into body and head, and {model} has no output layer of its "
-                "own. End the model with an nn.Linear, or use a method that does not split it."
+                "own. End the model with an nn.Linear, name a submodule in its attribute "
+                "`unalike_head`, or use a method that does not split it."
             )
         kept = layout.names(self.personal | self.frozen)
         if not layout.names(self._parameters) or (splits and not kept):

@@ -12,7 +12,9 @@ from unalike.core.federation import Federation
 from unalike.core.messages import Message, Tensors
 from unalike.core.parts import layers
 from unalike.core.phase import Phase, Steer
-from unalike.core.vectors import scaled
+from unalike.core.vectors import scalar, scaled, squared_norm
+
+_PAPERS_ALPHA, _PAPERS_CLIP, _RENEWAL = 0.01, 10.0, 0.3
 
 
 class Correction:
@@ -87,14 +89,7 @@ class ControlVariates(Correction):
 
     def reply(self, client: Client, update: Tensors) -> Message:
         # The mean raw gradient, and not the displacement, which momentum and Adam would distort.
-        sums: Tensors = {}
-        steps: dict[str, int] = {}
-        for fit in client.fits:
-            for name, total in fit.raw.items():
-                sums[name] = sums[name] + total if name in sums else total
-                steps[name] = steps.get(name, 0) + fit.steps
-        old = client.state.get("variate", {})
-        new = {name: total / steps[name] for name, total in sums.items()}
+        old, new = client.state.get("variate", {}), _mean_gradient(client)
         client.state["variate"] = old | new
         return {"variate": {name: c - old[name] if name in old else c for name, c in new.items()}}
 
@@ -107,35 +102,63 @@ class Dynamic(Correction):
     """FedDyn's regulariser (Acar et al., 2021), with `mu` as its alpha.
 
     The paper's gradient at a client, and h at the server, are -alpha times a running total of
-    updates. So the update is itself a ledger, and nothing more travels.
+    updates. So the update is itself a ledger.
+
+    A client's turn renews the share `mu * reach` of its total, where the reach is how far training
+    moves for a gradient of 1: under plain SGD, the rate times the steps. Where that share is near
+    0, the totals are a momentum without friction, and the weights grow until the model dies. So
+    without a `mu`, the first replies measure the reach, and the server sets one for all.
+    Gradients are clipped as in the authors' code, since the totals echo one wild turn for long.
     """
 
-    mu: float = 0.01
+    mu: float | None = None
 
     cancels_drift = True
     moves_model = True
+    sent = ("alpha",)
 
     def uploads(self, shared: Tensors) -> Channels:
-        return {"update": Channel(shared, kind="ledger")}
+        lengths = {"lengths": Channel({"update": scalar(0), "gradient": scalar(0)})}
+        return {"update": Channel(shared, kind="ledger")} | (lengths if self.mu is None else {})
 
     def init(self, shared: Tensors) -> Message:
         return {"total": {name: torch.zeros_like(value) for name, value in shared.items()}}
 
     def steer(self, phase: Phase, client: Client, message: Message, shared: Tensors) -> Phase:
-        shift = scaled(client.state.get("update", {}), self.mu)
-        return replace(phase, steers=(*phase.steers, Steer(shift, shared, self.mu)))
+        mu = float(message["alpha"]["value"]) if "alpha" in message else self.mu
+        if mu is None:
+            mu, phase = _PAPERS_ALPHA, replace(phase, raw=phase.raw.union(shared))
+        shift = scaled(client.state.get("update", {}), mu)
+        return replace(phase, steers=(*phase.steers, Steer(shift, shared, mu)), clip=_PAPERS_CLIP)
 
     def reply(self, client: Client, update: Tensors) -> Message:
         old = client.state.get("update", {})
         client.state["update"] = {n: old[n] + d if n in old else d for n, d in update.items()}
-        return {}
+        if self.mu is not None:
+            return {}
+        gradient = _mean_gradient(client)
+        measured = {"update": {name: update[name] for name in gradient}, "gradient": gradient}
+        return {"lengths": {key: scalar(squared_norm(own) ** 0.5) for key, own in measured.items()}}
 
     def update(self, state: Message, inbox: Inbox, federation: Federation) -> Message:
         total, model = _booked(state["total"], "update", inbox, federation), state["model"]
-        return {
-            "total": total,
-            "model": model | {name: model[name] + total[name] for name in total},
-        }
+        changed = {"total": total, "model": model | {n: model[n] + total[n] for n in total}}
+        lengths = inbox.mean("lengths")
+        if "alpha" not in state and lengths and lengths["update"] > 0:
+            alpha = _RENEWAL * float(lengths["gradient"] / lengths["update"])
+            changed["alpha"] = {"value": scalar(max(alpha, _PAPERS_ALPHA))}
+        return changed
+
+
+def _mean_gradient(client: Client) -> Tensors:
+    """Of each parameter in a phase's `raw`, over the steps that trained it."""
+    sums: Tensors = {}
+    steps: dict[str, int] = {}
+    for fit in client.fits:
+        for name, total in fit.raw.items():
+            sums[name] = sums[name] + total if name in sums else total
+            steps[name] = steps.get(name, 0) + fit.steps
+    return {name: total / steps[name] for name, total in sums.items()}
 
 
 def _booked(total: Tensors, channel: str, inbox: Inbox, federation: Federation) -> Tensors:

@@ -1,10 +1,12 @@
 from unalike.core.averaging import Averaging
 from unalike.core.channels import Channel, Channels, Inbox
 from unalike.core.client import Client
+from unalike.core.corrections import Proximal
 from unalike.core.federation import Federation
 from unalike.core.messages import Message
 from unalike.core.method import Method
 from unalike.core.parts import Layout
+from unalike.core.phase import Fitted
 from unalike.core.registry import method
 from unalike.core.vectors import scalar, scaled
 
@@ -14,8 +16,21 @@ def fednova() -> Method:
     """Averages the progress of one step, so that more steps give no more say (Wang et al., 2020).
 
     Sends: the model's update over its effective steps, and their number. Keeps: nothing.
+
+    With `correction = "prox"`, a client divides by its steps as the pull discounts them, and the
+    server multiplies by the steps without the pull, as in the authors' code. With momentum as well,
+    that code counts each step twice; here each counts by its weight in the update.
     """
     return FedNova()
+
+
+def effective_steps(fit: Fitted, pull: float) -> float:
+    """How far a constant gradient would have moved the weights, in plain steps."""
+    distance = velocity = 0.0
+    for _ in range(fit.steps):
+        velocity = fit.momentum * velocity + 1 - fit.lr * pull * distance
+        distance += velocity
+    return max(distance, 1)
 
 
 class FedNova(Averaging):
@@ -26,10 +41,9 @@ class FedNova(Averaging):
 
     def client(self, op: str, client: Client, message: Message) -> Message:
         reply = super().client(op, client, message)
-        tau, rho = client.fits[-1].steps, client.fits[-1].momentum
-        steps = (tau - rho * (1 - rho**tau) / (1 - rho)) / (1 - rho)
-        update = scaled(reply["update"], 1 / steps)
-        return reply | {"update": update, "steps": {"effective": scalar(steps)}}
+        fit, pull = client.fits[-1], sum(c.mu for c in self.corrections if isinstance(c, Proximal))
+        update = scaled(reply["update"], 1 / effective_steps(fit, pull))
+        return reply | {"update": update, "steps": {"effective": scalar(effective_steps(fit, 0))}}
 
     def apply(self, state: Message, inbox: Inbox, federation: Federation) -> Message:
         steps = float(inbox.mean("steps")["effective"])

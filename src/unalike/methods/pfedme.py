@@ -1,13 +1,15 @@
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from unalike.core.averaging import Averaging
 from unalike.core.client import Client
+from unalike.core.federation import Federation, Member
 from unalike.core.messages import Message, Tensors
 from unalike.core.method import Method
 from unalike.core.parts import BUFFERS, PARAMETERS
 from unalike.core.phase import Phase, Step
 from unalike.core.registry import Count, Positive, method
+from unalike.core.vectors import scalar
 
 
 @method("pfedme")
@@ -17,7 +19,8 @@ def pfedme(mu: Positive = 15.0, inner_steps: Count = 5) -> Method:
     Sends: the local model's update. Keeps: the personal model.
 
     `mu` is the paper's lambda, and `server_lr` its beta. The inner rate is 1 / (1 / lr + mu),
-    which is stable for any `mu`.
+    which is stable for any `mu`. In the authors' code every client trains in every round, and only
+    the cohort is averaged. Here the others do that training when they are scored.
     """
     return PFedMe(mu=mu, inner_steps=inner_steps)
 
@@ -27,9 +30,18 @@ class PFedMe(Averaging):
     mu: float
     inner_steps: int
 
+    def round(self, federation: Federation, state: Message) -> Message:
+        begun = state | {"start": state["model"], "round": {"number": scalar(federation.round)}}
+        ended = super().round(federation, begun)
+        return state if ended is begun else ended
+
+    def message(self, state: Message, member: Member) -> Message:
+        return super().message(state, member) | {"round": state["round"]}
+
     def phases_for(self, client: Client, message: Message) -> Iterator[Phase]:
         yield Phase(step=self.step, given=client.take(PARAMETERS))
         client.state["personal"] = client.take(BUFFERS) | client.fits[-1].given
+        client.state["round"] = message["round"]
 
     def step(self, step: Step) -> Tensors:
         local, personal, rate = step.weights, step.batch.given, 1 / (1 / step.lr + self.mu)
@@ -39,5 +51,15 @@ class PFedMe(Averaging):
                 personal[name] = personal[name] - rate * (slope + pull)
         return {name: self.mu * (local[name] - personal[name]) for name in local}
 
+    def publish(self, state: Message, member: Member) -> Message:
+        return {"model": state.get("start", state["model"]), "round": state.get("round", {})}
+
     def predictor(self, client: Client, message: Message) -> None:
-        client.load(message["model"] | client.state.get("personal", {}))
+        client.load(message["model"])
+        if "personal" in client.state and client.state.get("round", {}) == message["round"]:
+            client.load(client.state["personal"])
+        else:
+            client.load(client.fit(Phase(step=self.step, given=client.take(PARAMETERS))).given)
+
+    def welcome(self, state: Message, members: Sequence[Member]) -> Message:
+        return {"model": state["model"]}
