@@ -83,10 +83,17 @@ class Coordinator:
         ]
         absent = set(experiment.schedule.absent)
         self.trainees = [m for m in self.members if m.rows and m.name not in absent]
-        self.validators = [self.members[i] for i in census.validation.nonzero()[0]]
+        present = [m for m in self.members if m.name not in absent]
+        self.validates = bool(census.validation.any())
+        self.validators = [m for m in present if census.validation[m.number]]
+        if self.validates and not self.validators and experiment.schedule.evaluate_every:
+            raise InputError(
+                "Only the clients in schedule.absent have enough validation rows, and theirs may "
+                "choose nothing. Give the others some, or set schedule.evaluate_every = 0."
+            )
         if self.validators and self._masks_validation:
             # A site with too few rows adds zeros, so that the others are enough for a sum.
-            self.validators = self.members
+            self.validators = present
         self.weight = float(sum(map(self._weight_of, self.trainees)))
         self.sizes = Sizes.of(self.plan, len(self.trainees))
         self.pools = [

@@ -41,7 +41,7 @@ def executor_for(host: Host, settings: EngineSettings, workers: int | None) -> I
         return
     workers = min(workers or (len(places) if cuda else usable_cores()), len(host.rows.names))
     inline = settings.executor == "inline" or workers == 1
-    executor = host if inline else Processes(host, workers, cuda)
+    executor = host if inline else Processes(host, workers)
     with closing(executor):
         yield executor
 

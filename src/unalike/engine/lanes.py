@@ -62,7 +62,7 @@ class _Pool:
 
 @contextmanager
 def lanes(host: Host, count: int) -> Iterator[Lanes]:
-    context, arguments = processes.launch(host, cuda=False)
+    context, arguments = processes.launch(host)
     pool = ProcessPoolExecutor(count, context, _settle, arguments)
     try:
         yield _Pool(pool, count)

@@ -30,11 +30,11 @@ class WorkerLost(ChildProcessError):
 
 
 class Processes:
-    def __init__(self, host: Host, workers: int, cuda: bool) -> None:
+    def __init__(self, host: Host, workers: int) -> None:
         self._host = host
         self._links: list[socket.socket] = []
         self._processes = []
-        context, shared = launch(host, cuda)
+        context, shared = launch(host)
         for place in range(workers):
             ours, theirs = socket.socketpair()
             self._links.append(ours)
@@ -78,10 +78,11 @@ class Processes:
             link.close()
 
 
-def launch(host: Host, cuda: bool) -> tuple[Any, tuple[Any, ...]]:
+def launch(host: Host) -> tuple[Any, tuple[Any, ...]]:
     """The multiprocessing context to start workers in, and the arguments for their `settle`."""
-    # Forked workers share the rows and the user's classes for free. CUDA and macOS forbid it.
-    forks = sys.platform == "linux" and not cuda
+    # Forked workers share the rows and the user's classes for free. macOS forbids it. So does any
+    # GPU in sight, used or not: a backward pass starts threads for it, which a fork would lack.
+    forks = sys.platform == "linux" and not (torch.cuda.device_count() or torch.xpu.device_count())
     forks = forks and multiprocessing.get_start_method(allow_none=True) in (None, "fork")
     objects = host.objects if forks else cloudpickle.dumps(host.objects)
     context = torch.multiprocessing.get_context("fork" if forks else "spawn")

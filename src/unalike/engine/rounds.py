@@ -16,7 +16,7 @@ from unalike.engine.journal import Journal
 from unalike.engine.orders import NO_ROWS_YET, NOT_FINITE, SPENT
 from unalike.engine.own_rounds import OwnRounds
 from unalike.engine.schedule import NO_QUORUM
-from unalike.engine.stopping import Horizon, merit, raised
+from unalike.engine.stopping import Horizon, has_collapsed, merit, raised
 from unalike.engine.store import Mark, Store, read_file, write_file
 from unalike.engine.tally import Tally
 from unalike.engine.trips import Delivery, Venue
@@ -35,16 +35,19 @@ class Checkpoint:
     """`kept` is the best round so far, and `improved` the last that raised the `benchmark`.
 
     `epsilon` is the most that anyone has spent. `notes` are the coordinator's. `log` is the log's
-    path from the checkpoint's folder.
+    path from the checkpoint's folder. `collapsed` is the round since which the models have been
+    far worse than at their `peak`, which is `best` unless the last round must be kept.
     """
 
     round: int = 0
     kept: int = 0
     best: Validation | None = None
+    peak: Validation | None = None
     improved: int = 0
     benchmark: Validation | None = None
     failing: list[str] = field(default_factory=list)
     diverged: bool = False
+    collapsed: int | None = None
     out_of_time: bool = False
     out_of_budget: bool = False
     epsilon: float = 0.0
@@ -70,8 +73,9 @@ class Checkpoint:
             return cls()
         fields = read_checked_json(path)
         try:
-            for key, kind in (("best", Validation), ("benchmark", Validation), ("store", Mark)):
-                fields[key] = fields[key] and kind(**fields[key])
+            for key in ("best", "peak", "benchmark"):
+                fields[key] = fields.get(key) and Validation(**fields[key])
+            fields["store"] = Mark(**fields["store"])
             fields["own"] = OwnRounds(**fields["own"])
             return cls(**fields)
         except (KeyError, TypeError) as error:
@@ -120,7 +124,7 @@ class Training:
             periods = self._plan.periods
             spacings = schedule.evaluate_every, periods.rounds if periods else 0
             scored = last or any(_due(at.round, every) for every in spacings)
-            if scored and coordinator.validators:
+            if scored and coordinator.validates:
                 record |= self._validate(state, horizon)
             if _due(at.round, schedule.test_every):
                 record["test"] = coordinator.test(state)
@@ -135,7 +139,7 @@ class Training:
             clock = now
             self._save(outdated)
             watch(at.round, horizon.end(at.improved), at.best)
-        if at.out_of_budget and at.best is None and coordinator.validators:
+        if at.out_of_budget and at.best is None and coordinator.validates:
             # A crash undid the round that was to be the last, and so to be scored.
             self._validate(state, horizon)
             self._save(set())
@@ -215,6 +219,12 @@ class Training:
     def _validate(self, state: Message, horizon: Horizon) -> dict[str, Any]:
         at, metric = self.checkpoint, self._plan.metric
         validation, readings, improved, tally = self.coordinator.validate(state)
+        # Where data changes, a model that follows it does worse on the earlier rows.
+        peak = None if self._plan.experiment.data.changes else at.peak
+        fell = peak is not None and has_collapsed(validation, peak, metric, self._plan.task)
+        if at.peak is None or merit(validation, metric) > merit(at.peak, metric):
+            at.peak = validation
+        at.collapsed = (at.collapsed or at.round) if fell else None
         if self._plan.keeps_last:
             at.best = validation
         elif at.best is None or merit(validation, metric) > merit(at.best, metric):
@@ -229,7 +239,8 @@ class Training:
         if improved and horizon.awaits_each:
             at.improved = at.round
         up, down = tally.total()
-        return {"validation": asdict(validation) | {"bytes_up": up, "bytes_down": down}}
+        record = {"validation": asdict(validation) | {"bytes_up": up, "bytes_down": down}}
+        return record | ({"collapsed": {"since": at.collapsed, "kept": at.kept}} if fell else {})
 
 
 def _due(round: int, every: int) -> bool:

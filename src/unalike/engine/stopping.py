@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 from unalike.core.metrics import Metric
 from unalike.core.registry import learner_of
+from unalike.core.task import Task
 from unalike.engine.coordinator import Validation
 from unalike.engine.plan import BLIND_ROUNDS
 from unalike.experiment.schema import Experiment
@@ -12,6 +13,8 @@ from unalike.experiment.schema import Experiment
 _MOST_ROUNDS = 200
 _PATIENCE = 10
 _NOTICEABLE = 1e-3
+# A collapse multiplies the loss by the first, and leaves under the second share of the score.
+_RISE, _LEFT = 2, 0.75
 
 
 def merit(validation: Validation, metric: Metric) -> tuple[float, float, float]:
@@ -31,6 +34,17 @@ def raised(record: Validation, new: Validation, metric: Metric) -> Validation:
 
     score, loss = better(record.score, new.score, metric.sign), better(record.loss, new.loss, -1)
     return Validation(None if metric.fickle else score, loss, min(record.failed, new.failed))
+
+
+def has_collapsed(new: Validation, peak: Validation, metric: Metric, task: Task) -> bool:
+    """Whether much of what was learnt is lost. Overfitting raises the loss, but keeps the score."""
+    if new.loss is None or peak.loss is None:
+        return peak.loss is not None and new.failed > 0
+    if metric.higher_is_better and new.score is not None and peak.score is not None:
+        return new.loss > _RISE * peak.loss and new.score < _LEFT * peak.score
+    # An error near zero doubles by chance, so it must also come near a constant prediction's.
+    constant = math.log(task.classes) if task.classes else 0.5
+    return new.loss > max(_RISE * peak.loss, _LEFT * constant)
 
 
 @dataclass(frozen=True)

@@ -34,6 +34,7 @@ class Troubles:
         self._came, self._shut, self._missed = Counter[str](), Counter[str](), Counter[str]()
         self._in_vain, self._long = Counter[str](), Counter[str]()
         self._notes, self._rounds = Counter[str](), 0
+        self._collapse: Mapping[str, int] | None = None
         for record in log:
             self._read(record)
 
@@ -41,6 +42,14 @@ class Troubles:
         self, method: str, corrupt: Collection[str], traits: Mapping[str, Mapping[str, float]]
     ) -> Iterator[str]:
         """`traits` has, for some words about clients, a number for each."""
+        if self._collapse:
+            since, kept = self._collapse["since"], self._collapse["kept"]
+            yield (
+                f"Under {method}, training collapsed by round {since}, and did not recover: the "
+                "validation rows score far worse than before. "
+                + (f"The models are from round {kept}. " if kept < since else "")
+                + "Lower train.lr, or set train.clip or train.weight_decay."
+            )
         for text, names in self._said.items():
             yield f"Under {method}, {listed(names)}: {text}"
         if (void := self._notes.total()) > self._rounds / 5:
@@ -70,6 +79,8 @@ class Troubles:
 
     def _read(self, record: Mapping[str, Any]) -> None:
         self._rounds += 1
+        if "validation" in record:
+            self._collapse = record.get("collapsed")
         for name in record["answered"]:
             self.traffic[name][0] += 1
         for name, (up, down) in record["bytes"].items():
