@@ -56,7 +56,7 @@ class PFedMe(Averaging):
 
     def predictor(self, client: Client, message: Message) -> None:
         client.load(message["model"])
-        if "personal" in client.state and client.state.get("round", {}) == message["round"]:
+        if "personal" in client.state and client.state.get("round") == message.get("round"):
             client.load(client.state["personal"])
         else:
             client.load(client.fit(Phase(step=self.step, given=client.take(PARAMETERS))).given)
