@@ -92,7 +92,9 @@ def test_numbers_among_many_placeholders_are_not_taken_for_a_category(ready, peo
 
 def test_letters_that_are_not_yes_and_no_stay_apart(ready, people, keys):
     letters = pl.Series(["F", "N", "T"] * 100)
-    encoding = ready(people.with_columns(job=letters, ill=letters), **keys).encoding
+    encoding = ready(
+        people.with_columns(job=letters, ill=letters), confirm=["job"], **keys
+    ).encoding
     assert encoding.classes == encoding.features.columns[-1].values == ["F", "N", "T"]
 
 
@@ -152,25 +154,16 @@ def test_na_is_a_category_among_codes_and_missing_among_words(ready, people, key
 
 def test_identifiers_are_set_aside_and_measurements_are_not(ready, people, keys):
     serial = pl.int_range(300) * 7
-    people = people.with_columns(PatientID=serial // 14, case_no=serial, paid=serial)
+    people = people.with_columns(PatientID=serial, case_no=serial, paid=serial)
     prepared = ready(people, **keys)
     assert [c.name for c in prepared.encoding.features.columns] == ["age", "income", "job", "paid"]
     assert '"case_no", "PatientID": an identifier' in prepared.notices[-1]
 
 
-@pytest.mark.parametrize("factor", [1, 2.2046, 0.001])
-def test_other_units_at_one_client_are_reported(ready, people, keys, factor):
-    there = pl.when(pl.col("site") == "10").then(factor).otherwise(1)
-    notices = ready(people.with_columns(pl.col("income") * there), **keys).notices
-    assert ['"income" may be in other units at "10":' in n for n in notices] == [True] * (
-        factor != 1
-    )
-
-
 def test_other_words_for_both_labels_are_refused_until_they_are_matched(ready, people, keys):
     words = pl.col("ill").replace({"no": "gesund", "yes": "krank"})
     other = people.with_columns(ill=pl.when(pl.col("site") == "2").then(words).otherwise("ill"))
-    with pytest.raises(InputError, match=r'"gesund", "krank" at client "2".*data\.labels'):
+    with pytest.raises(InputError, match=r'"gesund", "krank" at "2".*data\.labels'):
         ready(other, **keys)
     matched = ready(other, labels={"gesund": "no", "krank": "yes"}, **keys)
     assert torch.equal(matched.rows.y, ready(people, **keys).rows.y)

@@ -128,7 +128,7 @@ def test_rows_are_left_out_of_periods_groups_and_strata_alike(ready):
 
 def test_a_latecomers_common_label_is_refused_and_not_left_out(joined):
     encoding = joined(dict.fromkeys("ab", table()), **KEYS).agree().encoding
-    late = joined({"c": table(ill=["no", "krank"] * 60)}, **KEYS).holdings["c"]
+    late = joined({"c": table(ill=["no", "no", "krank"] * 40)}, **KEYS).holdings["c"]
     with pytest.raises(InputError, match='"krank", which is not among the classes'):
         late.prepared(encoding)
 
@@ -151,7 +151,7 @@ def test_a_whole_numbered_target_is_a_number_and_no_value_of_it_leaves(joined, r
         ({"ward_id": np.arange(120) % 3, "hospital_id": ["H"] * 120}, {}, 120),
         ({"patient": np.arange(120) % 2, "customer": ["shop", "firm"] * 60}, {}, 120),
         ({"family": np.arange(120) // 6}, {"group": "family"}, 20),
-        ({"patient_id": np.arange(120) // 15}, {"disclosure_control": False}, 120),
+        ({"patient_id": np.arange(120) // 15}, {"disclosure_control": False}, 8),
     ],
 )
 def test_people_are_counted_by_their_identifier(joined, ready, columns, keys, people):
@@ -216,7 +216,9 @@ def test_a_preview_lists_the_values_that_may_leave(joined):
 
 
 def test_every_answer_is_declared(joined):
-    sites = joined(dict.fromkeys("ab", table(smoker=["yes", "no"] * 60, ill=[1, 2] * 60)), **KEYS)
+    sites = joined(
+        dict.fromkeys("ab", table(smoker=["yes", "no"] * 60, ill=[1, 2, 2] * 40)), **KEYS
+    )
     sites.agree()
     assert {op for _, op, _, reply in sites.log if reply} == QUESTIONS.keys()
     assert all("{" not in question.words.format(min_count=5) for question in QUESTIONS.values())
@@ -293,7 +295,7 @@ def test_no_count_and_no_difference_is_of_a_few_people(joined, seed):
         check_nested(own["filled"], *answer(sites, "a", "coverage", **asked)["covered"][::-1])
 
     # The number of cells, their sum and their squares give the count of each of three values.
-    spread = answer(sites, "a", "spread", columns=["coded"], means=[0], magnitudes=[[0]] * 3)
+    spread = answer(sites, "a", "spread", columns=["coded"], means=[0], magnitudes=[[0]] * 9)
     moments = [counts["filled"][6], *spread["first"], *spread["second"]]
     check(*np.linalg.solve(np.vander([1, 2, 3], increasing=True).T, moments).round(6))
 
@@ -371,7 +373,7 @@ def test_without_control_the_fingerprint_is_the_released_one(ready, joined):
         }
     )
     sources = {"a": source, "b": source[:1]}
-    data = ready(sources, disclosure_control=False, **KEYS)
+    data = ready(sources, disclosure_control=False, edition=1, **KEYS)
     assert data.fingerprint.startswith("b19e18ae07ef9f32")
     site = joined(sources, **KEYS).holdings["a"]
     assert site.prepared(data.encoding).fingerprint.startswith("df701bdd8a6ae0ed")

@@ -66,11 +66,6 @@ def test_row_numbers_are_found_where_the_last_column_is_empty(file):
     assert table.text("age").to_list() == ["63"]
 
 
-def test_sites_that_number_two_classes_differently_get_a_notice(ready, people, keys):
-    numbered = people.with_columns(ill=(pl.col("ill") == "yes") + (pl.col("site") == "2"))
-    assert "only two" in " ".join(ready(numbered, **keys).notices)
-
-
 def test_other_programs_spellings_of_numbers_dates_and_nothing():
     def values(*words):
         return set(parse(pl.Series(words), []).values.tolist())

@@ -143,11 +143,27 @@ def test_each_new_row_gets_the_window_that_ends_there(ready):
     assert torch.equal(data.encoding.inputs(long()[:3])[2], data.rows.x[0])
 
 
-def test_a_schema_takes_the_values_as_they_are(ready):
-    schema = {"classes": ["off", "on"], "shape": [1, 5]}
-    data = ready(long(), **keys({"channels": ["id"]}, schema=schema))
-    assert data.rows.x[1].tolist() == [[5, 6, 7, 8, 9]]
+def test_a_schema_scales_each_channel_by_its_range(ready):
+    schema = {"classes": ["off", "on"], "columns": {"id": [0, 200]}}
+    data = ready(long(), **keys(schema=schema))
+    assert data.rows.x[1, 0].tolist() == pytest.approx([n / 50 - 2 for n in range(5, 10)])
     assert data.bytes_up == 0
+    with pytest.raises(InputError, match=r'"id" lies outside its range'):
+        ready(long(), **keys(schema=schema | {"columns": {"id": [0, 2]}}))
+
+
+def test_a_schema_without_ranges_takes_only_small_values(ready):
+    given = keys({"channels": ["id"]}, schema={"classes": ["off", "on"], "shape": [1, 5]})
+    assert ready(long(10, "a"), **given).rows.x[0].tolist() == [[0, 1, 2, 3, 4]]
+    with pytest.raises(InputError, match=r'data.schema.columns = { "id" = \[LOW, HIGH\] }'):
+        ready(long(), **given)
+
+
+def test_test_windows_of_several_series_are_in_order_of_time(ready):
+    frame = long(100, "ab").rename({"site": "machine"}).with_columns(site=pl.lit("a"))
+    data = ready(frame, **keys({"series": "machine"}))
+    ends = by_split(data)[2][:, -1] % 100
+    assert data.rows.in_time_order and ends.tolist() == [84, 84, 89, 89, 94, 94, 99, 99]
 
 
 def test_a_client_with_too_few_test_rows_for_a_window_is_told(ready):

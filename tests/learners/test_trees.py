@@ -59,7 +59,7 @@ def test_a_logistic_stump_is_as_on_paper_and_a_gap_goes_with_its_like(grow):
         {"x": [v and 5 * v for v in x], "y": [*"nnyy"] * 10, "part": ["train"] * 40}
     )
     stump = {"depth": 1, "trees_a_round": 1, "learning_rate": 1.0, "penalty": 0.0}
-    run = grow(rows, 2, stump, rounds=1)
+    run = grow(rows, 2, stump, {"confirm": ["x"]}, rounds=1)
     found = unalike.predict(run.path, rows.head(4), "0")[:, -1]
     np.testing.assert_allclose(found, 1 / (1 + np.exp([2, 2, -2, -2])), atol=1e-5)
 

@@ -2,7 +2,8 @@ import numpy as np
 import polars as pl
 import pytest
 
-from unalike.light.rows import people
+from unalike.core.errors import InputError
+from unalike.light.rows import people, refuse_outside
 
 NAMES = np.repeat(["Lund", "Roy", "Diaz", "Kaya", "Ito", "Berg", "Wu", "Shah"], 15)
 
@@ -39,3 +40,13 @@ def test_each_split_has_its_own_people():
     splits = {"train": ["a", "a", "b"], "test": ["b", "b"]}
     found = people({s: ({"mrn": own}, [0] * len(own)) for s, own in splits.items()}, None)
     assert [len(set(own.tolist())) for own in found.values()] == [2, 0, 1]
+
+
+def test_a_column_mostly_outside_its_range_is_refused():
+    features = {"columns": [{"kind": "category", "name": "job", "values": ["a", "b"]}]}
+    features["columns"].append({"kind": "number", "name": "kg"})
+    x = np.tile([1, 0, 0, 7.0, 0], (12, 1))
+    with pytest.raises(InputError, match=r'data.confirm = \["kg"\]'):
+        refuse_outside(x, features, [])
+    refuse_outside(x, features, ["KG"])
+    refuse_outside(x / 7, features, [])

@@ -5,6 +5,7 @@ from collections import Counter
 
 from unalike.core.errors import InputError, listed, quoted
 from unalike.data import limits
+from unalike.data.codings import are_spellings, codings, other_values
 from unalike.data.encoding import ArrayInputs, Category, Encoding, Number, TableInputs, ranged
 from unalike.data.identifiers import SERIAL
 from unalike.data.intersection import find_shared
@@ -72,7 +73,9 @@ class _Agreement:
         array = self._standardised(ranged(array, settings))
         survey.learn("count", [*columns, target])
         labelled = is_labelled(survey, target, settings, array is not None, self.notices)
-        survey.learn("variety", [column for column in columns if _needs_a_look(column)])
+        dated = [c.name for c in columns if c.dates and c.numbers]
+        looked_at = [column for column in columns if _needs_a_look(column) or column.name in dated]
+        survey.learn("variety", looked_at, dated=dated)
 
         kinds = {column.name: self._kind(column) for column in columns}
         texts = [column for column in columns if kinds[column.name] is Category]
@@ -87,7 +90,7 @@ class _Agreement:
         survey.measure(numeric if labelled else [*numeric, target])
 
         encoding = Encoding(
-            target=classes_of(target.name, labels, settings, self.notices)
+            target=classes_of(target.name, labels, settings, array is None, self.notices)
             if labelled
             else quantity_of(target, settings),
             features=array or self._table([c for c in columns if kinds[c.name]], kinds),
@@ -123,9 +126,12 @@ class _Agreement:
                 )
             raise InputError("The clients' rows differ in form. Give them one type and shape.")
         known, holders = Headings([]), dict[str, set[str]]()
+        alike: dict[tuple[str, ...], set[str]] = {}
         for client, reply in replies.items():
-            for name in known.merge(reply["columns"]):
-                holders.setdefault(name, set()).add(client)
+            alike.setdefault(tuple(reply["columns"]), set()).add(client)
+        for own, clients in alike.items():
+            for name in known.merge(own):
+                holders.setdefault(name, set()).update(clients)
         # By name, so that no client's column order is preferred.
         names = sorted(holders, key=lambda name: (natural(heading(name)), name))
         columns = [Column(name, [c for c in replies if c not in holders[name]]) for name in names]
@@ -207,7 +213,16 @@ class _Agreement:
             column.values = sorted(spellings(found).values(), key=lambda v: natural(canonical(v)))
             held = {client: reply["categories"][column.name] for client, reply in replies.items()}
             column.apart = _apart(held, column.values)
+            self._refuse_spellings(column, held)
         return {client: reply["labels"] for client, reply in replies.items()}
+
+    def _refuse_spellings(self, column: Column, held: dict[str, list[str]]) -> None:
+        """Two pairs, such as M and F, and male and female, that no client mixes."""
+        found = codings({client: set(map(canonical, own)) for client, own in held.items()})
+        paired = len(found) == 2 and len(column.values) == 4 == len(frozenset().union(*found))
+        if paired and are_spellings(found) and self.settings.doubts(column.name):
+            where = (f"{listed(held[its[0]])} at {listed(its)}" for its in found.values())
+            raise other_values(column.name, ", and ".join(where))
 
     def _table(
         self, columns: list[Column], kinds: dict[str, type[Number | Category] | None]

@@ -1,6 +1,9 @@
 """A table's cells as missing values, numbers, dates and words, each file in its own form."""
 
+import unicodedata
+import zlib
 from collections.abc import Collection, Iterator, Sequence
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,6 +26,10 @@ from unalike.data.settings import DataSettings
 from unalike.data.table import Headings, Ints, Table
 
 _KEYS = {".": FIRST, ",": SECOND, "day-first": FIRST, "month-first": SECOND, None: 0}
+SERIAL_DATES = (
+    "The dates seem to have been saved as serial numbers, as Excel, SAS and Stata keep them. "
+    "Convert the file so that they read like 2024-01-31"
+)
 _DOUBTS = {
     NUMBER: 'whether that mark is decimal or marks thousands. Set data.decimal to "." or ",", '
     "or write numbers like 1234.5 in a file with commas between cells.",
@@ -60,6 +67,7 @@ class Cells:
         for index, name in enumerate(witnesses, len(columns)):
             parsed = parse(table.text(name), settings.missing)
             self.kinds[index], self._forms[index] = parsed.kinds, parsed.forms
+            self.values[index] = parsed.values
         self._doubts = [
             (index, kind)
             for index, values in enumerate(others)
@@ -116,18 +124,45 @@ class Cells:
         if len(strays := rows[~fits[self.kinds[index, rows]]]):
             row = int(strays.min())
             word = self.table.written(self.columns[index])[row]
+            if DATE in kinds and self._holds(index, NUMBER, rows):
+                raise InputError(f"{self.describe(column, row)}, not a date. {SERIAL_DATES}.")
             raise InputError(
                 f"{self.describe(column, row)}, not a {'date' if DATE in kinds else 'number'}. "
                 f"Mend it, or list {quoted(word)} in data.missing{otherwise}."
             )
         return self.values[index, rows]
 
+    def as_numbers(self, columns: Sequence[str], rows: Ints) -> Floats:
+        """As (columns, rows), NaN where missing. A word gets a number that is the same anywhere."""
+        indices, (slots, hashes) = [self.index(name) for name in columns], self._hashes
+        numbers = self.values.take(np.array(indices)[:, None] * len(self.table) + rows)
+        if len(worded := np.flatnonzero(slots[indices] >= 0)):
+            words = hashes.take(slots[indices][worded, None] * len(self.table) + rows)
+            numbers[worded] = np.fmax(numbers[worded], words)
+        return numbers
+
+    @cached_property
+    def _hashes(self) -> tuple[Ints, NDArray[np.float32]]:
+        """For each column with words its place among them, and their cells as numbers or NaN."""
+        worded = [at for at in self._index.values() if (self.kinds[at] == WORD).any()]
+        slots = np.full(len(self.kinds), -1)
+        slots[worded] = range(len(worded))
+        hashes = np.empty((len(worded), len(self.table)), np.float32)
+        for at, own in zip(worded, hashes):
+            words, codes = self.distinct(self.columns[at])
+            numbers = np.array([zlib.crc32(word.casefold().encode()) for word in words]) / 2**32
+            own[:] = np.where(self.kinds[at] == WORD, numbers[codes], np.nan)
+        return slots, hashes
+
     def describe(self, column: str, row: int) -> str:
         return self.table.describe(self.columns[self.index(column)], row)
 
     def _parse(self, index: int, name: str) -> Floats:
-        parsed = parse(self.table.text(name), self._settings.missing)
+        parsed = parse(self.table.text(name), self._settings.missing, self._settings.guarded)
         self.kinds[index], self.values[index] = parsed.kinds, parsed.values
+        if parsed.words is not None:
+            words, codes = parsed.words
+            self._distinct[index] = [unicodedata.normalize("NFC", word) for word in words], codes
         if name in self._textual:
             return np.empty(0)
         self._forms[index] = parsed.forms

@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from unalike.core.errors import InputError
+from unalike.core.errors import InputError, listed
+from unalike.core.form import Form
 from unalike.data.encoding import (
     ArrayInputs,
     Category,
@@ -29,16 +30,39 @@ def declared(settings: DataSettings) -> Encoding:
     if schema.columns and settings.target is None:
         raise InputError("Say which column to predict, with --target or data.target.")
     form = reader(settings.form).declared(settings) if settings.form else None
+    if form and (names := form.facts.get("channels")) and (settings.windows or settings.modalities):
+        assert isinstance(names, list)
+        features = ranged(_channels(form, list(map(str, names)), settings), settings)
+        return Encoding(features=features, target=_target(schema, settings))
     array = (
         ArrayInputs(shape=schema.shape, pixel_max=schema.pixel_max, form=form)
         if schema.shape
         else None
     )
     # By name, as in an agreement: stored settings need not keep the order of a table's keys.
-    names = sorted(schema.columns, key=lambda name: natural(heading(name)))
-    columns = [_column(name, schema.columns[name]) for name in names]
+    ordered = sorted(schema.columns, key=lambda name: natural(heading(name)))
+    columns = [_column(name, schema.columns[name]) for name in ordered]
     table = TableInputs(missing=[*MISSING, *settings.missing], columns=columns)
     return Encoding(features=ranged(array, settings) or table, target=_target(schema, settings))
+
+
+def _channels(form: Form, names: list[str], settings: DataSettings) -> ArrayInputs:
+    """Each is scaled by its declared range. Without any, values are taken as they are."""
+    assert settings.schema is not None
+    marks = len(settings.modalities.channels) if settings.modalities else 0
+    shape = [len(names) + marks, *([settings.windows.length] if settings.windows else [])]
+    facts = {heading(name): fact for name, fact in settings.schema.columns.items()}
+    if not facts:
+        return ArrayInputs(shape=shape, form=form)
+    columns = [_column(name, facts[name]) for name in names if name in facts]
+    numbers = [own for own in columns if isinstance(own, Number) and own.kind != "date"]
+    if not len(numbers) == len(names) == len(facts):
+        raise InputError(
+            f"The channels of data.{settings.form} are {listed(names, 30)}. In "
+            'data.schema.columns, give just those, each with a range of numbers or "yes-no".'
+        )
+    means, scales = [own.mean for own in numbers], [own.scale for own in numbers]
+    return ArrayInputs(shape=shape, form=form, means=means, scales=scales)
 
 
 def _target(schema: Schema, settings: DataSettings) -> Target:

@@ -79,7 +79,7 @@ class Schema(Section):
     def _a_target_and_inputs(self) -> Self:
         if (self.classes is None) == (self.range is None):
             raise ValueError("give either the target's classes, or its range if it is a number.")
-        if bool(self.columns) == bool(self.shape):
+        if not (self.columns or self.shape):
             raise ValueError("give either columns, for a table, or shape, for arrays and images.")
         if self.pixel_max and not self.shape:
             raise ValueError("pixel_max belongs to shape. Remove it.")

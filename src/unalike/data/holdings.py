@@ -8,11 +8,15 @@ import polars as pl
 from unalike.core.errors import InputError, listed, quoted
 from unalike.data import limits
 from unalike.data.cells import Cells
+from unalike.data.copies import Copies
+from unalike.data.identifiers import may_identify
 from unalike.data.layout import Holders, Layout, Traits, lay_out, partitioned
-from unalike.data.names import are_codes, canonical, label_key, lookalikes
+from unalike.data.names import are_codes, canonical, heading, label_key, lookalikes
 from unalike.data.parsing import DATE, NA, NUMBER, PADDED, WORD, Floats
 from unalike.data.partitions import BY_LABEL, read_names
+from unalike.data.people import People, find_people
 from unalike.data.pictures import Pictures
+from unalike.data.series import refuse_series
 from unalike.data.settings import DataSettings
 from unalike.data.sources import Source
 from unalike.data.splits import read_splits
@@ -26,7 +30,7 @@ def hold(
     notices: list[str],
     site: str | None = None,
     unlabelled: bool = False,
-) -> tuple[Cells, Traits, Layout]:
+) -> tuple[Cells, Traits, Layout, People]:
     """With `site`, that client alone: its rows where the data names clients, and else all.
 
     With `unlabelled`, rows without a target are held too.
@@ -46,12 +50,40 @@ def hold(
     if "time" in roles:
         times = read_times(cells, roles["time"], rows)
     traits = Traits(_label_codes(cells, target), groups, times)
-    holders = _holders(source, traits, rows, settings, seed, notices, site)
+    splits = None if source.splits is None else source.splits[rows]
+    if "split" in roles:
+        splits = read_splits(table, roles["split"], rows)
+    # A partition deals people whole, so they are found among all rows first.
+    dealt = site is None and settings.partition is not None
+    holders = Holders([site or ""], rows, np.zeros_like(rows), splits)
+    if site is None and not dealt:
+        holders = _holders(source, traits, rows, splits, settings, seed, notices)
+    inputs = input_columns(source, settings)
+    tested = isinstance(settings.split, str) or settings.split[0] < 1
+    unordered = bool(settings.guarded and inputs and tested and times is None)
+    copies = Copies(cells, target, inputs) if unordered and settings.group is None else None
+    people = find_people(source, traits, holders, copies, settings, notices)
+    if people.groups is not None:
+        traits = replace(traits, groups=people.groups)
+    if unordered and splits is None and not settings.periods:
+        clients = (rows[places] for places in holders.places())
+        refuse_series(cells, target, inputs, clients, traits.groups, settings)
+    if dealt:
+        holders = _holders(source, traits, rows, splits, settings, seed, notices)
     if groups is not None and holders.splits is not None:
         _refuse_parted_groups(table, roles["group"], groups, holders)
-    if times is not None and holders.splits is not None:
+    if times is not None and holders.splits is not None and not settings.windows:
         raise InputError("Both data.time and the partition's file give splits. Remove one.")
-    return cells, traits, lay_out(holders, traits, settings, seed, notices)
+    return cells, traits, lay_out(holders, traits, settings, seed, notices), people
+
+
+def input_columns(source: Source, settings: DataSettings) -> list[str]:
+    """Those of a table that may be inputs, in an order that is the same at every site."""
+    if source.x is not None or settings.form:
+        return []
+    unused = [*source.roles.values(), *undeclared(source.table, source.roles, settings)]
+    names = source.table.without(unused).columns
+    return sorted((name for name in names if not may_identify(name)), key=heading)
 
 
 def refuse_partition_by_label(settings: DataSettings, target: str) -> None:
@@ -174,17 +206,12 @@ def _holders(
     source: Source,
     traits: Traits,
     rows: Ints,
+    splits: Ints | None,
     settings: DataSettings,
     seed: int,
     notices: list[str],
-    site: str | None,
 ) -> Holders:
     table, roles = source.table, source.roles
-    splits = None if source.splits is None else source.splits[rows]
-    if "split" in roles:
-        splits = read_splits(table, roles["split"], rows)
-    if site is not None:
-        return Holders([site], rows, np.zeros_like(rows), splits)
     if settings.partition:
         if source.clients or "client" in roles:
             raise InputError("This data has clients of its own. Remove data.partition.")

@@ -6,7 +6,7 @@ from functools import lru_cache
 import numpy as np
 
 from unalike.data.names import TRUTH, heading
-from unalike.data.parsing import MISSING, NUMBER, WORD, YES_NO, Bytes, Floats
+from unalike.data.parsing import DOTS, MISSING, NUMBER, WORD, YES_NO, Bytes, Floats
 from unalike.data.settings import DataSettings
 from unalike.data.table import Table, factorised
 from unalike.disclosure.persons import (
@@ -23,12 +23,12 @@ SERIAL = re.compile(
     r"|(?-i:.*[a-z](No|Nr|Number))|.*(nummer|nr\.?|编号|序号)|n°.*|obs|row(names?|num)|level_0",
     re.IGNORECASE,
 )
-_NOBODY = [*(word.lower() for word in MISSING), *TRUTH]
+_NOBODY = [*(word.lower() for word in MISSING), *DOTS, *TRUTH]
 
 
 def read_identifiers(table: Table, settings: DataSettings) -> dict[str, Identifier]:
     """Ignored columns count too, since their rows are still those of one person."""
-    if not settings.controlled or settings.group or settings.ratings:
+    if not (settings.controlled or settings.guarded) or settings.group or settings.ratings:
         return {}
     roles, found = set(map(heading, settings.roles.values())), {}
     categories = settings.schema.categories if settings.schema else settings.categories

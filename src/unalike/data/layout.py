@@ -10,8 +10,10 @@ from unalike.core.errors import InputError, listed
 from unalike.core.seeds import stream
 from unalike.data.partitions import deal, read_partition
 from unalike.data.settings import DataSettings, Partition
-from unalike.data.splits import draw_splits, in_drawn_order, splits_in_time
+from unalike.data.splits import draw_splits, in_drawn_order, in_sequence, splits_in_time
 from unalike.data.table import Ints
+
+OUT_OF_TIME = "Left out rows so that"
 
 
 @dataclass(frozen=True)
@@ -22,6 +24,11 @@ class Holders:
     rows: Ints
     owner: Ints
     splits: Ints | None = None
+
+    def places(self) -> list[Ints]:
+        """For each client, the places of its rows among `rows`."""
+        ends = np.bincount(self.owner, minlength=len(self.names)).cumsum()
+        return np.split(np.argsort(self.owner, kind="stable"), ends[:-1])
 
 
 @dataclass(frozen=True)
@@ -63,8 +70,11 @@ def partitioned(
 def lay_out(
     holders: Holders, traits: Traits, settings: DataSettings, seed: int, notices: list[str]
 ) -> Layout:
-    """Draw the splits unless they are known, and leave out clients that hold nothing."""
-    names, owner, splits = holders.names, holders.owner, holders.splits
+    """Draw the splits unless they are known, and leave out clients that hold nothing.
+
+    Rows that have times come in their order.
+    """
+    names, rows, owner, splits = holders.names, holders.rows, holders.owner, holders.splits
     held = np.bincount(owner, minlength=len(names)) > 0
     if not held.all():
         empty = [name for name, has in zip(names, held) if not has]
@@ -73,13 +83,25 @@ def lay_out(
         owner = (np.cumsum(held) - 1)[owner]
     if splits is None:
         assert not isinstance(settings.split, str)
-        splits = _split(settings.split, Holders(names, holders.rows, owner), traits, seed)
+        splits = _split(settings, Holders(names, rows, owner), traits, seed)
+        if settings.guarded and settings.time and traits.groups is not None:
+            assert traits.times is not None
+            kept = in_sequence(settings.split, owner, splits, traits.times[rows])
+            if lost := len(rows) - np.count_nonzero(kept):
+                keep = "remove data.group" if settings.group else "set data.group = false"
+                notices.append(
+                    f"{OUT_OF_TIME} no group is in two splits, and no held-out row is earlier than "
+                    f"a training row: {lost:,} of {len(rows):,}. To split by time alone, {keep}."
+                )
+            rows, owner, splits = rows[kept], owner[kept], splits[kept]
     if splits.all():
         raise InputError("No row is marked train. Mark some, or give data.split as shares.")
     key = splits * len(names) + owner
     edges = np.concatenate([[0], np.cumsum(np.bincount(key, minlength=3 * len(names)))])
     bounds = np.stack([edges[s * len(names) : (s + 1) * len(names) + 1] for s in range(3)])
-    return Layout(names, holders.rows[np.argsort(key, kind="stable")], bounds)
+    if settings.guarded and traits.times is not None:
+        return Layout(names, rows[np.lexsort((traits.times[rows], key))], bounds)
+    return Layout(names, rows[np.argsort(key, kind="stable")], bounds)
 
 
 def with_common_test(
@@ -101,9 +123,10 @@ def with_common_test(
     return Layout(own.names, order, np.stack([*own.bounds[:2], edges]))
 
 
-def _split(shares: list[float], holders: Holders, traits: Traits, seed: int) -> Ints:
+def _split(settings: DataSettings, holders: Holders, traits: Traits, seed: int) -> Ints:
     """A group is split as one row, with its highest label and its first time."""
-    rows, owner = holders.rows, holders.owner
+    shares, rows, owner = settings.split, holders.rows, holders.owner
+    assert not isinstance(shares, str)
     labels, unit = traits.labels[rows], None
     times = None if traits.times is None else traits.times[rows]
     if traits.groups is not None:
@@ -114,6 +137,11 @@ def _split(shares: list[float], holders: Holders, traits: Traits, seed: int) -> 
         if traits.times is not None:
             times = traits.times[rows[first]]
             np.minimum.at(times, unit, traits.times[rows])
+            if settings.guarded:
+                # Groups that start together go by lot, or all of a panel would train.
+                lots = in_drawn_order(np.arange(len(first)), holders.names, owner, seed)
+                ranks = np.unique(times, return_inverse=True)[1]
+                times = ranks + (np.bincount(unit) > 1) * lots / len(first)
     if times is None:
         splits = draw_splits(shares, holders.names, owner, labels, seed)
     else:

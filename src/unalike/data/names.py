@@ -16,6 +16,10 @@ TRUTH = {
     **dict.fromkeys(("yes", "y", "true", "t", "ja", "wahr", "oui", "vrai", "sí", "si", "是"), "1"),
     **dict.fromkeys(("no", "n", "false", "f", "nein", "falsch", "non", "faux", "否"), "0"),
 }
+_POLARITY = {
+    **dict.fromkeys(("1", "+1", "+", "pos", "positive", "positiv", "positif", "present"), 1),
+    **dict.fromkeys(("0", "-1", "-", "neg", "negative", "negativ", "négatif", "absent"), 0),
+}
 
 
 def natural(name: str) -> tuple[list[str | tuple[int, str]], str]:
@@ -27,6 +31,7 @@ def natural(name: str) -> tuple[list[str | tuple[int, str]], str]:
     ], name
 
 
+@lru_cache(maxsize=1 << 14)
 def canonical(text: str) -> str:
     """One spelling of a value, whatever its letter case, spacing, width and closing full stop.
 
@@ -62,6 +67,12 @@ def label_key(labels: Iterable[str]) -> Callable[[str], str]:
     if keys <= {*TRUTH, "0", "1"} and not are_initials(keys):
         return lambda label: TRUTH.get(canonical(label), canonical(label))
     return canonical
+
+
+def polarity(label: str) -> int | None:
+    """1 for a label that says yes, and 0 for one that says no."""
+    key = canonical(label)
+    return _POLARITY.get(TRUTH.get(key, key))
 
 
 def are_initials(keys: Set[str]) -> bool:

@@ -21,6 +21,8 @@ _NULLS = (
     *("#NV", "#DIV/0!", "#VALUE!", "#WERT!", "#VALEUR!", "#REF!", "#NUM!", "#NULL!"),
 )
 """How databases and spreadsheets write a missing value. These belong to a file's form."""
+DOTS = (".", "._", *(f".{letter}" for letter in "abcdefghijklmnopqrstuvwxyz"))
+"""How SAS and Stata write one."""
 
 BLANK, NA, WORD, DATE, YES_NO, NUMBER, PADDED = range(7)
 """Kinds of cell. NA is missing, unless a category has it. PADDED is a number such as 007."""
@@ -31,7 +33,10 @@ FIRST, SECOND, EITHER = 1, 2, 3
 
 @dataclass
 class Parsed:
-    """`values` are in the first form where both are possible; `others` has those in the second."""
+    """`values` are in the first form where both are possible; `others` has those in the second.
+
+    Of a column of words, `words` has the different texts, and each cell's index among them.
+    """
 
     kinds: Bytes
     forms: Bytes
@@ -39,9 +44,10 @@ class Parsed:
     others: Floats
     signs: list[str]
     short_year: int | None = None
+    words: tuple[pl.Series, Ints] | None = None
 
 
-def parse(text: pl.Series, missing: Sequence[str]) -> Parsed:
+def parse(text: pl.Series, missing: Sequence[str], dots: bool = True) -> Parsed:
     """`missing` has the user's own words and numbers for a missing value."""
     values = _floats(text)
     plain = np.isfinite(values)
@@ -65,7 +71,7 @@ def parse(text: pl.Series, missing: Sequence[str]) -> Parsed:
     kinds[_matching(text, numeric & (forms == 0), "^0[0-9]+$")] = PADDED
     parsed = Parsed(kinds, forms, values, others, [])
     if len(rest := np.flatnonzero(~numeric)):
-        _parse_words(text.gather(rest), rest, parsed)
+        _parse_words(text.gather(rest), rest, parsed, dots)
     if missing:
         listed = text.str.to_lowercase().is_in([word.strip().lower() for word in missing])
         blank = listed.to_numpy() | (
@@ -80,13 +86,13 @@ def are_listed(values: Floats, missing: Sequence[str]) -> NDArray[np.bool_]:
     return np.isin(values, [float(word) for word in missing if is_number(word.strip())])
 
 
-def _parse_words(text: pl.Series, rows: Ints, parsed: Parsed) -> None:
+def _parse_words(text: pl.Series, rows: Ints, parsed: Parsed, dots: bool) -> None:
     words, codes = factorised(text)
     lower = words.str.to_lowercase()
     first = _floats(lower.replace_strict(TRUTH, default=None, return_dtype=pl.String))
     second = first.copy()
     kinds = np.where(np.isnan(first), WORD, YES_NO)
-    kinds[lower.is_in([word.lower() for word in MISSING + _NULLS]).to_numpy()] = BLANK
+    kinds[lower.is_in([word.lower() for word in MISSING + _NULLS + DOTS * dots]).to_numpy()] = BLANK
     kinds[(words == "NA").to_numpy()] = NA
     readers = ((NUMBER, read_numerals, r"^\D{0,6}\d"), (DATE, read_dates, r"\d\D.*\d\d|\D\d{4}$"))
     for kind, reader, sieve in readers:
@@ -105,10 +111,14 @@ def _parse_words(text: pl.Series, rows: Ints, parsed: Parsed) -> None:
     parsed.kinds[rows], parsed.forms[rows] = kinds[codes], forms[codes]
     parsed.values[rows] = np.where(np.isnan(first), second, first)[codes]
     parsed.others[rows] = second[codes]
+    if len(rows) == len(parsed.kinds) and (kinds == WORD).any():
+        parsed.words = words, codes
 
 
 def _matching(text: pl.Series, among: NDArray[np.bool_], pattern: str) -> Ints:
     rows = np.flatnonzero(among)
+    if 2 * len(rows) > len(text):
+        return rows[text.str.contains(pattern).to_numpy()[rows]]
     return rows[text.gather(rows).str.contains(pattern).to_numpy()] if len(rows) else rows
 
 

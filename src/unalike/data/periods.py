@@ -1,5 +1,7 @@
 """The period in which each row arrives, and splits drawn within each period."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from unalike.core.errors import InputError, quoted
@@ -26,16 +28,18 @@ def in_periods(
     rows, splits, owner = order[back], splits[back], owner[back]
     periods = _read(source, cells, rows, settings)
     filed = settings.partition is not None and settings.partition.path is not None
-    if not (filed or source.splits is not None or {"split", "group"} & source.roles.keys()):
+    given = filed or source.splits is not None or "split" in source.roles
+    if not given and traits.groups is None:
         for period in np.unique(periods).tolist():
             own = periods == period
             names = [f"{name}, period {period}" for name in layout.names]
             drawn = lay_out(Holders(names, rows[own], owner[own]), traits, settings, seed, [])
             totals = drawn.bounds[:, -1] - drawn.bounds[:, 0]
             splits[rows.searchsorted(drawn.order)] = np.repeat(np.arange(3), totals)
-    by_period = np.argsort(periods, kind="stable")
+    times = [traits.times[rows]] if settings.guarded and traits.times is not None else []
+    by_period = np.lexsort([*times, periods])
     holders = Holders(layout.names, rows[by_period], owner[by_period], splits[by_period])
-    layout = lay_out(holders, traits, settings, seed, [])
+    layout = lay_out(holders, replace(traits, times=None), settings, seed, [])
     return layout, periods[rows.searchsorted(layout.order)]
 
 

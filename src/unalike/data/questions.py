@@ -40,12 +40,15 @@ FEW_WORDS = 100
 SUMS = {
     "count": (
         *("rows", "identifiers", "filled", "na", "dates", "yes_no", "padded"),
-        *("numbers", "binary", "whole"),
+        *("numbers", "binary", "whole", "recoded"),
     ),
     "variety": ("unrepeated", "crowded", "uneven", "initials"),
     "rarity": ("labelled", "outnumbering", "lost"),
     "coverage": ("covered",),
-    "sum": ("total", "nonzero", "logs", "squared_logs"),
+    "sum": (
+        *("total", "nonzero", "logs", "squared_logs"),
+        *("clients", "within", "level", "level_2", "level_3", "level_4"),
+    ),
     "spread": ("first", "second"),
 }
 """For each op that is answered with a number a column, those numbers' names."""

@@ -1,6 +1,6 @@
 """The client's half of agreeing on an encoding."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -8,9 +8,12 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from unalike.core.errors import InputError, quoted
 from unalike.core.messages import Message, Tensors
-from unalike.data import limits
+from unalike.data import limits, units
 from unalike.data.blinding import Blinder
+from unalike.data.cells import SERIAL_DATES
+from unalike.data.codings import other_values
 from unalike.data.encoding import ArrayInputs
 from unalike.data.names import are_initials, canonical, heading, label_key
 from unalike.data.parsing import DATE, NA, NUMBER, PADDED, WORD, YES_NO, Floats
@@ -27,17 +30,22 @@ class Respondent:
     """One client. It answers from `visible`, its training cells, and looks at no other.
 
     `columns` are the input columns that it has; or `array` describes its inputs. Classes come from
-    `labelled`, which has more rows where `visible` has only the first to arrive. `scales` is never
-    sent: for columns whose numbers are far from the other clients', it gets their ratio.
+    `labelled`, which has more rows where `visible` has only the first to arrive. It refuses to go
+    on where a question shows that it writes a column unlike the others, if it `doubts` that column.
+    `scales` is never sent: where its target is far from the others', it gets their ratio.
     """
 
     visible: VisibleCells
     labelled: VisibleCells
     columns: list[str]
     array: ArrayInputs | None = None
+    name: str = ""
+    doubts: Callable[[str], bool] = lambda column: True
     blinder: Blinder = field(default_factory=Blinder)
     scales: dict[str, float] = field(default_factory=dict)
     _common: dict[str, list[str]] = field(default_factory=dict)
+    _tallies: dict[str, Tally] = field(default_factory=dict)
+    _summed: dict[tuple[str, ...], Floats] = field(default_factory=dict)
 
     def answer(self, op: str, message: Message) -> Message:
         question = unpack(message["question"])
@@ -61,14 +69,16 @@ class Respondent:
             case "count":
                 sums = self._count(columns)
             case "variety":
+                self._refuse_serial_dates(question.get("dated", []))
                 sums = self._variety(columns)
             case "rarity":
                 sums = self._rarity(columns, question["classes"])
             case "coverage":
                 sums = self._coverage(columns, question["values"])
             case "sum":
-                sums = self._sum(columns)
+                sums = iter([list(self._sums_of(columns))])
             case "spread":
+                self._refuse_other_marks(question.get("marks", []))
                 self._compare(columns, np.array(question["magnitudes"]))
                 sums = self._spread(columns, np.array(question["means"]))
             case _:
@@ -87,6 +97,8 @@ class Respondent:
             free = len(common) > FEW_WORDS or _seldom_repeat(tally, FEW_NUMBERS)
             judged = rules.controlled and heading(column) not in rules.categories
             self._common[column] = [] if judged and free else common[: limits.VALUES + 1]
+            if not free:
+                self._tallies[column] = tally
         return self._common[column]
 
     def _columns(self) -> Tensors:
@@ -100,12 +112,18 @@ class Respondent:
             marks = [kinds >= WORD, kinds == NA, kinds == DATE, kinds == YES_NO, kinds == PADDED]
             numbers, cells = kinds >= NUMBER, kinds.shape[1]
             tests = [True, (values == 0) | (values == 1), values == np.floor(values)]
+            ones, others = values == 1, ~numbers
+            recoded = [
+                (ones | own | others).all(1) & (own & numbers).any(1)
+                for own in (values == 2, values == -1)
+            ]
             withheld = np.array([self.visible.is_withheld(name) for name in columns[some]])
             yield [
                 cells * answered,
                 cells * withheld,
                 *(mark.sum(1) for mark in marks),
                 *(numbers.sum(1) * (test | ~numbers).all(1) for test in tests),
+                numbers.sum(1) * np.logical_or(*recoded),
             ]
 
     def _variety(self, columns: list[str]) -> _Sums:
@@ -161,7 +179,8 @@ class Respondent:
         """Rare values count all together or not at all, so that no guess at one can be tested."""
         floor = self.visible.rules.floor
         for name, known in zip(columns, values):
-            keys, tally = set(map(canonical, known)), self.visible.tally(name)
+            keys = set(map(canonical, known))
+            tally = self._tallies.pop(name, None) or self.visible.tally(name)
             covered = np.array([key in keys for key in tally.keys], np.bool_)
             if (rare := tally.people < floor).any():
                 if tally.rare_people(floor) < floor:
@@ -185,6 +204,12 @@ class Respondent:
                 values[[self.visible.is_identifier(name) for name in columns[some]]] = np.nan
             yield some, values
 
+    def _sums_of(self, columns: list[str]) -> Floats:
+        if (key := tuple(columns)) not in self._summed:
+            sums = _gathered(self._sum(columns))
+            self._summed[key] = np.vstack([sums, *units.levels(*sums[1:])])
+        return self._summed[key]
+
     def _sum(self, columns: list[str]) -> _Sums:
         for _, values in self._numbers(columns):
             sized = (sizes := self.visible.sizes(values)) > 0
@@ -197,17 +222,41 @@ class Respondent:
             yield np.nansum(distances, axis=1), np.nansum(distances**2, axis=1)
 
     def _compare(self, columns: list[str], everyone: Floats) -> None:
-        """Other units shift a column's logarithms far, and leave their spread as it is."""
-        own = _gathered(self._sum(columns))[1:]
+        sums, found = self._sums_of(columns), dict[str, float]()
         with np.errstate(all="ignore"):
-            counts, logs, squares = np.stack([own, everyone - own], axis=1)
-            means = logs / counts
-            spreads = np.sqrt(squares / counts - means**2)
-            shifts = means[0] - means[1]
-            far = np.abs(shifts) > np.maximum(np.log(1.75), 2.5 * spreads.max(0))
-            alike = spreads.min(0) > np.maximum(spreads.max(0) / 3, 1e-4)
-            for index in np.flatnonzero(far & alike & (counts >= 10).all(0)):
-                self.scales[columns[index]] = float(np.exp(shifts[index]))
+            signed = np.abs(sums[0]) < 0.75 * sums[1] * np.exp(sums[2] / sums[1])
+        shifts = units.shifts(sums[1:], everyone, signed)
+        for at in np.flatnonzero(shifts).tolist():
+            name, shift = columns[at], float(shifts[at])
+            if len(self._values_of(name)) < units.FEWEST_VALUES or not self.doubts(name):
+                continue
+            if heading(name) != heading(self.visible.rules.target) or units.is_conversion(shift):
+                found[name] = shift
+            else:
+                self.scales[name] = float(np.exp(shift))
+        if found:
+            raise units.other_units(self.name, found)
+
+    def _values_of(self, column: str) -> Floats:
+        values = next(self._numbers([column]))[1]
+        return np.unique(values[~np.isnan(values)])
+
+    def _refuse_other_marks(self, columns: list[str]) -> None:
+        for name in filter(self.doubts, columns):
+            # Just what it has counted as recoded, so that a refusal tells nothing new.
+            if (odd := set(self._values_of(name).tolist()) - {1}) in ({2}, {-1}):
+                pair = "1 and 2" if 2 in odd else "-1 and 1"
+                raise other_values(name, f"{pair} at {quoted(self.name)}, and 0 and 1 elsewhere")
+
+    def _refuse_serial_dates(self, columns: list[str]) -> None:
+        cells, rules = self.visible.cells, self.visible.rules
+        for name in (name for name in columns if heading(name) not in rules.categories):
+            rows = self.visible.rows_of(name, WORD)
+            if len(rows) and (cells.kinds[cells.index(name), rows] >= NUMBER).all():
+                raise InputError(
+                    f"{cells.describe(name, int(rows.min()))}, and other clients have dates there. "
+                    f"{SERIAL_DATES}, or list {quoted(name)} in data.ignore."
+                )
 
 
 def _seldom_repeat(tally: Tally, few: int) -> bool:

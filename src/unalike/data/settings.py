@@ -130,7 +130,8 @@ class DataSettings(_Declaring):
         default=None, description="The column that names a row's client. Default: a file a client."
     )
     positive: Text | None = Field(
-        default=None, description="The positive one of two classes. Default: the rarer."
+        default=None,
+        description="The positive one of two classes. Default: yes, or else the rarer.",
     )
     ignore: list[Text] = Field(default=[], description="Columns to leave out.")
     split: list[float] | str = Field(
@@ -154,8 +155,16 @@ class DataSettings(_Declaring):
     disclosure_control: bool = Field(
         default=True, description="Whether a simulation withholds what real sites would."
     )
-    group: Text | None = Field(
-        default=None, description="A column, such as the patient, whose rows share a split."
+    group: Literal[False] | Text | None = Field(
+        default=None,
+        description="A column, such as the patient, whose rows share a split. Default: an "
+        "identifier that repeats. false says that rows are independent.",
+    )
+    confirm: list[Text] = Field(
+        default=[], description='Columns that are right, though a check doubts them. "*" is all.'
+    )
+    edition: Literal[1, 2] = Field(
+        default=2, description="Of the rules that split and check rows. A run keeps its own."
     )
     report_by: list[Text] = Field(
         default=[], description="Columns, such as sex, by whose values the scores are also given."
@@ -267,7 +276,7 @@ class DataSettings(_Declaring):
             raise ValueError(f"the rows of {what} have no place in time. Remove periods.")
         if self.periods.column is None and self.time is None:
             raise ValueError("periods needs a column to place the rows by. Set periods.column.")
-        if self.group is not None and self.time is not None:
+        if self.group and self.time is not None:
             raise ValueError(
                 "group and time would leave the last periods no training rows. Remove time, and "
                 "name its column in periods.column."
@@ -299,6 +308,10 @@ class DataSettings(_Declaring):
             )
         if self.positive is not None and self.schema.classes is None:
             raise ValueError("positive is for two classes, and the schema has a range. Remove it.")
+        if self.schema.columns and self.schema.shape and not (self.windows or self.modalities):
+            raise ValueError(
+                "in a schema, give either columns, for a table, or shape, for arrays and images."
+            )
         declared = set(map(heading, self.schema.columns))
         for key, name in [*self.roles.items(), *(("ignore", name) for name in self.ignore)]:
             if heading(name) in declared:
@@ -314,6 +327,19 @@ class DataSettings(_Declaring):
     def controlled(self) -> bool:
         """Whether disclosure control applies. Named sets and partitions have no real sites."""
         return self.disclosure_control and self.partition is None and self.source not in NAMED
+
+    @property
+    def guarded(self) -> bool:
+        """Whether people are found for the split, and data that cannot be right is refused."""
+        return self.edition > 1
+
+    def confirms(self, column: str) -> bool:
+        """Whether the column is taken as it is."""
+        return not self.guarded or bool({"*", heading(column)} & set(map(heading, self.confirm)))
+
+    def doubts(self, column: str) -> bool:
+        """Whether clients' cells are compared. Those of a partition come from one file."""
+        return self.partition is None and not self.confirms(column)
 
     @property
     def local_facts(self) -> dict[str, str]:

@@ -24,6 +24,7 @@ from unalike.data.table import Headings
 from unalike.disclosure.questions import QUESTIONS
 
 _ABOUT_INPUTS = ("variety", "blind", "values", "coverage")
+_ANEW = "After any change to a file, have the coordinator stopped and resumed, and join again."
 _REFUSAL = "Check that the coordinator runs the experiment that this site agreed to."
 
 
@@ -74,7 +75,10 @@ class Holding:
                     f"The question asks for the values of {quoted(self.target)}, which is a number "
                     'here. If it is a class, set data.task = "classification".'
                 )
-            return replace(self._respondent, blinder=Blinder(bytes(secret))).answer(op, message)
+            try:
+                return replace(self._respondent, blinder=Blinder(bytes(secret))).answer(op, message)
+            except InputError as error:
+                raise InputError(f"{error} {_ANEW}") from None
         except InputError:
             raise
         except (AttributeError, IndexError, KeyError, TypeError, ValueError) as error:

@@ -83,6 +83,28 @@ def splits_in_time(shares: Sequence[float], owner: Ints, times: NDArray[np.float
     return splits
 
 
+def in_sequence(
+    shares: Sequence[float], owner: Ints, splits: Ints, times: NDArray[np.float64]
+) -> NDArray[np.bool_]:
+    """The rows to keep, so that each client's splits follow one another in time.
+
+    Where two overlap, the cut is as near as can be to that of a split by time alone.
+    """
+    plain, kept = splits_in_time(shares, owner, times), np.ones(len(owner), np.bool_)
+
+    def latest(among: NDArray[np.bool_], sign: int = 1) -> NDArray[np.float64]:
+        ends = np.full(owner.max() + 1, -np.inf)
+        np.maximum.at(ends, owner[among], sign * times[among])
+        return sign * ends[owner]
+
+    for split in (0, 1):
+        early = splits <= split
+        before = np.nextafter(latest(kept & ~early, -1), -np.inf)
+        end = np.minimum(np.maximum(latest(plain <= split), before), latest(kept & early))
+        kept &= early == (times <= end)
+    return kept
+
+
 @lru_cache(maxsize=1024)
 def _pattern(rows: int, shares: tuple[float, ...]) -> Ints:
     exact = np.array(shares) * rows / sum(shares)

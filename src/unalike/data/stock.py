@@ -14,13 +14,15 @@ from unalike.data.agreement import FOR_RARE_VALUES
 from unalike.data.arrays import is_pixels
 from unalike.data.encoding import UNKNOWN, ArrayInputs, Category, Encoding, TableInputs
 from unalike.data.header import refuse_row_as_header
-from unalike.data.holdings import hold, refuse_partition_by_label, undeclared
+from unalike.data.holdings import hold, input_columns, refuse_partition_by_label, undeclared
 from unalike.data.layout import Layout
+from unalike.data.leaks import refuse_leaks
+from unalike.data.misfits import refuse_misfits, refuse_unscaled
 from unalike.data.names import heading, label_key
 from unalike.data.new_rows import shaped
 from unalike.data.own_values import find_unshared
 from unalike.data.parsing import NUMBER, WORD
-from unalike.data.people import count_people, counted_by, find_people, is_one_user
+from unalike.data.people import count_people, counted_by, is_one_user
 from unalike.data.periods import in_periods, refuse_empty_periods
 from unalike.data.pictures import Pictures
 from unalike.data.respondent import Respondent
@@ -58,20 +60,22 @@ class Stock:
             notices.append(f"There are {more:,} more notices of this kind, about other files.")
         if settings.controlled and source.x is None:
             refuse_row_as_header(source.table, self.target)
-        self._cells, self._traits, self._layout = hold(source, settings, seed, notices, site)
+        self._cells, self._traits, self._layout, self._persons = hold(
+            source, settings, seed, notices, site
+        )
         self._periods: Ints | None = None
         if settings.periods:
             held = source, self._cells, self._traits, self._layout
             self._layout, self._periods = in_periods(*held, settings, seed)
             if site is None:
                 refuse_empty_periods(self._periods[: self._layout.bounds[0, -1]], source, settings)
-        self._persons = find_people(source, self._traits, self._layout, settings, notices)
         self._people, self._simulated = self._persons.numbers, site is None
         self._left_out: Ints | None = None
         self.min_count = settings.min_count if settings.controlled else 1
         if is_one_user(source):
             self.min_count = 1
         self._cells.confirm(self._train)
+        self._refuse_leaks()
         notices += self._cells.notices
         self.undeclared = undeclared(source.table, source.roles, settings)
         if self.undeclared:
@@ -187,6 +191,7 @@ class Stock:
         y, features, x = self._targets(encoding, dtype, notices), encoding.features, self.source.x
         if isinstance(features, TableInputs):
             inputs = features.encode(self._cells, order, dtype)
+            refuse_misfits(self._cells, features, self._training(), self._settings)
             notices += self._odd_values(_categories(encoding))
             notices += self._far_values(features, inputs[: len(self._train)])
         elif isinstance(x, Pictures):
@@ -195,16 +200,23 @@ class Stock:
         else:
             assert x is not None
             inputs = features.encode(x.reshape(len(x), *features.shape), order, dtype)
+            if self._settings.schema and features.channels:
+                refuse_unscaled(x, features, self._training(), self._settings)
         kept = self.source.positions
         origin = order - table.edges[table.origin_of(order)] if kept is None else kept[order]
+        # What a real site's minimum counts go by is not the coordinator's to waive.
+        independent = (
+            self._settings.group is False and self._simulated and not self._settings.ratings
+        )
         rows = Rows(
             *(layout.names, inputs, y, layout.bounds, origin),
             contexts=self.source.contexts,
             periods=self._periods,
-            groups=None if self._people is None else self._people[order],
+            groups=None if self._people is None or independent else self._people[order],
             min_people=max(MIN_PEOPLE, self._settings.min_count),
             min_count=self.min_count,
             left_out=self._left_out,
+            in_time_order=self._settings.guarded and self._traits.times is not None,
         )
         if self._settings.schema or not isinstance(features, TableInputs):
             return rows
@@ -215,6 +227,19 @@ class Stock:
         """The columns that are used as text, for a fingerprint."""
         names = [self.target] * bool(encoding.classes) + [c.name for c in _categories(encoding)]
         return map(self._cells.distinct, names)
+
+    def _training(self) -> dict[str, Ints]:
+        """Each client's training rows."""
+        return dict(zip(self._layout.names, np.split(self._train, self._layout.bounds[0, 1:-1])))
+
+    def _refuse_leaks(self) -> None:
+        settings, people = self._settings, self._people
+        inputs = [c for c in input_columns(self.source, settings) if not settings.confirms(c)]
+        # Clients too small to tell by themselves may do so together.
+        clients = [*self._training().values(), *[self._train] * (len(self._layout.names) > 1)]
+        if people is not None and inputs:
+            clients = [rows[np.unique(people[rows], return_index=True)[1]] for rows in clients]
+        refuse_leaks(self._cells, self.target, inputs, clients)
 
     def _respondent(self, client: int) -> Respondent:
         """The encoding is agreed before round one, so its statistics are of the first period."""
@@ -245,7 +270,8 @@ class Stock:
         channels = array.channels if array else []
         visible = VisibleCells(self._cells, rows, self._people, rules, inputs, channels)
         whole = visible if rows is labelled else replace(visible, rows=labelled)
-        return Respondent(visible, whole, list(held - set(source.roles.values())), array)
+        columns, name = list(held - set(source.roles.values())), self._layout.names[client]
+        return Respondent(visible, whole, columns, array, name, settings.doubts)
 
     def _check_columns(self, features: TableInputs) -> None:
         why = "data.schema.columns has it" if self._settings.schema else "the run trains with it"

@@ -28,7 +28,8 @@ class Column:
     that seems to have its own words for the values. `unshared` counts the common values that stay
     at the one client that has them. Of the target's `labelled` rows, `outnumbering` counts the rare
     ones of clients with more labels than there are classes, and `lost` those of clients where most
-    of them must lie outside the classes.
+    of them must lie outside the classes. `recoded` counts the cells of clients whose numbers are
+    all 1 and 2, or all -1 and 1.
     """
 
     name: str
@@ -42,6 +43,7 @@ class Column:
     yes_no: float = 0
     binary: float = 0
     whole: float = 0
+    recoded: float = 0
     padded: float = 0
     unrepeated: float = 0
     crowded: float = 0
@@ -95,7 +97,13 @@ class Survey:
         counts = [max(c.numbers + c.dates + c.yes_no, 1) for c in columns]
         totals, *magnitudes = self._sums("sum", columns).values()
         means = [total / count for total, count in zip(totals, counts)]
-        sums = self._sums("spread", columns, means=means, magnitudes=magnitudes)
+        # Those of which some clients have 0 and 1, and all others another pair.
+        marks = [
+            c.name
+            for c, nonzero in zip(columns, magnitudes[0])
+            if c.recoded and c.binary + c.yes_no + c.recoded == c.filled > nonzero
+        ]
+        sums = self._sums("spread", columns, means=means, magnitudes=magnitudes, marks=marks)
         for column, count, mean, first, second in zip(columns, counts, means, *sums.values()):
             shift, square = first / count, second / count
             if not math.isfinite(mean + square):

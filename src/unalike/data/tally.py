@@ -8,6 +8,9 @@ import numpy as np
 from unalike.data.names import canonical, spellings
 from unalike.data.table import Ints
 
+_FEW_WORDS = 4096
+"""Up to here, counting them is quicker than sorting the cells."""
+
 
 class Tally:
     """Of cells that are `codes` among `words`, and belong to `people`.
@@ -19,7 +22,11 @@ class Tally:
     def __init__(
         self, words: Sequence[str], codes: Ints, people: Ints, key: Callable[[str], str] = canonical
     ) -> None:
-        used, self._spellings = np.unique(codes, return_inverse=True)
+        if len(words) <= _FEW_WORDS:
+            held = np.bincount(codes, minlength=1) > 0
+            used, self._spellings = np.flatnonzero(held), (held.cumsum() - 1)[codes]
+        else:
+            used, self._spellings = np.unique(codes, return_inverse=True)
         self._words, self._holders = [words[code] for code in used.tolist()], people
         places: dict[str, int] = {}
         found = [places.setdefault(key(word), len(places)) for word in self._words]

@@ -1,12 +1,13 @@
 """The server's judgement of the target: a class or a number, and which classes."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from unalike.core.errors import InputError, listed, quoted, suggestion
 from unalike.data import limits
+from unalike.data.codings import refuse_other_labels
 from unalike.data.encoding import Target
-from unalike.data.names import is_number, label_key, lookalikes, natural, spellings
+from unalike.data.names import is_number, label_key, lookalikes, natural, polarity, spellings
 from unalike.data.questions import BUCKETS, FEW_NUMBERS, FEW_WORDS, bucket
 from unalike.data.settings import DataSettings
 from unalike.data.survey import Column, Survey
@@ -95,7 +96,11 @@ def too_many_left_out(target: str, settings: DataSettings) -> InputError:
 
 
 def classes_of(
-    name: str, tallies: Mapping[str, Mapping[str, int]], settings: DataSettings, notices: list[str]
+    name: str,
+    tallies: Mapping[str, Mapping[str, int]],
+    settings: DataSettings,
+    table: bool,
+    notices: list[str],
 ) -> Target:
     """The classes among the labels that each client counted."""
     tally: Counter[str] = Counter()
@@ -126,15 +131,15 @@ def classes_of(
             f"in the data or with data.labels; {_DISTINCT}"
         )
     if not (settings.task or settings.partition):
-        held = {c: {spelled[key(label)] for label in own} for c, own in tallies.items() if own}
+        held = {client: Counter[str]() for client, own in tallies.items() if own}
+        for client, counts in held.items():
+            for label, count in tallies[client].items():
+                counts[spelled[key(label)]] += count
+        if not settings.confirms(name):
+            refuse_other_labels(name, held, table)
         if not all(map(is_number, merged)):
-            _compare_clients(name, held, notices)
-        elif len(merged) == 3 and all(len(own) == 2 for own in held.values()):
-            notices.append(
-                f"{quoted(name)} has {listed(sorted(merged))}, but each client has only two. If "
-                "clients number the same two classes differently, number them alike."
-            )
-    classes = order_classes(merged, settings.positive, name)
+            _report_lone_labels(held, notices)
+    classes = order_classes(merged, _positive(merged, settings), name)
     return Target(
         name=name, classes=classes, weights=weights([merged[c] for c in classes], settings)
     )
@@ -188,6 +193,13 @@ def order_classes(tally: Mapping[str, int], positive: str | None, target: str) -
     return classes[::-1] if swap else classes
 
 
+def _positive(labels: Collection[str], settings: DataSettings) -> str | None:
+    """As given; or of a yes and a no, the yes."""
+    said = {polarity(label): label for label in labels}
+    plain = len(labels) == 2 and said.keys() == {0, 1} and settings.guarded
+    return said[1] if plain and settings.positive is None else settings.positive
+
+
 def _too_rare(target: str, found: str) -> InputError:
     return InputError(
         f"{quoted(target)} has {found} that data.min_count people share in one client's training "
@@ -195,20 +207,12 @@ def _too_rare(target: str, found: str) -> InputError:
     )
 
 
-def _compare_clients(name: str, held: Mapping[str, set[str]], notices: list[str]) -> None:
+def _report_lone_labels(held: Mapping[str, Collection[str]], notices: list[str]) -> None:
     """A label that only one client uses may be its spelling of another."""
     holders = Counter(label for own in held.values() for label in own)
     alone = sorted((label for label, count in holders.items() if count == 1), key=natural)
     if len(held) < 2 or len(holders) < 3 or not alone:
         return
-    for client, own in held.items():
-        if len(own) == 2 and own <= set(alone) and len(holders) == 4:
-            others = sorted(holders.keys() - own)
-            raise InputError(
-                f"{quoted(name)} is {listed(sorted(own))} at client {quoted(client)}, and "
-                f"{listed(others)} elsewhere. Say which is which, as in data.labels = "
-                f"{{ {quoted(min(own))} = {quoted(others[0])} }}; {_DISTINCT}"
-            )
     notices.append(
         f"Classes that only one client has: {listed(alone)}. If one is another spelling of a "
         "label, say so in data.labels."

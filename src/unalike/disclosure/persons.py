@@ -23,16 +23,32 @@ ID = re.compile(
 FRACTION = r"^-?[0-9]*[.,][0-9]+(e0)?$"
 """A cell that is a measurement, and so names nobody."""
 
+_PATIENT = "patient|paciente|paziente|patiente|patiënt|pacient|pacjent|пациент|患者|病人|환자"
 _WHO = (
-    "patient|patienten|pat|person|participant|subject|subj|individual|respondent|customer|user"
-    "|member|student|pupil|employee|donor"
+    f"{_PATIENT}|patienten|pat|person|participant|subject|subj|individual|respondent|customer|user"
+    "|member|student|pupil|employee|donor|proband|teilnehmer|kunde|sujet|personne|participante"
+    "|sujeto|persona|soggetto|deelnemer|hasta"
+)
+_OWNER = (
+    f"{_WHO}|pt|bene|beneficiary|enrol|enrollee|personen|probanden|kunden|versicherten|pacjenta"
+    "|пациента|受试者|被験者"
+)
+_NUMBER = (
+    "id|uuid|guid|no|nr|nbr|num|number|nummer|n[uú]m[eé]ro|n°|code?|c[oó]digo|codice"
+    "|identifier|identifiant|pseudonym|номер|код"
 )
 _PERSON = re.compile(
-    rf"(.*_)?(({_WHO})_?(id|uuid|guid|no|nr|number|nummer|code|key|name|#)|mrn|ssn|usubjid)"
-    rf"|id_({_WHO})|nhs_?(no|number)|medical_?record_?(no|number)"
+    rf"(.*_)?(({_OWNER})_?({_NUMBER}|idn|key|sk|name|#|编号|号|番号|번호|姓名)|ssn|usubjid|empi)"
+    rf"|(.*_)?mrn(_id)?|({_NUMBER})_?((d[eou]l?)_)?({_OWNER})|(nhs|chi|chart)_?(no|number)"
+    r"|med(ical)?_?rec(ord)?_?(no|num|number)|uniquepid|person_source_value|desynpuf_id|seqn"
+    r"|person(nummer|nr)|l[oö]pnr|bsn|pesel|codice_fiscale|prontu[aá]rio|historia_cl[ií]nica"
+    r"|住院号|病历号|病案号"
 )
-_LIKELY = re.compile("patient|participant|person")
-_MAYBE = re.compile(rf"{_WHO}|(full_?)?name|e_?mail|pid|(case|record)_?(id|uuid|guid)")
+_LIKELY = re.compile(f"{_PATIENT}|participant|person")
+_MAYBE = re.compile(
+    rf"{_WHO}|(full_?)?name|e_?mail|pid|(case|record|study|redcap)_?(id|uuid|guid)|pseudonym"
+    r"|(record|hospital|screening|rand|fall)_?(no|nr|number|nummer)|record|eid|rid|ipp|nhc|dni|cpf"
+)
 _FIRST_NAME = re.compile(r"(.*_)?(first|given|fore)_?name")
 _CONTACT = re.compile(
     r"(.*_)?((first|last|given|family|sur|fore|full)_?name|e_?mail(_?address)?"

@@ -19,9 +19,9 @@ QUESTIONS = {
         "the names of its input columns, or the shape of its arrays or images", summed=False
     ),
     "count": Question(
-        "for each column, whether it is an identifier, whether its numbers are all whole or all "
-        "0 and 1, and the count of each kind of cell (empty, number, date, yes or no, text) that "
-        "at least {min_count} people have",
+        "for each column, whether it is an identifier, whether its numbers are all whole, all "
+        "0 and 1, or all another such pair, and the count of each kind of cell (empty, number, "
+        "date, yes or no, text) that at least {min_count} people have",
         summed=True,
     ),
     "variety": Question(
@@ -64,8 +64,8 @@ QUESTIONS = {
     ),
     "sum": Question(
         "for each column of numbers or dates, and for a numeric target, the sum of its values, "
-        "the count of those that are not 0, and the sums of their logarithms and of the squares "
-        "of those",
+        "the count of those that are not 0, the sums of their logarithms and of the squares "
+        "of those, and figures that follow from these alone",
         summed=True,
     ),
     "spread": Question(

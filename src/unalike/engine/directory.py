@@ -179,6 +179,9 @@ class RunDirectory:
         if "disclosure_control" not in manifest["experiment"].get("data", {}):
             real = manifest["kind"] in (COORDINATOR, SITE)
             experiment = experiment.but(data={"disclosure_control": real})
+        if "edition" not in manifest["experiment"].get("data", {}):
+            # A coordinator has no rows, and may not change what its sites agreed to.
+            experiment = experiment.but(data={"edition": 1 + (manifest["kind"] == COORDINATOR)})
         return experiment if "trees" in manifest["experiment"] else experiment.but(trees=False)
 
     def followed(self, settings: Mapping[str, Any]) -> dict[str, Any]:

@@ -18,6 +18,7 @@ Given = Mapping[str, tuple[Any, Any]]
 
 _TRUTH = {"yes": 1.0, "no": 0.0, "true": 1.0, "false": 0.0}
 _NOBODY = {"", "?", "na", "n/a", "#n/a", "null", "nan", "<na>", "none", "nat", "y", "n", *_TRUTH}
+_DOTS = {".", "._", *(f".{letter}" for letter in "abcdefghijklmnopqrstuvwxyz")}
 
 
 def counted(given: Given, schema: Mapping[str, Any]) -> dict[str, int]:
@@ -75,7 +76,9 @@ def _identifiers(given: Given, categories: Collection[str]) -> dict[str, Identif
         texts: Array = np.array([_word(cell) for cell in cells], str)
         distinct, codes = np.unique(texts, return_inverse=True)
         words = distinct.tolist()
-        nobody = np.array([w in _NOBODY or bool(re.match(FRACTION, w)) for w in words], np.bool_)
+        nobody = np.array(
+            [w in _NOBODY | _DOTS or bool(re.match(FRACTION, w)) for w in words], np.bool_
+        )
         lower = np.array([str(cell) == str(cell).lower() for cell in cells], np.bool_)
         found[name] = Identifier(name, rank, words, np.where(nobody[codes], -1, codes), lower)
     return found
@@ -95,7 +98,7 @@ def encoded(
     features, found = encoding["features"], {}
     for split, (x, y) in given.items():
         if features["kind"] == "table":
-            missing = {word.casefold() for word in (*features["missing"], "None", "NaT")}
+            missing = {word.casefold() for word in (*features["missing"], "None", "NaT", *_DOTS)}
             x = np.hstack([_column(split, x, own, missing) for own in features["columns"]])
         elif features["pixel_max"]:
             low, high = features.get("pixel_range", (-1, 1))
@@ -103,6 +106,21 @@ def encoded(
         x = _finite(split, "inputs", x, dtype)
         found[split] = x, _targets(split, y, encoding["target"], dtype)
     return found
+
+
+def refuse_outside(x: Array, features: Mapping[str, Any], confirmed: Collection[str]) -> None:
+    """Refuse encoded training rows where most of a column is outside its declared range."""
+    start, names = 0, {name.casefold() for name in confirmed}
+    for column in features.get("columns", ()) if "*" not in names else ():
+        name, own = column["name"], x[x[:, start + 1] == 0, start]
+        start += len(column.get("values", [None])) + 1
+        far = column["kind"] == "number" and 2 * np.sum(np.abs(own) > 2.001) > len(own) >= 10
+        if far and name.casefold() not in names:
+            raise InputError(
+                f"train: most of {quoted(name)} lies outside its range in data.schema, as if in "
+                "other units. Convert it. If it is right, ask the coordinator to set "
+                f"data.confirm = [{quoted(name)}]."
+            )
 
 
 def _cells(split: str, table: Any, name: str) -> list[Any]:

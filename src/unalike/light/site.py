@@ -103,7 +103,11 @@ class Site:
         return Scorer.of(self.experiment.get("metric"), encoding["target"])
 
     def _encoded(self, encoding: Mapping[str, Any]) -> dict[str, tuple[Array, Array]]:
-        return rows.encoded(self.given, encoding, self.experiment["train"]["dtype"])
+        found = rows.encoded(self.given, encoding, self.experiment["train"]["dtype"])
+        # A run from before that key goes on with the rows that it began with.
+        confirmed = self.experiment["data"].get("confirm", ["*"])
+        rows.refuse_outside(found["train"][0], encoding["features"], confirmed)
+        return found
 
     def _count_people(self, split: str, among: Any = ...) -> int:
         return len(np.unique(self._people[split][among]))

@@ -44,10 +44,11 @@ def check_source(source: Source, channels: Sequence[str], settings: DataSettings
 
 
 def check_schema(settings: DataSettings, shape: Sequence[int]) -> None:
-    if settings.schema and (settings.schema.shape != list(shape) or settings.schema.pixel_max):
+    schema = settings.schema
+    if schema and (schema.shape not in (None, list(shape)) or schema.pixel_max):
         raise InputError(
-            f"Under data.{settings.form}, data.schema takes no columns or pixels. Set "
-            f"data.schema.shape to {list(shape)}."
+            f"Under data.{settings.form}, data.schema takes no pixels. Give each channel's "
+            f"range in data.schema.columns, and set any data.schema.shape to {list(shape)}."
         )
 
 
@@ -66,7 +67,8 @@ def report_blanks(
         names = [channels[place] for place in np.flatnonzero(blank.any(0)).tolist()]
         notices.append(
             f"Read missing values of {listed(names)} as the channel's mean, or under data.schema "
-            f"as 0: {blank.sum():,}, the first at {table.place(int(rows[blank.any(1)].min()))}."
+            f"as the middle of its range: {blank.sum():,}, the first at "
+            f"{table.place(int(rows[blank.any(1)].min()))}."
         )
 
 

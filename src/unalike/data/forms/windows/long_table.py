@@ -13,6 +13,7 @@ from unalike.data.cells import Cells
 from unalike.data.forms.windows.channels import find
 from unalike.data.forms.windows.cutting import Timeline
 from unalike.data.holdings import hold
+from unalike.data.layout import OUT_OF_TIME
 from unalike.data.parsing import WORD, Floats
 from unalike.data.partitions import read_names
 from unalike.data.periods import in_periods
@@ -23,6 +24,8 @@ from unalike.data.table import Ints, Table
 
 Values = Callable[[Cells, Ints], Floats]
 """The channels of some rows, as (rows, channels)."""
+
+_TIME = "@time"
 
 
 def facts(settings: DataSettings) -> dict[str, JsonValue]:
@@ -69,7 +72,9 @@ def cut(
     steps = replace(source, table=table.without(set(table.columns) - used), roles=in_time | roles)
     # What there is to say of targets and clients is said again of the windows.
     plain = settings.model_copy(update={"schema": None})
-    cells, traits, layout = hold(steps, plain, seed, [], site, unlabelled=True)
+    said: list[str] = []
+    cells, traits, layout, _ = hold(steps, plain, seed, said, site, unlabelled=True)
+    notices += [notice for notice in said if notice.startswith(OUT_OF_TIME)]
     period = np.zeros(len(table), np.int64)
     if settings.periods:
         layout, arrived = in_periods(steps, cells, traits, layout, plain, seed)
@@ -83,7 +88,7 @@ def cut(
     codes = [owner, *(_codes(table, name, layout.order) for name in series)]
     line = Timeline.of(cells, time, layout.order, codes, keys.pause).parted([split, period])
     _report_pauses(table, line, notices)
-    # Held-out windows do not overlap each other either: intervals take them as independent.
+    # Held-out windows do not overlap each other either, or a row would be scored many times.
     stride = keys.stride or keys.length
     strides = np.where(split[line.rows] == 0, stride, max(stride, keys.length))
     labelled = cells.kinds[cells.index(roles["target"]), line.rows] >= WORD
@@ -96,14 +101,19 @@ def cut(
     kept = {role: name for role, name in roles.items() if role in ("target", "client")}
     if settings.periods:
         kept["periods.column"] = roles.get("periods.column") or roles["time"]
+    picked = _picked(table, list(kept.values()), last)
+    if settings.guarded and (traits.times is not None or traits.groups is None):
+        # As numbers: a few of the dates might not show whether the day or the month comes first.
+        kept["time"], times = _TIME, pl.Series(cells.values[cells.index(time), last])
+        picked = replace(picked, parts=picked.parts | {_TIME: [times]})
     return replace(
         source,
-        table=_picked(table, list(kept.values()), last),
+        table=picked,
         roles=kept,
         x=line.windows(values(cells, line.rows), ends, keys.length),
         splits=split[last],
         strata={name: (words, own[last]) for name, (words, own) in source.strata.items()},
-        groups=None if traits.groups is None else traits.groups[last],
+        groups=traits.groups[last] if "group" in roles and traits.groups is not None else None,
         identifiers={name: column.picked(last) for name, column in source.identifiers.items()},
         form=form,
         positions=last - table.edges[table.origin_of(last)],

@@ -17,10 +17,9 @@ from unalike.data.sources import Source, from_given
 def read(
     given: object, settings: DataSettings, seed: int, notices: list[str], site: str | None
 ) -> Source:
-    assert settings.windows is not None
-    source, named = from_given(given, settings, notices, site), settings.windows.channels
-    channels.check_source(source, channels.in_order(named or ()), settings)
-    for name in named or ():
+    source, named = from_given(given, settings, notices, site), _named(settings)
+    channels.check_source(source, channels.in_order(named), settings)
+    for name in named:
         source.table.require(name, "data.windows.channels")
     marking = long_table.marking_columns(long_table.facts(settings))
     others = source.table.without([*source.roles.values(), *marking]).columns
@@ -32,16 +31,23 @@ def read(
 
 
 def declared(settings: DataSettings) -> Form:
-    assert settings.windows is not None
-    if not settings.windows.channels:
-        raise InputError("Under data.schema the columns are public. Set data.windows.channels.")
-    return _form(settings.windows.channels, settings)
+    if not (named := _named(settings)):
+        raise InputError(
+            "Under data.schema the columns are public. Give the range of each of "
+            "data.windows.channels in data.schema.columns."
+        )
+    return _form(named, settings)
 
 
 def new_rows(
     given: object, form: Form, settings: DataSettings, context: Tensors, notices: list[str]
 ) -> tuple[Array, list[pl.Series]]:
     return new_table.read(given, form, _values(form, notices), settings, notices)
+
+
+def _named(settings: DataSettings) -> list[str]:
+    assert settings.windows is not None
+    return settings.windows.channels or list(settings.schema.columns if settings.schema else ())
 
 
 def _form(columns: Sequence[str], settings: DataSettings) -> Form:
