@@ -1,10 +1,12 @@
 """Four hospitals as real sites: beside the simulation, under kills, and on a bad network.
 
     python studies/sites.py digests|kills|network|masks --data FOLDER --out FOLDER
+    python studies/sites.py trees --table TABLE.csv --data FOLDER --out FOLDER
 
 The first FOLDER holds heart-disease/hospitals/, a CSV file a hospital, from the UCI heart disease
 data. Each party is a process that runs the command. The coordinator is given no data, and a site
-only its own file. `network` and `masks` need Linux, root, and what `testbed.py` names. The exit
+only its own file. `network`, `masks` and `trees` need Linux, root, and what `testbed.py` names.
+`trees` deals the clients (`site`) of a table with `y` and `part` to the four sites. The exit
 status is 1 if a digest or a choice is not the simulation's.
 """
 
@@ -34,7 +36,7 @@ from unalike.wire import chain
 sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))
 from network.federations import Federation, until
 
-COMMON = {"data": {"target": "disease"}, "engine": {"stack": False}, "trees": False}
+COMMON = {"data": {"target": "disease"}, "engine": {"stack": False}}
 FIXED = {"rounds": 20, "model": {"name": "mlp"}, "train": {"lr": 0.05}}
 UNLIKE = {"model": {"name": ["mlp", "linear", "mlp-16", "mlp-64-64"]}}
 EXPERIMENTS: dict[str, dict[str, Any]] = {
@@ -42,7 +44,8 @@ EXPERIMENTS: dict[str, dict[str, Any]] = {
     "pfedes": FIXED | UNLIKE | {"method": {"name": "pfedes"}},
     "fedrep+spc": FIXED | {"method": {"name": "fedrep", "correction": "spc"}},
     "fedmd": FIXED | UNLIKE | {"method": {"name": "fedmd"}},
-    "compare": {"compare": {}},
+    "trees": {"method": {"name": "trees"}},
+    "compare": {"compare": {"cross_fit": False}},
 }
 # The public rows are no patient's: each column is drawn by itself from its range.
 RANGES = {"age": (30, 75), "sex": (0, 1), "cp": (1, 4), "trestbps": (100, 180), "chol": (150, 350)}
@@ -235,8 +238,38 @@ def masks(study: Study, options: argparse.Namespace) -> bool:
     return True
 
 
+def trees(study: Study, options: argparse.Namespace) -> bool:
+    rows = pl.read_csv(options.table, infer_schema=False)
+    clients = rows["site"].value_counts().sort("count", "site", descending=True)["site"]
+    settings = {"data": {"target": "y", "split": "part"}, "method": {"name": "trees"}}
+    links = dict.fromkeys(LINKS, Link(delay=options.delay))
+    with Testbed(links) as hosts, closing(study.federation("trees")) as real:
+        at = {name: partial(enter, hosts.namespace(name)) for name in ("hub", *LINKS)}
+        start = time.monotonic()
+        real.serve(settings, LINKS, "--listen", f"{HUB}:8443", before=at["hub"])
+        for place, site in enumerate(LINKS):
+            file = real.folder / f"{site}.csv"
+            own = pl.col("site").is_in(clients[place :: len(LINKS)].to_list())
+            rows.filter(own).drop("site").write_csv(file)
+            real.join(site, file, "--share-scores", before=at[site])
+        real.finish(seconds=3600)
+    seconds, found = time.monotonic() - start, real.results("hub")
+    summary, rounds = found["summary"], real.lines()
+    line = [f"{seconds:.0f}", f"{sum(own['seconds'] for own in rounds):.0f}", len(rounds)]
+    line += [
+        len(Tasks(real)) // len(LINKS),
+        *(f"{summary[k] / 4e6:.0f}" for k in ("bytes_up", "bytes_down")),
+    ]
+    titles = ["seconds", "in the trees' rounds", "rounds", "trips a site", "MB up a site", "down"]
+    table(
+        [*titles, "score", "alone"],
+        [[*line, f"{summary['weighted']:.3f}", f"{summary['alone']:.3f}"]],
+    )
+    return True
+
+
 if __name__ == "__main__":
-    studies = {own.__name__: own for own in (digests, kills, network, masks)}
+    studies = {own.__name__: own for own in (digests, kills, network, masks, trees)}
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
@@ -246,7 +279,8 @@ if __name__ == "__main__":
     parser.add_argument("--only", nargs="+", choices=EXPERIMENTS, default=list(EXPERIMENTS))
     parser.add_argument("--kills", type=int, default=50, help="in each experiment")
     parser.add_argument("--seed", type=int, default=0, help="of the kills")
-    parser.add_argument("--delay", type=int, default=40, help="ms each way, for masks")
+    parser.add_argument("--delay", type=int, default=40, help="ms each way, for masks and trees")
+    parser.add_argument("--table", type=Path, help="for trees")
     options = parser.parse_args()
     study = Study(options.data.absolute(), options.out.absolute())
     sys.exit(not studies[options.study](study, options))

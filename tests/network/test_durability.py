@@ -1,5 +1,6 @@
 """Kills, full disks, and sites that come late, leave and return."""
 
+import json
 import random
 import signal
 from functools import partial
@@ -85,7 +86,9 @@ def test_a_full_disk_or_sigterm_stops_cleanly_and_loses_at_most_the_round(
     assert not any("Traceback" in real.said(name) for name in real.processes)
 
 
-def test_a_site_that_missed_rounds_of_training_alone_is_told(federation, settings, files, tmp_path):
+def test_a_site_that_missed_rounds_of_training_alone_trains_by_itself(
+    federation, settings, files, tmp_path
+):
     real = federation().serve(settings(rounds=4, baselines=["alone"]), "ab")
     pace = Pace(tmp_path / "pace", 2, "alone")
     real.join("a", files["a"], before=pace.hook)
@@ -96,8 +99,8 @@ def test_a_site_that_missed_rounds_of_training_alone_is_told(federation, setting
     until(lambda: seen(real, "b")["state"] == "active")
     pace.allow()
     real.finish()
-    told = {name: "may be overstated" in str(real.results(name)["notices"]) for name in "ab"}
-    assert told == {"a": False, "b": True}
+    log = real.folder / "b" / "baselines" / "alone.jsonl"
+    assert [json.loads(line)["answered"] for line in log.read_text().splitlines()] == [["b"]] * 4
 
 
 def test_sync_waits_until_a_site_is_dropped_and_sites_come_and_go(
@@ -136,6 +139,11 @@ def test_sync_waits_until_a_site_is_dropped_and_sites_come_and_go(
     pace.allow()
     real.finish("hub", *"acd")
     assert sorted(real.lines()[-1]["answered"]) == list("acd")
+    found = real.results("hub")
+    last = max(line["round"] for line in real.lines() if "b" in line["answered"])
+    assert sorted(found["withheld"]) == list("acd")
+    assert f'"b" left after round {last} of fedper' in " ".join(found["verdict"]["text"])
+    assert found["left"]["b"]["in_model"] and not any(found["verdict"]["clients"].values())
     rounds = {name: real.results(name)["clients"][name]["rounds"] for name in "acd"}
     assert 0 < rounds["d"] < rounds["c"] < rounds["a"] == 12
 

@@ -62,8 +62,56 @@ def test_a_client_with_random_labels_adds_least(compare):
     found = compare(data, methods="fedavg", report={"contributions": True}).results["contributions"]
     clients = found["clients"]
     assert min(clients, key=lambda name: clients[name]["added"]) == "c2"
-    assert clients["c2"]["share"] == 0
-    assert sum(own["share"] for own in clients.values()) == pytest.approx(1)
+    assert all(own["interval"][0] < own["added"] < own["interval"][1] for own in clients.values())
+    assert {own["share"] for own in clients.values()} == {None}
+
+
+def test_shares_are_given_where_the_intervals_support_them(go, clouds):
+    data = clouds((200, 36), held_out=300)
+    data["c1"]["train"] = tuple(own[::3] for own in data["c1"]["train"])
+    data["c2"] = data["c1"]
+    found = go(data, report={"contributions": True}, rounds=8).results["contributions"]["clients"]
+    assert found["c0"]["share"] > 0.9 and found["c0"]["interval"][0] > 0
+
+
+def test_a_client_without_which_the_rest_cannot_train_has_no_contribution(go, clouds):
+    found = go(clouds((30, 8, 8)), report={"contributions": True}).results["contributions"]
+    assert [own["added"] is None for own in found["clients"].values()] == [True, False, False]
+
+
+def test_a_client_that_keeps_to_itself_is_judged_by_the_best_federated_model(compare):
+    data = planted(lambda i, w, _: -w if i == 4 else w, clients=5)
+    run = compare(data, rounds=15, model={"name": "linear", "hidden": None}, methods="fedavg")
+    own = run.clients["c4"]
+    assert own["choice"] == {"alone": 1} and own["gain"] == 0
+    assert own["evidence"]["gain"] == pytest.approx(own["methods"]["fedavg"] - own["alone"])
+    assert own["verdict"] == "loses"
+
+
+@pytest.mark.parametrize("method", [{"name": "pfedes", "share": False}, {"name": "pfedes"}])
+def test_only_what_sharing_adds_is_a_gain(go, clouds, method):
+    run = go(clouds(), method=method, baselines=["alone"])
+    control = go(clouds(), method=method | {"share": False}).summary["weighted"]
+    assert run.results["baselines"]["alone"]["parts"]["alone-pfedes"]["score"] == control
+    assert (run.results["verdict"]["federate"] is None) == ("share" in method)
+
+
+def test_cross_fitting_tests_every_person_once_and_keeps_the_first_models(compare):
+    x, noise = np.random.default_rng(0).normal(size=(2, 360))
+    visits = pl.DataFrame(
+        {"site": np.arange(360) % 3, "who": np.arange(360) // 6, "x": x, "y": x + noise}
+    )
+    data = {"target": "y", "client": "site", "group": "who", "split": [0.4, 0.25, 0.35]}
+    keys = {"data": data, "methods": "fedavg", "trees": False}
+    keys |= {"rounds": 2, "model": {"name": "linear", "hidden": None}, "train": {"lr": 0.1}}
+    run = compare(visits, compare={"cross_fit": True, "trials": 1}, **keys)
+    folds = [run.lines(f"{own}splits.jsonl") for own in ("", "repeats/1/", "repeats/2/")]
+    for lines in zip(*folds):
+        every = sorted(row for split in ("train", "validation", "test") for row in lines[0][split])
+        assert sorted(row for line in lines for row in line["test"]) == every
+        assert run.clients[lines[0]["client"]]["evidence"]["test_rows"] == len(every)
+    assert np.ptp(run.summary["evidence"]["gain_interval"]) < np.ptp(run.summary["gain_interval"])
+    assert run.digests == compare(visits, compare={"trials": 1}, **keys).digests
 
 
 def choices(run):
@@ -163,7 +211,7 @@ def test_a_budget_cuts_every_method_to_as_many_trials(compare, clouds, monkeypat
 def test_unlike_models_get_the_methods_that_allow_them(compare, clouds):
     models = {"name": ["linear", "mlp-8"], "hidden": None}
     run = compare(clouds(), methods=None, model=models, rounds=1, compare={"trials": 1})
-    assert list(run.results["methods"]) == ["pfedes", "fml", "alone", "pooled"]
+    assert list(run.results["methods"]) == ["pfedes", "fml", "alone", "pooled", "alone-pfedes"]
 
 
 @pytest.mark.parametrize(

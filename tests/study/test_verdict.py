@@ -5,6 +5,8 @@ import pytest
 from scipy import stats
 
 from unalike.core.metrics import METRICS
+from unalike.study.claims import claims
+from unalike.study.paired import Gain, Sample
 from unalike.study.results import compared
 from unalike.study.verdict import verdict
 
@@ -26,7 +28,7 @@ def predictions(name, rows, draw, lead):
 def study(name, draw, lead=0.0, sizes=SIZES, pooled=None):
     ours, alone, y = zip(*(predictions(name, rows, draw, lead) for rows in sizes))
     others = {"alone": alone} | ({"pooled": pooled(ours)} if pooled else {})
-    clients, summary = compared(METRICS[name], ours, others, y)
+    clients, summary = compared(METRICS[name], ours, others, list(map(Sample, y)))
     found = {"clients": dict(enumerate(clients)), "summary": summary, "training": STEADY}
     found["method"] = "fedavg"
     found["baselines"] = dict.fromkeys(others, STEADY)
@@ -93,3 +95,57 @@ def test_one_client_that_gains_does_not_outweigh_a_clear_loss():
     found = study("rmse", np.random.default_rng(0), -0.2)
     found["clients"][0]["verdict"] = "gains"
     assert verdict(found, METRICS["rmse"])["federate"] is False
+
+
+def claimed(draw, truth):
+    """Each client's verdict, where `truth` is its gain in a typical client's standard errors."""
+    errors = np.exp(0.4 * draw.normal(size=len(truth)))
+    gains = [Gain(t + e * draw.normal(), e * e, 1e6) for t, e in zip(truth, errors)]
+    return claims(gains, [50] * len(truth), len(truth)), gains
+
+
+def test_among_fifty_clients_without_a_gain_few_studies_claim_any():
+    draw = np.random.default_rng(0)
+    studies = [claimed(draw, np.zeros(50))[0] for _ in range(120)]
+    assert np.mean([any(own["verdict"] == "gains" for own in each) for each in studies]) <= 0.05
+
+
+@pytest.mark.parametrize(("gain", "loss"), [(0.7, -0.05), (1.5, -0.05), (1.5, -2)])
+def test_where_a_tenth_lose_few_gains_are_false_and_more_are_found_than_by_bonferroni(gain, loss):
+    draw, truth = np.random.default_rng(0), np.where(np.arange(50) % 10, gain, loss)
+    studies = [claimed(draw, truth) for _ in range(30)]
+    said = np.array([[own["verdict"] == "gains" for own in each] for each, _ in studies])
+    assert said[:, truth < 0].sum() <= 0.05 * said.sum()
+    assert said.sum() > 2 * sum(own.interval(50)[0] > 0 for _, each in studies for own in each)
+
+
+def test_own_verdicts_are_benjamini_and_hochbergs_and_the_rest_say_that_they_lean():
+    found, gains = claimed(np.random.default_rng(0), np.full(40, 2.0))
+    tails = stats.norm.sf([own.value / own.variance**0.5 for own in gains])
+    own = [each["verdict"] == "gains" and not each["borrowed"] for each in found]
+    assert own == list(stats.false_discovery_control(tails) <= 0.025)
+    assert 0 < sum(own) < sum(each["verdict"] == "gains" for each in found)
+    assert not any(each["borrowed"] and gain.value < 0 for each, gain in zip(found, gains))
+
+
+def test_the_rows_needed_would_find_the_gain_four_times_in_five():
+    (found,) = claims([Gain(1.0, 1.0, 1e6)], [100], 1)
+    error = (100 / (100 + found["rows_needed"])) ** 0.5
+    assert stats.norm.sf(1.96 - 1 / error) == pytest.approx(0.8, abs=0.01)
+
+
+def test_a_site_has_one_verdict_in_all_its_words():
+    found = study("rmse", np.random.default_rng(0), sizes=[300]) | {"site": 0, "sites": 20}
+    figures = {"gain": 0.1, "gain_interval": [0.01, 0.19], "verdict": "cannot tell"}
+    found |= {"summary": found["summary"] | figures, "clients": {0: figures}}
+    said = verdict(found, METRICS["rmse"])
+    assert (said["federate"], said["overall"]) == (False, "cannot tell")
+    assert "Among 20 sites" in " ".join(said["text"])
+
+
+def test_a_real_but_tiny_gain_is_called_that():
+    found = study("rmse", np.random.default_rng(0))
+    found["summary"] |= {"gain": 0.002, "gain_interval": [0.0014, 0.0025]}
+    found["clients"][0] |= {"verdict": "gains", "gain": 0.05}
+    said = verdict(found, METRICS["rmse"])
+    assert said["overall"] == "gains" and "real, but tiny" in said["text"][0]

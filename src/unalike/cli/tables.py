@@ -5,31 +5,34 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from unalike.cli.text import print_table, say
+from unalike.core.baselines import CONTROLS
 from unalike.models.workshop import label
-from unalike.study.verdict import CANNOT_TELL, judged
+from unalike.study.claims import CANNOT_TELL
+from unalike.study.evidence import as_judged, basis_of
 
 _MOST_CLIENTS = 200
 
 
 def show_results(results: Mapping[str, Any]) -> None:
-    clients, summary, metric = results["clients"], results["summary"], results["metric"]
+    clients = {name: as_judged(own) for name, own in results["clients"].items()}
+    summary, metric = as_judged(results["summary"]), results["metric"]
     compared = ["alone", "gain", "gain_interval"] if "alone" in results["baselines"] else []
     keys = ["score", *compared, *(["pooled"] if "pooled" in results["baselines"] else [])]
     titles = {"score": metric, "gain_interval": "95% interval"}
-    courses = (results["training"], *results["baselines"].values())
-    verdict = (lambda figures: "") if any(c["unstable"] for c in courses) else _verdict
+    judgement = results.get("verdict", {})
+    verdict = (lambda figures: "") if judgement.get("federate") is None else _verdict
     digits = _digits(summary["weighted"])
     lines = [["client", "train", "test", "model", *(titles.get(key, key) for key in keys), ""]]
     for name, client in list(clients.items())[:_MOST_CLIENTS]:
-        figures = client.get("fallback", client)
-        rows = [str(client["rows"][split]) for split in ("train", "test")]
+        figures = client.get("fallback", client) if client["score"] is None else client
+        rows = list(map(str, _rows(client)))
         remark = f"({figures['metric']})" if "metric" in figures else verdict(figures)
         cells = [_figure(figures[key], key, digits) for key in keys]
         lines.append([name, *rows, client["model"], *cells, remark])
-    totals = [str(sum(c["rows"][split] for c in clients.values())) for split in ("train", "test")]
-    overall = summary | {"score": summary["weighted"]}
+    totals = [str(sum(own)) for own in zip(*map(_rows, clients.values()))]
+    overall = summary | {"score": summary["weighted"], "verdict": judgement.get("overall")}
     cells = [_figure(overall[key], key, digits) for key in keys]
-    lines.append(["all", *totals, "", *cells, verdict(summary)])
+    lines.append(["all", *totals, "", *cells, verdict(overall)])
     print_table(lines, left={0, 3, len(lines[0]) - 1}, total=True)
     say(" ".join(_footnotes(results)))
     if "methods" in results:
@@ -128,10 +131,14 @@ def _footnotes(results: Mapping[str, Any]) -> list[str]:
     notes.append(
         'Scores are on each client\'s own test rows, and "all" weighs clients by those rows.'
     )
+    if folds := as_judged(summary).get("folds"):
+        notes.append(
+            f"They are over {folds} folds. The models, and all below, are the first one's."
+        )
     if parts := results["baselines"].get("alone", {}).get("parts"):
         each = [
-            f"{own['score']:.4g} by {'+'.join(own['model'])}"
-            for own in parts.values()
+            f"{own['score']:.4g} by {name if name in CONTROLS.values() else '+'.join(own['model'])}"
+            for name, own in parts.items()
             if own["score"] is not None
         ]
         notes.append(
@@ -151,9 +158,17 @@ def _footnotes(results: Mapping[str, Any]) -> list[str]:
     return notes
 
 
+def _rows(client: Mapping[str, Any]) -> tuple[int, int]:
+    return client["rows"]["train"], client.get("test_rows", client["rows"]["test"])
+
+
 def _verdict(figures: Mapping[str, Any]) -> str:
-    word = judged(figures.get("joint_interval", figures["gain_interval"]))
-    return "" if word == CANNOT_TELL else word
+    word = "" if figures["verdict"] == CANNOT_TELL else figures["verdict"]
+    return (
+        f"{word} (by {basis})".strip()
+        if "model" in figures and (basis := basis_of(figures))
+        else word
+    )
 
 
 def _digits(typical: float | None) -> str:
@@ -175,7 +190,9 @@ def show_methods(methods: Sequence[Mapping[str, Any]]) -> None:
             name if default is None else f"{name} = {json.dumps(default, default=repr)}"
             for name, default in method["options"].items()
         ]
-        details = [f"{key.title()} {method[key]}." for key in ("sends", "keeps") if method[key]]
+        details = [
+            f"{key.title()} {method[key]}." for key in ("sends", "keeps", "shows") if method[key]
+        ]
         details += ["Models may differ."] * method.get("models_may_differ", False)
         lists = {
             "Needs": method.get("needs"),

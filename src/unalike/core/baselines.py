@@ -1,7 +1,10 @@
 """What joining is set against. On a table, each baseline is a blend of three kinds of model."""
 
+CONTROLS = {"pfedes": "alone-pfedes"}
+"""A method that adds to a client's model is also trained unshared, as a part of `alone`."""
+
 PARTS = {
-    "alone": ("alone", "alone-trees", "alone-linear"),
+    "alone": ("alone", "alone-trees", "alone-linear", *CONTROLS.values()),
     "pooled": ("pooled", "pooled-trees", "pooled-linear"),
 }
 """The methods behind each baseline, its network first."""

@@ -8,9 +8,10 @@ from numpy.typing import NDArray
 
 from unalike.core.errors import InputError, listed
 from unalike.core.seeds import stream
+from unalike.data.folds import check_fold, draw_fold
 from unalike.data.partitions import deal, read_partition
 from unalike.data.settings import DataSettings, Partition
-from unalike.data.splits import draw_splits, in_drawn_order, in_sequence, splits_in_time
+from unalike.data.splits import in_drawn_order, in_sequence, splits_in_time
 from unalike.data.table import Ints
 
 OUT_OF_TIME = "Left out rows so that"
@@ -81,6 +82,7 @@ def lay_out(
         notices.append(f"Left out these clients, which have no rows: {listed(empty)}.")
         names = [name for name, has in zip(names, held) if has]
         owner = (np.cumsum(held) - 1)[owner]
+    check_fold(settings, drawn=splits is None and traits.times is None)
     if splits is None:
         assert not isinstance(settings.split, str)
         splits = _split(settings, Holders(names, rows, owner), traits, seed)
@@ -143,7 +145,7 @@ def _split(settings: DataSettings, holders: Holders, traits: Traits, seed: int) 
                 ranks = np.unique(times, return_inverse=True)[1]
                 times = ranks + (np.bincount(unit) > 1) * lots / len(first)
     if times is None:
-        splits = draw_splits(shares, holders.names, owner, labels, seed)
+        splits = draw_fold(shares, holders.names, owner, labels, seed, settings.fold)
     else:
         splits = splits_in_time(shares, owner, times)
     return splits if unit is None else splits[unit]

@@ -138,6 +138,9 @@ class DataSettings(_Declaring):
         default=[0.6, 0.2, 0.2],
         description="Shares of train, validation and test in each client; or a column of those.",
     )
+    fold: int = Field(
+        default=0, ge=0, description="Another split by those shares, whose test rows are others."
+    )
     task: Literal["classification", "regression"] | None = Field(
         default=None, description="Default: inferred from the training rows' targets."
     )

@@ -1,6 +1,6 @@
 """The tables of the experiment file that say how results are compared, judged and shown."""
 
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
@@ -10,6 +10,7 @@ from unalike.core.section import Section
 class CompareSettings(Section):
     methods: Annotated[list[str], Field(min_length=1)] | None = None
     seeds: int = Field(default=1, ge=1, le=1000)
+    cross_fit: bool | Literal["auto"] = "auto"
     trials: int = Field(default=6, ge=1, le=10_000)
     budget: float | None = Field(default=None, gt=0)
     grid: dict[str, Any] = Field(default_factory=dict)

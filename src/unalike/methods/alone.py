@@ -1,8 +1,11 @@
+from functools import partial
+
 from unalike.core.averaging import Averaging
 from unalike.core.fitting import FitAlone
 from unalike.core.method import Method
 from unalike.core.parts import EVERYTHING
 from unalike.core.registry import Learner, method
+from unalike.methods.pfedes import pfedes
 
 
 @method("alone")
@@ -34,3 +37,11 @@ def alone_linear() -> Method:
     from unalike.learners import linear
 
     return FitAlone(linear.Linear, linear.fitted)
+
+
+_unshared = partial(pfedes, share=False)
+_unshared.__doc__ = """pFedES with nothing shared: a part of `alone` wherever `pfedes` is trained.
+
+Sends: nothing. Keeps: the whole model.
+"""
+method("alone-pfedes")(_unshared)

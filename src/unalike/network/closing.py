@@ -110,6 +110,7 @@ class Closing:
             "offered": _roles(standing.offered),
             "contenders": _roles(standing.contenders),
             "trials": standing.trials,
+            "best_federated": standing.best_federated,
             "terms": terms,
             "sites": len(self._names),
         }

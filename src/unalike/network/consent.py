@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from unalike.core.baselines import baseline_of
+from unalike.core.baselines import CONTROLS, baseline_of
 from unalike.core.errors import InputError, quoted
 from unalike.core.method import Method
 from unalike.core.parts import Layout
@@ -112,7 +112,10 @@ class Consent:
         return consent_text(scope)
 
     def _scope(self, experiment: Experiment, methods: Sequence[MethodUploads]) -> Scope:
-        blends = experiment.trees and "alone" in experiment.baselines and not experiment.data.form
+        parts = (
+            experiment.trees and not experiment.data.form
+        ) or CONTROLS.keys() & self.offer.methods
+        blends = bool(parts) and "alone" in experiment.baselines
         noise = None
         if privacy := experiment.uplink.privacy:
             who = "This site" if privacy.level == "record" else "The coordinator, whom you trust,"

@@ -52,6 +52,7 @@ def across_sites(experiment: Experiment) -> tuple[Experiment, list[str]]:
         "report.groups": experiment.report.groups,
         "compare.seeds": experiment.compare.seeds > 1,
         "compare.sweep": experiment.compare.sweep,
+        "compare.cross_fit": experiment.compare.cross_fit is True,
     }
     public = experiment.data.public if isinstance(experiment.data.public, str) else None
     data = dict.fromkeys(("source", "partition", "synthetic", "test"))

@@ -4,14 +4,16 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from unalike.core.baselines import PARTS
+from unalike.core.baselines import PARTS, baseline_of
 from unalike.core.metrics import Metric
 from unalike.engine.directory import RunDirectory
+from unalike.engine.journal import Journal
 from unalike.engine.trips import Census
 from unalike.models.workshop import label
 from unalike.network.tasks import Score, Shared
+from unalike.study.evidence import described
 from unalike.study.paired import Gain
-from unalike.study.results import Finished, entries, headed, judgement, summarised
+from unalike.study.results import Finished, entries, headed, summarised
 from unalike.study.standing import Scored, Standing, add_contenders
 
 
@@ -25,15 +27,15 @@ def results(
     shared = [closed.get(name) for name in census.names]
     sizes = [own.test if own else 0 for own in shared]
 
-    def scored(trained: Finished, scores: list[Score]) -> Scored:
-        scores = [own if size else Score() for own, size in zip(scores, sizes)]
-        gains = [None if own.gain is None else Gain(own.gain, own.parts or None) for own in scores]
+    def scored(trained: Finished, scores: list[Score], evidence: bool = False) -> Scored:
         figures = [
-            {"score": own.score, "alone": own.alone, "pooled": None}
-            | judgement(metric, gain, len(scores))
-            for own, gain in zip(scores, gains)
+            _figures(own if size else Score(), len(sizes)) for own, size in zip(scores, sizes)
         ]
-        summary = summarised(metric, figures, gains, [None] * len(gains), sizes)
+        for entry, own in zip(figures, shared) if evidence else ():
+            if own and own.evidence:
+                entry["evidence"] = _figures(own.evidence, len(sizes))
+                entry["evidence"]["method"] = standing.best_federated
+        summary = summarised(metric, figures, [None] * len(sizes), sizes, len(sizes))
         models = [label(trained.experiment.model.of(*own)) for own in enumerate(census.names)]
         return entries(census, replace(trained, models=models), figures, summary), summary
 
@@ -42,7 +44,9 @@ def results(
             trained, [own.methods.get(trained.name, Score()) if own else Score() for own in shared]
         )
 
-    clients, summary = scored(standing.leader, [own.final if own else Score() for own in shared])
+    clients, summary = scored(
+        standing.leader, [own.final if own else Score() for own in shared], evidence=True
+    )
     found = {name: dict(entry) for name, entry in clients.items()}
     for entry, own in zip(found.values(), shared):
         entry["digest"] = own and own.digest
@@ -50,8 +54,27 @@ def results(
         if own and own.choice and own.choice.keys() <= standing.offered.keys():
             entry["choice"] = own.choice
     figures = {"clients": found, "summary": summary, "groups": [], "sites": len(found)}
-    figures["withheld"] = [name for name, own in zip(census.names, shared) if own is None]
+    figures["withheld"] = [name for name, own in closed.items() if own is None]
+    figures["left"] = {n: _departure(n, standing) for n in census.names if n not in closed}
     baselines = {name: own for name, own in standing.baselines.items() if name in PARTS}
     whole = headed(metric, standing.leader, baselines, figures)
     add_contenders(whole, directory, standing, by_itself)
     return whole
+
+
+def _figures(own: Score, clients: int) -> dict[str, Any]:
+    spread = own.variance, own.degrees, own.doubt, own.blocks
+    gain = None if own.gain is None else Gain(own.gain, *spread)
+    scores = {"score": own.score, "alone": own.alone, "pooled": None}
+    return scores | described(gain) | {"joint_interval": gain and gain.interval(clients)}
+
+
+def _departure(name: str, standing: Standing) -> dict[str, Any]:
+    """Of a site that was gone at the end: its last round, and whether a model has its updates."""
+    last, in_model = None, False
+    for own in (*standing.offered.values(), standing.leader):
+        rounds = [line["round"] for line in Journal(own.job.log) if name in line["answered"]]
+        if rounds and not baseline_of(own.name):
+            last = {"method": own.name, "round": rounds[-1]}
+            in_model |= rounds[0] <= own.course["kept_round"]
+    return {"last_update": last, "in_model": in_model}

@@ -8,6 +8,7 @@ from typing import Any
 
 from unalike.core.errors import InputError
 from unalike.core.messages import Message, decode
+from unalike.core.registry import learner_of
 from unalike.data.questions import unpack
 from unalike.engine import kept_models
 from unalike.engine.directory import RunDirectory
@@ -23,18 +24,19 @@ from unalike.inspection import label_counts
 from unalike.models.workshop import label
 from unalike.network.consent import Consent
 from unalike.network.tasks import Choose, Close, Closed, Score, Shared, Trained
-from unalike.study import paired
 from unalike.study.choice import Chooser
 from unalike.study.conclusion import judged
+from unalike.study.evidence import gain_in
 from unalike.study.grounds import Grounds
 from unalike.study.guarantee import spend_of
+from unalike.study.paired import BLOCKS, Sample
 from unalike.study.progress import Progress
-from unalike.study.results import Finished
+from unalike.study.results import Finished, scored
 from unalike.study.search import Search
 from unalike.study.standing import Standing, settle
 from unalike.study.stored_models import places_of_alone
 from unalike.study.trainings import Trainings
-from unalike.training.inference import blended, targets
+from unalike.training.inference import targets
 
 
 class Ending:
@@ -75,12 +77,15 @@ class Ending:
             return {name: trained[role] for name, role in roles.items()}
 
         leader, baselines = trained[task.leader], named(task.baselines)
-        if not self._consent.validates and "alone" in grounds.experiment.baselines:
-            baselines |= {name: self._alone(name, leader) for name in grounds.parts("alone")}
-        elif (alone := baselines.get("alone")) and grounds.census.train[0]:
-            self._caution(alone)
+        if self._trains_alone_by_itself(baselines.get("alone")):
+            baselines |= self._alone(leader)
         standing = Standing(
-            leader, baselines, named(task.offered), named(task.contenders), task.trials
+            leader,
+            baselines,
+            named(task.offered),
+            named(task.contenders),
+            task.trials,
+            task.best_federated,
         )
         if leader.job.log != directory.rounds:
             replace_file(directory.rounds, leader.job.log.read_bytes())
@@ -90,17 +95,16 @@ class Ending:
         if grounds.experiment.report.html:
             write_json(directory.labels, label_counts(grounds.data))
         write_json(directory.results, judged(grounds, found, self._progress, tuned=False))
-        standing = replace(standing, baselines=blends)
-        return Closed(shared=self._shared(found, standing) if self._consent.shares_scores else None)
+        return Closed(
+            shared=self._shared(found, standing, blends) if self._consent.shares_scores else None
+        )
 
-    def _caution(self, alone: Finished) -> None:
+    def _trains_alone_by_itself(self, led: Finished | None) -> bool:
         """The coordinator leads training alone too, so a site that is away misses rounds of it."""
-        done, rounds = alone.traffic[self._consent.name][0], alone.course["rounds"]
-        if done < rounds:
-            self._progress.notice(
-                f"This site was there for {done} of the {rounds} rounds of training alone, so its "
-                "gain may be overstated. For a fair baseline, use `unalike run` on its own file."
-            )
+        if not self._consent.validates:
+            return "alone" in self._grounds.experiment.baselines
+        done = led.traffic[self._consent.name][0] if led else 0
+        return bool(led and self._grounds.census.train[0] and done < led.course["rounds"])
 
     def _predicted(self, role: str) -> dict[str, Any]:
         if not (path := self.folder(role) / "predicted.safetensors").exists():
@@ -139,49 +143,49 @@ class Ending:
         kept_models.read(folder, entry)  # Raises unless the copy has the model's digest.
         return replace(trained, stored=[entry])
 
-    def _alone(self, name: str, leader: Finished) -> Finished:
+    def _alone(self, leader: Finished) -> dict[str, Finished]:
         """With no word to anyone, so it chooses its own settings."""
-        grounds, host = self._grounds, self._grounds.host
-        own = grounds.baseline(name)
-        if self._consent.model or own.model.name is not None:
-            model = leader.experiment.model.of(0, self._consent.name)
-            own = own.but(model={"name": model})
+        grounds, host, found = self._grounds, self._grounds.host, {}
         trainings = Trainings(self._directory, Simulated(host, host), self._progress)
-        return trainings.baseline(name, Search.over(own, grounds.task, grounds.check), leader)
+        parts = [*map(grounds.baseline, grounds.parts("alone")), grounds.control(leader.experiment)]
+        for own in filter(None, parts):
+            name = own.method.label
+            if (
+                not learner_of(name)
+                and not learner_of(leader.name)
+                and (self._consent.model or own.model.name)
+            ):
+                own = own.but(model={"name": leader.experiment.model.of(0, self._consent.name)})
+            search = Search.over(own, grounds.task, grounds.check)
+            found[name] = trainings.baseline(name, search, leader)
+        return found
 
-    def _shared(self, found: Mapping[str, Any], standing: Standing) -> Shared:
-        entry, metric = found["clients"][self._consent.name], self._grounds.metric
-        rows, test = self._grounds.rows, self._grounds.rows.span(0, "test")
-        y, alone = self._labels[test], standing.baselines.get("alone")
+    def _shared(
+        self, found: Mapping[str, Any], standing: Standing, baselines: Mapping[str, Finished]
+    ) -> Shared:
+        entry, rows = found["clients"][self._consent.name], self._grounds.rows
+        test, span = Sample.of(rows, self._labels, 0), rows.span(0, "test")
         choice = entry.get("choice") if self._grounds.disclosed.validation[0] else None
-        if rows.count_people(test) < rows.min_count:
+        if rows.count_people(span) < rows.min_count:
             return Shared(final=Score(), test=0, digest=entry["digest"], choice=choice)
+        least = min(rows.count_people(span, test.blocks == block) for block in range(BLOCKS))
 
-        def score(predicted: Any) -> Score:
-            gain = paired.gain(metric, predicted, alone.predicted[0], y) if alone else None
-            gain = None if entry["alone"] is None else gain
-            parts = (
-                [(part, float(degrees)) for part, degrees in gain.parts]
-                if gain and gain.parts
-                else None
-            )
-            return Score(
-                score=metric.score(predicted, y),
-                alone=entry["alone"],
-                gain=gain.value if gain else None,
-                parts=parts,
-            )
+        def score(figures: Mapping[str, Any]) -> Score:
+            gain = gain_in(figures)
+            spread = {} if gain is None else vars(gain).copy()
+            spread["gain"] = spread.pop("value", None)
+            if least < rows.min_count:
+                spread["blocks"] = None
+            return Score(score=figures["score"], alone=entry["alone"], **spread)
 
-        shares = entry.get("choice")
-        final = standing.leader.predicted[0]
-        if shares:
-            final = blended(
-                [(share, standing.offered[name].predicted[0]) for name, share in shares.items()]
-            )
+        def by_itself(trained: Finished) -> Score:
+            return score(scored(self._grounds, trained, baselines)[0][self._consent.name])
+
         return Shared(
-            final=score(final),
-            test=len(y),
+            final=score(entry),
+            evidence=score(entry["evidence"]) if choice and "evidence" in entry else None,
+            test=len(test.y),
             digest=entry["digest"],
             choice=choice,
-            methods={name: score(own.predicted[0]) for name, own in standing.contenders.items()},
+            methods={name: by_itself(own) for name, own in standing.contenders.items()},
         )

@@ -7,6 +7,7 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationErr
 from unalike.core.errors import InputError, printable
 from unalike.masking.pairs import number_of
 from unalike.study.choice import Terms
+from unalike.study.paired import BLOCKS
 from unalike.uplink.secure.entries import MOST_ANNOUNCED_BYTES
 
 _MOST_ROWS = 10**9
@@ -142,23 +143,31 @@ class Close(Head):
     offered: dict[str, Role]
     contenders: dict[str, Role]
     trials: Whole
+    best_federated: str | None = None
     terms: Terms | None
     sites: Whole
 
 
 class Score(Head):
-    """`parts` are shares of the gain's variance, each with its degrees of freedom."""
+    """`variance` and what follows are as in `study.paired.Gain`."""
 
     score: Figure | None = None
     alone: Figure | None = None
     gain: Figure | None = None
-    parts: list[tuple[Annotated[Figure, Field(ge=0)], Annotated[Figure, Field(ge=1)]]] | None = None
+    variance: Annotated[Figure, Field(ge=0)] | None = None
+    degrees: Annotated[Figure, Field(ge=1)] = 1.0
+    doubt: Annotated[Figure, Field(ge=0)] = 0.0
+    blocks: Annotated[list[Figure], Field(min_length=BLOCKS, max_length=BLOCKS)] | None = None
 
 
 class Shared(Head):
-    """The reply to `Close` of a site that lets its scores leave."""
+    """The reply to `Close` of a site that lets its scores leave.
+
+    One that chose only its own models gives the best federated one's score as `evidence`.
+    """
 
     final: Score
+    evidence: Score | None = None
     test: Rows
     digest: Words | None = None
     choice: dict[Words, Annotated[float, Field(ge=0, le=1)]] | None = None

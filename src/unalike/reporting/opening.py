@@ -47,7 +47,7 @@ def _figures(run: Run) -> Iterator[tuple[str, str, str]]:
         if not run.early:
             counts = run.results["verdict"]["clients"]
             rest = f"{counts['loses']:,} lose, {counts['cannot tell']:,} cannot tell"
-            yield "Clearly gaining", f"{counts['gains']:,} of {len(run.clients):,}", rest
+            yield "Gaining", f"{counts['gains']:,} of {sum(counts.values()):,}", rest
     yield "Sent by clients", size(summary["bytes_up"]), f"{size(summary['bytes_down'])} received"
 
 
@@ -91,8 +91,16 @@ def _basis(run: Run) -> Iterator[tuple[str, str]]:
     yield "Rounds", kept
     yield (
         "Intervals",
-        "95%, and paired. They allow for the draw of test rows, and not for the seed.",
+        "95%, and paired. They allow for the draw of test people, and not for the seed.",
     )
+    if folds := run.summary.get("folds"):
+        yield (
+            "Folds",
+            (
+                f"Clients' scores and verdicts are over {folds} comparisons, so that each row is "
+                "a test row once. The models and the methods' figures are the first one's."
+            ),
+        )
     privacy = run.results["privacy"]
     spent = privacy and f"Spent: epsilon {privacy['epsilon']:.3g}, delta {privacy['delta']:.3g}."
     yield "Privacy", spent or "No formal guarantee is given."

@@ -15,6 +15,7 @@ from unalike.engine.directory import RunDirectory
 from unalike.engine.files import damaged, read_json
 from unalike.experiment.schema import BASELINES
 from unalike.reporting.logs import Log, read_log
+from unalike.study.evidence import as_judged
 
 
 class Labels(NamedTuple):
@@ -48,8 +49,8 @@ class Run:
             self.target: str | None = settings["data"].get("target")
         with blamed(directory.results):
             self.results: dict[str, Any] = read_json(directory.results)
-            self.clients: dict[str, Any] = self.results["clients"]
-            self.summary: dict[str, Any] = self.results["summary"]
+            self.clients = {name: as_judged(own) for name, own in self.results["clients"].items()}
+            self.summary = as_judged(self.results["summary"])
             self.methods: dict[str, Any] = self.results.get("methods", {})
             for way in self.results.get("groups", []):
                 _drop_small_groups(way)

@@ -7,6 +7,7 @@ from typing import Any
 from unalike.core.baselines import baseline_of
 from unalike.reporting.run import Run
 from unalike.reporting.table import Column, Kind, Table
+from unalike.study.evidence import basis_of
 
 CHOICE = "each client's choice"
 
@@ -72,7 +73,7 @@ def _clients(run: Run) -> list[Column]:
     def record(name: str, own: Mapping[str, Any]) -> dict[str, Any]:
         shares = sorted(own.get("choice", {}).items(), key=lambda pair: -pair[1])
         choice = ", ".join(f"{method} {share:.0%}" for method, share in shares)
-        return {**own, "client": name, "choice": choice or None}
+        return {**own, "client": name, "choice": choice or None, "basis": basis_of(own) or None}
 
     specs: list[Spec] = [
         ("client", "Client", "text"),
@@ -81,8 +82,10 @@ def _clients(run: Run) -> list[Column]:
         ("alone", "Alone", "score"),
         ("pooled", None, "score"),
         ("gain", "Gain", "gain"),
-        ("gain_interval", "95% interval" if run.early else None, "interval"),
-        ("joint_interval", "Joint interval", "interval"),
+        ("gain_interval", "95% interval", "interval"),
+        ("joint_interval", None, "interval"),
+        ("basis", "Verdict rests on", "text"),
+        ("rows_needed", "Test rows to add", "count"),
         ("fallback.score", "Accuracy instead", "score"),
         ("fallback.alone", None, "score"),
         ("rows.train", "Train rows", "count"),
@@ -108,7 +111,7 @@ def _metrics(run: Run) -> list[Column]:
 
 
 def _methods(run: Run) -> list[Column]:
-    records = [{**run.summary, "method": CHOICE}] if run.methods else []
+    records = [{**run.results["summary"], "method": CHOICE}] if run.methods else []
     for name, own in run.methods.items():
         # Pooling moves rows and not messages, and `alone` is what gains are measured from.
         idle = {"pooled": ("bytes_up", "bytes_down", "chosen"), "alone": ("gain", "gain_interval")}
@@ -160,7 +163,12 @@ def _contributions(run: Run) -> list[Column]:
     ranked = sorted(clients.items(), key=lambda pair: -(pair[1]["added"] or 0))
     return _columns(
         ({**own, "client": name} for name, own in ranked),
-        [("client", "Client", "text"), ("added", "Added", "gain"), ("share", "Share", "share")],
+        [
+            ("client", "Client", "text"),
+            ("added", "Added", "gain"),
+            ("interval", "95% interval", "interval"),
+            ("share", "Share", "share"),
+        ],
     )
 
 

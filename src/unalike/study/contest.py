@@ -43,6 +43,7 @@ class Contest:
                 "compare tunes and chooses on validation rows, and there are none, or at no client "
                 "of data.min_count people. Give data.split a larger share of them, or use `run`."
             )
+        self._premises = premises
         self._experiment, self.contenders = premises.experiment, contenders(premises)
 
     def train(
@@ -50,6 +51,9 @@ class Contest:
     ) -> Standing:
         """Do whatever `directory` still lacks, by the monotonic time `end`."""
         tuned, trials = self._tune(trainings, places, end)
+        if "alone" in self._premises.baselines:
+            controls = {own.method.name: own for own in map(self._premises.control, tuned) if own}
+            tuned += controls.values()
         trained = self._train(directory, trainings, places, tuned, end)
         offered = {name: own for name, own in trained.items() if baseline_of(name) != "pooled"}
         winner = _winner(offered)
@@ -59,7 +63,9 @@ class Contest:
         replace_file(directory.best, tomli_w.dumps(content).encode())
         leave(directory, trainings.venue, sorted(offered.values(), key=lambda o: o is not winner))
         baselines = {name: own for name, own in trained.items() if baseline_of(name)}
-        return Standing(winner, baselines, offered, trained, trials)
+        federated = {name: own for name, own in offered.items() if name not in baselines}
+        runner_up = _winner(federated).name if federated else None
+        return Standing(winner, baselines, offered, trained, trials, runner_up)
 
     def _tune(
         self, trainings: Trainings, places: Lanes, end: float | None

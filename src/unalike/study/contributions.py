@@ -1,17 +1,24 @@
 """What each client added to the others: how much their validation loss rises without it."""
 
-from concurrent.futures import as_completed
+from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
+from unalike.core.errors import InputError
 from unalike.core.metrics import Array, misses
 from unalike.engine.lanes import Job, Lanes
 from unalike.engine.stopping import Horizon
+from unalike.study import paired
 from unalike.study.grounds import Grounds
+from unalike.study.paired import Gain, Sample
 from unalike.study.results import Finished
 from unalike.study.trainings import Trainings
 from unalike.training.inference import targets
+
+_WIDEST = 0.25
+"""Shares are given only if each is known to within this much of the whole."""
 
 
 def contributions(
@@ -19,7 +26,7 @@ def contributions(
 ) -> dict[str, Any] | None:
     """`main` is trained again to its kept round, with all clients and then without each."""
     rows, absent = grounds.rows, main.experiment.schedule.absent
-    leavers = [i for i in rows.counts("train").nonzero()[0] if rows.names[i] not in absent]
+    leavers = [i for i in rows.counts("train").nonzero()[0].tolist() if rows.names[i] not in absent]
     if len(leavers) < 2:
         return None
 
@@ -30,37 +37,71 @@ def contributions(
         return Job(main.experiment.but(schedule=schedule), folder, folder / "rounds.jsonl", horizon)
 
     jobs = [job("none", []), *(job(str(i), [rows.names[i]]) for i in leavers)]
-    losses = {}
+    added, every = dict[str, Gain | None](), _trained(grounds, trainings, lanes, jobs)
     with trainings.progress.stage("Leaving each client out"):
-        for start in range(0, len(jobs), 4 * lanes.count):
-            started = {lanes.start(jobs[i]): i for i in range(len(jobs))[start:][: 4 * lanes.count]}
-            for done in as_completed(started):
-                done.result()
-                losses[started[done]] = _losses(grounds, trainings, jobs[started[done]])
-                trainings.progress.advance(len(losses), len(jobs), "", "training")
-    counts, added = rows.counts("validation"), {}
-    for place, number in enumerate(leavers, 1):
-        rise = np.delete(losses[place] - losses[0], number).sum()
-        value = rise / max(counts.sum() - counts[number], 1)
-        added[rows.names[number]] = float(value) if np.isfinite(value) else None
-    total = sum(max(value or 0, 0) for value in added.values())
+        with_all = next(every)
+        for number, without in zip(leavers, every):
+            added[rows.names[number]] = (
+                _rise(grounds, with_all, without, number) if with_all and without else None
+            )
+            trainings.progress.advance(len(added), len(leavers), "", "client")
+    total = sum(max(own.value, 0) for own in added.values() if own)
+    # Shares of a total that is mostly noise would change with the seed.
+    supported = all(
+        own and (own.reach() or 0) < _WIDEST * total and own.variance is not None
+        for own in added.values()
+    )
     return {
         "method": main.name,
         "loss": "Brier score" if grounds.task.classes else "squared error",
         "clients": {
-            name: {"added": value, "share": max(value or 0, 0) / total if total else None}
-            for name, value in added.items()
+            name: {
+                "added": own and own.value,
+                "interval": own and own.interval(),
+                "share": max(own.value, 0) / total if own and supported else None,
+            }
+            for name, own in added.items()
         },
     }
 
 
-def _losses(grounds: Grounds, trainings: Trainings, job: Job) -> Array:
-    """The one number that each client sends: its validation rows' sum of squared errors.
+def _trained(
+    grounds: Grounds, trainings: Trainings, lanes: Lanes, jobs: list[Job]
+) -> Iterator[list[Array] | None]:
+    """Each job's errors in turn, or None where its clients are too few to train."""
+    for first in range(0, len(jobs), 4 * lanes.count):
+        batch, started = jobs[first : first + 4 * lanes.count], {}
+        for job in batch:
+            with suppress(InputError):
+                started[job.folder] = lanes.start(job)
+        for job in batch:
+            errors = None
+            with suppress(InputError):
+                if job.folder in started:
+                    started[job.folder].result()
+                    errors = _errors(grounds, trainings, job)
+            yield errors
+
+
+def _errors(grounds: Grounds, trainings: Trainings, job: Job) -> list[Array]:
+    """Each client's squared errors on its validation rows.
 
     The log loss has no bound, so one client with odd labels would decide everyone's contribution.
     """
-    labels, found = targets(grounds.rows.y, grounds.data.encoding), []
-    for number, own in enumerate(trainings.deliveries(job, None)):
-        y = labels[grounds.rows.span(number, "validation")]
-        found.append(np.square(misses(own.validated, y)).sum())
-    return np.array(found)
+    labels = targets(grounds.rows.y, grounds.data.encoding)
+    return [
+        np.square(misses(own.validated, labels[grounds.rows.span(number, "validation")])).sum(1)
+        for number, own in enumerate(trainings.deliveries(job, None))
+    ]
+
+
+def _rise(grounds: Grounds, before: list[Array], after: list[Array], away: int) -> Gain | None:
+    rises = {n: a - b for n, (a, b) in enumerate(zip(after, before)) if n != away and len(a)}
+    if not all(np.isfinite(own).all() for own in rises.values()):
+        return None
+    labels = grounds.rows.y.numpy()
+    gains = [
+        paired.of_terms(float(own.mean()), [own], Sample.of(grounds.rows, labels, n, "validation"))
+        for n, own in rises.items()
+    ]
+    return paired.weighted(gains, list(map(len, rises.values())))

@@ -15,6 +15,7 @@ from unalike.engine.plan import Plan
 from unalike.experiment.schema import Experiment, MethodSettings
 from unalike.models.workshop import label
 from unalike.study.adaptation import Adaptation, Few, Start
+from unalike.study.paired import Sample
 from unalike.study.progress import Progress
 from unalike.study.results import compared
 from unalike.study.summaries import weighted
@@ -38,7 +39,7 @@ class Newcomer:
     """`methods` has its model under each method, by label."""
 
     few: Few
-    tests: Array
+    tests: Sample
     methods: dict[str, Adapted]
     alone: Adapted
 
@@ -114,15 +115,17 @@ class Reception:
             self._progress.notice(str(refusal))
         best = min((Adaptation(start, few) for start in self._lone), key=lambda own: own.best.error)
         alone = _finished(best, rows.x[tests], encoding)
-        return Newcomer(few, inference.targets(rows.y[tests], encoding), methods, alone)
+        sample = Sample.of(rows, inference.targets(rows.y, encoding), number)
+        return Newcomer(few, sample, methods, alone)
 
     def figures(self, newcomers: Sequence[Newcomer]) -> dict[str, Any]:
         """`clients` and `summary` for the chosen models, and a summary for each of `methods`."""
-        metric, tests = self._metric, [own.tests for own in newcomers]
+        metric, tests = self._metric, [own.tests.y for own in newcomers]
+        samples = [own.tests for own in newcomers]
         alone = {"alone": [own.alone.predicted for own in newcomers]}
 
         def judged(models: Sequence[Adapted]) -> tuple[list[dict[str, Any]], dict[str, Any]]:
-            scores, summary = compared(metric, [own.predicted for own in models], alone, tests)
+            scores, summary = compared(metric, [own.predicted for own in models], alone, samples)
             before = [metric.score(own.unadapted, y) for own, y in zip(models, tests)]
             scores = [own | {"unadapted": score} for own, score in zip(scores, before)]
             return scores, summary | {"unadapted": weighted(before, list(map(len, tests)))}
@@ -132,7 +135,7 @@ class Reception:
         for own, score in zip(newcomers, scores):
             y, chosen = inference.targets(own.few.y, self._encoding), own.chosen
             clients[own.few.name] = {
-                "rows": {"train": len(y), "validation": 0, "test": len(own.tests)},
+                "rows": {"train": len(y), "validation": 0, "test": len(own.tests.y)},
                 **score,
                 **chosen.course,
                 "cross_validated": {
@@ -141,7 +144,7 @@ class Reception:
                 },
                 "alone_training": own.alone.course,
                 "methods": {
-                    n: metric.score(a.predicted, own.tests) for n, a in own.methods.items()
+                    n: metric.score(a.predicted, own.tests.y) for n, a in own.methods.items()
                 },
             }
         methods = {

@@ -1,77 +1,189 @@
 """The gain of one model over another on the same test rows, with a 95% interval.
 
-The interval allows for the draw of test rows. It does not allow for the seed of training.
-Intervals that hold together are Bonferroni's.
+The interval allows for the draw of test people, or of stretches of time. It does not allow for the
+seed of training.
 """
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
-from scipy.special import ndtri, stdtrit
+from scipy.special import stdtrit
 
 from unalike.core.metrics import Array, Metric
+from unalike.data.rows import Rows
 
-_TAIL = 0.025
+BLOCKS = 6
+"""A series is cut into so few, since errors that drift stay alike for long."""
+_TAIL, _NORMAL = 0.025, 1e6
+# Folds' models share most of their training rows, so their errors are not independent.
+_FOLDS_INFLATION = 1.4
+
+
+class Sample(NamedTuple):
+    """A client's test rows: their targets, each one's person, and whether they are a series."""
+
+    y: Array
+    people: Array | None = None
+    in_time_order: bool = False
+
+    @classmethod
+    def of(cls, rows: Rows, labels: Array, client: int, split: str = "test") -> "Sample":
+        span = rows.span(client, split)
+        people = None if rows.groups is None else rows.groups[span]
+        return cls(labels[span], people, rows.in_time_order)
+
+    @property
+    def blocks(self) -> Array:
+        return np.arange(len(self.y)) * BLOCKS // max(len(self.y), 1)
 
 
 @dataclass(frozen=True)
 class Gain:
-    """`parts` are independent shares of the variance, each with its degrees of freedom."""
+    """`variance` has so many `degrees` of freedom. It is None where the rows show no spread.
+
+    `doubt` is added to it for a share, since a few rows that agree do not show that all would.
+    A series has each block's pull on the value in `blocks`.
+    """
 
     value: float
-    parts: Sequence[tuple[float, float]] | None
+    variance: float | None
+    degrees: float = 1.0
+    doubt: float = 0.0
+    blocks: Sequence[float] | None = None
+
+    def reach(self, among: int = 1) -> float | None:
+        if self.variance is None:
+            return None
+        quantile = float(stdtrit(self.degrees, 1 - _TAIL / among))
+        return quantile * math.sqrt(self.variance + self.doubt)
 
     def interval(self, among: int = 1) -> list[float] | None:
-        """One of `among` that hold together. None where the rows are too few to show any spread."""
-        if self.parts is None:
+        """One of `among` that hold together, after Bonferroni."""
+        if (reach := self.reach(among)) is None:
             return None
-        variance = sum(part for part, _ in self.parts)
-        if variance == 0:
-            return [self.value, self.value]
-        # Welch and Satterthwaite's degrees of freedom.
-        freedom = 1 / sum((part / variance) ** 2 / degrees for part, degrees in self.parts)
-        reach = float(stdtrit(freedom, 1 - _TAIL / among)) * math.sqrt(variance)
-        return [self.value - reach, self.value + reach]
+        most = 1.0 if self.doubt else math.inf
+        return [max(self.value - reach, -most), min(self.value + reach, most)]
 
 
-def gain(metric: Metric, ours: Array, theirs: Array, y: Array) -> Gain | None:
+def gain(metric: Metric, ours: Array, theirs: Array, sample: Sample) -> Gain | None:
     """Positive where `ours` is better. None where either score is undefined."""
+    y = sample.y
     mine, other = metric.score(ours, y), metric.score(theirs, y)
     if mine is None or other is None:
         return None
-    value = metric.sign * (mine - other) + 0.0
-    groups = [a - b for a, b in zip(metric.terms(ours, y), metric.terms(theirs, y))]
-    if min(map(len, groups)) < 2:
-        return Gain(value, None)
     # A difference of roots is the difference of their squares, over their sum.
-    scale = (mine + other if metric.root else 1.0) or 1.0
-    return Gain(value, [(float(g.var(ddof=1)) / len(g) / scale**2, len(g) - 1) for g in groups])
+    scale = metric.sign / ((mine + other if metric.root else 1.0) or 1.0)
+    terms = [scale * (a - b) for a, b in zip(metric.terms(ours, y), metric.terms(theirs, y))]
+    return of_terms(metric.sign * (mine - other) + 0.0, terms, sample, metric)
 
 
-def client_interval(metric: Metric, gain: Gain, among: int = 1) -> list[float] | None:
-    """One client's interval. For a share, a few rows that agree do not show that all would."""
-    if metric.doubt is None or gain.parts is None:
-        return gain.interval(among)
-    variance = sum(part + metric.doubt(df + 1) / (df * (df + 1)) for part, df in gain.parts)
-    reach = float(ndtri(1 - _TAIL / among)) * math.sqrt(variance)
-    return [max(gain.value - reach, -1.0), min(gain.value + reach, 1.0)]
+def of_terms(
+    value: float, terms: Sequence[Array], sample: Sample, metric: Metric | None = None
+) -> Gain:
+    """`terms` has one for each row; or for AUC, those of the positive rows and then the others'."""
+    kinds = [sample.y == 1, sample.y != 1] if len(terms) == 2 else [slice(None)]
+    people = np.arange(len(sample.y)) if sample.people is None else sample.people
+    found = _clustered(value, terms, [people[kind] for kind in kinds], metric)
+    if not sample.in_time_order:
+        return found
+    by_time = _clustered(value, terms, [sample.blocks[kind] for kind in kinds], metric, BLOCKS)
+    reaches = [own.reach() or math.inf for own in (found, by_time)]
+    return (
+        replace(found, blocks=by_time.blocks)
+        if sample.people is not None and reaches[0] > reaches[1]
+        else by_time
+    )
+
+
+def _clustered(
+    value: float,
+    terms: Sequence[Array],
+    units: Sequence[Array],
+    metric: Metric | None,
+    blocks: int = 0,
+) -> Gain:
+    """The cluster-robust variance, with Bell and McCaffrey's correction for large clusters."""
+    places = np.concatenate(units)
+    places = places if blocks else np.unique(places, return_inverse=True)[1]
+    size, edges = blocks or int(places.max()) + 1, np.cumsum([len(own) for own in units])[:-1]
+    pulls, parts, doubt = np.zeros(size), [], 0.0
+    for own, place in zip(terms, np.split(places, edges)):
+        shares = np.bincount(place, minlength=size) / len(own)
+        if shares.max() == 1:
+            return Gain(value, None)
+        pull = np.bincount(place, own - own.mean(), size) / len(own) / np.sqrt(1 - shares)
+        pull *= math.sqrt(_drift_factor(own)) if blocks else 1
+        variance, clusters = float(pull @ pull), 1 / float(shares @ shares)
+        pulls, degrees = pulls + pull, max(clusters - 1, 1.0)
+        if metric and metric.doubt:
+            # As many independent rows would vary as much. The doubt stands in for their t.
+            rows = float(
+                np.clip(own.var() / variance + 1 if variance > 1e-20 else 0, degrees + 1, len(own))
+            )
+            doubt += metric.doubt(rows) / (rows * (rows - 1))
+            degrees = 1 / max(1 / degrees - 1 / (rows - 1), 1 / _NORMAL)
+        parts.append((variance, degrees))
+    # Where the two classes share their clusters, their degrees of freedom do not add up.
+    shared = len(units) > 1 and len(np.intersect1d(units[0], units[1]))
+    degrees = min(own for _, own in parts) if shared else _welch(parts)
+    return Gain(value, float(pulls @ pulls), degrees, doubt, pulls.tolist() if blocks else None)
+
+
+def _drift_factor(terms: Array) -> float:
+    """How far the blocks understate the variance of the mean, if the terms are AR(1)."""
+    centred, count = terms - terms.mean(), len(terms)
+    if count <= BLOCKS or not centred.any():
+        return 1.0
+    memory = float(centred[1:] @ centred[:-1] / (centred @ centred))
+    memory = min(max(memory + (1 + 4 * memory) / count, 0), 1 - 1 / count)
+
+    def variance(rows: float) -> float:
+        ends = 2 * memory * (1 - memory**rows) / (rows * (1 - memory) ** 2)
+        return float((1 + memory) / (1 - memory) - ends) / rows
+
+    return variance(count) * (BLOCKS - 1) / (variance(count / BLOCKS) - variance(count))
 
 
 def weighted(found: Sequence[Gain | None], rows: Sequence[int]) -> Gain | None:
-    """The weighted mean over the clients that have one. Their test rows are independent."""
+    """The weighted mean of those that there are. Only series may err together, block by block."""
     gains = [each for each in found if each is not None]
     weights = [count for each, count in zip(found, rows) if each is not None]
     if not gains:
         return None
     shares = np.divide(weights, sum(weights)).tolist()
     value = sum(share * each.value for share, each in zip(shares, gains))
-    if all(each.parts is None for each in gains):
+    if all(each.variance is None for each in gains):
         return Gain(value, None)
-    parts = []
+    parts, pulls, theirs = [], np.zeros(BLOCKS), 0.0
     for share, each in zip(shares, gains):
         # Where a client's spread is unknown, its one difference is the best guess at its size.
-        for part, degrees in each.parts or [(each.value**2, 1.0)]:
-            parts.append((share**2 * part, degrees))
-    return Gain(value, parts)
+        variance = share**2 * (each.value**2 if each.variance is None else each.variance)
+        if each.blocks:
+            pulls += share * np.array(each.blocks)
+            theirs += variance - share**2 * float(np.square(each.blocks).sum())
+        else:
+            parts.append((variance, each.degrees))
+    if series := [each.degrees for each in gains if each.blocks]:
+        parts.append(
+            (float(pulls @ pulls) + max(theirs, 0), series[0] if len(series) == 1 else BLOCKS - 1)
+        )
+    # Half a row for each model, once: for every client, it would swamp many small ones.
+    doubt = max(share**2 * each.doubt for share, each in zip(shares, gains))
+    return Gain(value, sum(part for part, _ in parts), _welch(parts), doubt)
+
+
+def cross_fitted(folds: Sequence[Gain | None], rows: Sequence[int]) -> Gain | None:
+    found = weighted(folds, rows)
+    if found is None or found.variance is None:
+        return found
+    return replace(found, variance=_FOLDS_INFLATION * found.variance)
+
+
+def _welch(parts: Sequence[tuple[float, float]]) -> float:
+    """Welch and Satterthwaite's degrees of freedom, for a sum of variances with their own."""
+    if not (total := sum(variance for variance, _ in parts)) > 1e-20:
+        return min(degrees for _, degrees in parts)
+    return min(1 / sum((own / total) ** 2 / degrees for own, degrees in parts), _NORMAL)

@@ -8,12 +8,12 @@ from typing import Any
 
 from torch import Tensor
 
-from unalike.core.baselines import PARTS
+from unalike.core.baselines import CONTROLS, PARTS
 from unalike.core.errors import InputError, listed, quoted, suggestion
 from unalike.core.extras import require
 from unalike.core.messages import digest
 from unalike.core.metrics import metric_for
-from unalike.core.registry import learner_of
+from unalike.core.registry import METHODS, learner_of
 from unalike.data.encoding import Encoding
 from unalike.engine import combinations, records
 from unalike.engine.plan import Plan
@@ -74,7 +74,9 @@ class Premises:
         return () if self.experiment.uplink.privacy else ("alone",)
 
     def parts(self, baseline: str) -> tuple[str, ...]:
-        return PARTS[baseline] if self._with_trees else (baseline,)
+        if not self._with_trees:
+            return (baseline,)
+        return tuple(name for name in PARTS[baseline] if name not in CONTROLS.values())
 
     def learners(self) -> list[Experiment]:
         """The default methods that bring their own model, where the user has named none."""
@@ -126,6 +128,15 @@ class Premises:
             uplink=masked if self.real else UplinkSettings(),
             downlink=DownlinkSettings(),
         )
+
+    def control(self, experiment: Experiment) -> Experiment | None:
+        """A method's own training with nothing shared, where that is more than a plain model's."""
+        if (name := CONTROLS.get(experiment.method.name or "")) is None:
+            return None
+        defaults = METHODS[name].options.model_fields
+        options = {k: v for k, v in experiment.method.options.items() if k in defaults}
+        method = MethodSettings.model_validate(options | {"name": name, "share": False})
+        return self.baseline(name, experiment).but(method=method, model=experiment.model)
 
     def vet(self, candidate: Experiment) -> Collection[Blueprint]:
         """Build a candidate's models. Raises InputError if it cannot run."""

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from unalike.core.baselines import baseline_of
 from unalike.core.metrics import METRICS, Array, Metric, metrics_of
 from unalike.data.rows import SPLITS
 from unalike.engine.directory import FORMAT
@@ -14,10 +15,11 @@ from unalike.engine.trips import Census
 from unalike.experiment.schema import Experiment
 from unalike.models.workshop import label
 from unalike.study import paired
+from unalike.study.evidence import described, gain_in, judge
 from unalike.study.grounds import Grounds
 from unalike.study.groups import groups
+from unalike.study.paired import Sample
 from unalike.study.summaries import spread, weighted
-from unalike.study.verdict import judged
 from unalike.training.inference import targets
 
 
@@ -50,9 +52,16 @@ class Finished:
 
 
 def results(
-    grounds: Grounds, main: Finished, baselines: Mapping[str, Finished], among: int | None = None
+    grounds: Grounds,
+    main: Finished,
+    baselines: Mapping[str, Finished],
+    among: int | None = None,
+    best_federated: Finished | None = None,
 ) -> dict[str, Any]:
-    """`among` is the number of clients in all, where these are only some."""
+    """`among` is the number of clients in all, where these are only some.
+
+    A client that chose only its own models is judged by `best_federated`, and not against itself.
+    """
     rows, metric = grounds.rows, grounds.metric
     clients, summary = scored(grounds, main, baselines, among)
     metrics = metrics_of(grounds.task).values()
@@ -64,6 +73,13 @@ def results(
         if main.choices is not None:
             client["choice"] = main.choices[number]
     sizes = rows.counts("test").tolist()
+    home = [own for own in clients if all(map(baseline_of, clients[own].get("choice", [None])))]
+    if home and best_federated:
+        theirs = scored(grounds, best_federated, baselines, among)[0]
+        for name in home:
+            figures = {key: theirs[name][key] for key in ("score", *described(None))}
+            clients[name]["evidence"] = figures | {"method": best_federated.name}
+        judge(list(clients.values()), summary, sizes, among or len(sizes))
     summary["metrics"] = {
         each.name: spread([c["metrics"][each.name] for c in clients.values()], sizes, each)
         for each in metrics
@@ -94,7 +110,7 @@ def scored(
 ) -> tuple[dict[str, dict[str, Any]], dict[str, Any]]:
     """Each client's entry and the summary, by the run's own metric."""
     rows, labels = grounds.rows, targets(grounds.rows.y, grounds.data.encoding)
-    tests = [labels[rows.span(number, "test")] for number in range(len(rows.names))]
+    tests = [Sample.of(rows, labels, number) for number in range(len(rows.names))]
     others = {key: baseline.predicted for key, baseline in baselines.items()}
     if "alone" in others:
         # Without training rows, a client has no model of its own to compare with.
@@ -130,60 +146,50 @@ def compared(
     metric: Metric,
     ours: Sequence[Array],
     others: Mapping[str, Sequence[Array]],
-    tests: Sequence[Array],
+    tests: Sequence[Sample],
     among: int | None = None,
 ) -> tuple[list[dict[str, Any]], dict[str, Any]]:
-    """All the statistics, from each client's predictions and test labels."""
-    clients, gains, behind, among = [], [], [], among or len(tests)
-    for number, (mine, y) in enumerate(zip(ours, tests)):
+    """All the statistics, from each client's predictions and test rows."""
+    clients, behind, among = [], [], among or len(tests)
+    for number, (mine, test) in enumerate(zip(ours, tests)):
         theirs = {key: predicted[number] for key, predicted in others.items()}
-        scores, gain = _scores(metric, mine, theirs, y, among)
-        if scores["score"] is None and len(y) and mine.ndim == 2:
+        scores = _scores(metric, mine, theirs, test, among)
+        if scores["score"] is None and len(test.y) and mine.ndim == 2:
             fallback = METRICS["accuracy"]
             scores["fallback"] = {"metric": fallback.name}
-            scores["fallback"] |= _scores(fallback, mine, theirs, y, among)[0]
+            scores["fallback"] |= _scores(fallback, mine, theirs, test, among)
         clients.append(scores)
-        gains.append(gain)
         behind.append(
-            paired.gain(metric, theirs["pooled"], mine, y) if "pooled" in theirs else None
+            paired.gain(metric, theirs["pooled"], mine, test) if "pooled" in theirs else None
         )
-    return clients, summarised(metric, clients, gains, behind, [len(y) for y in tests])
+    return clients, summarised(metric, clients, behind, [len(own.y) for own in tests], among)
 
 
 def summarised(
     metric: Metric,
-    clients: Sequence[Mapping[str, Any]],
-    gains: Sequence[paired.Gain | None],
+    clients: Sequence[dict[str, Any]],
     behind: Sequence[paired.Gain | None],
     sizes: Sequence[int],
+    among: int,
 ) -> dict[str, Any]:
-    """`behind` are the gains that pooling would bring."""
-    gain, gap = paired.weighted(gains, sizes), paired.weighted(behind, sizes)
-    return spread([client["score"] for client in clients], sizes, metric) | {
+    """The clients get their verdicts too. `behind` are the gains that pooling would bring."""
+    gap = paired.weighted(behind, sizes)
+    summary = spread([client["score"] for client in clients], sizes, metric) | {
         **{
             key: weighted([client[key] for client in clients], sizes) for key in ("alone", "pooled")
         },
-        "gain": gain and gain.value,
-        "gain_interval": gain and gain.interval(),
+        **described(paired.weighted(list(map(gain_in, clients)), sizes)),
         "pooled_gain_interval": gap and gap.interval(),
     }
+    judge(clients, summary, sizes, among)
+    return summary
 
 
 def _scores(
-    metric: Metric, ours: Array, others: Mapping[str, Array], y: Array, clients: int
-) -> tuple[dict[str, Any], paired.Gain | None]:
-    scores: dict[str, Any] = {"score": metric.score(ours, y)}
+    metric: Metric, ours: Array, others: Mapping[str, Array], test: Sample, clients: int
+) -> dict[str, Any]:
+    scores: dict[str, Any] = {"score": metric.score(ours, test.y)}
     for key in ("alone", "pooled"):
-        scores[key] = metric.score(others[key], y) if key in others else None
-    gain = paired.gain(metric, ours, others["alone"], y) if "alone" in others else None
-    return scores | judgement(metric, gain, clients), gain
-
-
-def judgement(metric: Metric, gain: paired.Gain | None, clients: int) -> dict[str, Any]:
-    joint = None if gain is None else paired.client_interval(metric, gain, clients)
-    return {
-        "gain": gain and gain.value,
-        "gain_interval": gain and paired.client_interval(metric, gain),
-        "joint_interval": joint,
-        "verdict": judged(joint),
-    }
+        scores[key] = metric.score(others[key], test.y) if key in others else None
+    gain = paired.gain(metric, ours, others["alone"], test) if "alone" in others else None
+    return scores | described(gain) | {"joint_interval": gain and gain.interval(clients)}

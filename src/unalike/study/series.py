@@ -1,4 +1,4 @@
-"""`compare` from end to end: a comparison for each seed and each point of a sweep.
+"""`compare` from end to end: a comparison for each fold, or each seed and point of a sweep.
 
 Each stands alone, tuning included: one seed's validation rows are another's test rows. The first is
 in the directory itself, and is done last, since its results sum up the others'.
@@ -12,14 +12,18 @@ from typing import Any
 import numpy as np
 
 from unalike.core.errors import InputError, quoted
+from unalike.data.folds import count_folds
 from unalike.engine.directory import COMPARISON, RunDirectory
 from unalike.engine.files import read_json
 from unalike.experiment.reading import flattened, overridden
 from unalike.experiment.schema import Experiment
 from unalike.study.comparison import Comparison
 from unalike.study.conclusion import conclude
+from unalike.study.evidence import cross_fit
+from unalike.study.grounds import Grounds
 from unalike.study.progress import Progress
 
+_SMALL_TABLE = 5000
 _FIGURES = ("mean", "weighted", "worst", "std", "gain", "bytes_up", "bytes_down")
 
 
@@ -46,6 +50,16 @@ class Series:
             self._comparison(values, first=False)
         self._first = self._comparison(self._points[0], first=True)
         self.grounds = self._first.grounds
+        count = _count_folds(self.grounds, len(self._points))
+        self._folds = [self._points[0] | {"data.fold": fold} for fold in range(1, count)]
+        try:
+            for values in self._folds:
+                self._comparison(values, first=False)
+        except InputError as error:
+            if experiment.compare.cross_fit is True:
+                raise InputError(f"compare.cross_fit: {error}") from None
+            self._folds = []
+        self._points += self._folds
 
     def carry_out(
         self, directory: RunDirectory, workers: int | None, progress: Progress
@@ -72,13 +86,15 @@ class Series:
         if others:
             progress.say(f"Comparison {count} of {count}: {_described(self._points[0])}.")
         found = self._first.carry_out(directory, workers, progress, end(1))
-        if others:
+        if self._folds:
+            cross_fit([found, *others])
+        elif others:
             found["series"] = self._table([found, *others])
         return conclude(self.grounds, directory, found, progress, tuned=True)
 
     def _comparison(self, values: Mapping[str, Any], first: bool) -> Comparison:
         # Its own sweep has just its values, which tuning then leaves as they are.
-        own = {key: [value] for key, value in values.items() if key != "seed"}
+        own = {key: [value] for key, value in values.items() if key not in ("seed", "data.fold")}
         experiment = overridden(self.experiment, values).but(compare={"seeds": 1, "sweep": own})
         if not first:
             experiment = experiment.but(report={"html": False, "contributions": False})
@@ -96,6 +112,29 @@ class Series:
             if all("newcomers" in run for run in runs):
                 table[-1]["newcomers"] = _over_seeds([run["newcomers"]["summary"] for run in runs])
         return table
+
+
+def _count_folds(grounds: Grounds, repeats: int) -> int:
+    """Unasked, only a plain comparison of a small table is cross-fitted."""
+    experiment, rows = grounds.experiment, grounds.rows
+    compare, data = experiment.compare, experiment.data
+    obstacles = {
+        "compare.seeds and compare.sweep": repeats > 1,
+        "compare.newcomers": compare.newcomers,
+        "uplink.privacy, since each fold would spend the budget": experiment.uplink.privacy,
+        "data.fold": data.fold,
+        "data that changes between rounds": data.changes,
+    }
+    if compare.cross_fit is True and (found := [key for key, holds in obstacles.items() if holds]):
+        raise InputError(f"compare.cross_fit cannot be had with {found[0]}. Remove one of the two.")
+    plain = not (compare.methods or compare.grid or compare.budget or experiment.rounds)
+    small = bool(grounds.task.columns) and len(rows.y) <= _SMALL_TABLE
+    if any(obstacles.values()) or not (
+        plain and small if compare.cross_fit == "auto" else compare.cross_fit
+    ):
+        return 1
+    # A column of splits has no second fold, as reading that will say.
+    return 2 if isinstance(data.split, str) else count_folds(data.split)
 
 
 def _over_seeds(summaries: Sequence[Mapping[str, Any]]) -> dict[str, Any]:

@@ -21,7 +21,8 @@ Scored = tuple[Mapping[str, Mapping[str, Any]], dict[str, Any]]
 class Standing:
     """Clients choose among those `offered`, if any are. Only a comparison has `contenders`.
 
-    `baselines` has each of their parts, by its method's name.
+    `baselines` has each of their parts, by its method's name. `best_federated` names the one on
+    offer that did best on validation rows, among those that share anything.
     """
 
     leader: Finished
@@ -29,6 +30,7 @@ class Standing:
     offered: Mapping[str, Finished] = field(default_factory=dict)
     contenders: Mapping[str, Finished] = field(default_factory=dict)
     trials: int = 0
+    best_federated: str | None = None
 
     @property
     def choosing(self) -> Mapping[str, Finished]:
@@ -65,7 +67,8 @@ def settle(
     else:
         stored = leader if any(leader.stored) else store(leader, directory.models)
         final = stored_models.index(grounds, directory.models, stored)
-    found = results(grounds, final, baselines, among)
+    best = standing.offered.get(standing.best_federated or "")
+    found = results(grounds, final, baselines, among, best)
     for name, blend in baselines.items():
         if blend.choices:
             found["baselines"][name] = blend.course | {

@@ -58,9 +58,13 @@ class Solo:
         baselines: dict[str, Finished] = {}
         for name, search in {} if main.course["diverged"] else self._baselines.items():
             baselines[name] = trainings.baseline(name, search, main)
+        if "alone" in baselines and (control := self._premises.control(chosen)):
+            name = control.method.label
+            baselines[name] = trainings.baseline(name, Search([control], 0), main)
         leave(directory, trainings.venue, [main])
         alone = parts_of("alone", baselines)
-        return Standing(main, baselines, {main.name: main} | alone if fallback else {})
+        offered = {main.name: main} | alone if fallback else {}
+        return Standing(main, baselines, offered, best_federated=main.name)
 
 
 class Study:

@@ -110,7 +110,9 @@ class Trainings:
             "diverged": at.diverged,
             "out_of_time": at.out_of_time,
         }
-        plan = training.coordinator.plan
+        plan, layouts = training.coordinator.plan, {m.layout for m in training.coordinator.members}
+        channels = (plan.method.uploads(op, own) for op in plan.method.ops for own in layouts)
+        course["shares"] = any(c.like is None or c.like for own in channels for c in own.values())
         course |= plan.method.summary(training.state(at.kept), plan.task) if at.kept else {}
         if (seconds := training.coordinator.carrier.now) is not None:
             course["clock"] = seconds

@@ -43,8 +43,9 @@ def gains(run: Run) -> Section:
         text.append("Each line is a 95% interval by itself, so among many some will miss.")
     else:
         text.append(
-            "A client's verdict goes by its joint interval, which holds for all clients at once "
-            "with 95% confidence. It gains or loses only where that is clear of zero."
+            "Each line is one client's 95% interval by itself. Verdicts allow for the number of "
+            "clients, so that at most about 5% are false. Some lean on the other clients' gains: "
+            "the table of clients says which."
         )
     if undefined := len(run.clients) - len(ranked):
         text.append(f"Clients not drawn, since their {run.score} is undefined: {undefined:,}.")
@@ -69,10 +70,6 @@ def _verdict(own: Mapping[str, Any]) -> str:
     return own.get("verdict", "not judged")
 
 
-def _widest(own: Mapping[str, Any]) -> list[float] | None:
-    return own.get("joint_interval", own["gain_interval"])
-
-
 def _forest(run: Run, ranked: Sequence[Client]) -> Chart:
     data, names = _marks(ranked, range(len(ranked)), upright=False), [name for name, _ in ranked]
     if run.summary["gain"] is not None:
@@ -90,9 +87,7 @@ def _forest(run: Run, ranked: Sequence[Client]) -> Chart:
             }
         )
         names.append("All, weighted")
-    title = "Gain" + ", with its own 95% interval (thick) and its joint one (thin)" * (
-        not run.early
-    )
+    title = "Gain, with its 95% interval"
     layout = {"xaxis": axis(f"gain in {run.score}", **_ZERO), "yaxis": named_axis(names)}
     return Chart(title, data, layout | {"showlegend": not run.early}, height_for(len(names)))
 
@@ -101,7 +96,7 @@ def _ranks(run: Run, ranked: Sequence[Client]) -> Chart:
     places = thinned(range(1, len(ranked) + 1), _MOST_RANKS)
     data = _marks([ranked[place - 1] for place in places], places, upright=True)
     # The intervals of a few tiny clients would flatten everything else, so they run off the chart.
-    ends = [end for _, own in ranked for end in _widest(own) or ()] or [0]
+    ends = [end for _, own in ranked for end in own["gain_interval"] or ()] or [0]
     seen = [0, ranked[0][1]["gain"], ranked[-1][1]["gain"], *np.quantile(ends, [0.05, 0.95])]
     room = 0.06 * (max(seen) - min(seen)) or 1
     which = "Every client" if len(places) == len(ranked) else f"{len(places)} clients at even ranks"
@@ -109,11 +104,10 @@ def _ranks(run: Run, ranked: Sequence[Client]) -> Chart:
         "xaxis": axis("rank, from the lowest gain", showgrid=False, tickformat=",d"),
         "yaxis": axis(f"gain in {run.score}", range=[min(seen) - room, max(seen) + room], **_ZERO),
     }
-    return Chart(f"{which}, with {'joint ' * (not run.early)}intervals", data, layout, half=True)
+    return Chart(f"{which}, with intervals", data, layout, half=True)
 
 
 def _marks(clients: Sequence[Client], places: Sequence[int], upright: bool) -> list[Trace]:
-    """Side by side there is room only for the interval that the verdict goes by."""
     lines, dots = [], []
     for word, colour in _COLOURS.items():
         found = [
@@ -122,13 +116,9 @@ def _marks(clients: Sequence[Client], places: Sequence[int], upright: bool) -> l
         if not found:
             continue
         at, names, owns = zip(*found)
-        thin = whiskers(at, list(map(_widest, owns)), {"color": colour, "width": 1.2}, upright)
-        lines.append(thin | {"legendgroup": word, "opacity": 0.5 if upright else 1})
-        if not upright:
-            thick = whiskers(
-                at, [own["gain_interval"] for own in owns], {"color": colour, "width": 4}
-            )
-            lines.append(thick | {"legendgroup": word})
+        look = {"color": colour, "width": 1.2 if upright else 3}
+        line = whiskers(at, [own["gain_interval"] for own in owns], look, upright)
+        lines.append(line | {"legendgroup": word, "opacity": 0.5 if upright else 1})
         values = short(own["gain"] for own in owns)
         dots.append(
             {
@@ -147,7 +137,9 @@ def _marks(clients: Sequence[Client], places: Sequence[int], upright: bool) -> l
 
 def _said(name: str, own: Mapping[str, Any]) -> str:
     scores = f"{own['score']:.4g}, against {own['alone']:.4g} alone"
-    return f"{label(name, 80)}<br>{scores}<br>{own['rows']['test']:,} test rows"
+    return (
+        f"{label(name, 80)}<br>{scores}<br>{own.get('test_rows', own['rows']['test']):,} test rows"
+    )
 
 
 def _scores(run: Run) -> Section:

@@ -86,9 +86,12 @@ def contributions(run: Run, tables: Mapping[str, Table]) -> Section | None:
     found, charts = run.results["contributions"], []
     text = (
         f"What a client added is how much the others' validation {found['loss']} rises when "
-        f"{quoted(found['method'])} is trained without it. Shares divide what was added, and can "
-        "settle costs. A client that added nothing, or did harm, has none."
+        f"{quoted(found['method'])} is trained without it. "
     )
+    if any(own["share"] is not None for own in found["clients"].values()):
+        text += "Shares divide what was added. A client that added nothing, or did harm, has none."
+    else:
+        text += "The intervals are too wide to divide what was added into shares."
     added = {
         name: own["added"] for name, own in found["clients"].items() if own["added"] is not None
     }
