@@ -63,9 +63,9 @@ def test_later_rows_of_any_number_pass_with_their_later_dates_and_usual_gaps(run
 def test_a_wild_row_is_marked_and_the_others_are_not(run):
     rows = patients(1, 20).with_columns(pl.col("income").clip(upper_bound=2e5))
     assert "outside_training" not in unalike.predict(run, rows, "1").columns
-    rows[3, "kg"] = 750.0
+    rows[3, "kg"], rows[19, "income"] = 750.0, 52.0
     marks = unalike.predict(run, rows, "1")["outside_training"].to_list()
-    assert marks == [None] * 3 + ["kg"] + [None] * 16
+    assert marks == [None] * 3 + ["kg"] + [None] * 15 + ["income"]
     assert unalike.predict(run, rows[3], "1")["outside_training"].to_list() == ["kg"]
 
 

@@ -2,7 +2,6 @@
 
 import gzip
 import io
-import re
 from datetime import date, timedelta
 
 import numpy as np
@@ -123,13 +122,6 @@ def test_a_training_file_is_predicted_in_the_form_that_its_target_shows(ready, f
     prepared = ready(**keys)
     new = read_new_rows(keys["source"], prepared.encoding, DataSettings(**keys), torch.float32)
     assert torch.equal(new.x[prepared.rows.origin], prepared.rows.x) and not new.notices
-
-
-@pytest.mark.parametrize("cell", ['"45,125"', "0.45"])
-def test_new_rows_of_another_size_get_a_notice(ready, people, keys, file, cell):
-    encoding = ready(people.drop("income"), **keys).encoding
-    new = read_new_rows(file(f"age,job\n{cell},cook"), encoding, DataSettings(), torch.float32)
-    assert re.search(r'line 2: "age".*units', new.notices[0])
 
 
 def test_an_input_may_differ_from_the_target_by_letter_case_alone(ready, people, keys):

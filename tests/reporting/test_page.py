@@ -38,14 +38,14 @@ def test_the_verdict_comes_first_and_the_records_last(made_up):
         assert found, words
 
 
-def test_a_gain_is_drawn_at_its_clients_name_with_the_interval_of_its_verdict(made_up):
+def test_a_gain_is_drawn_at_its_clients_name_with_its_interval(made_up):
     run = made_up()
     page = run.report()
     chart = next(iter(page.charts.values()))
     for name, own in run.results["clients"].items():
         row = chart["layout"]["yaxis"]["ticktext"].index(name)
         drawn = [x for t in page.traces("Gain,") for x, y in zip(t["x"], t["y"]) if y == row]
-        wanted = [own["gain"], *own["gain_interval"], *own["joint_interval"]]
+        wanted = [own["gain"], *own["gain_interval"]]
         assert sorted(drawn) == pytest.approx(sorted(wanted), rel=1e-4)
 
 

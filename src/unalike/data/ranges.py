@@ -111,9 +111,9 @@ def wild_columns(x: Tensor, encoding: Encoding, ranges: Ranges) -> list[str | No
     for column, values in reversed(list(_columns(x, encoding))):
         if isinstance(column, Number) and column.kind != "date":
             seen = ranges.get(column.name, Range())
-            found[(np.abs(values) > seen.reach) | (seen.flag & ~_is_flag(values, column))] = (
-                column.name
-            )
+            raw, least = (own * column.scale + column.mean for own in (values, seen.low))
+            wild = (np.abs(values) > seen.reach) | ((raw > least / 1e6) & (raw < least / 5))
+            found[wild | (seen.flag & ~_is_flag(values, column))] = column.name
     return found.tolist()
 
 
