@@ -60,9 +60,10 @@ def measure_ranges(rows: Rows, encoding: Encoding) -> dict[str, Range]:
             low = max(low - margin, (low + zero) / 2) if low > zero else low - margin
             reach = math.ceil(_WILD * np.abs(filled).max())
             flag = bool(_is_flag(filled, column).all())
-            own = Range(
-                math.floor(8 * low) / 8, math.ceil(8 * (high + margin)) / 8, reach, own.blank, flag
-            )
+            # Rounded outward, finely enough that a positive limit stays positive.
+            step = 2.0 ** math.floor(math.log2(min(low - zero, 1) / 8)) if low > zero else 1 / 8
+            ends = math.floor(low / step) * step, math.ceil(8 * (high + margin)) / 8
+            own = Range(*ends, reach, own.blank, flag)
         found[column.name] = own
     return found
 
