@@ -265,6 +265,13 @@ def test_there_is_no_verdict_unless_a_federation_trained(compare, clouds, settin
     assert run.results["verdict"]["federate"] is None
 
 
+@pytest.mark.parametrize("given", [{}, {"weight_decay": 0}])
+def test_a_weight_decay_of_zero_is_not_tuned_where_it_is_set(compare, clouds, given):
+    run = compare(clouds(), rounds=1, methods="fedavg", train={"lr": 0.1} | given)
+    tried = {trial["settings"].get("weight_decay", 0) for trial in run.lines("trials.jsonl")}
+    assert (tried == {0}) == bool(given)
+
+
 def test_a_swept_key_is_not_tuned(compare, clouds):
     own = {"sweep": {"train.weight_decay": [0]}}
     run = compare(clouds(), rounds=1, methods="fedavg", train={"lr": 0.1}, compare=own)

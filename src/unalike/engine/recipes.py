@@ -55,6 +55,7 @@ def entry_for(name: str, objects: Mapping[str, Any]) -> registry.Entry:
 
 def with_defaults(experiment: Experiment, objects: Mapping[str, Any]) -> Experiment:
     """Every option of its method written out, so that a stored run outlives a change of default."""
+    experiment = experiment.but(train={"weight_decay": experiment.train.weight_decay or 0.0})
     if experiment.method.name is None:
         return experiment
     defaults = entry_for(experiment.method.name, objects).defaults

@@ -84,7 +84,7 @@ class TrainSettings(Section):
     epochs: int = Field(default=1, ge=1)
     steps: int | None = Field(default=None, ge=1)
     momentum: float = Field(default=0.0, ge=0, lt=1)
-    weight_decay: float = Field(default=0.0, ge=0, le=1e6)
+    weight_decay: float | None = Field(default=None, ge=0, le=1e6)
     clip: float | None = Field(default=None, gt=0)
     dtype: Literal["float32", "float64"] = "float32"
 

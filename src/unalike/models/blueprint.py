@@ -40,7 +40,6 @@ class Blueprint:
         self.channels_last = False
         self.scope: Callable[[], Any] = nullcontext
         """Every run of the module is inside this context."""
-        self.notices: list[str] = []
         self.layout = self._lay_out(name, models)
 
     @property

@@ -149,7 +149,7 @@ def _contender(premises: Premises, experiment: Experiment, grid: Mapping[str, An
         first["train.lr"] = 2 if grid else 3
     if not grid:
         if (
-            not experiment.train.weight_decay
+            experiment.train.weight_decay is None
             and "train.weight_decay" not in experiment.compare.sweep
         ):
             space["train.weight_decay"], first["train.weight_decay"] = _WEIGHT_DECAYS, 0

@@ -165,7 +165,6 @@ class Premises:
             self.models.update(" ".join(blueprint.layout.outline).encode())
             if blueprint.own_code:
                 self.models.update(f"{blueprint.probe.output.abs().sum():.3g}".encode())
-            self.notices += blueprint.notices
         return max(blueprint.probe.cost for blueprint in blueprints)
 
     def check_names(self) -> None:

@@ -98,7 +98,7 @@ class Trainings:
         # Predicting a constant gives at most log(classes), or half the variance of 1.
         constant = math.log(self.venue.encoding.task.classes or math.e**0.5)
         course = _choices(experiment) | {
-            "weight_decay": experiment.train.weight_decay,
+            "weight_decay": experiment.train.weight_decay or 0.0,
             "rounds": at.round,
             "kept_round": at.kept,
             "own_rounds": len(at.own.departures),
@@ -106,7 +106,8 @@ class Trainings:
             "improving": self._validated
             and at.improved == at.round
             and not experiment.data.periods,
-            "unstable": at.best is not None and (at.best.loss or 0) > _UNSTABLE * constant,
+            "unstable": (at.best is not None and (at.best.loss or 0) > _UNSTABLE * constant)
+            or at.kept >= (at.collapsed or math.inf),
             "diverged": at.diverged,
             "out_of_time": at.out_of_time,
         }
@@ -245,6 +246,7 @@ def _choices(experiment: Experiment) -> dict[str, Any]:
 def _key(candidate: Experiment) -> dict[str, Any]:
     """What tells one trial from another."""
     train = candidate.train.model_dump(exclude_defaults=True, exclude={"lr"})
+    train = {key: value for key, value in train.items() if value}
     model = candidate.model.model_dump(exclude_defaults=True, exclude={"name"})
     return _choices(candidate) | {"fraction": candidate.schedule.fraction} | train | model
 
