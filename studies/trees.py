@@ -48,7 +48,7 @@ def shown(options: argparse.Namespace) -> None:
 
 def unrelated(options: argparse.Namespace) -> None:
     lines = []
-    for seed in range(20):
+    for seed in range(options.first, options.first + 20):
         if not (results := options.out / f"unrelated-{seed}" / "results.json").exists():
             keys = {"data": {"split": "part"}, "seed": seed, "progress": False, "overwrite": True}
             keys |= {"report": {"html": False, "contributions": False}, "workers": 1}
@@ -79,6 +79,7 @@ if __name__ == "__main__":
     )
     parser.add_argument("study", choices=studies)
     parser.add_argument("--data", type=Path)
+    parser.add_argument("--first", type=int, default=0, help="the first of the seeds")
     parser.add_argument("--out", type=Path, required=True, help="where the runs are kept")
     options = parser.parse_args()
     studies[options.study](options)

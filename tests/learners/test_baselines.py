@@ -71,7 +71,8 @@ def test_alone_is_a_blend_that_beats_its_network_and_pooled_knows_the_client(go)
     run = go(rows, data=KEYS, model="linear", baselines=["alone", "pooled"])
     parts = run.results["baselines"]["alone"]["parts"]
     assert run.summary["alone"] < 0.9 * parts["alone"]["score"]
-    assert parts["alone-trees"]["chosen"] > 0.5
+    assert parts["alone-trees"]["chosen"] + parts["alone-boosting"]["chosen"] > 0.5
+    assert parts["alone-boosting"]["score"] < 1.15 * parts["alone-trees"]["score"]
     assert run.summary["pooled"] < run.summary["alone"] < 1.3
     without = go(rows, data=KEYS, model="linear", baselines=["alone"], trees=False)
     assert without.summary["alone"] == parts["alone"]["score"]

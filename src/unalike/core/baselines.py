@@ -1,10 +1,10 @@
-"""What joining is set against. On a table, each baseline is a blend of three kinds of model."""
+"""What joining is set against. On a table, each baseline is a blend of several kinds of model."""
 
 CONTROLS = {"pfedes": "alone-pfedes"}
 """A method that adds to a client's model is also trained unshared, as a part of `alone`."""
 
 PARTS = {
-    "alone": ("alone", "alone-trees", "alone-linear", *CONTROLS.values()),
+    "alone": ("alone", "alone-trees", "alone-boosting", "alone-linear", *CONTROLS.values()),
     "pooled": ("pooled", "pooled-trees", "pooled-linear"),
 }
 """The methods behind each baseline, its network first."""

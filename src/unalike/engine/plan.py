@@ -93,8 +93,9 @@ class Plan:
             named = self.experiment.model.in_use
             shown = model if [label(name) for name in named].count(label(model)) > 1 else None
             local = self.experiment.data.local_facts
+            raw = self.experiment.model.outputs == "scores"
             workshop = Workshop(
-                model, self.task, seed, self.dtype, hidden, self._objects, shown, local
+                model, self.task, seed, self.dtype, hidden, self._objects, shown, local, raw
             )
             self._blueprints[model] = workshop.blueprint(self.method)
             if self._tuned:

@@ -24,6 +24,7 @@ class ModelSettings(Section):
     name: str | Annotated[list[str], Field(min_length=1)] | None = None
     hidden: list[Annotated[int, Field(ge=1)]] | None = None
     clients: dict[str, str] = Field(default_factory=dict)
+    outputs: Literal["auto", "scores"] = "auto"
 
     @model_validator(mode="after")
     def _hidden_has_a_use(self) -> Self:

@@ -28,6 +28,17 @@ def alone_trees() -> Method:
     return FitAlone(forest.Trees, local.fitted)
 
 
+@method("alone-boosting", Learner("boosting", rounds=1, own_values=True))
+def alone_boosting() -> Method:
+    """The personal part of `trees`, with no shared forest: a part of `alone` on tables.
+
+    Sends: nothing. Keeps: the whole model.
+    """
+    from unalike.learners.trees import forest, personal  # Numba takes a while to import.
+
+    return FitAlone(forest.Trees, personal.fitted)
+
+
 @method("alone-linear", Learner("ridge", rounds=1, own_values=True))
 def alone_linear() -> Method:
     """Each client's own ridge or logistic regression: a part of `alone` on tables.

@@ -42,7 +42,7 @@ def give_raw_scores(name: str, model: nn.Module, found: Probe, x: Tensor, task: 
     raise InputError(
         f"The model {quoted(name)} gives only outputs from {every.min():.2g} to {every.max():.2g}, "
         f"even with extreme weights, and it must give {needed}. Remove the activation after its "
-        "last layer."
+        'last layer, or if its outputs are scores as they are, set model.outputs = "scores".'
     )
 
 

@@ -69,6 +69,7 @@ class Workshop:
     objects: Mapping[str, Any]
     shown: str | None = None
     local: Mapping[str, Any] = field(default_factory=dict)
+    gives_scores: bool = False
     _own_code: bool = False
     _models: dict[nn.Module, Probe] = field(default_factory=dict)
 
@@ -99,7 +100,7 @@ class Workshop:
         shape = shape or self.task.shape
         model, found = self._make(name, shape, self.task.outputs)
         self._check_scores(found.output)
-        if self._is_own(name):
+        if self._is_own(name) and not self.gives_scores:
             with _seeded(self.seed, "ending"):
                 give_raw_scores(label(name), model, found, made_up(shape, self.dtype), self.task)
         self._models[model] = found

@@ -98,15 +98,15 @@ def agreed(table: Table, candidates: Array, counts: Array, bins: int, fewest: in
     return _padded([_merged(e[e < NO_EDGE], c, most, fewest) for e, c, most in each], bins - 1)
 
 
-def own_edges(table: Table, x: Array) -> Array:
+def own_edges(table: Table, x: Array, bins: int = MOST_BINS - 1) -> Array:
     """For a model that stays where its rows are: midway between values, at quantiles."""
     found = []
     for column, values in enumerate(table.values):
         numbers = np.sort(table.numbers(x, column)[: 0 if values else None]).astype(np.float64)
         distinct = np.unique(numbers)
         places = np.arange(len(distinct) - 1)
-        if len(distinct) >= MOST_BINS:
-            quantiles = numbers[np.arange(1, MOST_BINS - 1) * len(numbers) // (MOST_BINS - 1)]
+        if len(distinct) > bins:
+            quantiles = numbers[np.arange(1, bins) * len(numbers) // bins]
             places = np.unique(distinct.searchsorted(quantiles).clip(max=len(distinct) - 2))
         found.append((distinct[places] + distinct[places + 1]) / 2)
     return _padded(found, max(1, *map(len, found)))

@@ -27,13 +27,14 @@ from unalike.learners.trees.forest import (
     constant,
     flattened,
     joined,
+    log_shares,
     outputs_of,
 )
-from unalike.learners.trees.personal import personal_trees
+from unalike.learners.trees.personal import DEPTH, personal_trees
 from unalike.learners.trees.rows import BinnedRows, malformed
 from unalike.learners.trees.splitting import Rules, Tree, seedling, split_level, with_siblings
 
-_REFINEMENTS, _PERSONAL_DEPTH = 4, 4
+_REFINEMENTS = 4
 
 
 @dataclass(frozen=True)
@@ -118,7 +119,7 @@ class Boosting(Method):
         if model and self.personal and len(client.y):
             rows = BinnedRows.of(client, model["edges"].numpy())
             rows.follow(Forest.of(model, SHARED))
-            rules, depth = self._rules(client.task, self.min_leaf), min(self.depth, _PERSONAL_DEPTH)
+            rules, depth = self._rules(client.task, self.min_leaf), min(self.depth, DEPTH)
             client.load(personal_trees(rows, client.people(), rules, depth).tensors(OWN))
 
     def arrive(self, client: Client, welcome: Message) -> Sequence[Phase]:
@@ -150,8 +151,7 @@ class Boosting(Method):
             if step < _REFINEMENTS:
                 candidates = binning.refined(candidates, sums["people"].numpy(), self.bins, fewest)
         edges = binning.agreed(table, candidates, sums["people"].numpy(), self.bins, fewest)
-        logs = np.log((sums["classes"].numpy() + 0.5) * np.array(task.weights or 1))
-        start = logs[1:] - logs[0] if task.classes == 2 else logs - logs.mean()
+        start = log_shares(task, sums["classes"].numpy())
         model = {"edges": torch.from_numpy(edges)} | constant(start).tensors(SHARED)
         return {"model": model, "gain": {"columns": torch.zeros(len(edges), dtype=torch.float64)}}
 

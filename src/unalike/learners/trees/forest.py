@@ -70,6 +70,18 @@ def constant(values: Sequence[float] | Array) -> Forest:
     return forest(zeros + 1, np.arange(count), zeros, zeros, np.zeros((count, MOST_BINS)), values)
 
 
+def starting_scores(task: Task, y: Array) -> Array:
+    """The best constant for these targets. A class that is absent gets half a row."""
+    if not task.classes:
+        return np.array([y.mean()])
+    return log_shares(task, np.bincount(y.astype(np.int64), minlength=task.outputs))
+
+
+def log_shares(task: Task, counts: Array) -> Array:
+    logs = np.log((counts + 0.5) * np.array(task.weights or 1))
+    return np.asarray(logs[1:] - logs[0] if task.classes == 2 else logs - logs.mean())
+
+
 def joined(forests: Iterable[Forest]) -> Forest:
     return Forest(*map(np.concatenate, zip(constant([]), *forests)))
 

@@ -11,7 +11,7 @@ from unalike.core.client import Client
 from unalike.core.messages import Tensors
 from unalike.learners.folds import folds
 from unalike.learners.trees.binning import MOST_BINS, Array, Table, own_edges, table_of
-from unalike.learners.trees.forest import OWN, Forest, constant, forest, joined
+from unalike.learners.trees.forest import OWN, Forest, constant, forest, joined, starting_scores
 
 # Leaves, and the fewest rows in one. Larger trees are tried for as long as that pays.
 _SIZES = ((4, 5), (15, 5), (63, 10))
@@ -47,10 +47,7 @@ def fitted(client: Client, owners: Array | None = None) -> Tensors:
     edges = own_edges(table, x)
     features, matrix = _features(table, table.binned(x, edges), owners)
     inside = folds(client.people(), client.rng)
-    # A class that is absent here gets half a row.
-    counts = np.bincount(y, minlength=task.outputs) + 0.5 if task.classes else np.ones(1)
-    logs = np.log(counts * np.array(task.weights or 1))
-    start = logs[1:] - logs[0] if task.classes == 2 else logs if task.classes else y.mean()[None]
+    start = starting_scores(task, y)
     trees: list[dict[str, Any]] = []
     share = 1.0
     if features and inside and len(np.unique(y)) > 1:

@@ -1,18 +1,32 @@
 """A client's own trees, boosted on from the shared forest for as long as cross-validation gains."""
 
 import numpy as np
+import torch
 from numba import njit
 
-from unalike.learners.trees.binning import MASS, MOST_BINS, Array
-from unalike.learners.trees.forest import Forest, constant, from_heaps, joined
+from unalike.core.client import Client
+from unalike.core.messages import Tensors
+from unalike.learners.trees.binning import MASS, MOST_BINS, Array, own_edges, table_of
+from unalike.learners.trees.forest import OWN, Forest, constant, from_heaps, joined, starting_scores
 from unalike.learners.trees.histogram import ONE, gradients, histograms, route
 from unalike.learners.trees.rows import BinnedRows
 from unalike.learners.trees.splitting import Rules, Tree, seedling, split_level, with_siblings
 
+DEPTH = 4
 _FOLDS, _MOST_TREES, _PATIENCE = 3, 300, 8
 _FEWEST_PEOPLE = 6
 # A client's offset is drawn toward 0 as if by this much Hessian.
 _OFFSET_PENALTY, _OFFSET_STEPS = 3.0, 3
+
+
+def fitted(client: Client, owners: Array | None = None) -> Tensors:
+    """What `trees`, with its default options, gives a client that has no shared forest."""
+    table = table_of(client.task)
+    rows = BinnedRows(client, own_edges(table, client.x.contiguous().numpy(), 64))
+    rows.follow(start := constant(starting_scores(client.task, rows.y)))
+    rules = Rules(np.zeros(1, np.int64), table.values > 0, 10, 1.0, 0.1)
+    own = joined([start, personal_trees(rows, client.people(), rules, DEPTH)])
+    return {"edges": torch.from_numpy(rows.edges)} | own.tensors(OWN)
 
 
 def personal_trees(rows: BinnedRows, people: Array, rules: Rules, depth: int) -> Forest:
