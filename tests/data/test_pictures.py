@@ -121,3 +121,24 @@ def test_colour_of_12_bits_is_refused(tmp_path):
     (tmp_path / "a.png").write_bytes(b"\x89PNG\r\n\x1a\n" + chunks)
     with pytest.raises(InputError, match="colour images of 16 bits"):
         find_pictures(tmp_path, []).usual_levels(np.arange(1), 1)
+
+
+@pytest.mark.parametrize(
+    ("ending", "dtype", "ends", "levels"),
+    [("png", np.uint16, (0, 4095), [0, 4095]), ("tif", np.int32, (-1000, 3000), [-1024, 4095])],
+)
+def test_deep_images_keep_every_level_on_one_scale(ready, tmp_path, ending, dtype, ends, levels):
+    ramp = np.linspace(*ends, 1024).astype(dtype).reshape(32, 32)
+    values = {"a": ramp, "b": ramp // 4}
+    for client, own in values.items():
+        for number in range(20):
+            save(Image.fromarray(own), tmp_path / f"{client}/{number % 2}/{number}.{ending}")
+    facts = {"classes": ["0", "1"], "shape": [1, 32, 32], "pixel_max": 255}
+    with pytest.raises(InputError, match=r"data\.schema\.levels"):
+        ready(source=str(tmp_path), schema=facts)
+    for keys in ({}, {"schema": facts | {"levels": levels}}):
+        prepared = ready(source=str(tmp_path), **keys)
+        x = prepared.encoding.inputs(tmp_path)
+        assert torch.equal(x[prepared.rows.origin], prepared.rows.x)
+        for found, own in zip(x[[0, -1], 0], values.values()):
+            np.testing.assert_allclose(found, np.interp(own, levels, [-1, 1]), atol=1e-6)

@@ -116,7 +116,9 @@ class _Agreement:
                 max(array.shape[0] for array in arrays),
                 *max(sorted(sizes), key=sizes.__getitem__),
             ]
-            return [], ArrayInputs(shape=shape, pixel_max=255)
+            ends = [end for array in arrays for end in array.levels or ()]
+            levels = [min(ends), max(ends)] if ends else None
+            return [], ArrayInputs(shape=shape, pixel_max=255, levels=levels)
         if arrays and arrays.count(arrays[0]) < len(replies):
             named = [set(array.channels) for array in arrays]
             if some := sorted(set.union(*named) - set.intersection(*named)):

@@ -35,7 +35,7 @@ def declared(settings: DataSettings) -> Encoding:
         features = ranged(_channels(form, list(map(str, names)), settings), settings)
         return Encoding(features=features, target=_target(schema, settings))
     array = (
-        ArrayInputs(shape=schema.shape, pixel_max=schema.pixel_max, form=form)
+        ArrayInputs(shape=schema.shape, pixel_max=schema.pixel_max, levels=schema.levels, form=form)
         if schema.shape
         else None
     )

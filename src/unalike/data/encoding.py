@@ -16,6 +16,7 @@ from unalike.core.task import Column, Task
 from unalike.data import limits
 from unalike.data.arrays import Array
 from unalike.data.cells import Cells
+from unalike.data.facts import Levels
 from unalike.data.names import canonical, heading, label_key
 from unalike.data.parsing import DATE, NA, NUMBER, PADDED, WORD, YES_NO, Floats
 from unalike.data.settings import DataSettings
@@ -28,7 +29,7 @@ OwnValues = Mapping[str, list[str]]
 """By column, text values that one model reads beside the shared ones."""
 
 _CELLS = {"number": (NUMBER, PADDED), "yes-no": (NUMBER, PADDED, YES_NO), "date": (DATE,)}
-_LATER_KEYS = ("pixel_range", "form", "means", "scales")
+_LATER_KEYS = ("pixel_range", "form", "means", "scales", "levels")
 _USUAL_RANGE = [-1.0, 1.0]
 _BLOCK = 1 << 21
 """Values converted at a time, so that no float64 copy of a large set exists."""
@@ -129,12 +130,14 @@ class ArrayInputs(Section):
     """Values as they are; or, with `pixel_max`, pixels from [0, pixel_max] scaled to `span`.
 
     With `means` and `scales`, each of the `channels` is standardised. A missing value becomes 0.
+    `levels` are black and white in image files of more than 8 bits.
     """
 
     kind: Literal["array"] = "array"
     shape: list[int]
     pixel_max: int | None = Field(default=None, gt=0)
     pixel_range: list[float] | None = Field(default=None, min_length=2, max_length=2)
+    levels: Levels | None = None
     form: Form | None = None
     means: list[float] | None = None
     scales: list[Annotated[float, Field(gt=0)]] | None = None

@@ -7,7 +7,7 @@ from datetime import date
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, field_validator, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
 from unalike.core.errors import quoted
 from unalike.core.section import Section
@@ -26,6 +26,15 @@ def _as_text(value: object) -> object:
 Text = Annotated[str, BeforeValidator(_as_text)]
 Fact = Literal["yes-no"] | list[float] | list[str]
 """About one column: a range of numbers, a range of dates as text, or else its categories."""
+
+
+def _rising(ends: list[int]) -> list[int]:
+    if len(ends) != 2 or not -(2**32) <= ends[0] < ends[1] <= 2**32:
+        raise ValueError("give the values of black and white, such as [0, 4095].")
+    return ends
+
+
+Levels = Annotated[list[int], AfterValidator(_rising)]
 
 
 class Schema(Section):
@@ -47,6 +56,9 @@ class Schema(Section):
     )
     pixel_max: int | None = Field(
         default=None, gt=0, description="The value of white, where rows are pixels."
+    )
+    levels: Levels | None = Field(
+        default=None, description="Black and white in image files of more than 8 bits."
     )
 
     @property
@@ -83,6 +95,8 @@ class Schema(Section):
             raise ValueError("give either columns, for a table, or shape, for arrays and images.")
         if self.pixel_max and not self.shape:
             raise ValueError("pixel_max belongs to shape. Remove it.")
+        if self.levels and not self.pixel_max:
+            raise ValueError("levels belongs to image files, with pixel_max = 255. Remove it.")
         return self
 
 

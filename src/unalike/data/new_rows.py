@@ -120,7 +120,9 @@ def _arrays(
                     f"This model takes rows of {shape}, not image files. Give an array."
                 )
             kept = [pl.Series("file", [printable(file.as_posix()) for file in pictures.files])]
-            source = pictures.pixels(shape)
+            pixels = pictures.pixels(shape, features.levels)
+            x = features.encode(pixels, np.arange(len(pixels)), dtype)
+            return NewRows(x, kept, notices, name)
         elif is_array_file(source):
             arrays = {key.lower(): array for key, array in load_arrays(source).items()}
             if (source := arrays.get("x")) is None:

@@ -173,6 +173,12 @@ class Stock:
                     f"{table.name} holds images, and the run does not take them. Give arrays, or "
                     "set data.schema's pixel_max to 255 and its shape to [1 or 3, height, width]."
                 )
+            undeclared_levels = self._settings.schema and not features.levels
+            if undeclared_levels and x.usual_levels(self._train, 1) not in (None, [0, 65535]):
+                raise InputError(
+                    f"{table.name} has images of more than 8 bits. Give their black and white in "
+                    "data.schema.levels, such as [0, 4095]."
+                )
         elif x is not None:
             if features.form != self.source.form:
                 raise InputError(
@@ -195,7 +201,7 @@ class Stock:
             notices += self._odd_values(_categories(encoding))
             notices += self._far_values(features, inputs[: len(self._train)])
         elif isinstance(x, Pictures):
-            inputs = features.encode(x.pixels(features.shape), order, dtype)
+            inputs = features.encode(x.pixels(features.shape, features.levels), order, dtype)
             notices += x.changes(features.shape)
         else:
             assert x is not None
@@ -251,7 +257,9 @@ class Stock:
         held = {name for origin in origins for name in origin.columns if name in table.parts}
         if isinstance(source.x, Pictures):
             array = ArrayInputs(
-                shape=source.x.usual_shape(rows, settings.image_size), pixel_max=255
+                shape=source.x.usual_shape(rows, settings.image_size),
+                pixel_max=255,
+                levels=source.x.usual_levels(rows, self.min_count),
             )
         elif source.x is not None:
             pixel_max = 255 if is_pixels(source.x) else None

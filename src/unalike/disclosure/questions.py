@@ -16,7 +16,9 @@ class Question:
 
 QUESTIONS = {
     "columns": Question(
-        "the names of its input columns, or the shape of its arrays or images", summed=False
+        "the names of its input columns, or the shape of its arrays or images; and for images of "
+        "more than 8 bits, the powers of two around their usual values",
+        summed=False,
     ),
     "count": Question(
         "for each column, whether it is an identifier, whether its numbers are all whole, all "

@@ -13,7 +13,7 @@ import numpy as np
 from unalike.core.checksums import is_sound, with_checksum
 from unalike.core.errors import InputError, quoted
 from unalike.light.trainer import Array
-from unalike.wire.durable import damaged, sync, sync_folder
+from unalike.wire.durable import damaged, replacing
 
 Forms = Mapping[str, tuple[np.dtype[np.generic], tuple[int, ...]]]
 
@@ -84,13 +84,8 @@ def load(path: Path) -> dict[str, Array]:
 
 def save(path: Path, arrays: Mapping[str, Array], checksum: bool = False) -> None:
     """Whole or absent after a kill or a power cut."""
-    draft = path.with_name(f".{path.name}.part")
-    with draft.open("wb") as file:
+    with replacing(path, path.with_name(f".{path.name}.part")) as file:
         file.writelines(with_checksum([*whole(arrays)]) if checksum else whole(arrays))
-        file.flush()
-        sync(file.fileno())
-    draft.replace(path)
-    sync_folder(path.parent)
 
 
 def digest(arrays: Mapping[str, Array]) -> str:

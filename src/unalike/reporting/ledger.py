@@ -1,13 +1,13 @@
 """What became of each client in each round. A log is read a round at a time, however long."""
 
 import json
-import os
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from unalike.engine.files import replaced
 from unalike.reporting.table import Column, Kind, Table
 
 OUTCOMES = ("used", "outvoted", "screened", "unused", "late", "lost", "offline")
@@ -72,10 +72,8 @@ class Ledger:
 
     def write_csv(self, path: Path) -> None:
         """Whole or absent, and in pieces: 10,000 clients make millions of rows."""
-        draft = path.with_name(f".{path.name}.{os.getpid()}.part")
-        with draft.open("wb") as file:
+        with replaced(path, durable=False) as file:
             file.writelines(piece.encode() for piece in self._pieces())
-        draft.replace(path)
 
     def _pieces(self) -> Iterator[str]:
         rows: list[tuple[Any, ...]] = []
