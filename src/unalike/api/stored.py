@@ -20,7 +20,7 @@ from unalike.engine import kept_models, witnesses
 from unalike.engine.directory import COORDINATOR, RunDirectory
 from unalike.engine.files import read_json
 from unalike.engine.plan import Plan
-from unalike.experiment.reading import experiment_from
+from unalike.experiment.reading import stored_experiment
 from unalike.models.blueprint import Blueprint
 from unalike.models.workshop import label
 from unalike.training import inference
@@ -94,7 +94,7 @@ def _model(folder: Path, index: Mapping[str, Any], client: str, given: Given) ->
     entry = index["clients"][client]
     encoding = Encoding.from_json(index["encoding"]).widened(entry.get("own_values", {}))
     name = given.settings.get("model", {}).get("name")
-    experiment = experiment_from(index["experiment"]).but(engine={"device": "auto"})
+    experiment = stored_experiment(index["experiment"]).but(engine={"device": "auto"})
     moved = given.settings.get("method", {}).get("name")
     if isinstance(moved, str) and label(moved) == label(experiment.method.name or ""):
         experiment = experiment.but(method={"name": moved})

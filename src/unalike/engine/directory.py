@@ -16,7 +16,7 @@ from unalike.core.errors import InputError, quoted
 from unalike.data.files import find_files
 from unalike.engine.files import read_json, replace_file, write_json
 from unalike.engine.kept_records import CHAIN, set_aside
-from unalike.experiment.reading import experiment_from, read_file, with_paths
+from unalike.experiment.reading import experiment_from, read_file, stored_experiment, with_paths
 from unalike.experiment.schema import Experiment
 
 FORMAT = 1
@@ -174,15 +174,15 @@ class RunDirectory:
         if manifest["kind"] == "cleared":
             raise InputError(f"{self.path} holds no whole run. Run again with --overwrite.")
 
-        experiment = experiment_from(self.followed(manifest["experiment"]))
-        # A run from before these keys goes on with the rows and the methods that it began with.
+        experiment = stored_experiment(self.followed(manifest["experiment"]))
+        # A run from before these keys goes on with the rows that it began with.
         if "disclosure_control" not in manifest["experiment"].get("data", {}):
             real = manifest["kind"] in (COORDINATOR, SITE)
             experiment = experiment.but(data={"disclosure_control": real})
         if "edition" not in manifest["experiment"].get("data", {}):
             # A coordinator has no rows, and may not change what its sites agreed to.
             experiment = experiment.but(data={"edition": 1 + (manifest["kind"] == COORDINATOR)})
-        return experiment if "trees" in manifest["experiment"] else experiment.but(trees=False)
+        return experiment
 
     def followed(self, settings: Mapping[str, Any]) -> dict[str, Any]:
         """Stored settings, with the paths of the files that were moved or copied with the run."""

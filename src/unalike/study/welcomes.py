@@ -15,7 +15,7 @@ from unalike.engine.plan import Plan
 from unalike.engine.rounds import Training
 from unalike.engine.store import read_file
 from unalike.engine.trips import Venue
-from unalike.experiment.reading import experiment_from
+from unalike.experiment.reading import stored_experiment
 from unalike.experiment.schema import Experiment
 from unalike.models.client_data import without_client_data
 from unalike.models.workshop import label
@@ -49,7 +49,7 @@ class Welcomes:
             if index["format"] > FORMAT:
                 raise InputError(f"{folder} was written by a later unalike. Upgrade to open it.")
             self.encoding = Encoding.from_json(index["encoding"])
-            self.experiments = [experiment_from(own["experiment"]) for own in index["methods"]]
+            self.experiments = [stored_experiment(own["experiment"]) for own in index["methods"]]
             self._models = [own["models"] for own in index["methods"]]
         except (KeyError, TypeError) as error:
             raise damaged(folder / INDEX) from error
