@@ -88,6 +88,13 @@ def test_near_copies_share_a_split_without_a_name(ready, joined, jitter, columns
     assert np.array_equal(by_split(site, np.arange(480))[2], by_split(data.rows, np.arange(480))[2])
 
 
+def test_copies_are_found_among_some_columns_of_a_wide_table(ready):
+    more = np.random.default_rng(1).normal(size=(59, 80))[:, WHO]
+    frame = visits(**{f"z{n}": own for n, own in enumerate(more)})
+    assert people_are_apart(ready(frame, **KEYS).rows)
+    assert ready(frame.gather_every(6), **KEYS).rows.groups is None
+
+
 def test_few_distinct_rows_and_far_classes_are_no_copies(ready):
     draw = np.random.default_rng(0)
     site, marks = np.resize(["a", "b"], 600), draw.integers(0, 2, (6, 600))

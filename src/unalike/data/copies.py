@@ -3,9 +3,6 @@
 from collections.abc import Sequence
 
 import numpy as np
-from scipy.sparse import coo_array
-from scipy.sparse.csgraph import connected_components
-from scipy.spatial import KDTree
 
 from unalike.core.seeds import stream
 from unalike.data.cells import Cells
@@ -29,7 +26,7 @@ class Copies:
 
     def __init__(self, cells: Cells, target: str, inputs: Sequence[str]) -> None:
         self._cells, self._target = cells, target
-        self._columns = [target, *inputs[:: len(inputs) // (_MOST_COLUMNS + 1) + 1]]
+        self._columns = [target, *inputs[:: (len(inputs) - 1) // _MOST_COLUMNS + 1]]
 
     def among(self, rows: Ints, share: float) -> Ints | None:
         """For each of one client's rows, the first that it is a copy of.
@@ -76,7 +73,7 @@ def _exact(x: Floats, y: Floats, share: float) -> Ints | None:
         return None
     first = _firsts(keys)
     again = first != np.arange(len(y))
-    return first if _agree(y[again], y[first[again]]) and _radius(x, share) else None
+    return first if _agree(y[again], y[first[again]]) and _radius(x, y, share) else None
 
 
 def _near(x: Floats, y: Floats) -> Ints | None:
@@ -89,7 +86,7 @@ def _near(x: Floats, y: Floats) -> Ints | None:
         return None
     gaps = np.median(np.abs(x[:, probes] - x[:, nearest]), axis=1)
     for most in {np.sum(gaps <= most): most for most in _STEADY}.values():
-        if radius := _radius(steady := x[gaps <= most], _MOST):
+        if radius := _radius(steady := x[gaps <= most], y, _MOST):
             return _linked(steady.T, radius)
     return None
 
@@ -105,13 +102,16 @@ def _squared_distances(x: Floats, probes: Ints) -> Floats:
     return squares
 
 
-def _radius(x: Floats, share: float) -> float | None:
-    """A distance within which that share of rows have neighbours, and hardly any just beyond."""
+def _radius(x: Floats, y: Floats, share: float) -> float | None:
+    """A distance within which that share of rows have neighbours with their target, and
+    hardly any just beyond.
+    """
     if len(x) < 2:
         return None
     rows = x.shape[1]
     probes, most = stream("copies").permutation(rows)[:_PROBES], min(_MOST_COPIES, rows // 8)
-    near = np.partition(_squared_distances(x, probes), most, axis=1)[:, : most + 1]
+    found = _squared_distances(x, probes)
+    near = np.partition(found, most, axis=1)[:, : most + 1]
     pairs = np.sort(near, axis=None).searchsorted(_RADII**2)
     paired = np.sort(near.min(1)).searchsorted(_RADII**2)
     crowded = np.sort(near[:, most]).searchsorted(_RADII**2)
@@ -120,6 +120,9 @@ def _radius(x: Floats, share: float) -> float | None:
     if growth[best := growth.argmin()] > 1.25:
         return None
     draw, radius = stream("copies"), float(_RADII[best])
+    ours, theirs = np.nonzero(found < radius**2)
+    if not _agree(y[probes[ours]], y[theirs]):
+        return None
     shuffled = (_squared_distances(draw.permuted(x, axis=1), probes) for _ in range(4))
     chance = np.mean([np.count_nonzero(squares < radius**2) for squares in shuffled])
     return radius if 20 * chance < pairs[best] else None
@@ -127,6 +130,11 @@ def _radius(x: Floats, share: float) -> float | None:
 
 def _linked(x: Floats, radius: float) -> Ints:
     """For each row, the first that a chain of steps within `radius` leads to."""
+    # Importing these takes longer than most tables do.
+    from scipy.sparse import coo_array
+    from scipy.sparse.csgraph import connected_components
+    from scipy.spatial import KDTree
+
     points, place = np.unique(x, axis=0, return_inverse=True)
     distances, others = KDTree(points).query(points, 8, eps=1, distance_upper_bound=1.25 * radius)
     linked = np.isfinite(distances)

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Sequence
 
 import numpy as np
-from scipy.stats import rankdata
+import polars as pl
 
 from unalike.core.errors import InputError, quoted
 from unalike.data.cells import Cells
@@ -72,6 +72,10 @@ def _only_rises(values: Floats, times: Floats) -> bool:
     return not ((steps > 0).any() and (steps < 0).any())
 
 
+def _ranks(values: Floats) -> Floats:
+    return pl.Series(values).rank().to_numpy()
+
+
 def _dependence(numbers: Floats, times: Floats, people: Ints) -> Floats:
     """For each column, the correlation of ranks one time apart, beyond that of ranks far apart.
 
@@ -81,7 +85,8 @@ def _dependence(numbers: Floats, times: Floats, people: Ints) -> Floats:
     order = np.argsort(times, kind="stable")
     _, first, moment = np.unique(times[order], return_index=True, return_inverse=True)
     sizes, place = np.bincount(moment), np.arange(len(order)) - first[moment]
-    ranks, people = rankdata(np.nan_to_num(numbers[:, order]), axis=1), people[order]
+    columns = np.nan_to_num(numbers[:, order])
+    ranks, people = np.array([*map(_ranks, columns)]), people[order]
 
     def apart(*lags: int) -> Floats:
         steps = []
