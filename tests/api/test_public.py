@@ -18,7 +18,7 @@ FUNCTIONS = {
     "progress",
     "methods": "",
     "onboard": "directory source / client out * model method data overwrite progress",
-    "predict": "directory source / client * out model method data overwrite",
+    "predict": "directory source / client * out model method data overwrite trust_inputs",
     "report": "directory / * tensorboard",
     "resume": "directory / source * model method workers progress",
     "revoke": "directory / client",

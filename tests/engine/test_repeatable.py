@@ -78,6 +78,7 @@ def test_a_crash_beside_any_write_resumes_to_the_same_results(
 ):
     settings = {"data": ill, "method": {"name": "fedper", "correction": "spc"}, "rounds": 4}
     settings |= {"schedule": {"fraction": 0.6}, "baselines": ["alone"], "train": {"lr": None}}
+    settings["trees"] = name == "append"
     real, calls, fatal = getattr(owner, name), [], {}
 
     def mortal(*arguments, **keywords):

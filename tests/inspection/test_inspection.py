@@ -94,7 +94,7 @@ def test_leaks_and_identifiers_are_named_and_honest_columns_are_not(look, visits
 
 def test_a_leak_of_a_number_is_named(look, visits):
     table = visits.with_columns(logged=pl.col("income").log())
-    (suspect,) = look(table, target="income", client="site", confirm=["*"])["suspects"]
+    (suspect,) = look(table, target="income", client="site")["suspects"]
     assert (suspect["column"], suspect["kind"]) == ("logged", "leak")
 
 
@@ -155,7 +155,7 @@ def test_findings_come_first_and_names_cannot_steer_the_terminal(look, visits, c
     table = visits.with_columns(
         pl.col("site").replace("a", "a\x1b[2J"), pl.col("ill").alias("copy\x1b[2J")
     )
-    show_inspection(look(table, confirm=["*"], **KEYS))
+    show_inspection(look(table, **KEYS))
     out = capsys.readouterr().out
     assert out.startswith("No label, feature or concept shift") and "\x1b" not in out
     assert out.index("may leak the target") < out.index("read as") < out.index("entropy")

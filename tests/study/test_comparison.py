@@ -152,7 +152,7 @@ def test_predict_export_and_the_winning_file_give_what_was_scored(
 ):
     run = compare(sites, data=ill)
     # The baselines' trees and linear models tune themselves, and have no trials.
-    assert (len(run.lines("trials.jsonl")), len(run.results["methods"])) == (3 * 4, 4 + 4)
+    assert (len(run.lines("trials.jsonl")), len(run.results["methods"])) == (3 * 4, 4 + 5)
     name = max(run.clients, key=lambda name: len(run.clients[name]["choice"]))
     assert len(run.clients[name]["choice"]) > 1
     rows = pl.read_csv(sites).filter(site=name, part="test")

@@ -19,5 +19,8 @@ def inspect(
     """
     experiment, data, _ = experiment_for(source, target, client, settings)
     with repeatable():
-        prepared = prepare(experiment.data, experiment.seed, data)
+        # It is how one looks into data that a run has refused.
+        prepared = prepare(
+            experiment.data.model_copy(update={"confirm": ["*"]}), experiment.seed, data
+        )
         return inspect_data(prepared, experiment.data, experiment.seed)

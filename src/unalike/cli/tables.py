@@ -6,9 +6,9 @@ from typing import Any
 
 from unalike.cli.text import print_table, say
 from unalike.core.baselines import CONTROLS
+from unalike.core.figures import as_judged, basis_of
 from unalike.models.workshop import label
 from unalike.study.claims import CANNOT_TELL
-from unalike.study.evidence import as_judged, basis_of
 
 _MOST_CLIENTS = 200
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from unalike.core.errors import InputError, quoted
 from unalike.core.task import Task
-from unalike.models.probe import Probe
+from unalike.models.probe import Probe, call_with
 
 _PUSH, _MOST_PUSHED, _SLACK = 1e3, 8, 1e-2
 
@@ -57,7 +57,7 @@ def _reachable(model: nn.Module, found: Probe, x: Tensor) -> Iterator[Tensor]:
         for pushed in (parameter.detach() + push, parameter.detach() - push):
             output = None
             with torch.no_grad(), suppress(Exception):
-                output = torch.func.functional_call(model.eval(), {key: pushed}, x.clone())
+                output = call_with(model.eval(), {key: pushed}, x.clone())
             if output is not None:
                 yield _finite(output)
 

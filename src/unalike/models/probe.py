@@ -100,7 +100,7 @@ def _trained_once(
             leaves.append(lent[key].requires_grad_())
     try:
         with torch.enable_grad():
-            output = torch.func.functional_call(module.train(), lent, made_up(shape, dtype))
+            output = call_with(module.train(), lent, made_up(shape, dtype))
             _check_output(name, output)
             slopes: Sequence[Tensor | None] = ()
             if output.requires_grad and leaves and not thawed:
@@ -117,6 +117,22 @@ def _trained_once(
             f"The model {quoted(name)} has sparse gradients. Remove `sparse=True` from its forward."
         )
     return output, originals
+
+
+def call_with(module: nn.Module, tensors: dict[str, Tensor], x: Tensor) -> Tensor:
+    """`functional_call`, which by itself leaves its tensors in a layer that is used twice."""
+    own = [
+        *module.named_parameters(remove_duplicate=False),
+        *module.named_buffers(remove_duplicate=False),
+    ]
+    try:
+        output: Tensor = torch.func.functional_call(module, tensors, x)
+        return output
+    finally:
+        for key, tensor in own:
+            path, _, name = key.rpartition(".")
+            if getattr(layer := module.get_submodule(path), name) is not tensor:
+                setattr(layer, name, tensor)
 
 
 def _leaves(output: Tensor) -> Iterator[Tensor]:

@@ -166,7 +166,9 @@ class Consent:
 
     def _own(self, experiment: Experiment) -> Experiment:
         """Without other sites' names, and with this site's way of reading."""
-        data = laid_on(self._offered, self.data)
+        # An invite from before that key is to a run that keeps the split which it began with.
+        begun = {} if "edition" in self.offer.experiment.get("data", {}) else {"edition": 1}
+        data = laid_on(self._offered, {**self.data, **begun})
         return experiment.but(data=data, schedule={"absent": []}, model={"clients": {}})
 
     def _needed_code(self) -> set[str]:

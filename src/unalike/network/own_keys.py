@@ -13,13 +13,13 @@ from unalike.network.offer import PUBLIC, Offer
 
 _FILES = {"graph": "edges", "ratings": "catalogue", "text": "encoder"}
 _OWN = (
-    *("charset", "columns", "dates", "decimal", "ignore", "labels", "min_count", "missing"),
-    *("sheet", *(f"{form}.{key}" for form, key in _FILES.items())),
+    *("charset", "columns", "confirm", "dates", "decimal", "ignore", "labels", "min_count"),
+    *("missing", "sheet", *(f"{form}.{key}" for form, key in _FILES.items())),
 )
 
 
 def own_keys(given: Mapping[str, Any], offer: Offer) -> dict[str, Any]:
-    """`given`, checked. What it ignores is added to what the run ignores."""
+    """`given`, checked. What it ignores or confirms is added to the run's lists."""
     offered = offer.experiment.get("data", {})
     for key in sorted(set(_dotted(given)).difference(_OWN)):
         validated(DataSettings, dict.fromkeys(given.keys() - DataSettings.model_fields), "data.")
@@ -29,8 +29,10 @@ def own_keys(given: Mapping[str, Any], offer: Offer) -> dict[str, Any]:
         )
     for form in sorted(given.keys() & _FILES.keys() - offered.keys()):
         raise InputError(f"The run has no data.{form}. Leave out data.{form}.{_FILES[form]}.")
-    ignored = validated(DataSettings, {"ignore": given.get("ignore", [])}, "data.").ignore
-    return {**given, "ignore": [*offered.get("ignore", []), *ignored]}
+    lists = {key: given.get(key, []) for key in ("ignore", "confirm")}
+    own = validated(DataSettings, lists, "data.")
+    added = {key: [*offered.get(key, []), *getattr(own, key)] for key in lists}
+    return {**given, **{key: names for key, names in added.items() if names or key == "ignore"}}
 
 
 def laid_on(offered: Experiment, own: Mapping[str, Any]) -> DataSettings:

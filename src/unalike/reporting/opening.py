@@ -76,6 +76,8 @@ def _basis(run: Run) -> Iterator[tuple[str, str]]:
             f"{rows['train']:,} training and {rows['validation']:,} validation rows."
         ),
     )
+    if run.labels and len(run.labels.classes) == 2 and not run.numeric:
+        yield "Positive class", f"{quoted(run.labels.classes[1])}, for AUC, F1 and rates."
     yield (
         "Weighting",
         "Overall figures weight the clients by their test rows, unless called a mean.",

@@ -9,13 +9,13 @@ import numpy as np
 
 from unalike.core.baselines import baseline_of
 from unalike.core.errors import InputError
+from unalike.core.figures import as_judged
 from unalike.core.metrics import METRICS, Array
 from unalike.core.small_cells import MIN_PEOPLE, suppressed
 from unalike.engine.directory import RunDirectory
 from unalike.engine.files import damaged, read_json
 from unalike.experiment.schema import BASELINES
 from unalike.reporting.logs import Log, read_log
-from unalike.study.evidence import as_judged
 
 
 class Labels(NamedTuple):

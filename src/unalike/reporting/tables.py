@@ -5,9 +5,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from unalike.core.baselines import baseline_of
+from unalike.core.figures import basis_of
 from unalike.reporting.run import Run
 from unalike.reporting.table import Column, Kind, Table
-from unalike.study.evidence import basis_of
 
 CHOICE = "each client's choice"
 

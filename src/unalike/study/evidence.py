@@ -1,20 +1,14 @@
 """The figures that verdicts go by. Mostly they are the delivered model's, on its test rows."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import astuple
 from typing import Any
 
+from unalike.core.figures import Figures, as_judged
 from unalike.study import paired
 from unalike.study.claims import claims
 from unalike.study.paired import Gain
 from unalike.study.summaries import weighted
-
-Figures = Mapping[str, Any]
-
-
-def as_judged(figures: Figures) -> dict[str, Any]:
-    """A client's entry or the summary, with its `evidence` in place, if it has any."""
-    return {**figures, **figures.get("evidence", {})}
 
 
 def described(gain: Gain | None) -> dict[str, Any]:
@@ -71,10 +65,3 @@ def _overall(
     found = {"weighted": weighted([own["score"] for own in clients], rows)}
     found |= described(paired.weighted(gains, rows))
     return found | {"method": next((own["method"] for own in clients if "method" in own), None)}
-
-
-def basis_of(figures: Figures) -> str:
-    """What a client's verdict rests on, beyond its delivered model and its own rows."""
-    method = figures.get("evidence", {}).get("method")
-    words = ["the other clients"] * figures.get("borrowed", False)
-    return " and ".join(words + [f"{method}, which it did not choose"] * bool(method))

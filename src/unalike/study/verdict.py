@@ -6,9 +6,9 @@ from typing import Any
 
 from unalike.core.baselines import baseline_of
 from unalike.core.errors import listed, quoted
+from unalike.core.figures import as_judged
 from unalike.core.metrics import Metric
 from unalike.study.claims import CANNOT_TELL, GAINS, LOSES
-from unalike.study.evidence import as_judged
 
 # For a score that is a share, a difference; for an error, a share of its size.
 _NEGLIGIBLE, _SLIGHT, _FAR = 0.005, 0.01, 0.02
