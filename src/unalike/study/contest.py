@@ -24,8 +24,8 @@ from unalike.study.welcomes import leave
 
 # Shares of the time that is left: for tuning, and then for training in full.
 _TUNING, _TRAINING = 0.5, 0.75
-# After so many trials, a validation loss of so many times the trees' is hopeless.
-_FIRST_TRIALS, _FAR_BEHIND = 2, 1.15
+# After so many trials, a log loss or an RMSE of so many times the trees' is hopeless.
+_FIRST_TRIALS, _FAR_BEHIND = 2, 1.07
 
 
 class Contest:
@@ -97,7 +97,8 @@ class Contest:
         Training alone always gets all its trials, since every gain is measured from it.
         """
         named = {*(self._experiment.compare.methods or ()), self._experiment.method.label}
-        bar = _FAR_BEHIND * min(t.fit for t in tuners if learner_of(t.contender.name))
+        margin = _FAR_BEHIND if self._premises.task.classes else _FAR_BEHIND**2
+        bar = margin * min(t.fit for t in tuners if learner_of(t.contender.name))
         behind = [
             tuner
             for tuner in tuners
