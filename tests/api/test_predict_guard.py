@@ -22,6 +22,7 @@ def patients(seed, rows=600):
             "smokes": (draw.random(rows) < 0.1) * 1,
             "sex": draw.choice(["F", "M"], rows),
             "seen": np.datetime64("2020-01-01") + 900 * seed + draw.integers(300, size=rows),
+            "visit_year": 2020 + 3 * seed + draw.integers(3, size=rows),
             "lab": draw.normal(size=rows).round(2),
         }
     )
@@ -94,3 +95,9 @@ def test_balanced_classes_move_the_decisions_and_leave_the_chances_true(tmp_path
     assert predicted["p_1"].mean() == pytest.approx(ill.mean(), rel=0.25)
     assert (predicted["prediction"].filter(ill == 1) == "1").mean() > 0.5
     assert found["summary"]["metrics"]["balanced-accuracy"]["weighted"] > 0.6
+
+
+def test_one_column_can_be_confirmed(run):
+    rows = patients(1, 60).with_columns(pl.col("kg") * 2.2, pl.col("smokes") + 1)
+    with pytest.raises(InputError, match="smokes"):
+        unalike.predict(run, rows, "1", data={"confirm": ["kg"]})

@@ -5,7 +5,7 @@ from unalike.contract import check
 
 # Buffers keep a model from stacking, `pooled` has one seat, and only modules are stacked.
 LOOPED = {"fedbn", "fedem", "fedproto", "pooled", "trees"}
-LOOPED |= {"alone-trees", "alone-linear", "pooled-trees", "pooled-linear"}
+LOOPED |= {"alone-trees", "alone-boosting", "alone-linear", "pooled-trees", "pooled-linear"}
 
 
 @pytest.mark.parametrize(

@@ -184,3 +184,30 @@ def test_dates_saved_as_serial_numbers_are_named(start, serial):
     changes = dict.fromkeys("ab", dates) | dict.fromkeys(serial, pl.Series("seen", days + 43831))
     with pytest.raises(InputError, match=rf'(frame|"{serial[0]}"), row \d+: "seen" is "4.*serial'):
         start(tables(**changes))
+
+
+def test_a_good_test_among_many_small_clients_is_no_copy(ready):
+    draw = np.random.default_rng(0)
+    ill = draw.integers(2, size=2400)
+    frame = pl.DataFrame({"site": np.arange(2400) % 40, "ill": ill, "x": draw.normal(size=2400)})
+    frame = frame.with_columns(rapid=ill ^ (draw.random(2400) < 0.07))
+    assert len(ready(frame, target="ill", client="site").encoding.features.columns) == 2
+
+
+def test_a_cell_that_is_filled_only_for_the_ill_is_a_copy(start):
+    recovery = pl.when(pl.col("ill") == 1).then("kg").alias("recovery")
+    with pytest.raises(InputError, match="recovery"):
+        start(tables(a=recovery, b=recovery, c=recovery))
+
+
+def test_other_wards_branches_and_an_order_by_birth_are_ordinary(ready):
+    draw, site = np.random.default_rng(0), np.arange(900) % 3
+    wards = np.array([["ICU", "ER"], ["ICU", "ER"], ["Cardio", "Onco"]])[
+        site, draw.integers(2, size=900)
+    ]
+    born = np.datetime64("1940-01-01") + np.sort(draw.integers(20000, size=900))
+    frame = pl.DataFrame({"site": site, "ward": wards, "birth_date": born})
+    frame = frame.with_columns(
+        branch_id=draw.integers(25, size=900), y=np.arange(900) / 300 + draw.normal(size=900)
+    )
+    assert ready(frame, target="y", client="site").rows.groups is None

@@ -61,3 +61,13 @@ def test_neither_overconfidence_nor_noise_is_a_collapse(metric, peak, new, colla
     task = Task((1,), None if metric == "rmse" else 10)
     new, peak = Validation(*new, 0), Validation(*peak, 0)
     assert stopping.has_collapsed(new, peak, METRICS[metric], task) == collapsed
+
+
+def test_an_absent_clients_rows_do_not_move_the_others_choice(go, clouds):
+    data, choices = clouds(), []
+    x, y = data["c0"]["validation"]
+    for labels in (y, (y + 1) % 3):
+        data["c0"]["validation"] = x.repeat(9, 0), labels.repeat(9)
+        run = go(data, schedule={"absent": ["c0"]}, baselines=["alone"], fallback=True, rounds=1)
+        choices.append([run.clients[name]["choice"] for name in ("c1", "c2", "c3")])
+    assert choices[0] == choices[1]

@@ -10,7 +10,7 @@ def look():
     """`inspect_data`, with the settings as keywords. Every row of given data trains."""
 
     def look(given=None, seed=0, **keys):
-        settings = DataSettings.model_validate({"split": [1, 0, 0]} | keys)
+        settings = DataSettings.model_validate({"split": [1, 0, 0], "confirm": ["*"]} | keys)
         return inspect_data(prepare(settings, seed, given), settings, seed)
 
     return look

@@ -17,7 +17,7 @@ from unalike.data.prepare import prepare
 from unalike.data.settings import DataSettings
 from unalike.learners import linear
 from unalike.learners.trees import local
-from unalike.learners.trees.binning import own_edges, table_of
+from unalike.learners.trees.binning import masses, own_edges, table_of
 from unalike.learners.trees.forest import Trees
 
 KEYS = {"target": "y", "client": "site", "split": "part"}
@@ -47,10 +47,16 @@ def test_a_converted_forest_scores_as_lightgbm_does_for_each_client(kind, monkey
     assert ours.std(0).min() > 0.3
 
 
-def test_a_clients_own_edges_part_all_its_values_or_fill_a_byte():
-    x = np.column_stack([np.arange(1000) % 3, np.arange(1000)]).astype(np.float32)
-    edges = own_edges(columns := table_of(Task((2,), None)), x)
-    assert [len(np.unique(own)) for own in columns.binned(x, edges).T] == [3, 255]
+def test_a_clients_own_edges_part_common_values_and_single_out_nobody():
+    x = np.column_stack([np.arange(300) % 3, np.random.default_rng(0).normal(size=300)])
+    columns, x = table_of(Task((2,), None)), x.astype(np.float32)
+    bins = columns.binned(x, own_edges(columns, x, np.arange(300) // 2, 128))
+    few, many = (np.unique(own, return_counts=True)[1] for own in bins.T)
+    assert len(few) == 3 and len(many) > 20 and many.min() >= 10
+
+
+def test_people_may_have_thousands_of_rows():
+    assert masses(np.zeros(5000)).sum() == pytest.approx(masses(np.zeros(1)).sum(), rel=0.01)
 
 
 @pytest.mark.parametrize("classes", [None, 3])
@@ -95,7 +101,8 @@ def test_a_blend_with_trees_is_exported_as_it_predicts(tmp_path, kind):
         rows, out, data=KEYS, compare=compare, rounds=5, workers=1, progress=False
     )
     name = next(n for n, own in found["clients"].items() if {"trees"} < own["choice"].keys())
-    model = unalike.export(out, name, tmp_path / "export") / "model.onnx"
+    own = {"include": "values"} if "alone-" in " ".join(found["clients"][name]["choice"]) else {}
+    model = unalike.export(out, name, tmp_path / "export", **own) / "model.onnx"
     x = Encoding.from_json(json.loads(model.with_name("encoding.json").read_text())).inputs(rows)
     (theirs,) = onnxruntime.InferenceSession(model).run(None, {"x": x.numpy()})
     ours = unalike.predict(out, rows, name)
@@ -123,7 +130,8 @@ def test_the_baselines_read_values_that_only_one_client_has_and_so_does_predict(
     assert max(summary["alone"], summary["pooled"]) < 0.7
     predicted = unalike.predict(run.path, new, "1")["prediction"]
     assert np.sqrt(((predicted - new["y"]) ** 2).mean()) < 0.7
-    folder = unalike.export(run.path, "1", tmp_path / "exported", onnx=False)
-    text = (folder / "encoding.json").read_text()
-    assert "b-2" in text and "a-2" not in text
+    for include in (None, "values"):
+        folder = unalike.export(run.path, "1", tmp_path / str(include), onnx=False, include=include)
+        text = (folder / "encoding.json").read_text()
+        assert ("b-2" in text) == bool(include) and "a-2" not in text
     assert not any(b"b-2" in own.read_bytes() for own in (run.path / "welcome").iterdir())

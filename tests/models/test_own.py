@@ -250,3 +250,12 @@ def test_a_constraint_that_assigns_to_its_weights_trains_as_in_torch(go, clouds)
         functional.cross_entropy(net(x), y).backward()
         optimizer.step()
     torch.testing.assert_close(run.weights("c0")["head.weight"], net.weight.detach())
+
+
+def test_a_sigmoid_only_in_evaluation_is_undone_only_there():
+    net = Net(
+        lambda net, x: net.out(x) if net.training else net.out(x).sigmoid(), out=nn.Linear(6, 1)
+    )
+    module, x = blueprint(net, TWO).module, torch.randn(5, 6)
+    for mode in (True, False):
+        torch.testing.assert_close(module.train(mode)(x), net.out(x))

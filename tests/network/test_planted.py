@@ -20,15 +20,17 @@ SECRETS = [*PEOPLE, "MRN-77", "Saint Oddkin", "glassblower", "moonpox", "feels d
 
 
 def table(draw, name, rows=240):
-    """Only "a" has the secrets. A patient has 15 rows, and `ward` looks like a category."""
-    person = np.arange(rows) % 16
+    """Only "a" has the secrets. A patient has 5 rows, and `ward` looks like a category."""
+    person = np.arange(rows) % 48
     x, own = draw.normal(size=rows), name == "a"
     columns = {
-        "patient": [PEOPLE[i] if own else f"{name}-{i}" for i in person],
+        "patient": [
+            f"{PEOPLE[i % 16]} {'ABC'[i // 16]}." if own else f"{name}-{i}" for i in person
+        ],
         "carer": [PEOPLE[i % 2] if own else f"{name}{i % 2}" for i in person],
         "mrn": [f"MRN-77{i:02}" if own else f"{name}{i}" for i in person],
         "record_id": 7700123 + person if own else person,
-        "ward": np.where(person < 8, "Saint Oddkin" if own else "east", "west"),
+        "ward": np.where(person % 2, "Saint Oddkin" if own else "east", "west"),
         "job": draw.choice(["cook", "nurse"], rows).astype(object),
         "note": [f"feels dizzy on day {i}" if own else f"{name} {i}" for i in range(rows)],
         "x": x,

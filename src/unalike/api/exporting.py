@@ -28,6 +28,7 @@ from unalike.engine.files import json_line, replace_file
 from unalike.models.client_data import KINDS, held, without_client_data
 
 _FILES = ("model.safetensors", "encoding.json", "model.onnx")
+_VALUES = "values"
 _WITHOUT = "--no-onnx exports the rest"
 
 
@@ -47,13 +48,14 @@ def export(
 
     It holds `model.safetensors`, `encoding.json` and, with `onnx`, `model.onnx`, which is written
     only if ONNX Runtime agrees with `predict`. `model` and `method` are as for `predict`.
-    The client's "graph", or its "users" of ratings, are left out unless `include` names them.
+    The client's "graph", its "users" of ratings, or its own text "values" are left out unless
+    `include` names them.
     """
     folder = Path(out).expanduser()
     if onnx and not all(map(find_spec, ("onnx", "onnxscript", "onnxruntime"))):
         raise InputError(f"ONNX needs an extra: pip install 'unalike[onnx]'. Or {_WITHOUT}.")
-    if include is not None and include not in KINDS.values():
-        raise InputError(f"--include is {quoted(include)}. {suggestion(include, KINDS.values())}")
+    if include is not None and include not in (kinds := [*KINDS.values(), _VALUES]):
+        raise InputError(f"--include is {quoted(include)}. {suggestion(include, kinds)}")
     _check_free(folder, overwrite)
     with repeatable():
         blend = _to_pass_on(load(directory, client, model, method), include)
@@ -82,7 +84,7 @@ def _check_free(folder: Path, overwrite: bool) -> None:
 
 
 def _to_pass_on(blend: Blend, include: str | None) -> Blend:
-    kinds = {held(own.blueprint.layout) for _, own in blend} - {None}
+    kinds = {_VALUES if own.own_values else held(own.blueprint.layout) for _, own in blend} - {None}
     if include is not None:
         if include not in kinds:
             raise InputError(f"This client's model holds no {include}. Leave out --include.")
@@ -92,10 +94,17 @@ def _to_pass_on(blend: Blend, include: str | None) -> Blend:
             f"The export leaves out the client's {kind}. For one that is as private as the data, "
             f"pass --include {kind}."
         )
-    return [
-        (share, replace(own, tensors=without_client_data(own.tensors, own.blueprint.layout)))
-        for share, own in blend
-    ]
+    return [(share, _without_client_data(own)) for share, own in blend]
+
+
+def _without_client_data(stored: StoredModel) -> StoredModel:
+    """Its own text values keep their inputs, under names that no cell has."""
+    unnamed = {
+        column: [f"(withheld {place})" for place in range(len(values))]
+        for column, values in stored.own_values.items()
+    }
+    tensors = without_client_data(stored.tensors, stored.blueprint.layout)
+    return replace(stored, tensors=tensors, own_values=unnamed)
 
 
 def _safetensors(blend: Blend) -> bytes:

@@ -22,7 +22,7 @@ from unalike.engine.kept_records import is_record
 from unalike.experiment.validation import validated
 from unalike.reporting.escapes import inert
 
-_FORM_KEYS = ("columns", "sheet", "charset", "decimal", "dates", "missing")
+_FORM_KEYS = ("columns", "sheet", "charset", "decimal", "dates", "missing", "confirm")
 _LONGEST_HEADER = 1 << 22
 
 
@@ -62,7 +62,9 @@ def predict(
         reading = _reading(plan.experiment.data, data)
         rows = read_new_rows(source, encoding, reading, plan.dtype, blend[0][1].context)
         if not trust_inputs:
-            refuse_unlike(rows, encoding, ranges)
+            refuse_unlike(
+                rows, encoding, ranges, reading.confirm if "confirm" in (data or {}) else []
+            )
         predicted = predictions(blend, rows.x, plan.device(0))
     for notice in rows.notices:
         logging.getLogger("unalike").warning(notice)

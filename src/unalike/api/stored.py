@@ -3,6 +3,7 @@
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ from unalike.api.given import Given
 from unalike.core.errors import InputError, listed, quoted, suggestion
 from unalike.core.messages import Tensors
 from unalike.core.metrics import Array
-from unalike.data.encoding import Encoding
+from unalike.data.encoding import Encoding, OwnValues
 from unalike.data.names import canonical
 from unalike.data.ranges import Range, Ranges
 from unalike.engine import kept_models, witnesses
@@ -33,8 +34,13 @@ class StoredModel:
     plan: Plan
     blueprint: Blueprint
     tensors: Tensors
-    encoding: Encoding
+    shared_encoding: Encoding
+    own_values: OwnValues
     ranges: Ranges
+
+    @cached_property
+    def encoding(self) -> Encoding:
+        return self.shared_encoding.widened(self.own_values)
 
     @property
     def context(self) -> Tensors:
@@ -92,20 +98,20 @@ def predictions(blend: Blend, x: Tensor, device: torch.device) -> Array:
 
 def _model(folder: Path, index: Mapping[str, Any], client: str, given: Given) -> StoredModel:
     entry = index["clients"][client]
-    encoding = Encoding.from_json(index["encoding"]).widened(entry.get("own_values", {}))
+    encoding, own_values = Encoding.from_json(index["encoding"]), entry.get("own_values", {})
     name = given.settings.get("model", {}).get("name")
     experiment = stored_experiment(index["experiment"]).but(engine={"device": "auto"})
     moved = given.settings.get("method", {}).get("name")
     if isinstance(moved, str) and label(moved) == label(experiment.method.name or ""):
         experiment = experiment.but(method={"name": moved})
-    plan = Plan(experiment, encoding.task, given.objects)
+    plan = Plan(experiment, encoding.widened(own_values).task, given.objects)
     whole = isinstance(name, str) and "clients" not in given.settings["model"]
     blueprint = plan.blueprint(name if whole else entry["model"])
     tensors = kept_models.read(folder, entry)
     _check_shapes(plan, blueprint, tensors)
     witnesses.check(blueprint, folder, index["witnesses"][entry["model"]])
     ranges = {name: Range(*own) for name, own in index.get("ranges", {}).items()}
-    return StoredModel(plan, blueprint, tensors, encoding, ranges)
+    return StoredModel(plan, blueprint, tensors, encoding, own_values, ranges)
 
 
 def _check_shapes(plan: Plan, blueprint: Blueprint, stored: Tensors) -> None:

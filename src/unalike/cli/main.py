@@ -181,7 +181,9 @@ def export(
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace an export.")] = False,
     include: Annotated[
         str | None,
-        typer.Option(metavar="graph|users", help="Also write this part of the client's data."),
+        typer.Option(
+            metavar="graph|users|values", help="Also write this part of the client's data."
+        ),
     ] = None,
 ) -> None:
     """Write one client's model and its encoding, for use without unalike."""

@@ -165,9 +165,7 @@ def _rows(client: Mapping[str, Any]) -> tuple[int, int]:
 def _verdict(figures: Mapping[str, Any]) -> str:
     word = "" if figures["verdict"] == CANNOT_TELL else figures["verdict"]
     return (
-        f"{word} (by {basis})".strip()
-        if "model" in figures and (basis := basis_of(figures))
-        else word
+        f"{word} ({basis})".strip() if "model" in figures and (basis := basis_of(figures)) else word
     )
 
 

@@ -13,7 +13,7 @@ from unalike.contract.findings import Breach, NotApplicable, explained
 from unalike.contract.specimens import BATCH, Specimen
 from unalike.contract.tracing import difference, leaks
 from unalike.core.errors import InputError, quoted
-from unalike.core.needs import CLASSES
+from unalike.core.needs import CLASSES, COLUMNS
 from unalike.training import inference
 
 _RATES, _LOOKS = (0.1, 0.02, 0.5), (4, 8, 16, 32, 64)
@@ -165,6 +165,9 @@ def _same(usual: Course, other: Course, when: str, advice: str, tolerance: float
 def _best_score(bench: Bench, specimen: Specimen, enough: Callable[[float], bool]) -> float | None:
     """The best validation score at any of the rates, or None as soon as one is enough."""
     scores, breaches = [], []
+    if COLUMNS in bench.method.needs:
+        # A leaf needs some people.
+        specimen = replace(specimen, sizes=tuple(5 * size for size in specimen.sizes))
     for lr in _RATES:
         course = bench.course(specimen, train={"lr": lr}, schedule={"evaluate_every": 0})
         try:

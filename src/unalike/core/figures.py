@@ -14,5 +14,5 @@ def as_judged(figures: Figures) -> dict[str, Any]:
 def basis_of(figures: Figures) -> str:
     """What a client's verdict rests on, beyond its delivered model and its own rows."""
     method = figures.get("evidence", {}).get("method")
-    words = ["the other clients"] * figures.get("borrowed", False)
-    return " and ".join(words + [f"{method}, which it did not choose"] * bool(method))
+    words = ["leaning on other clients"] * figures.get("borrowed", False)
+    return ", ".join(words + [f"by {method}, where it chose its own models"] * bool(method))

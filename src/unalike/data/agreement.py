@@ -27,7 +27,7 @@ from unalike.disclosure.persons import ID
 _EMPTY = "no training row has a value"
 _CONSTANT = "the same in every training row"
 _BUT_FOR_FEW = ", apart from any values too rare to leave their client (data.min_count)"
-_UNSHARED = "no value is common at two clients, and a value that one client has stays there"
+_UNSHARED = "no value is common at two clients, so only each client's own models read it"
 _RARE = "no value has data.min_count training rows at a client"
 FOR_RARE_VALUES = f"declare the values in data.schema; {SMALLER_COUNTS}"
 IDENTIFIER = "an identifier (data.categories keeps a column of codes; rename one of measurements)"

@@ -1,6 +1,7 @@
 """An input that is the target in other words or units. Each client judges its own rows."""
 
-from collections.abc import Iterable, Sequence
+import math
+from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,11 +12,13 @@ from unalike.data.parsing import WORD, Floats
 from unalike.data.questions import FEW_NUMBERS
 from unalike.data.table import Ints
 
-_FEWEST_ROWS, _MOST_ROWS = 30, 400
+_FEWEST_ROWS, _MOST_ROWS, _GOOD_TEST = 30, 400, 0.93
 
 
-def refuse_leaks(cells: Cells, target: str, inputs: Sequence[str], clients: Iterable[Ints]) -> None:
+def refuse_leaks(cells: Cells, target: str, inputs: Sequence[str], clients: Sequence[Ints]) -> None:
     """`clients` has each one's training rows, one a person."""
+    # So many in a row would be right by chance at hardly any client, if a test is a good one.
+    streak = math.log(0.05 / len(clients)) / math.log(_GOOD_TEST)
     for rows in (rows for rows in clients if len(rows) >= _FEWEST_ROWS and inputs):
         y = cells.as_numbers([target], rows)[0]
         order = np.argsort(y, kind="stable")
@@ -28,7 +31,10 @@ def refuse_leaks(cells: Cells, target: str, inputs: Sequence[str], clients: Iter
         elif len(y) - sizes.max() >= 10 and len(y) - len(starts) >= 20:
             label = np.arange(len(starts)).repeat(sizes)
             kept = np.arange(len(y)) - starts[label] < max(_MOST_ROWS // len(starts), 5)
-            leaking = _follow_classes(cells.as_numbers(inputs, rows[kept]), label[kept])
+            numbers = cells.as_numbers(inputs, rows[kept])
+            # A cell that is filled for just one class gives that away too.
+            forms = numbers, np.isnan(numbers) * 1.0
+            leaking = np.logical_or(*(_follow_classes(own, label[kept], streak) for own in forms))
         else:
             continue
         if names := [inputs[at] for at in np.flatnonzero(leaking).tolist()]:
@@ -57,7 +63,7 @@ def _rise_together(numbers: Floats, y: Floats) -> NDArray[np.bool_]:
     return ordered | ((left < 1e-5) & (np.abs(up - down) >= FEW_NUMBERS))
 
 
-def _follow_classes(numbers: Floats, label: Ints) -> NDArray[np.bool_]:
+def _follow_classes(numbers: Floats, label: Ints, streak: float) -> NDArray[np.bool_]:
     """Whether each column has a value of its own for each class. `label` rises from 0."""
     starts, known = np.flatnonzero(np.diff(label, prepend=-1)), ~np.isnan(numbers)
     with np.errstate(all="ignore"):
@@ -72,4 +78,6 @@ def _follow_classes(numbers: Floats, label: Ints) -> NDArray[np.bool_]:
     # A yes or no that is wrong in one row of forty leaves a tenth unexplained.
     marks = (len(starts) == 2) & ((values == 0) | (values == 1)).all(1)
     enough = (filled - counts.max(1) >= 10) & (filled >= _FEWEST_ROWS)
+    # It takes some 25 more rows to make up for each wrong one.
+    enough &= ~marks | (filled >= streak + 25 * left * filled / 4)
     return enough & distinct & (left <= np.where(marks, 0.1, 0.003))

@@ -11,7 +11,7 @@ from unalike.data.arrays import Array
 from unalike.data.cells import Cells
 from unalike.data.codings import other_values
 from unalike.data.encoding import UNKNOWN, ArrayInputs, Category, Number, TableInputs
-from unalike.data.names import canonical
+from unalike.data.names import TRUTH, canonical
 from unalike.data.parsing import Floats
 from unalike.data.settings import DataSettings
 from unalike.data.table import Ints
@@ -78,8 +78,10 @@ def _refuse_other_pair(cells: Cells, column: Category, client: str, rows: Ints) 
     tally = cells.tally(column.name, rows)
     own = {canonical(word) for word, count in tally.items() if count >= _FEWEST_ROWS / 2}
     shared = own & set(map(canonical, column.values))
-    # One shared value and one of its own is usual for kinds of things, and not for letters.
-    if len(own) == 2 and (not shared or max(map(len, own)) == 1):
+    # Kinds of things may differ between clients. Letters, and words that start alike, do not.
+    initials = {word[0] for word in own} & {canonical(word)[0] for word in column.values}
+    coded = all(len(word) == 1 or canonical(word) in TRUTH for word in column.values)
+    if len(own) == 2 and (((initials or coded) and not shared) or max(map(len, own)) == 1):
         where = f"{listed(column.values)} in this run, and another pair at {quoted(client)}"
         raise other_values(column.name, where)
 

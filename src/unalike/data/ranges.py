@@ -1,23 +1,30 @@
 """What training saw of each column, and new rows that lie outside it."""
 
 import math
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Collection, Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
 import polars as pl
 from numpy.typing import NDArray
+from scipy.special import bdtrc
 from torch import Tensor
 
 from unalike.core.errors import InputError, quoted
 from unalike.data.encoding import ArrayInputs, Category, Encoding, Number
+from unalike.data.names import heading
 from unalike.data.new_rows import NewRows
 from unalike.data.rows import Rows
 
 _ARRAY = "a row's largest value"
 _MARGIN, _WILD = 0.1, 1.5
 _FEWEST_TRAINING_PEOPLE, _FEWEST_NEW_ROWS = 20, 5
-_REMEDY = "Mend the file, or pass --trust-inputs to score it as it is."
+_CHANCE = 1e-4
+_CLOCK = re.compile(
+    "(.*_)?(date|year|yr|quarter|qtr|month|week|period|vintage|cohort|season|jahr|monat|quartal"
+    "|année|mois|año|mes)(_?(no|num|number|index))?"
+)
 
 
 class Range(NamedTuple):
@@ -68,22 +75,30 @@ def measure_ranges(rows: Rows, encoding: Encoding) -> dict[str, Range]:
     return found
 
 
-def refuse_unlike(new: NewRows, encoding: Encoding, ranges: Ranges) -> None:
-    """Refuse rows where most of a column is unlike training's. Dates are expected to move on."""
-    x = new.x
+def refuse_unlike(
+    new: NewRows, encoding: Encoding, ranges: Ranges, trusted: Collection[str]
+) -> None:
+    """Refuse rows where most of a column is unlike training's. Time is expected to move on."""
+    x, trusted = new.x, set(map(heading, trusted))
     for column, values in _columns(x, encoding) if len(x) >= _FEWEST_NEW_ROWS else ():
+        if heading(column.name) in trusted or _is_a_clock(column):
+            continue
         seen, name = ranges.get(column.name, Range()), f"{new.name}: {quoted(column.name)}"
+        remedy = (
+            f"Mend the file. To score it as it is, set data.confirm = [{quoted(column.name)}], or "
+            "pass --trust-inputs."
+        )
         missing = np.isnan(values) | new.blank.get(column.name, False)
-        if missing.mean() > max(0.5, (1 + seen.blank) / 2):
+        by_chance = bdtrc(missing.sum() - 1, len(x), max(seen.blank, 0.05))
+        if missing.mean() > (1 + seen.blank) / 2 and by_chance < _CHANCE:
             what = "blank" + " or unknown to the model" * isinstance(column, Category)
             raise InputError(
                 f"{name} is {what} in {missing.sum():,} of {len(x):,} rows, and mostly was not in "
-                f"training. {_REMEDY}"
+                f"training. {remedy}"
             )
         filled = values[~missing]
-        if column.kind in ("category", "date") or len(filled) < _FEWEST_NEW_ROWS:
+        if isinstance(column, Category) or len(filled) < _FEWEST_NEW_ROWS:
             continue
-        assert isinstance(column, Number)
         outside, usual = (filled < seen.low) | (filled > seen.high), (seen.low, seen.high)
         low, middle, high = (
             np.array([usual[0], np.median(filled), usual[1]]) * column.scale + column.mean
@@ -96,13 +111,13 @@ def refuse_unlike(new: NewRows, encoding: Encoding, ranges: Ranges) -> None:
             ):
                 raise InputError(
                     f"{name} was 0 or 1 in training, and here has values such as "
-                    f"{filled[others][0] * column.scale + column.mean:.4g}. {_REMEDY}"
+                    f"{filled[others][0] * column.scale + column.mean:.4g}. {remedy}"
                 )
         elif outside.mean() > 0.5:
             raise InputError(
                 f"{name} lies outside what training saw in {outside.sum():,} of {len(filled):,} "
-                f"rows: it is about {middle:.3g}, and was from {low:.3g} to {high:.3g}. Check its "
-                f"units, data.decimal and the columns' order. {_REMEDY}"
+                f"rows: it is about {middle:.5g}, and was from {low:.5g} to {high:.5g}. Check its "
+                f"units, data.decimal and the columns' order. {remedy}"
             )
 
 
@@ -110,7 +125,7 @@ def wild_columns(x: Tensor, encoding: Encoding, ranges: Ranges) -> list[str | No
     """For each row, the first column in which it lies far beyond every training row."""
     found = np.full(len(x), None, object)
     for column, values in reversed(list(_columns(x, encoding))):
-        if isinstance(column, Number) and column.kind != "date":
+        if isinstance(column, Number) and not _is_a_clock(column):
             seen = ranges.get(column.name, Range())
             raw, least = (own * column.scale + column.mean for own in (values, seen.low))
             wild = (np.abs(values) > seen.reach) | ((raw > least / 1e6) & (raw < least / 5))
@@ -136,6 +151,10 @@ def _columns(
         else:
             gaps = x[:, at.stop - 1].numpy() > 0.5 if column.indicator else False
             yield column, np.where(gaps, np.nan, x[:, at.start].double().numpy())
+
+
+def _is_a_clock(column: Number | Category) -> bool:
+    return column.kind == "date" or bool(_CLOCK.fullmatch(heading(column.name)))
 
 
 def _is_flag(values: NDArray[np.float64], column: Number) -> NDArray[np.bool_]:

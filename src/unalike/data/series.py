@@ -18,6 +18,7 @@ _TIME = re.compile(
     "|period|t|ts|ds|dt|datum|zeit|tag|woche|monat|jahr|jour|semaine|mois|année|fecha|d[ií]a|data"
     "|日期|时间|日付|дата"
 )
+_BIRTH = re.compile("birth|^dob$|born|geburt|naissance|nacimiento|nascita|出生")
 _FEWEST_TIMES, _FEWEST_ROWS, _MOST_INPUTS = 8, 24, 8
 
 
@@ -36,6 +37,7 @@ def refuse_series(
         for at, name in enumerate(cells.columns)
         if (dated[at] or _TIME.fullmatch(heading(name)))
         and name != target
+        and not _BIRTH.search(heading(name))
         and not settings.confirms(name)
     ]
     others = [name for name in inputs if cells.index(name) not in clocks][:_MOST_INPUTS]

@@ -49,6 +49,12 @@ _MAYBE = re.compile(
     rf"{_WHO}|(full_?)?name|e_?mail|pid|(case|record|study|redcap)_?(id|uuid|guid)|pseudonym"
     r"|(record|hospital|screening|rand|fall)_?(no|nr|number|nummer)|record|eid|rid|ipp|nhc|dni|cpf"
 )
+_NOT_A_SUBJECT = re.compile(
+    "(.*_)?(branch|product|item|sku|store|shop|merchant|ward|unit|department|dept|hospital|clinic"
+    "|facility|site|cent(er|re)|school|region|district|county|city|state|country|category|type|plan"
+    "|tariff|campaign|channel|source|disposition|diagnosis|drug|concept|doctor|physician|provider"
+    "|surgeon|nurse|teacher)_?id"
+)
 _FIRST_NAME = re.compile(r"(.*_)?(first|given|fore)_?name")
 _CONTACT = re.compile(
     r"(.*_)?((first|last|given|family|sur|fore|full)_?name|e_?mail(_?address)?"
@@ -138,7 +144,7 @@ def rank_of(name: str, category: bool) -> Rank | None:
         Rank.LIKELY: _LIKELY.fullmatch(plain),
         Rank.ID: plain == "id",
         Rank.MAYBE: _MAYBE.fullmatch(plain),
-        Rank.OTHER_ID: ID.fullmatch(name),
+        Rank.OTHER_ID: None if _NOT_A_SUBJECT.fullmatch(plain) else ID.fullmatch(name),
         Rank.FIRST_NAME: _FIRST_NAME.fullmatch(plain),
         Rank.CONTACT: _CONTACT.fullmatch(plain),
     }

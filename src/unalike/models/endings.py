@@ -3,8 +3,10 @@
 What it ends in is judged by the outputs that it can reach, however its `forward` is written.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -29,10 +31,10 @@ def give_raw_scores(name: str, model: nn.Module, found: Probe, x: Tensor, task: 
     if task.classes and every.min() >= 0 and every.max() <= 1 + _SLACK:
         # A softmax over one output, or over the rows, is in range too, but its total never moves.
         if single and torch.stack([output.sum() for output in seen]).std() > _SLACK:
-            model.register_forward_hook(_logit)
+            _undo(model, _logit, x)
             return
         if not single and ((every.sum(1) - 1).abs() < _SLACK).all():
-            model.register_forward_hook(_log)
+            _undo(model, _log, x)
             return
     needed = (
         "raw scores, or probabilities of classes that exclude each other"
@@ -44,6 +46,24 @@ def give_raw_scores(name: str, model: nn.Module, found: Probe, x: Tensor, task: 
         f"even with extreme weights, and it must give {needed}. Remove the activation after its "
         'last layer, or if its outputs are scores as they are, set model.outputs = "scores".'
     )
+
+
+def _undo(model: nn.Module, inverse: Callable[[nn.Module, Any, Tensor], Tensor], x: Tensor) -> None:
+    """Some models give probabilities only when they are evaluated, and raw scores in training."""
+    buffers = {key: buffer.clone() for key, buffer in model.named_buffers()}
+    outputs = []
+    for rows in (x, _PUSH * x, -_PUSH * x):
+        with torch.no_grad(), suppress(Exception):
+            outputs.append(call_with(model.train(), buffers, rows.clone()))
+    model.eval()
+    raw = any(((own < 0) | (own > 1 + _SLACK)).any() for own in outputs)
+    model.register_forward_hook(partial(_unless_training, inverse) if raw else inverse)
+
+
+def _unless_training(
+    inverse: Callable[[nn.Module, Any, Tensor], Tensor], model: nn.Module, x: Any, output: Tensor
+) -> Tensor:
+    return output if model.training else inverse(model, x, output)
 
 
 def _reachable(model: nn.Module, found: Probe, x: Tensor) -> Iterator[Tensor]:

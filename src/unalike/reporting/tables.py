@@ -84,7 +84,7 @@ def _clients(run: Run) -> list[Column]:
         ("gain", "Gain", "gain"),
         ("gain_interval", "95% interval", "interval"),
         ("joint_interval", None, "interval"),
-        ("basis", "Verdict rests on", "text"),
+        ("basis", "Basis", "text"),
         ("rows_needed", "Test rows to add", "count"),
         ("fallback.score", "Accuracy instead", "score"),
         ("fallback.alone", None, "score"),

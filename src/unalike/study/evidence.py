@@ -46,7 +46,7 @@ def cross_fit(folds: Sequence[dict[str, Any]]) -> None:
             key: weighted([own[key] for own in each], rows) for key in ("score", "alone", "pooled")
         }
         client["evidence"] |= described(paired.cross_fitted(list(map(gain_in, each)), rows))
-        client["evidence"]["test_rows"] = sum(rows)
+        client["evidence"] |= {"test_rows": sum(rows), "method": _stand_in(each)}
     judge(list(clients.values()), summary, [0] * len(clients), len(clients))
     # One client's stand-in for its own model is no part of what the others gain.
     overall = [as_judged(fold["summary"]) for fold in folds]
@@ -56,7 +56,7 @@ def cross_fit(folds: Sequence[dict[str, Any]]) -> None:
         for key in ("weighted", "alone", "pooled")
     }
     summary["evidence"] |= described(paired.cross_fitted(list(map(gain_in, overall)), rows))
-    summary["evidence"]["folds"] = len(folds)
+    summary["evidence"] |= {"folds": len(folds), "method": _stand_in(overall)}
 
 
 def _overall(
@@ -64,4 +64,9 @@ def _overall(
 ) -> dict[str, Any]:
     found = {"weighted": weighted([own["score"] for own in clients], rows)}
     found |= described(paired.weighted(gains, rows))
-    return found | {"method": next((own["method"] for own in clients if "method" in own), None)}
+    return found | {"method": _stand_in(clients)}
+
+
+def _stand_in(figures: Sequence[Figures]) -> str | None:
+    """The methods that stood in where no federated model was chosen."""
+    return " or ".join(dict.fromkeys(own["method"] for own in figures if own.get("method"))) or None

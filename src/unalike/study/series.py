@@ -23,7 +23,7 @@ from unalike.study.evidence import cross_fit
 from unalike.study.grounds import Grounds
 from unalike.study.progress import Progress
 
-_SMALL_TABLE = 5000
+_SMALL_TABLE, _MOST_FOLDS = 5000, 5
 _FIGURES = ("mean", "weighted", "worst", "std", "gain", "bytes_up", "bytes_down")
 
 
@@ -134,7 +134,8 @@ def _count_folds(grounds: Grounds, repeats: int) -> int:
     ):
         return 1
     # A column of splits has no second fold, as reading that will say.
-    return 2 if isinstance(data.split, str) else count_folds(data.split)
+    count = 2 if isinstance(data.split, str) else count_folds(data.split)
+    return count if compare.cross_fit is True else min(count, _MOST_FOLDS)
 
 
 def _over_seeds(summaries: Sequence[Mapping[str, Any]]) -> dict[str, Any]:

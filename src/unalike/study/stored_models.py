@@ -54,12 +54,13 @@ def index(grounds: Grounds, folder: Path, trained: Finished) -> Finished:
 
 def choosers(grounds: Grounds, offered: Mapping[str, Finished]) -> dict[str, choice.Chooser]:
     rows, labels = grounds.rows, targets(grounds.rows.y, grounds.data.encoding)
+    absent = set(grounds.experiment.schedule.absent)
     return {
         name: choice.Chooser(
             [own.validated[number] for own in offered.values()],
             labels[rows.span(number, "validation")],
             untrained=[] if grounds.census.train[number] else places_of_alone(offered),
-            silent=not grounds.disclosed.validation[number],
+            silent=not grounds.disclosed.validation[number] or name in absent,
         )
         for number, name in enumerate(rows.names)
     }

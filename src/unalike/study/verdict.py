@@ -97,12 +97,11 @@ def _blew_up(course: Mapping[str, Any]) -> bool:
 def _sizes(summary: Mapping[str, Any], metric: Metric) -> str:
     low, high = summary["gain_interval"]
     basis = f"Over {summary['folds']} folds, the" if "folds" in summary else "The"
-    if summary.get("method"):
-        basis = f"No client chose a federated model. By the best, {summary['method']}, the"
+    stand_in = f" Where no client chose a federated model, that is by {summary.get('method')}."
     return (
         f"{basis} {metric.title} is {summary['weighted']:.4g}, against {summary['alone']:.4g} "
         f"alone: a gain of {summary['gain']:+.2g} (95% interval {low:+.2g} to {high:+.2g})."
-    )
+    ) + stand_in * bool(summary.get("method"))
 
 
 def _by_client(

@@ -12,15 +12,17 @@ import numpy as np
 from numba import njit
 from numpy.typing import NDArray
 
+from unalike.core.small_cells import MIN_PEOPLE
 from unalike.core.task import Column, Task
 
 Array = NDArray[Any]
 
+# Numba's cache of another file's kernels keeps these values until that file changes too.
 MOST_BINS = 256
-MASS = 1 << 12
+MASS = 1 << 20
 """One person. Each of a person's rows has an even share of it, rounded down."""
-CANDIDATES = MOST_BINS - 2
-"""Edges that are counted at a time, while the bins are agreed."""
+CANDIDATES, REFINEMENTS = MOST_BINS - 2, 4
+"""Edges that are counted at a time while the bins are agreed, and how often they are refined."""
 NO_EDGE = np.float32(1e30)
 """Fills a column's row of edges. It is finite, as all that a client keeps must be."""
 
@@ -45,11 +47,6 @@ class Table:
     def binned(self, x: Array, edges: Array) -> Array:
         return _binned(x, self.starts, self.values, self.gaps, edges.astype(np.float64))
 
-    def numbers(self, x: Array, column: int) -> Array:
-        """Those of one column that are not missing."""
-        own = x[:, self.starts[column]]
-        return own if self.gaps[column] < 0 else own[x[:, self.gaps[column]] <= 0.5]
-
 
 def columns_of(task: Task) -> tuple[Column, ...]:
     """The inputs of a plain array are numbers."""
@@ -67,7 +64,7 @@ def table_of(task: Task) -> Table:
 def masses(people: Array) -> Array:
     """Their sum over any rows is at most `MASS` times the people among those."""
     _, person, rows = np.unique(people, return_inverse=True, return_counts=True)
-    return MASS // rows[person]
+    return np.maximum(MASS // rows[person], 1)
 
 
 def counted(bins: Array, mass: Array) -> Array:
@@ -98,18 +95,15 @@ def agreed(table: Table, candidates: Array, counts: Array, bins: int, fewest: in
     return _padded([_merged(e[e < NO_EDGE], c, most, fewest) for e, c, most in each], bins - 1)
 
 
-def own_edges(table: Table, x: Array, bins: int = MOST_BINS - 1) -> Array:
-    """For a model that stays where its rows are: midway between values, at quantiles."""
-    found = []
-    for column, values in enumerate(table.values):
-        numbers = np.sort(table.numbers(x, column)[: 0 if values else None]).astype(np.float64)
-        distinct = np.unique(numbers)
-        places = np.arange(len(distinct) - 1)
-        if len(distinct) > bins:
-            quantiles = numbers[np.arange(1, bins) * len(numbers) // bins]
-            places = np.unique(distinct.searchsorted(quantiles).clip(max=len(distinct) - 2))
-        found.append((distinct[places] + distinct[places + 1]) / 2)
-    return _padded(found, max(1, *map(len, found)))
+def own_edges(table: Table, x: Array, people: Array, bins: int) -> Array:
+    """As `agreed`, among one client's rows. A model is exported, so no edge is made of a value."""
+    candidates, mass = first_candidates(table), masses(people)
+    for step in range(REFINEMENTS + 1):
+        counts = counted(table.binned(x, candidates), mass) * (table.values == 0)[:, None]
+        if step < REFINEMENTS:
+            candidates = refined(candidates, counts, bins, MIN_PEOPLE)
+    edges = agreed(table, candidates, counts, bins, MIN_PEOPLE)
+    return edges[:, : max(int((edges < NO_EDGE).sum(1).max()), 1)].copy()
 
 
 def _merged(edges: Array, cells: Array, bins: int, fewest: int) -> Array:

@@ -1,4 +1,4 @@
-"""A client's own trees, boosted on from the shared forest for as long as cross-validation gains."""
+"""A client's own trees, boosted on from the shared forest while cross-validation gains."""
 
 import numpy as np
 import torch
@@ -22,7 +22,7 @@ _OFFSET_PENALTY, _OFFSET_STEPS = 3.0, 3
 def fitted(client: Client, owners: Array | None = None) -> Tensors:
     """What `trees`, with its default options, gives a client that has no shared forest."""
     table = table_of(client.task)
-    rows = BinnedRows(client, own_edges(table, client.x.contiguous().numpy(), 64))
+    rows = BinnedRows(client, own_edges(table, client.x.contiguous().numpy(), client.people(), 64))
     rows.follow(start := constant(starting_scores(client.task, rows.y)))
     rules = Rules(np.zeros(1, np.int64), table.values > 0, 10, 1.0, 0.1)
     own = joined([start, personal_trees(rows, client.people(), rules, DEPTH)])

@@ -1,4 +1,4 @@
-"""The server's half of growing a tree: each node's best split, from summed histograms."""
+"""The server's half of growing a tree: the best split of each node, from summed histograms."""
 
 from typing import NamedTuple
 
