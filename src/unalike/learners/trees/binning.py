@@ -21,8 +21,8 @@ Array = NDArray[Any]
 MOST_BINS = 256
 MASS = 1 << 20
 """One person. Each of a person's rows has an even share of it, rounded down."""
-CANDIDATES, REFINEMENTS = MOST_BINS - 2, 4
-"""Edges that are counted at a time while the bins are agreed, and how often they are refined."""
+CANDIDATES = MOST_BINS - 2
+"""Edges that are counted at a time, while the bins are agreed."""
 NO_EDGE = np.float32(1e30)
 """Fills a column's row of edges. It is finite, as all that a client keeps must be."""
 
@@ -96,12 +96,24 @@ def agreed(table: Table, candidates: Array, counts: Array, bins: int, fewest: in
 
 
 def own_edges(table: Table, x: Array, people: Array, bins: int) -> Array:
-    """As `agreed`, among one client's rows. A model is exported, so no edge is made of a value."""
-    candidates, mass = first_candidates(table), masses(people)
-    for step in range(REFINEMENTS + 1):
-        counts = counted(table.binned(x, candidates), mass) * (table.values == 0)[:, None]
-        if step < REFINEMENTS:
-            candidates = refined(candidates, counts, bins, MIN_PEOPLE)
+    """At quantiles of one client's rows.
+
+    A model is exported, so each bin has several people, and an edge is a round number in its gap.
+    """
+    found = []
+    for start, values, gaps in zip(table.starts, table.values, table.gaps):
+        numbers = x[:, start] if gaps < 0 else x[x[:, gaps] <= 0.5, start]
+        numbers = np.sort(numbers[: 0 if values else None]).astype(np.float64)
+        distinct = np.unique(numbers)
+        places = np.arange(len(distinct) - 1)
+        if len(places) > CANDIDATES:
+            quantiles = numbers[np.arange(1, CANDIDATES + 1) * len(numbers) // (CANDIDATES + 1)]
+            places = np.unique(distinct.searchsorted(quantiles).clip(max=len(distinct) - 2))
+        low, high = distinct[places], distinct[places + 1]
+        step = 2.0 ** np.floor(np.log2((high - low) / 2))
+        found.append(np.round((low + high) / 2 / step) * step)
+    candidates = _padded(found, CANDIDATES)
+    counts = counted(table.binned(x, candidates), masses(people)) * (table.values == 0)[:, None]
     edges = agreed(table, candidates, counts, bins, MIN_PEOPLE)
     return edges[:, : max(int((edges < NO_EDGE).sum(1).max()), 1)].copy()
 

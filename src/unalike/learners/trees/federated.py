@@ -34,6 +34,8 @@ from unalike.learners.trees.personal import DEPTH, personal_trees
 from unalike.learners.trees.rows import BinnedRows, malformed
 from unalike.learners.trees.splitting import Rules, Tree, seedling, split_level, with_siblings
 
+_REFINEMENTS = 4
+
 
 @dataclass(frozen=True)
 class Boosting(Method):
@@ -142,11 +144,11 @@ class Boosting(Method):
         """The bins, and a forest that predicts the classes' shares. Nothing if too few answer."""
         task, fewest = federation.layouts[0].task, federation.min_count
         candidates = binning.first_candidates(table := table_of(task))
-        for step in range(binning.REFINEMENTS + 1):
+        for step in range(_REFINEMENTS + 1):
             message = {"bins": {"edges": torch.from_numpy(candidates)}}
             if not (sums := federation.ask("bins", _to_all(message)).sum("bins")):
                 return {}
-            if step < binning.REFINEMENTS:
+            if step < _REFINEMENTS:
                 candidates = binning.refined(candidates, sums["people"].numpy(), self.bins, fewest)
         edges = binning.agreed(table, candidates, sums["people"].numpy(), self.bins, fewest)
         start = log_shares(task, sums["classes"].numpy())

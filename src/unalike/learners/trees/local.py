@@ -15,7 +15,7 @@ from unalike.learners.trees.forest import OWN, Forest, constant, forest, joined,
 
 # Leaves, and the fewest rows in one. Larger trees are tried for as long as that pays.
 _SIZES = ((4, 5), (15, 5), (63, 10))
-_ROWS_A_LEAF, _BINS = 10, 128
+_ROWS_A_LEAF = 10
 _MOST_TREES, _PATIENCE = 1000, 20
 _PARAMETERS = {
     "learning_rate": 0.07,
@@ -44,7 +44,7 @@ def fitted(client: Client, owners: Array | None = None) -> Tensors:
     """A forest for `Trees`; or with each row's client in `owners`, what `for_client` takes."""
     task, x, y = client.task, client.x.contiguous().numpy(), client.y.numpy()
     table = table_of(task)
-    edges = own_edges(table, x, client.people(), _BINS)
+    edges = own_edges(table, x, client.people(), MOST_BINS - 1)
     features, matrix = _features(table, table.binned(x, edges), owners)
     inside = folds(client.people(), client.rng)
     start = starting_scores(task, y)
