@@ -45,7 +45,7 @@ EXPERIMENTS: dict[str, dict[str, Any]] = {
     "fedrep+spc": FIXED | {"method": {"name": "fedrep", "correction": "spc"}},
     "fedmd": FIXED | UNLIKE | {"method": {"name": "fedmd"}},
     "trees": {"method": {"name": "trees"}},
-    "compare": {"compare": {"cross_fit": False}},
+    "compare": {"compare": {"cross_fit": False}, "trees": True},
 }
 # The public rows are no patient's: each column is drawn by itself from its range.
 RANGES = {"age": (30, 75), "sex": (0, 1), "cp": (1, 4), "trestbps": (100, 180), "chol": (150, 350)}
