@@ -46,7 +46,7 @@ def go(tmp_path):
     def go(source, **settings):
         quick = {"rounds": 3, "baselines": [], "model": "mlp", "method": "fedavg"}
         quick |= {"train": {"lr": 0.1}, "workers": 1, "progress": False}
-        quick |= {"report": {"html": False}}
+        quick |= {"report": {"html": False}, "trees": False}
         out = settings.pop("out", None) or tmp_path / f"run-{next(counter)}"
         unalike.run(source, out, **merged(spelled_out(quick), spelled_out(settings)))
         return Run(out)

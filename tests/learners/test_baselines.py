@@ -74,7 +74,7 @@ def test_the_linear_fits_are_scikit_learns(classes):
 
 def test_alone_is_a_blend_that_beats_its_network_and_pooled_knows_the_client(go):
     rows = dealt(table("number")).with_columns(y=pl.col("y") + 5 * pl.col("site"))
-    run = go(rows, data=KEYS, model="linear", baselines=["alone", "pooled"])
+    run = go(rows, data=KEYS, model="linear", baselines=["alone", "pooled"], trees="auto")
     parts = run.results["baselines"]["alone"]["parts"]
     assert run.summary["alone"] < 0.9 * parts["alone"]["score"]
     assert parts["alone-trees"]["chosen"] + parts["alone-boosting"]["chosen"] > 0.5
@@ -86,7 +86,7 @@ def test_alone_is_a_blend_that_beats_its_network_and_pooled_knows_the_client(go)
 
 def test_run_tries_trees(go):
     rows = dealt(table("number", 1500), 2)
-    assert go(rows, data=KEYS, model=None, method=None).results["method"] == "trees"
+    assert go(rows, data=KEYS, model=None, method=None, trees="auto").results["method"] == "trees"
 
 
 @pytest.mark.slow
@@ -124,7 +124,14 @@ def wards(seed, rows=240):
 
 def test_the_baselines_read_values_that_only_one_client_has_and_so_does_predict(go, tmp_path):
     keys = {"target": "y", "client": "site"}
-    run = go(wards(0), data=keys, model="linear", baselines=["alone", "pooled"], fallback=True)
+    run = go(
+        wards(0),
+        data=keys,
+        model="linear",
+        baselines=["alone", "pooled"],
+        trees="auto",
+        fallback=True,
+    )
     summary, new = run.results["summary"], wards(1).filter(site=1)
     assert run.results["baselines"]["alone"]["parts"]["alone"]["score"] > 2
     assert max(summary["alone"], summary["pooled"]) < 0.7

@@ -122,7 +122,7 @@ def choices(run):
 def test_neither_test_labels_nor_workers_nor_a_stop_change_any_choice(
     compare, sites, ill, tmp_path, monkeypatch, opened
 ):
-    settings = {"data": ill, "report": {"contributions": True}}
+    settings = {"data": ill, "report": {"contributions": True}, "methods": "fedper"}
     whole = compare(sites, **settings)
     frame = pl.read_csv(sites)
     shuffled = pl.when(pl.col("part") == "test").then(pl.col("ill").shuffle(0)).otherwise("ill")

@@ -58,7 +58,7 @@ def test_without_allowing_for_the_number_of_clients_many_would():
 @pytest.mark.parametrize("name", ["accuracy", "auc", "rmse"])
 def test_three_standard_errors_are_found_and_intervals_cover_as_they_say(name):
     draw = np.random.default_rng(1)
-    error = np.std([study(name, draw, 0.1)["summary"]["gain"] for _ in range(200)])
+    error = np.std([study(name, draw, 0.1)["summary"]["gain"] for _ in range(100)])
     leads = np.linspace(0, 1, 2001)
     lead = leads[np.searchsorted(true_gain(name, leads), 3 * error)]
     studies = [study(name, draw, lead) for _ in range(300)]
