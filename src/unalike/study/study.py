@@ -103,8 +103,3 @@ def raise_if_diverged(found: Mapping[str, Any], directory: RunDirectory) -> None
             f"training stopped. {directory.path} holds the last good models. Lower train.lr (it "
             f"was {course['lr']}), or set train.clip."
         )
-    if course.get("collapsed") and "methods" not in found:
-        raise InputError(
-            "Training collapsed, and this run had to keep its last round, so do not use the models "
-            f"in {directory.path}. Lower train.lr (it was {course['lr']}), or set train.clip."
-        )

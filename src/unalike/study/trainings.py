@@ -108,7 +108,6 @@ class Trainings:
             and not experiment.data.periods,
             "unstable": (at.best is not None and (at.best.loss or 0) > _UNSTABLE * constant)
             or at.kept >= (at.collapsed or math.inf),
-            "collapsed": at.kept >= (at.collapsed or math.inf),
             "diverged": at.diverged,
             "out_of_time": at.out_of_time,
         }
