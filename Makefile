@@ -15,7 +15,7 @@ test-slow: .venv/installed-all
 # Elsewhere these tests skip. The import makes sure that here they cannot.
 test-flower: .venv-flower/installed
 	FLWR_TELEMETRY_ENABLED=0 .venv-flower/bin/python -c 'import flwr'
-	.venv-flower/bin/python -m pytest -q tests/flower
+	.venv-flower/bin/python -m pytest -q tests/deploy/flower
 
 # The wheel, built from the source archive, with no extras and the oldest dependencies allowed.
 test-package:

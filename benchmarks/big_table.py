@@ -40,8 +40,8 @@ def write(path: Path, rows: int, form: str) -> None:
 def measure(path: Path) -> None:
     """Imports are counted in memory, and timed apart."""
     start = time.perf_counter()
+    from unalike.data.config.settings import DataSettings
     from unalike.data.prepare import prepare
-    from unalike.data.settings import DataSettings
 
     imported, cpu = time.perf_counter(), time.process_time()
     x = prepare(DataSettings(source=str(path), target="y", client="site"), 0).rows.x

@@ -10,9 +10,9 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 from torch.utils.flop_counter import FlopCounterMode
 
+from unalike.config.reading import experiment_from, read_file
 from unalike.data.prepare import prepare
 from unalike.engine.plan import Plan
-from unalike.experiment.reading import experiment_from, read_file
 
 
 def export(file: Path) -> None:
@@ -22,7 +22,7 @@ def export(file: Path) -> None:
     tensors = {"x": rows.x, "y": rows.y, "bounds": torch.tensor(rows.bounds)}
     save_file(tensors, file.with_name("rows.safetensors"))
 
-    ours, model = Plan(experiment, data.encoding.task, {}).blueprint(name), NETWORKS[name]()
+    ours, model = Plan(experiment, data.encoding.task, {}).functional_model(name), NETWORKS[name]()
     initial = dict(zip(model.state_dict(), ours.layout.initial.values(), strict=True))
     model.load_state_dict(initial)
     save_file(model.state_dict(), file.with_name("initial.safetensors"))

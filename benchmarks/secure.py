@@ -12,10 +12,10 @@ from collections import Counter
 
 import torch
 
+from unalike.aggregation.secure import STAGES, Masker, secure_sum
+from unalike.aggregation.secure.graph import graph_for
 from unalike.core.channels import Channel, Inbox
 from unalike.core.messages import decode, encode
-from unalike.uplink.secure import STAGES, Masker, secure_sum
-from unalike.uplink.secure.graph import graph_for
 
 
 def measure(clients: int, parameters: int, dropping: int) -> str:

@@ -12,15 +12,15 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 
+from unalike.config.reading import experiment_from, merged
 from unalike.core import registry
 from unalike.core.errors import InputError
 from unalike.core.messages import finite
-from unalike.engine.executors import repeatable
-from unalike.engine.rounds import Training
-from unalike.engine.simulation import Simulated
-from unalike.engine.stopping import Horizon
-from unalike.experiment.reading import experiment_from, merged
-from unalike.study.grounds import Grounds
+from unalike.engine.executors.selection import repeatable
+from unalike.engine.server.rounds import Training
+from unalike.engine.server.stopping import StoppingRule
+from unalike.engine.simulation.backend import SimulationBackend
+from unalike.study.simulation_context import SimulationContext
 
 PAGE = Path(__file__).with_suffix(".md")
 
@@ -114,16 +114,18 @@ def _data(folder: Path) -> dict:
     }
 
 
-def _attempt(grounds: Grounds, settings: dict, rounds: int, folder: Path) -> str | None:
+def _attempt(context: SimulationContext, settings: dict, rounds: int, folder: Path) -> str | None:
     """The refusal, if there is one. Anything else but a sound training raises."""
     experiment = experiment_from(settings | {"rounds": rounds})
     try:
-        grounds.vet(experiment)
+        context.vet(experiment)
     except InputError as error:
         return str(error).partition(" cannot run: ")[2] or str(error)
-    training = Training(experiment, Simulated(grounds.host, grounds.host), folder, folder / "log")
+    training = Training(
+        experiment, SimulationBackend(context.host, context.host), folder, folder / "log"
+    )
     try:
-        training.run(Horizon(rounds))
+        training.run(StoppingRule(rounds))
         lines = list(map(json.loads, (folder / "log").read_text().splitlines()))
         assert len(lines) == rounds and all(line["answered"] for line in lines), lines
         assert not lines[-1]["validation"]["failed"], lines
@@ -143,12 +145,12 @@ def outcomes(methods=None, options=OPTIONS) -> dict[str, dict[str, str | None]]:
         data = _data(folder) | {"disclosure_control": False}  # The clients are tiny.
         common = {"data": data, "train": {"lr": 0.1, "batch_size": 6}}
         common |= {"engine": {"device": "cpu"}, "schedule": {"evaluate_every": 0}}
-        grounds = Grounds(experiment_from(common), None, {})
+        context = SimulationContext(experiment_from(common), None, {})
         for name in methods or built_in():
             for model in _MODELS:
                 own = common | {"method": {"name": name}, "model": {"name": model}}
                 with suppress(InputError):
-                    grounds.vet(experiment_from(own))
+                    context.vet(experiment_from(own))
                     break
             else:
                 raise AssertionError(f"{name} takes none of {_MODELS}")
@@ -156,7 +158,7 @@ def outcomes(methods=None, options=OPTIONS) -> dict[str, dict[str, str | None]]:
                 settings = merged(own, tomllib.loads("\n".join(OPTIONS[option])))
                 rounds = 1 + (option in _TWO_ROUNDS)
                 try:
-                    found[name][option] = _attempt(grounds, settings, rounds, folder / "run")
+                    found[name][option] = _attempt(context, settings, rounds, folder / "run")
                 except Exception as error:
                     error.add_note(f"{name} with {option}")
                     faults.append(error)

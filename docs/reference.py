@@ -12,12 +12,12 @@ import typer
 import unalike
 from unalike import kit, light
 from unalike.cli.main import app
-from unalike.experiment.schema import CommonOptions, Experiment
-from unalike.models.catalogue import MODELS
-from unalike.models.families import HOMES
+from unalike.config.experiment import CommonOptions, Experiment
+from unalike.models.architectures.catalogue import MODELS
+from unalike.models.architectures.families import HOMES
 
 DOCS = Path(__file__).parent
-SCHEMA = DOCS.parent / "src/unalike/experiment/schema.json"
+SCHEMA = DOCS.parent / "src/unalike/config/schema.json"
 _WRITTEN = "`python docs/reference.py` writes this page from the code."
 _TYPES = {"string": "text", "integer": "whole number", "boolean": "`true`, `false`"}
 _BOUNDS = {"minimum": "≥", "exclusiveMinimum": ">", "maximum": "≤", "exclusiveMaximum": "<"}

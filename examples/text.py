@@ -8,7 +8,7 @@ import polars as pl
 from _common import Table, options
 
 import unalike
-from unalike.core.pretrained import find
+from unalike.core.forms.pretrained import find
 
 ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 ROWS = {"train": 100, "validation": 50, "test": 400}

@@ -30,11 +30,11 @@ from runner import table
 from testbed import HUB, Link, Testbed, enter
 
 import unalike
-from unalike.experiment.reading import merged
-from unalike.wire import chain
+from unalike.config.reading import merged
+from unalike.deploy.https import audit_log
 
 sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))
-from network.federations import Federation, until
+from deploy.federations import Federation, until
 
 COMMON = {"data": {"target": "disease"}, "engine": {"stack": False}}
 FIXED = {"rounds": 20, "model": {"name": "mlp"}, "train": {"lr": 0.05}}
@@ -115,8 +115,8 @@ class Study:
 
     def verify_logs(self, real: Federation) -> None:
         for site in self.files:
-            chain.verify(real.folder / site / "log.jsonl", real.hub / "log.jsonl")
-            chain.verify(real.hub / "log.jsonl", real.folder / site / "log.jsonl")
+            audit_log.verify(real.folder / site / "log.jsonl", real.hub / "log.jsonl")
+            audit_log.verify(real.hub / "log.jsonl", real.folder / site / "log.jsonl")
 
 
 class Tasks:

@@ -19,9 +19,9 @@ from runner import table
 
 import unalike
 from unalike.core.metrics import METRICS
-from unalike.study import paired
-from unalike.study.claims import claims as verdicts
-from unalike.study.paired import Gain, Sample
+from unalike.study.evaluation import paired
+from unalike.study.evaluation.claims import claims as verdicts
+from unalike.study.evaluation.paired import Gain, Sample
 
 sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))
 from study.test_paired import NAMES, two_models

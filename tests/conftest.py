@@ -8,10 +8,10 @@ import pytest
 import torch
 
 import unalike
+from unalike.config.reading import merged, spelled_out
 from unalike.core.messages import decode
-from unalike.engine import kept_models
-from unalike.engine.host import Host
-from unalike.experiment.reading import merged, spelled_out
+from unalike.engine.client.runtime import ClientRuntime
+from unalike.engine.storage import models
 
 torch.set_num_threads(1)
 
@@ -30,7 +30,7 @@ class Run:
 
     def weights(self, client):
         index = json.loads((self.path / "models/index.json").read_text())
-        return kept_models.read(self.path / "models", index["clients"][client])
+        return models.read(self.path / "models", index["clients"][client])
 
 
 @pytest.fixture
@@ -111,7 +111,7 @@ def cost():
 @pytest.fixture
 def traffic(monkeypatch):
     """Every message of an inline run's training, as (round, client, down, up)."""
-    seen, run = [], Host.run
+    seen, run = [], ClientRuntime.run
 
     def watched(host, order):
         outcomes = run(host, order)
@@ -121,5 +121,5 @@ def traffic(monkeypatch):
                 seen.append((order.round, seat.name, down, decode(outcome.reply)))
         return outcomes
 
-    monkeypatch.setattr(Host, "run", watched)
+    monkeypatch.setattr(ClientRuntime, "run", watched)
     return seen

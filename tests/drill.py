@@ -12,13 +12,13 @@ import pytest
 import torch
 from torch import nn
 
-from unalike.api.given import experiment_for
-from unalike.engine import store
-from unalike.engine.rounds import Training
-from unalike.engine.simulation import Simulated
-from unalike.engine.stopping import Horizon
-from unalike.experiment.reading import merged
-from unalike.study.grounds import Grounds
+from unalike.api.arguments import experiment_for
+from unalike.config.reading import merged
+from unalike.engine.server.rounds import Training
+from unalike.engine.server.stopping import StoppingRule
+from unalike.engine.simulation.backend import SimulationBackend
+from unalike.engine.storage import state_store
+from unalike.study.simulation_context import SimulationContext
 
 NAMES = "abcdefghijklmnop"
 
@@ -34,17 +34,17 @@ class Constant(nn.Module):
 
 @dataclass
 class Drill:
-    grounds: Grounds
+    context: SimulationContext
     experiment: object
     folder: object
 
     def run(self, until):
         """It opens the folder anew, so a second call is a resume."""
-        host = self.grounds.host
+        host = self.context.host
         self.training = Training(
-            self.experiment, Simulated(host, host), self.folder, self.folder / "log"
+            self.experiment, SimulationBackend(host, host), self.folder, self.folder / "log"
         )
-        self.training.run(Horizon(until))
+        self.training.run(StoppingRule(until))
         self.lines = list(map(json.loads, (self.folder / "log").read_text().splitlines()))
         self.server = self.training.state(until)
         return self
@@ -62,7 +62,7 @@ class Drill:
 
     def state(self, name):
         kept, number = self.training.coordinator.store, NAMES.index(name)
-        return store.read(kept.folder, number, kept.version(number))
+        return state_store.read(kept.folder, number, kept.version(number))
 
 
 @pytest.fixture
@@ -89,9 +89,9 @@ def drill(tmp_path):
             usual["clock"]["trace"] = folder.with_suffix(".csv")
             usual["clock"]["trace"].write_text(trace)
         experiment, _, given = experiment_for(None, None, None, merged(usual, settings))
-        grounds = Grounds(experiment, data, given.objects)
-        grounds.vet(experiment)
-        return Drill(grounds, experiment, folder)
+        context = SimulationContext(experiment, data, given.objects)
+        context.vet(experiment)
+        return Drill(context, experiment, folder)
 
     return drill
 

@@ -1,7 +1,5 @@
 """All that it takes to write a method. These names are public."""
 
-from unalike.contract import check
-from unalike.core.averaging import Averaging
 from unalike.core.channels import Channel, Inbox
 from unalike.core.client import Client
 from unalike.core.features import split
@@ -13,6 +11,8 @@ from unalike.core.needs import CLASSES, HIDDEN_LAYER, PUBLIC_ROWS
 from unalike.core.parts import BODY, BUFFERS, EVERYTHING, HEAD, NORMS, PARAMETERS, Layout, under
 from unalike.core.phase import Batch, Phase, Steer, Step
 from unalike.core.registry import Learner, method
+from unalike.methods.base.averaging import Averaging
+from unalike.testing.check import check
 
 __all__ = [
     "BODY",

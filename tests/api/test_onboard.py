@@ -13,7 +13,7 @@ from unalike import InputError
 from unalike.cli.main import app
 from unalike.core.baselines import PARTS
 from unalike.core.messages import decode
-from unalike.core.welcome import in_common
+from unalike.core.warm_start import in_common
 
 STORED = Path(__file__).parents[1] / "stored/format-1"
 
@@ -21,7 +21,7 @@ STORED = Path(__file__).parents[1] / "stored/format-1"
 @pytest.fixture
 def brief(monkeypatch):
     """Eight epochs at most, for tests that do not ask how good the model is."""
-    monkeypatch.setattr("unalike.study.adaptation._STRETCHES", (1, 7))
+    monkeypatch.setattr("unalike.study.onboarding.adaptation._STRETCHES", (1, 7))
 
 
 @pytest.fixture

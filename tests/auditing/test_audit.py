@@ -8,13 +8,13 @@ import pytest
 from torch import nn
 
 from unalike.api.auditing import audit
-from unalike.auditing.pairs import paired
+from unalike.auditing.matched_rows import paired
 from unalike.cli.auditing import show_audit
 from unalike.core.errors import InputError
+from unalike.data.config.settings import DataSettings
 from unalike.data.prepare import prepare
-from unalike.data.settings import DataSettings
-from unalike.engine.rounds import Training
-from unalike.wire.chain import Chain
+from unalike.deploy.https.audit_log import AuditLog
+from unalike.engine.server.rounds import Training
 
 SURE = 1 - 1e-7
 BY_HEART = {
@@ -175,7 +175,7 @@ def sides(tmp_path):
     for folder in folders:
         folder.mkdir()
         (folder / "run.json").write_text(json.dumps({"format": 1, "kind": folder.name}))
-    hub, site = (Chain(folder / "log.jsonl") for folder in folders)
+    hub, site = (AuditLog(folder / "log.jsonl") for folder in folders)
     sends = {"update": {"tensors": 2, "numbers": 50}}
     for round, fate in ((1, "reply-accepted"), (2, "reply-stale")):
         task = {"site": "a", "task": f"t{round}"}
@@ -211,7 +211,7 @@ def test_a_changed_log_is_refused_and_a_fresh_one_needs_a_witness(sides):
         audit(sides[1])
     for file in sides[1].glob("log.*"):
         file.unlink()
-    Chain(log).add("finished", site="a")
+    AuditLog(log).add("finished", site="a")
     assert audit(sides[1])["log"]["lines"] == 1
     with pytest.raises(InputError, match="is not the line"):
         audit(sides[1], witness=sides[0])

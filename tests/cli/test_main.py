@@ -6,7 +6,7 @@ import pytest
 
 import unalike
 from unalike.cli.main import main
-from unalike.engine.rounds import Training
+from unalike.engine.server.rounds import Training
 
 
 @pytest.fixture

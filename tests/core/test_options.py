@@ -6,9 +6,9 @@ import pytest
 import torch
 
 import unalike
-from unalike.core.server_step import ServerStep
+from unalike.config.experiment import MethodSettings
 from unalike.engine.recipes import make_method
-from unalike.experiment.schema import MethodSettings
+from unalike.methods.base.server_step import ServerStep
 
 
 @pytest.mark.parametrize(

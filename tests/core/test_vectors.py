@@ -3,8 +3,8 @@ import pytest
 import torch
 from scipy.optimize import minimize
 
-from unalike.core.tailoring import group_means
 from unalike.core.vectors import cosines, flat, least_on_simplex, prefixed, unflat, within
+from unalike.methods.base.tailoring import group_means
 
 
 def test_a_vector_does_not_depend_on_the_order_of_names_and_comes_back_whole():

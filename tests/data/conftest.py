@@ -7,12 +7,12 @@ import pytest
 
 from unalike.core.channels import Inbox, check_reply
 from unalike.core.messages import encode
-from unalike.data import questions
-from unalike.data.agreement import agree
-from unalike.data.names import natural
+from unalike.data.agreement import questions
+from unalike.data.agreement.server import agree
+from unalike.data.config.settings import DataSettings
 from unalike.data.prepare import prepare
-from unalike.data.settings import DataSettings
-from unalike.data.site import Holding
+from unalike.data.site_dataset import SiteDataset
+from unalike.data.table.names import natural
 
 
 class Sites:
@@ -21,7 +21,7 @@ class Sites:
     def __init__(self, settings, sources, seed=0):
         self.settings, self.log = settings, []
         names = sorted(sources, key=natural)
-        self.holdings = {name: Holding(settings, seed, name, sources[name]) for name in names}
+        self.holdings = {name: SiteDataset(settings, seed, name, sources[name]) for name in names}
         self.secrets = {name: hashlib.sha256(name.encode()).digest() for name in names}
 
     def ask(self, op, message, each=None):

@@ -1,7 +1,7 @@
 import pytest
 from drill import drill
 
-from unalike.engine.coordinator import Coordinator
+from unalike.engine.server.coordinator import Coordinator
 
 __all__ = ["drill"]
 

@@ -14,19 +14,19 @@ import pytest
 import torch
 
 import unalike
-from unalike.core.averaging import Averaging
+from unalike.aggregation.pipeline import UNCLIPPED, Uplink
+from unalike.aggregation.privacy import noise
+from unalike.aggregation.privacy.accounting import noise_for
+from unalike.aggregation.privacy.budget import PrivacyBudget
+from unalike.aggregation.privacy.noisy_sum import NoisySum
+from unalike.config.uplink import Privacy, UplinkSettings
 from unalike.core.channels import Channel, Inbox
 from unalike.core.errors import InputError
 from unalike.core.phase import Phase
 from unalike.core.vectors import flat, scalar, squared_norm
-from unalike.engine.rounds import Training
-from unalike.experiment.uplink import Privacy, UplinkSettings
-from unalike.study.guarantee import qualified
-from unalike.uplink.pipeline import UNCLIPPED, Uplink
-from unalike.uplink.privacy import noise
-from unalike.uplink.privacy.accounting import noise_for
-from unalike.uplink.privacy.noisy_sum import NoisySum
-from unalike.uplink.privacy.purse import Purse
+from unalike.engine.server.rounds import Training
+from unalike.methods.base.averaging import Averaging
+from unalike.study.evaluation.guarantee import qualified
 
 SCHEMA = {"schema": {"classes": ["0", "1", "2"], "shape": [6]}}
 LEVELS = ["client", "record"]
@@ -193,7 +193,7 @@ def test_a_rare_failure_is_counted_in_delta(tmp_path):
     def server(failing):
         return NoisySum(Privacy(level="client", epsilon=1), 0.1, 9, tmp_path / "s", {}, failing)
 
-    assert server(1e-6).purse.delta == pytest.approx(1e-5 - (1 + math.e) * 1e-6)
+    assert server(1e-6).budget.delta == pytest.approx(1e-5 - (1 + math.e) * 1e-6)
     assert server(1e-6).release.noise > server(0).release.noise
     assert [server(failing).release.rate for failing in (1e-6, 2e-6)] == [0.1, 1]
 
@@ -233,7 +233,7 @@ def test_clients_vote_the_clip_toward_their_norms(go, clouds, monkeypatch, lr, s
 def spent_in(folder):
     files = sorted((folder / "checkpoints").glob("*/spend*/*.json"))
     files += (folder / "checkpoints").glob("*/spend.json")
-    return [Purse(file, 1e4, 1e-5).spent for file in files]
+    return [PrivacyBudget(file, 1e4, 1e-5).spent for file in files]
 
 
 @pytest.fixture

@@ -12,7 +12,9 @@ import pytest
 from torch import nn
 
 import unalike
-from unalike.engine import journal, rounds, store
+from unalike.engine.server import rounds
+from unalike.engine.storage import journal
+from unalike.engine.storage import state_store as store
 from unalike.study import conclusion
 
 
@@ -69,7 +71,7 @@ class Crash(BaseException):
         (store, "write"),
         (rounds, "write_checked_json"),
         (journal.Journal, "append"),
-        (store.Store, "sweep"),
+        (store.StateStore, "sweep"),
         (conclusion, "write_json"),
     ],
 )

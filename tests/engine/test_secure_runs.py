@@ -3,12 +3,12 @@
 import pytest
 import torch
 
-from unalike.core.averaging import Averaging
+from unalike.aggregation.secure import STAGES
 from unalike.core.errors import InputError
 from unalike.core.phase import Phase
 from unalike.core.vectors import flat
-from unalike.engine.simulation import Simulation
-from unalike.uplink.secure import STAGES
+from unalike.engine.simulation.backend import SimulatedTransport
+from unalike.methods.base.averaging import Averaging
 
 NAMES = [f"c{i}" for i in range(10)]
 SIZES = [20, 9, 14, 30, 11, 8, 17, 25, 12, 10]
@@ -36,7 +36,7 @@ def run(go, clouds):
 @pytest.fixture
 def leaving(monkeypatch):
     """By (round, client), the stages that it stays for. Its reply counts if it sent its vector."""
-    stays, trips = {}, Simulation._trips
+    stays, trips = {}, SimulatedTransport._trips
 
     def struck(self, question, members):
         for trip in trips(self, question, members):
@@ -48,7 +48,7 @@ def leaving(monkeypatch):
                     trip.lost = "it left"
             yield trip
 
-    monkeypatch.setattr(Simulation, "_trips", struck)
+    monkeypatch.setattr(SimulatedTransport, "_trips", struck)
     return stays
 
 
@@ -71,13 +71,13 @@ def test_three_in_ten_may_leave_at_any_stage(run, leaving, case):
 
 @pytest.mark.slow
 def test_dropouts_strike_at_every_stage_and_change_no_sum(run, leaving, monkeypatch):
-    seen, secure_sum = set(), Simulation.secure_sum
+    seen, secure_sum = set(), SimulatedTransport.secure_sum
 
     def watched(self, question, trips, count):
         seen.update(trip.outcome.stages for trip in trips)
         return secure_sum(self, question, trips, count)
 
-    monkeypatch.setattr(Simulation, "secure_sum", watched)
+    monkeypatch.setattr(SimulatedTransport, "secure_sum", watched)
     secure = run(True, rounds=10, faults={"dropout": 0.2}, schedule={"evaluate_every": 0})
     for line in secure.lines():
         leaving.update({(line["round"], n): 0 for n in NAMES if n not in line["answered"]})

@@ -6,7 +6,7 @@ import torch
 
 import unalike
 from unalike.core.messages import decode
-from unalike.engine.host import Host
+from unalike.engine.client.runtime import ClientRuntime
 
 
 def client(rows, seed, labels=None):
@@ -17,7 +17,7 @@ def client(rows, seed, labels=None):
 @pytest.fixture
 def replies(monkeypatch):
     """By op and client, the last reply."""
-    seen, run = {}, Host.run
+    seen, run = {}, ClientRuntime.run
 
     def watched(host, order):
         outcomes = run(host, order)
@@ -25,7 +25,7 @@ def replies(monkeypatch):
             seen[order.op, seat.name] = decode(outcome.reply) if outcome.reply else {}
         return outcomes
 
-    monkeypatch.setattr(Host, "run", watched)
+    monkeypatch.setattr(ClientRuntime, "run", watched)
     return seen
 
 

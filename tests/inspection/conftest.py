@@ -1,8 +1,8 @@
 import pytest
 
+from unalike.data.config.settings import DataSettings
 from unalike.data.prepare import prepare
-from unalike.data.settings import DataSettings
-from unalike.inspection import inspect_data
+from unalike.inspection.simulated import inspect_data
 
 
 @pytest.fixture

@@ -11,11 +11,12 @@ from scipy.spatial.distance import jensenshannon
 from unalike.api.inspecting import inspect
 from unalike.cli.inspection import show_inspection
 from unalike.core.channels import UndeclaredUpload
+from unalike.data.config.settings import DataSettings
 from unalike.data.prepare import prepare
-from unalike.data.settings import DataSettings
-from unalike.inspection import inspect_data, label_counts
-from unalike.inspection.informant import Informant
+from unalike.inspection.client import InspectionClient
+from unalike.inspection.label_map import label_counts
 from unalike.inspection.labels import nearest_alpha
+from unalike.inspection.simulated import inspect_data
 
 KEYS = {"target": "ill", "client": "site"}
 
@@ -124,7 +125,7 @@ def test_held_out_rows_are_never_read(visits):
 
 
 def test_a_client_cannot_send_what_is_not_declared(look, visits, monkeypatch):
-    monkeypatch.setattr(Informant, "answer", lambda self, op, message: {op: {"x": self.x}})
+    monkeypatch.setattr(InspectionClient, "answer", lambda self, op, message: {op: {"x": self.x}})
     with pytest.raises(UndeclaredUpload):
         look(visits, **KEYS)
 

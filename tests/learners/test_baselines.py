@@ -12,9 +12,9 @@ from sklearn.linear_model import LogisticRegression, Ridge
 
 import unalike
 from unalike.core.task import Task
-from unalike.data.encoding import Encoding
+from unalike.data.config.settings import DataSettings
+from unalike.data.encoding.encoding import Encoding
 from unalike.data.prepare import prepare
-from unalike.data.settings import DataSettings
 from unalike.learners import linear
 from unalike.learners.trees import local
 from unalike.learners.trees.binning import masses, own_edges, table_of

@@ -164,7 +164,7 @@ def test_what_trees_cannot_combine_with_is_refused(grow, settings):
 
 
 def test_a_stored_forest_that_points_outside_itself_is_not_run(grow):
-    from unalike.data.encoding import Encoding
+    from unalike.data.encoding.encoding import Encoding
     from unalike.learners.trees.forest import Trees
 
     run = grow(table("two", 300), rounds=1)

@@ -8,7 +8,7 @@ import typer
 from manual.pages import PAGES, ROOT, blocks, prose
 
 from unalike.cli.main import app
-from unalike.experiment.reading import assignments, experiment_from, spelled_out
+from unalike.config.reading import assignments, experiment_from, spelled_out
 
 
 def _anchors(page):

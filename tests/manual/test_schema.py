@@ -8,9 +8,9 @@ import pytest
 from manual.pages import PAGES, ROOT, blocks
 
 from unalike import InputError
-from unalike.experiment.reading import experiment_from
+from unalike.config.reading import experiment_from
 
-SCHEMA = json.loads((ROOT / "src/unalike/experiment/schema.json").read_text())
+SCHEMA = json.loads((ROOT / "src/unalike/config/schema.json").read_text())
 EDITOR = jsonschema.Draft202012Validator(SCHEMA)
 
 

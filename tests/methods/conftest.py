@@ -6,10 +6,10 @@ import torch
 from torch import nn
 from torch.nn.functional import cross_entropy
 
-from unalike.api.given import experiment_for
-from unalike.contract.course import Course
+from unalike.api.arguments import experiment_for
+from unalike.config.reading import merged, spelled_out
 from unalike.data.prepare import prepare
-from unalike.experiment.reading import merged, spelled_out
+from unalike.testing.observed_run import ObservedRun
 
 
 @pytest.fixture
@@ -24,7 +24,9 @@ def federate(tmp_path):
         settings = merged(spelled_out(usual), spelled_out(settings))
         experiment, _, given = experiment_for(None, None, None, settings)
         data = prepare(experiment.data, 0, clients, getattr(torch, experiment.train.dtype))
-        return Course(experiment, data, given.objects, tmp_path / str(next(counter))).run(rounds)
+        return ObservedRun(experiment, data, given.objects, tmp_path / str(next(counter))).run(
+            rounds
+        )
 
     return federate
 

@@ -1,8 +1,8 @@
 import unalike
+from unalike.config.experiment import MethodSettings
 from unalike.core import registry
 from unalike.core.baselines import PARTS
 from unalike.engine.recipes import make_method
-from unalike.experiment.schema import MethodSettings
 
 CATALOGUE = unalike.methods()
 

@@ -36,11 +36,11 @@ def test_each_client_gets_the_best_of_its_rank_to_the_mean_product(paper, ranks)
     for rank, share, (x, y) in zip(ranks, paper.shares, paper.rows):
         net, a, b = Adapted(rank), widest["lora_A.weight"], widest["lora_B.weight"]
         net.load_state_dict(widest | {"lora_A.weight": a[:rank], "lora_B.weight": b[:, :rank]})
-        descent = torch.optim.SGD(net.parameters(), paper.LR)
+        optimizer = torch.optim.SGD(net.parameters(), paper.LR)
         for _ in range(paper.EPOCHS):
-            descent.zero_grad()
+            optimizer.zero_grad()
             nn.functional.cross_entropy(net(x), y).backward()
-            descent.step()
+            optimizer.step()
         mean += float(share) * product(net.state_dict())
     for rank, delivery in zip(ranks, course.deliveries()):
         assert delivery.stored["lora_A.weight"].shape == (rank, 6)

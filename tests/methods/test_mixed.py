@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn.functional import cross_entropy, kl_div, mse_loss
 
 import unalike
-from unalike.contract.course import Mishap
+from unalike.testing.observed_run import InjectedFault
 
 
 def divergence(student, teacher, temperature=1.0):
@@ -45,7 +45,7 @@ def test_a_class_that_nobody_sent_keeps_its_prototype(paper):
     paper.data.pop("b")
     course = paper.run("fedproto", 1)
     before = course.server["prototypes"]
-    course.run(2, mishap=Mishap(2, "a"))
+    course.run(2, mishap=InjectedFault(2, "a"))
     after = course.server["prototypes"]
     assert [torch.equal(before[label], after[label]) for label in "012"] == [False, True, False]
 
@@ -149,11 +149,11 @@ def test_heterofls_stored_model_computes_what_its_slice_does(federate, clouds):
     data, method = clouds((4,), (1, 8, 8), 0), {"name": "heterofl", "widths": [0.1]}
     course = federate(data, method, 1, model=model, train={"dtype": "float32"})
     (own,) = course.deliveries()
-    blueprint = course.coordinator.plan.blueprint(model)
+    functional_model = course.coordinator.plan.functional_model(model)
     narrow = course.coordinator.plan.method.publish(course.server, own.member)["model"]
-    blueprint.lend(narrow, torch.device("cpu"))
-    blueprint.evaluate()
-    scores = blueprint.module(torch.as_tensor(data["c0"]["test"][0]))
+    functional_model.lend(narrow, torch.device("cpu"))
+    functional_model.evaluate()
+    scores = functional_model.module(torch.as_tensor(data["c0"]["test"][0]))
     torch.testing.assert_close(scores.softmax(1), torch.as_tensor(own.predicted))
 
 

@@ -6,16 +6,16 @@ from torch import nn
 from torch.nn.functional import cross_entropy
 
 import unalike
+from unalike.config.reading import experiment_from
 from unalike.core.task import Task
 from unalike.engine.plan import Plan
-from unalike.experiment.reading import experiment_from
 
 MODELS, LR = ["linear", "mlp"], 0.2
 
 
 def starting(model, shape=(6,), **options):
     experiment = experiment_from({"model": {"name": model}, "method": {"name": "pfedes"} | options})
-    return Plan(experiment, Task(shape, 3), {}).blueprint(model).module
+    return Plan(experiment, Task(shape, 3), {}).functional_model(model).module
 
 
 def descend(loss, module):

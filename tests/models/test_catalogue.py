@@ -6,8 +6,8 @@ from torch import nn
 from torch.nn import functional
 
 from unalike.core.errors import InputError
-from unalike.models.catalogue import MODELS, build, canonical
-from unalike.models.vit import ATTENTION_HEADS, WIDTH, EncoderBlock
+from unalike.models.architectures.catalogue import MODELS, build, canonical
+from unalike.models.architectures.vit import ATTENTION_HEADS, WIDTH, EncoderBlock
 
 Shape = tuple[int, ...]
 MNIST, CIFAR, IMAGENET = (1, 28, 28), (3, 32, 32), (3, 224, 224)

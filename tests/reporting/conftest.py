@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 
 from unalike.core.metrics import METRICS
-from unalike.engine.directory import RunDirectory
-from unalike.engine.glimpses import due
+from unalike.engine.server.diagnostics import due
+from unalike.engine.storage.directory import RunDirectory
 from unalike.reporting import write_report
-from unalike.study.summaries import spread
-from unalike.study.verdict import judged, verdict
+from unalike.study.evaluation.summaries import spread
+from unalike.study.evaluation.verdict import judged, verdict
 
 HOSTILE = "<b>=1+1"
 AUC = METRICS["auc"]

@@ -10,9 +10,9 @@ import pytest
 from safetensors.numpy import load_file
 
 import unalike
-from unalike.core.notices import without_cells
+from unalike.core.errors import without_cells
+from unalike.data.config.settings import DataSettings
 from unalike.data.prepare import prepare
-from unalike.data.settings import DataSettings
 
 SHOWN = {"html": True}
 QUICK = {"rounds": 2, "model": "mlp", "train": {"lr": 0.1}, "workers": 1, "progress": False}

@@ -2,8 +2,8 @@ import csv
 
 import pytest
 
-from unalike.engine.directory import TABLES
-from unalike.reporting.table import Column, Table
+from unalike.engine.storage.directory import TABLES
+from unalike.reporting.table import ReportColumn, ReportTable
 
 
 def rows(run, name):
@@ -63,8 +63,11 @@ def test_a_name_that_is_not_unicode_is_spelled_out(made_up):
     ],
 )
 def test_latex_gets_names_as_text_and_real_minus_signs(name, written):
-    columns = [Column("client", "Client", "text", [name]), Column("gain", "Gain", "gain", [-0.25])]
-    assert rf"{written} & $-$0.25 \\" in Table("clients", columns).tex().splitlines()
+    columns = [
+        ReportColumn("client", "Client", "text", [name]),
+        ReportColumn("gain", "Gain", "gain", [-0.25]),
+    ]
+    assert rf"{written} & $-$0.25 \\" in ReportTable("clients", columns).tex().splitlines()
 
 
 @pytest.mark.parametrize(
@@ -78,4 +81,4 @@ def test_latex_gets_names_as_text_and_real_minus_signs(name, written):
     ],
 )
 def test_a_column_is_rounded_to_suit_its_figures(kind, values, cells):
-    assert Column("figure", "Figure", kind, values).cells == cells
+    assert ReportColumn("figure", "Figure", kind, values).cells == cells

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import polars as pl
 import pytest
-from network.federations import Federation, until
+from deploy.federations import Federation, until
 from polars.testing import assert_frame_equal
 
 import unalike

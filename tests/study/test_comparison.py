@@ -9,8 +9,8 @@ import pytest
 from sklearn.metrics import roc_auc_score
 
 import unalike
-from unalike.engine.coordinator import Coordinator
-from unalike.experiment.reading import merged
+from unalike.config.reading import merged
+from unalike.engine.server.coordinator import Coordinator
 
 
 @pytest.fixture

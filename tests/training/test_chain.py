@@ -4,16 +4,18 @@ import pytest
 import torch
 from torch import nn
 
-from unalike.core.averaging import Averaging
 from unalike.core.task import Task
-from unalike.models.workshop import Workshop
+from unalike.methods.base.averaging import Averaging
+from unalike.models.factory import ModelFactory
 from unalike.training import chain
 
 SHAPE = (2, 9, 8)
 
 
-def blueprint(model, task):
-    return Workshop("own", task, 0, torch.float32, None, {"own": model}).blueprint(Averaging())
+def functional_model(model, task):
+    return ModelFactory("own", task, 0, torch.float32, None, {"own": model}).functional_model(
+        Averaging()
+    )
 
 
 def varied(outputs):
@@ -32,10 +34,10 @@ def varied(outputs):
 @pytest.mark.parametrize("picked", [slice(None), slice(-2, None), slice(0, 2), slice(2, 3)])
 def test_gradients_equal_autograds(task, picked):
     torch.manual_seed(0)
-    made, x = blueprint(varied, task), torch.randn(7, *SHAPE)
+    made, x = functional_model(varied, task), torch.randn(7, *SHAPE)
     y = torch.randint(task.classes, (7,)) if task.classes else torch.randn(7)
     trained = list(made.module.parameters())[picked]
-    ours = chain.Chain(chain.layers(made), trained, task).gradients(x, y)
+    ours = chain.LayerChain(chain.layers(made), trained, task).gradients(x, y)
     torch.testing.assert_close(
         ours, torch.autograd.grad(task.loss(made.module(x), y).mean(), trained)
     )
@@ -72,4 +74,4 @@ class Doubled(nn.Linear):
     ],
 )
 def test_anything_else_is_left_to_autograd(model):
-    assert chain.layers(blueprint(model, Task(SHAPE, 2))) is None
+    assert chain.layers(functional_model(model, Task(SHAPE, 2))) is None

@@ -5,9 +5,9 @@ import torch
 from torch import nn
 from torch.nn import functional
 
+from unalike.config.reading import experiment_from
 from unalike.core.task import Task
 from unalike.engine.plan import Plan
-from unalike.experiment.reading import experiment_from
 from unalike.training import kernels, onednn
 
 
@@ -49,11 +49,13 @@ def test_tuned_modules_train_as_plain_ones(
     settings = {"model": model, "method": method}
     settings["train"] = {"lr": 0.02, "batch_size": 10, "clip": clip}
     monkeypatch.setattr(
-        kernels, "tune", lambda blueprint: (tune(blueprint), tuned.append(blueprint))
+        kernels,
+        "tune",
+        lambda functional_model: (tune(functional_model), tuned.append(functional_model)),
     )
     fast = go(data, **settings)
     assert tuned[0].channels_last == channels_last
-    monkeypatch.setattr(kernels, "tune", lambda blueprint: None)
+    monkeypatch.setattr(kernels, "tune", lambda functional_model: None)
     torch.testing.assert_close(fast.weights("c0"), go(data, **settings).weights("c0"))
 
 
@@ -62,7 +64,7 @@ def test_onednn_layers_have_first_and_second_derivatives():
     experiment = experiment_from({"model": {"name": "mlp-300"}, "method": {"name": "fedavg"}})
     x, found = torch.randn(5, 300).requires_grad_(), []
     for tuned in (True, False):
-        net = Plan(experiment, Task((300,), 2), {}, tuned).blueprint("mlp-300").module
+        net = Plan(experiment, Task((300,), 2), {}, tuned).functional_model("mlp-300").module
         assert ("forward" in vars(net.body.fc1)) == tuned
         (slope,) = torch.autograd.grad(net(x).square().sum(), x, create_graph=True)
         found.append([slope, *torch.autograd.grad(slope.square().sum(), list(net.parameters()))])

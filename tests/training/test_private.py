@@ -9,36 +9,41 @@ import pytest
 import torch
 from torch import nn
 
-from unalike.core.averaging import Averaging
+from unalike.aggregation.privacy.budget import BudgetExhausted, PrivacyBudget
+from unalike.config.experiment import MethodSettings, TrainSettings
 from unalike.core.client import Client
 from unalike.core.errors import InputError
 from unalike.core.parts import EVERYTHING, HEAD
 from unalike.core.phase import Phase, Steer, task_loss
 from unalike.core.task import Task
 from unalike.engine.recipes import make_method
-from unalike.experiment.schema import MethodSettings, TrainSettings
-from unalike.models.workshop import Workshop
-from unalike.training import kernels, private
-from unalike.training.private import (
+from unalike.methods.base.averaging import Averaging
+from unalike.models.factory import ModelFactory
+from unalike.training import kernels
+from unalike.training.fit_job import TrainContext
+from unalike.training.private import dp_sgd as private
+from unalike.training.private.dp_sgd import (
+    PrivacyPlan,
     PrivateTrainer,
     SealedClient,
-    Terms,
     Unaccounted,
     rehearse,
 )
-from unalike.training.private_gradients import RowGradients
-from unalike.training.rig import Rig
-from unalike.uplink.privacy.purse import Purse, Spent
+from unalike.training.private.gradients import RowGradients
 
 TABLE, IMAGES = Task((6,), 3), Task((3, 8, 8), 3)
 AVERAGING = Averaging()
 
 
-def rig_of(model="mlp", task=TABLE, method=AVERAGING, **train):
+def context_of(model="mlp", task=TABLE, method=AVERAGING, **train):
     name, objects = (model, {}) if isinstance(model, str) else ("own", {"own": model})
-    blueprint = Workshop(name, task, 0, torch.float32, None, objects).blueprint(method)
-    kernels.tune(blueprint)
-    return Rig(blueprint, TrainSettings(**{"lr": 1.0} | train), torch.device("cpu"), False)
+    functional_model = ModelFactory(name, task, 0, torch.float32, None, objects).functional_model(
+        method
+    )
+    kernels.tune(functional_model)
+    return TrainContext(
+        functional_model, TrainSettings(**{"lr": 1.0} | train), torch.device("cpu"), False
+    )
 
 
 def rows_of(task, count):
@@ -52,12 +57,12 @@ def seated(tmp_path):
     """A sealed client. With `told`, that is its noised row count."""
     numbers = itertools.count()
 
-    def seated(rig, x, y, told=None, clip=0.5, passes=(None,), path=None):
-        purse = Purse(path or tmp_path / f"{next(numbers)}.json", 1.0, 1e-5)
+    def seated(context, x, y, told=None, clip=0.5, passes=(None,), path=None):
+        budget = PrivacyBudget(path or tmp_path / f"{next(numbers)}.json", 1.0, 1e-5)
         if told is not None:
-            purse.once("rows", private.Release(1, 1, 0), lambda: told)
-        trainer = PrivateTrainer(rig, x, y, purse, Terms(1.0, 1e-5, clip, 2, passes))
-        task, layout = rig.blueprint.task, rig.blueprint.layout
+            budget.once("rows", private.Release(1, 1, 0), lambda: told)
+        trainer = PrivateTrainer(context, x, y, budget, PrivacyPlan(1.0, 1e-5, clip, 2, passes))
+        task, layout = context.functional_model.task, context.functional_model.layout
         return SealedClient.of(Client("a", task, layout, x, y, {}, (0,), None), trainer)
 
     return seated
@@ -105,14 +110,14 @@ def repeated():
 def test_without_noise_a_step_is_the_mean_of_clipped_row_gradients(seated, quiet, build, task):
     torch.manual_seed(0)
     net, (x, y) = build(), rows_of(task, 7)
-    rig = rig_of(copy.deepcopy(net), task)
+    context = context_of(copy.deepcopy(net), task)
     losses = (nn.functional.cross_entropy(net(x[[i]]), y[[i]]) for i in range(7))
     rows = torch.stack([flat(torch.autograd.grad(loss, net.parameters())) for loss in losses])
     clip = float(rows.norm(dim=1).median())
     expected = (rows * (clip / rows.norm(dim=1, keepdim=True)).clamp(max=1)).sum(0) / 10
-    client = seated(rig, x, y, told=10, clip=clip)
+    client = seated(context, x, y, told=10, clip=clip)
     torch.testing.assert_close(moved(client), expected, atol=1e-5, rtol=1e-4)
-    assert not any(layer._forward_hooks for layer in rig.blueprint.module.modules())
+    assert not any(layer._forward_hooks for layer in context.functional_model.module.modules())
 
 
 class Touchy(nn.Module):
@@ -124,9 +129,9 @@ class Touchy(nn.Module):
 @pytest.mark.parametrize(("value", "reach"), [(1e4, 0.5), (1e30, 0.5), (math.inf, 0), (7, 0)])
 def test_one_extreme_row_moves_the_sum_by_the_clip_at_most(seated, value, reach):
     task = Task((6,), None)
-    rig, (x, y) = rig_of(nn.Sequential(Touchy(), nn.Linear(6, 1)), task), rows_of(task, 6)
+    context, (x, y) = context_of(nn.Sequential(Touchy(), nn.Linear(6, 1)), task), rows_of(task, 6)
     x[2] = value
-    gradients, others = RowGradients(rig, seated(rig, x, y, 6), Phase()), [0, 1, 3, 4, 5]
+    gradients, others = RowGradients(context, seated(context, x, y, 6), Phase()), [0, 1, 3, 4, 5]
     added, without = (flat(gradients.clipped_sum(x[i], y[i], 0.5)) for i in (slice(6), others))
     assert without.norm() > 0.1
     assert (added - without).norm() <= reach + 1e-6
@@ -135,9 +140,9 @@ def test_one_extreme_row_moves_the_sum_by_the_clip_at_most(seated, value, reach)
 @pytest.mark.parametrize("count", [0, 5])
 def test_the_noise_in_an_update_is_that_which_was_paid_for(seated, tmp_path, count):
     task = Task((4000,), 5)
-    rig, path = rig_of("linear", task, steps=4, batch_size=8), tmp_path / "purse.json"
-    update = moved(seated(rig, *rows_of(task, count), told=80, path=path))
-    ((noise, rate, steps),) = Purse(path, 1, 1e-5).releases
+    context, path = context_of("linear", task, steps=4, batch_size=8), tmp_path / "purse.json"
+    update = moved(seated(context, *rows_of(task, count), told=80, path=path))
+    ((noise, rate, steps),) = PrivacyBudget(path, 1, 1e-5).releases
     assert (rate, steps) == (0.1, 4)
     assert float(update.std()) == pytest.approx(noise * 0.5 * math.sqrt(steps) / 8, rel=0.04)
 
@@ -149,21 +154,21 @@ def test_batches_are_poisson_samples_at_the_rate_that_was_paid_for(seated):
         sizes.append(len(batch.y))
         return task_loss(net, batch)
 
-    rig = rig_of("linear", steps=40, batch_size=20)
-    seated(rig, *rows_of(TABLE, 400), told=200).fit(Phase(loss=loss))
+    context = context_of("linear", steps=40, batch_size=20)
+    seated(context, *rows_of(TABLE, 400), told=200).fit(Phase(loss=loss))
     assert abs(sum(sizes) - 1600) < 7 * 38 and len(set(sizes)) > 3
 
 
 def test_steps_are_paid_for_before_they_run_and_the_plan_uses_the_budget(seated, tmp_path):
-    rig, path, seen = rig_of("linear", batch_size=500), tmp_path / "purse.json", []
+    context, path, seen = context_of("linear", batch_size=500), tmp_path / "purse.json", []
 
     def fresh():
-        return seated(rig, *rows_of(TABLE, 750), passes=(None, 2), path=path)
+        return seated(context, *rows_of(TABLE, 750), passes=(None, 2), path=path)
 
     def killed(net, batch):
         if len(batch.y) == 1:  # The made-up row, which is free.
             return task_loss(net, batch)
-        seen.append(Purse(path, 1, 1e-5).releases[-1].count)
+        seen.append(PrivacyBudget(path, 1, 1e-5).releases[-1].count)
         raise KeyboardInterrupt
 
     first = fresh()
@@ -175,19 +180,19 @@ def test_steps_are_paid_for_before_they_run_and_the_plan_uses_the_budget(seated,
     second = fresh()
     assert second.trainer.rows == first.trainer.rows and second.trainer.affords_round()
     assert [second.fit(Phase(epochs=epochs)).steps for epochs in (None, 2)] == [2, 4]
-    assert 0.99 < Purse(path, 1, 1e-5).spent <= 1 and not fresh().trainer.affords_round()
-    with pytest.raises(Spent):
+    assert 0.99 < PrivacyBudget(path, 1, 1e-5).spent <= 1 and not fresh().trainer.affords_round()
+    with pytest.raises(BudgetExhausted):
         fresh().fit(Phase(loss=killed))
 
 
 def test_the_row_count_is_noised(seated):
-    rig = rig_of("linear")
-    assert len({seated(rig, *rows_of(TABLE, 300)).trainer.rows for _ in range(7)}) > 1
-    assert seated(rig, *rows_of(TABLE, 3), told=-9).trainer.rows == 1
+    context = context_of("linear")
+    assert len({seated(context, *rows_of(TABLE, 300)).trainer.rows for _ in range(7)}) > 1
+    assert seated(context, *rows_of(TABLE, 3), told=-9).trainer.rows == 1
 
 
 def test_steers_sums_and_effort_work_as_ever(seated, quiet):
-    client = seated(rig_of(steps=5), *rows_of(TABLE, 9), told=9)
+    client = seated(context_of(steps=5), *rows_of(TABLE, 9), told=9)
     client.effort, bias, old = 0.5, "head.bias", dict(client.weights)
     watched, steer = frozenset([bias]), Steer(shift={bias: torch.ones(3)})
     fitted = client.fit(Phase(HEAD, steers=(steer,), raw=watched, steered=watched))
@@ -212,18 +217,20 @@ def test_rows_leave_no_trace_in_buffers_given_tensors_or_generators(seated):
         batch.given["note"] += batch.x.sum()
         return task_loss(net, batch)
 
-    client = seated(rig_of(nn.Sequential(Remembering(), nn.Linear(6, 3))), *rows_of(TABLE, 9), 9)
+    client = seated(
+        context_of(nn.Sequential(Remembering(), nn.Linear(6, 3))), *rows_of(TABLE, 9), 9
+    )
     last, state = client.weights["0.last"].clone(), torch.get_rng_state()
     assert client.fit(Phase(loss=loss, given={"note": torch.zeros(())})).given["note"] == 0
     assert client.weights["0.last"] == last and torch.equal(torch.get_rng_state(), state)
 
 
 def test_public_rows_are_free(seated, tmp_path):
-    client = seated(rig_of(), *rows_of(TABLE, 9), told=9, path=tmp_path / "purse.json")
+    client = seated(context_of(), *rows_of(TABLE, 9), told=9, path=tmp_path / "purse.json")
     client.public = torch.ones(4, 6)
     assert moved(client, Phase(rows=client.public_rows)).any()
     assert client.compute(rows=client.public_rows).shape == (4,)
-    assert Purse(tmp_path / "purse.json", 1, 1e-5).spent == 0
+    assert PrivacyBudget(tmp_path / "purse.json", 1, 1e-5).spent == 0
 
 
 USES = [
@@ -242,9 +249,9 @@ USES = [
 ]
 
 
-def rehearsed(rig, method=AVERAGING):
-    message = {"model": rig.blueprint.layout.take(getattr(method, "shared", EVERYTHING))}
-    return rehearse(method, rig, lambda: [("train", message)], None)
+def rehearsed(context, method=AVERAGING):
+    message = {"model": context.functional_model.layout.take(getattr(method, "shared", EVERYTHING))}
+    return rehearse(method, context, lambda: [("train", message)], None)
 
 
 @pytest.mark.parametrize("use", USES)
@@ -255,11 +262,11 @@ def test_any_other_use_of_the_rows_is_refused_even_if_it_waits_for_round_two(sea
                 use(client)
             client.keep(HEAD)
 
-    rig = rig_of("linear")
+    context = context_of("linear")
     with pytest.raises(Unaccounted):
-        use(seated(rig, *rows_of(TABLE, 9), told=9))
+        use(seated(context, *rows_of(TABLE, 9), told=9))
     with pytest.raises(InputError, match=r"^it .*noised.*Use a method"):
-        rehearsed(rig, Peeking())
+        rehearsed(context, Peeking())
 
 
 class Centred(nn.Module):
@@ -285,11 +292,11 @@ def around(*layers):
 )
 def test_models_and_losses_that_mix_rows_are_refused(model, loss, words):
     with pytest.raises(InputError, match=words):
-        rehearsed(rig_of(model), Averaging(phases=[Phase(loss=loss)]))
+        rehearsed(context_of(model), Averaging(phases=[Phase(loss=loss)]))
 
 
 def test_dropout_is_allowed():
-    assert rehearsed(rig_of(around(nn.Dropout()))) == (None,)
+    assert rehearsed(context_of(around(nn.Dropout()))) == (None,)
 
 
 PASSES = {"fedrep": (5, None), "ditto": (None, None)}
@@ -306,10 +313,10 @@ PASSES = {"fedrep": (5, None), "ditto": (None, None)}
 )
 def test_the_usual_methods_run_as_rehearsed(seated, name, model, task):
     method, _ = make_method(MethodSettings(name=name), {})
-    rig = rig_of(model, task, method, lr=0.01)
-    passes = rehearsed(rig, method)
+    context = context_of(model, task, method, lr=0.01)
+    passes = rehearsed(context, method)
     assert passes == PASSES.get(name, (None,))
-    client = seated(rig, *rows_of(task, 4), told=4, passes=passes)
+    client = seated(context, *rows_of(task, 4), told=4, passes=passes)
     reply = method.client("train", client, {"model": client.layout.take(method.shared)})
     assert all(update.isfinite().all() and update.any() for update in reply["update"].values())
     assert [fit.steps for fit in client.fits] == [epochs or 1 for epochs in passes]
@@ -317,14 +324,14 @@ def test_the_usual_methods_run_as_rehearsed(seated, name, model, task):
 
 @pytest.mark.parametrize("sound_passes", [0, 2])
 def test_a_fault_of_the_device_stops_training(seated, tmp_path, sound_passes):
-    rig, path = rig_of(nn.Linear(6, 3), batch_size=1000, epochs=3), tmp_path / "purse.json"
-    client, passes = seated(rig, *rows_of(TABLE, 8), told=8, path=path), itertools.count()
+    context, path = context_of(nn.Linear(6, 3), batch_size=1000, epochs=3), tmp_path / "purse.json"
+    client, passes = seated(context, *rows_of(TABLE, 8), told=8, path=path), itertools.count()
 
     def fail(*_):
         if next(passes) >= sound_passes:
             raise RuntimeError("no kernel image is available")
 
-    rig.blueprint.module.register_forward_pre_hook(fail)
+    context.functional_model.module.register_forward_pre_hook(fail)
     before = path.read_bytes()
     with pytest.raises(InputError, match="no kernel image"):
         client.fit(Phase())
@@ -338,8 +345,8 @@ def test_a_layer_that_moves_its_weights_gets_the_stepped_ones(seated, quiet):
 
     found = []
     for moves in (False, True):
-        rig = rig_of("linear", batch_size=1000, epochs=3)
+        context = context_of("linear", batch_size=1000, epochs=3)
         if moves:
-            rig.blueprint.module.head.register_forward_pre_hook(move)
-        found.append(moved(seated(rig, *rows_of(TABLE, 8), told=8)))
+            context.functional_model.module.head.register_forward_pre_hook(move)
+        found.append(moved(seated(context, *rows_of(TABLE, 8), told=8)))
     torch.testing.assert_close(*found)

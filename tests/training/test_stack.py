@@ -49,13 +49,13 @@ def stacked(monkeypatch):
     """The sizes of the stacks that trained, and that predicted."""
     sizes, fit, outputs = {"fit": [], "outputs": []}, stack.fit, stack.outputs
 
-    def fitting(lessons, *rest):
-        fits = fit(lessons, *rest)
-        sizes["fit"].append(len(lessons))
+    def fitting(jobs, *rest):
+        fits = fit(jobs, *rest)
+        sizes["fit"].append(len(jobs))
         return fits
 
-    def predicting(blueprint, weights, *rest):
-        scores = outputs(blueprint, weights, *rest)
+    def predicting(functional_model, weights, *rest):
+        scores = outputs(functional_model, weights, *rest)
         sizes["outputs"].append(len(weights))
         return scores
 

@@ -9,24 +9,24 @@ from typing import Any
 import torch
 
 from unalike.api import stored
-from unalike.api.given import Given
+from unalike.api.arguments import PythonObjects
 from unalike.auditing.findings import findings
 from unalike.auditing.leakage import leakage
 from unalike.auditing.logged import LOG, logged
 from unalike.auditing.simulated import simulated
-from unalike.auditing.subjects import Part
+from unalike.auditing.targets import ModelPart
+from unalike.config.experiment import MethodSettings
+from unalike.config.uplink import Privacy
 from unalike.core.baselines import baseline_of
 from unalike.core.errors import InputError
 from unalike.core.parts import Layout
-from unalike.core.small_cells import MIN_PEOPLE
-from unalike.data.prepare import Prepared, prepare
-from unalike.engine.directory import FORMAT, RunDirectory
-from unalike.engine.executors import repeatable
-from unalike.engine.files import read_json
+from unalike.data.prepare import PreparedData, prepare
+from unalike.disclosure.minimums import MIN_PEOPLE
+from unalike.engine.executors.selection import repeatable
 from unalike.engine.plan import Plan
-from unalike.experiment.schema import MethodSettings
-from unalike.experiment.uplink import Privacy
-from unalike.study.guarantee import spend_of
+from unalike.engine.storage.directory import FORMAT, RunDirectory
+from unalike.engine.storage.files import read_json
+from unalike.study.evaluation.guarantee import spend_of
 
 _COORDINATOR, _SITE = "coordinator", "site"
 
@@ -94,7 +94,7 @@ def audit(
                     )
                 own = [parts()[name] for name in data.rows.names]
                 blended = "blends" in read_json(place.index)
-                objects = Given({"model": model, "method": method}).objects
+                objects = PythonObjects({"model": model, "method": method}).objects
                 tried = list(_tried(place, results, data, objects, gaps))
                 found["leakage"], more = leakage(
                     own, data, found["privacy"], blended, 1 - confidence, tried
@@ -119,13 +119,13 @@ def _own_spend(place: RunDirectory, claim: Mapping[str, Any]) -> dict[str, Any]:
     return {place.read_manifest()["site"]["name"]: spend_of(file, budget)} if file else {}
 
 
-def _rows(place: RunDirectory, kind: str, source: Any) -> Prepared:
+def _rows(place: RunDirectory, kind: str, source: Any) -> PreparedData:
     if kind == _COORDINATOR:
         raise _NoRows("a coordinator has no rows. Run `unalike audit` at a site.")
     if not place.results.exists():
         raise _NoRows("the run has not finished. Run `unalike resume` on it.")
     if kind == _SITE:
-        from unalike.network.site_rows import prepared  # Only a site needs the wire's libraries.
+        from unalike.deploy.site.rows import prepared
 
         try:
             return prepared(place, source)
@@ -134,7 +134,7 @@ def _rows(place: RunDirectory, kind: str, source: Any) -> Prepared:
     return _read_again(place, source)
 
 
-def _read_again(place: RunDirectory, source: Any) -> Prepared:
+def _read_again(place: RunDirectory, source: Any) -> PreparedData:
     experiment = place.experiment()
     if source is None and experiment.data.source is None:
         raise _NoRows("the data came from Python. Pass it again: unalike.audit(directory, source).")
@@ -153,10 +153,10 @@ def _read_again(place: RunDirectory, source: Any) -> Prepared:
     return data
 
 
-def _parts(place: RunDirectory, model: Any, method: Any) -> dict[str, list[Part]]:
+def _parts(place: RunDirectory, model: Any, method: Any) -> dict[str, list[ModelPart]]:
     """By client. Each architecture of each training is built and checked once."""
     index_of = cache(lambda folder: read_json(folder / "index.json"))
-    index, found = index_of(place.models), dict[str, list[Part]]()
+    index, found = index_of(place.models), dict[str, list[ModelPart]]()
     built: dict[tuple[Path, str], stored.StoredModel] = {}
     for name in index.get("blends") or index["clients"]:
         shares = index["blends"][name] if "blends" in index else {"": 1.0}
@@ -165,7 +165,7 @@ def _parts(place: RunDirectory, model: Any, method: Any) -> dict[str, list[Part]
             entry = index_of(folder)["clients"][name]
             if (key := (folder, entry["model"])) not in built:
                 built[key] = stored.load(place.path, name, model, method)[number][1]
-            part = Part(share, built[key].plan, built[key].blueprint, folder, entry)
+            part = ModelPart(share, built[key].plan, built[key].functional_model, folder, entry)
             found.setdefault(name, []).append(part)
     return found
 
@@ -173,10 +173,10 @@ def _parts(place: RunDirectory, model: Any, method: Any) -> dict[str, list[Part]
 def _tried(
     place: RunDirectory,
     results: Mapping[str, Any],
-    data: Prepared,
+    data: PreparedData,
     objects: Mapping[str, Any],
     gaps: list[str],
-) -> Iterator[Part]:
+) -> Iterator[ModelPart]:
     """Each method that clients trained under, whether or not they chose its model in the end."""
     experiment, site = place.experiment(), place.read_manifest().get("site")
     compared = [own["training"] for own in results.get("methods", {}).values()]
@@ -186,24 +186,24 @@ def _tried(
             own = experiment.but(method=method, train={"lr": course["lr"]})
             own = own.but(model={"name": course["model"] or None})
             if site:
-                from unalike.network.offer import Code
+                from unalike.deploy.protocol.offer import SiteCode
 
-                code = Code(site["code"], objects)
+                code = SiteCode(site["code"], objects)
                 own = own.masked_under(site["offer"].get("masked", ())).but(
                     method={"name": code.name(method.name or "")},
                     model={"name": site["model"] or code.name(course["model"][0])},
                 )
             if not baseline_of(method.name):
                 plan = Plan(own, data.encoding.task, objects)
-                blueprint = plan.blueprint(plan.model_of(0, data.rows.names[0]))
-                yield Part(0.0, plan, blueprint, place.models, {})
+                functional_model = plan.functional_model(plan.model_of(0, data.rows.names[0]))
+                yield ModelPart(0.0, plan, functional_model, place.models, {})
         except InputError as error:
             gaps.append(f"The updates of {method.label} were not attacked. {error}")
 
 
-def _stored_plans(parts: Mapping[str, list[Part]]) -> Iterator[tuple[Plan, Layout]]:
-    kinds = {part.blueprint: part.plan for own in parts.values() for part in own}
-    return ((plan, blueprint.layout) for blueprint, plan in kinds.items())
+def _stored_plans(parts: Mapping[str, list[ModelPart]]) -> Iterator[tuple[Plan, Layout]]:
+    kinds = {part.functional_model: part.plan for own in parts.values() for part in own}
+    return ((plan, functional_model.layout) for functional_model, plan in kinds.items())
 
 
 def _plans(
@@ -218,5 +218,7 @@ def _plans(
     except _NoRows as reason:
         gaps.append(f"The channels are not listed: {reason}")
         return []
-    plan = Plan(experiment, data.encoding.task, Given({"model": model, "method": method}).objects)
-    return [(plan, own.layout) for own in plan.blueprints(data.rows.names).values()]
+    plan = Plan(
+        experiment, data.encoding.task, PythonObjects({"model": model, "method": method}).objects
+    )
+    return [(plan, own.layout) for own in plan.functional_models(data.rows.names).values()]

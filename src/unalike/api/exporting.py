@@ -22,9 +22,9 @@ from unalike.core.errors import InputError, listed, printable, quoted, suggestio
 from unalike.core.messages import Tensors
 from unalike.core.method import Method
 from unalike.core.vectors import prefixed
-from unalike.engine.directory import RunDirectory
-from unalike.engine.executors import repeatable
-from unalike.engine.files import json_line, replace_file
+from unalike.engine.executors.selection import repeatable
+from unalike.engine.storage.directory import RunDirectory
+from unalike.engine.storage.files import json_line, replace_file
 from unalike.models.client_data import KINDS, held, without_client_data
 
 _FILES = ("model.safetensors", "encoding.json", "model.onnx")
@@ -84,7 +84,9 @@ def _check_free(folder: Path, overwrite: bool) -> None:
 
 
 def _to_pass_on(blend: Blend, include: str | None) -> Blend:
-    kinds = {_VALUES if own.own_values else held(own.blueprint.layout) for _, own in blend} - {None}
+    kinds = {
+        _VALUES if own.own_values else held(own.functional_model.layout) for _, own in blend
+    } - {None}
     if include is not None:
         if include not in kinds:
             raise InputError(f"This client's model holds no {include}. Leave out --include.")
@@ -103,7 +105,7 @@ def _without_client_data(stored: StoredModel) -> StoredModel:
         column: [f"(withheld {place})" for place in range(len(values))]
         for column, values in stored.own_values.items()
     }
-    tensors = without_client_data(stored.tensors, stored.blueprint.layout)
+    tensors = without_client_data(stored.tensors, stored.functional_model.layout)
     return replace(stored, tensors=tensors, own_values=unnamed)
 
 
@@ -118,7 +120,7 @@ def _safetensors(blend: Blend) -> bytes:
         {
             "share": share,
             "method": own.plan.experiment.method.label,
-            "model": own.blueprint.layout.model,
+            "model": own.functional_model.layout.model,
         }
         for share, own in blend
     ]
@@ -130,10 +132,10 @@ def _safetensors(blend: Blend) -> bytes:
 
 def _tensors(stored: StoredModel) -> Tensors:
     """By the module's own names. A method's wrapper is left off if one model in it predicts."""
-    if stored.blueprint.model:
+    if stored.functional_model.model:
         return {name: tensor.contiguous().clone() for name, tensor in stored.tensors.items()}
-    module = stored.blueprint.module
-    stored.blueprint.bind(stored.weights)
+    module = stored.functional_model.module
+    stored.functional_model.bind(stored.weights)
     used = set(map(id, stored.tensors.values()))
 
     def state(part: nn.Module) -> dict[str, Tensor]:
@@ -152,8 +154,8 @@ class _Predictor(nn.Module):
         super().__init__()
         self.parts, self.shares = nn.ModuleList(), [share for share, _ in blend]
         for _, stored in blend:
-            stored.blueprint.lend(stored.weights, torch.device("cpu"))
-            model, module = stored.blueprint.model, stored.blueprint.module
+            stored.functional_model.lend(stored.weights, torch.device("cpu"))
+            model, module = stored.functional_model.model, stored.functional_model.module
             module = model.traceable(stored.weights) if model else copy.deepcopy(module)
             self.parts.append(module.to(dtype))
         encoding = encoding_of(blend)
@@ -176,8 +178,11 @@ class _Predictor(nn.Module):
 
 def _onnx(blend: Blend) -> bytes:
     stored = blend[0][1]
-    encoding, models = encoding_of(blend), {own.blueprint.layout.model: None for _, own in blend}
-    if any(own.blueprint.has_base for _, own in blend):
+    encoding, models = (
+        encoding_of(blend),
+        {own.functional_model.layout.model: None for _, own in blend},
+    )
+    if any(own.functional_model.has_base for _, own in blend):
         raise InputError(
             f"The model {listed(models)} cannot be written as ONNX: its pretrained base is not "
             f"part of the run. {_WITHOUT}."
@@ -196,7 +201,7 @@ def _onnx(blend: Blend) -> bytes:
         except Exception as error:  # The exporter and the runtime share no base class.
             fault = error.__cause__ or error
     reason = printable(str(fault).strip().partition("\n")[0][:200])
-    if not any(own.blueprint.own_code for _, own in blend):
+    if not any(own.functional_model.own_code for _, own in blend):
         raise InputError(
             f"The built-in model {listed(models)} has no ONNX form. Instead, {_WITHOUT}."
         ) from fault

@@ -8,24 +8,24 @@ from typing import Any
 
 import torch
 
-from unalike.api.given import Given
+from unalike.api.arguments import PythonObjects
+from unalike.config.experiment import Experiment
+from unalike.config.reading import experiment_from, merged
 from unalike.core.errors import InputError, quoted
+from unalike.data.checks.ranges import measure_ranges
 from unalike.data.forms.readers import settled
-from unalike.data.prepared import Prepared
-from unalike.data.ranges import measure_ranges
-from unalike.data.site import Holding
+from unalike.data.prepared import PreparedData
+from unalike.data.site_dataset import SiteDataset
 from unalike.data.sources import from_given
-from unalike.engine import kept_models, witnesses
-from unalike.engine.directory import FORMAT, NEWCOMER, SITE, RunDirectory
-from unalike.engine.executors import repeatable
-from unalike.engine.files import write_json
-from unalike.experiment.reading import experiment_from, merged
-from unalike.experiment.schema import Experiment
-from unalike.models.workshop import label
-from unalike.study.adaptation import FEWEST_ROWS
-from unalike.study.newcomers import Adapted, Reception
+from unalike.engine.executors.selection import repeatable
+from unalike.engine.storage import models, reference_outputs
+from unalike.engine.storage.directory import FORMAT, NEWCOMER, SITE, RunDirectory
+from unalike.engine.storage.files import write_json
+from unalike.models.factory import label
+from unalike.study.onboarding.adaptation import FEWEST_ROWS
+from unalike.study.onboarding.newcomers import Adapted, Onboarding
+from unalike.study.onboarding.warm_start import INDEX, WarmStarts
 from unalike.study.progress import Progress
-from unalike.study.welcomes import INDEX, Welcomes
 
 _ALL_TRAIN = [1.0, 0.0, 0.0]
 _OF_THE_RUN = (
@@ -63,18 +63,21 @@ def onboard(
     if folder.resolve() in (place.path.resolve(), place.welcome.resolve()):
         raise InputError(f"{place.path} holds the run to start from. Choose another --out.")
     place.check_free(overwrite)
-    given, shown = Given({"model": model, "method": method, "data": data}), Progress(progress)
+    given, shown = (
+        PythonObjects({"model": model, "method": method, "data": data}),
+        Progress(progress),
+    )
     with repeatable():
-        welcomes = Welcomes(folder)
+        welcomes = WarmStarts(folder)
         experiments = [_as_given(own, given.settings) for own in welcomes.experiments]
-        reception = Reception(welcomes, experiments, given.objects, shown, model is not None)
+        onboarding = Onboarding(welcomes, experiments, given.objects, shown, model is not None)
         with TemporaryDirectory() as scratch:
             split = "split" in (data or {})
             rows = _rows(experiments[0], welcomes, client, source, split, Path(scratch))
         for notice in rows.notices:
             shown.notice(notice)
-        newcomer = reception.receive(rows.rows, 0)
-        chosen, figures = newcomer.chosen, reception.figures([newcomer])
+        newcomer = onboarding.receive(rows.rows, 0)
+        chosen, figures = newcomer.chosen, onboarding.figures([newcomer])
         if newcomer.alone.adaptation.best.error < chosen.adaptation.best.error:
             shown.notice(
                 "Training alone did better in cross-validation on these rows. That may be chance, "
@@ -132,12 +135,12 @@ def _as_given(experiment: Experiment, given: Mapping[str, Any]) -> Experiment:
 
 def _rows(
     experiment: Experiment,
-    welcomes: Welcomes,
+    welcomes: WarmStarts,
     name: str,
     source: Any,
     split_given: bool,
     scratch: Path,
-) -> Prepared:
+) -> PreparedData:
     seed = experiment.seed
     if isinstance(source, str | os.PathLike):
         source = Path(source).expanduser()
@@ -148,7 +151,7 @@ def _rows(
         column = settings.split if isinstance(settings.split, str) else None
         if not (column and from_given(source, whole, [], name).table.headings.find(column)):
             settings = whole
-    data = Holding(settings, seed, name, source, dtype).prepared(welcomes.encoding)
+    data = SiteDataset(settings, seed, name, source, dtype).prepared(welcomes.encoding)
     if (count := int(data.rows.bounds[1, -1])) < FEWEST_ROWS:
         raise InputError(
             f"{quoted(name)} has {count} row to learn from, and cross-validation needs "
@@ -157,19 +160,19 @@ def _rows(
     return data
 
 
-def _store(place: RunDirectory, chosen: Adapted, data: Prepared) -> str:
+def _store(place: RunDirectory, chosen: Adapted, data: PreparedData) -> str:
     """As a run stores its clients' models. Returns the digest."""
     start, folder = chosen.adaptation.start, place.models
     plan, model = start.plan, start.plan.experiment.model.names[0]
     folder.mkdir(exist_ok=True)
-    names = plan.method.predicts_with(start.blueprint.layout)
-    entry = {"model": model} | kept_models.write(folder, names, [0], [chosen.client], [{}])[0]
+    names = plan.method.predicts_with(start.functional_model.layout)
+    entry = {"model": model} | models.write(folder, names, [0], [chosen.client], [{}])[0]
     index = {
         "format": FORMAT,
         "experiment": plan.experiment.plain(),
         "encoding": data.encoding.to_json(),
         "ranges": measure_ranges(data.rows, data.encoding),
-        "witnesses": {model: witnesses.take(start.blueprint, folder, entry)},
+        "witnesses": {model: reference_outputs.take(start.functional_model, folder, entry)},
         "clients": {chosen.client.name: entry},
     }
     write_json(place.index, index)

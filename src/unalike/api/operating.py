@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from unalike.wire import operator
+from unalike.deploy.https import operator
 
 
 def status(directory: str | os.PathLike[str], /) -> dict[str, Any]:

@@ -10,16 +10,16 @@ from typing import Any
 import polars as pl
 
 from unalike.api.stored import encoding_of, load, predictions
+from unalike.config.validation import validated
 from unalike.core.errors import InputError
 from unalike.core.metrics import decisions
+from unalike.data.checks.ranges import refuse_unlike, wild_columns
+from unalike.data.config.settings import DataSettings
 from unalike.data.new_rows import read_new_rows
-from unalike.data.ranges import refuse_unlike, wild_columns
-from unalike.data.settings import DataSettings
-from unalike.engine.directory import RunDirectory
-from unalike.engine.executors import repeatable
-from unalike.engine.files import replace_file
-from unalike.engine.kept_records import is_record
-from unalike.experiment.validation import validated
+from unalike.engine.executors.selection import repeatable
+from unalike.engine.storage.directory import RunDirectory
+from unalike.engine.storage.files import replace_file
+from unalike.engine.storage.records import is_record
 from unalike.reporting.escapes import inert
 
 _FORM_KEYS = ("columns", "sheet", "charset", "decimal", "dates", "missing", "confirm")

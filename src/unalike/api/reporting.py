@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from unalike.engine.directory import RunDirectory
+from unalike.engine.storage.directory import RunDirectory
 from unalike.reporting import write_report
 
 

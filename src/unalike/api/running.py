@@ -5,17 +5,17 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from unalike.api.given import Given, experiment_for
+from unalike.api.arguments import PythonObjects, experiment_for
+from unalike.config.reading import merged
 from unalike.core.errors import InputError
-from unalike.engine.directory import COORDINATOR, SITE, RunDirectory
-from unalike.engine.executors import repeatable
-from unalike.engine.files import read_json
-from unalike.engine.recovery import recover
-from unalike.experiment.reading import merged
+from unalike.engine.executors.selection import repeatable
+from unalike.engine.storage.directory import COORDINATOR, SITE, RunDirectory
+from unalike.engine.storage.files import read_json
+from unalike.engine.storage.recovery import recover
 from unalike.reporting import write_report
 from unalike.study.progress import Progress
-from unalike.study.series import Series
-from unalike.study.study import Study, raise_if_diverged
+from unalike.study.run import SimulatedRun, raise_if_diverged
+from unalike.study.series import ComparisonSeries
 
 
 def run(
@@ -39,7 +39,7 @@ def run(
 
     Raises `InputError` where the data or the settings are at fault.
     """
-    return _start(Study, source, out, target, client, workers, overwrite, progress, settings)
+    return _start(SimulatedRun, source, out, target, client, workers, overwrite, progress, settings)
 
 
 def compare(
@@ -66,7 +66,9 @@ def compare(
         methods = [name.strip() for name in methods.split(",")]
     own = {"methods": methods, "seeds": seeds, "budget": budget}
     settings = merged(settings, {"compare": {k: v for k, v in own.items() if v is not None}})
-    return _start(Series, source, out, target, client, workers, overwrite, progress, settings)
+    return _start(
+        ComparisonSeries, source, out, target, client, workers, overwrite, progress, settings
+    )
 
 
 def resume(
@@ -92,7 +94,7 @@ def resume(
         if place.read_manifest()["kind"] in (COORDINATOR, SITE):
             from unalike.api.sites import resume_part
 
-            objects = Given({"model": model, "method": method}).objects
+            objects = PythonObjects({"model": model, "method": method}).objects
             return resume_part(place, source, objects, Progress(progress))
         if place.results.exists():
             place.tidy()
@@ -105,10 +107,14 @@ def resume(
                     if source is None
                     else f"The run in {place.path} reads {experiment.data.source}. Pass no source."
                 )
-            given = Given({"model": model, "method": method})
-            kind = Series if place.read_manifest()["kind"] == Series.kind else Study
+            given = PythonObjects({"model": model, "method": method})
+            kind = (
+                ComparisonSeries
+                if place.read_manifest()["kind"] == ComparisonSeries.kind
+                else SimulatedRun
+            )
             study = kind(experiment, source, given.objects)
-            place.check_unchanged(study.grounds.fingerprints)
+            place.check_unchanged(study.context.fingerprints)
             recover(place)
             found = study.carry_out(place, workers, Progress(progress))
         if not place.report.exists():
@@ -118,7 +124,7 @@ def resume(
 
 
 def _start(
-    kind: type[Study | Series],
+    kind: type[SimulatedRun | ComparisonSeries],
     source: Any,
     out: str | os.PathLike[str],
     target: str | None,
@@ -136,7 +142,7 @@ def _start(
         study = kind(experiment, data, given.objects)
         with directory.locked():
             directory.check_free(overwrite)
-            directory.start(study.experiment, study.grounds.fingerprints, study.kind)
+            directory.start(study.experiment, study.context.fingerprints, study.kind)
             found = study.carry_out(directory, workers, Progress(progress))
             write_report(directory, experiment.report.html, experiment.report.tensorboard)
     raise_if_diverged(found, directory)

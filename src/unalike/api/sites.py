@@ -5,27 +5,28 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from unalike.api.given import Given, experiment_for
+from unalike.api.arguments import PythonObjects, experiment_for
+from unalike.config.reading import merged
 from unalike.core.errors import InputError, quoted
-from unalike.data.names import natural
-from unalike.data.site import Holding
-from unalike.engine.directory import COORDINATOR, RunDirectory
-from unalike.engine.executors import repeatable
-from unalike.engine.files import read_json
-from unalike.experiment.reading import merged
-from unalike.network import joining, rejoining, site_rows
-from unalike.network.consent import Consent
-from unalike.network.offer import Code, Offer
-from unalike.network.own_keys import own_keys
-from unalike.network.policy import Policy
-from unalike.network.service import Service
-from unalike.network.site import Site
-from unalike.network.tasks import parsed
+from unalike.data.site_dataset import SiteDataset
+from unalike.data.table.names import natural
+from unalike.deploy.coordinator.service import CoordinatorService
+from unalike.deploy.https.invites import Invite
+from unalike.deploy.https.task_server import Address, TaskServer, check_names
+from unalike.deploy.protocol.offer import Offer, SiteCode
+from unalike.deploy.protocol.tasks import parsed
+from unalike.deploy.site import joining, rejoining
+from unalike.deploy.site import rows as site_rows
+from unalike.deploy.site.consent import Consent
+from unalike.deploy.site.own_keys import own_keys
+from unalike.deploy.site.policy import Policy
+from unalike.deploy.site.site import Site
+from unalike.engine.executors.selection import repeatable
+from unalike.engine.storage.directory import COORDINATOR, RunDirectory
+from unalike.engine.storage.files import read_json
 from unalike.reporting import write_report
 from unalike.study.progress import Progress
-from unalike.study.study import raise_if_diverged
-from unalike.wire.hub import Address, Hub, check_names
-from unalike.wire.invites import Invite
+from unalike.study.run import raise_if_diverged
 
 _Path = str | os.PathLike[str]
 
@@ -69,7 +70,7 @@ def serve(
         settings, compare = merged(settings, {"compare": compare}), True
     experiment, _, given = experiment_for(source, target, None, settings)
     with repeatable():
-        service = Service(experiment, compare, given.objects)
+        service = CoordinatorService(experiment, compare, given.objects)
         offer = service.offer(sorted(names, key=natural))
         address.bind()[0].close()
         with directory.locked():
@@ -145,7 +146,7 @@ def resume_part(
     manifest = directory.read_manifest()
     directory.check_unchanged({})
     if manifest["kind"] == COORDINATOR:
-        service = Service(
+        service = CoordinatorService(
             directory.experiment(), manifest["coordinator"]["offer"]["compare"], objects
         )
         service.notices = manifest["coordinator"]["notices"]
@@ -156,7 +157,9 @@ def resume_part(
     return _take_part(directory, consent, source, progress)
 
 
-def _coordinate(directory: RunDirectory, service: Service, progress: Progress) -> dict[str, Any]:
+def _coordinate(
+    directory: RunDirectory, service: CoordinatorService, progress: Progress
+) -> dict[str, Any]:
     own = directory.read_manifest()["coordinator"]
     if directory.results.exists():
         directory.tidy()
@@ -164,7 +167,7 @@ def _coordinate(directory: RunDirectory, service: Service, progress: Progress) -
     listen, public_url, *files = own["address"]
     address = Address(listen, public_url, *(Path(path) if path else None for path in files))
     known = (directory.wire / "address.json").exists()
-    with Hub(directory.path, None if known else address, own["offer"]) as hub:
+    with TaskServer(directory.path, None if known else address, own["offer"]) as hub:
         hub.ensure(own["sites"])
         progress.say(f"Serving at {hub.url}. The invites are in {directory.path / 'invites'}.")
         found = service.carry_out(directory, hub, progress)
@@ -177,7 +180,7 @@ def _take_part(
 ) -> dict[str, Any]:
     if directory.results.exists() and not directory.work.exists():
         return _reported(directory, read_json(directory.results))
-    if not isinstance(rows, Holding):
+    if not isinstance(rows, SiteDataset):
         rows = site_rows.holding(directory.experiment(), consent.name, rows)
     site = Site(directory, consent, rows, progress)
     return _reported(directory, joining.take_part(directory, site, progress))
@@ -209,10 +212,10 @@ def _consent(
     files = [str(Path(own).expanduser().absolute()) for own in code if not callable(own)]
     for file in (file for file in files if not Path(file).is_file()):
         raise InputError(f"--code {quoted(file, 300)} is no file. Check the path.")
-    given = Given({"model": model, "code": [own for own in code if callable(own)]})
-    keys = own_keys(Given({"data": data}).settings["data"], offer)
+    given = PythonObjects({"model": model, "code": [own for own in code if callable(own)]})
+    keys = own_keys(PythonObjects({"data": data}).settings["data"], offer)
     if isinstance(source, str | os.PathLike):
         keys["source"] = str(Path(source).expanduser().absolute())
     private = given.settings.get("model", {}).get("name")
     shares = share_scores or bool(rules.share_scores)
-    return Consent(letter.name, offer, rules, Code(files, given.objects), private, keys, shares)
+    return Consent(letter.name, offer, rules, SiteCode(files, given.objects), private, keys, shares)

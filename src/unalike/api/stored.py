@@ -10,20 +10,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from unalike.api.given import Given
+from unalike.api.arguments import PythonObjects
+from unalike.config.reading import stored_experiment
 from unalike.core.errors import InputError, listed, quoted, suggestion
 from unalike.core.messages import Tensors
 from unalike.core.metrics import Array
-from unalike.data.encoding import Encoding, OwnValues
-from unalike.data.names import canonical
-from unalike.data.ranges import Range, Ranges
-from unalike.engine import kept_models, witnesses
-from unalike.engine.directory import COORDINATOR, RunDirectory
-from unalike.engine.files import read_json
+from unalike.data.checks.ranges import Range, Ranges
+from unalike.data.encoding.encoding import Encoding, OwnValues
+from unalike.data.table.names import canonical
 from unalike.engine.plan import Plan
-from unalike.experiment.reading import stored_experiment
-from unalike.models.blueprint import Blueprint
-from unalike.models.workshop import label
+from unalike.engine.storage import models, reference_outputs
+from unalike.engine.storage.directory import COORDINATOR, RunDirectory
+from unalike.engine.storage.files import read_json
+from unalike.models.factory import label
+from unalike.models.functional import FunctionalModel
 from unalike.training import inference
 
 
@@ -32,7 +32,7 @@ class StoredModel:
     """`tensors` are those that the client predicts with, by their names in the layout."""
 
     plan: Plan
-    blueprint: Blueprint
+    functional_model: FunctionalModel
     tensors: Tensors
     shared_encoding: Encoding
     own_values: OwnValues
@@ -44,11 +44,13 @@ class StoredModel:
 
     @property
     def context(self) -> Tensors:
-        return {key: self.weights[name] for name, key in self.blueprint.layout.context.items()}
+        return {
+            key: self.weights[name] for name, key in self.functional_model.layout.context.items()
+        }
 
     @property
     def weights(self) -> Tensors:
-        return self.blueprint.layout.initial | self.tensors
+        return self.functional_model.layout.initial | self.tensors
 
 
 Blend = list[tuple[float, StoredModel]]
@@ -72,7 +74,7 @@ def load(directory: str | os.PathLike[str], client: str, model: Any, method: Any
         raise InputError(f"The run in {place.path} has no client {quoted(client)}. {hint}")
     client, given = (
         client if client in alike else alike[0],
-        Given({"model": model, "method": method}),
+        PythonObjects({"model": model, "method": method}),
     )
     if "blends" not in index:
         return [(1.0, _model(place.models, index, client, given))]
@@ -90,13 +92,15 @@ def predictions(blend: Blend, x: Tensor, device: torch.device) -> Array:
 
     def own(stored: StoredModel) -> Array:
         inputs = x[:, stored.encoding.places_in(encoding_of(blend))]
-        scores = inference.exact_outputs(stored.blueprint, stored.weights, inputs, device)
+        scores = inference.exact_outputs(stored.functional_model, stored.weights, inputs, device)
         return inference.predictions(scores, stored.encoding)
 
     return inference.blended([(share, own(stored)) for share, stored in blend])
 
 
-def _model(folder: Path, index: Mapping[str, Any], client: str, given: Given) -> StoredModel:
+def _model(
+    folder: Path, index: Mapping[str, Any], client: str, given: PythonObjects
+) -> StoredModel:
     entry = index["clients"][client]
     encoding, own_values = Encoding.from_json(index["encoding"]), entry.get("own_values", {})
     name = given.settings.get("model", {}).get("name")
@@ -106,23 +110,26 @@ def _model(folder: Path, index: Mapping[str, Any], client: str, given: Given) ->
         experiment = experiment.but(method={"name": moved})
     plan = Plan(experiment, encoding.widened(own_values).task, given.objects)
     whole = isinstance(name, str) and "clients" not in given.settings["model"]
-    blueprint = plan.blueprint(name if whole else entry["model"])
-    tensors = kept_models.read(folder, entry)
-    _check_shapes(plan, blueprint, tensors)
-    witnesses.check(blueprint, folder, index["witnesses"][entry["model"]])
+    functional_model = plan.functional_model(name if whole else entry["model"])
+    tensors = models.read(folder, entry)
+    _check_shapes(plan, functional_model, tensors)
+    reference_outputs.check(functional_model, folder, index["witnesses"][entry["model"]])
     ranges = {name: Range(*own) for name, own in index.get("ranges", {}).items()}
-    return StoredModel(plan, blueprint, tensors, encoding, own_values, ranges)
+    return StoredModel(plan, functional_model, tensors, encoding, own_values, ranges)
 
 
-def _check_shapes(plan: Plan, blueprint: Blueprint, stored: Tensors) -> None:
-    if blueprint.model and blueprint.model.accepts(stored):
+def _check_shapes(plan: Plan, functional_model: FunctionalModel, stored: Tensors) -> None:
+    if functional_model.model and functional_model.model.accepts(stored):
         return
-    initial = blueprint.layout.initial
-    needed = {name: initial[name].shape for name in plan.method.predicts_with(blueprint.layout)}
+    initial = functional_model.layout.initial
+    needed = {
+        name: initial[name].shape for name in plan.method.predicts_with(functional_model.layout)
+    }
     found = {name: tensor.shape for name, tensor in stored.items()}
-    needed |= {name: found[name] for name in blueprint.layout.context.keys() & found.keys()}
+    needed |= {name: found[name] for name in functional_model.layout.context.keys() & found.keys()}
     if differing := [name for name in needed | found if needed.get(name) != found.get(name)]:
         raise InputError(
-            f"The model {quoted(blueprint.layout.model)} is not the one that this client trained: "
+            f"The model {quoted(functional_model.layout.model)} is not the one that this client "
+            "trained: "
             f"they differ in {listed(differing, 3)}. Give the model as it was."
         )

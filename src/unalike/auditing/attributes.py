@@ -11,15 +11,19 @@ import numpy as np
 import torch
 
 from unalike.auditing.intervals import gap
-from unalike.auditing.pairs import FEWEST, Pairs
-from unalike.auditing.subjects import Subject
-from unalike.data.encoding import Encoding, TableInputs
+from unalike.auditing.matched_rows import FEWEST, MatchedRows
+from unalike.auditing.targets import AttackTarget
+from unalike.data.encoding.encoding import Encoding, TableInputs
 
 _MOST_COLUMNS, _MOST_PAIRS, _MOST_VALUES = 32, 2000, 1 << 24
 
 
 def attributes(
-    subject: Subject, pairs: Pairs, encoding: Encoding, draw: np.random.Generator, miss: float
+    subject: AttackTarget,
+    pairs: MatchedRows,
+    encoding: Encoding,
+    draw: np.random.Generator,
+    miss: float,
 ) -> list[dict[str, Any]]:
     """For each column, the largest excess first. The intervals hold together. Images have none."""
     if not (columns := _columns(encoding)[:_MOST_COLUMNS]):

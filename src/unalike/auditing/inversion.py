@@ -9,15 +9,15 @@ from torch import Tensor
 from unalike.core.messages import Tensors
 from unalike.core.phase import Batch, Phase
 from unalike.core.vectors import flat
-from unalike.models.blueprint import Blueprint
+from unalike.models.functional import FunctionalModel
 
 _STEPS = 150
 
 
-def first_linear(blueprint: Blueprint, update: Tensors) -> str | None:
+def first_linear(functional_model: FunctionalModel, update: Tensors) -> str | None:
     """The prefix of the first shared layer that has a weight for each input, and a bias."""
-    inputs = math.prod(blueprint.task.shape)
-    for name, weight in blueprint.layout.initial.items():
+    inputs = math.prod(functional_model.task.shape)
+    for name, weight in functional_model.layout.initial.items():
         prefix = name.removesuffix("weight")
         if weight.dim() > 1 and {name, prefix + "bias"} <= update.keys():
             return prefix if list(weight.shape[1:]) == [inputs] else None
@@ -31,7 +31,7 @@ def solved(update: Tensors, prefix: str) -> Tensor:
 
 
 def matched(
-    blueprint: Blueprint,
+    functional_model: FunctionalModel,
     update: Tensors,
     phases: Sequence[tuple[Phase, Tensors]],
     start: Tensor,
@@ -42,23 +42,23 @@ def matched(
 
     The label is taken as known. None where no phase trains what is shared on the row alone.
     """
-    layout, sent = blueprint.layout, update.keys() & blueprint.layout.parameters
+    layout, sent = functional_model.layout, update.keys() & functional_model.layout.parameters
     fitting = [p for p in phases if p[0].rows is None and sent & set(layout.names(p[0].part))]
     if not fitting:
         return None
     phase, weights = fitting[0]
     names = [name for name in layout.names(phase.part) if name in sent]
     leaves = {name: weights[name].clone().requires_grad_() for name in names}
-    blueprint.lend(weights, torch.device("cpu"))
-    blueprint.bind(leaves)
-    blueprint.evaluate()
+    functional_model.lend(weights, torch.device("cpu"))
+    functional_model.bind(leaves)
+    functional_model.evaluate()
     aim, x = flat({name: update[name] for name in names}), start.clone().requires_grad_()
     optimizer = torch.optim.Adam([x], 0.05 * (span[1] - span[0]))
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, _STEPS)
     for _ in range(_STEPS):
-        with torch.enable_grad(), blueprint.scope():
-            batch = Batch(x.clone(), y, phase.given, blueprint.task, phase.extra)
-            loss = phase.loss(blueprint.module, batch).sum()
+        with torch.enable_grad(), functional_model.scope():
+            batch = Batch(x.clone(), y, phase.given, functional_model.task, phase.extra)
+            loss = phase.loss(functional_model.module, batch).sum()
             slopes = torch.autograd.grad(
                 loss, list(leaves.values()), create_graph=True, materialize_grads=True
             )

@@ -5,25 +5,25 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from unalike.auditing.attributes import attributes
+from unalike.auditing.matched_rows import FEWEST, paired
 from unalike.auditing.membership import membership
-from unalike.auditing.pairs import FEWEST, paired
 from unalike.auditing.reconstruction import NoUpdate, reconstruction
-from unalike.auditing.subjects import Part, Subject, subjects
+from unalike.auditing.targets import AttackTarget, ModelPart, subjects
 from unalike.core.client import Client
 from unalike.core.errors import said
 from unalike.core.seeds import stream
-from unalike.data.prepared import Prepared
-from unalike.engine import records
-from unalike.training.private import Unaccounted, sealed
+from unalike.data.prepared import PreparedData
+from unalike.engine.client import record_privacy
+from unalike.training.private.dp_sgd import Unaccounted, sealed
 
 
 def leakage(
-    parts: Sequence[Sequence[Part]],
-    data: Prepared,
+    parts: Sequence[Sequence[ModelPart]],
+    data: PreparedData,
     privacy: Mapping[str, Any] | None,
     blended: bool,
     miss: float,
-    tried: Sequence[Part] = (),
+    tried: Sequence[ModelPart] = (),
 ) -> tuple[dict[str, Any], list[str]]:
     """What was measured, and sentences on what could not be. `parts` are by client number.
 
@@ -52,7 +52,7 @@ def leakage(
             "membership": membership(fits, pairs.classes, delta, miss),
             "attributes": attributes(subject, pairs, data.encoding, draw, miss),
         }
-    senders: dict[str, Part] = {}
+    senders: dict[str, ModelPart] = {}
     for part in (*(part for own in parts for part in own), *tried):
         if _sends(part):
             senders.setdefault(part.plan.experiment.method.label, part)
@@ -80,24 +80,24 @@ def _exposure(inverted: Mapping[str, Any]) -> tuple[bool, float]:
     return inverted["hidden_by_secure_sum"], inverted["views"]["sent"]["error"]
 
 
-def _sends(part: Part) -> bool:
+def _sends(part: ModelPart) -> bool:
     method = part.plan.method
-    return any(method.uploads(op, part.blueprint.layout) for op in method.ops)
+    return any(method.uploads(op, part.functional_model.layout) for op in method.ops)
 
 
-def _adapts(part: Part) -> bool:
+def _adapts(part: ModelPart) -> bool:
     """Whether a client uses its rows to make its predictor, which it does without noise."""
-    plan, layout = part.plan, part.blueprint.layout
+    plan, layout = part.plan, part.functional_model.layout
     client = Client("audit", plan.task, layout, sealed(), sealed(), {}, (0,), sealed())
     try:
-        plan.method.predictor(client, records.first_questions(plan, layout)[0][1])
+        plan.method.predictor(client, record_privacy.first_questions(plan, layout)[0][1])
     except (Unaccounted, KeyError):
         return True
     return False
 
 
 def _allowed(
-    subject: Subject, part: Part, privacy: Mapping[str, Any] | None
+    subject: AttackTarget, part: ModelPart, privacy: Mapping[str, Any] | None
 ) -> tuple[float | None, float]:
     """The epsilon and delta that hold for one row in this model, if the guarantee covers it."""
     if privacy is None:

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from unalike.deploy.https.audit_log import verify
 from unalike.disclosure.declarations import meaning
-from unalike.wire.chain import verify
 
 LOG = "log.jsonl"
 _TASKS, _REJECTED = ("task-sent", "task-received"), ("reply-refused", "reply-stale")

@@ -7,12 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from unalike.aggregation.privacy.noise import gaussian
 from unalike.auditing.inversion import first_linear, matched, solved
-from unalike.auditing.lone_update import lone_update
-from unalike.auditing.subjects import Part
+from unalike.auditing.single_update import lone_update
+from unalike.auditing.targets import ModelPart
 from unalike.data.rows import Rows
-from unalike.engine.shares import Shares
-from unalike.uplink.privacy.noise import gaussian
+from unalike.engine.client.row_selection import RowSelector
 
 _SOLVED, _MATCHED, _CANDIDATES = 16, 4, 100
 
@@ -22,21 +22,21 @@ class NoUpdate(Exception):
 
 
 def reconstruction(
-    part: Part, rows: Rows, privacy: Mapping[str, Any] | None, draw: np.random.Generator
+    part: ModelPart, rows: Rows, privacy: Mapping[str, Any] | None, draw: np.random.Generator
 ) -> dict[str, Any]:
     """`privacy` is the run's entry in its results. Raises NoUpdate."""
-    if part.blueprint.model:
+    if part.functional_model.model:
         raise NoUpdate("the attack is for networks. The threat model says what histograms show")
     places = torch.from_numpy(draw.permutation(int(rows.bounds[0, -1]))[:_CANDIDATES])
-    x, y, blueprint = rows.x[places], rows.y[places], part.blueprint
+    x, y, functional_model = rows.x[places], rows.y[places], part.functional_model
     mean = rows.x[: rows.bounds[0, -1]].mean(0, keepdim=True)
     clip, step_noise, sum_noise = _terms(privacy)
-    public, limits = Shares(rows, part.plan).of(0)[2], (float(x.min()), float(x.max()))
+    public, limits = RowSelector(rows, part.plan).of(0)[2], (float(x.min()), float(x.max()))
     guesses: dict[str, list[Tensor]] = {}
     for i in range(min(_SOLVED, len(x))):
         row = x[i : i + 1], y[i : i + 1]
         update, phases = lone_update(part, row, public, clip, step_noise)
-        if (prefix := first_linear(blueprint, update)) is None and i == _MATCHED:
+        if (prefix := first_linear(functional_model, update)) is None and i == _MATCHED:
             break
         views = {"sent": update}
         if sum_noise:
@@ -45,7 +45,7 @@ def reconstruction(
             }
         for view, seen in views.items():
             guess = (
-                matched(blueprint, seen, phases, mean, row[1], limits)
+                matched(functional_model, seen, phases, mean, row[1], limits)
                 if prefix is None
                 else solved(seen, prefix)
             )

@@ -5,16 +5,16 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from unalike.aggregation.pipeline import UNCLIPPED
 from unalike.core.channels import Channel
 from unalike.core.parts import Layout
 from unalike.core.vectors import scalar
 from unalike.disclosure.declarations import meaning
 from unalike.disclosure.questions import QUESTIONS
-from unalike.engine.directory import RunDirectory
-from unalike.engine.files import damaged
-from unalike.engine.orders import VALIDATE, WEIGHT
+from unalike.engine.batches import VALIDATE, WEIGHT
 from unalike.engine.plan import Plan
-from unalike.uplink.pipeline import UNCLIPPED
+from unalike.engine.storage.directory import RunDirectory
+from unalike.engine.storage.files import damaged
 
 _BESIDE = {
     "test": "sums of test losses and scores, for a curve",

@@ -62,7 +62,7 @@ def run(
     """Train one method, and score every client beside training alone."""
     with training(out):
         from unalike.api import running
-        from unalike.experiment.reading import assignments
+        from unalike.config.reading import assignments
 
         own: dict[str, Any] = {"workers": workers, "overwrite": overwrite}
         settings = assignments(overrides or [])
@@ -94,7 +94,7 @@ def compare(
     """Tune and compare methods, choose a model for each client, and say whether to federate."""
     with training(out):
         from unalike.api import running
-        from unalike.experiment.reading import assignments, merged, swept
+        from unalike.config.reading import assignments, merged, swept
 
         own: dict[str, Any] = {"methods": methods, "seeds": seeds, "budget": budget}
         own |= {"workers": workers, "overwrite": overwrite}
@@ -113,7 +113,7 @@ def inspect(
     """Say how the data was read, and how the clients differ."""
     from unalike.api import inspecting
     from unalike.cli.inspection import show_inspection
-    from unalike.experiment.reading import assignments
+    from unalike.config.reading import assignments
 
     found = inspecting.inspect(source, target=target, client=client, **assignments(overrides or []))
     if as_json:
@@ -223,7 +223,7 @@ def onboard(
 @app.command()
 def schema() -> None:
     """Print the JSON Schema of the experiment file, for editors."""
-    print(resources.files("unalike").joinpath("experiment/schema.json").read_text("utf-8"), end="")
+    print(resources.files("unalike").joinpath("config/schema.json").read_text("utf-8"), end="")
 
 
 @app.command()
@@ -235,9 +235,9 @@ def methods(
     ] = None,
 ) -> None:
     """List the methods and their options, or check one."""
-    from unalike import contract
     from unalike.cli.tables import show_methods
     from unalike.methods import catalogue
+    from unalike.testing import check as contract
 
     if check is not None:
         clauses = contract.check(check)
@@ -276,7 +276,7 @@ app.add_typer(sites.app)
 
 
 def _data_keys(command: str, overrides: list[str] | None) -> dict[str, Any]:
-    from unalike.experiment.reading import assignments
+    from unalike.config.reading import assignments
 
     settings = assignments(overrides or [])
     form = settings.pop("data", {})

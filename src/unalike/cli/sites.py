@@ -45,7 +45,7 @@ def serve(
     """Coordinate real sites, over HTTPS."""
     with training(out):
         from unalike.api import sites
-        from unalike.experiment.reading import assignments
+        from unalike.config.reading import assignments
 
         settings = assignments(overrides or [])
         keys = settings.pop("compare", {})
@@ -94,7 +94,7 @@ def join(
 
     with training(out):
         from unalike.api import sites
-        from unalike.experiment.reading import assignments
+        from unalike.config.reading import assignments
 
         settings = assignments(overrides or [])
         form = settings.pop("data", {})

@@ -7,8 +7,8 @@ from typing import Any
 from unalike.cli.text import print_table, say
 from unalike.core.baselines import CONTROLS
 from unalike.core.figures import as_judged, basis_of
-from unalike.models.workshop import label
-from unalike.study.claims import CANNOT_TELL
+from unalike.models.factory import label
+from unalike.study.evaluation.claims import CANNOT_TELL
 
 _MOST_CLIENTS = 200
 

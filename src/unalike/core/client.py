@@ -12,15 +12,15 @@ from torch import Tensor
 
 from unalike.core.messages import Message, Tensors
 from unalike.core.parts import Layout, Part
-from unalike.core.phase import Fitted, Loss, Phase, task_loss
+from unalike.core.phase import FitResult, Loss, Phase, task_loss
 from unalike.core.seeds import stream
 from unalike.core.task import Task
 
 _KEPT = "weights"
 
 
-class Trainer(Protocol):
-    def fit(self, client: "Client", phase: Phase) -> Fitted: ...
+class LocalTrainer(Protocol):
+    def fit(self, client: "Client", phase: Phase) -> FitResult: ...
 
     def compute(self, client: "Client", phase: Phase, weights: Tensors) -> Tensor: ...
 
@@ -45,9 +45,9 @@ class Client:
     y: Tensor
     state: Message
     key: tuple[int | str, ...]
-    trainer: Trainer = field(repr=False)
+    trainer: LocalTrainer = field(repr=False)
     public: Tensor | None = None
-    fits: list[Fitted] = field(default_factory=list)
+    fits: list[FitResult] = field(default_factory=list)
     notices: list[str] = field(default_factory=list)
     effort: float = 1.0
     context: Tensors = field(default_factory=dict)
@@ -80,7 +80,7 @@ class Client:
         """Remember these weights for the next question."""
         self.state[_KEPT] = self.state.get(_KEPT, {}) | self.take(part)
 
-    def fit(self, phase: Phase) -> Fitted:
+    def fit(self, phase: Phase) -> FitResult:
         """Train `weights` on the training rows. The outcome also joins `fits`."""
         self.fits.append(self.trainer.fit(self, phase))
         return self.fits[-1]

@@ -1,9 +1,15 @@
-"""The one error that users are meant to read, and the words that go into it."""
+"""A notice may quote cells on the user's own terminal. In a stored file it names only the place.
+
+Libraries that only some users install.
+
+The one error that users are meant to read, and the words that go into it.
+"""
 
 import difflib
 import json
 import re
 from collections.abc import Iterable
+from importlib.util import find_spec
 
 _LISTED = 30
 
@@ -58,3 +64,30 @@ def suggestion(word: str, known: Iterable[str]) -> str:
 
 def _folded(word: str) -> str:
     return re.sub(r"[-_ ]", "", word.casefold())
+
+
+def require(extra: str, user: str, *modules: str) -> None:
+    """Refuse `user`, a key or a model in words, unless the extra's modules are installed."""
+    if not all(map(find_spec, modules)):
+        raise InputError(f"{user} needs an extra: pip install 'unalike[{extra}]'.")
+
+
+_QUOTED = r'"(?:[^"\\]|\\.)*"'
+_QUOTED_LIST = rf"{_QUOTED}(?:, {_QUOTED})*(?: and [\d,]+ more)?"
+_CELLS = [
+    # line 812: "income" is "12k"
+    (rf"(\d: {_QUOTED}) is {_QUOTED}(?:, read as [^,]+)?", r"\1 is (not stored)"),
+    # in 3 rows: "cook", "spy"
+    (rf"(\d (?:rows?|nodes))[:,] {_QUOTED_LIST}", r"\1"),
+    # count as wrong: 2, with "unwell"
+    (rf"(\d), with {_QUOTED_LIST}", r"\1"),
+    (rf" If {_QUOTED} is {_QUOTED}, write both with the same leading zeros\.", ""),
+    (rf"(do not seem to be images): {_QUOTED_LIST}", r"\1: some files"),
+]
+
+
+def without_cells(notice: str) -> str:
+    """A notice that quotes cells must do so in one of the forms above."""
+    for pattern, replacement in _CELLS:
+        notice = re.sub(pattern, replacement, notice)
+    return notice

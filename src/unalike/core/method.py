@@ -17,7 +17,7 @@ from unalike.core.needs import Need
 from unalike.core.parts import Layout
 from unalike.core.phase import Phase
 from unalike.core.task import Task
-from unalike.core.welcome import fine_tunings, in_common
+from unalike.core.warm_start import fine_tunings, in_common
 
 if TYPE_CHECKING:
     from unalike.core.corrections import Correction

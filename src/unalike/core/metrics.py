@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from unalike.core.errors import InputError, listed, quoted, suggestion
-from unalike.core.ratings import tables_of
+from unalike.core.forms.ratings import tables_of
 from unalike.core.task import Task
 
 Array = NDArray[Any]

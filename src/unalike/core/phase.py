@@ -86,7 +86,7 @@ class Phase:
 
     `rows` stands in for the client's `x` and `y`, and `extra` has an entry for each row. `step`
     gives the optimizer something else than the loss's gradient. It may replace entries of
-    `batch.given`, which then hold for later steps and come back in `Fitted`. It never stacks.
+    `batch.given`, which then hold for later steps and come back in `FitResult`. It never stacks.
     `clip` is a default for `train.clip`.
     """
 
@@ -104,7 +104,7 @@ class Phase:
 
 
 @dataclass(frozen=True)
-class Fitted:
+class FitResult:
     """What a phase did: its steps, its optimizer's settings, and what it asked to get back."""
 
     steps: int

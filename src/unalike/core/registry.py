@@ -12,7 +12,7 @@ from pydantic import Field, create_model
 
 from unalike.core.errors import InputError, quoted, said
 from unalike.core.method import Method
-from unalike.core.section import Section
+from unalike.core.settings import Settings
 
 Count = Annotated[int, Field(ge=1)]
 Positive = Annotated[float, Field(gt=0)]
@@ -42,19 +42,19 @@ class Learner:
 
 
 @dataclass(frozen=True)
-class Entry:
+class RegisteredMethod:
     name: str
     recipe: Callable[..., Method]
     learner: Learner | None = None
 
     @cached_property
-    def options(self) -> type[Section]:
+    def options(self) -> type[Settings]:
         hints = get_type_hints(getattr(self.recipe, "func", self.recipe), include_extras=True)
         fields: dict[str, Any] = {
             name: (hints.get(name, Any), ... if given.default is given.empty else given.default)
             for name, given in inspect.signature(self.recipe).parameters.items()
         }
-        return create_model(self.name, __base__=Section, **fields)
+        return create_model(self.name, __base__=Settings, **fields)
 
     @property
     def defaults(self) -> dict[str, Any]:
@@ -85,7 +85,7 @@ class Entry:
         }
 
 
-METHODS: dict[str, Entry] = {}
+METHODS: dict[str, RegisteredMethod] = {}
 
 
 def method(name: str, learner: Learner | None = None) -> Callable[[_Recipe], _Recipe]:
@@ -94,7 +94,7 @@ def method(name: str, learner: Learner | None = None) -> Callable[[_Recipe], _Re
     def register(recipe: _Recipe) -> _Recipe:
         if name in METHODS and METHODS[name].recipe.__module__.startswith("unalike."):
             raise InputError(f"{quoted(name)} is a built-in method. Give yours another name.")
-        METHODS[name] = Entry(name, recipe, learner)
+        METHODS[name] = RegisteredMethod(name, recipe, learner)
         return recipe
 
     return register
@@ -114,11 +114,11 @@ def names() -> list[str]:
     return sorted({*METHODS, *entry_points(group=ENTRY_POINTS).names})
 
 
-def registered(name: str) -> Entry | None:
+def registered(name: str) -> RegisteredMethod | None:
     """Another package's code is loaded only once its method is asked for."""
     for point in () if name in METHODS else entry_points(group=ENTRY_POINTS, name=name):
         try:
-            METHODS[name] = Entry(name, point.load())
+            METHODS[name] = RegisteredMethod(name, point.load())
         except Exception as error:
             raise InputError(
                 f"The method {quoted(name)} does not load from {quoted(point.value)}: "

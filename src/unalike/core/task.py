@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
-from unalike.core.form import Form
+from unalike.core.forms.form import DataForm
 
 
-class Column(NamedTuple):
+class InputColumn(NamedTuple):
     """A table's column among a row's inputs, from `start` on.
 
     A category has an input for each of its `values`, and a number one. With `gaps`, the next input
@@ -36,8 +36,8 @@ class Task:
     shape: tuple[int, ...]
     classes: int | None
     weights: tuple[float, ...] | None = None
-    form: Form | None = field(default=None, hash=False)
-    columns: tuple[Column, ...] = field(default=(), repr=False, hash=False)
+    form: DataForm | None = field(default=None, hash=False)
+    columns: tuple[InputColumn, ...] = field(default=(), repr=False, hash=False)
 
     @property
     def outputs(self) -> int:

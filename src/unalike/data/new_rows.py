@@ -12,18 +12,25 @@ from torch.utils.data import Dataset
 
 from unalike.core.errors import InputError, listed, printable, quoted
 from unalike.core.messages import Tensors
-from unalike.data.arrays import Array, as_inputs, from_dataset, is_array_file, load_arrays
-from unalike.data.cells import Cells
-from unalike.data.encoding import UNKNOWN, ArrayInputs, Category, Encoding, Number, TableInputs
+from unalike.data.config.settings import DataSettings
+from unalike.data.encoding.encoding import (
+    UNKNOWN,
+    ArrayInputs,
+    Category,
+    Encoding,
+    Number,
+    TableInputs,
+)
 from unalike.data.forms.readers import reader
-from unalike.data.frames import from_frame, is_frame
-from unalike.data.parquet import refuse_damaged
-from unalike.data.parsing import MISSING, NUMBER
-from unalike.data.pictures import find_pictures
-from unalike.data.reading import read_table
-from unalike.data.settings import DataSettings
+from unalike.data.io.arrays import Array, as_inputs, from_dataset, is_array_file, load_arrays
+from unalike.data.io.frames import from_frame, is_frame
+from unalike.data.io.image_folders import find_pictures
+from unalike.data.io.parquet import refuse_damaged
+from unalike.data.io.reading import read_table
 from unalike.data.sources import table_of
-from unalike.data.table import Table
+from unalike.data.table.cells import Cells
+from unalike.data.table.parsing import MISSING, NUMBER
+from unalike.data.table.table import Table
 
 _NOT_INPUTS = ("label", "target", "class", "client", "split", "id")
 

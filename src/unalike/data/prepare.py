@@ -8,26 +8,32 @@ import numpy as np
 import torch
 
 from unalike.core.errors import InputError, listed, quoted
-from unalike.data.agreement import agree
-from unalike.data.declaration import UNDECLARED, declared
-from unalike.data.encoding import ArrayInputs, Encoding, Target, ranged
-from unalike.data.exchange import Exchange
+from unalike.data.agreement.client import SchemaClient
+from unalike.data.agreement.exchange import LocalSurvey
+from unalike.data.agreement.server import agree
+from unalike.data.agreement.targets import order_classes, weights
+from unalike.data.config.settings import NAMED, WITH_TEST_SET, DataSettings, Partition, Synthetic
+from unalike.data.dataset import SplitDataset
+from unalike.data.datasets.images import load_images
+from unalike.data.datasets.shifts import plant
+from unalike.data.datasets.synthetic import synthetic_inputs, synthetic_labels
+from unalike.data.encoding.declared import UNDECLARED, declared
+from unalike.data.encoding.encoding import ArrayInputs, Encoding, Target, ranged
 from unalike.data.forms.readers import read
-from unalike.data.images import load_images
-from unalike.data.layout import Holders, Traits, lay_out, partitioned, with_common_test
+from unalike.data.io.image_folders import ImageFolder
 from unalike.data.new_rows import read_new_rows
-from unalike.data.pictures import Pictures
-from unalike.data.prepared import Prepared, fingerprint
-from unalike.data.respondent import Respondent
+from unalike.data.prepared import PreparedData, fingerprint
 from unalike.data.rows import Rows
-from unalike.data.settings import NAMED, WITH_TEST_SET, DataSettings, Partition, Synthetic
-from unalike.data.shifts import plant
 from unalike.data.sources import Source, refuse_column_keys
-from unalike.data.stock import Stock
-from unalike.data.synthetic import synthetic_inputs, synthetic_labels
-from unalike.data.targets import order_classes, weights
+from unalike.data.splitting.row_order import (
+    RowAssignment,
+    SplitKeys,
+    lay_out,
+    partitioned,
+    with_common_test,
+)
 
-__all__ = ["Prepared", "prepare"]
+__all__ = ["PreparedData", "prepare"]
 
 Outsiders = Callable[[Sequence[str]], Collection[str]]
 
@@ -38,7 +44,7 @@ def prepare(
     given: object = None,
     dtype: torch.dtype = torch.float32,
     outsiders: Outsiders = lambda names: (),
-) -> Prepared:
+) -> PreparedData:
     """Read, deal, split and encode. `given`, data from Python, stands in for `settings.source`.
 
     `outsiders` picks, from the clients' names, those who have no say in the encoding.
@@ -61,7 +67,7 @@ def prepare(
     return _own(source, settings, seed, dtype, notices, outsiders)
 
 
-def _named(name: str, settings: DataSettings, seed: int, dtype: torch.dtype) -> Prepared:
+def _named(name: str, settings: DataSettings, seed: int, dtype: torch.dtype) -> PreparedData:
     """A set whose shape and classes are public, so that there is nothing to agree on."""
     refuse_column_keys(settings, name)
     fixed = [key for key in ("missing", "labels", "image_size", "schema") if getattr(settings, key)]
@@ -73,7 +79,9 @@ def _named(name: str, settings: DataSettings, seed: int, dtype: torch.dtype) -> 
             raise InputError("synthetic has its own clients: use data.synthetic, not a partition.")
         size = settings.synthetic or Synthetic()
         labels, classes = synthetic_labels(size, seed), size.classes
-        layout = lay_out(_blocks(size.clients, size.rows), Traits(labels), settings, seed, notices)
+        layout = lay_out(
+            _blocks(size.clients, size.rows), SplitKeys(labels), settings, seed, notices
+        )
         features = ranged(ArrayInputs(shape=[size.features]), settings)
         x = synthetic_inputs(size, seed, labels, layout.order, dtype)
     else:
@@ -83,8 +91,8 @@ def _named(name: str, settings: DataSettings, seed: int, dtype: torch.dtype) -> 
             layout = with_common_test(labels, images.tests, settings, seed, notices)
         else:
             partition = settings.partition or Partition()
-            holders = partitioned(partition, Traits(labels), np.arange(len(labels)), None, seed)
-            layout = lay_out(holders, Traits(labels), settings, seed, notices)
+            holders = partitioned(partition, SplitKeys(labels), np.arange(len(labels)), None, seed)
+            layout = lay_out(holders, SplitKeys(labels), settings, seed, notices)
         shape = list(images.pixels.shape[1:])
         features = ranged(ArrayInputs(shape=shape, pixel_max=images.pixel_max), settings)
         x = features.encode(images.pixels, layout.order, dtype)
@@ -96,12 +104,12 @@ def _named(name: str, settings: DataSettings, seed: int, dtype: torch.dtype) -> 
     rows = Rows(layout.names, x, y, layout.bounds, layout.order, min_people=1)
     plant(settings.partition, rows, encoding, seed)
     rows = _with_public(rows, encoding, settings, notices)
-    return Prepared(rows, encoding, fingerprint(rows, encoding), notices)
+    return PreparedData(rows, encoding, fingerprint(rows, encoding), notices)
 
 
-def _blocks(clients: int, rows: int) -> Holders:
+def _blocks(clients: int, rows: int) -> RowAssignment:
     every = np.arange(clients * rows)
-    return Holders([str(client) for client in range(clients)], every, every // rows)
+    return RowAssignment([str(client) for client in range(clients)], every, every // rows)
 
 
 def _own(
@@ -111,28 +119,28 @@ def _own(
     dtype: torch.dtype,
     notices: list[str],
     outsiders: Outsiders,
-) -> Prepared:
+) -> PreparedData:
     """The user's data. Without a schema, the clients must agree on its encoding."""
     encoding = declared(settings) if settings.schema else None
-    stock, aside, sent = Stock(source, settings, seed, notices), dict[str, str](), (0, 0)
+    dataset, aside, sent = SplitDataset(source, settings, seed, notices), dict[str, str](), (0, 0)
     if encoding is None:
-        clients = stock.respondents()
+        clients = dataset.schema_clients()
         for name in outsiders(list(clients)):
             del clients[name]
-        stock.refuse_too_few(clients.values())
-        exchange, pictures = Exchange(clients), isinstance(source.x, Pictures)
-        encoding, judged = agree(exchange.ask, settings, stock.target, pictures, aside)
+        dataset.refuse_too_few(clients.values())
+        exchange, pictures = LocalSurvey(clients), isinstance(source.x, ImageFolder)
+        encoding, judged = agree(exchange.ask, settings, dataset.target, pictures, aside)
         notices += [*judged, *_other_units(clients), *_too_small(clients)]
         sent = exchange.bytes_up, exchange.bytes_down
     else:
-        stock.check(encoding)
-        aside = dict.fromkeys(stock.undeclared, UNDECLARED)
-    stock = stock.without_rare_labels(encoding, notices)
-    rows = stock.encoded(encoding, dtype, notices)
+        dataset.check(encoding)
+        aside = dict.fromkeys(dataset.undeclared, UNDECLARED)
+    dataset = dataset.without_rare_labels(encoding, notices)
+    rows = dataset.encoded(encoding, dtype, notices)
     plant(settings.partition, rows, encoding, seed)
     rows = _with_public(rows, encoding, settings, notices)
-    mark = fingerprint(rows, encoding, stock.texts(encoding))
-    return Prepared(rows, encoding, mark, notices, *sent, aside, stock.strata)
+    mark = fingerprint(rows, encoding, dataset.texts(encoding))
+    return PreparedData(rows, encoding, mark, notices, *sent, aside, dataset.strata)
 
 
 def _with_public(
@@ -157,7 +165,7 @@ def public_rows(
     return public.x
 
 
-def _too_small(clients: Mapping[str, Respondent]) -> Iterator[str]:
+def _too_small(clients: Mapping[str, SchemaClient]) -> Iterator[str]:
     small = [n for n, c in clients.items() if c.visible.too_few and len(c.visible.rows)]
     if small:
         yield (
@@ -166,7 +174,7 @@ def _too_small(clients: Mapping[str, Respondent]) -> Iterator[str]:
         )
 
 
-def _other_units(clients: Mapping[str, Respondent]) -> Iterator[str]:
+def _other_units(clients: Mapping[str, SchemaClient]) -> Iterator[str]:
     found: dict[str, dict[str, float]] = {}
     for name, client in clients.items():
         for column, ratio in client.scales.items():

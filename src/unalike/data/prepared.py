@@ -8,14 +8,14 @@ from dataclasses import dataclass, field
 import torch
 
 from unalike.core.messages import digest
-from unalike.data.encoding import Encoding
+from unalike.data.encoding.encoding import Encoding
 from unalike.data.rows import Rows
-from unalike.data.strata import Strata
-from unalike.data.table import Ints
+from unalike.data.splitting.strata import Strata
+from unalike.data.table.table import Ints
 
 
 @dataclass(frozen=True)
-class Prepared:
+class PreparedData:
     """`fingerprint` changes with any value, label, client or split. Bytes are the exchange's.
 
     `aside` has the columns that the agreement did not use, each with the reason.

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from unalike.core.messages import Tensors
-from unalike.core.small_cells import MIN_PEOPLE
+from unalike.disclosure.minimums import MIN_PEOPLE
 
 SPLITS = ("train", "validation", "test")
 

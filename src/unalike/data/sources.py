@@ -10,8 +10,10 @@ import polars as pl
 from torch.utils.data import Dataset
 
 from unalike.core.errors import InputError, listed, printable, quoted, suggestion
-from unalike.core.form import Form
-from unalike.data.arrays import (
+from unalike.core.forms.form import DataForm
+from unalike.data.agreement.identifiers import read_identifiers
+from unalike.data.config.settings import DataSettings
+from unalike.data.io.arrays import (
     Array,
     as_array,
     as_inputs,
@@ -20,18 +22,16 @@ from unalike.data.arrays import (
     is_pixels,
     load_arrays,
 )
-from unalike.data.files import find_files, holds_tables, stem
-from unalike.data.frames import from_frame, from_values, is_frame
-from unalike.data.identifiers import read_identifiers
-from unalike.data.names import canonical, heading, natural
-from unalike.data.parquet import refuse_damaged
-from unalike.data.pictures import Pictures, find_pictures
-from unalike.data.reading import read_table
+from unalike.data.io.files import find_files, holds_tables, stem
+from unalike.data.io.frames import from_frame, from_values, is_frame
+from unalike.data.io.image_folders import ImageFolder, find_pictures
+from unalike.data.io.parquet import refuse_damaged
+from unalike.data.io.reading import read_table
 from unalike.data.rows import Contexts
-from unalike.data.settings import DataSettings
-from unalike.data.splits import split_named
-from unalike.data.strata import Strata, read_strata
-from unalike.data.table import NO_HEADER, Ints, Origin, Part, Table
+from unalike.data.splitting.splits import split_named
+from unalike.data.splitting.strata import Strata, read_strata
+from unalike.data.table.names import canonical, heading, natural
+from unalike.data.table.table import NO_HEADER, Ints, Origin, Part, Table
 from unalike.disclosure.persons import Identifier
 
 _FORMS = "a data frame, an (x, y) pair, a torch Dataset, or a mapping from client names to those"
@@ -51,10 +51,10 @@ class Source:
     table: Table
     roles: dict[str, str]
     clients: list[str] | None = None
-    x: Array | Pictures | None = None
+    x: Array | ImageFolder | None = None
     splits: Ints | None = None
     strata: Strata = field(default_factory=dict)
-    form: Form | None = None
+    form: DataForm | None = None
     contexts: Contexts | None = None
     positions: Ints | None = None
     groups: Ints | None = None
@@ -197,7 +197,7 @@ def _tables(
     return Source(used, roles, clients, strata=strata, identifiers=identifiers)
 
 
-def _pictured(pictures: Pictures, settings: DataSettings) -> Source:
+def _pictured(pictures: ImageFolder, settings: DataSettings) -> Source:
     refuse_column_keys(settings, "image folders")
     roles, splits = pictures.roles(), None
     columns: list[list[Part]] = [

@@ -11,7 +11,11 @@ from typing import Any
 from unalike.core.errors import listed
 from unalike.disclosure.minimums import fewest_to_send
 from unalike.disclosure.questions import QUESTIONS
-from unalike.masking.held import VECTOR
+
+CHANNEL = "@secure"
+"""All that is masked travels on it."""
+VECTOR = "@secure-vector"
+"""The op that asks for a held reply, masked for a sum of one trip."""
 
 STATISTICS, VALIDATION = "statistics", "validation"
 """In a policy's `uploads`: all that agreeing on an encoding asks, and all from validation rows."""

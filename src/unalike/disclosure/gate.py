@@ -5,14 +5,13 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from unalike.core.errors import InputError, listed, quoted
-from unalike.disclosure.declarations import Scope, declarations
-from unalike.masking.pairs import CHANNEL
+from unalike.disclosure.declarations import CHANNEL, Scope, declarations
 
 Shapes = Iterable[tuple[str, Sequence[int]]]
 """The channel and the shape of each tensor in a reply's body."""
 
 
-class Gate:
+class DisclosureGate:
     def __init__(self, scope: Scope) -> None:
         self._declared = {(own.kind, op): own for own in declarations(scope) for op in own.ops}
 

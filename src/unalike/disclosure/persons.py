@@ -73,7 +73,7 @@ _KINDS = re.compile(
 )
 
 
-class Rank(IntEnum):
+class NameRank(IntEnum):
     """What a column's name suggests, from the surest sign of a person to the weakest."""
 
     CERTAIN = auto()
@@ -93,7 +93,7 @@ class Identifier:
     """
 
     name: str
-    rank: Rank
+    rank: NameRank
     words: Sequence[str]
     codes: Ints
     lower: NDArray[np.bool_]
@@ -104,16 +104,16 @@ class Identifier:
     def is_ordinary(self, rows: Ints, min_count: int) -> bool:
         """Whether one client's cells are kinds of people, its own number or a placeholder."""
         named, plain = rows[self.codes[rows] >= 0], _plain(self.name)
-        if self.rank in (Rank.CERTAIN, Rank.OTHER_ID):
+        if self.rank in (NameRank.CERTAIN, NameRank.OTHER_ID):
             return False
         if not 0 < len(used := np.unique(self.codes[named])) <= HANDFUL:
             return False
         shared = len(named) >= _VERY_MANY * len(used)
-        if self.rank is Rank.FIRST_NAME:
+        if self.rank is NameRank.FIRST_NAME:
             return shared
         if _CONTACT.fullmatch(plain):
             return shared and len(used) < min_count
-        if self.rank is Rank.ID:
+        if self.rank is NameRank.ID:
             return shared and len(used) == 1
         words = [self.words[code] for code in used.tolist()]
         common_nouns = self.lower[named].all() and not re.search(r"[0-9@.]", "".join(words))
@@ -129,24 +129,24 @@ class Identifier:
         marks = len(used) == 2 and {self.words[code] for code in used.tolist()} == {"0", "1"}
         if marks and re.fullmatch(_WHO, plain):
             return False
-        if self.rank is Rank.OTHER_ID:
+        if self.rank is NameRank.OTHER_ID:
             return len(used) > HANDFUL
-        doubtful = self.rank is Rank.MAYBE and not _CONTACT.fullmatch(plain)
+        doubtful = self.rank is NameRank.MAYBE and not _CONTACT.fullmatch(plain)
         return len(used) >= (min_count if doubtful else 1)
 
 
-def rank_of(name: str, category: bool) -> Rank | None:
+def rank_of(name: str, category: bool) -> NameRank | None:
     """None if it names nobody. Being a `category` overrules all but the surest names."""
     plain = _plain(name)
     if _PERSON.fullmatch(plain):
-        return Rank.CERTAIN
+        return NameRank.CERTAIN
     signs = {
-        Rank.LIKELY: _LIKELY.fullmatch(plain),
-        Rank.ID: plain == "id",
-        Rank.MAYBE: _MAYBE.fullmatch(plain),
-        Rank.OTHER_ID: None if _NOT_A_SUBJECT.fullmatch(plain) else ID.fullmatch(name),
-        Rank.FIRST_NAME: _FIRST_NAME.fullmatch(plain),
-        Rank.CONTACT: _CONTACT.fullmatch(plain),
+        NameRank.LIKELY: _LIKELY.fullmatch(plain),
+        NameRank.ID: plain == "id",
+        NameRank.MAYBE: _MAYBE.fullmatch(plain),
+        NameRank.OTHER_ID: None if _NOT_A_SUBJECT.fullmatch(plain) else ID.fullmatch(name),
+        NameRank.FIRST_NAME: _FIRST_NAME.fullmatch(plain),
+        NameRank.CONTACT: _CONTACT.fullmatch(plain),
     }
     return None if category else next((rank for rank, sign in signs.items() if sign), None)
 
@@ -168,14 +168,14 @@ def person_column(
         codes = column.codes[rows]
         distinct = len(np.unique(codes[codes >= 0]))
         unique = bool(distinct == np.count_nonzero(codes >= 0))
-        if column.rank >= Rank.CONTACT:
+        if column.rank >= NameRank.CONTACT:
             # People share names, so the column that tells most of them apart is the truest.
             ranked.append((column.rank, 0, -distinct, unique, name))
-        elif not unique or column.rank <= Rank.LIKELY:
+        elif not unique or column.rank <= NameRank.LIKELY:
             ranked.append((column.rank, unique, distinct, unique, name))
-        elif column.rank <= Rank.MAYBE:
+        elif column.rank <= NameRank.MAYBE:
             # It may only number the rows, so it outranks nothing but a first name.
-            ranked.append((Rank.FIRST_NAME - 0.5, 0, 0, unique, name))
+            ranked.append((NameRank.FIRST_NAME - 0.5, 0, 0, unique, name))
     return min(ranked)[-1] if ranked and not min(ranked)[-2] else None
 
 

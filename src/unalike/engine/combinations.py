@@ -1,22 +1,41 @@
 """Which options cannot work together, each with the reason and a remedy.
 
 Every refusal follows from what a method declares, and none from its name.
+
+How likely a secure sum is to fail, which privacy for clients must count.
 """
 
 from collections.abc import Iterator, Sequence
 
+from scipy.stats import binom
+
+from unalike.aggregation import robust as guard
+from unalike.aggregation.compression.packing import is_difference
+from unalike.aggregation.privacy import accounting
+from unalike.config.conditions import KEYS_OF
+from unalike.config.experiment import Experiment
 from unalike.core.channels import Channel
 from unalike.core.errors import InputError, quoted
 from unalike.core.parts import Layout
-from unalike.engine.failed_sums import chance_of_short_cohort
 from unalike.engine.plan import Plan
 from unalike.engine.recipes import refusal
-from unalike.engine.schedule import Sizes
-from unalike.experiment.conditions import KEYS_OF
-from unalike.experiment.schema import Experiment
-from unalike.uplink import guard
-from unalike.uplink.packing import is_difference
-from unalike.uplink.privacy import accounting
+from unalike.engine.server.schedule import CohortSizes
+
+
+def chance_of_failed_sum(plan: Plan, clients: int, real: bool) -> float:
+    """A bound for the whole training. Where clients can drop out, there is none below 1."""
+    if not plan.experiment.uplink.secure:
+        return 0.0
+    if real or plan.timed or plan.periods:
+        return 1.0
+    return chance_of_short_cohort(plan, clients)
+
+
+def chance_of_short_cohort(plan: Plan, clients: int) -> float:
+    """That some round's Poisson cohort is too small for a secure sum, by a union bound."""
+    fewest, rate = plan.experiment.uplink.fewest, plan.experiment.schedule.fraction
+    return min(float(binom.cdf(fewest - 1, clients, rate)) * plan.rounds, 1.0)
+
 
 _Uploads = dict[str, Channel]
 
@@ -51,7 +70,7 @@ def _check_without_parameters(experiment: Experiment) -> None:
 
 def allows_masks(plan: Plan, layouts: Sequence[Layout], clients: int) -> bool:
     """Whether masks would hide each client's replies, and leave the training as it is."""
-    uploads, sizes = _uploads(plan, layouts), Sizes.of(plan, clients)
+    uploads, sizes = _uploads(plan, layouts), CohortSizes.of(plan, clients)
     # A deadline is there to go on without some clients.
     if plan.schedule == "deadline" and sizes.least < plan.experiment.uplink.fewest:
         return False
@@ -111,7 +130,7 @@ def _anything(plan: Plan, uploads: _Uploads, clients: int) -> Iterator[str]:
 
 
 def _schedule(plan: Plan, uploads: _Uploads, clients: int) -> Iterator[str]:
-    settings, method, sizes = plan.experiment.schedule, plan.method, Sizes.of(plan, clients)
+    settings, method, sizes = plan.experiment.schedule, plan.method, CohortSizes.of(plan, clients)
     if method.asynchronous and plan.schedule != "async":
         yield "it is made for replies that come at any time. Remove schedule.kind."
     for kind, keys in KEYS_OF.items():
@@ -167,7 +186,7 @@ def _robustness(plan: Plan, uploads: _Uploads, clients: int) -> Iterator[str]:
             f"it adds up {summed[0]}, and {robust.rule} guards only a mean. Use "
             'uplink.robust.rule = "multi-krum", or screen.'
         )
-    awaited = Sizes.of(plan, clients).awaited
+    awaited = CohortSizes.of(plan, clients).awaited
     # A value is clipped toward the replies' median, so even a fixed clip compares them.
     by_values = all(channel.kind == "value" for channel in uploads.values())
     if awaited < (needed := max(guard.needed(robust, awaited), 3 * by_values)):
@@ -199,7 +218,7 @@ def _secure_sum(plan: Plan, uploads: _Uploads, clients: int) -> Iterator[str]:
             "clients with other widths, or asked at other times, pick other entries, which do not "
             "add up under a secure sum. Remove uplink.compress."
         )
-    if (awaited := Sizes.of(plan, clients).awaited) < settings.fewest:
+    if (awaited := CohortSizes.of(plan, clients).awaited) < settings.fewest:
         yield (
             f"a secure sum needs {settings.fewest} clients at a time (uplink.least), and there are "
             f"{awaited}. Add clients; raise schedule.fraction, quorum or buffer; or set "

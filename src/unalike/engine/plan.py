@@ -7,18 +7,18 @@ from typing import Any
 
 import torch
 
+from unalike.aggregation.compression.downlink import Downlink
+from unalike.aggregation.pipeline import Uplink
+from unalike.config.experiment import EngineSettings, Experiment
 from unalike.core.errors import InputError, quoted, suggestion
 from unalike.core.metrics import metric_for
 from unalike.core.needs import PUBLIC_ROWS
 from unalike.core.parts import Layout
 from unalike.core.task import Task
 from unalike.engine.recipes import make_method, refusal
-from unalike.experiment.schema import EngineSettings, Experiment
-from unalike.models.blueprint import Blueprint
-from unalike.models.workshop import Workshop, label
+from unalike.models.factory import ModelFactory, label
+from unalike.models.functional import FunctionalModel
 from unalike.training import kernels
-from unalike.uplink.downlink import Downlink
-from unalike.uplink.pipeline import Uplink
 
 BLIND_ROUNDS = 50
 """The length of a training where none is given, and validation rows cannot end it."""
@@ -44,7 +44,7 @@ class Plan:
         )
         self.metric = metric_for(experiment.metric, task)
         self.dtype: torch.dtype = getattr(torch, experiment.train.dtype)
-        self._blueprints: dict[str, Blueprint] = {}
+        self._functional_models: dict[str, FunctionalModel] = {}
         self._devices = devices(experiment.engine)
         self.periods = experiment.data.periods
         self._check_periods()
@@ -87,22 +87,22 @@ class Plan:
     def model_of(self, number: int, client: str) -> str:
         return self.experiment.model.of(number, client)
 
-    def blueprint(self, model: str) -> Blueprint:
-        if model not in self._blueprints:
+    def functional_model(self, model: str) -> FunctionalModel:
+        if model not in self._functional_models:
             seed, hidden = self.experiment.seed, self.experiment.model.hidden
             named = self.experiment.model.in_use
             shown = model if [label(name) for name in named].count(label(model)) > 1 else None
             local = self.experiment.data.local_facts
             raw = self.experiment.model.outputs == "scores"
-            workshop = Workshop(
+            factory = ModelFactory(
                 model, self.task, seed, self.dtype, hidden, self._objects, shown, local, raw
             )
-            self._blueprints[model] = workshop.blueprint(self.method)
+            self._functional_models[model] = factory.functional_model(self.method)
             if self._tuned:
-                kernels.tune(self._blueprints[model])
-        return self._blueprints[model]
+                kernels.tune(self._functional_models[model])
+        return self._functional_models[model]
 
-    def blueprints(self, clients: Sequence[str]) -> dict[str, Blueprint]:
+    def functional_models(self, clients: Sequence[str]) -> dict[str, FunctionalModel]:
         """Those that these clients use. Raises InputError if the method cannot work with them."""
         mentions = {"model.clients": self.experiment.model.clients, "method": self.method.mentions}
         for key, names in mentions.items():
@@ -110,8 +110,8 @@ class Plan:
                 name = min(strangers)
                 raise InputError(f"{key}: no client is {quoted(name)}. {suggestion(name, clients)}")
         models = dict.fromkeys(self.model_of(*client) for client in enumerate(clients))
-        blueprints = {model: self.blueprint(model) for model in models}
-        layouts = [blueprint.layout for blueprint in blueprints.values()]
+        functional_models = {model: self.functional_model(model) for model in models}
+        layouts = [functional_model.layout for functional_model in functional_models.values()]
         try:
             for need, layout in product(self.method.needs, layouts):
                 if not need.met(layout):
@@ -120,7 +120,7 @@ class Plan:
             self._check_weighting(layouts)
         except InputError as error:
             raise refusal(self.experiment.method, error) from None
-        return blueprints
+        return functional_models
 
     def _check_periods(self) -> None:
         if (keys := self.periods) and self.experiment.rounds not in (None, keys.all_rounds):

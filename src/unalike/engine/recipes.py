@@ -5,14 +5,14 @@ from collections.abc import Mapping
 from typing import Any
 
 import unalike.methods  # noqa: F401 (fills the registry)
+from unalike.config.experiment import CommonOptions, Experiment, MethodSettings
+from unalike.config.validation import validated
 from unalike.core import registry
 from unalike.core.corrections import CORRECTIONS
 from unalike.core.errors import InputError, quoted, said, suggestion
 from unalike.core.method import Method
-from unalike.experiment.schema import CommonOptions, Experiment, MethodSettings
-from unalike.experiment.validation import validated
-from unalike.models import own
-from unalike.models.workshop import GIVEN, label
+from unalike.models import user_models
+from unalike.models.factory import GIVEN, label
 
 
 def make_method(settings: MethodSettings, objects: Mapping[str, Any]) -> tuple[Method, str]:
@@ -35,10 +35,10 @@ def make_method(settings: MethodSettings, objects: Mapping[str, Any]) -> tuple[M
         raise refusal(settings, error) from None
 
 
-def entry_for(name: str, objects: Mapping[str, Any]) -> registry.Entry:
+def entry_for(name: str, objects: Mapping[str, Any]) -> registry.RegisteredMethod:
     if name in objects or ".py:" in name:
-        return registry.Entry(
-            label(name), objects[name] if name in objects else own.from_file(name)
+        return registry.RegisteredMethod(
+            label(name), objects[name] if name in objects else user_models.from_file(name)
         )
     if name.startswith(GIVEN):
         raise InputError(
@@ -67,7 +67,7 @@ def refusal(settings: MethodSettings, reason: InputError) -> InputError:
     return InputError(f"The method {quoted(label(settings.name or ''))} cannot run: {reason}")
 
 
-def _made(entry: registry.Entry, options: dict[str, Any]) -> Method:
+def _made(entry: registry.RegisteredMethod, options: dict[str, Any]) -> Method:
     try:
         method = entry.recipe(**options)
     except InputError:

@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
-from unalike.data.agreement import FREE_TEXT, IDENTIFIER
-from unalike.data.encoding import Category, Encoding, Number, TableInputs
-from unalike.data.names import heading
-from unalike.data.settings import DataSettings
+from unalike.data.agreement.server import FREE_TEXT, IDENTIFIER
+from unalike.data.config.settings import DataSettings
+from unalike.data.encoding.encoding import Category, Encoding, Number, TableInputs
+from unalike.data.table.names import heading
 
 
 def describe_columns(

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.special import chdtrc
 
-from unalike.data.parsing import Floats
+from unalike.data.table.parsing import Floats
 
 FIGURES = ("length", "noise", "variance", "mass", "pairs")
 _GRAM = 256

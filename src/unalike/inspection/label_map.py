@@ -6,16 +6,16 @@ from typing import Any
 
 import numpy as np
 
-from unalike.core.small_cells import suppressed
-from unalike.data.parsing import Floats
-from unalike.data.prepared import Prepared
+from unalike.data.prepared import PreparedData
 from unalike.data.rows import Rows
-from unalike.data.table import Ints
+from unalike.data.table.parsing import Floats
+from unalike.data.table.table import Ints
+from unalike.disclosure.minimums import suppressed
 
 _MOST_BINS = 8
 
 
-def label_counts(prepared: Prepared) -> dict[str, Any]:
+def label_counts(prepared: PreparedData) -> dict[str, Any]:
     """The `classes`, and each client's training `rows` in all and of each. Numbers are binned."""
     rows, encoding = prepared.rows, prepared.encoding
     train = slice(0, int(rows.bounds[0, -1]))

@@ -4,7 +4,7 @@ import numpy as np
 from scipy.optimize import minimize_scalar
 from scipy.special import entr, gammaln
 
-from unalike.data.parsing import Floats
+from unalike.data.table.parsing import Floats
 
 
 def entropy(shares: Floats) -> Floats:

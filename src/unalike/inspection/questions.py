@@ -22,8 +22,8 @@ from numpy.typing import NDArray
 from unalike.core.channels import Channel, Channels
 from unalike.core.messages import Message, Tensors
 from unalike.inspection.gaps import FIGURES
+from unalike.inspection.projection import RowProjection
 from unalike.inspection.suspects import SERIAL_COUNTS
-from unalike.inspection.view import View
 
 Arrays = dict[str, NDArray[Any]]
 
@@ -51,7 +51,7 @@ def received(tensors: Tensors) -> Arrays:
     return {name: tensor.numpy() for name, tensor in tensors.items()}
 
 
-def channels(view: View, op: str, message: Message) -> Channels:
+def channels(view: RowProjection, op: str, message: Message) -> Channels:
     """What may be sent in reply to this question."""
     classes = len(view.encoding.classes or [])
     if op == "totals":

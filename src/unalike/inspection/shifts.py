@@ -5,10 +5,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from unalike.data.parsing import Floats
+from unalike.data.table.parsing import Floats
 from unalike.inspection.gaps import Gaps
+from unalike.inspection.projection import RowProjection
 from unalike.inspection.questions import TESTS, Arrays
-from unalike.inspection.view import View
 
 _CHANCE, _WITNESS = 0.001, 0.01
 # With many rows every gap is real, so one must also be large enough to matter.
@@ -19,7 +19,7 @@ _BETWEEN_CLASSES = 0.65
 _RIDGE = 0.05
 
 
-def reference(view: View, moments: Arrays) -> Arrays:
+def reference(view: RowProjection, moments: Arrays) -> Arrays:
     """What all clients' rows together look like, for `Informant._gaps`."""
     terms, both, linear = moments["terms"], moments["both"], slice(view.linear)
     # The terms add up to 1 for classes. For a number, the first is 1.
@@ -65,7 +65,7 @@ def _axes(covariance: Floats, whiten: Floats) -> Floats:
     return np.linalg.eigh(whiten.T @ covariance @ whiten)[1][:, ::-1]
 
 
-def judge(view: View, figures: Floats) -> dict[str, tuple[NDArray[np.bool_], Gaps]]:
+def judge(view: RowProjection, figures: Floats) -> dict[str, tuple[NDArray[np.bool_], Gaps]]:
     """For each kind, where it is found (each client, then all together) and its measure."""
     label, inputs, within, beyond, contrast, along, errors, fit = (
         Gaps.of(figures[:, test]) for test in range(len(TESTS))
@@ -105,7 +105,7 @@ def verdict(found: NDArray[np.bool_], gaps: Gaps, names: list[str]) -> dict[str,
     }
 
 
-def moved_columns(view: View, squares: Floats, rows: float) -> list[str]:
+def moved_columns(view: RowProjection, squares: Floats, rows: float) -> list[str]:
     """The columns whose means or spreads differ most between clients with like targets."""
     if view.table is None or view.projection is not None:
         return []

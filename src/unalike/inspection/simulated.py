@@ -5,23 +5,25 @@ from typing import Any
 
 from threadpoolctl import threadpool_limits
 
-from unalike.data.exchange import Exchange
-from unalike.data.prepare import Prepared
-from unalike.data.settings import DataSettings
+from unalike.data.agreement.exchange import LocalSurvey
+from unalike.data.config.settings import DataSettings
+from unalike.data.prepare import PreparedData
+from unalike.inspection.client import InspectionClient
 from unalike.inspection.columns import describe_columns, suspects_set_aside
-from unalike.inspection.informant import Informant
-from unalike.inspection.inquiry import inquire
+from unalike.inspection.findings import findings
+from unalike.inspection.projection import RowProjection
 from unalike.inspection.questions import channels
-from unalike.inspection.view import View
-from unalike.inspection.words import findings
+from unalike.inspection.server import inquire
 
 
-def inspect_data(prepared: Prepared, settings: DataSettings, seed: int) -> dict[str, Any]:
+def inspect_data(prepared: PreparedData, settings: DataSettings, seed: int) -> dict[str, Any]:
     """Plain JSON, as docs/inspect.md lists it. Only training rows are read."""
-    rows, view = prepared.rows, View(prepared.encoding, seed)
+    rows, view = prepared.rows, RowProjection(prepared.encoding, seed)
     spans = {name: rows.span(client, "train") for client, name in enumerate(rows.names)}
-    clients = {name: Informant(name, rows.x[at], rows.y[at], view) for name, at in spans.items()}
-    exchange = Exchange(clients, partial(channels, view))
+    clients = {
+        name: InspectionClient(name, rows.x[at], rows.y[at], view) for name, at in spans.items()
+    }
+    exchange = LocalSurvey(clients, partial(channels, view))
     # The products are small, and threads would spend ten times as long in waiting.
     with threadpool_limits(1):
         found = inquire(exchange.ask, view, rows.names)

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from unalike.data.encoding import Category, Number, TableInputs
-from unalike.data.parsing import Floats
-from unalike.data.table import Ints
+from unalike.data.encoding.encoding import Category, Number, TableInputs
+from unalike.data.table.parsing import Floats
+from unalike.data.table.table import Ints
 
 SERIAL_COUNTS = ("fractions", "steps", "rises", "repeats", "expected")
 _LEAK = 0.9

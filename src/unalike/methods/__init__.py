@@ -58,7 +58,7 @@ def catalogue() -> list[dict[str, Any]]:
     return [entry.describe() | _declared(entry) for entry in entries]
 
 
-def _declared(entry: registry.Entry) -> dict[str, Any]:
+def _declared(entry: registry.RegisteredMethod) -> dict[str, Any]:
     """What the method says of itself with its default options, if it has a default for each."""
     if entry.defaults.keys() != entry.options.model_fields.keys():
         return {}

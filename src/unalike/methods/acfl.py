@@ -10,8 +10,8 @@ from unalike.core.federation import Federation, Member
 from unalike.core.messages import Message, Tensors
 from unalike.core.method import Method
 from unalike.core.registry import Positive, Share, method
-from unalike.core.tailoring import Tailoring, group_means, weights_of
 from unalike.core.vectors import cosines
+from unalike.methods.base.tailoring import Tailoring, group_means, weights_of
 
 # A few alike clients pair off by chance too often to be cut again.
 _MOST_PARTS, _FEWEST_TO_CUT_AGAIN = 10, 6

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from unalike.core.averaging import Averaging
 from unalike.core.channels import Channel, Channels, Inbox
 from unalike.core.client import Client
 from unalike.core.errors import InputError, quoted
@@ -14,8 +13,9 @@ from unalike.core.messages import Message
 from unalike.core.method import Method
 from unalike.core.parts import Layout
 from unalike.core.registry import Positive, method
-from unalike.core.tailoring import weights_of
 from unalike.core.vectors import scalar, scaled
+from unalike.methods.base.averaging import Averaging
+from unalike.methods.base.tailoring import weights_of
 
 
 @method("afl")

@@ -1,10 +1,10 @@
 from functools import partial
 
-from unalike.core.averaging import Averaging
-from unalike.core.fitting import FitAlone
 from unalike.core.method import Method
 from unalike.core.parts import EVERYTHING
 from unalike.core.registry import Learner, method
+from unalike.methods.base.averaging import Averaging
+from unalike.methods.base.fitting import FitAlone
 from unalike.methods.pfedes import pfedes
 
 

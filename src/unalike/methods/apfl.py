@@ -6,11 +6,11 @@ from torch import Tensor
 from unalike.core.client import Client
 from unalike.core.messages import Message, Tensors
 from unalike.core.method import Method
-from unalike.core.pair import Pair, Paired
 from unalike.core.parts import PARAMETERS
 from unalike.core.phase import Batch, Phase, Step
 from unalike.core.registry import Share, method
 from unalike.core.vectors import flat, prefixed, scalar, scaled, within
+from unalike.methods.base.paired import Pair, Paired
 
 
 @method("apfl")

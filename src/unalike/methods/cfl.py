@@ -10,8 +10,8 @@ from unalike.core.federation import Federation, Member
 from unalike.core.messages import Message, Tensors
 from unalike.core.method import Method
 from unalike.core.registry import Positive, Share, method
-from unalike.core.tailoring import Tailoring, group_means, weights_of
 from unalike.core.vectors import cosines
+from unalike.methods.base.tailoring import Tailoring, group_means, weights_of
 
 # A split waits for every member's update, but not for ever for a client that has never answered.
 _TURNS_TO_WAIT = 5

@@ -4,11 +4,11 @@ from dataclasses import dataclass
 from unalike.core.client import Client
 from unalike.core.messages import Message
 from unalike.core.method import Method
-from unalike.core.pair import PERSONAL, SHARED, Paired, shared_loss
 from unalike.core.parts import PARAMETERS
 from unalike.core.phase import Phase, Steer
 from unalike.core.registry import Count, NonNegative, method
 from unalike.core.vectors import prefixed, within
+from unalike.methods.base.paired import PERSONAL, SHARED, Paired, shared_loss
 
 
 @method("ditto")

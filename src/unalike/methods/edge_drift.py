@@ -5,16 +5,16 @@ from typing import Annotated
 import torch
 from pydantic import Field
 
-from unalike.core.averaging import Averaging
 from unalike.core.channels import Channel, Channels
 from unalike.core.client import Client
-from unalike.core.edges import change, rewired
+from unalike.core.forms.graph import change, rewired
 from unalike.core.messages import Message
 from unalike.core.method import Method
 from unalike.core.parts import Layout
 from unalike.core.phase import Phase
 from unalike.core.registry import Share, method
 from unalike.core.vectors import scalar
+from unalike.methods.base.averaging import Averaging
 
 
 @method("edge-drift")

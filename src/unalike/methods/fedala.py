@@ -6,7 +6,6 @@ from typing import Annotated
 import torch
 from pydantic import Field
 
-from unalike.core.averaging import Averaging
 from unalike.core.client import Client
 from unalike.core.messages import Message, Tensors
 from unalike.core.method import Method
@@ -14,6 +13,7 @@ from unalike.core.parts import Part, last_layers
 from unalike.core.phase import Phase, Step
 from unalike.core.registry import Count, Positive, method
 from unalike.core.vectors import prefixed, scaled, within
+from unalike.methods.base.averaging import Averaging
 
 # The paper trains the first blend until the loss settles, which its code takes ten epochs to see.
 _FIRST_EPOCHS = 10

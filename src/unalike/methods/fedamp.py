@@ -12,7 +12,7 @@ from unalike.core.messages import Message, Tensors
 from unalike.core.method import Method
 from unalike.core.phase import Phase, Steer
 from unalike.core.registry import NonNegative, Positive, Share, method
-from unalike.core.tailoring import Tailoring
+from unalike.methods.base.tailoring import Tailoring
 
 
 @method("fedamp")

@@ -3,7 +3,6 @@ from typing import Annotated
 
 from pydantic import Field
 
-from unalike.core.averaging import Averaging
 from unalike.core.channels import Channel, Channels, Inbox
 from unalike.core.client import Client
 from unalike.core.corrections import Proximal
@@ -12,6 +11,7 @@ from unalike.core.messages import Message
 from unalike.core.method import Method
 from unalike.core.parts import PARAMETERS, Layout
 from unalike.core.registry import NonNegative, method
+from unalike.methods.base.averaging import Averaging
 
 
 @method("fedasync")

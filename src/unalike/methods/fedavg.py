@@ -1,7 +1,7 @@
-from unalike.core.averaging import Averaging
 from unalike.core.method import Method
 from unalike.core.phase import Phase
 from unalike.core.registry import Count, method
+from unalike.methods.base.averaging import Averaging
 
 
 @method("fedavg")

@@ -1,8 +1,8 @@
-from unalike.core.averaging import Averaging
 from unalike.core.method import Method
 from unalike.core.parts import BODY, HEAD
 from unalike.core.phase import Phase
 from unalike.core.registry import Count, method
+from unalike.methods.base.averaging import Averaging
 
 
 @method("fedbabu")

@@ -1,8 +1,8 @@
-from unalike.core.averaging import Averaging
 from unalike.core.method import Method
 from unalike.core.needs import NORM_LAYERS
 from unalike.core.parts import NORMS
 from unalike.core.registry import method
+from unalike.methods.base.averaging import Averaging
 
 
 @method("fedbn")

@@ -1,6 +1,6 @@
-from unalike.core.averaging import Averaging
 from unalike.core.method import Method
 from unalike.core.registry import method
+from unalike.methods.base.averaging import Averaging
 
 
 @method("fedbuff")

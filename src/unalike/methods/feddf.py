@@ -1,7 +1,6 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from unalike.core.averaging import Averaging
 from unalike.core.channels import Channel, Channels, Inbox
 from unalike.core.client import Client
 from unalike.core.federation import Federation, Member
@@ -12,6 +11,7 @@ from unalike.core.parts import EVERYTHING, PARAMETERS, Layout
 from unalike.core.phase import Distilling, Phase, task_scores
 from unalike.core.registry import Count, Positive, method
 from unalike.core.vectors import prefixed, within
+from unalike.methods.base.averaging import Averaging
 
 
 @method("feddf")

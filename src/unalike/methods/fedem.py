@@ -6,7 +6,6 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 
-from unalike.core.averaging import Averaging
 from unalike.core.client import Client
 from unalike.core.messages import Message
 from unalike.core.method import Maker, Method
@@ -15,6 +14,7 @@ from unalike.core.phase import Batch, Phase
 from unalike.core.registry import method
 from unalike.core.seeds import stream
 from unalike.core.vectors import jostled
+from unalike.methods.base.averaging import Averaging
 
 
 @method("fedem")

@@ -12,8 +12,8 @@ from unalike.core.method import Method
 from unalike.core.parts import Layout
 from unalike.core.phase import Phase
 from unalike.core.registry import Count, Share, method
-from unalike.core.tailoring import Tailoring
 from unalike.core.vectors import flat, unflat
+from unalike.methods.base.tailoring import Tailoring
 
 
 @method("fedfomo")

@@ -15,7 +15,7 @@ from unalike.core.needs import CLASSES, HIDDEN_LAYER
 from unalike.core.parts import BODY, EVERYTHING, HEAD, Layout
 from unalike.core.phase import Phase
 from unalike.core.registry import Count, method
-from unalike.core.welcome import take_in
+from unalike.core.warm_start import take_in
 
 
 @method("fedgh")

@@ -4,7 +4,6 @@ from typing import Annotated
 import torch
 from pydantic import Field
 
-from unalike.core.averaging import Averaging
 from unalike.core.channels import Channel, Channels, Inbox
 from unalike.core.client import Client
 from unalike.core.federation import Federation, Member
@@ -13,6 +12,7 @@ from unalike.core.method import Method
 from unalike.core.parts import PARAMETERS, Layout, layers
 from unalike.core.registry import method
 from unalike.core.vectors import scalar
+from unalike.methods.base.averaging import Averaging
 
 
 @method("fedlama")

@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from unalike.core.averaging import Averaging
 from unalike.core.channels import Channel, Channels, Inbox, leading
 from unalike.core.client import Client
 from unalike.core.federation import Federation, Member
@@ -13,6 +12,7 @@ from unalike.core.messages import Message, Tensors
 from unalike.core.method import Method
 from unalike.core.parts import EVERYTHING, PARAMETERS, Layout
 from unalike.core.registry import method
+from unalike.methods.base.averaging import Averaging
 
 _FIRST_FACTOR = re.compile(r"\b(lora_|lora_embedding_)A\b")
 

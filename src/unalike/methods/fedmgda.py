@@ -4,13 +4,13 @@ from typing import Annotated
 import torch
 from pydantic import Field
 
-from unalike.core.averaging import Averaging
 from unalike.core.channels import Inbox
 from unalike.core.federation import Federation
 from unalike.core.messages import Message
 from unalike.core.method import Method
 from unalike.core.registry import method
 from unalike.core.vectors import flat, least_on_simplex, unflat
+from unalike.methods.base.averaging import Averaging
 
 
 @method("fedmgda")

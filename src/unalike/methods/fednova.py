@@ -1,4 +1,3 @@
-from unalike.core.averaging import Averaging
 from unalike.core.channels import Channel, Channels, Inbox
 from unalike.core.client import Client
 from unalike.core.corrections import Proximal
@@ -6,9 +5,10 @@ from unalike.core.federation import Federation
 from unalike.core.messages import Message
 from unalike.core.method import Method
 from unalike.core.parts import Layout
-from unalike.core.phase import Fitted
+from unalike.core.phase import FitResult
 from unalike.core.registry import method
 from unalike.core.vectors import scalar, scaled
+from unalike.methods.base.averaging import Averaging
 
 
 @method("fednova")
@@ -24,7 +24,7 @@ def fednova() -> Method:
     return FedNova()
 
 
-def effective_steps(fit: Fitted, pull: float) -> float:
+def effective_steps(fit: FitResult, pull: float) -> float:
     """How far a constant gradient would have moved the weights, in plain steps."""
     distance = velocity = 0.0
     for _ in range(fit.steps):

@@ -1,7 +1,7 @@
-from unalike.core.averaging import Averaging
 from unalike.core.method import Method
 from unalike.core.registry import Momentum, Positive, method
-from unalike.core.server_step import ServerStep
+from unalike.methods.base.averaging import Averaging
+from unalike.methods.base.server_step import ServerStep
 
 
 @method("fedadam")

@@ -5,7 +5,6 @@ from functools import cached_property
 import torch
 from torch import Tensor, nn
 
-from unalike.core.averaging import Averaging
 from unalike.core.channels import Channel, Channels, Inbox
 from unalike.core.client import Client
 from unalike.core.features import (
@@ -24,6 +23,7 @@ from unalike.core.parts import BODY, HEAD, Layout, Part
 from unalike.core.phase import Batch, Phase
 from unalike.core.registry import NonNegative, method
 from unalike.core.vectors import flat, least_on_simplex, scalar, unflat
+from unalike.methods.base.averaging import Averaging
 
 
 @method("fedpac")

@@ -1,7 +1,7 @@
-from unalike.core.averaging import Averaging
 from unalike.core.method import Method
 from unalike.core.parts import HEAD
 from unalike.core.registry import method
+from unalike.methods.base.averaging import Averaging
 
 
 @method("fedper")

@@ -1,7 +1,6 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from unalike.core.averaging import Averaging
 from unalike.core.channels import Channel, Channels, Inbox
 from unalike.core.client import Client
 from unalike.core.corrections import Proximal
@@ -11,6 +10,7 @@ from unalike.core.method import Method
 from unalike.core.phase import Phase
 from unalike.core.registry import NonNegative, method
 from unalike.core.vectors import scalar, squared_norm
+from unalike.methods.base.averaging import Averaging
 
 
 @method("fedprox")

@@ -1,8 +1,8 @@
-from unalike.core.averaging import Averaging
 from unalike.core.corrections import ControlVariates
 from unalike.core.method import Method
 from unalike.core.needs import HIDDEN_LAYER
 from unalike.core.registry import Count, method
+from unalike.methods.base.averaging import Averaging
 
 
 @method("fedpvr")

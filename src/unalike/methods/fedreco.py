@@ -8,10 +8,10 @@ from unalike.core.features import features, split
 from unalike.core.messages import Message
 from unalike.core.method import Method
 from unalike.core.needs import HIDDEN_LAYER
-from unalike.core.pair import PERSONAL, SHARED, Pair, Paired
 from unalike.core.parts import BODY, HEAD
 from unalike.core.phase import Batch, Phase
 from unalike.core.registry import NonNegative, method
+from unalike.methods.base.paired import PERSONAL, SHARED, Pair, Paired
 
 
 @method("fedreco")

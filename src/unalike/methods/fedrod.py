@@ -3,7 +3,6 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from unalike.core.averaging import Averaging
 from unalike.core.client import Client
 from unalike.core.features import head_of, split
 from unalike.core.messages import Message
@@ -12,6 +11,7 @@ from unalike.core.needs import CLASSES
 from unalike.core.parts import under
 from unalike.core.phase import Batch, Phase
 from unalike.core.registry import method
+from unalike.methods.base.averaging import Averaging
 
 
 @method("fedrod")

@@ -6,11 +6,11 @@ from torch import Tensor, nn
 from unalike.core.client import Client
 from unalike.core.messages import Message
 from unalike.core.method import Maker, Method
-from unalike.core.pair import PERSONAL, Pair, Paired
 from unalike.core.phase import Batch, Phase
 from unalike.core.registry import Share, method
 from unalike.core.vectors import within
-from unalike.core.welcome import take_in
+from unalike.core.warm_start import take_in
+from unalike.methods.base.paired import PERSONAL, Pair, Paired
 
 
 @method("fml")

@@ -7,7 +7,6 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from unalike.core.averaging import Averaging
 from unalike.core.channels import Channels, Inbox, leading, padded
 from unalike.core.client import Client
 from unalike.core.errors import InputError, quoted
@@ -18,6 +17,7 @@ from unalike.core.needs import HIDDEN_LAYER
 from unalike.core.parts import EVERYTHING, PARAMETERS, Layout, layers
 from unalike.core.registry import method
 from unalike.core.vectors import flat, scalar
+from unalike.methods.base.averaging import Averaging
 
 Width = Annotated[float, Field(gt=0, le=1)]
 

@@ -5,7 +5,6 @@ from typing import Annotated
 import torch
 from pydantic import Field
 
-from unalike.core.averaging import Averaging
 from unalike.core.channels import Channel, Channels, Inbox
 from unalike.core.client import Client
 from unalike.core.federation import Federation
@@ -15,7 +14,8 @@ from unalike.core.parts import PARAMETERS, Layout
 from unalike.core.phase import Phase
 from unalike.core.registry import method
 from unalike.core.vectors import jostled, prefixed, within
-from unalike.core.welcome import fine_tunings, take_in
+from unalike.core.warm_start import fine_tunings, take_in
+from unalike.methods.base.averaging import Averaging
 
 
 @method("ifca")

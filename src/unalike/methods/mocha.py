@@ -14,8 +14,8 @@ from unalike.core.method import Method
 from unalike.core.needs import LINEAR_MODEL
 from unalike.core.phase import Phase, Steer
 from unalike.core.registry import Positive, method
-from unalike.core.tailoring import Tailoring
 from unalike.core.vectors import unflat
+from unalike.methods.base.tailoring import Tailoring
 
 
 @method("mocha")

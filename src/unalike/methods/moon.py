@@ -4,7 +4,6 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from unalike.core.averaging import Averaging
 from unalike.core.client import Client
 from unalike.core.features import features, split
 from unalike.core.messages import Message
@@ -13,6 +12,7 @@ from unalike.core.needs import HIDDEN_LAYER
 from unalike.core.parts import EVERYTHING
 from unalike.core.phase import Batch, Phase
 from unalike.core.registry import NonNegative, Positive, method
+from unalike.methods.base.averaging import Averaging
 
 
 @method("moon")

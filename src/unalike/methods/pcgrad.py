@@ -1,12 +1,12 @@
 import torch
 
-from unalike.core.averaging import Averaging
 from unalike.core.channels import Inbox
 from unalike.core.federation import Federation
 from unalike.core.messages import Message
 from unalike.core.method import Method
 from unalike.core.registry import method
 from unalike.core.vectors import flat, unflat
+from unalike.methods.base.averaging import Averaging
 
 
 @method("pcgrad")

@@ -1,8 +1,8 @@
-from unalike.core.averaging import Averaging
 from unalike.core.messages import Tensors
 from unalike.core.method import Method
 from unalike.core.phase import Phase, Step
 from unalike.core.registry import Count, Positive, method
+from unalike.methods.base.averaging import Averaging
 
 
 @method("per-fedavg")

@@ -10,8 +10,8 @@ from unalike.core.messages import Message, Tensors
 from unalike.core.method import Method
 from unalike.core.parts import layers
 from unalike.core.registry import Positive, method
-from unalike.core.tailoring import Tailoring
 from unalike.core.vectors import prefixed, squared_norm, within
+from unalike.methods.base.tailoring import Tailoring
 
 _EMBEDDING, _HIDDEN = 8, 16
 

@@ -1,7 +1,6 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from unalike.core.averaging import Averaging
 from unalike.core.client import Client
 from unalike.core.federation import Federation, Member
 from unalike.core.messages import Message, Tensors
@@ -10,6 +9,7 @@ from unalike.core.parts import BUFFERS, PARAMETERS
 from unalike.core.phase import Phase, Step
 from unalike.core.registry import Count, Positive, method
 from unalike.core.vectors import scalar
+from unalike.methods.base.averaging import Averaging
 
 
 @method("pfedme")

@@ -3,12 +3,12 @@ from unalike.core.client import Client
 from unalike.core.corrections import Correction
 from unalike.core.errors import InputError
 from unalike.core.federation import Federation, Member
-from unalike.core.fitting import FitPooled
 from unalike.core.messages import Message
 from unalike.core.method import Method
 from unalike.core.parts import EVERYTHING, Layout
 from unalike.core.phase import Phase
 from unalike.core.registry import Learner, method
+from unalike.methods.base.fitting import FitPooled
 
 
 @method("pooled")

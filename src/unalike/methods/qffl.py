@@ -1,6 +1,5 @@
 from dataclasses import dataclass
 
-from unalike.core.averaging import Averaging
 from unalike.core.channels import Channel, Channels, Inbox
 from unalike.core.client import Client
 from unalike.core.federation import Federation
@@ -9,6 +8,7 @@ from unalike.core.method import Method
 from unalike.core.parts import Layout
 from unalike.core.registry import NonNegative, method
 from unalike.core.vectors import scalar, scaled, squared_norm
+from unalike.methods.base.averaging import Averaging
 
 
 @method("qffl")

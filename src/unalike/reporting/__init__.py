@@ -4,12 +4,12 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from unalike.core.errors import InputError
-from unalike.engine.directory import TABLES, RunDirectory
-from unalike.engine.files import replace_file
+from unalike.engine.storage.directory import TABLES, RunDirectory
+from unalike.engine.storage.files import replace_file
 from unalike.reporting.events import write_events
 from unalike.reporting.ledger import Ledger
 from unalike.reporting.page import rendered
-from unalike.reporting.run import Run, blamed
+from unalike.reporting.run import FinishedRun, blamed
 from unalike.reporting.sections.participation import hides_cohorts
 from unalike.reporting.tables import tables_of
 
@@ -21,7 +21,7 @@ def write_report(directory: RunDirectory, html: bool, tensorboard: bool) -> None
     if not (html or tensorboard):
         return
     try:
-        run = Run(directory)
+        run = FinishedRun(directory)
         if html:
             _write_page(run, directory)
         if tensorboard:
@@ -34,7 +34,7 @@ def write_report(directory: RunDirectory, html: bool, tensorboard: bool) -> None
         ) from None
 
 
-def _write_page(run: Run, directory: RunDirectory) -> None:
+def _write_page(run: FinishedRun, directory: RunDirectory) -> None:
     ledger = _ledger(run)
     # The other files were checked as they were read.
     with blamed(directory.results):
@@ -71,7 +71,7 @@ def _check_free(
             raise InputError(f"{path} is not from a report, which would replace it. Move it.")
 
 
-def _ledger(run: Run) -> Ledger | None:
+def _ledger(run: FinishedRun) -> Ledger | None:
     if run.leader is None or run.leader.ledger is None or hides_cohorts(run):
         return None
     with blamed(run.leader.ledger):

@@ -6,8 +6,8 @@ import time
 from collections.abc import Sequence
 
 from unalike.core.errors import InputError
-from unalike.engine.directory import RunDirectory
-from unalike.engine.files import replace_file
+from unalike.engine.storage.directory import RunDirectory
+from unalike.engine.storage.files import replace_file
 from unalike.reporting.logs import Log
 
 _FILE = "events.out.tfevents"

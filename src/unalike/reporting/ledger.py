@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from unalike.engine.files import replaced
-from unalike.reporting.table import Column, Kind, Table
+from unalike.engine.storage.files import replaced
+from unalike.reporting.table import Kind, ReportColumn, ReportTable
 
 OUTCOMES = ("used", "outvoted", "screened", "unused", "late", "lost", "offline")
 
@@ -20,7 +20,7 @@ _KINDS |= dict.fromkeys(_FIGURES, "score")
 _ROWS_AT_A_TIME = 20_000
 
 
-class Entry(NamedTuple):
+class LedgerEntry(NamedTuple):
     client: str
     outcome: str
     reason: str | None
@@ -93,12 +93,14 @@ class Ledger:
             yield from map(json.loads, file)
 
 
-def _table(rows: list[tuple[Any, ...]]) -> Table:
+def _table(rows: list[tuple[Any, ...]]) -> ReportTable:
     columns = zip(_KINDS.items(), zip(*rows), strict=True)
-    return Table("ledger", [Column(name, None, kind, own) for (name, kind), own in columns])
+    return ReportTable(
+        "ledger", [ReportColumn(name, None, kind, own) for (name, kind), own in columns]
+    )
 
 
-def _entries(line: Mapping[str, Any]) -> Iterator[Entry]:
+def _entries(line: Mapping[str, Any]) -> Iterator[LedgerEntry]:
     """Under `async` a client may reply twice in a round. The better outcome then stands."""
     lost, screened, figures = line.get("lost", {}), line["screened"], line.get("ledger", {})
     traffic = line.get("bytes", {})
@@ -115,4 +117,4 @@ def _entries(line: Mapping[str, Any]) -> Iterator[Entry]:
     for name, outcome in sorted(outcomes.items()):
         reason = screened.get(name) or lost.get(name)
         own = dict(zip(_SUMS, traffic.get(name, ()))) | figures.get(name, {})
-        yield Entry(name, outcome, line.get("note") if outcome == "unused" else reason, own)
+        yield LedgerEntry(name, outcome, line.get("note") if outcome == "unused" else reason, own)

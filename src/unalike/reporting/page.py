@@ -8,8 +8,7 @@ from typing import TYPE_CHECKING, Any
 from unalike.reporting.chart import Chart
 from unalike.reporting.escapes import clipped, scripted
 from unalike.reporting.ledger import Ledger
-from unalike.reporting.opening import opening
-from unalike.reporting.run import Run
+from unalike.reporting.run import FinishedRun
 from unalike.reporting.sections import (
     columns,
     curves,
@@ -23,7 +22,8 @@ from unalike.reporting.sections import (
     scores,
     series,
 )
-from unalike.reporting.table import Table
+from unalike.reporting.summary import opening
+from unalike.reporting.table import ReportTable
 
 if TYPE_CHECKING:
     from jinja2 import Template
@@ -33,7 +33,7 @@ _PAGE_ROWS = 25
 _ROOM, _OTHERS_ROOM = {"clients": 2_500_000, "ledger": 1_000_000}, 400_000
 
 
-def rendered(run: Run, tables: Mapping[str, Table], ledger: Ledger | None) -> str:
+def rendered(run: FinishedRun, tables: Mapping[str, ReportTable], ledger: Ledger | None) -> str:
     every = [
         gains.gains(run),
         methods.methods(run, tables),
@@ -79,7 +79,7 @@ def _figure(chart: Chart) -> str:
     return scripted({"layout": layout, "frames": chart.frames or [("", chart.data)]})
 
 
-def _paged(table: Table) -> dict[str, Any]:
+def _paged(table: ReportTable) -> dict[str, Any]:
     """The `first` rows, and where there are more, as many as there is room for in `json`."""
     rows, kept, room = table.rows(), [], _ROOM.get(table.name, _OTHERS_ROOM)
     texts = [column.kind == "text" for column in table.shown]

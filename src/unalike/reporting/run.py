@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from unalike.config.experiment import BASELINES
 from unalike.core.baselines import baseline_of
 from unalike.core.errors import InputError
 from unalike.core.figures import as_judged
 from unalike.core.metrics import METRICS, Array
-from unalike.core.small_cells import MIN_PEOPLE, suppressed
-from unalike.engine.directory import RunDirectory
-from unalike.engine.files import damaged, read_json
-from unalike.experiment.schema import BASELINES
+from unalike.disclosure.minimums import MIN_PEOPLE, suppressed
+from unalike.engine.storage.directory import RunDirectory
+from unalike.engine.storage.files import damaged, read_json
 from unalike.reporting.logs import Log, read_log
 
 
@@ -38,7 +38,7 @@ def blamed(path: Path) -> Iterator[None]:
         raise damaged(path) from error
 
 
-class Run:
+class FinishedRun:
     """An `early` run was stored by a release that gave no verdicts and took no glimpses."""
 
     def __init__(self, directory: RunDirectory) -> None:

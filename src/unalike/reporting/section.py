@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from unalike.reporting.chart import Chart
-from unalike.reporting.table import Table
+from unalike.reporting.table import ReportTable
 
 TOO_EARLY = "The release that stored this run did not record it. Run again to have it."
 
@@ -16,5 +16,5 @@ class Section:
     title: str
     text: Sequence[str] = ()
     charts: Sequence[Chart] = ()
-    tables: Sequence[tuple[str, Table]] = ()
+    tables: Sequence[tuple[str, ReportTable]] = ()
     left_out: str | None = None

@@ -38,7 +38,7 @@ def rounding(values: Sequence[float], digits: int, sign: str = "") -> Callable[[
 
 
 @dataclass(frozen=True)
-class Column:
+class ReportColumn:
     """Without a `heading`, it is only in the CSV. An interval is signed, and a range is not."""
 
     name: str
@@ -79,14 +79,14 @@ class Column:
 
 
 @dataclass(frozen=True)
-class Table:
+class ReportTable:
     """`name` is that of the file which has it all."""
 
     name: str
-    columns: Sequence[Column]
+    columns: Sequence[ReportColumn]
 
     @cached_property
-    def shown(self) -> list[Column]:
+    def shown(self) -> list[ReportColumn]:
         return [c for c in self.columns if c.heading and any(v is not None for v in c.values)]
 
     def rows(self) -> list[tuple[str, ...]]:
@@ -103,7 +103,7 @@ class Table:
         def line(cells: Sequence[str]) -> str:
             return " & ".join(cells) + r" \\"
 
-        def escaped(column: Column) -> list[str]:
+        def escaped(column: ReportColumn) -> list[str]:
             if column.kind == "text":
                 return list(map(latex, column.cells))
             return [cell.replace("%", r"\%").replace("-", "$-$") for cell in column.cells]

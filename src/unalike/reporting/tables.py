@@ -6,8 +6,8 @@ from typing import Any
 
 from unalike.core.baselines import baseline_of
 from unalike.core.figures import basis_of
-from unalike.reporting.run import Run
-from unalike.reporting.table import Column, Kind, Table
+from unalike.reporting.run import FinishedRun
+from unalike.reporting.table import Kind, ReportColumn, ReportTable
 
 CHOICE = "each client's choice"
 
@@ -22,7 +22,7 @@ _SPREAD: list[Spec] = [
 ]
 
 
-def tables_of(run: Run) -> dict[str, Table]:
+def tables_of(run: FinishedRun) -> dict[str, ReportTable]:
     """Those that the run has anything for."""
     makers = {
         "clients": _clients,
@@ -34,10 +34,10 @@ def tables_of(run: Run) -> dict[str, Table]:
         "periods": _periods,
     }
     made = {name: make(run) for name, make in makers.items()}
-    return {name: Table(name, columns) for name, columns in made.items() if columns[0].values}
+    return {name: ReportTable(name, columns) for name, columns in made.items() if columns[0].values}
 
 
-def _periods(run: Run) -> list[Column]:
+def _periods(run: FinishedRun) -> list[ReportColumn]:
     clients = run.results.get("periods", {}).get("clients", {})
     alarms = [
         "; ".join(f"round {own['round']}: {own['change']}" for own in client["alarms"])
@@ -45,10 +45,10 @@ def _periods(run: Run) -> list[Column]:
     ]
     last = [client["final"][-1] for client in clients.values()]
     return [
-        Column("client", "Client", "text", list(clients)),
-        Column("final", f"Test {run.score} in the last period", "score", last),
+        ReportColumn("client", "Client", "text", list(clients)),
+        ReportColumn("final", f"Test {run.score} in the last period", "score", last),
         *_columns(clients.values(), [("forgetting", "Forgetting", "gain")]),
-        Column("alarms", "Alarms", "text", alarms),
+        ReportColumn("alarms", "Alarms", "text", alarms),
     ]
 
 
@@ -56,7 +56,7 @@ def described(settings: Mapping[str, Any]) -> str:
     return ", ".join(f"{k} = {json.dumps(v, ensure_ascii=False)}" for k, v in settings.items())
 
 
-def _columns(records: Iterable[Mapping[str, Any]], specs: Sequence[Spec]) -> list[Column]:
+def _columns(records: Iterable[Mapping[str, Any]], specs: Sequence[Spec]) -> list[ReportColumn]:
     """A dot in a name leads into a record's own table."""
 
     def value(record: Mapping[str, Any], key: str, dot: str, inner: str) -> Any:
@@ -65,11 +65,11 @@ def _columns(records: Iterable[Mapping[str, Any]], specs: Sequence[Spec]) -> lis
     records, columns = list(records), []
     for name, heading, kind in specs:
         path = name.partition(".")
-        columns.append(Column(name, heading, kind, [value(own, *path) for own in records]))
+        columns.append(ReportColumn(name, heading, kind, [value(own, *path) for own in records]))
     return columns
 
 
-def _clients(run: Run) -> list[Column]:
+def _clients(run: FinishedRun) -> list[ReportColumn]:
     def record(name: str, own: Mapping[str, Any]) -> dict[str, Any]:
         shares = sorted(own.get("choice", {}).items(), key=lambda pair: -pair[1])
         choice = ", ".join(f"{method} {share:.0%}" for method, share in shares)
@@ -102,15 +102,15 @@ def _clients(run: Run) -> list[Column]:
     return _columns((record(*pair) for pair in run.clients.items()), specs)
 
 
-def _metrics(run: Run) -> list[Column]:
+def _metrics(run: FinishedRun) -> list[ReportColumn]:
     every = run.summary.get("metrics", {run.metric.name: run.summary})
     return [
-        Column("metric", "Metric", "text", list(every)),
+        ReportColumn("metric", "Metric", "text", list(every)),
         *_columns(every.values(), [*_SPREAD, ("undefined", "Undefined at", "count")]),
     ]
 
 
-def _methods(run: Run) -> list[Column]:
+def _methods(run: FinishedRun) -> list[ReportColumn]:
     records = [{**run.results["summary"], "method": CHOICE}] if run.methods else []
     for name, own in run.methods.items():
         # Pooling moves rows and not messages, and `alone` is what gains are measured from.
@@ -138,7 +138,7 @@ def _methods(run: Run) -> list[Column]:
     return _columns(records, specs)
 
 
-def _groups(run: Run) -> list[Column]:
+def _groups(run: FinishedRun) -> list[ReportColumn]:
     records = [
         {**own, "column": way["column"] or "clients", "group": name, "tpr_gap": way["tpr_gap"]}
         for way in run.results.get("groups", [])
@@ -158,7 +158,7 @@ def _groups(run: Run) -> list[Column]:
     return _columns(records, specs)
 
 
-def _contributions(run: Run) -> list[Column]:
+def _contributions(run: FinishedRun) -> list[ReportColumn]:
     clients = (run.results.get("contributions") or {}).get("clients", {})
     ranked = sorted(clients.items(), key=lambda pair: -(pair[1]["added"] or 0))
     return _columns(
@@ -172,7 +172,7 @@ def _contributions(run: Run) -> list[Column]:
     )
 
 
-def _series(run: Run) -> list[Column]:
+def _series(run: FinishedRun) -> list[ReportColumn]:
     records = [
         {**own, "settings": described(point["settings"]) or None, "method": name}
         | {"seeds": len(own["by_seed"])}

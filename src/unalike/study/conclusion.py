@@ -2,41 +2,41 @@
 
 from typing import Any
 
-from unalike.engine.directory import RunDirectory
-from unalike.engine.files import write_json
-from unalike.inspection import label_counts
-from unalike.study.cautions import cautions
-from unalike.study.gate import gate
-from unalike.study.grounds import Grounds
-from unalike.study.guarantee import qualified
-from unalike.study.premises import Premises
+from unalike.engine.storage.directory import RunDirectory
+from unalike.engine.storage.files import write_json
+from unalike.inspection.label_map import label_counts
+from unalike.study.context import RunContext
+from unalike.study.evaluation.cautions import cautions
+from unalike.study.evaluation.gate import gate
+from unalike.study.evaluation.guarantee import qualified
+from unalike.study.evaluation.verdict import verdict
 from unalike.study.progress import Progress
-from unalike.study.verdict import verdict
+from unalike.study.simulation_context import SimulationContext
 
 
 def conclude(
-    grounds: Grounds,
+    context: SimulationContext,
     directory: RunDirectory,
     found: dict[str, Any],
     progress: Progress,
     tuned: bool,
 ) -> dict[str, Any]:
     """`tuned` says whether validation rows chose any setting of the method."""
-    data = grounds.data
+    data = context.data
     found["encoding"] = {"bytes_up": data.bytes_up, "bytes_down": data.bytes_down}
-    if grounds.experiment.report.html:
+    if context.experiment.report.html:
         write_json(directory.labels, label_counts(data))
-    write_json(directory.results, judged(grounds, found, progress, tuned))
+    write_json(directory.results, judged(context, found, progress, tuned))
     directory.tidy()
     return found
 
 
 def judged(
-    premises: Premises, found: dict[str, Any], progress: Progress, tuned: bool
+    context: RunContext, found: dict[str, Any], progress: Progress, tuned: bool
 ) -> dict[str, Any]:
     for caution in (*cautions(found), *qualified(found, tuned, "sites" in found)):
         progress.notice(caution)
-    found["verdict"] = verdict(found, premises.metric)
-    found["gate"] = gate(premises.experiment.gate, found, premises.metric)
+    found["verdict"] = verdict(found, context.metric)
+    found["gate"] = gate(context.experiment.gate, found, context.metric)
     found["notices"] = progress.notices
     return found

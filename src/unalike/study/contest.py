@@ -7,20 +7,20 @@ from dataclasses import replace
 
 import tomli_w
 
+from unalike.config.experiment import Experiment
 from unalike.core.baselines import baseline_of
 from unalike.core.errors import InputError, listed
 from unalike.core.registry import learner_of
-from unalike.engine.directory import RunDirectory
-from unalike.engine.files import read_json, replace_file, write_json
-from unalike.engine.lanes import Job, Lanes
-from unalike.experiment.schema import Experiment
-from unalike.study.contenders import contenders
-from unalike.study.premises import Premises
-from unalike.study.results import Finished
-from unalike.study.standing import Standing
+from unalike.engine.executors.trial_pool import TrialJob, TrialPool
+from unalike.engine.storage.directory import RunDirectory
+from unalike.engine.storage.files import read_json, replace_file, write_json
+from unalike.study.context import RunContext
+from unalike.study.evaluation.results import TrainedMethod
+from unalike.study.leaderboard import Leaderboard
+from unalike.study.onboarding.warm_start import leave
 from unalike.study.trainings import Trainings
-from unalike.study.tuning import Tuner, tune
-from unalike.study.welcomes import leave
+from unalike.study.tuning.contenders import contenders
+from unalike.study.tuning.tuner import Tuner, tune
 
 # Shares of the time that is left: for tuning, and then for training in full.
 _TUNING, _TRAINING = 0.5, 0.75
@@ -31,28 +31,28 @@ _FIRST_TRIALS, _FAR_BEHIND = 2, 1.07
 class Contest:
     """Making one refuses what cannot work."""
 
-    def __init__(self, premises: Premises) -> None:
-        premises.check_names()
-        if premises.real and premises.experiment.compare.newcomers:
+    def __init__(self, context: RunContext) -> None:
+        context.check_names()
+        if context.real and context.experiment.compare.newcomers:
             raise InputError(
                 "compare.newcomers holds clients out of a simulation. Remove it: a real newcomer "
                 "runs `unalike onboard` once the run is over."
             )
-        if not premises.disclosed.validation.any():
+        if not context.disclosed.validation.any():
             raise InputError(
                 "compare tunes and chooses on validation rows, and there are none, or at no client "
                 "of data.min_count people. Give data.split a larger share of them, or use `run`."
             )
-        self._premises = premises
-        self._experiment, self.contenders = premises.experiment, contenders(premises)
+        self._context = context
+        self._experiment, self.contenders = context.experiment, contenders(context)
 
     def train(
-        self, directory: RunDirectory, trainings: Trainings, places: Lanes, end: float | None
-    ) -> Standing:
+        self, directory: RunDirectory, trainings: Trainings, places: TrialPool, end: float | None
+    ) -> Leaderboard:
         """Do whatever `directory` still lacks, by the monotonic time `end`."""
         tuned, trials = self._tune(trainings, places, end)
-        if "alone" in self._premises.baselines:
-            controls = {own.method.name: own for own in map(self._premises.control, tuned) if own}
+        if "alone" in self._context.baselines:
+            controls = {own.method.name: own for own in map(self._context.control, tuned) if own}
             tuned += controls.values()
         trained = self._train(directory, trainings, places, tuned, end)
         offered = {name: own for name, own in trained.items() if baseline_of(name) != "pooled"}
@@ -61,14 +61,14 @@ class Contest:
         best = winner.experiment.but(baselines=self._experiment.baselines)
         content = {key: value for key, value in best.plain().items() if key != "compare"}
         replace_file(directory.best, tomli_w.dumps(content).encode())
-        leave(directory, trainings.venue, sorted(offered.values(), key=lambda o: o is not winner))
+        leave(directory, trainings.backend, sorted(offered.values(), key=lambda o: o is not winner))
         baselines = {name: own for name, own in trained.items() if baseline_of(name)}
         federated = {name: own for name, own in offered.items() if name not in baselines}
         runner_up = _winner(federated).name if federated else None
-        return Standing(winner, baselines, offered, trained, trials, runner_up)
+        return Leaderboard(winner, baselines, offered, trained, trials, runner_up)
 
     def _tune(
-        self, trainings: Trainings, places: Lanes, end: float | None
+        self, trainings: Trainings, places: TrialPool, end: float | None
     ) -> tuple[list[Experiment], int]:
         """Each contender's best settings, and the most trials that any of them had."""
         tuners = [Tuner(own, self._experiment.compare.trials) for own in self.contenders]
@@ -97,7 +97,7 @@ class Contest:
         Training alone always gets all its trials, since every gain is measured from it.
         """
         named = {*(self._experiment.compare.methods or ()), self._experiment.method.label}
-        margin = _FAR_BEHIND if self._premises.task.classes else _FAR_BEHIND**2
+        margin = _FAR_BEHIND if self._context.task.classes else _FAR_BEHIND**2
         bar = margin * min(t.fit for t in tuners if learner_of(t.contender.name))
         behind = [
             tuner
@@ -121,12 +121,12 @@ class Contest:
         self,
         directory: RunDirectory,
         trainings: Trainings,
-        places: Lanes,
+        places: TrialPool,
         tuned: Sequence[Experiment],
         end: float | None,
-    ) -> dict[str, Finished]:
+    ) -> dict[str, TrainedMethod]:
         waves, left = -(-len(tuned) // places.count), _share(_TRAINING, end)
-        jobs: dict[str, Job] = {}
+        jobs: dict[str, TrialJob] = {}
         for number, experiment in enumerate(tuned):
             name = experiment.method.label
             folder, stem = (
@@ -147,7 +147,7 @@ class Contest:
         return {name: trainings.finish(job, None) for name, job in jobs.items()}
 
 
-def _winner(trained: Mapping[str, Finished]) -> Finished:
+def _winner(trained: Mapping[str, TrainedMethod]) -> TrainedMethod:
     """The best on validation rows of those that did not diverge. In a tie, the first."""
     return max(trained.values(), key=lambda own: (not own.course["diverged"], own.merit))
 

@@ -9,8 +9,7 @@ from rich.console import Console
 from rich.progress import BarColumn, TextColumn
 from rich.progress import Progress as Bar
 
-from unalike.core.errors import printable
-from unalike.core.notices import without_cells
+from unalike.core.errors import printable, without_cells
 
 _SECONDS_A_FRAME, _SECONDS_A_LINE = 0.1, 5.0
 

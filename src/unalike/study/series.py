@@ -11,23 +11,23 @@ from typing import Any
 
 import numpy as np
 
+from unalike.config.experiment import Experiment
+from unalike.config.reading import flattened, overridden
 from unalike.core.errors import InputError, quoted
-from unalike.data.folds import count_folds
-from unalike.engine.directory import COMPARISON, RunDirectory
-from unalike.engine.files import read_json
-from unalike.experiment.reading import flattened, overridden
-from unalike.experiment.schema import Experiment
+from unalike.data.splitting.splits import count_folds
+from unalike.engine.storage.directory import COMPARISON, RunDirectory
+from unalike.engine.storage.files import read_json
 from unalike.study.comparison import Comparison
 from unalike.study.conclusion import conclude
-from unalike.study.evidence import cross_fit
-from unalike.study.grounds import Grounds
+from unalike.study.evaluation.evidence import cross_fit
 from unalike.study.progress import Progress
+from unalike.study.simulation_context import SimulationContext
 
 _SMALL_TABLE, _MOST_FOLDS = 5000, 5
 _FIGURES = ("mean", "weighted", "worst", "std", "gain", "bytes_up", "bytes_down")
 
 
-class Series:
+class ComparisonSeries:
     """Making one reads the data and refuses what cannot work. It writes nothing."""
 
     kind = COMPARISON
@@ -49,8 +49,8 @@ class Series:
         for values in self._sweep[1:]:
             self._comparison(values, first=False)
         self._first = self._comparison(self._points[0], first=True)
-        self.grounds = self._first.grounds
-        count = _count_folds(self.grounds, len(self._points))
+        self.context = self._first.context
+        count = _count_folds(self.context, len(self._points))
         self._folds = [self._points[0] | {"data.fold": fold} for fold in range(1, count)]
         try:
             for values in self._folds:
@@ -76,12 +76,12 @@ class Series:
             if not place.results.exists():
                 progress.say(f"Comparison {number} of {count}: {_described(point)}.")
                 comparison = self._comparison(point, first=False)
-                grounds, own = comparison.grounds, progress.fresh()
+                context, own = comparison.context, progress.fresh()
                 with place.locked():
                     if not place.manifest.exists():
-                        place.start(grounds.experiment, grounds.fingerprints, self.kind)
+                        place.start(context.experiment, context.fingerprints, self.kind)
                     found = comparison.carry_out(place, workers, own, end(count - number + 1))
-                    conclude(grounds, place, found, own, tuned=True)
+                    conclude(context, place, found, own, tuned=True)
             others.append(read_json(place.results))
         if others:
             progress.say(f"Comparison {count} of {count}: {_described(self._points[0])}.")
@@ -90,7 +90,7 @@ class Series:
             cross_fit([found, *others])
         elif others:
             found["series"] = self._table([found, *others])
-        return conclude(self.grounds, directory, found, progress, tuned=True)
+        return conclude(self.context, directory, found, progress, tuned=True)
 
     def _comparison(self, values: Mapping[str, Any], first: bool) -> Comparison:
         # Its own sweep has just its values, which tuning then leaves as they are.
@@ -114,9 +114,9 @@ class Series:
         return table
 
 
-def _count_folds(grounds: Grounds, repeats: int) -> int:
+def _count_folds(context: SimulationContext, repeats: int) -> int:
     """Unasked, only a plain comparison of a small table is cross-fitted."""
-    experiment, rows = grounds.experiment, grounds.rows
+    experiment, rows = context.experiment, context.rows
     compare, data = experiment.compare, experiment.data
     obstacles = {
         "compare.seeds and compare.sweep": repeats > 1,
@@ -128,7 +128,7 @@ def _count_folds(grounds: Grounds, repeats: int) -> int:
     if compare.cross_fit is True and (found := [key for key, holds in obstacles.items() if holds]):
         raise InputError(f"compare.cross_fit cannot be had with {found[0]}. Remove one of the two.")
     plain = not (compare.methods or compare.grid or compare.budget or experiment.rounds)
-    small = bool(grounds.task.columns) and len(rows.y) <= _SMALL_TABLE
+    small = bool(context.task.columns) and len(rows.y) <= _SMALL_TABLE
     if any(obstacles.values()) or not (
         plain and small if compare.cross_fit == "auto" else compare.cross_fit
     ):

@@ -4,14 +4,14 @@ from typing import Any
 
 import numpy as np
 
-from unalike.core.notices import without_cells
-from unalike.data.prepared import Prepared
+from unalike.core.errors import without_cells
+from unalike.data.prepared import PreparedData
 from unalike.inspection.label_map import counts_by_client
 
 _OF_SHARES = ("shares", "entropy", "jensen_shannon", "wasserstein")
 
 
-def without_small_cells(found: dict[str, Any], data: Prepared) -> dict[str, Any]:
+def without_small_cells(found: dict[str, Any], data: PreparedData) -> dict[str, Any]:
     rows, target = data.rows, data.encoding.target
     labels = rows.y[: rows.bounds[0, -1]].numpy()
     if target.classes is None:

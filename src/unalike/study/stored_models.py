@@ -11,39 +11,39 @@ import numpy as np
 
 from unalike.core.baselines import baseline_of
 from unalike.core.registry import reads_own_values
-from unalike.data.own_values import own_values
-from unalike.engine import witnesses
-from unalike.engine.directory import FORMAT, RunDirectory
-from unalike.engine.files import write_json
+from unalike.data.encoding.own_values import own_values
 from unalike.engine.plan import Plan
-from unalike.study import choice
-from unalike.study.grounds import Grounds
-from unalike.study.results import Finished
+from unalike.engine.storage import reference_outputs
+from unalike.engine.storage.directory import FORMAT, RunDirectory
+from unalike.engine.storage.files import write_json
+from unalike.study.evaluation import blending
+from unalike.study.evaluation.results import TrainedMethod
+from unalike.study.simulation_context import SimulationContext
 from unalike.training.inference import blended, targets
 
-Store = Callable[[Finished, Path], Finished]
+Store = Callable[[TrainedMethod, Path], TrainedMethod]
 """Puts a training's models into a folder."""
 
 
-def index(grounds: Grounds, folder: Path, trained: Finished) -> Finished:
+def index(context: SimulationContext, folder: Path, trained: TrainedMethod) -> TrainedMethod:
     """Write the index of the models that `trained` has left in `folder`."""
-    plan = Plan(trained.experiment, grounds.task, grounds.objects)
+    plan = Plan(trained.experiment, context.task, context.objects)
     clients: dict[str, dict[str, Any]] = {
         name: {"model": plan.model_of(number, name)} | trained.stored[number]
-        for number, name in enumerate(grounds.rows.names)
+        for number, name in enumerate(context.rows.names)
     }
-    if grounds.rows.unshared and reads_own_values(trained.experiment.method.name):
-        in_all = own_values(grounds.rows, None) if plan.method.pools_rows else None
+    if context.rows.unshared and reads_own_values(trained.experiment.method.name):
+        in_all = own_values(context.rows, None) if plan.method.pools_rows else None
         for number, entry in enumerate(clients.values()):
-            entry["own_values"] = own_values(grounds.rows, number) if in_all is None else in_all
+            entry["own_values"] = own_values(context.rows, number) if in_all is None else in_all
     examples = {entry["model"]: entry for entry in clients.values()}
     content = {
         "format": FORMAT,
         "experiment": trained.experiment.plain(),
-        "encoding": grounds.data.encoding.to_json(),
-        "ranges": grounds.ranges,
+        "encoding": context.data.encoding.to_json(),
+        "ranges": context.ranges,
         "witnesses": {
-            model: witnesses.take(plan.blueprint(model), folder, entry)
+            model: reference_outputs.take(plan.functional_model(model), folder, entry)
             for model, entry in examples.items()
         },
         "clients": clients,
@@ -52,15 +52,17 @@ def index(grounds: Grounds, folder: Path, trained: Finished) -> Finished:
     return trained
 
 
-def choosers(grounds: Grounds, offered: Mapping[str, Finished]) -> dict[str, choice.Chooser]:
-    rows, labels = grounds.rows, targets(grounds.rows.y, grounds.data.encoding)
-    absent = set(grounds.experiment.schedule.absent)
+def choosers(
+    context: SimulationContext, offered: Mapping[str, TrainedMethod]
+) -> dict[str, blending.BlendClient]:
+    rows, labels = context.rows, targets(context.rows.y, context.data.encoding)
+    absent = set(context.experiment.schedule.absent)
     return {
-        name: choice.Chooser(
+        name: blending.BlendClient(
             [own.validated[number] for own in offered.values()],
             labels[rows.span(number, "validation")],
-            untrained=[] if grounds.census.train[number] else places_of_alone(offered),
-            silent=not grounds.disclosed.validation[number] or name in absent,
+            untrained=[] if context.census.train[number] else places_of_alone(offered),
+            silent=not context.disclosed.validation[number] or name in absent,
         )
         for number, name in enumerate(rows.names)
     }
@@ -71,26 +73,26 @@ def places_of_alone(offered: Iterable[str]) -> list[int]:
 
 
 def blend(
-    grounds: Grounds,
+    context: SimulationContext,
     store: Store,
     directory: RunDirectory,
-    offered: Mapping[str, Finished],
-    leader: Finished,
-    terms: choice.Terms | None,
-) -> Finished:
+    offered: Mapping[str, TrainedMethod],
+    leader: TrainedMethod,
+    terms: blending.BlendTerms | None,
+) -> TrainedMethod:
     """Let each client choose among `offered`, and store those that any has chosen.
 
     The outcome has the course of the `leader`, and the traffic of all that are in use. If the
     leader is `alone`, which spends no privacy, it has that of the training that spent most.
     """
-    rows, names, trained = grounds.rows, list(offered), list(offered.values())
-    alone, may_blend = places_of_alone(offered), grounds.experiment.compare.blend
-    shares = choice.choose(choosers(grounds, offered), alone, may_blend, terms)
+    rows, names, trained = context.rows, list(offered), list(offered.values())
+    alone, may_blend = places_of_alone(offered), context.experiment.compare.blend
+    shares = blending.choose(choosers(context, offered), alone, may_blend, terms)
     used = np.flatnonzero(shares.any(0)).tolist()
     for i in used:
         folder = directory.models / f"part-{i}"
         folder.mkdir(exist_ok=True)
-        trained[i] = index(grounds, folder, store(trained[i], folder))
+        trained[i] = index(context, folder, store(trained[i], folder))
 
     parts = [{i: float(own[i]) for i in used if own[i]} for own in shares]
     blends = {
@@ -116,7 +118,7 @@ def blend(
     )
 
 
-def traffic_of(trained: Sequence[Finished], client: str) -> list[int]:
+def traffic_of(trained: Sequence[TrainedMethod], client: str) -> list[int]:
     rounds, up, down = zip(*(own.traffic.get(client, (0, 0, 0)) for own in trained))
     return [max(rounds), sum(up), sum(down)]
 

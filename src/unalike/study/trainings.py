@@ -7,25 +7,25 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+from unalike.aggregation.corruption import corrupt_among
+from unalike.config.experiment import Experiment
 from unalike.core.metrics import metric_for
 from unalike.core.registry import learner_of
 from unalike.core.seeds import derive
-from unalike.engine.coordinator import Validation
-from unalike.engine.directory import RunDirectory
-from unalike.engine.journal import Journal
-from unalike.engine.lanes import Job
-from unalike.engine.orders import NOT_FINITE
-from unalike.engine.rounds import Checkpoint, Training
-from unalike.engine.stopping import Horizon, merit
-from unalike.engine.trips import Delivery, Venue
-from unalike.experiment.schema import Experiment
-from unalike.models.workshop import label
-from unalike.study.guarantee import guarantee
+from unalike.engine.batches import NOT_FINITE
+from unalike.engine.executors.trial_pool import TrialJob
+from unalike.engine.requests import Backend, FinalPredictions
+from unalike.engine.server.coordinator import Validation
+from unalike.engine.server.rounds import Checkpoint, Training
+from unalike.engine.server.stopping import StoppingRule, merit
+from unalike.engine.storage.directory import RunDirectory
+from unalike.engine.storage.journal import Journal
+from unalike.models.factory import label
+from unalike.study.evaluation.client_health import ClientHealth
+from unalike.study.evaluation.guarantee import guarantee
+from unalike.study.evaluation.results import TrainedMethod
 from unalike.study.progress import Progress
-from unalike.study.results import Finished
-from unalike.study.search import Search, Trial
-from unalike.study.troubles import Troubles
-from unalike.uplink.corruption import corrupt_among
+from unalike.study.tuning.search import Search, Trial
 
 # A trial's length is bounded by a count of multiplications, and not by the clock, so that the
 # choice repeats. Each row costs some overhead too, here in multiplications.
@@ -40,17 +40,17 @@ class Trainings:
     def __init__(
         self,
         directory: RunDirectory,
-        venue: Venue,
+        backend: Backend,
         progress: Progress,
         traits: Callable[[], Mapping[str, Mapping[str, float]]] = dict,
     ) -> None:
-        self._directory, self.progress, self.venue, self._traits = (
+        self._directory, self.progress, self.backend, self._traits = (
             directory,
             progress,
-            venue,
+            backend,
             traits,
         )
-        self._validation_rows = int(venue.census.validation.sum())
+        self._validation_rows = int(backend.census.validation.sum())
         self._validated = self._validation_rows > 0
         self._trials = Journal(directory.trials)
         self._tried = {repr(trial["settings"]): trial for trial in self._trials}
@@ -71,17 +71,17 @@ class Trainings:
     def folder(self, role: str) -> Path:
         return self._directory.work / role
 
-    def job(self, experiment: Experiment, role: str, log: Path, shown: bool = True) -> Job:
+    def job(self, experiment: Experiment, role: str, log: Path, shown: bool = True) -> TrialJob:
         """A training in full. The report draws more of one that is `shown`."""
         report = experiment.report
-        horizon = Horizon.of(experiment, self._validated)
-        glimpsed = shown and (report.html or report.tensorboard) and not self.venue.real
+        horizon = StoppingRule.of(experiment, self._validated)
+        glimpsed = shown and (report.html or report.tensorboard) and not self.backend.real
         horizon = replace(horizon, glimpsed=glimpsed, followed=True)
-        return Job(experiment, self.folder(role), log, horizon)
+        return TrialJob(experiment, self.folder(role), log, horizon)
 
-    def finish(self, job: Job, models: Path | None) -> Finished:
+    def finish(self, job: TrialJob, models: Path | None) -> TrainedMethod:
         """Train to the end, and predict the held-out rows from the kept round."""
-        training, experiment = job.training(self.venue), job.experiment
+        training, experiment = job.training(self.backend), job.experiment
         self._run(training, job.horizon, _describe(experiment))
         at = training.checkpoint
         self.progress.say(f"{_describe(experiment)}: kept round {at.kept} of {at.round}.")
@@ -94,9 +94,9 @@ class Trainings:
                 f"The privacy budget stopped {experiment.method.label} after round {at.round}."
             )
         # Real sites are given their models together, once all trainings are over.
-        delivered = [] if self.venue.real else training.deliver(models)
+        delivered = [] if self.backend.real else training.deliver(models)
         # Predicting a constant gives at most log(classes), or half the variance of 1.
-        constant = math.log(self.venue.encoding.task.classes or math.e**0.5)
+        constant = math.log(self.backend.encoding.task.classes or math.e**0.5)
         course = _choices(experiment) | {
             "weight_decay": experiment.train.weight_decay or 0.0,
             "rounds": at.round,
@@ -115,9 +115,9 @@ class Trainings:
         channels = (plan.method.uploads(op, own) for op in plan.method.ops for own in layouts)
         course["shares"] = any(c.like is None or c.like for own in channels for c in own.values())
         course |= plan.method.summary(training.state(at.kept), plan.task) if at.kept else {}
-        if (seconds := training.coordinator.carrier.now) is not None:
+        if (seconds := training.coordinator.transport.now) is not None:
             course["clock"] = seconds
-        return Finished(
+        return TrainedMethod(
             job,
             course,
             models=[member.layout.model for member in training.coordinator.members],
@@ -130,30 +130,32 @@ class Trainings:
             alarms=[own.alarms for own in delivered],
         )
 
-    def baseline(self, name: str, search: Search, main: Finished) -> Finished:
+    def baseline(self, name: str, search: Search, main: TrainedMethod) -> TrainedMethod:
         """It is `main` itself, if that has just the settings that it would have."""
         chosen, logs = self.choose(search), self._directory.baselines
         logs.mkdir(exist_ok=True)
         job = self.job(chosen, name, logs / f"{name}.jsonl", shown=False)
         return main if chosen == main.experiment else self.finish(job, None)
 
-    def deliveries(self, job: Job, models: Path | None) -> list[Delivery]:
+    def deliveries(self, job: TrialJob, models: Path | None) -> list[FinalPredictions]:
         """Of a job that has ended."""
-        return job.training(self.venue).deliver(models)
+        return job.training(self.backend).deliver(models)
 
-    def store(self, trained: Finished, models: Path) -> Finished:
+    def store(self, trained: TrainedMethod, models: Path) -> TrainedMethod:
         return replace(trained, stored=[own.stored for own in self.deliveries(trained.job, models)])
 
-    def trial(self, candidate: Experiment, cost: int) -> Job:
+    def trial(self, candidate: Experiment, cost: int) -> TrialJob:
         """A short training. `cost` is the most multiplications of a row under any candidate."""
         folder = self.folder(f"trial-{derive(repr(_key(candidate)))}")
-        return Job(candidate, folder, folder / "rounds.jsonl", self._trial_horizon(candidate, cost))
+        return TrialJob(
+            candidate, folder, folder / "rounds.jsonl", self._trial_horizon(candidate, cost)
+        )
 
     def known(self, candidate: Experiment) -> Trial | None:
         """How its trial went, if it has had one."""
         if (record := self._tried.get(repr(_key(candidate)))) is None:
             return None
-        metric = metric_for(candidate.metric, self.venue.encoding.task)
+        metric = metric_for(candidate.metric, self.backend.encoding.task)
         validation = Validation(**record["validation"])
         loss = math.inf if validation.loss is None else validation.loss
         value = -loss if validation.score is None else metric.sign * validation.score
@@ -164,7 +166,7 @@ class Trainings:
         telling = loss if metric.fickle else None
         return Trial(value, error, record["kept_round"], record["unstable"], telling, loss)
 
-    def record(self, job: Job) -> Trial:
+    def record(self, job: TrialJob) -> Trial:
         """Note how a trial went, and clear it away."""
         at, log = Checkpoint.read(job.folder), list(Journal(job.log))
         assert at.best is not None
@@ -193,22 +195,24 @@ class Trainings:
         if (trial := self.known(candidate)) is not None:
             return trial
         job = self.trial(candidate, search.cost)
-        training = job.training(self.venue)
+        training = job.training(self.backend)
         self._run(training, job.horizon, f"Trying {_describe(candidate)}")
         return self.record(job)
 
-    def _trial_horizon(self, experiment: Experiment, cost: int) -> Horizon:
-        rows = int(self.venue.census.train.sum()) * experiment.schedule.fraction
+    def _trial_horizon(self, experiment: Experiment, cost: int) -> StoppingRule:
+        rows = int(self.backend.census.train.sum()) * experiment.schedule.fraction
         work = rows * experiment.train.epochs * (cost + _OVERHEAD_A_ROW)
-        horizon = Horizon.patient(experiment)
+        horizon = StoppingRule.patient(experiment)
         rounds = min(
             experiment.rounds or horizon.rounds, max(_WORK_A_TRIAL / work, _SHORTEST_TRIAL)
         )
         if not experiment.schedule.evaluate_every:
-            return Horizon(int(min(rounds, Horizon.of(experiment, self._validated).rounds)))
+            return StoppingRule(
+                int(min(rounds, StoppingRule.of(experiment, self._validated).rounds))
+            )
         return replace(horizon, rounds=int(rounds))
 
-    def _run(self, training: Training, horizon: Horizon, title: str) -> None:
+    def _run(self, training: Training, horizon: StoppingRule, title: str) -> None:
         metric = training.coordinator.plan.metric.name
 
         def watch(done: int, total: int, best: Validation | None) -> None:
@@ -220,7 +224,7 @@ class Trainings:
             training.run(horizon, watch)
 
     def _sizes(self) -> dict[str, float]:
-        census = self.venue.census
+        census = self.backend.census
         return {name: rows for name, rows in zip(census.names, census.train.tolist()) if rows}
 
     def _corrupt(self, experiment: Experiment) -> frozenset[str]:
@@ -231,10 +235,10 @@ class Trainings:
         """Each client's rounds and bytes. What went wrong on the way becomes a notice."""
         experiment = training.coordinator.plan.experiment
         corrupt, sizes = self._corrupt(experiment), self._sizes()
-        troubles, traits = Troubles(training.log), {"number of rows": sizes, **self._traits()}
-        for notice in troubles.notices(experiment.method.label, corrupt, traits):
+        health, traits = ClientHealth(training.log), {"number of rows": sizes, **self._traits()}
+        for notice in health.notices(experiment.method.label, corrupt, traits):
             self.progress.notice(notice)
-        return troubles.traffic
+        return health.traffic
 
 
 def _choices(experiment: Experiment) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from unalike.core.task import Task
-from unalike.models.blueprint import Blueprint
+from unalike.models.functional import FunctionalModel
 from unalike.training import onednn
 
 _aten = torch.ops.aten
@@ -25,15 +25,15 @@ Backward = Callable[[Tensor, bool], Sequence[Tensor]]
 Forward = Callable[[Tensor], tuple[Tensor, Backward]]
 
 
-def layers(blueprint: Blueprint) -> list[nn.Module] | None:
+def layers(functional_model: FunctionalModel) -> list[nn.Module] | None:
     """The module's layers in order, if it is nested `nn.Sequential`s of those known here."""
-    modules = list(_flattened(blueprint.module))
+    modules = list(_flattened(functional_model.module))
     tensors = [id(tensor) for module in modules for tensor in module.parameters(recurse=False)]
-    if len(set(tensors)) < len(tensors) or blueprint.probe.output.shape[1:] != (
-        blueprint.task.outputs,
+    if len(set(tensors)) < len(tensors) or functional_model.probe.output.shape[1:] != (
+        functional_model.task.outputs,
     ):
         return None
-    found, axes = [], len(blueprint.task.shape)
+    found, axes = [], len(functional_model.task.shape)
     for module in modules:
         hooks = [value for name, value in vars(module).items() if name.endswith("_hooks")]
         if any(hooks) or "forward" in vars(module) or not _is_known(module, axes):
@@ -43,7 +43,7 @@ def layers(blueprint: Blueprint) -> list[nn.Module] | None:
     return found
 
 
-class Chain:
+class LayerChain:
     """It computes with the tensors that are bound now. `trained` are some of those.
 
     If `stacked`, the layers are dense, and every tensor's first axis is the clients.

@@ -7,58 +7,62 @@ import torch
 from torch import Tensor
 
 from unalike.core.messages import Tensors
-from unalike.core.phase import Batch, Fitted, Step
+from unalike.core.phase import Batch, FitResult, Step
 from unalike.core.seeds import derive
-from unalike.models import generators
-from unalike.training.chain import Chain
-from unalike.training.descent import Descent
-from unalike.training.lesson import Lesson
-from unalike.training.rig import Rig
+from unalike.models import rng
+from unalike.training.chain import LayerChain
+from unalike.training.fit_job import FitJob, TrainContext
+from unalike.training.optimizer import Optimizer
 
 _VALUES_A_GATHER = 1 << 18
 
 
-def fit(lesson: Lesson, rig: Rig) -> Fitted:
-    client, phase, blueprint, device = lesson.client, lesson.phase, rig.blueprint, rig.device
-    parameters = {n: blueprint.placed(client.weights[n], device, True) for n in lesson.trained}
-    descent = Descent(rig.train, phase, parameters, stacked=False)
-    if not parameters or not lesson.batches.size:
-        return Fitted(0, descent.lr, rig.train.momentum, {}, {}, phase.given)
-    blueprint.lend(client.weights, device)
+def fit(job: FitJob, context: TrainContext) -> FitResult:
+    client, phase, functional_model, device = (
+        job.client,
+        job.phase,
+        context.functional_model,
+        context.device,
+    )
+    parameters = {n: functional_model.placed(client.weights[n], device, True) for n in job.trained}
+    optimizer = Optimizer(context.train, phase, parameters, stacked=False)
+    if not parameters or not job.batches.size:
+        return FitResult(0, optimizer.lr, context.train.momentum, {}, {}, phase.given)
+    functional_model.lend(client.weights, device)
     seed = derive(*client.key, len(client.fits))
-    generators.seed(seed, blueprint.own_code)
+    rng.seed(seed, functional_model.own_code)
     if device.type == "cuda":
         torch.cuda.manual_seed_all(seed)
     given = {name: tensor.to(device) for name, tensor in phase.given.items()}
     gradients: Callable[..., Any]
-    if layers := rig.chain(phase):
-        blueprint.bind(parameters)
-        gradients = Chain(layers, list(parameters.values()), client.task).gradients
+    if layers := context.chain(phase):
+        functional_model.bind(parameters)
+        gradients = LayerChain(layers, list(parameters.values()), client.task).gradients
     else:
-        gradients = _by_autograd(lesson, rig, parameters, given, descent.lr)
+        gradients = _by_autograd(job, context, parameters, given, optimizer.lr)
     with torch.set_grad_enabled(phase.step is not None):
-        for batch in _batches(lesson, device):
-            descent.step(gradients(*batch))
-    blueprint.bind({name: parameter.detach() for name, parameter in parameters.items()})
-    client.load(_home({name: blueprint.bound(name).detach() for name in lesson.moving}))
-    returned = map(_home, (descent.raw, descent.steered, given))
-    return Fitted(len(lesson.batches), descent.lr, rig.train.momentum, *returned)
+        for batch in _batches(job, device):
+            optimizer.step(gradients(*batch))
+    functional_model.bind({name: parameter.detach() for name, parameter in parameters.items()})
+    client.load(_home({name: functional_model.bound(name).detach() for name in job.moving}))
+    returned = map(_home, (optimizer.raw, optimizer.steered, given))
+    return FitResult(len(job.batches), optimizer.lr, context.train.momentum, *returned)
 
 
 def _by_autograd(
-    lesson: Lesson, rig: Rig, parameters: Tensors, given: Tensors, lr: float
+    job: FitJob, context: TrainContext, parameters: Tensors, given: Tensors, lr: float
 ) -> Callable[..., Any]:
-    blueprint, phase, moving = rig.blueprint, lesson.phase, lesson.moving
+    functional_model, phase, moving = context.functional_model, job.phase, job.moving
 
     def bound(leaves: Tensors) -> list[Tensor]:
-        blueprint.bind(leaves)
+        functional_model.bind(leaves)
         return [leaf.requires_grad_() for leaf in leaves.values()]
 
     def slopes(leaves: list[Tensor], batch: Batch) -> Sequence[Tensor]:
         # One row has no spread, so norm layers then use their running statistics.
-        blueprint.train(moving if batch.y.shape[0] > 1 else ())
-        with torch.enable_grad(), rig.forward():
-            mean = phase.loss(blueprint.module, batch).mean()
+        functional_model.train(moving if batch.y.shape[0] > 1 else ())
+        with torch.enable_grad(), context.forward():
+            mean = phase.loss(functional_model.module, batch).mean()
         return torch.autograd.grad(mean, leaves, materialize_grads=True)
 
     def gradient_at(weights: Tensors, batch: Batch) -> Tensors:
@@ -70,7 +74,7 @@ def _by_autograd(
     own = bound(parameters) if phase.step is None else []
 
     def gradients(x: Tensor, y: Tensor, *extra: Tensor) -> Sequence[Tensor]:
-        batch = Batch(x, y, given, blueprint.task, *extra)
+        batch = Batch(x, y, given, functional_model.task, *extra)
         if phase.step is None:
             return slopes(own, batch)
         found = phase.step(Step(parameters, batch, lr, gradient_at))
@@ -79,12 +83,12 @@ def _by_autograd(
     return gradients
 
 
-def _batches(lesson: Lesson, device: torch.device) -> Iterator[tuple[Tensor, ...]]:
+def _batches(job: FitJob, device: torch.device) -> Iterator[tuple[Tensor, ...]]:
     """Gathered many at a time: between large products, even a small call misses every cache."""
-    columns = lesson.columns
-    count = max(_VALUES_A_GATHER // (lesson.batches.shape[1] * columns[0][0].numel()), 1)
-    for start in range(0, len(lesson.batches), count):
-        lines = lesson.batches[start : start + count]
+    columns = job.columns
+    count = max(_VALUES_A_GATHER // (job.batches.shape[1] * columns[0][0].numel()), 1)
+    for start in range(0, len(job.batches), count):
+        lines = job.batches[start : start + count]
         rows, sizes = torch.from_numpy(lines[lines >= 0]), (lines >= 0).sum(1).tolist()
         yield from zip(*(v.index_select(0, rows).to(device).split(sizes) for v in columns))
 

@@ -13,14 +13,13 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from unalike.core.messages import Tensors
-from unalike.core.phase import Batch, Fitted, Phase, Steer
-from unalike.models import generators
-from unalike.models.blueprint import Blueprint
+from unalike.core.phase import Batch, FitResult, Phase, Steer
+from unalike.models import rng
+from unalike.models.functional import FunctionalModel
 from unalike.models.probe import made_up
-from unalike.training.chain import Chain
-from unalike.training.descent import Descent
-from unalike.training.lesson import Lesson
-from unalike.training.rig import Rig
+from unalike.training.chain import LayerChain
+from unalike.training.fit_job import FitJob, TrainContext
+from unalike.training.optimizer import Optimizer
 
 # Past these sizes arithmetic outweighs overhead, and the loop is as fast. The choice is a rule,
 # and never a timing, so that results repeat.
@@ -31,24 +30,24 @@ FEWEST_CLIENTS = 3
 _UNBATCHED = (nn.RNNBase, nn.RNNCellBase, nn.MultiheadAttention)
 
 
-def suits(blueprint: Blueprint) -> bool:
+def suits(functional_model: FunctionalModel) -> bool:
     """Whether the module is small, has no moving buffers, and treats each row on its own."""
-    layout = blueprint.layout
-    if blueprint.model:
+    layout = functional_model.layout
+    if functional_model.model:
         return False
-    if blueprint.probe.convolves or blueprint.normalises_batches or layout.buffers:
+    if functional_model.probe.convolves or functional_model.normalises_batches or layout.buffers:
         return False
     # vmap has no rule for recurrent layers or attention, and would loop over them slowly.
-    if any(isinstance(layer, _UNBATCHED) for layer in blueprint.module.modules()):
+    if any(isinstance(layer, _UNBATCHED) for layer in functional_model.module.modules()):
         return False
     if sum(tensor.numel() for tensor in layout.initial.values()) > MOST_WEIGHTS:
         return False
-    if any(_is_special_embedding(layer) for layer in blueprint.module.modules()):
+    if any(_is_special_embedding(layer) for layer in functional_model.module.modules()):
         return False
-    drawn = generators.others()
+    drawn = rng.others()
     try:
         # vmap refuses torch's randomness, which a stack could not draw as the loop does.
-        return _agrees_with_the_loop(blueprint) and generators.others() == drawn
+        return _agrees_with_the_loop(functional_model) and rng.others() == drawn
     except Exception:
         return False
 
@@ -61,16 +60,19 @@ def _is_special_embedding(layer: nn.Module) -> bool:
     )
 
 
-def _agrees_with_the_loop(blueprint: Blueprint) -> bool:
+def _agrees_with_the_loop(functional_model: FunctionalModel) -> bool:
     """Whether the second of two clients gets the gradient of one row, whatever rows are with it."""
-    layout, rows = blueprint.layout, made_up(blueprint.task.shape, blueprint.dtype)
+    layout, rows = (
+        functional_model.layout,
+        made_up(functional_model.task.shape, functional_model.dtype),
+    )
 
     def first_row(weights: Tensors, x: Tensor) -> Tensor:
-        blueprint.bind(weights)
-        return blueprint.module(x)[0].sin().sum()
+        functional_model.bind(weights)
+        return functional_model.module(x)[0].sin().sum()
 
-    blueprint.lend(layout.initial, torch.device("cpu"))
-    blueprint.train(())
+    functional_model.lend(layout.initial, torch.device("cpu"))
+    functional_model.train(())
     one = {name: layout.initial[name].clone().requires_grad_() for name in layout.parameters}
     two = {name: torch.stack([tensor.detach(), tensor]) for name, tensor in one.items()}
     with torch.enable_grad():
@@ -81,74 +83,78 @@ def _agrees_with_the_loop(blueprint: Blueprint) -> bool:
     return all(torch.allclose(a, b, rtol=1e-3, atol=1e-5) for a, b in zip(*found))
 
 
-def kind(lesson: Lesson) -> Hashable:
+def kind(job: FitJob) -> Hashable:
     """Equal for lessons that can stack."""
-    phase = lesson.phase
+    phase = job.phase
     steers = tuple((tuple(s.shift), tuple(s.anchor), s.pull) for s in phase.steers)
     given = tuple((name, tensor.shape) for name, tensor in phase.given.items())
-    sized = (*lesson.moving, *lesson.client.layout.context)
-    shapes = tuple(lesson.client.weights[name].shape for name in sized)
-    columns = tuple(column.shape[1:] for column in lesson.columns)
+    sized = (*job.moving, *job.client.layout.context)
+    shapes = tuple(job.client.weights[name].shape for name in sized)
+    columns = tuple(column.shape[1:] for column in job.columns)
     stepping = (steers, phase.raw, phase.steered, phase.clip)
-    return (lesson.moving, shapes, columns, phase.loss, given, stepping)
+    return (job.moving, shapes, columns, phase.loss, given, stepping)
 
 
-def fit(lessons: Sequence[Lesson], rig: Rig) -> list[Fitted]:
+def fit(jobs: Sequence[FitJob], context: TrainContext) -> list[FitResult]:
     """Train lessons of one kind. If this raises, no client has changed."""
-    blueprint, device = rig.blueprint, rig.device
-    steps = [len(lesson.batches) for lesson in lessons]
-    ranked = sorted(range(len(lessons)), key=lambda i: -steps[i])
-    ordered = [lessons[i] for i in ranked]
+    functional_model, device = context.functional_model, context.device
+    steps = [len(job.batches) for job in jobs]
+    ranked = sorted(range(len(jobs)), key=lambda i: -steps[i])
+    ordered = [jobs[i] for i in ranked]
     first, trained = ordered[0], ordered[0].trained
-    weights = _stacked([lesson.client.weights for lesson in ordered], device)
+    weights = _stacked([job.client.weights for job in ordered], device)
     parameters = {name: _own_copy(weights[name]) for name in trained}
-    phase = _stacked_phase([lesson.phase for lesson in ordered], device)
-    descent = Descent(rig.train, phase, parameters, stacked=True)
-    columns = [torch.cat(own).to(device) for own in zip(*(lesson.columns for lesson in ordered))]
+    phase = _stacked_phase([job.phase for job in ordered], device)
+    optimizer = Optimizer(context.train, phase, parameters, stacked=True)
+    columns = [torch.cat(own).to(device) for own in zip(*(job.columns for job in ordered))]
     rows, shares = _timetable(ordered)
-    rows, shares = rows.to(device), shares.to(device, blueprint.dtype)
+    rows, shares = rows.to(device), shares.to(device, functional_model.dtype)
 
-    blueprint.lend(first.client.weights, device)
-    blueprint.train(first.moving)
+    functional_model.lend(first.client.weights, device)
+    functional_model.train(first.moving)
     done = 0
     for until in sorted(set(steps)):
         active = sum(count >= until for count in steps)
-        descent.narrow(active)
+        optimizer.narrow(active)
         bound = {name: tensor[:active] for name, tensor in (weights | parameters).items()}
-        gradients = _gradients(rig, phase, bound, trained, active)
+        gradients = _gradients(context, phase, bound, trained, active)
         for batch, share in zip(rows[done:until, :active], shares[done:until, :active]):
-            descent.step(gradients(*(_pick(column, batch) for column in columns), shares=share))
+            optimizer.step(gradients(*(_pick(column, batch) for column in columns), shares=share))
         done = until
 
     fits = {}
-    apart = (_apart(t, len(ordered)) for t in (parameters, descent.raw, descent.steered))
+    apart = (_apart(t, len(ordered)) for t in (parameters, optimizer.raw, optimizer.steered))
     for i, own, raw, steered in zip(ranked, *apart):
-        lessons[i].client.load(own)
-        fits[i] = Fitted(
-            steps[i], descent.lr, rig.train.momentum, raw, steered, lessons[i].phase.given
+        jobs[i].client.load(own)
+        fits[i] = FitResult(
+            steps[i], optimizer.lr, context.train.momentum, raw, steered, jobs[i].phase.given
         )
-    return [fits[i] for i in range(len(lessons))]
+    return [fits[i] for i in range(len(jobs))]
 
 
 def _gradients(
-    rig: Rig, phase: Phase, weights: Tensors, trained: Sequence[str], active: int
+    context: TrainContext, phase: Phase, weights: Tensors, trained: Sequence[str], active: int
 ) -> Callable[..., Sequence[Tensor]]:
     """From the active clients' rows, labels and shares, the gradients of the `trained` weights."""
-    blueprint = rig.blueprint
-    if (layers := rig.chain(phase)) and Chain.stacks(layers):
-        blueprint.bind(weights)
-        return Chain(layers, [weights[n] for n in trained], blueprint.task, stacked=True).gradients
+    functional_model = context.functional_model
+    if (layers := context.chain(phase)) and LayerChain.stacks(layers):
+        functional_model.bind(weights)
+        return LayerChain(
+            layers, [weights[n] for n in trained], functional_model.task, stacked=True
+        ).gradients
     leaves = {name: weights[name].detach().requires_grad_() for name in trained}
     given = {name: tensor[:active] for name, tensor in phase.given.items()}
 
     @torch.vmap
     def losses(weights: Tensors, given: Tensors, x: Tensor, y: Tensor, *extra: Tensor) -> Tensor:
-        blueprint.bind(weights)
-        return phase.loss(blueprint.module, Batch(x, y, given, blueprint.task, *extra))
+        functional_model.bind(weights)
+        return phase.loss(
+            functional_model.module, Batch(x, y, given, functional_model.task, *extra)
+        )
 
     def gradients(*columns: Tensor, shares: Tensor) -> Sequence[Tensor]:
         with torch.enable_grad():
-            with rig.forward():
+            with context.forward():
                 loss = losses(weights | leaves, given, *columns)
             if loss.shape != shares.shape:
                 raise ValueError("a stack needs one loss for each row")
@@ -159,29 +165,32 @@ def _gradients(
 
 
 def outputs(
-    blueprint: Blueprint, weights: Sequence[Tensors], rows: Sequence[Tensor], device: torch.device
+    functional_model: FunctionalModel,
+    weights: Sequence[Tensors],
+    rows: Sequence[Tensor],
+    device: torch.device,
 ) -> Tensor:
     """Each client's scores for its `rows`, one client after another."""
 
     def scores(weights: Tensors, x: Tensor) -> Tensor:
-        blueprint.bind(weights)
-        return blueprint.task.scores(blueprint.module(x).reshape(len(x), -1))
+        functional_model.bind(weights)
+        return functional_model.task.scores(functional_model.module(x).reshape(len(x), -1))
 
-    blueprint.lend(weights[0], device)
-    blueprint.evaluate()
+    functional_model.lend(weights[0], device)
+    functional_model.evaluate()
     padded = pad_sequence(list(rows), batch_first=True)
     real = torch.arange(padded.shape[1]) < torch.tensor([[len(own)] for own in rows])
     with torch.no_grad():
         return torch.vmap(scores)(_stacked(weights, device), padded.to(device)).cpu()[real]
 
 
-def _timetable(lessons: Sequence[Lesson]) -> tuple[Tensor, Tensor]:
+def _timetable(jobs: Sequence[FitJob]) -> tuple[Tensor, Tensor]:
     """By step, client and place in the batch: which row it is, and its share of the mean loss."""
-    steps, size = np.max([lesson.batches.shape for lesson in lessons], axis=0)
-    rows = np.full((steps, len(lessons), size), -1)
-    for i, lesson in enumerate(lessons):
-        rows[: len(lesson.batches), i, : lesson.batches.shape[1]] = lesson.batches
-    starts = np.cumsum([0, *(len(lesson.columns[0]) for lesson in lessons[:-1])])
+    steps, size = np.max([job.batches.shape for job in jobs], axis=0)
+    rows = np.full((steps, len(jobs), size), -1)
+    for i, job in enumerate(jobs):
+        rows[: len(job.batches), i, : job.batches.shape[1]] = job.batches
+    starts = np.cumsum([0, *(len(job.columns[0]) for job in jobs[:-1])])
     real = rows >= 0
     shares = real / np.maximum(real.sum(2, keepdims=True), 1)
     picked = np.where(real, rows, rows[:, :, :1].clip(0)) + starts[:, None]

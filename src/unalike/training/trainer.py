@@ -14,34 +14,35 @@ from torch import Tensor
 
 from unalike.core.client import Client
 from unalike.core.messages import Tensors
-from unalike.core.phase import Batch, Fitted, Phase
+from unalike.core.phase import Batch, FitResult, Phase
 from unalike.training import inference, loop, stack
-from unalike.training.lesson import Lesson, columns_of
-from unalike.training.rig import Rig
+from unalike.training.fit_job import FitJob, TrainContext, columns_of
 
 _Result = TypeVar("_Result")
 
 
-class Trainer:
+class StackingTrainer:
     """Serves `Client.fit` and `Client.compute` for clients of one architecture."""
 
-    def __init__(self, rig: Rig, stacking: bool) -> None:
-        self._rig, self._stacking = rig, stacking
+    def __init__(self, context: TrainContext, stacking: bool) -> None:
+        self._context, self._stacking = context, stacking
 
-    def fit(self, client: Client, phase: Phase) -> Fitted:
-        lesson = Lesson.draw(client, phase, self._rig.train)
-        if self._stacking and lesson.batches.size and lesson.trained and phase.step is None:
+    def fit(self, client: Client, phase: Phase) -> FitResult:
+        job = FitJob.draw(client, phase, self._context.train)
+        if self._stacking and job.batches.size and job.trained and phase.step is None:
             parent: Any = getcurrent().parent
-            return parent.switch(lesson)
-        return loop.fit(lesson, self._rig)
+            return parent.switch(job)
+        return loop.fit(job, self._context)
 
     def compute(self, client: Client, phase: Phase, weights: Tensors) -> Tensor:
-        blueprint, device = self._rig.blueprint, self._rig.device
+        functional_model, device = self._context.functional_model, self._context.device
 
         def function(x: Tensor, y: Tensor) -> Tensor:
-            return phase.loss(blueprint.module, Batch(x, y, {}, blueprint.task))
+            return phase.loss(functional_model.module, Batch(x, y, {}, functional_model.task))
 
-        return inference.computed(blueprint, weights, function, columns_of(client, phase), device)
+        return inference.computed(
+            functional_model, weights, function, columns_of(client, phase), device
+        )
 
     def run(self, halves: Sequence[Callable[[], _Result]]) -> list[_Result]:
         """The result of each client's half."""
@@ -60,16 +61,18 @@ class Trainer:
 
     def outputs(self, clients: Sequence[Client], rows: Sequence[Tensor]) -> Tensor:
         """Each client's scores for its `rows`, one client after another."""
-        blueprint, device = self._rig.blueprint, self._rig.device
+        functional_model, device = self._context.functional_model, self._context.device
         weights = [client.weights for client in clients]
         if self._stacking and max(map(len, rows)) <= stack.MOST_ROWS:
             with suppress(RuntimeError):
-                return stack.outputs(blueprint, weights, rows, device)
-        return torch.cat([inference.outputs(blueprint, *own, device) for own in zip(weights, rows)])
+                return stack.outputs(functional_model, weights, rows, device)
+        return torch.cat(
+            [inference.outputs(functional_model, *own, device) for own in zip(weights, rows)]
+        )
 
-    def _fit(self, lessons: list[Lesson]) -> list[Fitted]:
-        if len(lessons) >= stack.FEWEST_CLIENTS:
+    def _fit(self, jobs: list[FitJob]) -> list[FitResult]:
+        if len(jobs) >= stack.FEWEST_CLIENTS:
             # vmap cannot follow every loss. A real fault shows again in the loop.
             with suppress(RuntimeError, ValueError):
-                return stack.fit(lessons, self._rig)
-        return [loop.fit(lesson, self._rig) for lesson in lessons]
+                return stack.fit(jobs, self._context)
+        return [loop.fit(job, self._context) for job in jobs]

@@ -1,1 +1,1 @@
-"""Tasks and replies over HTTPS. It knows nothing of training."""
+"""The public way to check a site's or a coordinator's log."""

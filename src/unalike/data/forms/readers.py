@@ -6,10 +6,10 @@ from typing import Protocol
 
 import polars as pl
 
-from unalike.core.form import Form, Kind
+from unalike.core.forms.form import DataForm, Kind
 from unalike.core.messages import Tensors
-from unalike.data.arrays import Array
-from unalike.data.settings import DataSettings
+from unalike.data.config.settings import DataSettings
+from unalike.data.io.arrays import Array
 from unalike.data.sources import Source, from_given
 
 
@@ -21,13 +21,13 @@ class Reader(Protocol):
     ) -> Source:
         """With `x` and `form`, from what `from_given` takes."""
 
-    def declared(self, settings: DataSettings) -> Form:
+    def declared(self, settings: DataSettings) -> DataForm:
         """The form that `read` gives, from the settings alone, for `data.schema`."""
 
     def new_rows(
         self,
         given: object,
-        form: Form,
+        form: DataForm,
         settings: DataSettings,
         context: Tensors,
         notices: list[str],
@@ -39,7 +39,7 @@ def reader(kind: Kind) -> Reader:
     return importlib.import_module(f"unalike.data.forms.{kind}.reader")
 
 
-def settled(settings: DataSettings, form: Form | None, folder: Path) -> DataSettings:
+def settled(settings: DataSettings, form: DataForm | None, folder: Path) -> DataSettings:
     """Settings under which a newcomer's rows get a finished run's form.
 
     A reader has a function of this name if its form comes from the run's rows. It may write to

@@ -12,8 +12,8 @@ import numpy as np
 from numba import njit
 from numpy.typing import NDArray
 
-from unalike.core.small_cells import MIN_PEOPLE
-from unalike.core.task import Column, Task
+from unalike.core.task import InputColumn, Task
+from unalike.disclosure.minimums import MIN_PEOPLE
 
 Array = NDArray[Any]
 
@@ -31,7 +31,7 @@ _MOST_PARTS = 8
 
 
 @dataclass(frozen=True, eq=False)
-class Table:
+class ColumnSpans:
     """Each column's first input, its values (0 for a number), and its gaps' input or -1."""
 
     starts: Array
@@ -48,17 +48,17 @@ class Table:
         return _binned(x, self.starts, self.values, self.gaps, edges.astype(np.float64))
 
 
-def columns_of(task: Task) -> tuple[Column, ...]:
+def columns_of(task: Task) -> tuple[InputColumn, ...]:
     """The inputs of a plain array are numbers."""
-    return task.columns or tuple(Column(f"x{at}", at) for at in range(task.shape[0]))
+    return task.columns or tuple(InputColumn(f"x{at}", at) for at in range(task.shape[0]))
 
 
 @lru_cache(maxsize=16)
-def table_of(task: Task) -> Table:
+def table_of(task: Task) -> ColumnSpans:
     columns = columns_of(task)
     facts = [(c.start, c.values, c.start + max(c.values, 1) if c.gaps else -1) for c in columns]
     starts, values, gaps = np.array(facts, np.int64).T.copy()
-    return Table(starts, values, gaps, np.array([column.binary for column in columns]))
+    return ColumnSpans(starts, values, gaps, np.array([column.binary for column in columns]))
 
 
 def masses(people: Array) -> Array:
@@ -72,7 +72,7 @@ def counted(bins: Array, mass: Array) -> Array:
     return _counted(bins, mass)[:, 1:]
 
 
-def first_candidates(table: Table) -> Array:
+def first_candidates(table: ColumnSpans) -> Array:
     return _padded([_FIRST_EDGES[: 0 if values else None] for values in table.values], CANDIDATES)
 
 
@@ -89,13 +89,13 @@ def refined(candidates: Array, counts: Array, bins: int, fewest: int) -> Array:
     return _padded(found, CANDIDATES)
 
 
-def agreed(table: Table, candidates: Array, counts: Array, bins: int, fewest: int) -> Array:
+def agreed(table: ColumnSpans, candidates: Array, counts: Array, bins: int, fewest: int) -> Array:
     """Edges between bins of about equal mass, of which none has under `fewest` people."""
     each = zip(candidates, counts, np.where(table.binary, 2, bins))
     return _padded([_merged(e[e < NO_EDGE], c, most, fewest) for e, c, most in each], bins - 1)
 
 
-def own_edges(table: Table, x: Array, people: Array, bins: int) -> Array:
+def own_edges(table: ColumnSpans, x: Array, people: Array, bins: int) -> Array:
     """At quantiles of one client's rows.
 
     A model is exported, so each bin has several people, and an edge is a round number in its gap.

@@ -32,7 +32,7 @@ from unalike.learners.trees.forest import (
 )
 from unalike.learners.trees.personal import DEPTH, personal_trees
 from unalike.learners.trees.rows import BinnedRows, malformed
-from unalike.learners.trees.splitting import Rules, Tree, seedling, split_level, with_siblings
+from unalike.learners.trees.splitting import SplitRules, Tree, seedling, split_level, with_siblings
 
 _REFINEMENTS = 4
 
@@ -134,11 +134,11 @@ class Boosting(Method):
         trees = len(state["model"][f"{SHARED}size"]) - outputs_of(task)
         return {"trees": trees, "importance": {own.name: share for own, share in shares}}
 
-    def _rules(self, task: Task, fewest: int) -> Rules:
+    def _rules(self, task: Task, fewest: int) -> SplitRules:
         table = table_of(task)
         offsets = np.concatenate([[0], table.widths(self.bins).cumsum()])
         rate, penalty = float(self.learning_rate), float(self.penalty)
-        return Rules(offsets, table.values > 0, fewest, penalty, rate)
+        return SplitRules(offsets, table.values > 0, fewest, penalty, rate)
 
     def _start(self, federation: Federation) -> Message:
         """The bins, and a forest that predicts the classes' shares. Nothing if too few answer."""
@@ -161,7 +161,7 @@ class Boosting(Method):
         members: list[Member],
         opening: Message,
         new: Message,
-        rules: Rules,
+        rules: SplitRules,
     ) -> tuple[list[Tree], list[Member]]:
         """A tree for each output, and who is left. One that leaves ends them at that level."""
         columns, outputs = len(rules.categorical), outputs_of(federation.layouts[0].task)

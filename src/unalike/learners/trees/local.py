@@ -10,7 +10,7 @@ import torch
 from unalike.core.client import Client
 from unalike.core.messages import Tensors
 from unalike.learners.folds import folds
-from unalike.learners.trees.binning import MOST_BINS, Array, Table, own_edges, table_of
+from unalike.learners.trees.binning import MOST_BINS, Array, ColumnSpans, own_edges, table_of
 from unalike.learners.trees.forest import OWN, Forest, constant, forest, joined, starting_scores
 
 # Leaves, and the fewest rows in one. Larger trees are tried for as long as that pays.
@@ -66,7 +66,7 @@ def for_client(tensors: Tensors, number: int) -> Tensors:
     return found | {f"{OWN}left": found[f"{OWN}left"] * (tensors["asks"] != number).unsqueeze(1)}
 
 
-def _features(table: Table, bins: Array, owners: Array | None) -> tuple[list[Feature], Array]:
+def _features(table: ColumnSpans, bins: Array, owners: Array | None) -> tuple[list[Feature], Array]:
     features, columns = list[Feature](), list[Array]()
     every = [*enumerate(bins.T), *([] if owners is None else [(-1, owners)])]
     for column, own in every:

@@ -10,7 +10,7 @@ from unalike.learners.trees.binning import MASS, MOST_BINS, Array, own_edges, ta
 from unalike.learners.trees.forest import OWN, Forest, constant, from_heaps, joined, starting_scores
 from unalike.learners.trees.histogram import ONE, gradients, histograms, route
 from unalike.learners.trees.rows import BinnedRows
-from unalike.learners.trees.splitting import Rules, Tree, seedling, split_level, with_siblings
+from unalike.learners.trees.splitting import SplitRules, Tree, seedling, split_level, with_siblings
 
 DEPTH = 4
 _FOLDS, _MOST_TREES, _PATIENCE = 3, 300, 8
@@ -24,12 +24,12 @@ def fitted(client: Client, owners: Array | None = None) -> Tensors:
     table = table_of(client.task)
     rows = BinnedRows(client, own_edges(table, client.x.contiguous().numpy(), client.people(), 64))
     rows.follow(start := constant(starting_scores(client.task, rows.y)))
-    rules = Rules(np.zeros(1, np.int64), table.values > 0, 10, 1.0, 0.1)
+    rules = SplitRules(np.zeros(1, np.int64), table.values > 0, 10, 1.0, 0.1)
     own = joined([start, personal_trees(rows, client.people(), rules, DEPTH)])
     return {"edges": torch.from_numpy(rows.edges)} | own.tensors(OWN)
 
 
-def personal_trees(rows: BinnedRows, people: Array, rules: Rules, depth: int) -> Forest:
+def personal_trees(rows: BinnedRows, people: Array, rules: SplitRules, depth: int) -> Forest:
     """An offset and some trees; or only the offset, or nothing. `rows` follow the shared forest."""
     distinct, person = np.unique(people, return_inverse=True)
     if len(distinct) < _FEWEST_PEOPLE:
@@ -69,7 +69,7 @@ def _slopes(scores: Array, y: Array, weights: Array, mass: Array, sums: Array) -
 
 
 @njit(cache=True)
-def _grown(bins: Array, sums: Array, scores: Array, rules: Rules, depth: int) -> Tree:
+def _grown(bins: Array, sums: Array, scores: Array, rules: SplitRules, depth: int) -> Tree:
     """One tree, which is added to `scores`."""
     tree, nodes = seedling(depth), np.zeros(len(bins), np.uint16)
     usable, wanted = np.arange(bins.shape[1]), np.zeros(1, np.int32)
@@ -97,7 +97,7 @@ def _best_length(
     mass: Array,
     shared: Array,
     folds: Array,
-    rules: Rules,
+    rules: SplitRules,
     depth: int,
 ) -> int:
     """0 for nothing, 1 for the offset, and one more for each tree an output."""
@@ -134,7 +134,7 @@ def _boosted(
     mass: Array,
     scores: Array,
     steps: int,
-    rules: Rules,
+    rules: SplitRules,
     depth: int,
 ) -> tuple[Array, Array, Array, Array]:
     """The offset, and the trees' columns, splits and values."""

@@ -14,7 +14,7 @@ _CATEGORY_PEOPLE, _CATEGORY_PENALTY = 50, 10.0
 _LEAST_HESSIAN, _LEAST_GAIN, _LARGEST_STEP = 1e-3, 1e-9, 5.0
 
 
-class Rules(NamedTuple):
+class SplitRules(NamedTuple):
     """`offsets` are where each column's bins start, and then their total."""
 
     offsets: Array
@@ -55,7 +55,7 @@ def with_siblings(parents: Array, wanted: Array, built: Array) -> Array:
 
 
 @njit(cache=True)
-def split_level(tree: Tree, level: Array, usable: Array, rules: Rules) -> Array:
+def split_level(tree: Tree, level: Array, usable: Array, rules: SplitRules) -> Array:
     """Split the nodes whose histograms `level` has, on the `usable` columns.
 
     Returns the smaller child of each, which is the one to count next, or -1 where none is needed.
@@ -92,7 +92,7 @@ def split_level(tree: Tree, level: Array, usable: Array, rules: Rules) -> Array:
 
 
 @njit(cache=True)
-def _step(sums: Array, rules: Rules) -> float:
+def _step(sums: Array, rules: SplitRules) -> float:
     step = -sums[0] / max(sums[1] + rules.penalty * ONE, _LEAST_HESSIAN * ONE)
     if sums[1] < sums[2] * (ONE // MASS) / 2:
         # On a nearly flat loss, as where a class seems certain, Newton's step overshoots.
@@ -112,7 +112,7 @@ def _gain(g: int, h: int, mass: int, total: Array, fewest: int, penalty: float) 
 
 
 @njit(cache=True)
-def _split_number(cells: Array, total: Array, rules: Rules, best: float, left: Array) -> float:
+def _split_number(cells: Array, total: Array, rules: SplitRules, best: float, left: Array) -> float:
     """The best gain, which is written to `left` if it beats `best`. Gaps try both sides."""
     found, gaps_left, found_mass = -1, False, 0
     for with_gaps in range(2 if cells[0, 2] else 1):
@@ -134,7 +134,9 @@ def _split_number(cells: Array, total: Array, rules: Rules, best: float, left: A
 
 
 @njit(cache=True)
-def _split_category(cells: Array, total: Array, rules: Rules, best: float, left: Array) -> float:
+def _split_category(
+    cells: Array, total: Array, rules: SplitRules, best: float, left: Array
+) -> float:
     """One value against the rest, or several that are alike. Unseen values go with the rest."""
     common = 0
     for at in range(len(cells)):

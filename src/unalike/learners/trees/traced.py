@@ -4,13 +4,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from unalike.learners.trees.binning import MOST_BINS, Array, Table
+from unalike.learners.trees.binning import MOST_BINS, Array, ColumnSpans
 
 
 class Traced(nn.Module):
     """The arrays after `outputs` are a `Forest`'s."""
 
-    def __init__(self, table: Table, edges: Array, outputs: int, *forest: Array) -> None:
+    def __init__(self, table: ColumnSpans, edges: Array, outputs: int, *forest: Array) -> None:
         super().__init__()
         size, output, column, child, left, value = forest
         roots, reached, self._depth = size.cumsum() - size, size.cumsum() - size, 0

@@ -7,7 +7,7 @@ from unalike.core.errors import InputError
 from unalike.core.method import Method
 from unalike.core.parts import EVERYTHING
 from unalike.core.registry import Count, Momentum, NonNegative, Positive, method
-from unalike.core.server_step import ServerStep
+from unalike.methods.base.server_step import ServerStep
 from unalike.methods.pfedes import embed, enhance
 
 

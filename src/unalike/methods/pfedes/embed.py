@@ -8,13 +8,13 @@ from typing import Any, ClassVar, Literal
 import torch
 from torch import Tensor, nn
 
-from unalike.core.averaging import Averaging
 from unalike.core.client import Client
 from unalike.core.errors import InputError
 from unalike.core.messages import Message
 from unalike.core.method import Maker
 from unalike.core.parts import HEAD, Part, under
 from unalike.core.phase import Batch, Phase
+from unalike.methods.base.averaging import Averaging
 
 _EXTRACTORS = {"windows": "cnn-1d", "modalities": "fusion"}
 

@@ -7,7 +7,6 @@ from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
-from unalike.core.averaging import Averaging
 from unalike.core.client import Client
 from unalike.core.errors import InputError
 from unalike.core.messages import Message
@@ -15,6 +14,7 @@ from unalike.core.method import Maker
 from unalike.core.parts import PARAMETERS, Layout, Part, under
 from unalike.core.phase import Batch, Phase
 from unalike.core.task import Task
+from unalike.methods.base.averaging import Averaging
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -2,13 +2,13 @@
 
 from unalike.core.errors import quoted
 from unalike.reporting.chart import COLOURS, Chart, axis, height_for, named_axis
-from unalike.reporting.run import Run
+from unalike.reporting.run import FinishedRun
 from unalike.reporting.section import Section
 
 _MOST = 20
 
 
-def columns(run: Run) -> Section | None:
+def columns(run: FinishedRun) -> Section | None:
     courses = [run.results["training"], *(own["training"] for own in run.methods.values())]
     course = next((own for own in courses if own.get("importance")), None)
     if course is None:

@@ -5,14 +5,14 @@ from collections.abc import Iterator
 from unalike.core.baselines import baseline_of
 from unalike.reporting.chart import Chart, Trace, axis, hover, method_line, short, thinned
 from unalike.reporting.escapes import label
-from unalike.reporting.run import Run
+from unalike.reporting.run import FinishedRun
 from unalike.reporting.section import Section
 
 # For all methods of a chart together.
 _MOST_POINTS = 2000
 
 
-def curves(run: Run) -> Section:
+def curves(run: FinishedRun) -> Section:
     drawn = [
         ("score", f"Validation {run.score}", run.score),
         ("validation_loss", "Validation loss", "loss"),
@@ -36,7 +36,7 @@ def curves(run: Run) -> Section:
     )
 
 
-def costs(run: Run) -> Section:
+def costs(run: FinishedRun) -> Section:
     if not (timed := list(_lines(run, "seconds", "score"))):
         return Section("Bytes and time", left_out=f"No round has a validation {run.score}.")
     up, charts = _upward(f"validation {run.score}", timed), []
@@ -57,7 +57,7 @@ def costs(run: Run) -> Section:
     return Section("Bytes and time", [text], charts)
 
 
-def round_axis(run: Run) -> dict[str, object]:
+def round_axis(run: FinishedRun) -> dict[str, object]:
     last = max(len(log.rounds) for log in run.logs)
     return axis("round", **({"dtick": 1} if last < 8 else {}))
 
@@ -77,7 +77,7 @@ def _upward(title: str, data: list[Trace]) -> dict[str, object]:
     return axis(title, type="log" if wide else "linear")
 
 
-def _lines(run: Run, across: str, up: str) -> Iterator[Trace]:
+def _lines(run: FinishedRun, across: str, up: str) -> Iterator[Trace]:
     names = [log.name for log in run.logs]
     for log in run.logs:
         every = log.having(up)

@@ -6,14 +6,14 @@ from unalike.core.errors import quoted
 from unalike.reporting.chart import BLUE, COLOURS, Chart, Trace, axis, hover, short
 from unalike.reporting.escapes import label
 from unalike.reporting.logs import Log
-from unalike.reporting.run import Run
+from unalike.reporting.run import FinishedRun
 from unalike.reporting.section import TOO_EARLY, Section
 from unalike.reporting.sections.curves import round_axis
 
 _MOST_LINES = 8
 
 
-def drift(run: Run) -> Section:
+def drift(run: FinishedRun) -> Section:
     log = next((own for own in (run.leader, *run.logs) if own and own.drift), None)
     if log is None:
         return Section("Drift", left_out=TOO_EARLY if run.early else "No updates were sent.")

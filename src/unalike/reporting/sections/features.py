@@ -7,16 +7,16 @@ import numpy as np
 
 from unalike.core.errors import quoted
 from unalike.core.metrics import Array
-from unalike.core.small_cells import MIN_PEOPLE
+from unalike.disclosure.minimums import MIN_PEOPLE
 from unalike.reporting.chart import COLOURS, GREY, Chart, Trace, hover
 from unalike.reporting.escapes import label
-from unalike.reporting.run import Run
+from unalike.reporting.run import FinishedRun
 from unalike.reporting.section import TOO_EARLY, Section
 
 Points = Mapping[str, Array]
 
 
-def features(run: Run) -> Section:
+def features(run: FinishedRun) -> Section:
     log = next((own for own in (run.leader, *run.logs) if own and own.features), None)
     if log is None:
         why = (
@@ -86,7 +86,7 @@ def _by_client(points: Points, names: list[str]) -> list[Trace]:
     ]
 
 
-def _by_class(run: Run, points: Points, classes: list[int]) -> list[Trace]:
+def _by_class(run: FinishedRun, points: Points, classes: list[int]) -> list[Trace]:
     rows = np.concatenate(list(points.values()))
     names = dict(enumerate(run.labels.classes if run.labels else []))
     data = [

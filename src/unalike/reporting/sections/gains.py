@@ -21,7 +21,7 @@ from unalike.reporting.chart import (
     whiskers,
 )
 from unalike.reporting.escapes import label
-from unalike.reporting.run import Run
+from unalike.reporting.run import FinishedRun
 from unalike.reporting.section import Section
 
 _COLOURS = {"gains": "#1b9078", "cannot tell": GREY, "loses": "#c0452a", "not judged": BLUE}
@@ -31,7 +31,7 @@ _ZERO = {"zeroline": True, "zerolinecolor": INK, "rangemode": "tozero"}
 Client = tuple[str, Mapping[str, Any]]
 
 
-def gains(run: Run) -> Section:
+def gains(run: FinishedRun) -> Section:
     ranked = _ranked(run, "gain", 1)
     if not ranked:
         return _scores(run)
@@ -61,7 +61,7 @@ def gains(run: Run) -> Section:
     return Section("Gain by client", text, [spread, _ranks(run, ranked[::-1])])
 
 
-def _ranked(run: Run, key: str, sign: int) -> list[Client]:
+def _ranked(run: FinishedRun, key: str, sign: int) -> list[Client]:
     known = [(name, own) for name, own in run.clients.items() if own[key] is not None]
     return sorted(known, key=lambda pair: -sign * pair[1][key])
 
@@ -70,7 +70,7 @@ def _verdict(own: Mapping[str, Any]) -> str:
     return own.get("verdict", "not judged")
 
 
-def _forest(run: Run, ranked: Sequence[Client]) -> Chart:
+def _forest(run: FinishedRun, ranked: Sequence[Client]) -> Chart:
     data, names = _marks(ranked, range(len(ranked)), upright=False), [name for name, _ in ranked]
     if run.summary["gain"] is not None:
         data.append(
@@ -92,7 +92,7 @@ def _forest(run: Run, ranked: Sequence[Client]) -> Chart:
     return Chart(title, data, layout | {"showlegend": not run.early}, height_for(len(names)))
 
 
-def _ranks(run: Run, ranked: Sequence[Client]) -> Chart:
+def _ranks(run: FinishedRun, ranked: Sequence[Client]) -> Chart:
     places = thinned(range(1, len(ranked) + 1), _MOST_RANKS)
     data = _marks([ranked[place - 1] for place in places], places, upright=True)
     # The intervals of a few tiny clients would flatten everything else, so they run off the chart.
@@ -142,7 +142,7 @@ def _said(name: str, own: Mapping[str, Any]) -> str:
     )
 
 
-def _scores(run: Run) -> Section:
+def _scores(run: FinishedRun) -> Section:
     if not (ranked := _ranked(run, "score", run.metric.sign)):
         return Section("Gain by client", left_out=f"No client has a test {run.score}.")
     names, scores = [name for name, _ in ranked], short(own["score"] for _, own in ranked)

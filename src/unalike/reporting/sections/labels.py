@@ -4,13 +4,13 @@ import numpy as np
 
 from unalike.reporting.chart import FEW, SHADES, Chart, axis, height_for, named_axis, thinned
 from unalike.reporting.escapes import label
-from unalike.reporting.run import Labels, Run
+from unalike.reporting.run import FinishedRun, Labels
 from unalike.reporting.section import TOO_EARLY, Section
 
 _MOST_CLIENTS, _MOST_CLASSES, _MOST_WRITTEN = 150, 40, 12
 
 
-def differences(run: Run) -> Section:
+def differences(run: FinishedRun) -> Section:
     title = "How the clients differ"
     if run.labels is None or not (run.labels.counts > 0).any():
         why = (
@@ -24,7 +24,7 @@ def differences(run: Run) -> Section:
     return Section(title, text, [_label_map(run, run.labels)])
 
 
-def _label_map(run: Run, labels: Labels) -> Chart:
+def _label_map(run: FinishedRun, labels: Labels) -> Chart:
     counts, sizes = np.nan_to_num(labels.counts), labels.totals
     shares, rows = counts / np.maximum(sizes, 1)[:, None], np.flatnonzero(sizes).tolist()
     columns = np.sort(np.argsort(-counts.sum(0), kind="stable")[:_MOST_CLASSES])

@@ -17,12 +17,12 @@ from unalike.reporting.chart import (
     named_axis,
 )
 from unalike.reporting.escapes import label
-from unalike.reporting.run import Run
+from unalike.reporting.run import FinishedRun
 from unalike.reporting.section import Section
-from unalike.reporting.table import Table
+from unalike.reporting.table import ReportTable
 
 
-def methods(run: Run, tables: Mapping[str, Table]) -> Section | None:
+def methods(run: FinishedRun, tables: Mapping[str, ReportTable]) -> Section | None:
     if not run.methods:
         return None
     text = [
@@ -40,12 +40,12 @@ def methods(run: Run, tables: Mapping[str, Table]) -> Section | None:
             if column.name.startswith("methods.")
         ]
         shown.append(
-            (f"Each client's test {run.score}, by method", Table("clients", [names, *scores]))
+            (f"Each client's test {run.score}, by method", ReportTable("clients", [names, *scores]))
         )
     return Section("Methods", text, tables=shown)
 
 
-def choices(run: Run) -> Section | None:
+def choices(run: FinishedRun) -> Section | None:
     chosen = {name: own["choice"] for name, own in run.clients.items() if "choice" in own}
     if not chosen:
         return None

@@ -21,10 +21,10 @@ from unalike.reporting.chart import (
     thinned,
 )
 from unalike.reporting.ledger import OUTCOMES, Ledger
-from unalike.reporting.run import Run
+from unalike.reporting.run import FinishedRun
 from unalike.reporting.section import Section
 from unalike.reporting.sections.curves import round_axis
-from unalike.reporting.table import Column, Kind, Table
+from unalike.reporting.table import Kind, ReportColumn, ReportTable
 
 _TITLE = "The ledger"
 _MOST_BARS, _MOST_REASONS = 100, 5
@@ -42,12 +42,12 @@ _FIGURES: list[tuple[str, str, Kind]] = [
 ]
 
 
-def hides_cohorts(run: Run) -> bool:
+def hides_cohorts(run: FinishedRun) -> bool:
     """Privacy for clients counts on nobody but the operator knowing who was sampled."""
     return (run.results.get("privacy") or {}).get("level") == "client"
 
 
-def participation(run: Run, ledger: Ledger | None) -> Section | None:
+def participation(run: FinishedRun, ledger: Ledger | None) -> Section | None:
     if hides_cohorts(run):
         return Section(_TITLE, left_out="Under privacy for clients, who took part is not shown.")
     if ledger is None or run.leader is None:
@@ -87,7 +87,7 @@ def _bars(counts: Sequence[Counter[str]], along: str, **more: Any) -> list[Trace
     ]
 
 
-def _by_round(run: Run, ledger: Ledger) -> Chart:
+def _by_round(run: FinishedRun, ledger: Ledger) -> Chart:
     step = -(-len(ledger.rounds) // _MOST_BARS)
     rounds = list(ledger.rounds)[::step]
     layout = {"xaxis": round_axis(run), "yaxis": axis("clients"), "bargap": 0.1}
@@ -114,7 +114,7 @@ def _by_client(ledger: Ledger, names: Sequence[str]) -> Chart:
     )
 
 
-def _by_clock(run: Run, ledger: Ledger) -> list[Chart]:
+def _by_clock(run: FinishedRun, ledger: Ledger) -> list[Chart]:
     scored = run.leader.having("score") if run.leader else []
     if not (rounds := thinned([own for own in scored if own.number in ledger.clock], 400)):
         return []
@@ -132,12 +132,12 @@ def _by_clock(run: Run, ledger: Ledger) -> list[Chart]:
     return [Chart("Score against the clock", [line], layout, half=True)]
 
 
-def _table(ledger: Ledger, names: Sequence[str]) -> Table:
+def _table(ledger: Ledger, names: Sequence[str]) -> ReportTable:
     owns = [ledger.accounts[name] for name in names]
-    columns = [Column("client", "Client", "text", names)]
+    columns = [ReportColumn("client", "Client", "text", names)]
     for outcome in OUTCOMES:
         if any(counts := [own.outcomes[outcome] for own in owns]):
-            columns.append(Column(outcome, outcome.capitalize(), "count", counts))
+            columns.append(ReportColumn(outcome, outcome.capitalize(), "count", counts))
     for key, heading, kind in _FIGURES:
-        columns.append(Column(key, heading, kind, [own.figure(key) for own in owns]))
-    return Table("ledger", columns)
+        columns.append(ReportColumn(key, heading, kind, [own.figure(key) for own in owns]))
+    return ReportTable("ledger", columns)

@@ -5,19 +5,19 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from unalike.core.errors import quoted
-from unalike.core.memory import CHANGES
+from unalike.engine.client.replay_memory import CHANGES
 from unalike.reporting.chart import COLOURS, Chart, Trace, axis, hover, method_line, short, thinned
 from unalike.reporting.escapes import label
-from unalike.reporting.run import Run
+from unalike.reporting.run import FinishedRun
 from unalike.reporting.section import Section
-from unalike.reporting.table import Table
+from unalike.reporting.table import ReportTable
 
 _MOST_POINTS, _MOST_PERIODS = 200, len(COLOURS)
 
 Points = Sequence[tuple[int, float | None]]
 
 
-def periods(run: Run, tables: Mapping[str, Table]) -> Section | None:
+def periods(run: FinishedRun, tables: Mapping[str, ReportTable]) -> Section | None:
     if (found := run.results.get("periods")) is None:
         return None
     main, clients = found["method"], found["clients"].values()
@@ -41,7 +41,7 @@ def periods(run: Run, tables: Mapping[str, Table]) -> Section | None:
     return Section("Over time", text, charts, [("Each client", tables["periods"])])
 
 
-def _over_time(run: Run, found: Mapping[str, Any]) -> list[Chart]:
+def _over_time(run: FinishedRun, found: Mapping[str, Any]) -> list[Chart]:
     names, starts = list(found["methods"]), found["starts"]
     if not (curve := found["methods"][found["method"]]["curve"]):
         return []
@@ -65,7 +65,7 @@ def _over_time(run: Run, found: Mapping[str, Any]) -> list[Chart]:
     ]
 
 
-def _at_the_end(run: Run, found: Mapping[str, Any]) -> Chart:
+def _at_the_end(run: FinishedRun, found: Mapping[str, Any]) -> Chart:
     names, starts = list(found["methods"]), found["starts"]
     data = [
         _line(name, list(enumerate(own["final"], 1))) | {"line": method_line(name, names)}

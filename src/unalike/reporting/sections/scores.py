@@ -17,12 +17,12 @@ from unalike.reporting.chart import (
     short,
     whiskers,
 )
-from unalike.reporting.run import Run
+from unalike.reporting.run import FinishedRun
 from unalike.reporting.section import Section
-from unalike.reporting.table import Table
+from unalike.reporting.table import ReportTable
 
 
-def metrics(run: Run, tables: Mapping[str, Table]) -> Section:
+def metrics(run: FinishedRun, tables: Mapping[str, ReportTable]) -> Section:
     text = (
         "Weighted is by test rows, and the mean counts every client the same. The worst tenth is "
         "the mean of the tenth of clients that score worst, and the spread is a standard "
@@ -30,7 +30,7 @@ def metrics(run: Run, tables: Mapping[str, Table]) -> Section:
     )
     names, *rest = tables["metrics"].columns
     names = replace(names, values=[METRICS[name].title for name in names.values])
-    shown = [("Over the clients", Table("metrics", [names, *rest]))]
+    shown = [("Over the clients", ReportTable("metrics", [names, *rest]))]
     if len(run.clients) <= FEW and not run.early:
         names, *rest = tables["clients"].columns
         each = [
@@ -38,11 +38,11 @@ def metrics(run: Run, tables: Mapping[str, Table]) -> Section:
             for column in rest
             if column.name.startswith("metrics.")
         ]
-        shown.append(("By client", Table("clients", [names, *each])))
+        shown.append(("By client", ReportTable("clients", [names, *each])))
     return Section("All metrics", [text], tables=shown)
 
 
-def groups(run: Run, tables: Mapping[str, Table]) -> Section | None:
+def groups(run: FinishedRun, tables: Mapping[str, ReportTable]) -> Section | None:
     if "groups" not in tables:
         return None
     text, rated = (
@@ -80,7 +80,7 @@ def groups(run: Run, tables: Mapping[str, Table]) -> Section | None:
     return Section("Groups", text, charts, [("By group", tables["groups"])])
 
 
-def contributions(run: Run, tables: Mapping[str, Table]) -> Section | None:
+def contributions(run: FinishedRun, tables: Mapping[str, ReportTable]) -> Section | None:
     if "contributions" not in tables:
         return None
     found, charts = run.results["contributions"], []
@@ -107,7 +107,7 @@ def contributions(run: Run, tables: Mapping[str, Table]) -> Section | None:
     return Section("Contributions", [text], charts, [("Shares", tables["contributions"])])
 
 
-def records(run: Run, tables: Mapping[str, Table]) -> Section:
+def records(run: FinishedRun, tables: Mapping[str, ReportTable]) -> Section:
     """The worst off come first, so that they are in the page however many are cut from it."""
     owns, sign = list(run.clients.values()), run.metric.sign
 
@@ -118,4 +118,4 @@ def records(run: Run, tables: Mapping[str, Table]) -> Section:
     order = sorted(range(len(owns)), key=standing)
     columns = [replace(c, values=[c.values[i] for i in order]) for c in tables["clients"].shown]
     caption = f"Test {run.score}, with the worst off first"
-    return Section("Each client's record", tables=[(caption, Table("clients", columns))])
+    return Section("Each client's record", tables=[(caption, ReportTable("clients", columns))])

@@ -14,15 +14,15 @@ from unalike.reporting.chart import (
     thinned,
 )
 from unalike.reporting.escapes import label
-from unalike.reporting.run import Run
+from unalike.reporting.run import FinishedRun
 from unalike.reporting.section import Section
-from unalike.reporting.table import Table
+from unalike.reporting.table import ReportTable
 from unalike.reporting.tables import CHOICE, described
 
 _MOST_POINTS = 60
 
 
-def series(run: Run, tables: Mapping[str, Table]) -> Section | None:
+def series(run: FinishedRun, tables: Mapping[str, ReportTable]) -> Section | None:
     if not (points := run.results.get("series")):
         return None
     first = described(points[0]["settings"] | {"seed": run.seed})
@@ -41,7 +41,7 @@ def _entries(point: Mapping[str, Any]) -> dict[str, Any]:
     return {**point["methods"], CHOICE: point["choice"]}
 
 
-def _line(run: Run, name: str, x: Sequence[float], y: Sequence[float | None]) -> Trace:
+def _line(run: FinishedRun, name: str, x: Sequence[float], y: Sequence[float | None]) -> Trace:
     return {
         "mode": "lines+markers",
         "name": label(name),
@@ -52,7 +52,7 @@ def _line(run: Run, name: str, x: Sequence[float], y: Sequence[float | None]) ->
     }
 
 
-def _seeds(run: Run, point: Mapping[str, Any]) -> Chart:
+def _seeds(run: FinishedRun, point: Mapping[str, Any]) -> Chart:
     places = thinned(range(len(point["choice"]["by_seed"])), _MOST_POINTS)
     seeds = [run.seed + place for place in places]
     data = [
@@ -63,7 +63,7 @@ def _seeds(run: Run, point: Mapping[str, Any]) -> Chart:
     return Chart("Score by seed", data, {"xaxis": across, "yaxis": axis(f"test {run.score}")}, 360)
 
 
-def _sweep(run: Run, points: Sequence[Mapping[str, Any]]) -> Chart:
+def _sweep(run: FinishedRun, points: Sequence[Mapping[str, Any]]) -> Chart:
     keys = list(points[0]["settings"])
     title = {"title": {"text": label(", ".join(keys), 100)}}
     x: list[float]

@@ -8,14 +8,14 @@ import polars as pl
 from numpy.typing import NDArray
 
 from unalike.core.errors import InputError, listed, printable, quoted, suggestion
-from unalike.core.nodes import keys_of
-from unalike.data.arrays import Array, load_arrays
-from unalike.data.cells import Cells
-from unalike.data.names import canonical, heading
-from unalike.data.parsing import YES_NO
-from unalike.data.settings import DataSettings
+from unalike.core.forms.graph import keys_of
+from unalike.data.config.settings import DataSettings
+from unalike.data.io.arrays import Array, load_arrays
 from unalike.data.sources import table_of
-from unalike.data.table import Ints, Table
+from unalike.data.table.cells import Cells
+from unalike.data.table.names import canonical, heading
+from unalike.data.table.parsing import YES_NO
+from unalike.data.table.table import Ints, Table
 
 _LARGEST = float(np.finfo(np.float32).max)
 

@@ -10,22 +10,22 @@ import torch
 from numpy.typing import NDArray
 
 from unalike.core.errors import InputError, listed, quoted, suggestion
-from unalike.core.form import Form
+from unalike.core.forms.form import DataForm
+from unalike.core.forms.graph import KEY_COLUMNS, as_rows, located
 from unalike.core.messages import Tensors
-from unalike.core.nodes import KEY_COLUMNS, as_rows, located
-from unalike.data.arrays import Array, as_inputs, is_array_file, load_arrays
-from unalike.data.files import find_files
-from unalike.data.forms.graph import communities, nodes
-from unalike.data.forms.graph.keys import GraphKeys
-from unalike.data.forms.graph.links import Links, read_links
+from unalike.data.config.forms import GraphKeys
+from unalike.data.config.settings import DataSettings
+from unalike.data.forms.graph import nodes, subgraphs
+from unalike.data.forms.graph.edges import EdgeTable, read_links
 from unalike.data.forms.graph.subgraphs import Subgraph, Subgraphs
-from unalike.data.frames import from_frame, is_frame
-from unalike.data.names import canonical, heading, natural
-from unalike.data.partitions import read_names
-from unalike.data.reading import read_table
-from unalike.data.settings import DataSettings
+from unalike.data.io.arrays import Array, as_inputs, is_array_file, load_arrays
+from unalike.data.io.files import find_files
+from unalike.data.io.frames import from_frame, is_frame
+from unalike.data.io.reading import read_table
 from unalike.data.sources import Source, from_given
-from unalike.data.table import Ints, Table
+from unalike.data.splitting.partitions import read_names
+from unalike.data.table.names import canonical, heading, natural
+from unalike.data.table.table import Ints, Table
 
 _COMMUNITY = "@community"
 
@@ -66,12 +66,12 @@ def read(
     return replace(source, x=x, form=_form(columns), contexts=Subgraphs(clients))
 
 
-def declared(settings: DataSettings) -> Form:
+def declared(settings: DataSettings) -> DataForm:
     return _form(_checked(settings).features)
 
 
 def new_rows(
-    given: object, form: Form, settings: DataSettings, context: Tensors, notices: list[str]
+    given: object, form: DataForm, settings: DataSettings, context: Tensors, notices: list[str]
 ) -> tuple[Array, list[pl.Series]]:
     """A node of the client's graph needs only its name. Any other needs its features."""
     table, node, features, used = _new_nodes(given, form, settings, notices)
@@ -133,9 +133,9 @@ def _check_schema(
         )
 
 
-def _form(columns: Sequence[str] | None) -> Form:
+def _form(columns: Sequence[str] | None) -> DataForm:
     names = sorted(map(heading, columns or ()), key=natural)
-    return Form(kind="graph", facts={"features": [*names]}, linked=True)
+    return DataForm(kind="graph", facts={"features": [*names]}, linked=True)
 
 
 def _nodes(
@@ -166,10 +166,10 @@ def _nodes(
     return nodes.named_once(table, node), nodes.numbers(table, columns, settings, notices), columns
 
 
-def _dealt(source: Source, order: Ints, links: Links, clients: int, seed: int) -> Source:
+def _dealt(source: Source, order: Ints, links: EdgeTable, clients: int, seed: int) -> Source:
     if source.clients or "client" in source.roles:
         raise InputError("This data has clients of its own. Remove data.graph.communities.")
-    owner = communities.deal(len(order), links.ends, clients, seed)[order.argsort()]
+    owner = subgraphs.deal(len(order), links.ends, clients, seed)[order.argsort()]
     table = replace(source.table, parts=source.table.parts | {_COMMUNITY: [pl.Series(owner)]})
     return replace(source, table=table, roles=source.roles | {"client": _COMMUNITY})
 
@@ -208,7 +208,7 @@ def _rewiring(
 
 
 def _new_nodes(
-    given: object, form: Form, settings: DataSettings, notices: list[str]
+    given: object, form: DataForm, settings: DataSettings, notices: list[str]
 ) -> tuple[Table, str, NDArray[np.float32] | None, list[str]]:
     """The table, its column of names, and the features with their columns, if it has any."""
     name, wanted = _checked(settings).node, form.facts["features"]

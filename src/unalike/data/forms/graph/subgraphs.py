@@ -1,4 +1,7 @@
-"""Each client's part of the graph, as it is in each round."""
+"""Each client's part of the graph, as it is in each round.
+
+Clients for a graph that has none of its own.
+"""
 
 import hashlib
 from dataclasses import dataclass, field
@@ -7,11 +10,31 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from unalike.core.edges import Edges, rewired, simple
+from unalike.core.errors import InputError, require
+from unalike.core.forms.graph import Edges, rewired, simple
 from unalike.core.messages import Tensors
-from unalike.core.seeds import stream
-from unalike.data.names import canonical
-from unalike.data.table import Ints
+from unalike.core.seeds import derive, stream
+from unalike.data.table.names import canonical
+from unalike.data.table.table import Ints
+
+
+def deal(nodes: int, ends: Edges, clients: int, seed: int) -> Ints:
+    """Each node's client. Louvain's communities go whole, the largest first, to the smallest."""
+    require("graph", "data.graph.communities", "networkx")
+    import networkx  # type: ignore[import-untyped]
+
+    graph = networkx.empty_graph(nodes)
+    graph.add_edges_from(simple(ends).T.tolist())
+    found = networkx.community.louvain_communities(graph, seed=derive(seed, "communities"))
+    if len(found) < clients:
+        raise InputError(
+            f"data.graph.communities is {clients:,}, and the graph has {len(found):,}. Lower it."
+        )
+    owner, sizes = np.empty(nodes, np.int64), np.zeros(clients, np.int64)
+    for members in sorted(found, key=lambda members: (-len(members), min(members))):
+        owner[list(members)] = smallest = sizes.argmin()
+        sizes[smallest] += len(members)
+    return owner
 
 
 @dataclass

@@ -8,16 +8,16 @@ import polars as pl
 from pydantic import JsonValue
 
 from unalike.core.errors import InputError, listed, quoted
-from unalike.core.form import Form
+from unalike.core.forms.form import DataForm
 from unalike.core.messages import Tensors
-from unalike.data.arrays import Array
-from unalike.data.cells import Cells
+from unalike.data.config.settings import DataSettings
 from unalike.data.forms.windows import channels, long_table, new_table
-from unalike.data.names import natural
-from unalike.data.parsing import Floats
-from unalike.data.settings import DataSettings
+from unalike.data.io.arrays import Array
 from unalike.data.sources import Source, from_given
-from unalike.data.table import Headings, Ints, Table
+from unalike.data.table.cells import Cells
+from unalike.data.table.names import natural
+from unalike.data.table.parsing import Floats
+from unalike.data.table.table import Headings, Ints, Table
 
 
 def read(
@@ -41,7 +41,7 @@ def read(
     return replace(source, table=table.without([*names, *unused]), x=x, form=form)
 
 
-def declared(settings: DataSettings) -> Form:
+def declared(settings: DataSettings) -> DataForm:
     assert settings.modalities is not None
     given, windows = settings.modalities.channels, settings.windows
     if windows and windows.channels:
@@ -57,16 +57,16 @@ def declared(settings: DataSettings) -> Form:
         "sizes": [len(given[modality]) for modality in modalities],
     }
     facts |= long_table.facts(settings) if windows else {}
-    return Form(kind="modalities", facts=facts, linked=long_table.overlap(settings))
+    return DataForm(kind="modalities", facts=facts, linked=long_table.overlap(settings))
 
 
 def new_rows(
-    given: object, form: Form, settings: DataSettings, context: Tensors, notices: list[str]
+    given: object, form: DataForm, settings: DataSettings, context: Tensors, notices: list[str]
 ) -> tuple[Array, list[pl.Series]]:
     return new_table.read(given, form, partial(_values, form, notices), settings, notices)
 
 
-def _values(form: Form, notices: list[str], cells: Cells, rows: Ints) -> Floats:
+def _values(form: DataForm, notices: list[str], cells: Cells, rows: Ints) -> Floats:
     table, names = cells.table, long_table.channels_of(form)
     modalities, sizes = form.facts["modalities"], np.array(form.facts["sizes"])
     assert isinstance(modalities, list)

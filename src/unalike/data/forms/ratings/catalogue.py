@@ -6,13 +6,13 @@ from pathlib import Path
 import numpy as np
 
 from unalike.core.errors import InputError, listed, quoted
-from unalike.data import limits
-from unalike.data.forms.ratings.keys import MOST_PLACES, RatingKeys
-from unalike.data.names import canonical, natural
-from unalike.data.partitions import read_names
-from unalike.data.reading import read_table
-from unalike.data.settings import DataSettings
-from unalike.data.table import Ints, Table
+from unalike.data.config.forms import MOST_PLACES, RatingKeys
+from unalike.data.config.settings import DataSettings
+from unalike.data.io.reading import read_table
+from unalike.data.splitting.partitions import read_names
+from unalike.data.table import limits
+from unalike.data.table.names import canonical, natural
+from unalike.data.table.table import Ints, Table
 
 _ON_THE_WIRE = 1_000_000
 """The names travel to each site in the head of one message."""

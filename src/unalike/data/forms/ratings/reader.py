@@ -7,19 +7,19 @@ import numpy as np
 import polars as pl
 
 from unalike.core.errors import InputError, listed, quoted
-from unalike.core.form import Form
+from unalike.core.forms.form import DataForm
+from unalike.core.forms.ratings import ITEM, USER, form_of, items_of
 from unalike.core.messages import Tensors
-from unalike.core.ratings import ITEM, USER, form_of, items_of
-from unalike.data.arrays import Array
+from unalike.data.config.forms import RatingKeys
+from unalike.data.config.settings import DataSettings
 from unalike.data.forms.ratings import catalogue, users
-from unalike.data.forms.ratings.keys import RatingKeys
-from unalike.data.frames import from_frame, is_frame
-from unalike.data.names import canonical, heading
-from unalike.data.partitions import read_names
-from unalike.data.reading import read_table
-from unalike.data.settings import DataSettings
+from unalike.data.io.arrays import Array
+from unalike.data.io.frames import from_frame, is_frame
+from unalike.data.io.reading import read_table
 from unalike.data.sources import Source, from_given
-from unalike.data.table import Ints, Table
+from unalike.data.splitting.partitions import read_names
+from unalike.data.table.names import canonical, heading
+from unalike.data.table.table import Ints, Table
 
 _BOUND = "Set data.ratings.users to a number that no client's users exceed."
 
@@ -64,14 +64,14 @@ def read(
     return replace(source, table=table, x=x, form=form, contexts=seats)
 
 
-def declared(settings: DataSettings) -> Form:
+def declared(settings: DataSettings) -> DataForm:
     keys = _checked(settings)
     if _has_platforms(settings) and keys.users is None:
         raise InputError(f"Under data.schema the size of the table of users is public. {_BOUND}")
     return form_of(catalogue.published(keys, settings), keys.users or 0)
 
 
-def settled(settings: DataSettings, form: Form, folder: Path) -> DataSettings:
+def settled(settings: DataSettings, form: DataForm, folder: Path) -> DataSettings:
     keys, path = _checked(settings), folder / "catalogue.parquet"
     pl.DataFrame({keys.item: items_of(form)}).write_parquet(path)
     keys = keys.model_copy(update={"catalogue": str(path), "users": form.facts["users"] or None})
@@ -79,7 +79,7 @@ def settled(settings: DataSettings, form: Form, folder: Path) -> DataSettings:
 
 
 def new_rows(
-    given: object, form: Form, settings: DataSettings, context: Tensors, notices: list[str]
+    given: object, form: DataForm, settings: DataSettings, context: Tensors, notices: list[str]
 ) -> tuple[Array, list[pl.Series]]:
     """Users and items stay beside the predictions, which mean nothing without them."""
     keys = _checked(settings)

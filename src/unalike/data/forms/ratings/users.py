@@ -8,10 +8,10 @@ import numpy as np
 import torch
 
 from unalike.core.errors import InputError, quoted
+from unalike.core.forms.graph import keys_of
 from unalike.core.messages import Tensors
-from unalike.core.nodes import keys_of
-from unalike.data.names import canonical
-from unalike.data.table import Ints
+from unalike.data.table.names import canonical
+from unalike.data.table.table import Ints
 
 
 @dataclass(frozen=True)

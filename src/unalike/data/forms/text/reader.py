@@ -8,20 +8,20 @@ import numpy as np
 import polars as pl
 
 from unalike.core.errors import InputError, listed, printable, quoted
-from unalike.core.form import Form
+from unalike.core.forms.form import DataForm
+from unalike.core.forms.pretrained import Pretrained, find
 from unalike.core.messages import Tensors
-from unalike.core.pretrained import Pretrained, find
-from unalike.data.arrays import Array
-from unalike.data.charsets import as_utf8
-from unalike.data.content import read_content
-from unalike.data.forms.text.keys import TextKeys
+from unalike.data.config.forms import TextKeys
+from unalike.data.config.settings import FEATURE_SHIFTS, DataSettings
 from unalike.data.forms.text.tokens import tokenised
-from unalike.data.frames import from_frame, is_frame
-from unalike.data.names import heading
-from unalike.data.reading import read_table
-from unalike.data.settings import FEATURE_SHIFTS, DataSettings
+from unalike.data.io.arrays import Array
+from unalike.data.io.charsets import as_utf8
+from unalike.data.io.content import read_content
+from unalike.data.io.frames import from_frame, is_frame
+from unalike.data.io.reading import read_table
 from unalike.data.sources import Source, from_given
-from unalike.data.table import Origin, Table
+from unalike.data.table.names import heading
+from unalike.data.table.table import Origin, Table
 
 _TABBED = re.compile(r".*\.(txt|tsv|tab)(\.gz)?", re.IGNORECASE)
 
@@ -57,7 +57,7 @@ def read(
     return replace(source, table=table.without(unused), x=x, form=_form(encoder))
 
 
-def declared(settings: DataSettings) -> Form:
+def declared(settings: DataSettings) -> DataForm:
     keys = _keys(settings)
     if settings.schema and settings.schema.shape != [keys.tokens]:
         raise InputError(
@@ -67,7 +67,7 @@ def declared(settings: DataSettings) -> Form:
 
 
 def new_rows(
-    given: object, form: Form, settings: DataSettings, context: Tensors, notices: list[str]
+    given: object, form: DataForm, settings: DataSettings, context: Tensors, notices: list[str]
 ) -> tuple[Array, list[pl.Series]]:
     keys = _keys(settings)
     if isinstance(given, list | tuple) and all(isinstance(text, str) for text in given):
@@ -91,8 +91,8 @@ def _keys(settings: DataSettings) -> TextKeys:
     return settings.text
 
 
-def _form(encoder: Pretrained) -> Form:
-    return Form(kind="text", facts={"digest": encoder.digest})
+def _form(encoder: Pretrained) -> DataForm:
+    return DataForm(kind="text", facts={"digest": encoder.digest})
 
 
 def _rows(table: Table, column: str, encoder: Pretrained, tokens: int, notices: list[str]) -> Array:

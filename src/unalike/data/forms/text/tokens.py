@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from unalike.core.errors import InputError, quoted
-from unalike.core.pretrained import Pretrained
-from unalike.data.arrays import Array
+from unalike.core.forms.pretrained import Pretrained
+from unalike.data.io.arrays import Array
 
 _BLOCK = 4096
 

@@ -5,13 +5,13 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from unalike.core.errors import InputError, listed, quoted
-from unalike.data.cells import Cells
+from unalike.data.config.settings import DataSettings
 from unalike.data.forms.windows.cutting import Marks
-from unalike.data.names import heading, natural
-from unalike.data.parsing import NUMBER, PADDED, YES_NO, Floats
-from unalike.data.settings import DataSettings
 from unalike.data.sources import Source
-from unalike.data.table import Ints, Table
+from unalike.data.table.cells import Cells
+from unalike.data.table.names import heading, natural
+from unalike.data.table.parsing import NUMBER, PADDED, YES_NO, Floats
+from unalike.data.table.table import Ints, Table
 
 
 def in_order(names: Iterable[str]) -> list[str]:

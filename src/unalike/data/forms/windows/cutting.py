@@ -9,11 +9,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from unalike.core.errors import InputError
-from unalike.data import limits
-from unalike.data.cells import Cells
-from unalike.data.holdings import read_times
-from unalike.data.parsing import Floats
-from unalike.data.table import Ints
+from unalike.data.splitting.assignment import read_times
+from unalike.data.table import limits
+from unalike.data.table.cells import Cells
+from unalike.data.table.parsing import Floats
+from unalike.data.table.table import Ints
 
 Marks = NDArray[np.bool_]
 

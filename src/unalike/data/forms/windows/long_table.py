@@ -8,19 +8,19 @@ import polars as pl
 from pydantic import JsonValue
 
 from unalike.core.errors import InputError, listed, quoted
-from unalike.core.form import Form
-from unalike.data.cells import Cells
+from unalike.core.forms.form import DataForm
+from unalike.data.config.settings import DataSettings
 from unalike.data.forms.windows.channels import find
 from unalike.data.forms.windows.cutting import Timeline
-from unalike.data.holdings import hold
-from unalike.data.layout import OUT_OF_TIME
-from unalike.data.parsing import WORD, Floats
-from unalike.data.partitions import read_names
-from unalike.data.periods import in_periods
 from unalike.data.rows import SPLITS
-from unalike.data.settings import DataSettings
 from unalike.data.sources import Source
-from unalike.data.table import Ints, Table
+from unalike.data.splitting.assignment import hold
+from unalike.data.splitting.partitions import read_names
+from unalike.data.splitting.periods import in_periods
+from unalike.data.splitting.row_order import OUT_OF_TIME
+from unalike.data.table.cells import Cells
+from unalike.data.table.parsing import WORD, Floats
+from unalike.data.table.table import Ints, Table
 
 Values = Callable[[Cells, Ints], Floats]
 """The channels of some rows, as (rows, channels)."""
@@ -56,7 +56,7 @@ def marking_columns(form_facts: dict[str, JsonValue]) -> list[str]:
 
 def cut(
     source: Source,
-    form: Form,
+    form: DataForm,
     values: Values,
     settings: DataSettings,
     seed: int,
@@ -121,7 +121,7 @@ def cut(
 
 
 def new_windows(
-    cells: Cells, form: Form, values: Values, client: str | None, notices: list[str]
+    cells: Cells, form: DataForm, values: Values, client: str | None, notices: list[str]
 ) -> tuple[Floats, pl.Series]:
     """For each row the window that ends there, and how many rows that is made of."""
     table, rows = cells.table, np.arange(len(cells.table))
@@ -142,7 +142,7 @@ def new_windows(
     return line.windows(values(cells, line.rows), ends, length), pl.Series("window_rows", sizes)
 
 
-def channels_of(form: Form) -> list[str]:
+def channels_of(form: DataForm) -> list[str]:
     channels = form.facts["channels"]
     assert isinstance(channels, list)
     return list(map(str, channels))

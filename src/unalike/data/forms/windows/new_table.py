@@ -7,21 +7,21 @@ import numpy as np
 import polars as pl
 
 from unalike.core.errors import InputError, printable
-from unalike.core.form import Form
-from unalike.data.arrays import Array, is_array_file, load_arrays
-from unalike.data.cells import Cells
+from unalike.core.forms.form import DataForm
+from unalike.data.config.settings import DataSettings
 from unalike.data.forms.windows import long_table
 from unalike.data.forms.windows.channels import find
 from unalike.data.forms.windows.long_table import Values
-from unalike.data.frames import from_frame, is_frame
-from unalike.data.reading import read_table
-from unalike.data.settings import DataSettings
+from unalike.data.io.arrays import Array, is_array_file, load_arrays
+from unalike.data.io.frames import from_frame, is_frame
+from unalike.data.io.reading import read_table
 from unalike.data.sources import table_of
-from unalike.data.table import Table
+from unalike.data.table.cells import Cells
+from unalike.data.table.table import Table
 
 
 def read(
-    given: object, form: Form, values: Values, settings: DataSettings, notices: list[str]
+    given: object, form: DataForm, values: Values, settings: DataSettings, notices: list[str]
 ) -> tuple[Array, list[pl.Series]]:
     """As `Reader.new_rows`, for a form with channels, whether or not it has windows."""
     channels = long_table.channels_of(form)

@@ -6,11 +6,11 @@ import polars as pl
 from pydantic import JsonValue
 
 from unalike.core.errors import InputError, quoted
-from unalike.core.form import Form
+from unalike.core.forms.form import DataForm
 from unalike.core.messages import Tensors
-from unalike.data.arrays import Array
+from unalike.data.config.settings import DataSettings
 from unalike.data.forms.windows import channels, long_table, new_table
-from unalike.data.settings import DataSettings
+from unalike.data.io.arrays import Array
 from unalike.data.sources import Source, from_given
 
 
@@ -30,7 +30,7 @@ def read(
     return long_table.cut(source, form, values, settings, seed, notices, site)
 
 
-def declared(settings: DataSettings) -> Form:
+def declared(settings: DataSettings) -> DataForm:
     if not (named := _named(settings)):
         raise InputError(
             "Under data.schema the columns are public. Give the range of each of "
@@ -40,7 +40,7 @@ def declared(settings: DataSettings) -> Form:
 
 
 def new_rows(
-    given: object, form: Form, settings: DataSettings, context: Tensors, notices: list[str]
+    given: object, form: DataForm, settings: DataSettings, context: Tensors, notices: list[str]
 ) -> tuple[Array, list[pl.Series]]:
     return new_table.read(given, form, _values(form, notices), settings, notices)
 
@@ -50,7 +50,7 @@ def _named(settings: DataSettings) -> list[str]:
     return settings.windows.channels or list(settings.schema.columns if settings.schema else ())
 
 
-def _form(columns: Sequence[str], settings: DataSettings) -> Form:
+def _form(columns: Sequence[str], settings: DataSettings) -> DataForm:
     assert settings.windows is not None
     names = channels.in_order(columns)
     for name in (name for name, before in zip(names[1:], names) if name == before):
@@ -59,9 +59,9 @@ def _form(columns: Sequence[str], settings: DataSettings) -> Form:
         )
     channels.check_schema(settings, (len(names), settings.windows.length))
     facts: dict[str, JsonValue] = {"channels": [*names], **long_table.facts(settings)}
-    return Form(kind="windows", facts=facts, linked=long_table.overlap(settings))
+    return DataForm(kind="windows", facts=facts, linked=long_table.overlap(settings))
 
 
-def _values(form: Form, notices: list[str]) -> long_table.Values:
+def _values(form: DataForm, notices: list[str]) -> long_table.Values:
     names = long_table.channels_of(form)
     return lambda cells, rows: channels.plain_values(cells, names, rows, notices)

@@ -1,0 +1,1 @@
+"""Smaller replies and messages: low rank, sparse and quantised."""

@@ -1,0 +1,163 @@
+"""A client's half of a secure sum."""
+
+import secrets
+
+import torch
+from Crypto.Protocol.SecretSharing import Shamir
+from torch import Tensor
+
+from unalike.aggregation.masking.fixed_point import MOST_CLIENTS, WIDE
+from unalike.aggregation.masking.vector import Vector
+from unalike.aggregation.secure import ciphers, entries
+from unalike.aggregation.secure.ciphers import (
+    KEY_BYTES,
+    PRINT_BYTES,
+    SEALED_BYTES,
+    SEED_BYTES,
+    KeyPair,
+)
+from unalike.aggregation.secure.entries import terms_of
+from unalike.aggregation.secure.graph import graph_for
+from unalike.aggregation.secure.stages import STAGES, as_bytes, as_rows, as_table, as_tensor
+from unalike.core.channels import Channels, check_reply
+from unalike.core.messages import Message, Tensors, digest
+from unalike.disclosure.declarations import CHANNEL
+
+
+class Declined(Exception):
+    """The client will not answer. The text gives the reason, and none of the client's numbers."""
+
+
+class Masker:
+    """One client's half of one sum. It holds secrets: keep it in memory, and use it once."""
+
+    def __init__(
+        self, name: str, reply: Message, weight: float, channels: Channels, least: int
+    ) -> None:
+        check_reply(reply, channels)
+        self.name = name
+        self._weight, self._least = weight, least
+        self._terms = terms_of(reply, weight, channels)
+        self._announcement = entries.announcement(reply, channels)
+        # The server may recover the first seed or the second, and never the third.
+        self._own_seed = secrets.token_bytes(SEED_BYTES)
+        self._pair_seed = secrets.token_bytes(SEED_BYTES)
+        self._seal_seed = secrets.token_bytes(SEED_BYTES)
+        self._answered: list[str] = []
+        self._left: list[Tensor] = []
+        self._dealt: list[bytes] = []
+
+    def answer(self, stage: str, message: Message) -> Message:
+        """The same question always gets the same answer. Raises `Declined`."""
+        if stage not in STAGES[: len(self._answered) + 1]:
+            raise Declined("the stages of the secure sum were asked out of order")
+        turn = STAGES.index(stage)
+        try:
+            question = message[CHANNEL]
+            asked = digest(question)
+            # In the last stage, this is what keeps the server from both shares of one peer.
+            if turn < len(self._answered) and asked != self._answered[turn]:
+                raise Declined(f"{stage} was asked twice, with other content")
+            self._check_left(turn, question)
+            reply = (self._keys, self._shares, self._masked, self._unmask)[turn](question)
+        except (KeyError, ValueError, TypeError, OverflowError) as error:
+            raise Declined(f"the question {stage} is malformed: {error}") from error
+        if turn == len(self._answered):
+            self._answered.append(asked)
+            self._left.append(question["left"].clone())
+        return {CHANNEL: reply}
+
+    def _check_left(self, turn: int, question: Tensors) -> None:
+        left = question["left"]
+        if left.dtype != torch.bool or left.dim() != 1 or not 0 < len(left) <= MOST_CLIENTS:
+            raise ValueError("it does not mark the clients that are left")
+        if turn == 0:
+            seat = question["seat"]
+            if seat.dtype != torch.int64 or seat.dim() or not 0 <= seat < len(left):
+                raise ValueError("it gives no seat")
+            self._graph, self._seat = graph_for(len(left)), int(seat)
+            self._circle = self._graph.circle(self._seat)
+        elif left.shape != self._left[0].shape or (left & ~self._left[turn - 1]).any():
+            raise Declined("it was told of clients that had dropped out or never took part")
+        if not left[self._seat]:
+            raise Declined("it was told that it had dropped out")
+        count, needed = int(left.sum()), self._graph.needed(self._least)
+        if count < needed:
+            raise Declined(f"{count} clients are left in the secure sum, and {needed} are needed")
+        near, needed = int(left[self._circle].sum()), self._graph.threshold
+        if near < needed:
+            raise Declined(f"{near} holders of its shares are left, and {needed} are needed")
+
+    def _keys(self, question: Tensors) -> Tensors:
+        # Declining now spares the others the recovery of this client's masks.
+        if not WIDE.holds(self._weight):
+            raise Declined("its weight is out of the secure sum's range")
+        for term in self._terms:
+            if not term.in_range():
+                raise Declined(
+                    f"{term.entry.name!r} on channel {term.entry.channel!r} is out of the secure "
+                    f"sum's range: times its weight, it must be finite and below "
+                    f"{term.entry.code.limit:.1e} in size"
+                )
+        if len(self._announcement) > entries.MOST_ANNOUNCED_BYTES:
+            raise Declined("it has too many tensors of undeclared form for a secure sum")
+        keys = KeyPair(self._pair_seed).public + KeyPair(self._seal_seed).public
+        return {"keys": as_tensor(keys), "entries": as_tensor(self._announcement)}
+
+    def _shares(self, question: Tensors) -> Tensors:
+        keys = self._neighbours_rows(question, "keys", 2 * KEY_BYTES)
+        pairing, sealing = KeyPair(self._pair_seed), KeyPair(self._seal_seed)
+        self._pair_secrets = {s: pairing.secret_with(k[:KEY_BYTES]) for s, k in keys.items()}
+        self._seal_secrets = {s: sealing.secret_with(k[KEY_BYTES:]) for s, k in keys.items()}
+        if not self._dealt:
+            own, pair = self._split(self._own_seed), self._split(self._pair_seed)
+            self._dealt = [one + other for one, other in zip(own, pair)]
+        sealed = (
+            ciphers.sealed(both, self._seal_secrets[seat], self._seat, seat)
+            if seat in keys
+            else None
+            for seat, both in zip(self._circle, self._dealt)
+        )
+        prints = (
+            ciphers.fingerprint(both[:SEED_BYTES]) + ciphers.fingerprint(both[SEED_BYTES:])
+            for both in self._dealt
+        )
+        return {
+            "sealed": as_table(sealed, SEALED_BYTES),
+            "prints": as_table(prints, 2 * PRINT_BYTES),
+        }
+
+    def _masked(self, question: Tensors) -> Tensors:
+        sealed = self._neighbours_rows(question, "sealed", SEALED_BYTES)
+        form = Vector(entries.read(as_bytes(question["entries"])))
+        vector = form.encode(self._terms, self._weight)
+        ciphers.add_own_mask(vector, self._own_seed, 1)
+        for seat in sealed:
+            ciphers.add_pair_mask(vector, self._pair_secrets[seat], self._seat, seat)
+        # Shares that do not open are passed over: the dealer's other holders may be enough.
+        self._held = {
+            seat: ciphers.opened(text, self._seal_secrets[seat], seat, self._seat)
+            for seat, text in sealed.items()
+        }
+        self._held[self._seat] = self._dealt[self._circle.index(self._seat)]
+        return {"vector": torch.from_numpy(vector)}
+
+    def _unmask(self, question: Tensors) -> Tensors:
+        """A share of each survivor's own seed, and of each dropout's pair seed."""
+        survived = question["left"].numpy()
+        shares = {
+            seat: both[:SEED_BYTES] if survived[seat] else both[SEED_BYTES:]
+            for seat, both in self._held.items()
+            if both
+        }
+        return {"shares": as_table(map(shares.get, self._circle), SEED_BYTES)}
+
+    def _split(self, seed: bytes) -> list[bytes]:
+        return [share for _, share in Shamir.split(self._graph.threshold, len(self._circle), seed)]
+
+    def _neighbours_rows(self, question: Tensors, name: str, width: int) -> dict[int, bytes]:
+        table, left = question[name], question["left"].numpy()
+        if table.dtype != torch.uint8 or table.shape != (len(self._circle), width):
+            raise ValueError(f"{name!r} has the wrong form")
+        rows = zip(self._circle, as_rows(table))
+        return {seat: row for seat, row in rows if left[seat] and seat != self._seat}

@@ -1,0 +1,175 @@
+"""Read an experiment from its file, and lay overrides on it."""
+
+import codecs
+import os
+import tomllib
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from unalike.config.experiment import Experiment
+from unalike.config.validation import validated
+from unalike.core.errors import InputError, quoted
+from unalike.core.forms.pretrained import is_folder
+from unalike.data.config.settings import NAMED
+
+# Keys whose values are names, so that `--set data.positive=1` means the label "1".
+_NAMES = ("data.source", "data.target", "data.client", "data.positive")
+_PATHS = (
+    ".data.partition.path",
+    ".data.public",
+    ".data.graph.edges",
+    ".data.ratings.catalogue",
+    ".clock.trace",
+)
+
+
+def read_file(path: Path) -> dict[str, Any]:
+    """The file's settings, with the paths in them made absolute."""
+    try:
+        content = path.read_bytes()
+    except OSError as error:
+        raise InputError(f"{path} cannot be read: {error.strerror}. Check the path.") from None
+    try:
+        values = tomllib.loads(_text(content))
+    except UnicodeDecodeError:
+        raise InputError(f"{path} is not text in a known encoding. Save it as UTF-8.") from None
+    except tomllib.TOMLDecodeError as error:
+        raise InputError(
+            f"{path} is not valid TOML: {error}. Text goes in straight quotes, and a path with "
+            "backslashes in single ones."
+        ) from None
+    return anchored(values, path.absolute().parent)
+
+
+def _text(content: bytes) -> str:
+    """Whatever Notepad saves. A wrong guess at ANSI garbles a name, which is then not found."""
+    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        text = content.decode("utf-16")
+    else:
+        try:
+            text = content.decode("utf-8-sig")
+        except UnicodeDecodeError:
+            text = content.decode("cp1252")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def assignments(texts: Iterable[str]) -> dict[str, Any]:
+    """`KEY=VALUE` pairs as nested settings. VALUE is TOML, or else a string."""
+    values: dict[str, Any] = {}
+    for text in texts:
+        key, equals, written = (part.strip() for part in text.partition("="))
+        if not equals or not key:
+            raise InputError(f"--set {quoted(text)} has no KEY=VALUE, as in --set train.lr=0.01.")
+        value = _value(written)
+        if key in _NAMES and not isinstance(value, str):
+            value = written
+        values = merged(values, _nested(key, value))
+    # An unknown key is refused here already, or it could pass for one of `run`'s own arguments.
+    experiment_from({key: None for key in values if key not in Experiment.model_fields})
+    return values
+
+
+def swept(texts: Iterable[str]) -> dict[str, Any]:
+    """`KEY=A,B` pairs as the settings of a sweep."""
+    sweep = {}
+    for text in texts:
+        key, _, written = (part.strip() for part in text.partition("="))
+        if not key or not written:
+            raise InputError(f"--sweep {quoted(text)} is not as in --sweep train.epochs=1,5.")
+        values = _value(f"[{written}]")
+        sweep[key] = values if isinstance(values, list) else list(map(_value, written.split(",")))
+    return {"compare": {"sweep": sweep}} if sweep else {}
+
+
+def _value(written: str) -> Any:
+    try:
+        return tomllib.loads(f"value = {written}")["value"]
+    except tomllib.TOMLDecodeError:
+        return written.strip()
+
+
+def spelled_out(values: Mapping[str, Any]) -> dict[str, Any]:
+    """`model = "mlp"` is short for `model.name = "mlp"`, and likewise for the method."""
+    return {
+        key: {"name": value}
+        if key in ("model", "method") and not isinstance(value, Mapping)
+        else value
+        for key, value in values.items()
+    }
+
+
+def merged(base: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:
+    result = dict(base)
+    for key, value in over.items():
+        both_tables = isinstance(value, Mapping) and isinstance(result.get(key), Mapping)
+        result[key] = merged(result[key], value) if both_tables else value
+    return result
+
+
+def overridden(experiment: Experiment, values: Mapping[str, Any]) -> Experiment:
+    """`experiment` with other values for keys such as "train.lr"."""
+    plain = experiment.plain()
+    for key, value in values.items():
+        plain = merged(plain, _nested(key, value))
+    return experiment_from(plain)
+
+
+def flattened(table: Mapping[str, Any], place: str) -> dict[str, list[Any]]:
+    """Lists of values by their whole keys, from a table in which TOML may have split those."""
+    found: dict[str, list[Any]] = {}
+    for key, value in table.items():
+        if isinstance(value, Mapping):
+            found |= {f"{key}.{k}": v for k, v in flattened(value, f"{place}.{key}").items()}
+        elif isinstance(value, list) and value:
+            found[key] = value
+        else:
+            raise InputError(f"{quoted(f'{place}.{key}')} is not a list of values. Make it one.")
+    return found
+
+
+def _nested(key: str, value: Any) -> dict[str, Any]:
+    for part in reversed(key.split(".")):
+        value = {part: value}
+    return spelled_out(value)
+
+
+def anchored(values: Mapping[str, Any], folder: Path) -> dict[str, Any]:
+    """`values` with their paths taken from `folder`."""
+    return with_paths(values, lambda path: str(folder / os.path.expanduser(path)))  # noqa: PTH111
+
+
+def with_paths(values: Mapping[str, Any], change: Callable[[str], str]) -> dict[str, Any]:
+    """`values` with `change` made to each path. What is malformed is left for validation."""
+
+    def walk(value: Any, key: str) -> Any:
+        if isinstance(value, Mapping):
+            return {name: walk(inner, f"{key}.{name}") for name, inner in value.items()}
+        if isinstance(value, list):
+            return [walk(inner, key) for inner in value]
+        if not isinstance(value, str):
+            return value
+        key = key.removeprefix(".compare.sweep")
+        is_source = key == ".data.source" and value not in NAMED
+        is_data = is_source or key in _PATHS or (key == ".data.text.encoder" and is_folder(value))
+        is_code = key.startswith((".model.", ".method.", ".compare.")) and ".py:" in value
+        return change(value) if is_data or is_code else value
+
+    return walk(spelled_out(values), "")
+
+
+def experiment_from(values: Mapping[str, Any]) -> Experiment:
+    return validated(Experiment, values)
+
+
+def stored_experiment(values: Mapping[str, Any]) -> Experiment:
+    """A run's own. One from before the key `trees` keeps the methods and models that it had."""
+    experiment = experiment_from(values)
+    if "trees" in values:
+        return experiment
+    return experiment.but(
+        trees=False,
+        model={"outputs": "scores"},
+        train={"weight_decay": experiment.train.weight_decay or None},
+        compare={"cross_fit": False},
+    )

@@ -1,0 +1,1 @@
+"""How clients agree on an encoding, by messages alone."""

@@ -1,0 +1,364 @@
+"""The server's half of agreeing on an encoding. It sees inboxes and nothing else."""
+
+import math
+from collections import Counter
+
+from unalike.core.errors import InputError, listed, quoted
+from unalike.data.agreement.identifiers import SERIAL
+from unalike.data.agreement.intersection import find_shared
+from unalike.data.agreement.questions import FEW_NUMBERS, FEW_WORDS
+from unalike.data.agreement.survey import Ask, ColumnSums, ColumnSurvey
+from unalike.data.agreement.targets import (
+    SMALLER_COUNTS,
+    classes_of,
+    is_labelled,
+    quantity_of,
+    refuse_rare_labels,
+)
+from unalike.data.checks.codings import are_spellings, codings, other_values
+from unalike.data.config.settings import DataSettings
+from unalike.data.encoding.encoding import (
+    ArrayInputs,
+    Category,
+    Encoding,
+    Number,
+    TableInputs,
+    ranged,
+)
+from unalike.data.table import limits
+from unalike.data.table.names import are_codes, canonical, heading, lookalikes, natural, spellings
+from unalike.data.table.parsing import MISSING
+from unalike.data.table.table import Headings
+from unalike.disclosure.persons import ID
+
+_EMPTY = "no training row has a value"
+_CONSTANT = "the same in every training row"
+_BUT_FOR_FEW = ", apart from any values too rare to leave their client (data.min_count)"
+_UNSHARED = "no value is common at two clients, so only each client's own models read it"
+_RARE = "no value has data.min_count training rows at a client"
+FOR_RARE_VALUES = f"declare the values in data.schema; {SMALLER_COUNTS}"
+IDENTIFIER = "an identifier (data.categories keeps a column of codes; rename one of measurements)"
+FREE_TEXT = (
+    "too many or too rare values, like identifiers or free text (data.categories keeps a column; "
+    "where clients are small, also lower data.min_count)"
+)
+
+
+def agree(
+    ask: Ask,
+    settings: DataSettings,
+    target: str,
+    pictures: bool = False,
+    aside: dict[str, str] | None = None,
+    holders: int = 2,
+) -> tuple[Encoding, list[str]]:
+    """The encoding that the clients' training rows call for, and notices of what was judged.
+
+    With `pictures`, inputs are image files, so clients may differ in the shape they propose.
+    `aside` gets the columns that are not used, each with the reason. Under disclosure control, a
+    text value leaves its clients if it is common at as many as `holders`.
+    """
+    agreement = _Agreement(ColumnSurvey(ask), settings, holders)
+    reached = agreement.reach(ColumnSums(target), pictures)
+    if aside is not None:
+        aside |= {name: why for why, names in agreement.aside.items() for name in names}
+    return reached
+
+
+class _Agreement:
+    def __init__(self, survey: ColumnSurvey, settings: DataSettings, holders: int) -> None:
+        self.survey, self.settings, self.holders = survey, settings, holders
+        self.but_for_few = _BUT_FOR_FEW * (settings.controlled and settings.min_count > 1)
+        self.forced = set(map(heading, settings.categories))
+        self.clients = 0
+        self.notices: list[str] = []
+        self.aside: dict[str, list[str]] = {}
+
+    def reach(self, target: ColumnSums, pictures: bool) -> tuple[Encoding, list[str]]:
+        survey, settings = self.survey, self.settings
+        columns, array = self._layout(pictures)
+        array = self._standardised(ranged(array, settings))
+        survey.learn("count", [*columns, target])
+        labelled = is_labelled(survey, target, settings, array is not None, self.notices)
+        dated = [c.name for c in columns if c.dates and c.numbers]
+        looked_at = [column for column in columns if _needs_a_look(column) or column.name in dated]
+        survey.learn("variety", looked_at, dated=dated)
+
+        kinds = {column.name: self._kind(column) for column in columns}
+        texts = [column for column in columns if kinds[column.name] is Category]
+        labels = self._values(texts, labelled)
+        # One site's preview cannot know which classes the others have.
+        if labelled and self.but_for_few and self.holders > 1:
+            refuse_rare_labels(survey, target, labels, settings)
+        valued = [column for column in texts if column.values]
+        survey.learn("coverage", valued, values=[column.values for column in valued])
+        kinds |= {column.name: self._text_kind(column) for column in texts}
+        numeric = [column for column in columns if kinds[column.name] is Number]
+        survey.measure(numeric if labelled else [*numeric, target])
+
+        encoding = Encoding(
+            target=classes_of(target.name, labels, settings, array is None, self.notices)
+            if labelled
+            else quantity_of(target, settings),
+            features=array or self._table([c for c in columns if kinds[c.name]], kinds),
+        )
+        survey.put("adopt", encoding=encoding.to_json())
+        return encoding, self.notices
+
+    def _layout(self, pictures: bool) -> tuple[list[ColumnSums], ArrayInputs | None]:
+        replies = {client: reply for client, reply in self.survey.each("columns").items() if reply}
+        self.clients = len(replies)
+        if not replies and self.but_for_few:
+            raise InputError(
+                f"No client has {self.settings.min_count} people in its training rows, the fewest "
+                f"that a figure may rest on. Add rows or {SMALLER_COUNTS}. If a site has more, "
+                "`unalike join --check` there names any column that it takes for the person."
+            )
+        if not replies:
+            raise InputError("No client has a training row. Check data.split.")
+        arrays = [ArrayInputs.model_validate(r["array"]) for r in replies.values() if r["array"]]
+        if arrays and pictures:
+            sizes = Counter(tuple(array.shape[1:]) for array in arrays)
+            shape = [
+                max(array.shape[0] for array in arrays),
+                *max(sorted(sizes), key=sizes.__getitem__),
+            ]
+            ends = [end for array in arrays for end in array.levels or ()]
+            levels = [min(ends), max(ends)] if ends else None
+            return [], ArrayInputs(shape=shape, pixel_max=255, levels=levels)
+        if arrays and arrays.count(arrays[0]) < len(replies):
+            named = [set(array.channels) for array in arrays]
+            if some := sorted(set.union(*named) - set.intersection(*named)):
+                raise InputError(
+                    f"Only some clients have {listed(some)}. Name the columns alike, or say in "
+                    "data.modalities which of them a client may lack."
+                )
+            raise InputError("The clients' rows differ in form. Give them one type and shape.")
+        known, holders = Headings([]), dict[str, set[str]]()
+        alike: dict[tuple[str, ...], set[str]] = {}
+        for client, reply in replies.items():
+            alike.setdefault(tuple(reply["columns"]), set()).add(client)
+        for own, clients in alike.items():
+            for name in known.merge(own):
+                holders.setdefault(name, set()).update(clients)
+        # By name, so that no client's column order is preferred.
+        names = sorted(holders, key=lambda name: (natural(heading(name)), name))
+        columns = [
+            ColumnSums(name, [c for c in replies if c not in holders[name]]) for name in names
+        ]
+        return columns, arrays[0] if arrays else None
+
+    def _standardised(self, array: ArrayInputs | None) -> ArrayInputs | None:
+        if array is None or not (channels := [ColumnSums(name) for name in array.channels]):
+            return array
+        self.survey.learn("count", channels)
+        if named := [channel.name for channel in channels if channel.identifiers > channel.filled]:
+            raise InputError(
+                f"{listed(named)} would be an input, and looks like an identifier. List it in "
+                "data.ignore, or rename it if it is a measurement."
+            )
+        if empty := [channel.name for channel in channels if not channel.filled]:
+            raise InputError(
+                f"No training row has a value for {listed(empty)}{self.but_for_few}. "
+                "Leave out what no client holds."
+            )
+        self.survey.measure(channels)
+        means, scales = [c.mean for c in channels], [c.spread or 1.0 for c in channels]
+        return array.model_copy(update={"means": means, "scales": scales})
+
+    def _kind(self, column: ColumnSums) -> type[Number | Category] | None:
+        """`Category` is provisional: `_text_kind` has the last word."""
+        if column.identifiers > column.filled:
+            self._set_aside(column, IDENTIFIER)
+            return None
+        if not column.filled:
+            self._set_aside(column, _EMPTY + self.but_for_few)
+            return None
+        if heading(column.name) in self.forced:
+            return Category
+        if column.all_yes_or_no or column.dates == column.filled:
+            return Number
+        if column.whole == column.filled:
+            unrepeated = column.unrepeated == column.filled >= FEW_NUMBERS
+            if ID.fullmatch(column.name) or (SERIAL.fullmatch(column.name) and unrepeated):
+                self._set_aside(column, IDENTIFIER)
+                return None
+        if column.all_numbers:
+            return Category if column.padded and not column.uneven else Number
+        return Number if _has_strays(column) and column.crowded else Category
+
+    def _text_kind(self, column: ColumnSums) -> type[Number | Category] | None:
+        if heading(column.name) in self.forced:
+            return Category
+        if ID.fullmatch(column.name) and len(column.values) > FEW_NUMBERS:
+            self._set_aside(column, IDENTIFIER)
+            return None
+        uncommon = column.filled - column.covered
+        if column.numbers >= uncommon > max(FEW_NUMBERS, column.numbers / 2) and not column.padded:
+            return Number  # Measurements among placeholders, such as a dash for "not taken".
+        few = FEW_NUMBERS if _has_strays(column) else FEW_WORDS
+        if len(column.values) <= few and 2 * column.covered >= column.filled:
+            return Category
+        # A stray word among numbers is refused by the client that holds it, which knows the line.
+        if _has_strays(column):
+            return Number
+        if column.unshared and 0 < len(column.values) <= few:
+            return Category  # Its other values are common too, each at one client.
+        self._set_aside(column, _UNSHARED if column.unshared and not column.values else FREE_TEXT)
+        return None
+
+    def _values(self, columns: list[ColumnSums], labels: bool) -> dict[str, dict[str, int]]:
+        """Note the columns' common values on them, and return each client's label counts."""
+        if not (columns or labels):
+            return {}
+        controlled, names = self.settings.controlled, [column.name for column in columns]
+        shared = find_shared(self.survey, columns, self.holders) if controlled and names else None
+        replies = self.survey.each("values", shared, columns=names, labels=labels)
+        for column in columns:
+            found = Counter(
+                v for reply in replies.values() for v in reply["categories"][column.name]
+            )
+            wanted = are_codes(found) or heading(column.name) in self.forced
+            if not wanted:
+                del found["NA"]
+            column.values = sorted(spellings(found).values(), key=lambda v: natural(canonical(v)))
+            held = {client: reply["categories"][column.name] for client, reply in replies.items()}
+            column.apart = _apart(held, column.values)
+            self._refuse_spellings(column, held)
+        return {client: reply["labels"] for client, reply in replies.items()}
+
+    def _refuse_spellings(self, column: ColumnSums, held: dict[str, list[str]]) -> None:
+        """Two pairs, such as M and F, and male and female, that no client mixes."""
+        found = codings({client: set(map(canonical, own)) for client, own in held.items()})
+        paired = len(found) == 2 and len(column.values) == 4 == len(frozenset().union(*found))
+        if paired and are_spellings(found) and self.settings.doubts(column.name):
+            where = (f"{listed(held[its[0]])} at {listed(its)}" for its in found.values())
+            raise other_values(column.name, ", and ".join(where))
+
+    def _table(
+        self, columns: list[ColumnSums], kinds: dict[str, type[Number | Category] | None]
+    ) -> TableInputs:
+        made = [self._number(c) if kinds[c.name] is Number else self._category(c) for c in columns]
+        inputs = [column for column in made if column]
+        notices = [
+            f"Set aside {listed(names)}: {why}."
+            + f" For a few values that are rare at small clients, {FOR_RARE_VALUES}."
+            * bool(self.but_for_few and why in (_RARE, _UNSHARED, FREE_TEXT))
+            for why, names in self.aside.items()
+        ]
+        if not inputs:
+            lower = SMALLER_COUNTS if self.settings.controlled else "lower data.min_count"
+            advice = f"Add a column of numbers or categories, or {lower}."
+            raise InputError(" ".join(["No column is left to learn from.", *notices, advice]))
+        self.notices += notices
+        self._report_lacking([column for column, kept in zip(columns, made) if kept])
+        return TableInputs(missing=[*MISSING, *self.settings.missing], columns=inputs)
+
+    def _report_lacking(self, columns: list[ColumnSums]) -> None:
+        lacked: dict[tuple[str, ...], list[str]] = {}
+        for column in columns:
+            lacked.setdefault(tuple(column.lacking), []).append(column.name)
+        shared = lacked.pop((), None)
+        for clients, names in lacked.items():
+            absent = f"{listed(names)} cannot be found at {listed(clients)}"
+            if not shared:
+                raise InputError(f"No input is at every client: {absent}. Name the columns alike.")
+            self.notices.append(
+                f"{absent}, and is read as missing there. If it has another name, rename it."
+            )
+
+    def _number(self, column: ColumnSums) -> Number | None:
+        gaps, dated = column.filled < column.rows, column.dates > column.numbers
+        pure = column.all_numbers or column.all_yes_or_no or column.dates == column.filled
+        if pure and not (column.spread or gaps):
+            self._set_aside(column, _CONSTANT + self.but_for_few)
+            return None
+        if column.padded:
+            self.notices.append(
+                f"{quoted(column.name)} is read as numbers, though it has leading zeros. "
+                "If they are codes, list it in data.categories."
+            )
+        return Number(
+            kind="date" if dated else "yes-no" if column.all_yes_or_no else "number",
+            name=column.name,
+            mean=column.mean,
+            scale=max(column.spread, self._least_spread(column)) if column.spread else 1.0,
+            indicator=gaps,
+            optional=bool(column.lacking),
+        )
+
+    def _least_spread(self, column: ColumnSums) -> float:
+        """Withheld values make a rare mark's spread too small, and so its input too large.
+
+        This is the spread of a mark that as many people have as the clients could withhold.
+        """
+        if not self.settings.controlled or column.whole + column.yes_no < column.filled:
+            return 0.0
+        share = min((self.settings.min_count - 1) * self.clients / column.filled, 0.5)
+        return math.sqrt(share * (1 - share))
+
+    def _category(self, column: ColumnSums) -> Category | None:
+        name, values = quoted(column.name), column.values
+        filled = column.filled + column.na * ("NA" in values)
+        if not values:
+            self._set_aside(column, _UNSHARED if column.unshared else _RARE)
+            return None
+        if len(values) == 1 and column.covered == column.rows:
+            self._set_aside(column, _CONSTANT + self.but_for_few)
+            return None
+        advice = "Group them, or take the column out of data.categories."
+        limits.check(len(values), limits.VALUES, name, "values or more", advice)
+        if column.all_numbers and heading(column.name) not in self.forced:
+            self.notices.append(
+                f"{name} is read as categories, since it has leading zeros, as codes do. "
+                "If it is a number, remove them."
+            )
+        if "NA" in values:
+            self.notices.append(
+                f'In {name}, "NA" is read as a category. If it is not, list it in data.missing.'
+            )
+        if pair := lookalikes(values):
+            self.notices.append(
+                f"{name} has both {quoted(pair[0])} and {quoted(pair[1])}, which are read as "
+                "different categories. If they are one, spell them alike."
+            )
+        if column.apart:
+            client, own = column.apart
+            self.notices.append(
+                f"{name} has {listed(own)} at {quoted(client)} only, which lacks values that other "
+                "clients have. If those are the same in other words, spell them alike."
+            )
+        # Under disclosure control, only a cell's own client knows this.
+        if not self.settings.controlled and (uncovered := int(filled - column.covered)):
+            self.notices.append(
+                f"{name} has {uncovered:,} training cells whose values are too rare to leave their "
+                "client (data.min_count). They are read as no category."
+            )
+        gaps, optional = filled < column.rows, bool(column.lacking)
+        return Category(name=column.name, values=values, indicator=gaps, optional=optional)
+
+    def _set_aside(self, column: ColumnSums, why: str) -> None:
+        self.aside.setdefault(why, []).append(column.name)
+
+
+def _apart(held: dict[str, list[str]], values: list[str]) -> tuple[str, list[str]] | None:
+    """A client that seems to have its own words, such as W where all others have F, and those."""
+    known = set(map(canonical, values))
+    keys = {c: own for c, words in held.items() if len(own := {*map(canonical, words)} & known) > 1}
+    holders = Counter(key for own in keys.values() for key in own)
+    usual = {key for key, count in holders.items() if count == len(keys) - 1}
+    for client, own in keys.items() if len(keys) > 1 else ():
+        alone = {key for key in own if holders[key] == 1}
+        if alone and (alone == own or usual - own):
+            return client, [word for word in held[client] if canonical(word) in alone]
+    return None
+
+
+def _has_strays(column: ColumnSums) -> bool:
+    """Whether most cells, but not all, are numbers; or dates."""
+    return column.filled / 2 < max(column.numbers, column.dates) < column.filled
+
+
+def _needs_a_look(column: ColumnSums) -> bool:
+    serial = column.whole == column.filled and SERIAL.fullmatch(column.name)
+    return bool(column.padded or column.yes_no or serial or _has_strays(column))

@@ -1,0 +1,121 @@
+"""What the server knows of each column, and its way of asking."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from unalike.core.channels import Inbox
+from unalike.core.errors import InputError, quoted
+from unalike.core.messages import Message
+from unalike.data.agreement.questions import SUMS, pack, unpack
+
+Ask = Callable[[str, Message, Mapping[str, Message] | None], Inbox]
+"""Puts a question to every client, and adds up the replies in the order of their names.
+
+Given a mapping, it asks only the clients in that, each with its own message merged over the first.
+"""
+
+
+@dataclass
+class ColumnSums:
+    """Sums over all clients' training cells, named as in `SUMS`, and what follows from them.
+
+    `identifiers` counts the cells that clients withhold as such, and `unrepeated` those of clients
+    where no value comes twice. `crowded` counts the clients with many different values. `uneven`
+    counts those whose values are not all digits of one width, three or more, and `initials` those
+    whose letters do not mean yes and no. `lacking` names those without the column, and `apart` one
+    that seems to have its own words for the values. `unshared` counts the common values that stay
+    at the one client that has them. Of the target's `labelled` rows, `outnumbering` counts the rare
+    ones of clients with more labels than there are classes, and `lost` those of clients where most
+    of them must lie outside the classes. `recoded` counts the cells of clients whose numbers are
+    all 1 and 2, or all -1 and 1.
+    """
+
+    name: str
+    lacking: list[str] = field(default_factory=list)
+    rows: float = 0
+    identifiers: float = 0
+    filled: float = 0
+    na: float = 0
+    numbers: float = 0
+    dates: float = 0
+    yes_no: float = 0
+    binary: float = 0
+    whole: float = 0
+    recoded: float = 0
+    padded: float = 0
+    unrepeated: float = 0
+    crowded: float = 0
+    uneven: float = 0
+    initials: float = 0
+    covered: float = 0
+    labelled: float = 0
+    outnumbering: float = 0
+    lost: float = 0
+    values: list[str] = field(default_factory=list)
+    unshared: int = 0
+    apart: tuple[str, list[str]] | None = None
+    mean: float = 0
+    spread: float = 0
+
+    @property
+    def all_numbers(self) -> bool:
+        return self.numbers == self.filled
+
+    @property
+    def all_yes_or_no(self) -> bool:
+        return self.yes_no + self.binary == self.filled and not self.initials
+
+
+@dataclass(frozen=True)
+class ColumnSurvey:
+    ask: Ask
+
+    def put(self, op: str, **question: object) -> Inbox:
+        return self.ask(op, {"question": pack(question)}, None)
+
+    def each(
+        self, op: str, own: Mapping[str, object] | None = None, **question: object
+    ) -> dict[str, Any]:
+        """Every client's answer; or those of the clients in `own`, which has more for each."""
+        apart = None if own is None else {c: {"own": pack(more)} for c, more in own.items()}
+        replies = self.ask(op, {"question": pack(question)}, apart).each(op)
+        return {client: unpack(tensors) for client, tensors in replies.items()}
+
+    def learn(self, op: str, columns: list[ColumnSums], **question: object) -> None:
+        """Ask one of the `SUMS`, and note the answers on the columns."""
+        if columns:
+            for name, sums in self._sums(op, columns, **question).items():
+                for column, total in zip(columns, sums):
+                    setattr(column, name, total)
+
+    def measure(self, columns: list[ColumnSums]) -> None:
+        """Find each column's mean and spread. The spread of a constant is exactly 0."""
+        if not columns:
+            return
+        counts = [max(c.numbers + c.dates + c.yes_no, 1) for c in columns]
+        totals, *magnitudes = self._sums("sum", columns).values()
+        means = [total / count for total, count in zip(totals, counts)]
+        # Those of which some clients have 0 and 1, and all others another pair.
+        marks = [
+            c.name
+            for c, nonzero in zip(columns, magnitudes[0])
+            if c.recoded and c.binary + c.yes_no + c.recoded == c.filled > nonzero
+        ]
+        sums = self._sums("spread", columns, means=means, magnitudes=magnitudes, marks=marks)
+        for column, count, mean, first, second in zip(columns, counts, means, *sums.values()):
+            shift, square = first / count, second / count
+            if not math.isfinite(mean + square):
+                raise InputError(
+                    f"{quoted(column.name)} holds numbers too large to compute with. "
+                    "Scale them down, or list them in data.missing."
+                )
+            spread = math.sqrt(max(square - shift * shift, 0))
+            column.mean, column.spread = mean + shift, spread if spread > 1e-14 * abs(mean) else 0.0
+
+    def _sums(
+        self, op: str, columns: list[ColumnSums], **question: object
+    ) -> dict[str, list[float]]:
+        sums = self.put(op, columns=[column.name for column in columns], **question).sum(op)
+        return {name: sums[name].tolist() for name in SUMS[op]}

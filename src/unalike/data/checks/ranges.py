@@ -1,0 +1,163 @@
+"""What training saw of each column, and new rows that lie outside it."""
+
+import math
+import re
+from collections.abc import Collection, Iterator, Mapping
+from typing import NamedTuple
+
+import numpy as np
+import polars as pl
+from numpy.typing import NDArray
+from scipy.special import bdtrc
+from torch import Tensor
+
+from unalike.core.errors import InputError, quoted
+from unalike.data.encoding.encoding import ArrayInputs, Category, Encoding, Number
+from unalike.data.new_rows import NewRows
+from unalike.data.rows import Rows
+from unalike.data.table.names import heading
+
+_ARRAY = "a row's largest value"
+_MARGIN, _WILD = 0.1, 1.5
+_FEWEST_TRAINING_PEOPLE, _FEWEST_NEW_ROWS = 20, 5
+_CHANCE = 1e-4
+_CLOCK = re.compile(
+    "(.*_)?(date|year|yr|quarter|qtr|month|week|period|vintage|cohort|season|jahr|monat|quartal"
+    "|année|mois|año|mes)(_?(no|num|number|index))?"
+)
+
+
+class Range(NamedTuple):
+    """In a column's standard units, and too coarse to hold any row's value.
+
+    Nearly all rows lie from `low` to `high`, and none beyond `reach`. `blank` is the largest share
+    of a client's rows without a usable value. A `flag` is 0 or 1 in its own units.
+    """
+
+    low: float = -4.0
+    high: float = 4.0
+    reach: float = 30.0
+    blank: float = 1.0
+    flag: bool = False
+
+
+Ranges = Mapping[str, Range]
+
+
+def measure_ranges(rows: Rows, encoding: Encoding) -> dict[str, Range]:
+    """A few people's rows say little of the others', and get no range."""
+    train = slice(0, int(rows.bounds[0, -1]))
+    if rows.count_people(train) < _FEWEST_TRAINING_PEOPLE:
+        return {}
+    client, found = np.arange(len(rows.names)).repeat(rows.counts("train")), {}
+    for column, values in _columns(rows.x[train], encoding):
+        each = pl.DataFrame({"client": client, "value": pl.Series(values, nan_to_null=True)})
+        by_client = each.group_by("client").agg(
+            low=pl.col("value").quantile(0.25, "lower"),
+            high=pl.col("value").quantile(0.75, "higher"),
+            blank=pl.col("value").is_null().mean(),
+        )
+        own = Range(blank=math.ceil(10 * by_client["blank"].to_numpy().max()) / 10)
+        if isinstance(column, Number) and len(filled := values[~np.isnan(values)]):
+            low, high = np.quantile(filled, [0.01, 0.99]).tolist()
+            low = min(low, np.nanmin(by_client["low"].to_numpy()))
+            high = max(high, np.nanmax(by_client["high"].to_numpy()))
+            margin, zero = _MARGIN * (high - low), -column.mean / column.scale
+            # Shares for percentages, or thousands for units, lie between 0 and the usual values.
+            low = max(low - margin, (low + zero) / 2) if low > zero else low - margin
+            reach = math.ceil(_WILD * np.abs(filled).max())
+            flag = bool(_is_flag(filled, column).all())
+            # Rounded outward, finely enough that a positive limit stays positive.
+            step = 2.0 ** math.floor(math.log2(min(low - zero, 1) / 8)) if low > zero else 1 / 8
+            ends = math.floor(low / step) * step, math.ceil(8 * (high + margin)) / 8
+            own = Range(*ends, reach, own.blank, flag)
+        found[column.name] = own
+    return found
+
+
+def refuse_unlike(
+    new: NewRows, encoding: Encoding, ranges: Ranges, trusted: Collection[str]
+) -> None:
+    """Refuse rows where most of a column is unlike training's. Time is expected to move on."""
+    x, trusted = new.x, set(map(heading, trusted))
+    for column, values in _columns(x, encoding) if len(x) >= _FEWEST_NEW_ROWS else ():
+        if heading(column.name) in trusted or _is_a_clock(column):
+            continue
+        seen, name = ranges.get(column.name, Range()), f"{new.name}: {quoted(column.name)}"
+        remedy = (
+            f"Mend the file. To score it as it is, set data.confirm = [{quoted(column.name)}], or "
+            "pass --trust-inputs."
+        )
+        missing = np.isnan(values) | new.blank.get(column.name, False)
+        by_chance = bdtrc(missing.sum() - 1, len(x), max(seen.blank, 0.05))
+        if missing.mean() > (1 + seen.blank) / 2 and by_chance < _CHANCE:
+            what = "blank" + " or unknown to the model" * isinstance(column, Category)
+            raise InputError(
+                f"{name} is {what} in {missing.sum():,} of {len(x):,} rows, and mostly was not in "
+                f"training. {remedy}"
+            )
+        filled = values[~missing]
+        if isinstance(column, Category) or len(filled) < _FEWEST_NEW_ROWS:
+            continue
+        outside, usual = (filled < seen.low) | (filled > seen.high), (seen.low, seen.high)
+        low, middle, high = (
+            np.array([usual[0], np.median(filled), usual[1]]) * column.scale + column.mean
+        )
+        if seen.flag:
+            others = ~_is_flag(filled, column)
+            # Under 1 and 2 for 0 and 1, most rows may look right.
+            if others.any() and (
+                others.mean() > 0.5 or len(np.unique(filled[~others])) < 2 <= others.sum()
+            ):
+                raise InputError(
+                    f"{name} was 0 or 1 in training, and here has values such as "
+                    f"{filled[others][0] * column.scale + column.mean:.4g}. {remedy}"
+                )
+        elif outside.mean() > 0.5:
+            raise InputError(
+                f"{name} lies outside what training saw in {outside.sum():,} of {len(filled):,} "
+                f"rows: it is about {middle:.5g}, and was from {low:.5g} to {high:.5g}. Check its "
+                f"units, data.decimal and the columns' order. {remedy}"
+            )
+
+
+def wild_columns(x: Tensor, encoding: Encoding, ranges: Ranges) -> list[str | None]:
+    """For each row, the first column in which it lies far beyond every training row."""
+    found = np.full(len(x), None, object)
+    for column, values in reversed(list(_columns(x, encoding))):
+        if isinstance(column, Number) and not _is_a_clock(column):
+            seen = ranges.get(column.name, Range())
+            raw, least = (own * column.scale + column.mean for own in (values, seen.low))
+            wild = (np.abs(values) > seen.reach) | ((raw > least / 1e6) & (raw < least / 5))
+            found[wild | (seen.flag & ~_is_flag(values, column))] = column.name
+    return found.tolist()
+
+
+def _columns(
+    x: Tensor, encoding: Encoding
+) -> Iterator[tuple[Number | Category, NDArray[np.float64]]]:
+    """Each column's standardised values, NaN where a row has none. A known category is 1."""
+    features = encoding.features
+    if isinstance(features, ArrayInputs):
+        if not (features.form or features.pixel_max) and len(x):
+            flat = x.flatten(1)
+            largest = flat.amax(1).maximum(-flat.amin(1)).double().numpy()
+            yield Number(name=_ARRAY, mean=0, scale=1, indicator=False), largest
+        return
+    for column, at in features.placed:
+        if isinstance(column, Category):
+            known = x[:, at.start : at.start + len(column.values)].sum(1).numpy() > 0
+            yield column, np.where(known, 1.0, np.nan)
+        else:
+            gaps = x[:, at.stop - 1].numpy() > 0.5 if column.indicator else False
+            yield column, np.where(gaps, np.nan, x[:, at.start].double().numpy())
+
+
+def _is_a_clock(column: Number | Category) -> bool:
+    return column.kind == "date" or bool(_CLOCK.fullmatch(heading(column.name)))
+
+
+def _is_flag(values: NDArray[np.float64], column: Number) -> NDArray[np.bool_]:
+    """A gap that has no input of its own is at the mean."""
+    raw = values * column.scale + column.mean
+    return (np.abs(np.abs(raw - 0.5) - 0.5) < 1e-4) | (values == 0) | np.isnan(values)

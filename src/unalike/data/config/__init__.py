@@ -1,0 +1,1 @@
+"""The `[data]` table of the experiment file."""

@@ -1,0 +1,367 @@
+"""The `[data]` table of the experiment file."""
+
+import math
+import warnings
+from pathlib import Path
+from typing import Annotated, Literal, Self, get_args
+
+from pydantic import Field, field_validator, model_validator
+
+from unalike.core.errors import listed, quoted
+from unalike.core.forms.form import Kind
+from unalike.core.settings import Settings
+from unalike.data.config.forms import (
+    GraphKeys,
+    ModalityKeys,
+    PeriodKeys,
+    RatingKeys,
+    TextKeys,
+    WindowKeys,
+)
+from unalike.data.config.schema import Schema, Text
+from unalike.data.table.names import heading
+
+WITH_TEST_SET = ("mnist", "fashion-mnist", "cifar-10", "cifar-100", "tiny-imagenet")
+NAMED = ("digits", "synthetic", *WITH_TEST_SET)
+
+FeatureShift = Literal["rotation", "noise", "brightness", "offset"]
+Shift = Literal[FeatureShift, "permuted-labels", "reversed-labels", "random-labels"]
+FEATURE_SHIFTS: tuple[str, ...] = get_args(FeatureShift)
+
+_PARTITION_KEYS = {
+    "iid": ("clients", "samples"),
+    "dirichlet": ("clients", "alpha", "samples"),
+    "classes": ("clients", "classes"),
+    "quantity": ("clients", "alpha"),
+    "file": ("path",),
+}
+
+
+class Partition(Settings):
+    """How data without clients of its own is dealt to clients."""
+
+    kind: Literal["iid", "dirichlet", "classes", "quantity", "file", Shift] = Field(
+        default="dirichlet", description="How the rows are dealt. A shift means iid with it."
+    )
+    clients: int | None = Field(default=None, ge=1, description="How many clients. Default: 10.")
+    alpha: float | None = Field(
+        default=None,
+        gt=0,
+        description="For dirichlet and quantity: the smaller, the less alike. Default: 0.5.",
+    )
+    samples: int | None = Field(
+        default=None, ge=1, description="For iid and dirichlet: exactly this many rows a client."
+    )
+    classes: int | None = Field(
+        default=None, ge=1, description="For classes: how many each client holds. Default: 2."
+    )
+    path: Text | None = Field(
+        default=None, description="For file: a CSV of client and split, a row for each data row."
+    )
+    shift: Shift | None = Field(
+        default=None, description="A change to the inputs or labels of groups of clients."
+    )
+    groups: int | None = Field(
+        default=None, ge=2, description="For a shift: client i is in group i mod groups."
+    )
+    strength: float | None = Field(
+        default=None, gt=0, le=1e6, description="For a shift of inputs: its size in the last group."
+    )
+
+    @property
+    def dealing(self) -> str:
+        """The kind that says who gets which row."""
+        return self.kind if self.kind in _PARTITION_KEYS else "iid"
+
+    @property
+    def planted(self) -> str | None:
+        """The shift, whichever key names it."""
+        return self.shift if self.kind in _PARTITION_KEYS else self.kind
+
+    @model_validator(mode="after")
+    def _keys_suit_the_shift(self) -> Self:
+        if self.groups and not self.planted:
+            raise ValueError('groups belongs to a shift. Remove it, or add shift = "rotation".')
+        if self.strength and self.planted not in FEATURE_SHIFTS:
+            raise ValueError(f"strength belongs to the shifts {listed(FEATURE_SHIFTS)}. Remove it.")
+        return self
+
+    @model_validator(mode="after")
+    def _keys_suit_the_kind(self) -> Self:
+        takes = _PARTITION_KEYS[self.dealing] + ("shift",) * (self.kind == self.dealing)
+        for key, value in self:
+            if key not in ("kind", "groups", "strength", *takes) and value is not None:
+                raise ValueError(
+                    f"kind {quoted(self.kind)} takes {listed(takes)}, not {quoted(key)}. "
+                    "Remove it, or choose another kind."
+                )
+        if self.kind == "file" and not self.path:
+            raise ValueError('kind "file" needs path, a CSV with the columns client and split.')
+        return self
+
+
+class Synthetic(Settings):
+    """The size of `source = "synthetic"`."""
+
+    clients: int = Field(default=20, ge=1, description="How many clients.")
+    rows: int = Field(default=200, ge=1, description="Rows a client.")
+    features: int = Field(default=32, ge=1, description="Numbers a row.")
+    classes: int = Field(default=2, ge=2, description="How many classes.")
+    heterogeneity: float = Field(
+        default=0.5, ge=0, le=100, description="How far clients differ. At 0 they are alike."
+    )
+
+
+# pydantic warns that the key hides a method of that name, which it has itself deprecated.
+with warnings.catch_warnings(action="ignore"):
+
+    class _Declaring(Settings):
+        schema: Schema | None = Field(  # type: ignore[assignment]
+            default=None, description="Public facts that fix the encoding, so no client is asked."
+        )
+
+
+class DataSettings(_Declaring):
+    """Where the rows are, what is predicted, and who holds which."""
+
+    source: Text | None = Field(
+        default=None, description=f"A file, folder or glob; or one of {', '.join(NAMED)}."
+    )
+    target: Text | None = Field(default=None, description="The column to predict.")
+    client: Text | None = Field(
+        default=None, description="The column that names a row's client. Default: a file a client."
+    )
+    positive: Text | None = Field(
+        default=None,
+        description="The positive one of two classes. Default: yes, or else the rarer.",
+    )
+    ignore: list[Text] = Field(default=[], description="Columns to leave out.")
+    split: list[float] | str = Field(
+        default=[0.6, 0.2, 0.2],
+        description="Shares of train, validation and test in each client; or a column of those.",
+    )
+    fold: int = Field(
+        default=0, ge=0, description="Another split by those shares, whose test rows are others."
+    )
+    task: Literal["classification", "regression"] | None = Field(
+        default=None, description="Default: inferred from the training rows' targets."
+    )
+    missing: list[Text] = Field(default=[], description="More words that mean a missing value.")
+    categories: list[Text] = Field(
+        default=[], description="Columns to read as categories, whatever they hold."
+    )
+    labels: dict[str, Text] = Field(
+        default={}, description='Other spellings of labels, such as { ill = "yes" }.'
+    )
+    balance: bool = Field(default=False, description="Weigh each class equally in the loss.")
+    min_count: int = Field(
+        default=5, ge=1, description="The fewest people behind a figure that leaves a client."
+    )
+    disclosure_control: bool = Field(
+        default=True, description="Whether a simulation withholds what real sites would."
+    )
+    group: Literal[False] | Text | None = Field(
+        default=None,
+        description="A column, such as the patient, whose rows share a split. Default: an "
+        "identifier that repeats. false says that rows are independent.",
+    )
+    confirm: list[Text] = Field(
+        default=[], description='Columns that are right, though a check doubts them. "*" is all.'
+    )
+    edition: Literal[1, 2] = Field(
+        default=2, description="Of the rules that split and check rows. A run keeps its own."
+    )
+    report_by: list[Text] = Field(
+        default=[], description="Columns, such as sex, by whose values the scores are also given."
+    )
+    time: Text | None = Field(
+        default=None, description="A column to split by: the earliest rows train, the latest test."
+    )
+    columns: list[Text] = Field(default=[], description="Column names, for files without a header.")
+    sheet: Text | None = Field(default=None, description="The sheet to read from workbooks.")
+    charset: str | None = Field(
+        default=None, description="The text encoding of files that are not UTF-8 or UTF-16."
+    )
+    decimal: Literal[".", ","] | None = Field(
+        default=None, description="The decimal mark, for files that leave 1.234 in doubt."
+    )
+    dates: Literal["day-first", "month-first"] | None = Field(
+        default=None, description="The order of dates, for files that leave 01/02/2024 in doubt."
+    )
+    image_size: list[Annotated[int, Field(ge=1, le=4096)]] | None = Field(
+        default=None,
+        min_length=2,
+        max_length=2,
+        description="The height and width that image files are brought to.",
+    )
+    pixels: list[float] | None = Field(
+        default=None, description="The range that pixels are scaled to. Default: [-1, 1]."
+    )
+    test: Literal["official"] | None = Field(
+        default=None, description="Score on a named set's own test rows, dealt evenly to clients."
+    )
+    public: float | Text | None = Field(
+        default=None,
+        description="Unlabelled rows that all may see: a share of the training rows, or a path.",
+    )
+    partition: Partition | None = Field(
+        default=None, description="Deals out data that has no clients of its own."
+    )
+    synthetic: Synthetic | None = Field(default=None, description="The size of the synthetic set.")
+    text: TextKeys | None = Field(
+        default=None, description="Sentences, as the tokens of a pretrained encoder."
+    )
+    ratings: RatingKeys | None = Field(default=None, description="Users' ratings of items.")
+    graph: GraphKeys | None = Field(default=None, description="Nodes of a graph.")
+    modalities: ModalityKeys | None = Field(
+        default=None, description="Inputs of several kinds, of which a client may hold only some."
+    )
+    windows: WindowKeys | None = Field(
+        default=None, description="Windows of a long table with a time column."
+    )
+    periods: PeriodKeys | None = Field(default=None, description="Rows that arrive over time.")
+
+    @field_validator("split", mode="before")
+    @classmethod
+    def _three_shares_or_a_column(cls, split: object) -> object:
+        if isinstance(split, str) or (
+            isinstance(split, list)
+            and len(split) == 3
+            and all(type(share) is not bool and isinstance(share, int | float) for share in split)
+            and min(split) >= 0
+            and split[0] > 0
+            and math.isclose(sum(split), 1, abs_tol=1e-6)
+        ):
+            return split
+        raise ValueError(
+            "give the shares of train (above 0), validation and test, which add up to 1, "
+            "such as [0.6, 0.2, 0.2]; or the name of a column."
+        )
+
+    @field_validator("pixels")
+    @classmethod
+    def _a_range(cls, pixels: list[float] | None) -> list[float] | None:
+        if pixels is None or (len(pixels) == 2 and -1e6 <= pixels[0] < pixels[1] <= 1e6):
+            return pixels
+        raise ValueError("give the value of black and a higher one for white, such as [0, 1].")
+
+    @field_validator("public", mode="before")
+    @classmethod
+    def _a_share_or_a_path(cls, public: object) -> object:
+        if public is None or (isinstance(public, str | Path) and public):
+            return public
+        if isinstance(public, int | float) and type(public) is not bool and 0 <= public <= 0.5:
+            return float(public)
+        raise ValueError("give a share of the training rows from 0 to 0.5, or the path of a file.")
+
+    @field_validator("charset")
+    @classmethod
+    def _a_text_encoding(cls, charset: str | None) -> str | None:
+        try:
+            "a".encode(charset or "utf-8")
+        except (LookupError, ValueError):
+            raise ValueError('name a text encoding, such as "cp1252" or "shift_jis".') from None
+        return charset
+
+    @model_validator(mode="after")
+    def _one_form(self) -> Self:
+        forms = [kind for kind in get_args(Kind) if getattr(self, kind)]
+        if len(forms) > 1 and forms != ["modalities", "windows"]:
+            raise ValueError(f"{forms[0]} and {forms[1]} both say what a row is. Remove one.")
+        if forms and self.source in NAMED:
+            raise ValueError(f"{self.source} has rows of its own form. Remove {forms[0]}.")
+        return self
+
+    @model_validator(mode="after")
+    def _periods_have_a_column(self) -> Self:
+        if self.periods is None:
+            return self
+        if self.source in NAMED or self.graph:
+            what = "a graph" if self.graph else self.source
+            raise ValueError(f"the rows of {what} have no place in time. Remove periods.")
+        if self.periods.column is None and self.time is None:
+            raise ValueError("periods needs a column to place the rows by. Set periods.column.")
+        if self.group and self.time is not None:
+            raise ValueError(
+                "group and time would leave the last periods no training rows. Remove time, and "
+                "name its column in periods.column."
+            )
+        return self
+
+    @model_validator(mode="after")
+    def _one_way_to_split(self) -> Self:
+        if self.time is not None and isinstance(self.split, str):
+            raise ValueError("time and a split column both decide the splits. Remove one.")
+        return self
+
+    @model_validator(mode="after")
+    def _keys_suit_the_schema(self) -> Self:
+        if self.schema is None:
+            return self
+        if self.balance:
+            raise ValueError(
+                "balance needs the clients' counts, and a schema asks for none. Remove it."
+            )
+        for key, place in (("categories", "columns"), ("image_size", "shape")):
+            if getattr(self, key):
+                raise ValueError(
+                    f"beside a schema, {key} has no use: schema.{place} says it. Remove it."
+                )
+        if self.task and (self.task == "regression") != (self.schema.classes is None):
+            raise ValueError(
+                f"task is {quoted(self.task)}, and the schema says otherwise. Remove task."
+            )
+        if self.positive is not None and self.schema.classes is None:
+            raise ValueError("positive is for two classes, and the schema has a range. Remove it.")
+        if self.schema.columns and self.schema.shape and not (self.windows or self.modalities):
+            raise ValueError(
+                "in a schema, give either columns, for a table, or shape, for arrays and images."
+            )
+        declared = set(map(heading, self.schema.columns))
+        for key, name in [*self.roles.items(), *(("ignore", name) for name in self.ignore)]:
+            if heading(name) in declared:
+                raise ValueError(f"{quoted(name)} is in {key} and schema.columns. Choose one.")
+        return self
+
+    @property
+    def form(self) -> Kind | None:
+        """None for a table, images or plain arrays."""
+        return next((kind for kind in get_args(Kind) if getattr(self, kind)), None)
+
+    @property
+    def controlled(self) -> bool:
+        """Whether disclosure control applies. Named sets and partitions have no real sites."""
+        return self.disclosure_control and self.partition is None and self.source not in NAMED
+
+    @property
+    def guarded(self) -> bool:
+        """Whether people are found for the split, and data that cannot be right is refused."""
+        return self.edition > 1
+
+    def confirms(self, column: str) -> bool:
+        """Whether the column is taken as it is."""
+        return not self.guarded or bool({"*", heading(column)} & set(map(heading, self.confirm)))
+
+    def doubts(self, column: str) -> bool:
+        """Whether clients' cells are compared. Those of a partition come from one file."""
+        return self.partition is None and not self.confirms(column)
+
+    @property
+    def local_facts(self) -> dict[str, str]:
+        """What models must know of the form, and its public facts may not hold, such as a path."""
+        return {"encoder": self.text.encoder} if self.text else {}
+
+    @property
+    def changes(self) -> bool:
+        """Whether a client's data differs between rounds."""
+        return self.periods is not None or (self.graph is not None and self.graph.changes)
+
+    @property
+    def roles(self) -> dict[str, str]:
+        """The columns that are not inputs, by the key that names each."""
+        keys = ("target", "client", "split", "group", "time")
+        roles = {key: name for key in keys if isinstance(name := getattr(self, key), str)}
+        column = self.periods.column if self.periods else None
+        if column is not None and heading(column) != heading(self.time or ""):
+            roles["periods.column"] = column
+        return roles

@@ -1,0 +1,1 @@
+"""Named and generated data sets."""

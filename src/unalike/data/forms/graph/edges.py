@@ -1,0 +1,126 @@
+"""The table of edges."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from unalike.core.errors import InputError, listed, quoted
+from unalike.core.forms.graph import Edges, keys_of
+from unalike.data.config.forms import GraphKeys
+from unalike.data.config.settings import DataSettings
+from unalike.data.forms.graph.nodes import named
+from unalike.data.io.files import find_files
+from unalike.data.io.parquet import refuse_damaged
+from unalike.data.io.reading import read_table
+from unalike.data.table.cells import Cells
+from unalike.data.table.names import canonical
+from unalike.data.table.parsing import NUMBER, PADDED
+from unalike.data.table.table import Ints, Table
+
+
+@dataclass(frozen=True)
+class EdgeTable:
+    """`ends` are places among the sorted keys. `spans` has each edge's first and last round."""
+
+    ends: Edges
+    spans: NDArray[np.float64]
+
+
+def read_links(
+    graph: GraphKeys, settings: DataSettings, keys: Ints, notices: list[str], site: bool
+) -> EdgeTable:
+    """The edges between nodes with these sorted `keys`."""
+    dates = {"since": graph.since, "until": graph.until}
+    wanted = [("ends", name) for name in graph.ends] + [(k, n) for k, n in dates.items() if n]
+    tables = [_table(file, wanted, settings, keys) for file in _files(graph.edges, notices, site)]
+    table = Table.joined(tables)
+    notices += table.notices
+    if unused := table.without(name for _, name in wanted).columns:
+        notices.append(f"Edges have no weights or features, so {listed(unused)} is not used.")
+    columns = [table.require(name, "data.graph.ends") for name in graph.ends]
+    if columns[0] == columns[1]:
+        raise InputError(f"data.graph.ends has {quoted(columns[0])} twice. Name two columns.")
+    ends = np.stack([named(table, column) for column in columns])
+    known = np.isin(ends, keys)
+    whole = known.all(axis=0)
+    if not whole.all():
+        row = int(whole.argmin())
+        first = table.describe(columns[int(known[:, row].argmin())], row)
+        if not whole.any():
+            raise InputError(
+                f"{first}, which is no node, and no edge joins two nodes. Name them as the column "
+                f"{quoted(graph.node)} does."
+            )
+        notices.append(
+            f"Dropped edges to nodes that the data does not hold: {np.sum(~whole):,} of "
+            f"{whole.size:,}. The first is at {first}."
+        )
+    spans = np.stack([_rounds(table, key, name, settings) for key, name in dates.items()])
+    if len(backward := np.flatnonzero(spans[0] > spans[1])):
+        place = table.place(int(backward[0]))
+        raise InputError(f"{place}: the edge's last round is before its first. Mend one.")
+    if (earliest := spans[0].min(initial=np.inf)) > 1 and len(table):
+        notices.append(
+            f"There is no edge before round {earliest:.0f}. {quoted(graph.since)} counts rounds "
+            "from 1, and not years or dates."
+        )
+    return EdgeTable(keys.searchsorted(ends[:, whole]), spans[:, whole])
+
+
+def _files(edges: str | None, notices: list[str], site: bool) -> list[Path]:
+    remedy = (
+        "Give this site's own, with --set data.graph.edges=FILE."
+        if site
+        else "Set data.graph.edges to a table with a row for each edge."
+    )
+    if edges is None:
+        raise InputError(f"There are no edges. {remedy}")
+    try:
+        files = find_files(edges, notices)
+    except InputError:
+        raise InputError(f"There is no table of edges at {quoted(edges, 300)}. {remedy}") from None
+    refuse_damaged(files)
+    return files
+
+
+def _table(file: Path, wanted: list[tuple[str, str]], settings: DataSettings, keys: Ints) -> Table:
+    """A bare list of pairs needs no header."""
+    names = [name for _, name in wanted]
+    # Those two keys describe the files of nodes.
+    settings = settings.model_copy(update={"columns": [], "sheet": None})
+    try:
+        table = read_table(file, settings, names)
+        bare = len(table.columns) == len(names) == 2 and not table.unnamed
+        bare = bare and bool(np.isin(keys_of(map(canonical, table.columns)), keys).any())
+        if bare and not all(map(table.headings.find, names)):
+            table = read_table(file, settings.model_copy(update={"columns": names}), names)
+    except InputError as error:
+        raise InputError(f"data.graph.edges: {error}") from None
+    if len(table.columns) == len(names) == 2 and not all(map(table.headings.find, names)):
+        # An edge has no direction, so two columns are its ends under any names.
+        return Table.of(table.origins[0], names, table.parts.values()).noting(*table.notices)
+    for key, name in wanted:
+        if table.headings.find(name) is None:
+            raise InputError(
+                f"{table.name} has no column {quoted(name)}, but {listed(table.columns)}. Name its "
+                f"columns in its first line, and in data.graph.{key}."
+            )
+    return table
+
+
+def _rounds(
+    table: Table, key: str, name: str | None, settings: DataSettings
+) -> NDArray[np.float64]:
+    """An empty cell sets no limit."""
+    unlimited = -np.inf if key == "since" else np.inf
+    if name is None:
+        return np.full(len(table), unlimited)
+    column = table.require(name, f"data.graph.{key}")
+    cells = Cells(table, [column], settings)
+    rounds = cells.as_values(column, np.arange(len(table)), [NUMBER, PADDED], "")
+    if len(odd := np.flatnonzero((rounds % 1 > 0) | (rounds < 0))):
+        cell = cells.describe(column, int(odd[0]))
+        raise InputError(f"{cell}, which is no round. Give a whole number, counted from 1.")
+    return np.nan_to_num(rounds, nan=unlimited)

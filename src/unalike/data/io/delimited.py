@@ -1,0 +1,229 @@
+"""CSV and its kin, read as text.
+
+polars' CSV reader pads short rows without a word and knows no line numbers, so the standard
+library cuts the records, and polars the cells.
+"""
+
+import csv
+import io
+import re
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import chain, islice
+
+import numpy as np
+import polars as pl
+
+from unalike.core.errors import InputError
+from unalike.data.io.header import LAST_ROWS, LOOKED_AT, ExpectedHeader, find_header, refuse_total
+from unalike.data.table import limits
+from unalike.data.table.table import Ints, Origin, Part, Table, packed
+
+# In the order that breaks a tie: commas also come inside numbers.
+_DELIMITERS = "\t;|,"
+_COLONS = "::"
+"""As in MovieLens's files and their kin, which never quote."""
+_DECLARED = re.compile(r'"?sep=(.)"?[,;\t]*\n', re.IGNORECASE)
+_R_NAMES = re.compile(r'"[^",;|\t]+"( "[^"]+")+\n')
+_RULE = re.compile(r"(?=.*---.*--)[-+:|,;\s]+")
+_ROW_COUNT = re.compile(
+    rb"[\r\n](\(\d+ (rows?|Zeilen?|lignes?)\b[^()\r\n]*\)|\d+ rows? (in set \(.*\)|selected\.))"
+    rb"(\s+Completion time: \S+)?\s*\Z"
+)
+_AS_TEXT = re.compile(r'(?<![^\0])="([0-9]+)"(?![^\0])')
+_BLOCK = 1 << 23
+_PACKED_FROM = 2000
+
+_Records = Iterator[tuple[int, str]]
+"""Each record's first line, and its cells parted by NULs."""
+
+
+class _OpenQuote(InputError):
+    pass
+
+
+def read_delimited(content: bytes, source: str, expected: ExpectedHeader) -> Table:
+    """The rows of UTF-8 text. Each has a cell for every named column, and no value beyond them."""
+    if (nul := content.find(b"\0")) >= 0:
+        line = content.count(b"\n", 0, nul) + 1
+        raise InputError(
+            f"{source}, line {line} holds a NUL, so this is not a table of text. Save it as CSV."
+        )
+    content = content.replace(b"\r\r\n", b"\n")
+    if footer := _ROW_COUNT.search(content, max(len(content) - 200, 0)):
+        content = content[: footer.start() + 1]
+    start = list(islice(_lines(content), LOOKED_AT))
+    # SQL shells and SAP draw lines of dashes around the header.
+    ruled = any(map(_RULE.fullmatch, start[:10]))
+    start = [line for line in start if not (ruled and _RULE.fullmatch(line))]
+    declared = _DECLARED.fullmatch(start[0]) if start else None
+    delimiter = declared[1] if declared and declared[1] != '"' else _delimiter(start)
+
+    def read(quotes: bool) -> Table:
+        records: _Records = islice(
+            _records(content, delimiter, source, quotes), bool(declared), None
+        )
+        if ruled:
+            records = (r for r in records if not _RULE.fullmatch(r[1].replace("\0", "|")))
+        if quotes and _has_row_names(start, delimiter):
+            line, names = next(records)
+            records = chain([(line, "\0" + names)], records)
+        table = _table(records, delimiter, source, expected)
+        return table.noting(f"Skipped the lines of dashes in {source}.") if ruled else table
+
+    try:
+        return read(quotes=delimiter != _COLONS)
+    except _OpenQuote:
+        # Many writers of tabs never quote, so that a quote is only a part of the text.
+        if ruled or (delimiter == "\t" and not start[bool(declared)].startswith('"')):
+            return read(quotes=False)
+        raise
+
+
+def _has_row_names(lines: list[str], delimiter: str) -> bool:
+    """R's write.table starts each row with its number, in quotes, and gives that column no name."""
+    numbered = re.compile(f'"[0-9]+"{re.escape(delimiter)}')
+    if len(lines) < 2 or lines[0][:1] != '"' or not numbered.match(lines[1]):
+        return False
+    header, *rows = (re.sub(r'"[^"]*"', "q", line).rstrip("\n").split(delimiter) for line in lines)
+    whole = [row for row in rows if row != [""] and '"' not in "".join(row)]
+    wider = sum(len(row) == len(header) + 1 for row in whole) * 2 > len(whole)
+    # Rows that all end in a delimiter may only have a spare one, unless they count from 1.
+    counted = lines[1].startswith('"1"') and any(c not in ("q", "") for r in whole for c in r)
+    return wider and set(header) == {"q"} and (counted or any(row[-1].strip() for row in whole))
+
+
+def _table(records: _Records, delimiter: str, source: str, expected: ExpectedHeader) -> Table:
+    first = list(islice(records, LOOKED_AT))
+    limits.check_shape(source, 1, max((text.count("\0") + 1 for _, text in first), default=0))
+    rows = [[cell.strip() for cell in text.split("\0")] for _, text in first]
+    if not any(map(any, rows)):
+        raise InputError(f"{source} is empty. It needs a line of column names, then the rows.")
+    header = find_header(rows, [f"{source}, line {line}" for line, _ in first], expected)
+    body = _Body(source, header.names)
+    for lines, block in _blocks(chain(first[header.start :], records), len(header.names) == 1):
+        body.add(lines, block)
+
+    origin = Origin(source, np.concatenate(body.lines), "line")
+    table = Table.of(replace(origin, commas=delimiter == ","), header.names, body.columns)
+    refuse_total(table, body.last)
+    return table.noting(*header.notices)
+
+
+class _Body:
+    """The rows below the header, gathered block by block."""
+
+    def __init__(self, source: str, names: list[str]) -> None:
+        self.source, self.names = source, names
+        self.lines: list[Ints] = [np.empty(0, np.int64)]
+        self.columns: list[list[Part]] = [[pl.Series(dtype=pl.String)] for _ in names]
+        self.last: list[list[str]] = []
+
+    def add(self, lines: Ints, records: pl.Series) -> None:
+        self._check(lines, records)
+        self.lines.append(lines)
+        self.last = [record.split("\0") for record in records.tail(LAST_ROWS)]
+        cells = records.str.split_exact("\0", len(self.names) - 1).struct.unnest().fill_null("")
+        for parts, column in zip(self.columns, cells):
+            parts.append(packed(column) if len(column) >= _PACKED_FROM else column)
+
+    def _check(self, lines: Ints, records: pl.Series) -> None:
+        width = len(self.names)
+        named = max((number for number, name in enumerate(self.names, 1) if name), default=1)
+        widths = records.str.count_matches("\0", literal=True) + 1
+        for row in (records.str.len_bytes() > limits.CELL_LENGTH).arg_true():
+            longest = max(map(len, records[row].split("\0")))
+            place = f"A cell of {self.source}, line {lines[row]}"
+            limits.check(longest, limits.CELL_LENGTH, place, "characters", "Shorten it.")
+        if width > 1 and len(again := (records == "\0".join(self.names)).arg_true()):
+            raise InputError(
+                f"{self.source}, line {lines[again[0]]} repeats the header. Remove it."
+            )
+        if (widths == width).all():
+            return
+        used = records.str.strip_chars_end("\0 \t").str.count_matches("\0", literal=True) + 1
+        # A row that is longer than the rest was cut at a delimiter inside one of its values.
+        odd = (used > width) | (widths < named) | (widths > max(width, widths.mode().min()))  # type: ignore[type-var]
+        if len(ragged := (odd & records.str.contains(r"[^\x00\s]")).arg_true()):
+            raise InputError(
+                f"{self.source}, line {lines[ragged[0]]} has {widths[ragged[0]]} cells, but there "
+                f"are {named} column names. Give each row a cell for each, and put quotes around "
+                "values that hold the delimiter."
+                + " If rows start with a row name, start the header with one more delimiter."
+                * bool((widths == width + 1).all())
+            )
+
+
+def _lines(content: bytes) -> io.TextIOWrapper:
+    return io.TextIOWrapper(io.BytesIO(content), "utf-8")
+
+
+def _delimiter(lines: list[str]) -> str:
+    """The mark that cuts the most lines into equally many cells."""
+    if lines and _R_NAMES.fullmatch(lines[0]):
+        return " "
+    bare = re.sub(r'"[^"]*"', "q", "".join(lines)).split("\n")
+
+    def merit(mark: str) -> int:
+        counts = Counter(line.rstrip(mark + " ").count(mark) for line in bare if mark in line)
+        whole = Counter(line.count(mark) for line in bare if mark in line)
+        return max([0, *whole.values(), *(n for count, n in counts.items() if count)])
+
+    best = max(_DELIMITERS, key=merit)
+    if _COLONS in bare[0] and merit(_COLONS) > merit(best):
+        best = _COLONS
+    return best if 2 * merit(best) >= sum(bool(line.strip()) for line in bare) else _fallback(bare)
+
+
+def _fallback(lines: list[str]) -> str:
+    """For ragged rows, long titles and single columns: the most frequent mark."""
+    return max(reversed(_DELIMITERS), key="".join(lines).count)
+
+
+def _records(content: bytes, delimiter: str, source: str, quotes: bool) -> _Records:
+    lines = enumerate(_lines(content), 1)
+    for number, line in lines:
+        if not quotes or '"' not in line:
+            yield number, line.removesuffix("\n").replace(delimiter, "\0")
+            continue
+        # The reader takes further lines only while a quote is open.
+        rest = chain([line], (text for _, text in lines))
+        try:
+            record = "\0".join(_quoted_cells(rest, delimiter))
+        except csv.Error as error:
+            raise _OpenQuote(
+                f"{source}, line {number}: a quote is not closed where its cell ends"
+                + f", or a cell is over {limits.CELL_LENGTH:,} characters" * ("limit" in str(error))
+                + '. Close it, and write a quote inside a cell as "".'
+            ) from None
+        # ="007" is how exports keep a spreadsheet from dropping leading zeros.
+        yield number, _AS_TEXT.sub(r"\1", record) if '="' in record else record
+
+
+def _quoted_cells(lines: Iterator[str], delimiter: str) -> list[str]:
+    # Spaces between a closing quote and the delimiter are no fault, but the reader refuses them.
+    spaced = re.compile(f'" +(?={re.escape(delimiter)}|$)')
+    tight = (spaced.sub('"', line) if '" ' in line else line for line in lines)
+    return next(csv.reader(tight, delimiter=delimiter, skipinitialspace=True, strict=True))
+
+
+def _blocks(records: _Records, single: bool) -> Iterator[tuple[Ints, pl.Series]]:
+    """Records some megabytes at a time, without blank lines and the empty rows at the end.
+
+    Empty rows between others stay, so that predictions line up with the file. In a table of a
+    `single` column, so do blank lines.
+    """
+    lines, texts, size, wanted = [], [], 0, 0
+    for line, text in records:
+        if single or text.strip():
+            lines.append(line)
+            texts.append(text)
+            size += len(text) + 1
+        if single or text.strip("\0 \t"):
+            wanted = len(texts)
+            if size > _BLOCK:
+                yield np.array(lines), pl.Series(texts)
+                lines, texts, size, wanted = [], [], 0, 0
+    if wanted:
+        yield np.array(lines[:wanted]), pl.Series(texts[:wanted])

@@ -1,0 +1,85 @@
+"""JSON Lines, and a JSON list of objects."""
+
+import io
+import json
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from unalike.core.errors import InputError, listed
+from unalike.data.io.frames import from_values
+from unalike.data.table import limits
+from unalike.data.table.table import Origin, Part, Table, packed
+
+_BLOCK = 20_000
+
+
+def read_records(content: bytes, source: str) -> Table:
+    """A row for each object. `{"a": {"b": 1}}` has the column `a.b`; an absent key is missing."""
+    whole = content.lstrip()[:1] == b"["
+    unit = "object" if whole else "line"
+    lines: list[int] = []
+    columns: dict[str, list[Part]] = {}
+    block: list[dict[str, Any]] = []
+    lists: set[str] = set()
+
+    def flush() -> None:
+        for name in dict.fromkeys(name for row in block for name in row):
+            if name not in columns:
+                columns[name] = [from_values([None]).new_from_index(0, len(lines) - len(block))]
+        limits.check_shape(source, len(lines), len(columns))
+        for name, parts in columns.items():
+            cells = from_values([row.get(name) for row in block]).fill_null("")
+            cells = cells.str.replace_all("\0", "", literal=True)
+            parts.append(packed(cells) if len(block) == _BLOCK else cells)
+        block.clear()
+
+    for number, record in _parsed(content, source, whole):
+        if not isinstance(record, dict):
+            raise InputError(
+                f'{source}, {unit} {number} is not an object. Write each row like {{"age": 63}}.'
+            )
+        lines.append(number)
+        block.append(dict(_flat(record, "", lists)))
+        if len(block) == _BLOCK:
+            flush()
+    flush()
+    table = Table.of(Origin(source, np.array(lines, np.int64), unit), [*columns], columns.values())
+    notice = f"Not read from {source}, as they hold lists: {listed(sorted(lists))}."
+    return table.noting(notice) if lists else table
+
+
+def _parsed(content: bytes, source: str, whole: bool) -> Iterator[tuple[int, Any]]:
+    lines = io.TextIOWrapper(io.BytesIO(content), "utf-8")
+    for number, text in [(1, lines.read())] if whole else enumerate(lines, 1):
+        try:
+            value = json.loads(text, object_pairs_hook=_object) if text.strip() else ...
+            if "\\ud" in text.lower():
+                json.dumps(value, ensure_ascii=False).encode()  # Refuses half a surrogate pair.
+        except (ValueError, RecursionError) as error:
+            line = number + getattr(error, "lineno", 1) - 1 if whole else number
+            reason = (
+                error.args[0] if type(error) is InputError else getattr(error, "msg", "damaged")
+            )
+            raise InputError(
+                f"{source}, line {line} is not sound JSON ({reason}). Write one object a line."
+            ) from None
+        if value is not ...:
+            yield from enumerate(value, 1) if whole else [(number, value)]
+
+
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(found := dict(pairs)) < len(pairs):
+        raise InputError("a key comes twice")
+    return found
+
+
+def _flat(record: dict[str, Any], prefix: str, lists: set[str]) -> Iterator[tuple[str, Any]]:
+    for key, value in record.items():
+        if isinstance(value, dict):
+            yield from _flat(value, f"{prefix}{key}.", lists)
+        elif isinstance(value, list):
+            lists.add(prefix + key)
+        else:
+            yield prefix + key, value

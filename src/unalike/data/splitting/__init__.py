@@ -1,0 +1,1 @@
+"""Who holds each row, which person it is about, and whether it trains, validates or tests."""

@@ -1,0 +1,1 @@
+"""A table of text, and its cells as numbers, dates and words."""

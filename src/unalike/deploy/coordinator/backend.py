@@ -1,0 +1,341 @@
+"""Real sites as the venue of a training: its questions become tasks, on the real clock.
+
+A site's state stays with it. The coordinator's store holds only a marker for each version, so the
+one checkpoint says which state counts at every site, and each task says which a site must keep.
+"""
+
+import json
+import time
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from unalike.aggregation.secure import OneTripSum, Sums
+from unalike.config.experiment import Experiment
+from unalike.core.errors import InputError, printable
+from unalike.core.federation import Member
+from unalike.core.messages import Message, encode
+from unalike.data.encoding.encoding import Encoding
+from unalike.data.rows import Rows
+from unalike.deploy.coordinator.dispatcher import TaskDispatcher
+from unalike.deploy.coordinator.enrolment import Enrolment
+from unalike.deploy.coordinator.masked_sums import MaskedSums
+from unalike.deploy.coordinator.replies import ExpectedReply
+from unalike.deploy.https.mailbox import SiteReply
+from unalike.deploy.https.payloads import STATE_LOST
+from unalike.deploy.protocol.offer import portable
+from unalike.deploy.protocol.tasks import Done, parsed
+from unalike.engine.batches import ClientOutcome, ClientRef
+from unalike.engine.client.runtime import ClientRuntime
+from unalike.engine.requests import Census, ClientResult, Count, Cutoff, FinalPredictions, Request
+from unalike.engine.server.rounds import Checkpoint
+from unalike.engine.simulation.dispatch import Encoder, blank_order
+from unalike.engine.storage import state_store
+from unalike.engine.storage.state_store import PendingStates, StateStore
+from unalike.models.factory import label
+
+DROPPED, SILENT = "it was dropped", "it did not answer"
+_SHORT = (
+    "Too few sites are left for a masked sum. Waiting for a dropped one to come back, or for a new "
+    "one: unalike invite DIR NAME. To go on without masks, start a run with uplink.secure = false."
+)
+
+
+class StateLost(Exception):
+    """A site cannot read its state in the training that is kept in `folder`."""
+
+    def __init__(self, site: str, folder: Path) -> None:
+        self.site, self.folder = site, folder
+
+
+class SitesBackend:
+    """The `Venue`. Those `unserved` are given their models. One that misses any leaves the set.
+
+    `masked` names the methods under which sites mask, where `uplink.secure` leaves that open.
+    """
+
+    real = True
+
+    def __init__(
+        self,
+        post: TaskDispatcher,
+        enrolment: Enrolment,
+        objects: Mapping[str, Any],
+        masked: Collection[str],
+    ) -> None:
+        self.post, self.enrolment, self._masked = post, enrolment, masked
+        self.unserved: set[str] = set()
+        self.flights: dict[int, _Flight] = {}
+        # The server's own seats train on the public rows, and on no others.
+        x, y = torch.zeros(0), torch.zeros(0, dtype=torch.int64 if self.encoding.classes else None)
+        y = y if enrolment.public is None or self.encoding.classes else y.to(enrolment.public)
+        nobody = Rows([], x, y, np.zeros((3, 1), np.int64), np.zeros(0, np.int64), enrolment.public)
+        self.host = ClientRuntime(nobody, self.encoding, objects)
+
+    @property
+    def census(self) -> Census:
+        return self.enrolment.founders
+
+    @property
+    def encoding(self) -> Encoding:
+        return self.enrolment.encoding
+
+    def transport(
+        self, experiment: Experiment, store: StateStore, folder: Path, notes: dict[str, Any]
+    ) -> "SitesTransport":
+        while self.flights:
+            self.post.withdraw(self.flights.popitem()[1].task)
+        return SitesTransport(experiment.masked_under(self._masked), self, store, folder, notes)
+
+
+@dataclass
+class _Flight:
+    task: str
+    trip: ClientResult
+    start: float
+
+
+class SitesTransport:
+    """`notes` are checkpointed: the seconds so far, and how many sites this training has."""
+
+    def __init__(
+        self,
+        experiment: Experiment,
+        backend: SitesBackend,
+        store: StateStore,
+        folder: Path,
+        notes: dict[str, Any],
+    ) -> None:
+        self._backend, self._post, self._store, self._notes = backend, backend.post, store, notes
+        self._role, self._parking = folder.name, PendingStates(store, folder / "flights")
+        self._settings, self._portable = json.dumps(experiment.plain()), portable(experiment)
+        self.plan, self._flights = backend.host.plan(self._settings), backend.flights
+        self._epoch = time.monotonic() - notes.get("now", 0.0)
+        names = backend.enrolment.census(notes.get("sites")).names
+        notes["sites"] = len(names)
+        self.layouts = {
+            name: own.layout for name, own in self.plan.functional_models(names).items()
+        }
+        self._undeclared: dict[tuple[int, str, str], Any] = {}
+        self._folder, self._uplink = folder, experiment.uplink
+        self._sums = MaskedSums(
+            backend.post, backend.enrolment, self._role, experiment.uplink.fewest
+        )
+        self._show_progress()
+
+    @property
+    def now(self) -> float:
+        self._notes["now"] = time.monotonic() - self._epoch
+        return self._notes["now"]
+
+    def census(self) -> Census:
+        """A latecomer enters at once, unless the server's state is sized to those it began with."""
+        enrolment = self._backend.enrolment
+        enrolment.admit()
+        names, method = enrolment.census().names, self.plan.method
+        if len(names) > self._notes["sites"] and self.plan.experiment.uplink.level != "client":
+            uploads = [
+                method.uploads(op, own) for op in method.ops for own in self.layouts.values()
+            ]
+            fixed = (
+                c.kind == "ledger" or c.reduce == "each" for own in uploads for c in own.values()
+            )
+            known = all(self.plan.model_of(*own) in self.layouts for own in enumerate(names))
+            if known and not any(fixed):
+                self._notes["sites"] = len(names)
+        return enrolment.census(self._notes["sites"])
+
+    def online(self, members: Sequence[Member], tick: int) -> Sequence[Member]:
+        """It waits for a site; or under masks, for enough of them or for a latecomer."""
+        board, enrolment, uplink = self._post.board, self._backend.enrolment, self._uplink
+        masked = uplink.secure and self.plan.schedule != "async"
+        needed, enrolled = min(uplink.fewest if masked else 1, len(members)), enrolment.census()
+        for _ in self._post.watch([member.name for member in members], _SHORT * (needed > 1)):
+            active = set(board.active)
+            found = [member for member in members if member.name in active]
+            if self.plan.schedule == "async":
+                found = [member for member in found if board.present(member.name)]
+            if (found and len(found) >= needed) or self._flights or uplink.level == "client":
+                break
+            enrolment.admit()
+            if found and enrolment.census() is not enrolled:
+                break
+        return found
+
+    def gather(
+        self, question: Request, members: Sequence[Member], cutoff: Cutoff | None
+    ) -> Iterator[ClientResult]:
+        if members and members[0].number < 0:
+            yield from map(partial(self._at_home, question), members)
+            return
+
+        def over(answers: Mapping[str, SiteReply], seconds: float) -> bool:
+            usable = sum(not answer.head.get("fault") for answer in answers.values())
+            return cutoff is not None and cutoff.is_met(usable, seconds)
+
+        summing = self._sums.plan(question, members)
+        flights = self._send(question, sorted(members, key=lambda m: (-m.rows, m.number)), summing)
+        tasks = {flight.trip.member.name: flight.task for flight in flights}
+        answers = self._post.wait(tasks, over if cutoff else None)
+        active = set(self._post.board.active)
+        for flight in flights:
+            name = flight.trip.member.name
+            if name in answers:
+                self._arrive(flight, answers.pop(name))
+            elif cutoff and name in active:
+                flight.trip.late = True
+            else:
+                flight.trip.lost = SILENT if name in active else DROPPED
+            yield flight.trip
+
+    def launch(self, question: Request, members: Sequence[Member]) -> None:
+        for flight in self._send(question, members):
+            self._parking.park(flight.trip.member.number)
+            self._flights[flight.trip.member.number] = flight
+
+    @property
+    def in_flight(self) -> set[int]:
+        return set(self._flights)
+
+    def land(self) -> ClientResult | None:
+        post = self._post
+        for seconds in post.watch([own.trip.member.name for own in self._flights.values()]):
+            if not self._flights:
+                return None
+            number, flight = min(self._flights.items(), key=lambda own: post.arrival(own[1].task))
+            if answer := post.answer(flight.task):
+                self._parking.adopt(number, flight.trip.tick)
+                self._arrive(flight, answer)
+                return self._flights.pop(number).trip
+            for number, flight in self._flights.items():
+                gone = seconds > post.patience and not post.board.present(flight.trip.member.name)
+                if gone or post.is_void(flight.task):
+                    post.withdraw(flight.task)
+                    flight.trip.lost = SILENT if gone else DROPPED
+                    return self._flights.pop(number).trip
+        raise AssertionError("a watch has no end")
+
+    def secure_sum(self, question: Request, trips: Sequence[ClientResult], count: Count) -> Sums:
+        return self._sums.add(question, trips, count)
+
+    def deliver(self, question: Request, members: Sequence[Member]) -> list[FinalPredictions]:
+        backend, asked = self._backend, [m for m in members if m.name in self._backend.unserved]
+        tasks = {own.trip.member.name: own.task for own in self._send(question, asked)}
+        patience = float("inf") if self._post.strict else max(self._post.patience, 60)
+        answers = self._post.wait(tasks, lambda _, seconds: seconds > patience)
+        for site, answer in answers.items():
+            self._check_state(site, answer)
+        backend.unserved = set(answers)
+        return []
+
+    def sweep(self) -> None:
+        self._parking.sweep({(number, own.trip.tick) for number, own in self._flights.items()})
+        self._show_progress()
+
+    def _show_progress(self) -> None:
+        """As of the last checkpoint."""
+        experiment, best = self.plan.experiment, Checkpoint.read(self._folder).best
+        self._post.board.show(
+            stage="trying " * self._role.startswith("trial") + experiment.method.label,
+            rounds=experiment.rounds,
+            score=best and best.score,
+        )
+
+    def _send(
+        self, question: Request, members: Sequence[Member], summing: OneTripSum | None = None
+    ) -> list[_Flight]:
+        self._post.board.show(round=question.round)
+        encoder, kept, flights = Encoder(question.message_for, self._post.body), self._kept(), []
+        steps = self.plan.experiment.schedule.adapt == "steps"
+        for member in members:
+            number, body = member.number, encoder(member)
+            versions = kept.get(number, {}) | {0: 0}
+            if (version := versions.get(question.version_of(number))) is None:
+                raise InputError(f"Files are missing from {self._store.folder}. Restore them.")
+            flying = [self._flights[number].trip.tick] if number in self._flights else []
+            head = {
+                "kind": "work",
+                "training": self._role,
+                "settings": self._portable,
+                "model": self._portable_model(member),
+                "op": question.op,
+                "round": question.round,
+                "tick": question.tick,
+                "version": version,
+                "keep": sorted({*versions.values(), *flying}),
+                "effort": question.efforts.get(number, 1.0) if steps else 1.0,
+                "clip": question.terms.get("clip"),
+                "store": question.models_folder is not None,
+            }
+            if self.plan.experiment.uplink.secure and self.plan.method.independent:
+                head["own_round"] = True
+            if question.weight_of:
+                head["weight"] = question.weight_of(member) or 1
+            vector = None
+            if summing and member.name in summing.channels:
+                head["group"], vector = summing.group(member.name), summing.reply
+            validation = int(self._backend.enrolment.census().validation[number])
+            expected = ExpectedReply(
+                self.plan, question, member, validation, self._undeclared, vector
+            )
+            task = self._post.send(member.name, head, body, expected.most_bytes, expected.vet)
+            trip = ClientResult(member, question.tick, question.step, body.size)
+            flights.append(_Flight(task, trip, time.monotonic()))
+        return flights
+
+    def _portable_model(self, member: Member) -> str:
+        name = self.plan.model_of(member.number, member.name)
+        return label(name) if ".py:" in name else name
+
+    def _kept(self) -> dict[int, dict[int, int]]:
+        """For each site: the store's versions, each with the site's own number for it."""
+        kept: dict[int, dict[int, int]] = {}
+        for path in Path(self._store.folder).glob("[0-9]*.[0-9]*.safetensors"):
+            number, version = map(int, path.name.split(".")[:2])
+            kept.setdefault(number, {})[version] = int(
+                state_store.read_file(path)["site"]["version"]
+            )
+        return kept
+
+    def _check_state(self, site: str, answer: SiteReply) -> None:
+        if answer.head.get("fault") == STATE_LOST:
+            self._post.withdraw_all()
+            raise StateLost(site, self._folder)
+
+    def _arrive(self, flight: _Flight, answer: SiteReply) -> None:
+        self._check_state(flight.trip.member.name, answer)
+        trip, done = flight.trip, parsed(Done, answer.head)
+        fault = done.fault and printable(done.fault)
+        trip.outcome = ClientOutcome(wrote_state=done.wrote_state, fault=fault, work=done.trained)
+        trip.outcome.share, trip.outcome.error, trip.outcome.spent = (
+            done.share,
+            done.error,
+            done.spent,
+        )
+        trip.outcome.withheld = done.withheld
+        self._sums.note(trip.member.name, done)
+        trip.bytes_up, trip.read, trip.retries = answer.body.size, answer.body.read, answer.retries
+        trip.seconds, trip.ended = max(answer.at - flight.start, 0), answer.at - self._epoch
+        if done.wrote_state and not fault:
+            marker: Message = {"site": {"version": torch.tensor(trip.tick)}}
+            state_store.write(self._store.folder, trip.member.number, self._store.tick, marker)
+
+    def _at_home(self, question: Request, member: Member) -> ClientResult:
+        model = next(name for name, own in self.layouts.items() if own is member.layout)
+        seat = ClientRef(member.number, member.name, question.version_of(member.number), 0)
+        order = replace(
+            blank_order(self._settings, question),
+            model=model,
+            folder=self._store.folder,
+            seats=[seat],
+            messages=[encode(question.message_for(member))],
+        )
+        (outcome,) = self._backend.host.run(order)
+        trip = ClientResult(member, question.tick, question.step, 0, outcome=outcome)
+        trip.read = partial(getattr, outcome, "reply")
+        return trip

@@ -1,0 +1,130 @@
+"""The end of a run across real sites: each is given its models, chooses, and writes its results."""
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from unalike.core.errors import listed
+from unalike.core.messages import Message, Tensors
+from unalike.data.agreement.questions import pack
+from unalike.deploy.coordinator.backend import SitesBackend
+from unalike.deploy.coordinator.sums import Absent, Asked, ask_all
+from unalike.deploy.protocol.offer import portable
+from unalike.deploy.protocol.tasks import Closed, Shared, parsed
+from unalike.engine.storage.directory import RunDirectory
+from unalike.engine.storage.files import read_json, write_json
+from unalike.engine.storage.journal import Journal
+from unalike.models.factory import label
+from unalike.study.evaluation import blending
+from unalike.study.evaluation.results import TrainedMethod
+from unalike.study.leaderboard import Leaderboard
+from unalike.study.stored_models import places_of_alone
+from unalike.study.trainings import Trainings
+
+_LISTS, _TABLES = (
+    ("asked", "answered", "late", "outvoted", "offline", "withheld"),
+    ("screened", "lost", "bytes", "ledger"),
+)
+
+
+class Closing:
+    """A site's last reply is on the disk before it is accepted, so the site may then leave."""
+
+    def __init__(self, directory: RunDirectory, sites: SitesBackend, standing: Leaderboard) -> None:
+        self._directory, self._sites, self._standing = directory, sites, standing
+        self._post, self._names = sites.post, sites.enrolment.census().names
+        self._folder = directory.work / "closing"
+        self._folder.mkdir(parents=True, exist_ok=True)
+
+    def carry_out(self, trainings: Trainings) -> dict[str, Shared | None]:
+        """What each site that was reached has let leave of its scores."""
+        sites, post = self._sites, self._post
+        sites.unserved = {name for name in post.board.active if name in self._names}
+        sites.unserved -= {name for name in self._names if self._file(name).exists()}
+        for own in self._standing.trained.values():
+            trainings.deliveries(own.job, self._directory.models)
+        post.board.show(stage="closing")
+        served = [name for name in self._names if name in sites.unserved]
+        chooses = bool(self._standing.choosing) and sites.census.validation.any()
+        terms = self._terms(served) if chooses else None
+        logs = {role: list(Journal(own.job.log)) for role, own in self._standing.trained.items()}
+        tasks = {}
+        for name in served if terms or not chooses else ():
+            own_logs = {
+                role: pack([_own(line, name) for line in log]) for role, log in logs.items()
+            }
+            head, keep = self._head(name, terms), partial(self._keep, name)
+            tasks[name] = post.send(name, head, post.body(own_logs), 0, keep)
+        patience = float("inf") if post.strict else max(post.patience, 600)
+        post.wait(tasks, lambda _, seconds: seconds > patience)
+        closed = [name for name in self._names if self._file(name).exists()]
+        if missed := [name for name in post.board.active if name not in closed]:
+            post.progress.notice(
+                f"{listed(missed)} came too late, or could not be reached at the end, and so got "
+                "no model."
+            )
+        return {name: parsed(Closed, read_json(self._file(name))).shared for name in closed}
+
+    def _file(self, name: str) -> Path:
+        return self._folder / f"{self._names.index(name)}.json"
+
+    def _keep(self, name: str, head: Mapping[str, Any], _: Message) -> None:
+        write_json(self._file(name), parsed(Closed, head).model_dump())
+
+    def _terms(self, names: Sequence[str]) -> blending.BlendTerms | None:
+        path, offered = self._folder / "terms.json", _roles(self._standing.choosing)
+
+        def ask(op: str, terms: blending.BlendTerms | None, among: Sequence[str]) -> Tensors:
+            head = {"kind": "choose", "op": op, "offered": offered, "terms": terms}
+            asked = dict.fromkeys(among, Asked({}, blending.channels(op, len(offered))))
+            return ask_all(self._post, head, asked, self._sites.enrolment.masks)[0].sum("choice")
+
+        while names and not path.exists():
+            try:
+                write_json(path, blending.agree(ask, names, places_of_alone(offered)))
+            except Absent as absent:
+                names = absent.remain
+        return blending.BlendTerms(*read_json(path)) if path.exists() else None
+
+    def _head(self, name: str, terms: blending.BlendTerms | None) -> dict[str, Any]:
+        standing, number = self._standing, self._names.index(name)
+
+        def trained(own: TrainedMethod) -> dict[str, Any]:
+            settings = portable(own.experiment)
+            model = own.experiment.model.of(number, name)
+            return {
+                "settings": settings,
+                "model": label(model) if ".py:" in model else model,
+                "course": own.course | {"method": settings["method"], "model": [label(model)]},
+                "log": own.job.log.relative_to(self._directory.path).as_posix(),
+                "traffic": list(own.traffic.get(name, (0, 0, 0))),
+                "privacy": own.privacy,
+            }
+
+        return {
+            "kind": "close",
+            "trained": {role: trained(own) for role, own in standing.trained.items()},
+            "leader": standing.leader.job.folder.name,
+            "baselines": _roles(standing.baselines),
+            "offered": _roles(standing.offered),
+            "contenders": _roles(standing.contenders),
+            "trials": standing.trials,
+            "best_federated": standing.best_federated,
+            "terms": terms,
+            "sites": len(self._names),
+        }
+
+
+def _roles(trained: Mapping[str, TrainedMethod]) -> dict[str, str]:
+    return {name: own.job.folder.name for name, own in trained.items()}
+
+
+def _own(line: Mapping[str, Any], name: str) -> dict[str, Any]:
+    """A round's record, without the other sites."""
+    own = {key: line[key] for key in ("round", "seconds", "clock", "validation") if key in line}
+    own |= {key: [name] * (name in line[key]) for key in _LISTS if key in line}
+    own |= {
+        key: {n: line[key][n] for n in line[key].keys() & {name}} for key in _TABLES if key in line
+    }
+    return own | dict(zip(("bytes_up", "bytes_down"), line["bytes"].get(name, (0, 0))))

@@ -1,0 +1,245 @@
+"""The coordinator of real sites, from its first task to its results."""
+
+import ctypes
+import secrets
+import sys
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from unalike.config.experiment import Experiment, ModelSettings
+from unalike.config.reading import flattened
+from unalike.core.baselines import baseline_of
+from unalike.core.errors import InputError, listed, quoted
+from unalike.core.registry import learner_of
+from unalike.data.encoding.declared import declared
+from unalike.data.encoding.encoding import ArrayInputs, Encoding, Target
+from unalike.deploy.coordinator import results
+from unalike.deploy.coordinator.backend import SitesBackend, StateLost
+from unalike.deploy.coordinator.closing import Closing
+from unalike.deploy.coordinator.dispatcher import TaskDispatcher, TaskQueue
+from unalike.deploy.coordinator.enrolment import Enrolment
+from unalike.deploy.protocol.offer import Offer, across_sites, portable
+from unalike.deploy.protocol.tasks import parsed
+from unalike.engine.executors.trial_pool import InlinePool
+from unalike.engine.recipes import make_method, with_defaults
+from unalike.engine.requests import Census
+from unalike.engine.storage.directory import RunDirectory
+from unalike.engine.storage.files import write_json
+from unalike.engine.storage.recovery import recover, restart
+from unalike.methods import candidates, contenders, default_learners
+from unalike.models.factory import label
+from unalike.study.conclusion import judged
+from unalike.study.contest import Contest
+from unalike.study.context import RunContext, check_at_once
+from unalike.study.progress import Progress
+from unalike.study.run import SingleMethodRun
+from unalike.study.trainings import Trainings
+from unalike.study.tuning.contenders import under
+from unalike.study.tuning.search import with_model
+
+_M_MMAP_THRESHOLD, _M_MMAP_MAX = -3, -4
+_STAND_INS = (
+    Encoding(features=ArrayInputs(shape=[8]), target=Target(name="y", classes=["a", "b"])),
+    Encoding(features=ArrayInputs(shape=[8]), target=Target(name="y", mean=0.0, scale=1.0)),
+    Encoding(features=ArrayInputs(shape=[3, 32, 32]), target=Target(name="y", classes=[*"abc"])),
+)
+
+
+class CoordinatorService:
+    """Making one refuses what cannot work whatever the sites hold. It writes nothing."""
+
+    def __init__(self, experiment: Experiment, compare: bool, objects: Mapping[str, Any]) -> None:
+        experiment, ignored = across_sites(experiment)
+        self.experiment = experiment if compare else with_defaults(experiment, objects)
+        self._compare, self._objects = compare, objects
+        self.notices = [f"Only a simulation has these, so they are ignored: {', '.join(ignored)}."]
+        self.notices *= bool(ignored)
+        check_at_once(experiment, public_encoding=False)
+        if experiment.uplink.privacy and (compare or experiment.fallback):
+            raise InputError(
+                f"{'--compare' if compare else 'fallback'} goes by validation sums, which no site "
+                "sends under uplink.privacy. Choose in a simulation on public data, and serve that."
+            )
+
+    def offer(self, sites: Sequence[str]) -> Offer:
+        """Raises InputError unless the experiment can run on some kind of data at least."""
+        experiment, refusals, methods = self.experiment, [], dict[str, None]()
+        rows = np.ones(len(sites), np.int64)
+        census = Census(list(sites), rows, rows, rows)
+        for stand_in in self._stand_ins(census):
+            try:
+                (Contest if self._compare else SingleMethodRun)(stand_in(real=True))
+                break
+            except InputError as refusal:
+                refusals.append(refusal)
+        else:
+            # The user's own model, or a form's, may fit only the sites' rows, not known yet.
+            own_code = any(
+                name in self._objects or ".py:" in name for name in experiment.model.in_use
+            )
+            if experiment.data.schema or not (own_code or experiment.data.form):
+                raise refusals[0]
+        named = [experiment.method.name] if experiment.method.name else []
+        corrections, names_given = {experiment.method.correction}, dict[str, None]()
+        if self._compare:
+            grid = flattened(experiment.compare.grid, "compare.grid")
+            corrections |= set(grid.get("method.correction", ()))
+        for task in (own.task for own in _STAND_INS):
+            if self._compare:
+                unlike = len(experiment.model.in_use) > 1 or bool(experiment.model.clients)
+                names = experiment.compare.methods or [*named, *contenders(task, unlike)]
+            else:
+                names = named or [name for group in candidates(task) for name in group]
+            names_given |= dict.fromkeys(names)
+            for method, correction in map(_portable_method, names):
+                methods[method] = None
+                corrections.add(correction)
+        tried = [name for name in methods if not baseline_of(name)]
+        named_all, learners = experiment.compare.methods if self._compare else named, []
+        if not (named_all or experiment.data.form) and experiment.model == ModelSettings():
+            learners = default_learners(experiment.trees, real=True)
+            learners = [n for n in learners if self._allows_masks(census, n) is not None]
+            tried += [name for name in learners if name not in tried]
+        masked = self._maskable(census, [*names_given, *learners, "alone"])
+        if self._compare and not experiment.compare.methods and set(masked) & set(tried):
+            kept = {*masked, *(_portable_method(name)[0] for name in named)}
+            tried = [name for name in tried if name in kept]
+        return Offer(
+            run=secrets.token_hex(16),
+            compare=self._compare,
+            methods=tried,
+            masked=masked,
+            corrections=sorted(filter(None, corrections)),
+            experiment=portable(experiment),
+        )
+
+    def _maskable(self, census: Census, names: Sequence[str]) -> list[str]:
+        """It is settled before the invites are written, since the sites agree to it."""
+        uplink = self.experiment.uplink
+        spare = 0 if uplink.secure is True or self.waits_for_all() else 1
+        if not uplink.secure or len(census.names) < uplink.fewest + spare:
+            return []
+        bare = {
+            _portable_method(name)[0]
+            for name in names
+            if not baseline_of(name) and self._allows_masks(census, name) is False
+        }
+        return sorted({_portable_method(name)[0] for name in names} - bare)
+
+    def _allows_masks(self, census: Census, name: str) -> bool | None:
+        """On stand-ins for the sites' rows; and for a model that fits only those, on another.
+
+        None if the method runs on none of them.
+        """
+        experiment = self.experiment
+        for model in (experiment.model, ModelSettings(name="mlp"), ModelSettings(name="cnn")):
+            for stand_in in self._stand_ins(census) if model.in_use else ():
+                with suppress(InputError):
+                    context = stand_in()
+                    candidate = under(context, experiment.but(model=model), name)
+                    if learner_of(name):
+                        context.vet(candidate := with_model(candidate))
+                    return context.allows_masks(with_defaults(candidate, self._objects))
+        return None
+
+    def _stand_ins(self, census: Census) -> Iterator[Callable[..., RunContext]]:
+        experiment = self.experiment
+        for encoding in [declared(experiment.data)] if experiment.data.schema else _STAND_INS:
+            shape, dtype = encoding.task.shape, getattr(torch, experiment.train.dtype)
+            public = torch.zeros(2, *shape, dtype=dtype) if experiment.data.public else None
+            yield partial(RunContext, experiment, census, encoding, self._objects, public)
+
+    def carry_out(
+        self, directory: RunDirectory, board: TaskQueue, progress: Progress
+    ) -> dict[str, Any]:
+        """Do whatever `directory` still lacks, and return the results."""
+        recover(directory)
+        restarted: set[tuple[str, Path]] = set()
+        while True:
+            try:
+                return self._carry_out(directory, board, progress)
+            except StateLost as lost:
+                cause = f"The site {quoted(lost.site)} has a damaged checkpoint"
+                if (lost.site, lost.folder) in restarted:
+                    raise InputError(
+                        f"{cause} for the second time. Have its disk checked, and go on with "
+                        "`unalike resume`."
+                    ) from None
+                restarted.add((lost.site, lost.folder))
+                restart(directory, lost.folder, self.experiment, cause)
+
+    def _carry_out(
+        self, directory: RunDirectory, board: TaskQueue, progress: Progress
+    ) -> dict[str, Any]:
+        experiment = self.experiment
+        _return_large_blocks()
+        directory.write_settings()
+        directory.wire.mkdir(exist_ok=True)
+        for notice in self.notices:
+            progress.notice(notice)
+        post = TaskDispatcher(board, experiment, self.waits_for_all(), progress)
+        offer = parsed(Offer, directory.read_manifest()["coordinator"]["offer"])
+        enrolment = Enrolment(post, experiment, directory.wire / "sites.json", offer.masks("alone"))
+        sites, public = SitesBackend(post, enrolment, self._objects, offer.masked), enrolment.public
+        if enrolment.has_light_sites:
+            # They can train only the one model that they bring.
+            experiment = experiment.but(trees=False)
+        context = RunContext(
+            experiment, sites.census, sites.encoding, self._objects, public, True, offer.masked
+        )
+        _check_enough(sites.census, offer, experiment.uplink.fewest)
+        plan = Contest(context) if self._compare else SingleMethodRun(context)
+        for notice in (*enrolment.notices, *context.notices):
+            progress.notice(notice)
+        trainings = Trainings(directory, sites, progress)
+        if isinstance(plan, Contest):
+            budget = experiment.compare.budget
+            end = budget and time.monotonic() + budget
+            standing = plan.train(directory, trainings, InlinePool(sites), end)
+        else:
+            standing = plan.train(directory, trainings)
+        closed = Closing(directory, sites, standing).carry_out(trainings)
+        found = results.results(directory, context.metric, enrolment.census(), standing, closed)
+        found["encoding"] = enrolment.traffic
+        write_json(directory.results, judged(context, found, progress, tuned=False))
+        directory.tidy()
+        return found
+
+    def waits_for_all(self) -> bool:
+        method, kind = self.experiment.method, self.experiment.schedule.kind
+        if kind is None and method.name and not self._compare:
+            return not make_method(method, self._objects)[0].asynchronous
+        return kind in (None, "sync")
+
+
+def _check_enough(census: Census, offer: Offer, fewest: int) -> None:
+    idle = [name for name, rows in zip(census.names, census.train) if not rows]
+    if any(map(offer.masks, offer.methods)) and len(census.names) - len(idle) < fewest:
+        cause = f" No training row is left at {listed(idle)}; the notices there say why."
+        raise InputError(
+            f"The sites agreed to masked sums over {fewest} or more, and only "
+            f"{len(census.names) - len(idle)} can train.{cause * bool(idle)} Start a run with more "
+            "sites, or with uplink.secure = false."
+        )
+
+
+def _return_large_blocks() -> None:
+    """The command has glibc keep what is freed, which suits training. Here the gaps that one reply
+    leaves need not fit the next, and the heap would grow with the sites."""
+    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "mallopt"):
+        libc.mallopt(_M_MMAP_MAX, 1 << 16)
+        libc.mallopt(_M_MMAP_THRESHOLD, 1 << 22)
+
+
+def _portable_method(name: str) -> tuple[str, str]:
+    """The method without its folder, and its correction, if the name has one."""
+    corrected = "+" in name.rpartition(":")[2]
+    base, _, correction = name.rpartition("+") if corrected else (name, "", "")
+    return label(base) if ".py:" in base else base, correction

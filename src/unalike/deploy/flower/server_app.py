@@ -1,0 +1,87 @@
+"""The coordinator as a Flower `ServerApp`."""
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from flwr.serverapp import ServerApp
+
+from unalike.api.arguments import experiment_for
+from unalike.api.sites import _reported
+from unalike.config.reading import merged
+from unalike.core.errors import InputError
+from unalike.data.table.names import natural
+from unalike.deploy.coordinator.service import CoordinatorService
+from unalike.deploy.flower.queue import FlowerQueue
+from unalike.deploy.https.roster import check_names
+from unalike.engine.executors.selection import repeatable
+from unalike.engine.storage.directory import COORDINATOR, RunDirectory
+from unalike.engine.storage.files import read_json
+from unalike.study.progress import Progress
+
+_LAST_PATIENCE = 60.0
+
+
+def server_app(
+    source: str | os.PathLike[str] | None,
+    /,
+    out: str | os.PathLike[str],
+    *,
+    clients: Sequence[str],
+    compare: bool | Mapping[str, Any] = False,
+    progress: bool = True,
+    **settings: Any,
+) -> Any:
+    """An app that coordinates the nodes named `clients`, as `unalike.serve` does its sites.
+
+    Where `out` holds this run already, the app goes on with it.
+    """
+    names = [own.strip() for own in clients.split(",")] if isinstance(clients, str) else [*clients]
+    if not names or len(set(names)) < len(names):
+        raise InputError('`clients` must name each site once, as in ["north", "south"].')
+    check_names(names)
+    if isinstance(compare, Mapping):
+        settings, compare = merged(settings, {"compare": compare}), True
+
+    # Nodes import the same module, and have neither the experiment file nor `out`.
+    def main(grid: Any, _: Any) -> None:
+        experiment, _, given = experiment_for(source, None, None, settings)
+        directory, said = RunDirectory(Path(out)), Progress(progress)
+        if directory.manifest.exists():
+            # The sites have agreed to what the run began with, whatever the defaults are now.
+            began = directory.experiment()
+            if experiment.trees == "auto":
+                experiment = experiment.but(trees=began.trees)
+            if experiment.uplink.secure == "auto":
+                experiment = experiment.but(uplink={"secure": began.uplink.secure})
+        with repeatable(), directory.locked():
+            service = CoordinatorService(experiment, compare, given.objects)
+            offer = _offer(directory, service, names, compare)
+            if not directory.results.exists():
+                board = FlowerQueue(
+                    grid, directory.path, names, offer, service.waits_for_all(), said
+                )
+                service.carry_out(directory, board, said)
+                board.finish(_LAST_PATIENCE)
+            _reported(directory, read_json(directory.results))
+
+    app = ServerApp()
+    app.main()(main)
+    return app
+
+
+def _offer(
+    directory: RunDirectory, service: CoordinatorService, names: list[str], compare: bool
+) -> dict[str, Any]:
+    if not directory.manifest.exists():
+        directory.check_free(False)
+        offer = service.offer(sorted(names, key=natural)).model_dump()
+        own = {"offer": offer, "sites": names, "notices": service.notices, "runtime": "flower"}
+        directory.start(service.experiment, {}, COORDINATOR, coordinator=own)
+    manifest = directory.read_manifest()
+    own = manifest.get("coordinator", {})
+    same = own.get("runtime") == "flower" and own["offer"]["compare"] == compare
+    if not same or directory.experiment() != service.experiment:
+        raise InputError(f"{directory.path} holds another run. Choose another `out`.")
+    return own["offer"]

@@ -1,0 +1,1 @@
+"""Tasks and replies over HTTPS. It knows nothing of training."""

@@ -1,0 +1,171 @@
+"""Who was invited, and who still takes part. Of each secret it keeps the hash alone."""
+
+import hashlib
+import hmac
+import re
+import secrets
+import threading
+import unicodedata
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from unalike.core.errors import InputError, quoted, suggestion
+from unalike.core.files import damaged, read_record, sync_folder, write_record
+from unalike.deploy.https.audit_log import AuditLog
+from unalike.deploy.https.invites import Invite
+
+# What Windows forbids is forbidden everywhere, since an invite travels.
+_UNSAFE = re.compile(r'[/\\:*?"<>|]|^[. ]|[. ]$|^(con|prn|aux|nul|com\d|lpt\d)(\.|$)', re.I)
+_LONGEST_NAME = 200
+
+
+class RosterEntry(NamedTuple):
+    state: str  # active, dropped or revoked
+    sha256: str
+
+
+class Roster:
+    """`changed` is called after each change, with the name of the site if it has left."""
+
+    def __init__(
+        self,
+        folder: Path,
+        url: str,
+        trust: str | None,
+        log: AuditLog,
+        changed: Callable[[str | None], None],
+        offer: dict[str, Any],
+    ) -> None:
+        self._offer = offer
+        self._path, self._invites = folder / "wire" / "roster.json", folder / "invites"
+        self._url, self._trust, self._log, self._changed = url, trust, log, changed
+        self._lock = threading.Lock()
+        # Replaced and never altered, so that readers need no lock.
+        self.seats: dict[str, RosterEntry] = {}
+        if self._path.exists():
+            try:
+                (sites,) = read_record(self._path, "sites")
+                self.seats = {name: RosterEntry(**seat) for name, seat in sites.items()}
+            except (TypeError, AttributeError):
+                raise damaged(self._path) from None
+        self._invites.mkdir(mode=0o700, exist_ok=True)
+        self._recover()
+
+    @property
+    def active(self) -> list[str]:
+        return [name for name, seat in self.seats.items() if seat.state == "active"]
+
+    def admits(self, name: str, secret: str) -> bool:
+        seat = self.seats.get(name, RosterEntry("revoked", "-" * 64))
+        return hmac.compare_digest(hashed(secret), seat.sha256) and seat.state != "revoked"
+
+    def ensure(self, names: Sequence[str]) -> None:
+        with self._lock:
+            self._issue([name for name in dict.fromkeys(names) if name not in self.seats])
+
+    def invite(self, name: str) -> Path:
+        """A site whose invite is still there and still good keeps it. Any other gets a new one."""
+        with self._lock:
+            if name not in self.seats or not self._valid(name, self._file(name)):
+                self._issue([name])
+        self.readmit(name)
+        return self._file(name)
+
+    def revoke(self, name: str) -> None:
+        self._move(name, ("active", "dropped"), "revoked", "revoked")
+        self._file(name).unlink(missing_ok=True)
+
+    def drop(self, name: str) -> None:
+        self._move(name, ("active",), "dropped", "dropped")
+
+    def readmit(self, name: str) -> None:
+        if self.seats[name].state == "dropped":
+            self._move(name, ("dropped",), "active", "returned")
+
+    def _move(self, name: str, sources: tuple[str, ...], state: str, event: str) -> None:
+        with self._lock:
+            if name not in self.seats:
+                raise InputError(
+                    f"{quoted(name)} was never invited. {suggestion(name, self.seats)}"
+                )
+            if self.seats[name].state in sources:
+                self._store(event, {name: self.seats[name]._replace(state=state)})
+                self._changed(None if state == "active" else name)
+
+    def _issue(self, names: list[str]) -> None:
+        """An invite takes its name only once its hash is stored, and `_recover` ends the job if
+        a kill comes between. So an invite that can be seen always works."""
+        if not names:
+            return
+        check_names([*self.seats, *names])
+        seats = {}
+        for name in names:
+            secret = secrets.token_urlsafe(32)
+            Invite(name, self._url, self._trust, secret, self._offer).write(self._draft(name))
+            seats[name] = RosterEntry("active", hashed(secret))
+        self._store("invited", seats)
+        for name in names:
+            self._draft(name).replace(self._file(name))
+        sync_folder(self._invites)
+        self._changed(None)
+
+    def _store(self, event: str, changes: dict[str, RosterEntry]) -> None:
+        for name in changes:
+            self._log.add(event, site=name)
+        self._log.sync()
+        seats = self.seats | changes
+        write_record(self._path, {"sites": {name: seat._asdict() for name, seat in seats.items()}})
+        self.seats = seats
+
+    def _recover(self) -> None:
+        for name in self.seats:
+            if self._valid(name, self._draft(name)):
+                self._draft(name).replace(self._file(name))
+            invite = self._valid(name, self._file(name))
+            if invite and (invite.url, invite.certificate) != (self._url, self._trust):
+                replace(invite, url=self._url, certificate=self._trust).write(self._file(name))
+        for path in [*self._invites.glob(".*.draft"), *self._invites.glob(".*.part")]:
+            path.unlink()
+
+    def _valid(self, name: str, path: Path) -> Invite | None:
+        try:
+            invite = Invite.read(path)
+        except InputError:
+            return None
+        return invite if self.admits(name, invite.secret) else None
+
+    def _file(self, name: str) -> Path:
+        return self._invites / f"{name}.json"
+
+    def _draft(self, name: str) -> Path:
+        return self._invites / f".{name}.draft"
+
+
+def check_names(names: Sequence[str]) -> None:
+    """Refuse names that cannot each have a file of their own on every system."""
+    taken: dict[str, str] = {}
+    for name in names:
+        if (
+            not name.isprintable()
+            or not 0 < len(name.encode()) <= _LONGEST_NAME
+            or _UNSAFE.search(name)
+        ):
+            raise InputError(
+                f"{quoted(name)} cannot name a site, since it cannot name a file. Use up to "
+                f'{_LONGEST_NAME} bytes without / \\ : * ? " < > |, with no dot or space at either '
+                "end, and no device's name such as NUL."
+            )
+        if (
+            other := taken.setdefault(unicodedata.normalize("NFKC", name).casefold(), name)
+        ) != name:
+            raise InputError(
+                f"The sites {quoted(other)} and {quoted(name)} would share one file where case "
+                "is ignored. Rename one."
+            )
+
+
+def hashed(secret: str) -> str:
+    # A secret is 256 random bits, so a salt or a slow hash would add nothing.
+    return hashlib.sha256(secret.encode()).hexdigest()

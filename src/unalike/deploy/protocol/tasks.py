@@ -1,0 +1,193 @@
+"""The heads of tasks and replies. Each side checks what the other sends against these."""
+
+from typing import Annotated, Any, Literal, TypeVar
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
+
+from unalike.aggregation.masking.pairs import number_of
+from unalike.aggregation.secure.entries import MOST_ANNOUNCED_BYTES
+from unalike.core.errors import InputError, printable
+from unalike.study.evaluation.blending import BlendTerms
+from unalike.study.evaluation.paired import BLOCKS
+
+_MOST_ROWS = 10**9
+
+Rows = Annotated[int, Field(ge=0, le=_MOST_ROWS)]
+Whole = Annotated[int, Field(ge=0, lt=2**62)]
+Figure = Annotated[float, Field(ge=-1e100, le=1e100)]
+Words = Annotated[str, Field(max_length=500)]
+Role = Annotated[str, Field(pattern=r"^[a-z0-9-]{1,40}$")]
+"""Names one training, and its folder at both ends."""
+
+
+def _is_a_key(text: str) -> str:
+    number_of(text)
+    return text
+
+
+Key = Annotated[str, AfterValidator(_is_a_key)]
+Group = dict[str, Any]
+"""With whom a site masks, and the form of the sum: see `OneTripSum.group`."""
+
+
+class Head(BaseModel):
+    """Unknown keys are ignored, so that a later release may add some."""
+
+    model_config = ConfigDict(allow_inf_nan=False, frozen=True)
+
+
+class Hello(Head):
+    """A site's first reply. Under privacy, or of too few people, counts are 1 and 0 and 0.
+
+    A site that `recovers` can take part in a secure sum that survives dropouts.
+    """
+
+    target: Words
+    pictures: bool = False
+    train: Rows
+    validation: Rows
+    test: Rows
+    key: Key | None = None
+    recovers: bool = False
+    light: bool = False
+
+
+class SurveyTask(Head):
+    op: str
+    group: Group | None = None
+
+
+class Adopt(Head):
+    """The body has the public rows, if there are any."""
+
+    encoding: dict[str, Any]
+
+
+class Adopted(Head):
+    """What may have changed since `Hello`."""
+
+    train: Rows | None = None
+    key: Key | None = None
+
+
+class Work(Head):
+    """One of a training's questions. The site's state is `version`, and its new one is `tick`.
+
+    A masked reply is multiplied by `weight`. Without a `group` it is held back. With `own_round`,
+    the site keeps track of its best round itself.
+    """
+
+    training: Role
+    settings: dict[str, Any]
+    model: str
+    op: str
+    round: Whole
+    tick: Whole
+    version: Whole
+    keep: list[Whole]
+    effort: float = Field(default=1.0, gt=0, le=1)
+    clip: float | None = Field(default=None, gt=0)
+    store: bool = False
+    weight: float = Field(default=1.0, gt=0)
+    group: Group | None = None
+    own_round: bool = False
+
+
+class Done(Head):
+    """The reply to `Work`. `entries` has the forms that a held reply's channels leave open."""
+
+    wrote_state: bool = False
+    fault: Words | None = None
+    trained: bool = False
+    share: float = Field(default=1.0, gt=0, le=1e3)
+    error: float | None = Field(default=None, ge=0)
+    spent: float | None = Field(default=None, ge=0)
+    withheld: bool = False
+    entries: str = Field(default="[]", max_length=MOST_ANNOUNCED_BYTES)
+
+
+class Mask(Head):
+    """Of the reply to `of` that the site holds: its vector for `group`, or a stage of `sum`."""
+
+    op: str
+    of: str
+    sum: str = ""
+    group: Group | None = None
+    discount: float = Field(default=1.0, ge=0, le=1)
+
+
+class Choose(Head):
+    op: Literal["errors", "tried", "least"]
+    offered: dict[str, Role]
+    terms: BlendTerms | None = None
+    group: Group | None = None
+
+
+class Trained(Head):
+    """How one training ended. `log` is where its rounds go, and `traffic` is this site's."""
+
+    settings: dict[str, Any]
+    model: str
+    course: dict[str, Any]
+    log: str = Field(pattern=r"^(rounds|baselines/alone(-[a-z]{1,20})?|methods/[0-9]{1,4})\.jsonl$")
+    traffic: list[Whole]
+    privacy: dict[str, Any] | None
+
+
+class Close(Head):
+    """The last task. Its body has each training's log, as far as it concerns this site."""
+
+    trained: dict[Role, Trained]
+    leader: Role
+    baselines: dict[str, Role]
+    offered: dict[str, Role]
+    contenders: dict[str, Role]
+    trials: Whole
+    best_federated: str | None = None
+    terms: BlendTerms | None
+    sites: Whole
+
+
+class Score(Head):
+    """`variance` and what follows are as in `study.paired.Gain`."""
+
+    score: Figure | None = None
+    alone: Figure | None = None
+    gain: Figure | None = None
+    variance: Annotated[Figure, Field(ge=0)] | None = None
+    degrees: Annotated[Figure, Field(ge=1)] = 1.0
+    doubt: Annotated[Figure, Field(ge=0)] = 0.0
+    blocks: Annotated[list[Figure], Field(min_length=BLOCKS, max_length=BLOCKS)] | None = None
+
+
+class Shared(Head):
+    """The reply to `Close` of a site that lets its scores leave.
+
+    One that chose only its own models gives the best federated one's score as `evidence`.
+    """
+
+    final: Score
+    evidence: Score | None = None
+    test: Rows
+    digest: Words | None = None
+    choice: dict[Words, Annotated[float, Field(ge=0, le=1)]] | None = None
+    methods: dict[Words, Score] = Field(default_factory=dict)
+
+
+class Closed(Head):
+    shared: Shared | None = None
+
+
+_Head = TypeVar("_Head", bound=Head)
+
+
+def parsed(kind: type[_Head], head: Any) -> _Head:
+    try:
+        return kind.model_validate(head)
+    except ValidationError as error:
+        fault = error.errors()[0]
+        place = printable(".".join(map(str, fault["loc"]))[:80])
+        raise InputError(
+            f"A message of the kind {kind.__name__.lower()} is malformed at {place}: "
+            f"{fault['msg']}. Check that both sides run the same version of unalike."
+        ) from None

@@ -1,0 +1,79 @@
+"""Bytes from another machine, held to what was declared before anything is done with them."""
+
+import math
+
+import safetensors
+import safetensors.torch
+import torch
+
+from unalike.core.channels import Channels, UndeclaredUpload, check_reply
+from unalike.core.errors import printable
+from unalike.core.messages import Message, encode, finite
+from unalike.deploy.https.bodies import Body
+
+_FOR_NAMES, _UNDECLARED = 1 << 16, 1 << 26
+
+
+class InvalidReply(Exception):
+    """A reply that must change nothing. The text goes back to its site."""
+
+
+def loaded(body: Body) -> Message:
+    """By the safetensors package, which checks every offset. A file is mapped, and not read."""
+    if not body.size:
+        return {}
+    try:
+        with body.open() as file:
+            length = int.from_bytes(file.read(8), "little")
+            if length > body.size or b'"__metadata__"' in file.read(length):
+                raise InvalidReply("The body is not safetensors without metadata.")
+        tensors = (
+            safetensors.torch.load_file(body.path)
+            if body.path
+            else safetensors.torch.load(body.read())
+        )
+        message: Message = {}
+        for key, tensor in tensors.items():
+            channel, slash, name = key.partition("/")
+            if not slash:
+                raise InvalidReply("A tensor's key is not CHANNEL/NAME.")
+            message.setdefault(channel, {})[name] = tensor
+        # Only the types that the engine knows have an encoding.
+        encode({"": {str(t.dtype): torch.empty(0, dtype=t.dtype) for t in tensors.values()}})
+    except (safetensors.SafetensorError, KeyError, ValueError, RuntimeError) as error:
+        raise InvalidReply(f"The body is not safetensors: {printable(str(error)[:200])}.") from None
+    return message
+
+
+def check(reply: Message, channels: Channels) -> None:
+    try:
+        check_reply(reply, channels)
+    except UndeclaredUpload as error:
+        raise InvalidReply(
+            f"The reply is not as declared: {printable(str(error)[:300])}."
+        ) from None
+    for name, tensors in reply.items():
+        shares = reply.get(channels[name].weights or "", {})
+        if channels[name].weights and not all(float(shares.get(n, -1)) >= 0 for n in tensors):
+            raise InvalidReply(f"The reply lacks a weight for an entry of {name}.")
+    if not finite(reply):
+        raise InvalidReply("The reply holds NaN or infinity.")
+
+
+def check_whole(reply: Message, channels: Channels) -> None:
+    """For questions whose every declared entry must be answered."""
+    check(reply, channels)
+    for name, channel in channels.items():
+        if name not in reply or (channel.like and channel.like.keys() != reply[name].keys()):
+            raise InvalidReply(f"The reply lacks some of {name}.")
+
+
+def most_bytes(channels: Channels) -> int:
+    """A packed reply may be a little longer than a plain one, where little is left out."""
+    total = _FOR_NAMES
+    for channel in channels.values():
+        sizes = (
+            1.1 * own.nbytes + 200 + 2 * len(name) for name, own in (channel.like or {}).items()
+        )
+        total += _UNDECLARED if channel.like is None else math.ceil(sum(sizes))
+    return total

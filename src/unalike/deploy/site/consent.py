@@ -1,0 +1,224 @@
+"""What a site has agreed to, in words for its operator and as a check on every training."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from unalike.aggregation.pipeline import UNCLIPPED
+from unalike.config.experiment import Experiment, MethodSettings
+from unalike.config.reading import experiment_from
+from unalike.config.uplink import UplinkSettings
+from unalike.core.baselines import CONTROLS, baseline_of
+from unalike.core.errors import InputError, quoted
+from unalike.core.method import Method
+from unalike.core.parts import Layout
+from unalike.core.registry import learner_of
+from unalike.core.task import Task
+from unalike.deploy.protocol.offer import Offer, SiteCode, code_in
+from unalike.deploy.site.own_keys import laid_on
+from unalike.deploy.site.policy import Policy
+from unalike.disclosure.declarations import MethodUploads, Scope, consent_text, declarations
+from unalike.engine.batches import WEIGHT
+from unalike.engine.plan import Plan
+from unalike.engine.recipes import entry_for
+from unalike.models.factory import GIVEN, label
+
+_UNAGREED = "which is not what this site agreed to. Ask the coordinator for a new invite."
+
+
+@dataclass(frozen=True)
+class Consent:
+    """`model` is the site's private one, if it chose one. `data` are its own keys of `[data]`."""
+
+    name: str
+    offer: Offer
+    policy: Policy
+    code: SiteCode
+    model: str | None
+    data: Mapping[str, Any]
+    shares_scores: bool
+    flower: bool = field(default=False, compare=False)
+
+    @cached_property
+    def experiment(self) -> Experiment:
+        """The offered one, as this site runs it. Raises InputError if the policy forbids it."""
+        masked = all(map(self.offer.masks, [*self.offer.methods, "alone"]))
+        experiment = self._own(self.policy.applied(self._offered, masked))
+        for name in self.offer.methods:
+            self.policy.check_method(label(name))
+            entry_for(self.code.require(name), self.code.objects)
+        for name in sorted(self._needed_code()):
+            self.code.require(name)
+        self._check_policy(self._scope(experiment, ()))
+        return experiment
+
+    @property
+    def validates(self) -> bool:
+        return self._offered.uplink.privacy is None
+
+    def training(self, settings: Mapping[str, Any], dealt: str, task: Task) -> Experiment:
+        """One training's settings, with this site's model, if the site has agreed to them."""
+        asked = self.code.experiment(settings).masked_under(self.offer.masked)
+        name, method = asked.method.name or "", asked.method
+        agreed = self._offered.but(uplink={"secure": self.offer.masks(name)})
+        if baseline_of(name) == "alone" and self.validates:
+            uplink = UplinkSettings(secure=agreed.uplink.secure, least=agreed.uplink.least)
+        elif name in map(self.code.name, self.offer.methods):
+            uplink = agreed.uplink
+            # A method's options may say what is shared, and only a comparison tunes them.
+            method = agreed.method if agreed.method.name and not self.offer.compare else method
+        else:
+            raise InputError(f"The coordinator asks for the method {quoted(name)}, {_UNAGREED}")
+        named = code_in(settings) | code_in({"model": dealt})
+        for function in sorted(named - code_in(self.offer.experiment)):
+            raise InputError(f"The coordinator asks to run {quoted(function)}, {_UNAGREED}")
+        for key, same in {
+            "[method]": asked.method == method,
+            "method.correction": method.correction in (None, *self.offer.corrections),
+            "[data]": asked.data == agreed.data,
+            "[uplink]": asked.uplink == uplink,
+            "seed": asked.seed == agreed.seed,
+            "train.dtype": asked.train.dtype == agreed.train.dtype,
+        }.items():
+            if not same:
+                raise InputError(f"The coordinator has changed {key}, {_UNAGREED}")
+        own = dealt if learner_of(name) else self.model or self.code.require(dealt)
+        tightened = {"privacy": self.experiment.uplink.privacy}
+        experiment = self._own(asked).but(model={"clients": {self.name: own}}, uplink=tightened)
+        channels = list(self._uploads(experiment, self.code.name(dealt), task))
+        self._check_policy(self.scope([self._sent_under(name, channels)]))
+        return experiment
+
+    def scope(self, methods: Sequence[MethodUploads] = ()) -> Scope:
+        return self._scope(self.experiment, methods)
+
+    def scope_of(self, plan: Plan, model: str) -> Scope:
+        """While the site is in the training that `training` has agreed to."""
+        channels = list(_forms(plan.method, plan.functional_model(model).layout))
+        name = plan.experiment.method.name or ""
+        return self.scope([self._sent_under(name, channels, plan.method.ops)])
+
+    def words(self, task: Task | None) -> Iterator[str]:
+        """All that will leave the site. With a `task`, the methods' channels are named too."""
+        methods = []
+        for name in self.offer.methods:
+            found: dict[str, None] = {}
+            for correction in (None, *self.offer.corrections):
+                found |= dict.fromkeys(self._likely_uploads(name, correction, task) if task else ())
+            methods.append(self._sent_under(name, list(found)))
+        scope = self.scope([*methods, *[self._sent_under("alone", [])] * self.validates])
+        self._check_policy(scope)
+        return consent_text(scope)
+
+    def _scope(self, experiment: Experiment, methods: Sequence[MethodUploads]) -> Scope:
+        parts = (
+            experiment.trees and not experiment.data.form
+        ) or CONTROLS.keys() & self.offer.methods
+        blends = bool(parts) and "alone" in experiment.baselines
+        noise = None
+        if privacy := experiment.uplink.privacy:
+            who = "This site" if privacy.level == "record" else "The coordinator, whom you trust,"
+            noise = (
+                f"{who} adds noise, for epsilon {privacy.epsilon:g} and delta {privacy.delta:g} "
+                f"for each {privacy.level}."
+            )
+        return Scope(
+            min_count=experiment.data.min_count,
+            methods=methods,
+            masked=self.offer.masks("alone"),
+            fewest=experiment.uplink.fewest,
+            surveyed=experiment.data.schema is None,
+            chooses=self.validates and (self.offer.compare or experiment.fallback or blends),
+            shares_scores=self.shares_scores,
+            noise=noise,
+            flower=self.flower,
+        )
+
+    def _sent_under(self, name: str, channels: list[str], ops: Sequence[str] = ()) -> MethodUploads:
+        masked = self.offer.masks(name)
+        if baseline_of(name):
+            return MethodUploads(name, "", ops, [], masked)
+        entry = entry_for(self.code.name(name), self.code.objects)
+        words, uplink = (
+            [entry.describe()["sends"] or "what its code declares"],
+            self._offered.uplink,
+        )
+        weighting = {**entry.defaults, **self._offered.method.options}.get("weighting")
+        words += [f"what the correction {own} adds" for own in self.offer.corrections]
+        if uplink.level == "record":
+            channels, words = [*channels, WEIGHT], [*words, "its count of rows, with noise"]
+        elif self.offer.compare or weighting == "validation":
+            weight = "its validation score, where that is its weight"
+            channels, words = [*channels, WEIGHT], [*words, weight]
+        if uplink.level == "client":
+            channels, words = [*channels, UNCLIPPED], [*words, "whether its update was clipped"]
+        return MethodUploads(
+            label(name), "; ".join(words), ops, channels, masked, entry.describe()["shows"]
+        )
+
+    def _check_policy(self, scope: Scope) -> None:
+        self.policy.check_uploads([*{n: 0 for own in declarations(scope) for n in own.uploads}])
+
+    @cached_property
+    def _offered(self) -> Experiment:
+        return self.code.experiment(self.offer.experiment)
+
+    def _own(self, experiment: Experiment) -> Experiment:
+        """Without other sites' names, and with this site's way of reading."""
+        # An invite from before that key is to a run that keeps the split which it began with.
+        begun = {} if "edition" in self.offer.experiment.get("data", {}) else {"edition": 1}
+        data = laid_on(self._offered, {**self.data, **begun})
+        return experiment.but(data=data, schedule={"absent": []}, model={"clients": {}})
+
+    def _needed_code(self) -> set[str]:
+        """All that the run may ask of this site, so that a lack shows before anything is sent."""
+        settings = self.offer.experiment
+        offered = experiment_from({"model": settings.get("model", {})}).model
+        own = offered.clients.get(self.name)
+        dealt = [] if self.model else [own] if own else offered.names
+        return code_in(settings | {"model": {}}) | set(dealt)
+
+    def _likely_uploads(self, name: str, correction: str | None, task: Task) -> list[str]:
+        """Under the first model that the run may pick. One that the method refuses has none."""
+        offered, own = self._offered, self.code.name(name)
+        dealt = offered.model.clients.get(self.name) or next(iter(offered.model.names), "mlp")
+        method = offered.method if offered.method.name == own else MethodSettings(name=own)
+        if method.correction != correction:
+            method = method.model_copy(update={"correction": correction})
+        experiment = self.experiment.but(
+            method=method, model={"clients": {self.name: self.model or dealt}}
+        )
+        try:
+            Plan(experiment, task, self.code.objects).functional_model(self.model or dealt)
+        except InputError:
+            if self.model and method is offered.method:
+                raise
+            return []
+        return list(self._uploads(experiment, dealt, task))
+
+    def _uploads(self, experiment: Experiment, dealt: str, task: Task) -> dict[str, Any]:
+        """The method's channels. A private model must have just those of the one it replaces."""
+        plan = Plan(experiment, task, self.code.objects)
+        layout = plan.functional_model(experiment.model.clients[self.name]).layout
+        found = _forms(plan.method, layout)
+        if self.model and self.model != dealt and not learner_of(experiment.method.name):
+            unknown = dealt.startswith(GIVEN) and dealt not in self.code.objects
+            other = layout if unknown else plan.functional_model(dealt).layout
+            fits = plan.method.models_may_differ and found == _forms(plan.method, other)
+            if not (fits and all(need.met(layout) for need in plan.method.needs)):
+                raise InputError(
+                    f"Under {quoted(experiment.method.label)}, this site cannot use "
+                    f"{quoted(layout.model)} in place of {quoted(label(dealt))}. Leave out "
+                    '--model, or ask for a method with private models, such as "pfedes".'
+                )
+        return found
+
+
+def _forms(method: Method, layout: Layout) -> dict[str, Any]:
+    return {
+        name: channel.like and {key: tensor.shape for key, tensor in channel.like.items()}
+        for op in method.ops
+        for name, channel in method.uploads(op, layout).items()
+        if channel.like is None or channel.like
+    }

@@ -1,0 +1,198 @@
+"""A site's end of a run: its models and predictions, its choice, and its own results."""
+
+import shutil
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from unalike.core.errors import InputError
+from unalike.core.messages import Message, decode
+from unalike.core.registry import learner_of
+from unalike.data.agreement.questions import unpack
+from unalike.deploy.protocol.tasks import Choose, Close, Closed, Score, Shared, Trained
+from unalike.deploy.site.consent import Consent
+from unalike.engine.batches import ClientOutcome
+from unalike.engine.client.periods import with_kept
+from unalike.engine.client.record_privacy import budget_file
+from unalike.engine.executors.trial_pool import TrialJob
+from unalike.engine.server.stopping import StoppingRule
+from unalike.engine.simulation.backend import SimulationBackend
+from unalike.engine.storage import models
+from unalike.engine.storage.directory import RunDirectory
+from unalike.engine.storage.files import flush, json_line, read_json, replace_file, write_json
+from unalike.engine.storage.state_store import file_content, read_file
+from unalike.inspection.label_map import label_counts
+from unalike.models.factory import label
+from unalike.study.conclusion import judged
+from unalike.study.evaluation.blending import BlendClient
+from unalike.study.evaluation.evidence import gain_in
+from unalike.study.evaluation.guarantee import spend_of
+from unalike.study.evaluation.paired import BLOCKS, Sample
+from unalike.study.evaluation.results import TrainedMethod, scored
+from unalike.study.leaderboard import Leaderboard, settle
+from unalike.study.progress import Progress
+from unalike.study.simulation_context import SimulationContext
+from unalike.study.stored_models import places_of_alone
+from unalike.study.trainings import Trainings
+from unalike.study.tuning.search import Search
+from unalike.training.inference import targets
+
+
+class SiteResults:
+    def __init__(
+        self,
+        directory: RunDirectory,
+        consent: Consent,
+        context: SimulationContext,
+        progress: Progress,
+    ) -> None:
+        self._directory, self._consent, self._context = directory, consent, context
+        self._progress, self._labels = progress, targets(context.rows.y, context.data.encoding)
+        self.budgets = directory.path / "privacy" / consent.offer.run
+
+    def folder(self, role: str) -> Path:
+        return self._directory.work / "joined" / role
+
+    def keep(self, role: str, outcome: ClientOutcome) -> None:
+        """A second delivery, which stores no model, is from the round that all sites keep."""
+        folder, predicted = self.folder(role), decode(outcome.reply)["predicted"]
+        if outcome.stored:
+            write_json(folder / "stored.json", outcome.stored)
+        else:
+            predicted = self._predicted(role) | {"validation": predicted["validation"]}
+        replace_file(folder / "predicted.safetensors", file_content({"predicted": predicted}))
+
+    def choose(self, task: Choose) -> Message:
+        context, y = self._context, self._labels[self._context.rows.span(0, "validation")]
+        predicted = [self._predicted(role)["validation"].numpy() for role in task.offered.values()]
+        untrained = [] if context.census.train[0] else places_of_alone(task.offered)
+        chooser = BlendClient(predicted, y, untrained, silent=not context.disclosed.validation[0])
+        return chooser.answer(task.op, task.terms, context.experiment.compare.blend)
+
+    def close(self, task: Close, logs: Message) -> Closed:
+        directory, context = self._directory, self._context
+        trained = {
+            role: self._finished(role, own, unpack(logs[role]))
+            for role, own in task.trained.items()
+        }
+
+        def named(roles: Mapping[str, str]) -> dict[str, TrainedMethod]:
+            return {name: trained[role] for name, role in roles.items()}
+
+        leader, baselines = trained[task.leader], named(task.baselines)
+        if self._trains_alone_by_itself(baselines.get("alone")):
+            baselines |= self._alone(leader)
+        standing = Leaderboard(
+            leader,
+            baselines,
+            named(task.offered),
+            named(task.contenders),
+            task.trials,
+            task.best_federated,
+        )
+        if leader.job.log != directory.rounds:
+            replace_file(directory.rounds, leader.job.log.read_bytes())
+        found, blends = settle(context, directory, standing, self._store, task.terms, task.sites)
+        found |= {"site": self._consent.name, "sites": task.sites}
+        found["encoding"] = {"bytes_up": None, "bytes_down": None}
+        if context.experiment.report.html:
+            write_json(directory.labels, label_counts(context.data))
+        write_json(directory.results, judged(context, found, self._progress, tuned=False))
+        return Closed(
+            shared=self._shared(found, standing, blends) if self._consent.shares_scores else None
+        )
+
+    def _trains_alone_by_itself(self, led: TrainedMethod | None) -> bool:
+        """The coordinator leads training alone too, so a site that is away misses rounds of it."""
+        if not self._consent.validates:
+            return "alone" in self._context.experiment.baselines
+        done = led.traffic[self._consent.name][0] if led else 0
+        return bool(led and self._context.census.train[0] and done < led.course["rounds"])
+
+    def _predicted(self, role: str) -> dict[str, Any]:
+        if not (path := self.folder(role) / "predicted.safetensors").exists():
+            raise InputError(f"{path} is missing. Restore it, or join another run.")
+        return read_file(path)["predicted"]
+
+    def _finished(self, role: str, own: Trained, lines: list[dict[str, Any]]) -> TrainedMethod:
+        name, predicted = self._consent.name, self._predicted(role)
+        experiment = self._consent.training(own.settings, own.model, self._context.task)
+        log, model = self._directory.path / own.log, label(experiment.model.of(0, name))
+        log.parent.mkdir(exist_ok=True)
+        replace_file(log, b"".join(map(json_line, with_kept(self.folder(role), lines))))
+        privacy, budget = own.privacy, experiment.uplink.privacy
+        if privacy and budget and budget.level == "record":
+            spend = spend_of(budget_file(self.budgets, 0), budget)
+            privacy = privacy | {"epsilon": spend["epsilon"], "clients": {name: spend}}
+            privacy |= {"delta": budget.delta, "budget": budget.epsilon}
+        return TrainedMethod(
+            TrialJob(experiment, self.folder(role), log, StoppingRule(0)),
+            own.course | {"model": [model]},
+            models=[model],
+            predicted=[predicted["test"].numpy()],
+            validated=[predicted["validation"].numpy()],
+            stored=[{}],
+            traffic={name: own.traffic},
+            merit=(),
+            privacy=privacy,
+            alarms=[predicted["alarms"].tolist()] if "alarms" in predicted else (),
+        )
+
+    def _store(self, trained: TrainedMethod, folder: Path) -> TrainedMethod:
+        entry = read_json(trained.job.folder / "stored.json")
+        for file in (entry[key] for key in ("common", "own") if key in entry):
+            shutil.copyfile(trained.job.folder / "models" / file, folder / file)
+            flush([folder / file])
+        models.read(folder, entry)  # Raises unless the copy has the model's digest.
+        return replace(trained, stored=[entry])
+
+    def _alone(self, leader: TrainedMethod) -> dict[str, TrainedMethod]:
+        """With no word to anyone, so it chooses its own settings."""
+        context, host, found = self._context, self._context.host, {}
+        trainings = Trainings(self._directory, SimulationBackend(host, host), self._progress)
+        parts = [*map(context.baseline, context.parts("alone")), context.control(leader.experiment)]
+        for own in filter(None, parts):
+            name = own.method.label
+            if (
+                not learner_of(name)
+                and not learner_of(leader.name)
+                and (self._consent.model or own.model.name)
+            ):
+                own = own.but(model={"name": leader.experiment.model.of(0, self._consent.name)})
+            search = Search.over(own, context.task, context.check)
+            found[name] = trainings.baseline(name, search, leader)
+        return found
+
+    def _shared(
+        self,
+        found: Mapping[str, Any],
+        standing: Leaderboard,
+        baselines: Mapping[str, TrainedMethod],
+    ) -> Shared:
+        entry, rows = found["clients"][self._consent.name], self._context.rows
+        test, span = Sample.of(rows, self._labels, 0), rows.span(0, "test")
+        choice = entry.get("choice") if self._context.disclosed.validation[0] else None
+        if rows.count_people(span) < rows.min_count:
+            return Shared(final=Score(), test=0, digest=entry["digest"], choice=choice)
+        least = min(rows.count_people(span, test.blocks == block) for block in range(BLOCKS))
+
+        def score(figures: Mapping[str, Any]) -> Score:
+            gain = gain_in(figures)
+            spread = {} if gain is None else vars(gain).copy()
+            spread["gain"] = spread.pop("value", None)
+            if least < rows.min_count:
+                spread["blocks"] = None
+            return Score(score=figures["score"], alone=entry["alone"], **spread)
+
+        def by_itself(trained: TrainedMethod) -> Score:
+            return score(scored(self._context, trained, baselines)[0][self._consent.name])
+
+        return Shared(
+            final=score(entry),
+            evidence=score(entry["evidence"]) if choice and "evidence" in entry else None,
+            test=len(test.y),
+            digest=entry["digest"],
+            choice=choice,
+            methods={name: by_itself(own) for name, own in standing.contenders.items()},
+        )

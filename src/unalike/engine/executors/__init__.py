@@ -1,0 +1,1 @@
+"""Where simulated clients run: inline, in worker processes, or on Ray."""

@@ -1,0 +1,77 @@
+"""Choose where client halves run. Results are the same in every place."""
+
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+
+import torch
+
+from unalike.config.experiment import EngineSettings
+from unalike.core.errors import InputError, quoted
+from unalike.engine.batches import Executor
+from unalike.engine.client.runtime import ClientRuntime
+from unalike.engine.executors.processes import ProcessExecutor
+from unalike.engine.executors.ray import connection
+from unalike.engine.plan import devices
+from unalike.engine.system import usable_cores
+from unalike.models import rng
+
+
+def check(settings: EngineSettings) -> None:
+    """Raise InputError for what can be seen to be wrong without starting anything."""
+    if settings.executor == "ray":
+        if settings.device.startswith("cuda:"):
+            raise InputError(
+                f'engine.device is {quoted(settings.device)}, but Ray picks GPUs. Use "cuda".'
+            )
+        connection.check(settings.address)
+    elif settings.address is not None:
+        raise InputError(
+            f"engine.address names a Ray cluster, and engine.executor is "
+            f'{quoted(settings.executor)}. Set it to "ray", or leave the address out.'
+        )
+
+
+@contextmanager
+def executor_for(
+    host: ClientRuntime, settings: EngineSettings, workers: int | None
+) -> Iterator[Executor]:
+    places = devices(settings)
+    cuda = places[0].type == "cuda"
+    if settings.executor == "ray":
+        with _on_ray(host, settings, workers, cuda) as executor:
+            yield executor
+        return
+    workers = min(workers or (len(places) if cuda else usable_cores()), len(host.rows.names))
+    inline = settings.executor == "inline" or workers == 1
+    executor = host if inline else ProcessExecutor(host, workers)
+    with closing(executor):
+        yield executor
+
+
+@contextmanager
+def _on_ray(
+    host: ClientRuntime, settings: EngineSettings, workers: int | None, cuda: bool
+) -> Iterator[Executor]:
+    check(settings)
+    from unalike.engine.executors.ray.executor import RayExecutor
+
+    clients = len(host.rows.names)
+    most = min(workers or clients, clients)
+    with (
+        connection.connected(settings.address, cpus=min(workers or usable_cores(), clients)),
+        closing(RayExecutor(host, most, cuda)) as executor,
+    ):
+        executor.start()
+        yield executor
+
+
+@contextmanager
+def repeatable() -> Iterator[None]:
+    """One thread, since sums round by how they are divided. The caller's state is put back."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        with rng.preserved():
+            yield
+    finally:
+        torch.set_num_threads(threads)

@@ -1,0 +1,1 @@
+"""The server's side of a training: rounds, schedules, reduction and stopping."""

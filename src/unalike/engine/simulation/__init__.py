@@ -1,0 +1,1 @@
+"""Clients on this machine, on a virtual clock."""

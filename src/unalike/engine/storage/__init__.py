@@ -1,0 +1,1 @@
+"""The run directory: checkpoints, clients' state, logs and models."""

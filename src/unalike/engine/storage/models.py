@@ -1,0 +1,58 @@
+"""The models that a finished run stores: what clients have in common once, and the rest apart."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from unalike.core.client import Client
+from unalike.core.errors import InputError
+from unalike.core.messages import Message, Tensors, digest, encode
+from unalike.engine.storage.files import replace_file
+from unalike.engine.storage.state_store import read_file
+
+
+def write(
+    folder: Path,
+    names: Sequence[str],
+    numbers: Sequence[int],
+    clients: Sequence[Client],
+    received: Sequence[Message],
+) -> list[dict[str, str]]:
+    """Store the tensors called `names` for a few clients, and return an entry for each."""
+    own_file = f"own-{numbers[0]}.safetensors"
+    own: Message = {}
+    entries = []
+    digests: dict[tuple[int, ...], str] = {}
+
+    def digest_of(tensors: Tensors) -> str:
+        identity = tuple(map(id, tensors.values()))
+        if identity not in digests:
+            digests[identity] = digest(tensors)
+        return digests[identity]
+
+    for number, client, message in zip(numbers, clients, received):
+        weights = {name: client.weights[name] for name in names}
+        given = client.layout.initial | message.get("model", {})
+        common = {name: tensor for name, tensor in weights.items() if tensor is given[name]}
+        entry = {"digest": digest_of(weights)}
+        if common:
+            entry["common"] = f"common-{digest_of(common)[:16]}.safetensors"
+            if not (folder / entry["common"]).exists():
+                replace_file(folder / entry["common"], encode({"common": common}))
+        if len(common) < len(weights):
+            own[str(number)] = {n: tensor for n, tensor in weights.items() if n not in common}
+            entry |= {"own": own_file, "key": str(number)}
+        entries.append(entry)
+    if own:
+        replace_file(folder / own_file, encode(own))
+    return entries
+
+
+def read(folder: Path, entry: Mapping[str, str]) -> Tensors:
+    """One client's tensors, checked against its digest."""
+    weights: Tensors = {}
+    for file, key in ((entry.get("common"), "common"), (entry.get("own"), entry.get("key", ""))):
+        if file is not None:
+            weights |= read_file(folder / Path(file).name).get(key, {})
+    if digest(weights) != entry["digest"]:
+        raise InputError(f"A model in {folder} has changed since the run. Restore the folder.")
+    return weights

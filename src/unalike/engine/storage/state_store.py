@@ -1,0 +1,207 @@
+"""Clients' state, a file for each client and version.
+
+Whoever runs a client writes its new state beside the old. The new state counts only once the
+engine commits it, so a rejected reply rolls back by itself, and a round touches only the files of
+the clients in it. Nothing stays in memory but the version numbers.
+"""
+
+import os
+import shutil
+from collections.abc import Container, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from unalike.core.checksums import verified, with_checksum
+from unalike.core.errors import InputError
+from unalike.core.files import writing
+from unalike.core.messages import Bytes, Message, decode, pieces
+from unalike.engine.storage.files import damaged
+
+_Versions = Container[tuple[int, int]]
+
+
+def read(folder: str, number: int, version: int) -> Message:
+    """Version 0 is the empty state that every client starts with."""
+    return read_file(_path(folder, number, version)) if version else {}
+
+
+def write(folder: str, number: int, version: int, state: Message) -> None:
+    write_file(_path(folder, number, version), state)
+
+
+def read_file(path: str | Path) -> Message:
+    content = read_encoded(path)
+    try:
+        return decode(content)
+    except (ValueError, KeyError) as error:
+        raise damaged(path) from error
+
+
+def read_encoded(path: str | Path) -> memoryview:
+    """The message's bytes, held to the file's checksum."""
+    try:
+        with open(path, "rb", buffering=0) as file:  # noqa: PTH123
+            return verified(bytearray(file.readall()))
+    except (FileNotFoundError, ValueError) as error:
+        raise damaged(path) from error
+
+
+def write_file(path: str | Path, message: Message) -> None:
+    """Not atomic: the name is new, and nothing reads it until a checkpoint refers to it."""
+    write_encoded(path, pieces(message))
+
+
+def write_encoded(path: str | Path, content: Sequence[Bytes]) -> None:
+    with writing(path), open(path, "wb", buffering=1 << 16) as file:  # noqa: PTH123
+        file.writelines(with_checksum(content))
+
+
+def file_content(message: Message) -> bytes:
+    """What `write_file` writes, for a file that must be replaced whole."""
+    return b"".join(with_checksum(pieces(message)))
+
+
+def state_file(number: int, version: int) -> str:
+    return f"{number}.{version}.safetensors"
+
+
+def _path(folder: str, number: int, version: int) -> str:
+    return f"{folder}/{state_file(number, version)}"
+
+
+@dataclass(frozen=True)
+class StorePosition:
+    """All that a checkpoint needs in order to find the store again.
+
+    `tick` counts questions, and `pinned` is the tick of the round that is kept. `total`, the sum
+    of all current versions, and `held`, that of older pinned ones, show a file that has gone.
+    """
+
+    tick: int = 0
+    pinned: int = -1
+    total: int = 0
+    held: int | None = None
+
+
+class StateStore:
+    """Which version is each client's current one, and which it had at the pinned moment."""
+
+    def __init__(
+        self, folder: Path, mark: StorePosition, spared: _Versions = (), mirrored: bool = False
+    ) -> None:
+        """Open the store as it was at `mark`, and delete whatever was written since.
+
+        In a `mirrored` one, each version also has the server's mirror of what that client holds.
+        """
+        self._mirrored = mirrored
+        folder.mkdir(parents=True, exist_ok=True)
+        self.folder, self.tick, self._pinned = str(folder), mark.tick, mark.pinned
+        self._current: dict[int, int] = {}
+        self._held: dict[int, int] = {}
+        self._garbage: list[tuple[int, int]] = []
+        self._total = 0
+        found = [file.name.split(".") for file in folder.glob("[0-9]*.[0-9]*.safetensors")]
+        for version, number in sorted((int(parts[1]), int(parts[0])) for parts in found):
+            if version > mark.tick:
+                self._garbage.append((number, version))
+            else:
+                self._advance(number, version)
+        if self._total != mark.total or mark.held not in (None, self.mark.held):
+            raise InputError(f"Files are missing from {folder}. Restore them, or run again.")
+        self.sweep(spared)
+
+    @property
+    def mark(self) -> StorePosition:
+        return StorePosition(self.tick, self._pinned, self._total, sum(self._held.values()))
+
+    @property
+    def versions(self) -> set[tuple[int, int]]:
+        """Each client's current version, and its pinned one."""
+        return {*self._current.items(), *self._held.items()}
+
+    def version(self, number: int) -> int:
+        return self._current.get(number, 0)
+
+    def pinned_version(self, number: int) -> int:
+        return self._held.get(number, self.version(number))
+
+    def commit(self, number: int) -> None:
+        """The state that this client wrote for the present question now counts."""
+        self._advance(number, self.tick)
+
+    def discard(self, number: int) -> None:
+        """It does not. Left there, it would pass for the current one when the store is opened."""
+        for path in self.files(number, self.tick):
+            path.unlink(missing_ok=True)
+
+    def files(self, number: int, version: int) -> list[Path]:
+        state = Path(_path(self.folder, number, version))
+        return [state, state.with_suffix(".mirror")] if self._mirrored else [state]
+
+    def fresh(self) -> list[Path]:
+        """The files that have come to count since the last sweep."""
+        versions = ((n, v) for n, v in self._current.items() if v > self._swept)
+        return [path for own in versions for path in self.files(*own)]
+
+    def mirror(self, number: int) -> Message:
+        version = self.version(number)
+        return read_file(self.files(number, version)[1]) if version else {}
+
+    def write_mirror(self, number: int, mirror: Message) -> None:
+        write_file(self.files(number, self.tick)[1], mirror)
+
+    def pin(self) -> None:
+        """Keep the present versions, in place of those pinned before."""
+        self._garbage += self._held.items()
+        self._held, self._pinned = {}, self.tick
+
+    def sweep(self, spared: _Versions = ()) -> None:
+        """Delete the versions that nothing needs. Only after a checkpoint is that certain."""
+        for number, version in self._garbage:
+            if version and (number, version) not in spared:
+                os.unlink(_path(self.folder, number, version))  # noqa: PTH108
+                if self._mirrored:
+                    self.files(number, version)[1].unlink(missing_ok=True)
+        self._garbage = [entry for entry in self._garbage if entry in spared]
+        self._swept = self.tick
+
+    def _advance(self, number: int, version: int) -> None:
+        old = self.version(number)
+        if old <= self._pinned < version:
+            self._held[number] = old
+        else:
+            self._garbage.append((number, old))
+        self._current[number] = version
+        self._total += version - old
+
+
+class PendingStates:
+    """Where a client's new state waits while its reply is on the way, across checkpoints too."""
+
+    def __init__(self, store: StateStore, folder: Path) -> None:
+        self._store, self._folder = store, folder
+
+    def file(self, number: int, tick: int, ending: str) -> Path:
+        return self._folder / f"{number}.{tick}.{ending}"
+
+    def files(self, number: int, tick: int) -> list[Path]:
+        return [self._folder / path.name for path in self._store.files(number, tick)]
+
+    def park(self, number: int) -> None:
+        self._folder.mkdir(exist_ok=True)
+        for path in self._store.files(number, self._store.tick):
+            with suppress(FileNotFoundError):
+                path.replace(self._folder / path.name)
+
+    def adopt(self, number: int, tick: int) -> None:
+        """As if it were written now. It is copied, since the last checkpoint still needs it."""
+        for path, old in zip(self._store.files(number, self._store.tick), self.files(number, tick)):
+            with suppress(FileNotFoundError):
+                shutil.copyfile(old, path)
+
+    def sweep(self, flying: _Versions) -> None:
+        for path in self._folder.glob("[0-9]*.[0-9]*.*") if self._folder.exists() else ():
+            number, tick, _ = path.name.split(".")
+            if (int(number), int(tick)) not in flying:
+                path.unlink()

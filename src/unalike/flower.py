@@ -1,0 +1,14 @@
+"""Our methods as a Flower `ServerApp` and `ClientApp`. It needs the extra "flower".
+
+The names in `__all__` are the public interface.
+"""
+
+from importlib.util import find_spec
+
+if find_spec("flwr") is None:
+    raise ImportError('Flower is not installed. Run: pip install "unalike[flower]"')
+
+from unalike.deploy.flower.client_app import client_app
+from unalike.deploy.flower.server_app import server_app
+
+__all__ = ["client_app", "server_app"]

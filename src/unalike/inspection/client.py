@@ -1,0 +1,166 @@
+"""The client's half of an inspection."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from unalike.core.messages import Message
+from unalike.core.seeds import stream
+from unalike.data.table.parsing import Floats
+from unalike.inspection.gaps import FIGURES, gap
+from unalike.inspection.projection import RowProjection
+from unalike.inspection.questions import GRID, Arrays, received, sent
+from unalike.inspection.suspects import column_sums
+
+_SAMPLE = 2000
+_MIDDLES = (GRID[1:] + GRID[:-1]) / 2
+_Reply = dict[str, dict[str, Any]]
+
+
+@dataclass
+class InspectionClient:
+    """One client. `x` and `y` are its encoded training rows, in their source's order.
+
+    Labels are counted on all of them, and shifts are tested on a sample.
+    """
+
+    name: str
+    x: Tensor
+    y: Tensor
+    view: RowProjection
+
+    def answer(self, op: str, message: Message) -> Message:
+        halves = {"totals": self._totals, "moments": self._moments, "gaps": self._gaps}
+        if op not in halves:
+            raise ValueError(f"{op!r} is not a question of an inspection")
+        reply = halves[op](received(message.get("question", {}))) if len(self.y) else {}
+        return {channel: sent(arrays) for channel, arrays in reply.items()}
+
+    @cached_property
+    def _sample(self) -> tuple[Floats, Floats]:
+        rows = stream(self.view.seed, "inspect", self.name).permutation(len(self.y))[:_SAMPLE]
+        return self.view.values(self.x[rows]), self.y.numpy()[rows].astype(np.float64)
+
+    def _targets(self) -> Floats:
+        """Rows of each class, or at each point of `GRID`."""
+        y, classes = self.y.numpy(), self.view.encoding.classes
+        places = y if classes else _MIDDLES.searchsorted(y)
+        return np.bincount(places, minlength=len(classes or GRID)).astype(np.float64)
+
+    def _totals(self, question: Arrays) -> _Reply:
+        values = self._sample[0]
+        sums = {"first": values.sum(0), "second": (values**2).sum(0)}
+        return {"totals": {"rows": len(values), "targets": self._targets(), **sums}}
+
+    def _rows(self, question: Arrays) -> tuple[Floats, Floats, Floats]:
+        """The sample's traits; its targets; and the terms of those by which traits are foreseen."""
+        values, y = self._sample
+        traits = self.view.traits(values, question["centre"], question["scale"])
+        targets = self._outputs(y, question)
+        if self.view.encoding.classes:
+            kept = targets.any(1)
+            return traits[kept], targets[kept], targets[kept]
+        bends = np.maximum(targets - question["knots"], 0)
+        return traits, targets, np.column_stack([np.ones(len(y)), y, bends])
+
+    def _outputs(self, y: Floats, question: Arrays) -> Floats:
+        outputs = y[:, None] == question["kept"] if self.view.encoding.classes else y[:, None]
+        return outputs.astype(np.float64)
+
+    def _moments(self, question: Arrays) -> _Reply:
+        traits, targets, terms = self._rows(question)
+        inputs, y = _centred(traits[:, : self.view.linear]), self.y.numpy()
+        contrasts = _centred(targets).T @ traits
+        sizes = ((targets if self.view.encoding.classes else _centred(targets)) ** 2).sum(0)
+        reply: _Reply = {
+            "moments": {
+                "traits": traits.T @ traits,
+                "between": contrasts.T @ (contrasts / sizes.clip(1e-9)[:, None]),
+                "terms": terms.T @ terms,
+                "both": terms.T @ traits,
+                "own_terms": _centred(terms).T @ terms,
+                "own_both": terms.T @ inputs,
+                "inputs": inputs.T @ inputs,
+                "slopes": inputs.T @ targets,
+            }
+        }
+        if self.view.encoding.classes:
+            reply["labels"] = {"counts": self._targets()}
+        else:
+            edges = question["edges"]
+            counts = np.bincount(edges.searchsorted(y), minlength=len(edges) + 1)
+            reply["labels"] = {
+                "counts": counts,
+                "moments": [y.mean(dtype=float), y.std(dtype=float)],
+            }
+        if self.view.slots:
+            # A stride, and not the sample, which would hide a column that rises with the rows.
+            some = slice(None, None, -(-len(y) // (10 * _SAMPLE)))
+            outputs = self._outputs(y[some], question)
+            reply["columns"] = column_sums(self.view.slots, self.x.numpy()[some], outputs)
+        return reply
+
+    def _gaps(self, question: Arrays) -> _Reply:
+        """How far this client is from all clients together, in the order of `TESTS`."""
+        traits, targets, terms = self._rows(question)
+        residuals = traits - terms @ question["expected"]
+        inputs, weights = traits[:, : self.view.linear], _centred(targets)
+        within = residuals @ question["whiten"]
+        contrasts = self._contrasts(inputs, terms, question)
+        tests = [
+            gap(self._surprises(question)),
+            gap((traits - question["mean"]) @ question["whiten"]),
+            gap(within),
+            gap(within @ question["across"]),
+            gap(contrasts, weights),
+            gap(contrasts @ question["along"], weights),
+            *self._errors(_centred(inputs), weights, question),
+        ]
+        distance = self._wasserstein(question["targets"])
+        moved = (residuals.sum(0) ** 2 - (residuals**2).sum(0)) / max(len(residuals) - 1, 1)
+        return {"gaps": {"tests": tests, "wasserstein": distance}, "moved": {"squares": moved}}
+
+    def _contrasts(self, inputs: Floats, terms: Floats, question: Arrays) -> Floats:
+        usual = terms @ question["usual"] @ question["whiten_linear"]
+        residuals = inputs @ question["whiten_linear"] - usual
+        if not self.view.images:
+            return residuals
+        # Glare and noise wash out the contrasts of all classes alike.
+        usual = _centred(usual)
+        return residuals - (_gain(usual, usual + residuals, 0.6) - 1) * usual
+
+    def _surprises(self, question: Arrays) -> Floats:
+        """Pearson's residuals, row by row."""
+        y, shares = self._sample[1], question["shares"]
+        if self.view.encoding.classes:
+            marks = self._outputs(y, question)
+        else:
+            marks = question["edges"].searchsorted(y)[:, None] == np.arange(len(shares))
+        return (marks - shares) / np.sqrt(shares)
+
+    def _errors(self, inputs: Floats, targets: Floats, question: Arrays) -> list[list[float]]:
+        if self.view.images:
+            return [[0.0] * len(FIGURES)] * 2  # No linear rule is good enough to be a witness.
+        fitted = inputs @ question["slopes"]
+        # One rule's slope is flatter where a class is near certain.
+        gain = _gain(fitted, targets, 0.4) if self.view.encoding.classes else 1
+        errors = targets - gain * fitted
+        return [gap(inputs @ question["whiten_inputs"], errors), gap(fitted, errors)]
+
+    def _wasserstein(self, everyone: Floats) -> float:
+        differences = self._targets() / len(self.y) - everyone
+        if self.view.encoding.classes:
+            return float(np.abs(differences).sum() / 2)
+        return float(np.abs(differences.cumsum()[:-1]) @ np.diff(GRID))
+
+
+def _gain(usual: Floats, own: Floats, least: float) -> float:
+    """The factor that brings `usual` nearest to `own`, within what is a matter of degree."""
+    return float(np.clip(np.vdot(usual, own) / (np.vdot(usual, usual) + 1e-12), least, 1 / least))
+
+
+def _centred(values: Floats) -> Floats:
+    return values - values.sum(0) / max(len(values), 1)

@@ -1,0 +1,9 @@
+"""A site in any framework. It needs only NumPy and the standard library.
+
+The names in `__all__` are the public interface.
+"""
+
+from unalike.deploy.light.joining import join
+from unalike.deploy.light.trainer import Brief, Mapped, Trainer
+
+__all__ = ["Brief", "Mapped", "Trainer", "join"]

@@ -1,9 +1,0 @@
-"""A site in any framework. It needs only NumPy and the standard library.
-
-The names in `__all__` are the public interface.
-"""
-
-from unalike.light.joining import join
-from unalike.light.trainer import Brief, Mapped, Trainer
-
-__all__ = ["Brief", "Mapped", "Trainer", "join"]

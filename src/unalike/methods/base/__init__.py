@@ -1,0 +1,1 @@
+"""The recipes that most methods are settings of."""

@@ -1,0 +1,239 @@
+"""The recipe behind most methods: train locally, and average what is shared."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, ClassVar, Literal
+
+from unalike.core.channels import Channel, Channels, Inbox
+from unalike.core.client import Client
+from unalike.core.corrections import Correction
+from unalike.core.errors import InputError, quoted
+from unalike.core.federation import Federation, Member
+from unalike.core.messages import Message, Tensors
+from unalike.core.method import Method
+from unalike.core.needs import Need
+from unalike.core.parts import BODY, BUFFERS, EVERYTHING, HEAD, NOTHING, PARAMETERS, Layout, Part
+from unalike.core.phase import Phase
+from unalike.core.warm_start import fine_tunings, take_in
+from unalike.methods.base.server_step import ServerStep
+
+Combines = Literal["mean", "rescaled", "reweighted", "tailored"]
+"""What the server makes of the updates: their mean; another step toward the same optimum; a step
+toward another optimum; or no common model at all."""
+
+_PLAIN_MEAN = (
+    "FedDyn's correction holds only where the server takes the plain mean of the clients' models."
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Averaging(Method):
+    """Each tensor is personal, frozen or else shared.
+
+    A round runs `phases` at each client of the cohort. `adapt` runs on a copy before it predicts.
+    Clients send the shared parameters' difference, or their accumulated gradient times -lr, which
+    is the same thing under plain SGD. Shared buffers are averaged as they are.
+    """
+
+    personal: Part = NOTHING
+    frozen: Part = NOTHING
+    phases: Sequence[Phase] = (Phase(),)
+    adapt: Sequence[Phase] = ()
+    corrections: tuple[Correction, ...] = ()
+    server: ServerStep = field(default_factory=ServerStep)
+    send: Literal["difference", "gradient"] = "difference"
+    models_may_differ: bool = False
+    independent: bool = False
+    needs: tuple[Need, ...] = ()
+
+    combines: ClassVar[Combines] = "mean"
+    apart: ClassVar[bool] = False
+    """Whether `apply` needs each client's update, and not only their mean."""
+
+    def message(self, state: Message, member: Member) -> Message:
+        """What `member` is sent to train with."""
+        sent = ("model", *(channel for each in self.corrections for channel in each.sent))
+        return {channel: state[channel] for channel in sent if channel in state}
+
+    def phases_for(self, client: Client, message: Message) -> Iterable[Phase]:
+        """Override where the phases need the client's own tensors. Each runs before the next."""
+        return self.phases
+
+    def apply(self, state: Message, inbox: Inbox, federation: Federation) -> Message:
+        """The entries of the server's state that the replies change."""
+        return self.moved(state, inbox.mean("update"), inbox)
+
+    def moved(self, state: Message, update: Tensors, inbox: Inbox) -> Message:
+        """As `apply`, for a server's step along `update`."""
+        changed = self.server.apply(state, update)
+        return changed | {"model": changed["model"] | inbox.mean("buffers")}
+
+    @cached_property
+    def shared(self) -> Part:
+        return EVERYTHING - self.personal - self.frozen
+
+    @cached_property
+    def _parameters(self) -> Part:
+        return self.shared & PARAMETERS
+
+    @cached_property
+    def _buffers(self) -> Part:
+        return self.shared & BUFFERS
+
+    @property
+    def _solitary(self) -> bool:
+        return self.personal == EVERYTHING
+
+    @property
+    def weighs(self) -> bool:
+        return not self._solitary
+
+    @property
+    def lockstep(self) -> bool:
+        return super().lockstep or any(each.moves_model for each in self.corrections)
+
+    def corrected(self, correction: Correction) -> Method:
+        if self._solitary:
+            return super().corrected(correction)
+        if correction in self.corrections:
+            return self
+        for own in self.corrections:
+            if isinstance(own, type(correction)) or (
+                own.cancels_drift and correction.cancels_drift
+            ):
+                raise InputError("it has such a correction of its own. Remove method.correction.")
+        if correction.cancels_drift and self.combines in ("reweighted", "tailored"):
+            raise InputError(
+                "it does not aim at the clients' mean loss, which that correction would steer "
+                'every client toward. Use method.correction = "prox", or none.'
+            )
+        plain = (
+            self.combines == "mean" and self.server == ServerStep() and self.send == "difference"
+        )
+        if correction.moves_model and not plain:
+            raise InputError(f'{_PLAIN_MEAN} Use method.correction = "spc".')
+        return replace(self, corrections=(*self.corrections, correction))
+
+    def stepped(self, **changes: Any) -> Method:
+        if self._solitary or self.combines == "tailored":
+            return super().stepped(**changes)
+        if any(correction.moves_model for correction in self.corrections):
+            raise InputError(
+                f'{_PLAIN_MEAN} Remove the method.server_ keys, or use method.name = "scaffold".'
+            )
+        return replace(self, server=self.server.but(**changes))
+
+    def check(self, layouts: Sequence[Layout]) -> None:
+        if self._solitary:
+            return
+        for layout in layouts:
+            self._check_split(layout)
+            difference = _difference(layouts[0], layout, self.shared)
+            if not self.models_may_differ and layout.outline != layouts[0].outline:
+                names = f"{quoted(layouts[0].model)} and {quoted(layout.model)}"
+                difference = difference or f"{names} have other layers"
+            if difference:
+                raise InputError(
+                    "it averages what the clients' models do not have in common: "
+                    f"{difference}. Give every client the same model, or use a method that allows "
+                    f'unlike ones, such as method.name = "pfedes".'
+                )
+
+    def _check_split(self, layout: Layout) -> None:
+        model = quoted(layout.model)
+        splits = bool({HEAD, BODY} & {self.personal, self.frozen})
+        if splits and not layout.head:
+            raise InputError(
+                f"it splits a model into body and head, and {model} has no output layer of its "
+                "own. End the model with an nn.Linear, name a submodule in its attribute "
+                "`unalike_head`, or use a method that does not split it."
+            )
+        kept = layout.names(self.personal | self.frozen)
+        if not layout.names(self._parameters) or (splits and not kept):
+            raise InputError(
+                f"it shares one part of a model and keeps another, and {model} has only one to "
+                'train. Use a model with a hidden layer, such as model.name = "mlp".'
+            )
+
+    def uploads(self, op: str, layout: Layout) -> Channels:
+        if self._solitary:
+            return {}
+        parameters = layout.take(self._parameters)
+        channels = {
+            "update": Channel(parameters, "each" if self.apart else "mean", "update"),
+            "buffers": Channel(layout.take(self._buffers)),
+        }
+        for correction in self.corrections:
+            channels |= correction.uploads(parameters)
+        return channels
+
+    def init(self, federation: Federation) -> Message:
+        layout = federation.layouts[0]
+        state = {"model": layout.take(self.shared)}
+        for correction in self.corrections:
+            state |= correction.init(layout.take(self._parameters))
+        return state
+
+    def round(self, federation: Federation, state: Message) -> Message:
+        inbox = federation.ask("train", lambda member: self.message(state, member))
+        if self._solitary or not inbox.clients:
+            return state
+        state = state | self.apply(state, inbox, federation)
+        for correction in self.corrections:
+            state |= correction.update(state, inbox, federation)
+        return state
+
+    def client(self, op: str, client: Client, message: Message) -> Message:
+        client.load(message.get("model", {}))
+        received = client.take(self._parameters)
+        for phase in self.phases_for(client, message):
+            if self.send == "gradient":
+                phase = replace(phase, steered=frozenset(received))
+            for correction in self.corrections:
+                phase = correction.steer(phase, client, message, received)
+            client.fit(phase)
+        client.keep(self.personal)
+        if self._solitary:
+            return {}
+        reply = {
+            "update": self._update(client, received),
+            "buffers": client.take(self._buffers),
+        }
+        for correction in self.corrections:
+            reply |= correction.reply(client, reply["update"])
+        return reply
+
+    def _update(self, client: Client, received: Tensors) -> Tensors:
+        if self.send == "difference":
+            return {name: client.weights[name] - old for name, old in received.items()}
+        update: Tensors = {}
+        for fit in client.fits:
+            for name, total in fit.steered.items():
+                update[name] = update.get(name, 0) - fit.lr * total
+        return update
+
+    def publish(self, state: Message, member: Member) -> Message:
+        return {"model": state.get("model", {})}
+
+    def predictor(self, client: Client, message: Message) -> None:
+        client.load(message.get("model", {}))
+        for phase in self.adapt:
+            client.fit(phase)
+
+    def arrive(self, client: Client, welcome: Message) -> Sequence[Phase]:
+        take_in(client, welcome, self.shared)
+        return fine_tunings(client, self.personal)
+
+
+def _difference(one: Layout, other: Layout, part: Part) -> str | None:
+    """In words, the first way in which two architectures disagree on `part`."""
+    ours, theirs = one.take(part), other.take(part)
+    for name in ours | theirs:
+        left, right = (tuple(t[name].shape) if name in t else "absent" for t in (ours, theirs))
+        if left != right:
+            return (
+                f"{quoted(name)} is {left} in {quoted(one.model)} "
+                f"and {right} in {quoted(other.model)}"
+            )
+    return None

@@ -1,0 +1,183 @@
+"""From a model's name to a seeded, checked blueprint."""
+
+import math
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from unalike.core.errors import InputError, quoted
+from unalike.core.features import mark_head
+from unalike.core.method import Method
+from unalike.core.model import Model
+from unalike.core.seeds import derive
+from unalike.core.task import Task
+from unalike.models import rng
+from unalike.models import user_models as own
+from unalike.models.architectures import catalogue, families
+from unalike.models.functional import FunctionalModel
+from unalike.models.heads import find_head
+from unalike.models.probe import Probe, made_up, probe, rehearse
+from unalike.models.raw_scores import give_raw_scores
+from unalike.models.wrapped import Wrapped
+
+GIVEN = "python:"
+"""Starts the name that stands, in stored settings, for an object given from Python."""
+
+_CODED = ("text", "ratings")
+"""The forms whose numbers are codes, and not quantities."""
+
+
+def label(name: str) -> str:
+    """A model's name for people, and for seeds: it holds no folder."""
+    if ".py:" in name:
+        return Path(name).name
+    return name.removeprefix(GIVEN)
+
+
+def standing_alone(name: str, task: Task, objects: Mapping[str, Any]) -> str:
+    """`name`; or the form's usual model, where it can only sit on top of a method's extractor."""
+    own = name.startswith(GIVEN) or ".py" in name or name in objects
+    return name if own or _embeds(name, task) else _embedder(task) or name
+
+
+def _embedder(task: Task) -> str | None:
+    return families.USUAL[task.form.kind] if task.form and task.form.kind in _CODED else None
+
+
+def _embeds(name: str, task: Task) -> bool:
+    usual = _embedder(task)
+    return usual is not None and families.family_of(name) is families.family_of(usual)
+
+
+@dataclass
+class ModelFactory:
+    """The `Maker` for one architecture. `objects` are modules and builders given from Python.
+
+    `shown` takes the label's place where two models have the same one. `local` has those facts of
+    the task's form that hold on this machine only, such as a folder.
+    """
+
+    name: str
+    task: Task
+    seed: int
+    dtype: torch.dtype
+    hidden: Sequence[int] | None
+    objects: Mapping[str, Any]
+    shown: str | None = None
+    local: Mapping[str, Any] = field(default_factory=dict)
+    gives_scores: bool = False
+    _own_code: bool = False
+    _models: dict[nn.Module, Probe] = field(default_factory=dict)
+
+    @property
+    def embedder(self) -> str | None:
+        return _embedder(self.task)
+
+    def functional_model(self, method: Method) -> FunctionalModel:
+        with _seeded(self.seed, "method"):
+            built = method.build(self)
+            module = Wrapped(built) if isinstance(built, Model) else built.to("cpu", self.dtype)
+            shown = self.shown or label(self.name)
+            functional_model = FunctionalModel(shown, module, self._models, self.task, self.dtype)
+        functional_model.own_code = self._own_code
+        if not (functional_model.layout.parameters or functional_model.model):
+            raise InputError(
+                f"The model {quoted(label(self.name))} has no parameter to train. Unfreeze one."
+            )
+        return functional_model
+
+    def model(self, shape: tuple[int, ...] | None = None) -> nn.Module:
+        name = self.name
+        if shape is None:
+            self._check_takes_codes(name)
+        elif _embeds(name, self.task):
+            # The method has embedded the row already, so the layers above the encoder are left.
+            name = "mlp" if self.hidden else "linear"
+        shape = shape or self.task.shape
+        model, found = self._make(name, shape, self.task.outputs)
+        self._check_scores(found.output)
+        if self._is_own(name) and not self.gives_scores:
+            with _seeded(self.seed, "ending"):
+                give_raw_scores(label(name), model, found, made_up(shape, self.dtype), self.task)
+        self._models[model] = found
+        return model
+
+    def module(self, name: str, output: tuple[int, ...]) -> nn.Module:
+        self._check_takes_codes(name)
+        module, found = self._make(name, self.task.shape, math.prod(output))
+        if found.output.shape[1:] != output:
+            raise InputError(
+                f"{quoted(label(name))} gives rows of shape {tuple(found.output.shape[1:])}, and "
+                f"the method needs {output}. Change its last layer, or the method's options."
+            )
+        return module
+
+    def _make(self, name: str, shape: tuple[int, ...], outputs: int) -> tuple[nn.Module, Probe]:
+        with _seeded(self.seed, "model", label(name)):
+            module = self._build(name, shape, outputs).to("cpu", self.dtype)
+            # Lazy layers draw their first values here.
+            found = probe(label(name), module, shape, self.dtype)
+            if self._is_own(name):
+                self._own_code = True
+                found = replace(found, feeding=rehearse(label(name), module, shape, self.dtype))
+                found = replace(found, head=find_head(label(name), module, found))
+        if found.head is not None and found.head in found.layers:
+            mark_head(module, found.head)
+        return module, found
+
+    def _is_own(self, name: str) -> bool:
+        return name in self.objects or ".py:" in name
+
+    def _build(self, name: str, shape: tuple[int, ...], outputs: int) -> nn.Module:
+        if name in self.objects:
+            return own.instantiate(label(name), self.objects[name], shape, outputs)
+        if name.startswith(GIVEN):
+            raise InputError(
+                f"The run was given {quoted(label(name))} from Python, and stores no code. "
+                "Pass it again as you did to `run`."
+            )
+        if ".py:" in name:
+            return own.instantiate(label(name), own.from_file(name), shape, outputs)
+        if name.endswith(".py"):
+            raise InputError(f"Name the function or class that builds the model: {name}:build.")
+        if family := families.family_of(name):
+            form = self.task.form
+            form = form and form.model_copy(update={"facts": {**form.facts, **self.local}})
+            return family.build(name, replace(self.task, form=form), shape, outputs, self.hidden)
+        try:
+            if re.fullmatch(r"mlp(-[1-9]\d*)+", name):
+                return catalogue.build("mlp", shape, outputs, [int(n) for n in name.split("-")[1:]])
+            return catalogue.build(name, shape, outputs, self.hidden)
+        except (MemoryError, RuntimeError) as error:
+            raise InputError(
+                f"The model {quoted(name)} does not fit in memory. Narrow it."
+            ) from error
+
+    def _check_takes_codes(self, name: str) -> None:
+        if (usual := standing_alone(name, self.task, self.objects)) != name:
+            raise InputError(
+                f"The model {quoted(name)} computes with a row's numbers, and here they are only "
+                f"codes. Use {quoted(usual)}, or a model of your own."
+            )
+
+    def _check_scores(self, output: torch.Tensor) -> None:
+        name, task = quoted(label(self.name)), self.task
+        if task.scores(output).shape[1:] != (task.outputs,):
+            needed = f"{task.classes} classes" if task.classes else "one number to predict"
+            raise InputError(
+                f"The model {name} gives outputs of shape {tuple(output.shape[1:])}, and the data "
+                f"has {needed}. Give its last layer {task.outputs} outputs."
+            )
+
+
+@contextmanager
+def _seeded(*key: int | str) -> Iterator[None]:
+    with rng.preserved():
+        rng.seed(derive(*key), own_code=True)
+        yield

@@ -1,0 +1,198 @@
+"""What is known of a federation without its rows, and the checks of settings against that."""
+
+import hashlib
+from collections.abc import Collection, Mapping
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+
+from unalike.config.conditions import FaultSettings, ScheduleSettings
+from unalike.config.experiment import BASELINES, Experiment, MethodSettings, ModelSettings
+from unalike.config.uplink import DownlinkSettings, UplinkSettings
+from unalike.core.baselines import CONTROLS, PARTS
+from unalike.core.errors import InputError, listed, quoted, require, suggestion
+from unalike.core.messages import digest
+from unalike.core.metrics import metric_for
+from unalike.core.registry import METHODS, learner_of
+from unalike.data.encoding.encoding import Encoding
+from unalike.engine import combinations
+from unalike.engine.client import record_privacy
+from unalike.engine.plan import Plan
+from unalike.engine.recipes import refusal
+from unalike.engine.requests import Census
+from unalike.methods import default_learners, shown_by
+from unalike.models.factory import label, standing_alone
+from unalike.models.functional import FunctionalModel
+from unalike.study.tuning.search import with_model
+
+
+def check_at_once(experiment: Experiment, public_encoding: bool) -> None:
+    """Refuse what is wrong whatever the data holds."""
+    if experiment.report.tensorboard:
+        require("tensorboard", "report.tensorboard", "tensorboard")
+    if experiment.uplink.privacy and not (experiment.data.schema or public_encoding):
+        raise InputError(
+            "uplink.privacy needs data.schema: without it, clients would send their columns' "
+            "statistics, categories and class counts outside the accounting. Declare the classes "
+            "and the columns' ranges and categories there, from what is public."
+        )
+
+
+class RunContext:
+    """With `real` sites, rows cannot be pooled, and none can be set aside as public.
+
+    `masked` names the methods under which they mask, where `uplink.secure` leaves that open.
+    `disclosed` is the census as the server is told it.
+    """
+
+    def __init__(
+        self,
+        experiment: Experiment,
+        census: Census,
+        encoding: Encoding,
+        objects: Mapping[str, Any],
+        public: Tensor | None,
+        real: bool = False,
+        masked: Collection[str] = (),
+    ) -> None:
+        self.experiment, self.census, self.objects, self.real = experiment, census, objects, real
+        self.task, self._public, self._masked = encoding.task, public, masked
+        self.disclosed = census
+        self.metric = metric_for(experiment.metric, self.task)
+        self.models = hashlib.sha256()
+        self.notices: list[str] = []
+        if idle := [census.names[i] for i in (census.train == 0).nonzero()[0]]:
+            self.notices.append(f"Left out of training, for lack of training rows: {listed(idle)}.")
+
+    @property
+    def baselines(self) -> tuple[str, ...]:
+        """Those that can be trained here. Under privacy, a real site trains alone by itself."""
+        if not self.real:
+            return BASELINES
+        return () if self.experiment.uplink.privacy else ("alone",)
+
+    def parts(self, baseline: str) -> tuple[str, ...]:
+        if not self._with_trees:
+            return (baseline,)
+        return tuple(name for name in PARTS[baseline] if name not in CONTROLS.values())
+
+    def learners(self) -> list[Experiment]:
+        """The default methods that bring their own model, where the user has named none."""
+        experiment, found = self.experiment, []
+        if not self._with_trees or experiment.model != ModelSettings():
+            return []
+        for name in default_learners():
+            with suppress(InputError):
+                options = {} if experiment.method.name else experiment.method.model_dump()
+                own = with_model(experiment.but(method=MethodSettings(**options | {"name": name})))
+                self.vet(own)
+                if name in default_learners(experiment.trees, self.real):
+                    found.append(own)
+                elif not (experiment.method.name or experiment.compare.methods):
+                    self.notices.append(
+                        f"The method {quoted(name)} is left out, though it often does best on "
+                        f"tables: the coordinator could read {shown_by(name)}. If the sites accept "
+                        "that, start a run with trees = true."
+                    )
+        return found
+
+    @property
+    def _with_trees(self) -> bool:
+        experiment = self.experiment
+        return bool(experiment.trees and self.task.columns) and not experiment.data.periods
+
+    def baseline(self, name: str, experiment: Experiment | None = None) -> Experiment:
+        """The experiment under a method that sends nothing, and so never sits a round out.
+
+        Real sites still send validation sums, which stay masked if the run's are.
+        """
+        experiment = experiment or self.experiment
+        own, uplink = experiment.schedule, experiment.uplink
+        masked = UplinkSettings(secure=uplink.secure, least=uplink.least)
+        alone = partial(standing_alone, task=self.task, objects=self.objects)
+        learner = learner_of(experiment.method.name)
+        if learner and experiment.model.name == learner.model:
+            experiment = experiment.but(model=ModelSettings())
+        model = experiment.model
+        if any(alone(used) != used for used in model.in_use):
+            clients = {client: alone(used) for client, used in model.clients.items()}
+            names = list(map(alone, model.names)) or None
+            experiment = experiment.but(model={"name": names, "clients": clients})
+        return experiment.but(
+            method=MethodSettings(name=name),
+            schedule=ScheduleSettings(evaluate_every=own.evaluate_every, test_every=own.test_every),
+            clock=None,
+            faults=FaultSettings(),
+            uplink=masked if self.real else UplinkSettings(),
+            downlink=DownlinkSettings(),
+        )
+
+    def control(self, experiment: Experiment) -> Experiment | None:
+        """A method's own training with nothing shared, where that is more than a plain model's."""
+        if (name := CONTROLS.get(experiment.method.name or "")) is None:
+            return None
+        defaults = METHODS[name].options.model_fields
+        options = {k: v for k, v in experiment.method.options.items() if k in defaults}
+        method = MethodSettings.model_validate(options | {"name": name, "share": False})
+        return self.baseline(name, experiment).but(method=method, model=experiment.model)
+
+    def vet(self, candidate: Experiment) -> Collection[FunctionalModel]:
+        """Build a candidate's models. Raises InputError if it cannot run."""
+        candidate = candidate.masked_under(self._masked) if self.real else candidate
+        plan = Plan(candidate, self.task, self.objects)
+        functional_models = plan.functional_models(self.census.names)
+        combinations.check(plan, [own.layout for own in functional_models.values()], self._trainees)
+        self._check_rows(plan)
+        for model in functional_models if candidate.uplink.level == "record" else ():
+            record_privacy.passes(plan, model, self._public)
+        return functional_models.values()
+
+    def allows_masks(self, candidate: Experiment) -> bool:
+        """Whether real sites would mask its replies under `uplink.secure = "auto"`."""
+        if self.real:
+            return label(candidate.method.name or "") in self._masked
+        plan = Plan(candidate, self.task, self.objects)
+        layouts = [own.layout for own in plan.functional_models(self.census.names).values()]
+        return combinations.allows_masks(plan, layouts, self._trainees)
+
+    def check(self, candidate: Experiment) -> int:
+        """Vet it, add it to the fingerprint, and return the most multiplications a row costs."""
+        functional_models = self.vet(candidate)
+        for functional_model in functional_models:
+            self.models.update(digest(functional_model.layout.initial).encode())
+            self.models.update(" ".join(functional_model.layout.outline).encode())
+            if functional_model.own_code:
+                self.models.update(f"{functional_model.probe.output.abs().sum():.3g}".encode())
+        return max(functional_model.probe.cost for functional_model in functional_models)
+
+    def check_names(self) -> None:
+        experiment, census = self.experiment, self.census
+        corrupt = experiment.faults.corrupt
+        grouped = [name for names in experiment.report.groups.values() for name in names]
+        for key, names in (
+            ("report.groups", grouped),
+            ("schedule.absent", experiment.schedule.absent),
+            ("faults.corrupt.clients", corrupt.clients or [] if corrupt else []),
+        ):
+            for name in sorted(set(names).difference(census.names)):
+                hint = suggestion(name, census.names)
+                raise InputError(f"{key}: no client is {quoted(name)}. {hint}")
+        if not self._trainees:
+            raise InputError("schedule.absent leaves no client to train. Remove one from it.")
+
+    @property
+    def _trainees(self) -> int:
+        names = {name for name, rows in zip(self.census.names, self.census.train) if rows}
+        return len(names.difference(self.experiment.schedule.absent))
+
+    def _check_rows(self, plan: Plan) -> None:
+        """Of the rows that the method wants beside each client's own."""
+        if plan.method.pools_rows:
+            reason = "it needs all rows in one place, which real sites never allow. Use another."
+        elif plan.needs_public and self._public is None:
+            reason = "it needs public rows, and sites give up none. Set data.public to a file."
+        else:
+            return
+        raise refusal(plan.experiment.method, InputError(reason))

@@ -1,0 +1,111 @@
+"""What each client added to the others: how much their validation loss rises without it."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from unalike.core.errors import InputError
+from unalike.core.metrics import Array, misses
+from unalike.engine.executors.trial_pool import TrialJob, TrialPool
+from unalike.engine.server.stopping import StoppingRule
+from unalike.study.evaluation import paired
+from unalike.study.evaluation.paired import Gain, Sample
+from unalike.study.evaluation.results import TrainedMethod
+from unalike.study.simulation_context import SimulationContext
+from unalike.study.trainings import Trainings
+from unalike.training.inference import targets
+
+_WIDEST = 0.25
+"""Shares are given only if each is known to within this much of the whole."""
+
+
+def contributions(
+    context: SimulationContext, trainings: Trainings, lanes: TrialPool, main: TrainedMethod
+) -> dict[str, Any] | None:
+    """`main` is trained again to its kept round, with all clients and then without each."""
+    rows, absent = context.rows, main.experiment.schedule.absent
+    leavers = [i for i in rows.counts("train").nonzero()[0].tolist() if rows.names[i] not in absent]
+    if len(leavers) < 2:
+        return None
+
+    def job(role: str, away: list[str]) -> TrialJob:
+        schedule = {"absent": [*absent, *away], "evaluate_every": 0, "test_every": 0}
+        folder = trainings.folder(f"without-{role}")
+        horizon = StoppingRule(max(main.course["kept_round"], 1))
+        return TrialJob(
+            main.experiment.but(schedule=schedule), folder, folder / "rounds.jsonl", horizon
+        )
+
+    jobs = [job("none", []), *(job(str(i), [rows.names[i]]) for i in leavers)]
+    added, every = dict[str, Gain | None](), _trained(context, trainings, lanes, jobs)
+    with trainings.progress.stage("Leaving each client out"):
+        with_all = next(every)
+        for number, without in zip(leavers, every):
+            added[rows.names[number]] = (
+                _rise(context, with_all, without, number) if with_all and without else None
+            )
+            trainings.progress.advance(len(added), len(leavers), "", "client")
+    total = sum(max(own.value, 0) for own in added.values() if own)
+    # Shares of a total that is mostly noise would change with the seed.
+    supported = all(
+        own and (own.reach() or 0) < _WIDEST * total and own.variance is not None
+        for own in added.values()
+    )
+    return {
+        "method": main.name,
+        "loss": "Brier score" if context.task.classes else "squared error",
+        "clients": {
+            name: {
+                "added": own and own.value,
+                "interval": own and own.interval(),
+                "share": max(own.value, 0) / total if own and supported else None,
+            }
+            for name, own in added.items()
+        },
+    }
+
+
+def _trained(
+    context: SimulationContext, trainings: Trainings, lanes: TrialPool, jobs: list[TrialJob]
+) -> Iterator[list[Array] | None]:
+    """Each job's errors in turn, or None where its clients are too few to train."""
+    for first in range(0, len(jobs), 4 * lanes.count):
+        batch, started = jobs[first : first + 4 * lanes.count], {}
+        for job in batch:
+            with suppress(InputError):
+                started[job.folder] = lanes.start(job)
+        for job in batch:
+            errors = None
+            with suppress(InputError):
+                if job.folder in started:
+                    started[job.folder].result()
+                    errors = _errors(context, trainings, job)
+            yield errors
+
+
+def _errors(context: SimulationContext, trainings: Trainings, job: TrialJob) -> list[Array]:
+    """Each client's squared errors on its validation rows.
+
+    The log loss has no bound, so one client with odd labels would decide everyone's contribution.
+    """
+    labels = targets(context.rows.y, context.data.encoding)
+    return [
+        np.square(misses(own.validated, labels[context.rows.span(number, "validation")])).sum(1)
+        for number, own in enumerate(trainings.deliveries(job, None))
+    ]
+
+
+def _rise(
+    context: SimulationContext, before: list[Array], after: list[Array], away: int
+) -> Gain | None:
+    rises = {n: a - b for n, (a, b) in enumerate(zip(after, before)) if n != away and len(a)}
+    if not all(np.isfinite(own).all() for own in rises.values()):
+        return None
+    labels = context.rows.y.numpy()
+    gains = [
+        paired.of_terms(float(own.mean()), [own], Sample.of(context.rows, labels, n, "validation"))
+        for n, own in rises.items()
+    ]
+    return paired.weighted(gains, list(map(len, rises.values())))

@@ -1,0 +1,1 @@
+"""Models for clients that never took part."""

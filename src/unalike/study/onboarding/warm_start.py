@@ -1,0 +1,147 @@
+"""`welcome/`: all that a newcomer needs of a finished run. It holds no client's own model."""
+
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from unalike.config.experiment import Experiment
+from unalike.config.reading import stored_experiment
+from unalike.core.errors import InputError, quoted
+from unalike.core.federation import Member
+from unalike.core.messages import Message, digest, encode
+from unalike.data.encoding.encoding import Encoding
+from unalike.engine.plan import Plan
+from unalike.engine.requests import Backend
+from unalike.engine.server.rounds import Training
+from unalike.engine.storage import models as kept_models
+from unalike.engine.storage import reference_outputs
+from unalike.engine.storage.directory import FORMAT, RunDirectory
+from unalike.engine.storage.files import damaged, read_json, replace_file, write_json
+from unalike.engine.storage.state_store import read_file
+from unalike.models.client_data import without_client_data
+from unalike.models.factory import label
+from unalike.study.evaluation.results import TrainedMethod
+from unalike.study.onboarding.adaptation import Start
+
+INDEX = "welcome.json"
+
+
+def leave(directory: RunDirectory, backend: Backend, trained: Iterable[TrainedMethod]) -> None:
+    """Store what each training's kept round has for a newcomer, by architecture."""
+    folder = directory.welcome
+    folder.mkdir(exist_ok=True)
+    entries = [
+        {
+            "experiment": _impersonal(own.experiment).plain(),
+            "models": {} if own.course["diverged"] else _stored(own.job.training(backend), folder),
+        }
+        for own in trained
+    ]
+    index = {"format": FORMAT, "encoding": backend.encoding.to_json(), "methods": entries}
+    write_json(folder / INDEX, index)
+
+
+class WarmStarts:
+    """A `welcome/` folder, read. It has `experiments` that were trained, the best first."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder, index = folder, read_json(folder / INDEX)
+        try:
+            if index["format"] > FORMAT:
+                raise InputError(f"{folder} was written by a later unalike. Upgrade to open it.")
+            self.encoding = Encoding.from_json(index["encoding"])
+            self.experiments = [stored_experiment(own["experiment"]) for own in index["methods"]]
+            self._models = [own["models"] for own in index["methods"]]
+        except (KeyError, TypeError) as error:
+            raise damaged(folder / INDEX) from error
+
+    @property
+    def offered(self) -> list[int]:
+        """The places of the experiments that left anything."""
+        return [place for place, models in enumerate(self._models) if models]
+
+    def start(self, place: int, plan: Plan) -> Start:
+        """For the plan's one model. Where models may differ, it need not be one of the run's."""
+        models, name = self._models[place], plan.experiment.model.names[0]
+        functional_model = plan.functional_models(["a newcomer"])[name]
+        namesakes = [own for model, own in models.items() if label(model) == label(name)]
+        shapes = {n: list(t.shape) for n, t in functional_model.layout.initial.items()}
+        for entry in [models[name]] if name in models else namesakes:
+            initial = kept_models.read(self._folder, entry["initial"]) if "initial" in entry else {}
+            if not initial or shapes == {n: list(t.shape) for n, t in initial.items()}:
+                reference_outputs.check(functional_model, self._folder, entry.get("witness"))
+                return Start(plan, functional_model, self._read(entry), initial)
+        first = next(iter(models))
+        if not plan.method.models_may_differ:
+            raise InputError(
+                f"it needs the model that its clients trained, {quoted(label(first))}, as it was "
+                f"then. Give that, and not this {quoted(label(name))}."
+            )
+        return Start(plan, functional_model, self._read(models[first]))
+
+    def _read(self, entry: Mapping[str, Any]) -> Message:
+        path = self._folder / Path(entry["file"]).name
+        welcome = read_file(path)
+        if _digest(welcome) != entry["digest"]:
+            raise damaged(path)
+        return welcome
+
+
+def _stored(training: Training, folder: Path) -> dict[str, dict[str, Any]]:
+    plan, state = training.coordinator.plan, training.state(training.checkpoint.kept)
+    alike: dict[str, list[Member]] = {}
+    for member in training.coordinator.trainees:
+        alike.setdefault(plan.model_of(member.number, member.name), []).append(member)
+    entries = {}
+    for model, members in alike.items():
+        functional_model = plan.functional_model(model)
+        welcome = {
+            key: without_client_data(own, functional_model.layout)
+            for key, own in plan.method.welcome(state, members).items()
+            if own
+        }
+        if not welcome:
+            continue
+        entry: dict[str, Any] = {"digest": _digest(welcome)}
+        entry["file"] = _write(folder, entry["digest"], welcome)
+        if functional_model.own_code:
+            # The user's code may start from other weights next time, and may change.
+            initial = {"digest": digest(functional_model.layout.initial)}
+            tensors = {"common": functional_model.layout.initial}
+            initial["common"] = _write(folder, initial["digest"], tensors)
+            entry |= {
+                "initial": initial,
+                "witness": reference_outputs.take(functional_model, folder, initial),
+            }
+        entries[model] = entry
+    return entries
+
+
+def _write(folder: Path, mark: str, message: Message) -> str:
+    path = folder / f"welcome-{mark[:16]}.safetensors"
+    if not path.exists():
+        replace_file(path, encode(message))
+    return path.name
+
+
+def _digest(welcome: Message) -> str:
+    return digest({f"{key}/{n}": t for key, own in welcome.items() for n, t in own.items()})
+
+
+def _impersonal(experiment: Experiment) -> Experiment:
+    """The settings that say how rows are read and a model is trained, without the clients."""
+    model = experiment.model
+    names = [*model.names, *sorted(model.in_use.difference(model.names))]
+    dropped = dict.fromkeys(("source", "partition", "synthetic", "test", "public", "periods"))
+    # The clients' edges are not a newcomer's, and the encoding holds the catalogue.
+    for form, key in (("graph", "edges"), ("ratings", "catalogue")):
+        if keys := getattr(experiment.data, form):
+            dropped[form] = keys.model_copy(update={key: None})
+    return Experiment(
+        seed=experiment.seed,
+        metric=experiment.metric,
+        data=experiment.data.model_copy(update=dropped | {"report_by": []}),
+        model=model.model_copy(update={"name": names, "clients": {}}),
+        method=experiment.method,
+        train=experiment.train,
+    )

@@ -1,0 +1,1 @@
+"""Choosing methods and settings, on validation rows."""

@@ -1,0 +1,214 @@
+"""The methods that a comparison tries, and the settings that each may be tuned over."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import product
+from typing import Any
+
+from unalike.config.experiment import CommonOptions, Experiment, MethodSettings
+from unalike.config.reading import flattened, overridden
+from unalike.core.baselines import baseline_of
+from unalike.core.errors import InputError, quoted
+from unalike.engine.recipes import entry_for, with_defaults
+from unalike.methods import contenders as usual_contenders
+from unalike.study.context import RunContext
+from unalike.study.tuning.search import Search, rates
+
+Point = dict[str, int]
+"""For each key that is tuned, a place among its values."""
+
+_WEIGHT_DECAYS = (0.0, 1e-3, 1e-2, 1e-1)
+_FACTORS = {"mu": (0.1, 10), "server_lr": (0.3, 3)}
+_TUNABLE = ("train.", "method.", "model.")
+
+
+@dataclass(frozen=True)
+class Contender:
+    """`space` has the values of each key that is open. An `exhaustive` one is the user's grid."""
+
+    experiment: Experiment
+    space: Mapping[str, Sequence[Any]]
+    first: Point
+    exhaustive: bool
+    cost: int
+
+    @property
+    def name(self) -> str:
+        return self.experiment.method.label
+
+    def at(self, point: Point) -> Experiment:
+        return overridden(self.experiment, {key: self.space[key][i] for key, i in point.items()})
+
+    def points(self) -> Iterator[Point]:
+        places = product(*(range(len(values)) for values in self.space.values()))
+        return (dict(zip(self.space, own)) for own in places)
+
+    def opening(self) -> list[Point]:
+        """The first trials: each model at the usual settings, and then at a lower rate."""
+        models = [{"model.name": i} for i in range(len(self.space.get("model.name", ())))]
+        lower = [{"train.lr": self.first["train.lr"] - 1}] if self.first.get("train.lr") else []
+        return [self.first | model | rate for rate in ({}, *lower) for model in models or [{}]]
+
+
+def contenders(context: RunContext) -> list[Contender]:
+    """The federated ones, and then the baselines."""
+    experiment, asked = context.experiment, context.experiment.compare.methods
+    grid = _grid(experiment)
+    found: dict[str, Contender] = {}
+
+    def add(candidate: Experiment) -> None:
+        method = candidate.method
+        if method.label not in found:
+            found[method.label] = _contender(context, candidate, grid)
+        elif found[method.label].experiment.method.name != method.name:
+            raise InputError(f"Two of the methods are called {quoted(method.label)}. Rename one.")
+
+    if "model.hidden" in grid and experiment.model.name is None and "model.name" not in grid:
+        experiment = experiment.but(model={"name": "mlp"})
+    for name in asked or ([experiment.method.label] if experiment.method.name else []):
+        if not baseline_of(name):
+            add(under(context, experiment, name))
+    unlike = len(experiment.model.in_use) > 1 or bool(experiment.model.clients)
+    refusals, named = [], set(found)
+    for name in () if asked else usual_contenders(context.task, unlike):
+        try:
+            add(under(context, experiment, name))
+        except InputError as refusal:
+            refusals.append(refusal)
+    for candidate in () if asked or grid else context.learners():
+        add(candidate)
+    if refusals and not found:
+        raise refusals[0]
+    if experiment.uplink.secure and experiment.data.controlled:
+        usual = {name: own for name, own in found.items() if name not in named}
+        bare = [name for name, own in usual.items() if not context.allows_masks(own.experiment)]
+        for name in bare if len(bare) < len(usual) else ():
+            del found[name]
+    context.notices += [f"Left out of the comparison. {refusal}" for refusal in refusals]
+    for name in (part for baseline in context.baselines for part in context.parts(baseline)):
+        add(context.baseline(name, experiment))
+    _check_options(context, grid, list(found.values()))
+    return list(found.values())
+
+
+def under(context: RunContext, experiment: Experiment, name: str) -> Experiment:
+    """The experiment under `name`, such as "fedper+spc", with the options that are meant for it."""
+    given = experiment.method
+    if name == given.label:
+        return experiment
+    base, plus, correction = (
+        name.rpartition("+") if "+" in name.rpartition(":")[2] else (name, "", "")
+    )
+    own = entry_for(base, context.objects).options.model_fields
+    # Beside a method's name, options are that method's. Without one, for all that take them.
+    named = given.name is not None
+    options = {
+        key: value
+        for key, value in given.options.items()
+        if given.name == base or (not named and (key in own or key in CommonOptions.model_fields))
+    }
+    chosen = correction if plus else None if named else given.correction
+    return experiment.but(method=MethodSettings(name=base, correction=chosen, **options))
+
+
+def _contender(context: RunContext, experiment: Experiment, grid: Mapping[str, Any]) -> Contender:
+    search, given = (
+        Search.over(experiment, context.task, context.check),
+        experiment.method.options,
+    )
+    fixed = with_defaults(search.candidates[0], context.objects)
+    entry = entry_for(experiment.method.name or "", context.objects)
+    space: dict[str, Sequence[Any]] = {}
+    if entry.learner:
+        ladders = {f"method.{k}": own for k, own in entry.learner.tunes.items() if k not in given}
+        takes = {f"method.{key}" for key in entry.options.model_fields}
+        space = {key: values for key, values in grid.items() if key in takes} if grid else ladders
+        first = {
+            k: 0 if grid else v.index(entry.defaults[k.removeprefix("method.")])
+            for k, v in space.items()
+        }
+        return Contender(fixed, space, first, bool(grid), search.cost)
+    if grid:
+        takes = {f"method.{key}" for key in entry.options.model_fields}
+        if not baseline_of(experiment.method.name):
+            takes |= {f"method.{key}" for key in ("correction", *CommonOptions.model_fields)}
+        space = {
+            k: values for k, values in grid.items() if k in takes or not k.startswith("method.")
+        }
+    if "model.name" in space:
+        suits = [name for name in space["model.name"] if _runs(context, fixed, "model.name", name)]
+        # Where none suits, the check below gives the reason.
+        space["model.name"] = suits or space["model.name"]
+    elif len(search.candidates) > 1:
+        space["model.name"] = [candidate.model.name for candidate in search.candidates]
+    first = dict.fromkeys(space, 0)
+    if experiment.train.lr is None and "train.lr" not in space:
+        # Under a grid every point is tried, so the ladder is cut to its likeliest rungs.
+        space["train.lr"] = rates(experiment)[2:5] if grid else rates(experiment)[1:]
+        first["train.lr"] = 2 if grid else 3
+    if not grid:
+        if (
+            experiment.train.weight_decay is None
+            and "train.weight_decay" not in experiment.compare.sweep
+        ):
+            space["train.weight_decay"], first["train.weight_decay"] = _WEIGHT_DECAYS, 0
+        for key, default in entry.defaults.items():
+            if key not in given and len(values := _ladder(context, fixed, key, default)) > 1:
+                space[f"method.{key}"], first[f"method.{key}"] = values, values.index(default)
+    contender = Contender(fixed, space, first, bool(grid), search.cost)
+    for key in sorted(space.keys() & grid.keys()):
+        for place in range(len(space[key])):
+            context.vet(contender.at(first | {key: place}))
+    for point in contender.points() if grid else ():
+        contender.at(point)
+    return contender
+
+
+def _ladder(context: RunContext, experiment: Experiment, key: str, default: Any) -> list[Any]:
+    """The strength of a pull, and a server's rate, are worth tuning in any method."""
+    # A server's rate of 1 is the plain mean, and no guess.
+    if key not in _FACTORS or not isinstance(default, float) or (key, default) == ("server_lr", 1):
+        return []
+    lower, higher = (float(f"{default * factor:.2g}") for factor in _FACTORS[key])
+    values = dict.fromkeys([lower, default, higher])
+    return [value for value in values if _runs(context, experiment, f"method.{key}", value)]
+
+
+def _runs(context: RunContext, experiment: Experiment, key: str, value: Any) -> bool:
+    with suppress(InputError):
+        context.vet(overridden(experiment, {key: value}))
+        return True
+    return False
+
+
+def _grid(experiment: Experiment) -> dict[str, list[Any]]:
+    grid = flattened(experiment.compare.grid, "compare.grid")
+    for key in grid:
+        if not key.startswith(_TUNABLE) or key in ("method.name", "train.dtype"):
+            raise InputError(
+                f"compare.grid cannot tune {quoted(key)}: it takes keys of [train], [model] and a "
+                "method's options. Use compare.methods for methods, and compare.sweep for the rest."
+            )
+    return grid
+
+
+def _check_options(
+    context: RunContext, grid: Mapping[str, Any], found: Sequence[Contender]
+) -> None:
+    given = context.experiment.method.options
+    unused = [
+        f"method.{key}"
+        for key in given
+        if not any(key in c.experiment.method.options for c in found)
+    ]
+    for name in grid.get("model.name", ()):
+        if not any(name in contender.space.get("model.name", ()) for contender in found):
+            last = [contender for contender in found if "model.name" in contender.space][-1]
+            context.vet(last.at(last.first).but(model={"name": name}))
+    unused += [key for key in grid if not any(key in contender.space for contender in found)]
+    if unused:
+        raise InputError(
+            f"None of the methods compared has the option {quoted(unused[0])}. Check its spelling, "
+            "or add its method to compare.methods."
+        )

@@ -1,0 +1,1 @@
+"""The checks that any method must pass: `unalike methods --check`."""

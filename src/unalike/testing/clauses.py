@@ -1,0 +1,234 @@
+"""The clauses. Each returns if it holds."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from unalike.core.errors import InputError, quoted
+from unalike.core.needs import CLASSES, COLUMNS
+from unalike.testing.fixtures import BATCH, Fixture
+from unalike.testing.method_under_test import ROUNDS, MethodUnderTest
+from unalike.testing.observed_run import InjectedFault, ObservedRun
+from unalike.testing.tracing import difference, leaks
+from unalike.testing.violations import NotApplicable, Violation, explained
+from unalike.training import inference
+
+_RATES, _LOOKS = (0.1, 0.02, 0.5), (4, 8, 16, 32, 64)
+_ENOUGH_ACCURACY, _MOST_ERROR = 0.8, 0.5
+_ROUNDING = 1e-3
+_STATELESS = (
+    "Keep what changes in the server's state or in `client.state`, never on `self` or in a global, "
+    "and draw from `federation.rng` or `client.rng`."
+)
+
+
+def learns_classes(bench: MethodUnderTest) -> None:
+    best = _best_score(bench, bench.specimen, lambda score: score >= _ENOUGH_ACCURACY)
+    if best is not None:
+        raise _did_not_learn(f"accuracy was {best:.2f}, on three classes that lie well apart")
+
+
+def learns_numbers(bench: MethodUnderTest) -> None:
+    specimen = replace(bench.specimen, numbers=True)
+    if CLASSES in bench.method.needs:
+        return _refuses(bench, specimen)
+    spread = float(np.std([own["validation"][1] for own in specimen.clients().values()]))
+    try:
+        best = _best_score(bench, specimen, lambda score: score <= _MOST_ERROR * spread)
+    except Violation:
+        raise
+    except Exception as error:
+        advice = "If it works on class labels only, declare `needs = (CLASSES,)`."
+        raise Violation(f"{explained(error)} {advice}") from error
+    if best is not None:
+        raise _did_not_learn(f"error was {best / spread:.0%} of a constant's, on a linear target")
+
+
+def workers_change_nothing(bench: MethodUnderTest) -> None:
+    _same(bench.plain, bench.course().run(ROUNDS, workers=2), "With two workers", _STATELESS)
+
+
+def resumed_equals_unbroken(bench: MethodUnderTest) -> None:
+    broken = bench.course().run(1).restart().run(2)
+    # A new process would not have the globals that this run left, so another overwrites them.
+    bench.course(seed=1).run(1)
+    _same(bench.plain, broken.restart().run(ROUNDS), "After a stop and a resume", _STATELESS)
+
+
+def evaluating_changes_no_state(bench: MethodUnderTest) -> None:
+    unwatched = bench.course(schedule={"evaluate_every": 0}).run(ROUNDS)
+    advice = "`publish` and `predictor` must change neither the server's state nor the method."
+    _same(bench.plain, unwatched, "Without evaluation between rounds", advice)
+
+
+def rejected_reply_changes_no_state(bench: MethodUnderTest) -> None:
+    # With all in one buffer, a reply that is missing changes nobody else's timing.
+    together = {"buffer": len(bench.specimen.sizes)} if bench.method.asynchronous else {}
+    rejected, absent = (
+        bench.course(schedule={"evaluate_every": 0, **together}).run(
+            ROUNDS, mishap=InjectedFault(2, "b", absent)
+        )
+        for absent in (False, True)
+    )
+    advice = f"Count `inbox.clients`, and not the cohort. {_STATELESS}"
+    _same(
+        absent, rejected, 'When the reply of "b" is rejected, in place of never asked for', advice
+    )
+    before = rejected.models()
+    if found := difference(
+        before, rejected.run(ROUNDS + 1, mishap=InjectedFault(ROUNDS + 1)).models()
+    ):
+        raise Violation(
+            f"In a round with every reply rejected, {found} changed. When `inbox.clients` is "
+            "empty, return the state as it was."
+        )
+
+
+def only_declared_tensors_travel(bench: MethodUnderTest) -> None:
+    exchanges = list(bench.plain.exchanges)
+    # A failure on that model is another clause's to report.
+    with suppress(Exception):
+        exchanges += bench.awkward.exchanges
+    for exchange in exchanges:
+        if exchange.op not in bench.method.ops:
+            raise Violation(
+                f"It asks clients {quoted(exchange.op)}, which is not in its `ops`. Add it, so "
+                "that sites are told what they will send."
+            )
+        for leak in leaks(bench.method, exchange):
+            raise Violation(f"{leak}. Leave it out, or make it shared.")
+
+
+def awkward_tensors_work(bench: MethodUnderTest) -> None:
+    for member, stored, _ in bench.awkward.deliveries():
+        layout, whose = member.layout, f"In the model of client {quoted(member.name)}"
+        for name, tensor in stored.items():
+            initial = layout.initial[name]
+            if tensor.dtype != initial.dtype or (
+                name.endswith("columns") and not tensor.equal(initial)
+            ):
+                raise Violation(
+                    f"{whose}, {quoted(name)} is no longer the {initial.dtype} that it was. Only "
+                    "PARAMETERS take steps: average BUFFERS as they are, or keep them personal."
+                )
+            # A pruned entry is zero, and has not trained either.
+            frozen = layout.parameters and name not in layout.parameters | layout.buffers
+            if frozen and not ((tensor == initial) | (tensor == 0)).all():
+                raise Violation(
+                    f"{whose}, the frozen {quoted(name)} moved. Use `client.take(part)`."
+                )
+        statistics = [tensor for name, tensor in stored.items() if name.endswith("running_mean")]
+        if statistics and not any(tensor.any() for tensor in statistics):
+            raise Violation(
+                f"{whose}, BatchNorm's statistics are still the initial ones. Average BUFFERS, or "
+                "keep them with `client.keep`."
+            )
+
+
+def sampling_and_tiny_clients_work(bench: MethodUnderTest) -> None:
+    tiny = replace(bench.specimen, sizes=(1, BATCH + 1, 2, 2 * BATCH + 3, 0))
+    # All clients, half of them, and one at a time. Every client is scored after every round.
+    for fraction, rounds in ((1.0, 2), (0.5, ROUNDS), (0.25, ROUNDS)):
+        bench.course(tiny, schedule={"fraction": fraction}).run(rounds)
+
+
+def stored_model_predicts_what_was_scored(bench: MethodUnderTest) -> None:
+    fresh = bench.course()
+    plan, rows, encoding = fresh.coordinator.plan, fresh.host.rows, fresh.host.encoding
+    for member, stored, scored in bench.plain.deliveries():
+        functional_model = plan.functional_model(plan.model_of(member.number, member.name))
+        weights, x = (
+            functional_model.layout.initial | stored,
+            rows.x[rows.span(member.number, "test")],
+        )
+        outputs = inference.exact_outputs(functional_model, weights, x, torch.device("cpu"))
+        if not np.allclose(inference.predictions(outputs, encoding), scored, atol=1e-5):
+            raise Violation(
+                f"Loaded afresh, the model of client {quoted(member.name)} predicts otherwise. "
+                "`predicts_with` must list all that `forward` reads, as parameters or buffers."
+            )
+
+
+def stacked_is_close_to_looped(bench: MethodUnderTest) -> None:
+    stacked = bench.course(engine={"stack": True}).run(ROUNDS)
+    if not stacked.stacked:
+        raise NotApplicable("Its clients never train as one batch.")
+    advice = (
+        "A loss must give each row a value that does not depend on the batch's other rows. Other "
+        "clients run during `client.fit`, so hold nothing on `self` or in a global across it."
+    )
+    _same(bench.plain, stacked, "With clients trained as one batch", advice, _ROUNDING)
+
+
+def _same(
+    usual: ObservedRun, other: ObservedRun, when: str, advice: str, tolerance: float = 0.0
+) -> None:
+    ours, theirs = (course.states() | course.models() for course in (usual, other))
+    if found := difference(ours, theirs, tolerance):
+        raise Violation(f"{when}, {found} ends up different. {advice}")
+
+
+def _best_score(
+    bench: MethodUnderTest, specimen: Fixture, enough: Callable[[float], bool]
+) -> float | None:
+    """The best validation score at any of the rates, or None as soon as one is enough."""
+    scores, breaches = [], []
+    if COLUMNS in bench.method.needs:
+        # A leaf needs some people.
+        specimen = replace(specimen, sizes=tuple(5 * size for size in specimen.sizes))
+    for lr in _RATES:
+        course = bench.course(specimen, train={"lr": lr}, schedule={"evaluate_every": 0})
+        try:
+            for until in _LOOKS:
+                best = course.run(until).training.checkpoint.best
+                assert best is not None and best.score is not None
+                if enough(best.score):
+                    return None
+                scores.append(best.score)
+        except Violation as breach:
+            breaches.append(breach)
+    if not scores:
+        raise breaches[0]
+    return min(scores) if specimen.numbers else max(scores)
+
+
+def _did_not_learn(found: str) -> Violation:
+    return Violation(
+        f"In {_LOOKS[-1]} rounds at rates from {min(_RATES)} to {max(_RATES)}, its best {found}. "
+        "Check the sign of the server's step, and that `predictor` loads what was trained."
+    )
+
+
+def _refuses(bench: MethodUnderTest, specimen: Fixture) -> None:
+    try:
+        bench.course(specimen)
+    except InputError as error:
+        if CLASSES.refusal in str(error):
+            return
+        found = str(error)
+    except Exception as error:
+        found = explained(error)
+    else:
+        found = "It was accepted."
+    raise Violation(
+        f"It needs class labels, and a numeric target is not refused for that reason. {found} "
+        "`build` runs before `needs` are checked, so size its layers by `task.outputs`."
+    )
+
+
+CLAUSES: dict[str, Callable[[MethodUnderTest], None]] = {
+    "it learns classes": learns_classes,
+    "it learns numbers, or refuses them": learns_numbers,
+    "workers change nothing": workers_change_nothing,
+    "resumed equals unbroken": resumed_equals_unbroken,
+    "evaluating changes no state": evaluating_changes_no_state,
+    "a rejected reply changes no state": rejected_reply_changes_no_state,
+    "only declared tensors travel": only_declared_tensors_travel,
+    "BatchNorm, frozen, tied and integer tensors work": awkward_tensors_work,
+    "sampling and tiny clients work": sampling_and_tiny_clients_work,
+    "the stored model predicts what was scored": stored_model_predicts_what_was_scored,
+    "stacked is close to looped": stacked_is_close_to_looped,
+}

@@ -1,0 +1,187 @@
+"""One small run, which can be watched, disturbed, stopped and compared with another."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+from unalike.config.experiment import Experiment
+from unalike.core.errors import quoted
+from unalike.core.federation import Member
+from unalike.core.messages import Message, Tensors, decode
+from unalike.core.metrics import Array
+from unalike.core.parts import Layout
+from unalike.data.prepare import PreparedData
+from unalike.engine.batches import ClientBatch, ClientOutcome, ClientRef, Executor, is_the_methods
+from unalike.engine.client.runtime import ClientRuntime
+from unalike.engine.executors.selection import executor_for
+from unalike.engine.server.rounds import Training
+from unalike.engine.server.stopping import StoppingRule
+from unalike.engine.simulation.backend import SimulationBackend
+from unalike.engine.storage import models as kept_models
+from unalike.engine.storage import state_store
+from unalike.testing.violations import Violation
+
+_REJECTED = "the contract rejects it"
+
+
+class RecordedCall(NamedTuple):
+    """One question to one client, with the client's state before and after it."""
+
+    op: str
+    layout: Layout
+    down: Message
+    up: Message
+    before: Message
+    after: Message
+
+
+class FinalModel(NamedTuple):
+    """A client's stored tensors, and the predictions for its test rows that a run would score."""
+
+    member: Member
+    stored: Tensors
+    predicted: Array
+
+
+@dataclass(frozen=True)
+class InjectedFault:
+    """In `round`, the reply of `client`, or of all, is rejected. An `absent` one is never asked."""
+
+    round: int
+    client: str | None = None
+    absent: bool = False
+
+    def strikes(self, round: int, name: str) -> bool:
+        return round == self.round and self.client in (None, name)
+
+
+class ObservedRun:
+    """It stands between the engine and the executor. Making one refuses what a run would."""
+
+    def __init__(
+        self, experiment: Experiment, data: PreparedData, objects: Mapping[str, Any], folder: Path
+    ) -> None:
+        self._experiment, self._data, self._objects = experiment, data, objects
+        self._folder = folder
+        self._mishap: InjectedFault | None = None
+        self._delivered: list[FinalModel] | None = None
+        self.exchanges: list[RecordedCall] = []
+        self.stacked = False
+        self.restart()
+
+    def restart(self) -> Self:
+        """Forget all that is not on disk, the method object included."""
+        self.host = ClientRuntime(self._data.rows, self._data.encoding, self._objects)
+        self._executor: Executor = self.host
+        log = self._folder / "rounds.jsonl"
+        self.training = Training(
+            self._experiment, SimulationBackend(self.host, self), self._folder, log
+        )
+        self.coordinator = coordinator = self.training.coordinator
+        begin = coordinator.begin
+
+        def begin_without_the_absent(round: int) -> None:
+            begin(round)
+            coordinator.cohort = [m for m in coordinator.cohort if not self._absent(round, m.name)]
+
+        coordinator.begin = begin_without_the_absent  # type: ignore[method-assign]
+        return self
+
+    def run(
+        self,
+        until: int,
+        workers: int = 1,
+        mishap: InjectedFault | None = None,
+        glimpsed: bool = False,
+    ) -> Self:
+        self._mishap, self._delivered = mishap, None
+        place = executor_for(self.host, self._experiment.engine, workers)
+        with place if workers > 1 else nullcontext(self.host) as self._executor:
+            self.training.run(StoppingRule(until, glimpsed=glimpsed))
+        self._executor = self.host
+        return self
+
+    def map(
+        self, orders: Iterable[ClientBatch], count: int
+    ) -> Iterator[tuple[ClientBatch, list[ClientOutcome]]]:
+        if self._mishap is None:
+            answers = self._executor.map(orders, count)
+        else:
+            answers = ((order, self._disturbed(order)) for order in orders)
+        for order, outcomes in answers:
+            if is_the_methods(order.op):
+                self.stacked |= order.stacked
+                for seat, outcome in zip(order.seats, outcomes):
+                    self._note(order, seat, outcome)
+            elif faults := [(s, o) for s, o in zip(order.seats, outcomes) if o.fault]:
+                raise self._breach(order, *faults[0])
+            yield order, outcomes
+
+    def close(self) -> None:
+        """An executor lasts for one call of `run`."""
+
+    @property
+    def server(self) -> Message:
+        return self.training.state(self.training.checkpoint.round)
+
+    def states(self) -> dict[str, Message]:
+        """The server's state and each client's, by words that name them."""
+        kept, states = self.coordinator.store, {"the server's state": self.server}
+        for member in self.coordinator.members:
+            state = state_store.read(kept.folder, member.number, kept.version(member.number))
+            states[f"the state of client {quoted(member.name)}"] = state
+        return states
+
+    def deliveries(self) -> list[FinalModel]:
+        """From the latest round, but with the random streams of the first."""
+        if self._delivered is None:
+            coordinator, folder = self.coordinator, self._folder / "models"
+            folder.mkdir(exist_ok=True)
+            latest = {m.number: coordinator.store.version(m.number) for m in coordinator.members}
+            found = coordinator.deliver(1, self.server, latest, folder)
+            self._delivered = [
+                FinalModel(member, kept_models.read(folder, own.stored), own.predicted)
+                for member, own in zip(coordinator.members, found, strict=True)
+            ]
+        return self._delivered
+
+    def models(self) -> dict[str, Message]:
+        """What each client would predict with."""
+        found = self.deliveries()
+        return {f"the model of client {quoted(d.member.name)}": {"": d.stored} for d in found}
+
+    def _absent(self, round: int, name: str) -> bool:
+        return bool(self._mishap and self._mishap.absent and self._mishap.strikes(round, name))
+
+    def _disturbed(self, order: ClientBatch) -> list[ClientOutcome]:
+        assert self._mishap is not None
+        if not is_the_methods(order.op):
+            return self.host.run(order)
+        (seat,) = order.seats
+        (outcome,) = (
+            [ClientOutcome()] if self._absent(order.round, seat.name) else self.host.run(order)
+        )
+        # The server's own seats, below 0, send nothing that could be rejected.
+        struck = seat.number >= 0 and self._mishap.strikes(order.round, seat.name)
+        return [replace(outcome, fault=_REJECTED) if struck else outcome]
+
+    def _note(self, order: ClientBatch, seat: ClientRef, outcome: ClientOutcome) -> None:
+        if outcome.fault not in (None, _REJECTED):
+            raise self._breach(order, seat, outcome)
+        if outcome.fault is None and 0 <= seat.number < len(self.coordinator.members):
+            versions = seat.version, order.tick if outcome.wrote_state else seat.version
+            messages = map(decode, (order.messages[seat.message], outcome.reply))
+            states = (state_store.read(order.folder, seat.number, version) for version in versions)
+            layout = self.coordinator.members[seat.number].layout
+            self.exchanges.append(RecordedCall(order.op, layout, *messages, *states))
+
+    def _breach(self, order: ClientBatch, seat: ClientRef, outcome: ClientOutcome) -> Violation:
+        rows = [member.rows for member in self.coordinator.members if member.name == seat.name]
+        who = quoted(seat.name) + (f" (training rows: {rows[0]})" if rows else "")
+        doing = f"answering {quoted(order.op)}" if is_the_methods(order.op) else "being scored"
+        return Violation(
+            f"In round {order.round}, {who} was left out while {doing}, because {outcome.fault}. "
+            "Look for a division by zero, a mean of no rows, or a step that is too long."
+        )

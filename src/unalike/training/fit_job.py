@@ -1,0 +1,89 @@
+"""One call of `fit`, with its batches drawn, so that the loop and the stack see the same ones.
+
+What the loop and the stack both train with.
+"""
+
+import math
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from unalike.config.experiment import TrainSettings
+from unalike.core.client import Client
+from unalike.core.phase import Phase, task_loss
+from unalike.models.functional import FunctionalModel
+
+
+@dataclass(frozen=True)
+class TrainContext:
+    functional_model: FunctionalModel
+    train: TrainSettings
+    device: torch.device
+    mixed_precision: bool
+
+    def chain(self, phase: Phase) -> list[nn.Module] | None:
+        """The layers, where this phase can do without autograd."""
+        plain = phase.loss is task_loss and phase.step is None and phase.extra is None
+        return self.functional_model.chain if plain and not self.mixed_precision else None
+
+    def forward(self) -> AbstractContextManager[Any]:
+        """Surrounds one training step's loss. Weights and updates keep their own precision."""
+        return self._mixed() if self.mixed_precision else self.functional_model.scope()
+
+    @contextmanager
+    def _mixed(self) -> Iterator[None]:
+        # bfloat16 has float32's range, so the loss needs no scaling.
+        with self.functional_model.scope(), torch.autocast(self.device.type, torch.bfloat16):
+            yield
+
+
+def columns_of(client: Client, phase: Phase) -> tuple[Tensor, ...]:
+    """The x and y that the phase runs on, and its `extra` if it has one."""
+    return (*(phase.rows or (client.x, client.y)), *([] if phase.extra is None else [phase.extra]))
+
+
+@dataclass(frozen=True)
+class FitJob:
+    """`batches` has a line of row numbers for each step. A shorter batch's line ends in -1.
+
+    An epoch's batches are as few as `train.batch_size` allows, and equal to within a row. A last
+    batch of the few rows left over would take a full step on very little evidence.
+    """
+
+    client: Client
+    phase: Phase
+    batches: NDArray[np.int64]
+
+    @classmethod
+    def draw(cls, client: Client, phase: Phase, train: TrainSettings) -> "FitJob":
+        rows = len(columns_of(client, phase)[0])
+        steps = -(-rows // train.batch_size)
+        epochs, most = (train.epochs, train.steps) if phase.epochs is None else (phase.epochs, None)
+        if most is not None:
+            epochs = -(-most // max(steps, 1))
+        size = -(-rows // steps) if rows else 0
+        order = np.full((epochs, size * steps), -1)
+        for epoch in order:
+            epoch[:rows] = client.rng.permutation(rows)
+        dealt = order.reshape(epochs, size, steps).swapaxes(1, 2)
+        batches = dealt.reshape(epochs * steps, size)[:most]
+        return cls(client, phase, batches[: math.ceil(client.effort * len(batches))])
+
+    @property
+    def columns(self) -> tuple[Tensor, ...]:
+        return columns_of(self.client, self.phase)
+
+    @property
+    def moving(self) -> tuple[str, ...]:
+        """The parameters and buffers that this phase may change."""
+        return self.client.layout.names(self.phase.part)
+
+    @property
+    def trained(self) -> list[str]:
+        return [name for name in self.moving if name in self.client.layout.parameters]

@@ -1,0 +1,121 @@
+"""One optimizer step, for one client or for a stack of them.
+
+It follows torch.optim's formulas. It is written out because torch.optim cannot clip each client
+of a stack apart, nor let the clients that have finished drop out.
+"""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from unalike.config.experiment import TrainSettings
+from unalike.core.messages import Tensors
+from unalike.core.phase import Phase
+
+_BETAS, _EPSILON = (0.9, 0.999), 1e-8
+
+
+class Optimizer:
+    """Changes `parameters` in place. In a stack, every tensor's first axis is the clients."""
+
+    def __init__(
+        self, train: TrainSettings, phase: Phase, parameters: Tensors, stacked: bool
+    ) -> None:
+        assert train.lr is not None
+        self.lr, self._train, self._stacked = train.lr, train, stacked
+        self.raw = {n: torch.zeros_like(p) for n, p in parameters.items() if n in phase.raw}
+        self.steered = {n: torch.zeros_like(p) for n, p in parameters.items() if n in phase.steered}
+        self._steps, self._clip = 0, train.clip or phase.clip
+        self._slots = [self._slot(name, p, phase) for name, p in parameters.items()]
+
+    def _slot(self, name: str, parameter: Tensor, phase: Phase) -> "_Slot":
+        slot = _Slot(parameter=parameter)
+        for steer in phase.steers:
+            if name in steer.shift:
+                shift = steer.shift[name].to(parameter.device)
+                slot["shift"] = slot["shift"] + shift if "shift" in slot else shift
+            if name in steer.anchor and steer.pull:
+                # Several pulls are one, toward their anchors' weighted mean.
+                anchor, slot.pull = steer.anchor[name].to(parameter.device), slot.pull + steer.pull
+                share = steer.pull / slot.pull
+                slot["anchor"] = slot["anchor"].lerp(anchor, share) if "anchor" in slot else anchor
+        for key, sums in (("raw", self.raw), ("steered", self.steered)):
+            if name in sums:
+                slot[key] = sums[name]
+        if self._train.optimizer != "sgd":
+            slot["square"] = torch.zeros_like(parameter)
+        if self._train.optimizer != "sgd" or self._train.momentum:
+            slot["velocity"] = torch.zeros_like(parameter)
+        slot.plain = len(slot) == 1 and not self._train.weight_decay
+        return slot
+
+    def narrow(self, clients: int) -> None:
+        """From now on, only the first `clients` of the stack step."""
+        for slot in self._slots:
+            slot.update({key: tensor[:clients] for key, tensor in slot.items()})
+
+    def step(self, gradients: Sequence[Tensor]) -> None:
+        """`gradients` are left as they are: autograd may hand out one tensor twice."""
+        self._steps += 1
+        scale = 1.0 if self._clip is None else self._clipping(gradients, self._clip)
+        for slot, gradient in zip(self._slots, gradients, strict=True):
+            if isinstance(scale, Tensor):
+                self._move(slot, gradient * scale.view(-1, *[1] * (gradient.dim() - 1)))
+            elif slot.plain:
+                slot["parameter"].sub_(gradient, alpha=self.lr * scale)
+            else:
+                self._move(slot, gradient if scale == 1 else gradient * scale)
+
+    def _clipping(self, gradients: Sequence[Tensor], limit: float) -> float | Tensor:
+        """What clipping multiplies the gradients by: in a stack, a factor for each client."""
+        if self._stacked:
+            squares = [
+                g.square().sum(tuple(range(1, g.dim()))) if g.dim() > 1 else g * g
+                for g in gradients
+            ]
+            return (limit / torch.stack(squares).sum(0).sqrt()).clamp(max=1)
+        flat = [gradient.reshape(-1) for gradient in gradients]
+        norm = math.sqrt(sum(float(values.dot(values)) for values in flat))
+        return 1.0 if norm <= limit else limit / norm
+
+    def _move(self, slot: "_Slot", gradient: Tensor) -> None:
+        train, parameter, gradient = self._train, slot["parameter"], _steered(slot, gradient)
+        if train.weight_decay and train.optimizer == "adamw":
+            parameter.mul_(1 - self.lr * train.weight_decay)
+        elif train.weight_decay:
+            gradient = gradient.add(parameter, alpha=train.weight_decay)
+        if train.optimizer == "sgd":
+            if train.momentum:
+                velocity = slot["velocity"]
+                gradient = torch.add(gradient, velocity, alpha=train.momentum, out=velocity)
+            parameter.sub_(gradient, alpha=self.lr)
+            return
+        first, second = (1 - beta**self._steps for beta in _BETAS)
+        slot["velocity"].lerp_(gradient, 1 - _BETAS[0])
+        slot["square"].mul_(_BETAS[1]).addcmul_(gradient, gradient, value=1 - _BETAS[1])
+        spread = slot["square"].sqrt().div_(math.sqrt(second)).add_(_EPSILON)
+        parameter.addcdiv_(slot["velocity"], spread, value=-self.lr / first)
+
+
+class _Slot(dict[str, Tensor]):
+    """A parameter and the tensors of its shape that go with it.
+
+    The step of a `plain` one is only a multiple of its gradient.
+    """
+
+    pull = 0.0
+    plain = False
+
+
+def _steered(slot: _Slot, gradient: Tensor) -> Tensor:
+    if "raw" in slot:
+        slot["raw"].add_(gradient)
+    if "shift" in slot:
+        gradient = gradient + slot["shift"]
+    if "anchor" in slot:
+        gradient = gradient.add(slot["parameter"] - slot["anchor"], alpha=slot.pull)
+    if "steered" in slot:
+        slot["steered"].add_(gradient)
+    return gradient

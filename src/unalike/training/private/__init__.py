@@ -1,0 +1,1 @@
+"""DP-SGD: privacy for each record."""

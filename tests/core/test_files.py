@@ -1,0 +1,67 @@
+"""On macOS only F_FULLFSYNC empties the drive's cache. The system is mocked here."""
+
+import errno
+import os
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+import unalike
+from unalike.aggregation.privacy.accounting import Release
+from unalike.aggregation.privacy.budget import PrivacyBudget
+from unalike.core import files as durable
+from unalike.deploy.https.audit_log import AuditLog
+from unalike.deploy.light import tensors
+from unalike.engine.storage import files
+
+fcntl = pytest.importorskip("fcntl")
+
+WRITERS = {
+    "budget": lambda path: PrivacyBudget(path, 8.0, 1e-5).spend(Release(5.0, 0.1)),
+    "log": AuditLog,
+    "record": lambda path: durable.write_record(path, {}),
+    "checkpoint": lambda path: files.write_json(path, {}),
+    "state": lambda path: (path.touch(), files.flush([path])),
+    "light state": lambda path: tensors.save(path, {"w": np.ones(2)}),
+}
+
+
+@pytest.fixture
+def mac(monkeypatch):
+    """The inodes that were flushed in `full` and by `fsync`. A full flush raises any `error`."""
+    seen = SimpleNamespace(full=[], fsync=[], error=None)
+
+    def control(descriptor, command):
+        assert command == 51
+        if seen.error:
+            raise OSError(seen.error, os.strerror(seen.error))
+        seen.full.append(os.fstat(descriptor).st_ino)
+
+    monkeypatch.setattr(durable, "sys", SimpleNamespace(platform="darwin"), raising=False)
+    monkeypatch.setattr(fcntl, "F_FULLFSYNC", 51, raising=False)
+    monkeypatch.setattr(fcntl, "fcntl", control)
+    monkeypatch.setattr(os, "fsync", lambda own: seen.fsync.append(os.fstat(own).st_ino))
+    return seen
+
+
+@pytest.mark.parametrize("writer", WRITERS)
+def test_a_durable_write_flushes_the_drive_for_the_file_and_then_its_name(mac, tmp_path, writer):
+    WRITERS[writer](tmp_path / "file")
+    assert (tmp_path / "file").stat().st_ino in mac.full
+    assert mac.full[-1] == tmp_path.stat().st_ino and not mac.fsync
+
+
+def test_fsync_stands_in_only_where_the_file_system_has_no_full_flush(mac, tmp_path):
+    mac.error = errno.ENOTSUP
+    durable.write_record(tmp_path / "file", {})
+    assert len(mac.fsync) == 2
+    mac.error = errno.EIO
+    with pytest.raises(OSError, match="Input/output"):
+        durable.write_record(tmp_path / "file", {})
+
+
+def test_no_other_module_calls_fsync():
+    sources = Path(unalike.__file__).parent.rglob("*.py")
+    assert [path.name for path in sources if "fsync(" in path.read_text()] == ["files.py"]

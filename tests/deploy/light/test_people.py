@@ -1,0 +1,52 @@
+import numpy as np
+import polars as pl
+import pytest
+
+from unalike.core.errors import InputError
+from unalike.deploy.light.rows import people, refuse_outside
+
+NAMES = np.repeat(["Lund", "Roy", "Diaz", "Kaya", "Ito", "Berg", "Wu", "Shah"], 15)
+
+
+def count(columns, form=dict, **more):
+    rows = len(next(iter(columns.values())))
+    found = people({"train": (form(columns), [0] * rows)}, None, **more)
+    assert len(found["train"]) == rows and not len(found["test"])
+    return len(np.unique(found["train"]))
+
+
+@pytest.mark.parametrize("form", [dict, pl.DataFrame])
+@pytest.mark.parametrize(
+    ("columns", "expected"),
+    [
+        ({"patient_id": ["P1"] * 15}, 1),
+        ({"Patient ID": ["P1", "p1", None, None]}, 3),
+        ({"last_name": NAMES}, 8),
+        ({"first_name": NAMES, "MRN": np.arange(120) // 2}, 60),
+        ({"patient": ["inpatient", "outpatient"] * 10}, 20),
+        ({"ward_id": np.arange(30) % 3}, 30),
+    ],
+)
+def test_a_repeated_identifier_is_one_person(columns, expected, form):
+    assert count(columns, form) == expected
+
+
+def test_a_category_overrides_a_bare_name_only():
+    assert count({"patient": NAMES}, categories=["patient"]) == 120
+    assert count({"patient_id": NAMES}, categories=["patient_id"]) == 8
+
+
+def test_each_split_has_its_own_people():
+    splits = {"train": ["a", "a", "b"], "test": ["b", "b"]}
+    found = people({s: ({"mrn": own}, [0] * len(own)) for s, own in splits.items()}, None)
+    assert [len(set(own.tolist())) for own in found.values()] == [2, 0, 1]
+
+
+def test_a_column_mostly_outside_its_range_is_refused():
+    features = {"columns": [{"kind": "category", "name": "job", "values": ["a", "b"]}]}
+    features["columns"].append({"kind": "number", "name": "kg"})
+    x = np.tile([1, 0, 0, 7.0, 0], (12, 1))
+    with pytest.raises(InputError, match=r'data.confirm = \["kg"\]'):
+        refuse_outside(x, features, [])
+    refuse_outside(x, features, ["KG"])
+    refuse_outside(x / 7, features, [])

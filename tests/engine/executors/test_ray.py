@@ -1,0 +1,372 @@
+"""The Ray executor, on nodes that these tests start on loopback."""
+
+import json
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import tempfile
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import pytest
+from torch import nn
+
+import unalike
+from unalike.config.experiment import EngineSettings
+from unalike.core.channels import UndeclaredUpload
+from unalike.core.errors import InputError
+from unalike.core.registry import METHODS, RegisteredMethod
+from unalike.engine.batches import ClientBatch, ClientRef
+from unalike.engine.executors import selection
+from unalike.engine.executors.processes import WorkerLost
+from unalike.engine.executors.ray import connection, scratch
+from unalike.engine.executors.ray.cache import StateCache, StateTransfer
+
+ray = pytest.importorskip("ray", reason='Ray is not installed: pip install "unalike[ray]"')
+pytestmark = pytest.mark.slow
+
+CLIENTS, ROUNDS = 6, 6
+STATEFUL = f"""
+rounds = {ROUNDS}
+baselines = ["alone"]
+data.source = "digits"
+data.partition = {{ kind = "dirichlet", clients = {CLIENTS}, alpha = 1.0, samples = 60 }}
+model = {{ name = "mlp", hidden = [16] }}
+method = {{ name = "fedper", correction = "spc" }}
+train = {{ lr = 0.05 }}
+schedule = {{ fraction = 0.7 }}
+engine = {{ stack = false }}
+"""
+
+NETS = """
+import os
+from torch import nn
+from ray_test_layers import Swish
+
+assert os.getpid() == {pid}, "a node has read the user's file"
+
+def build(inputs, outputs):
+    return nn.Sequential(nn.Flatten(), nn.Linear(inputs, 12), Swish(), nn.Linear(12, outputs))
+"""
+LAYERS = """
+from torch import nn
+
+class Swish(nn.Module):
+    def forward(self, x):
+        return x * x.sigmoid()
+"""
+
+Sent = list[tuple[ClientBatch, str, StateTransfer]]
+
+
+def digests(results: dict[str, Any]) -> dict[str, Any]:
+    return {
+        name: [client[key] for key in ("digest", "score", "alone", "bytes_up", "bytes_down")]
+        for name, client in results["clients"].items()
+    }
+
+
+def run(file: Path, out: Path, address: str | None, **settings: Any) -> dict[str, Any]:
+    engine = {"executor": "ray"} | ({"address": address} if address else {})
+    settings["engine"] = engine | settings.get("engine", {})
+    return digests(unalike.run(file, out, progress=False, **settings))
+
+
+def scratch_of(node: str) -> list[Path]:
+    return list(Path(tempfile.gettempdir()).glob(f"unalike-ray-*-{node}"))
+
+
+@pytest.fixture(scope="module")
+def file(tmp_path_factory: pytest.TempPathFactory) -> Path:
+    path = tmp_path_factory.mktemp("experiment") / "stateful.toml"
+    path.write_text(STATEFUL)
+    return path
+
+
+@pytest.fixture(scope="module")
+def expected(file: Path) -> dict[str, Any]:
+    return digests(unalike.run(file, file.parent / "processes", workers=2, progress=False))
+
+
+@pytest.fixture(scope="module")
+def cluster(expected: dict[str, Any]) -> Iterator[Any]:
+    """Two nodes of one CPU each. `expected` comes first, so that it forks before Ray's threads."""
+    from ray.cluster_utils import Cluster
+
+    # Ray notes its latest cluster in this folder, whose path must be short enough for sockets.
+    with (
+        tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as folder,
+        pytest.MonkeyPatch.context() as patch,
+    ):
+        patch.setenv("RAY_TMPDIR", folder)
+        nodes = Cluster()
+        try:
+            # Ray would take a quarter of a minute to give a node up.
+            hasty = {"health_check_period_ms": 500, "health_check_initial_delay_ms": 0}
+            add_node(nodes, include_dashboard=False, _system_config=hasty)
+            add_node(nodes)
+            yield nodes
+        finally:
+            ray.shutdown()
+            nodes.shutdown()
+
+
+def add_node(cluster: Any, **options: Any) -> None:
+    with connection.confined():
+        node = cluster.add_node(num_cpus=1, resources={"TPU": 0}, **options)
+    assert node.node_ip_address == "127.0.0.1"
+
+
+def kill_node(cluster: Any, node: Any) -> None:
+    """Its workers too, which would otherwise go on answering for a moment."""
+    import psutil  # Ray brings its own.
+
+    (raylet,) = node.all_processes["raylet"]
+    children = psutil.Process(raylet.process.pid).children(recursive=True)
+    cluster.remove_node(node, allow_graceful=False)
+    for child in children:
+        with suppress(psutil.NoSuchProcess):
+            child.kill()
+
+
+@pytest.fixture
+def watch(monkeypatch: pytest.MonkeyPatch) -> Callable[..., Sent]:
+    """Record each order that is sent, and call `then` with the record so far."""
+
+    def start(then: Callable[[Sent], None] = lambda sent: None) -> Sent:
+        sent: Sent = []
+        pack = StateCache.parcel
+
+        def parcel(cache: StateCache, order: ClientBatch, node: str) -> StateTransfer:
+            sent.append((order, node, pack(cache, order, node)))
+            then(sent)
+            return sent[-1][2]
+
+        monkeypatch.setattr(StateCache, "parcel", parcel)
+        return sent
+
+    return start
+
+
+def test_two_nodes_give_the_digests_of_processes_and_keep_state_near(
+    cluster, file, expected, watch, tmp_path
+):
+    copies = []
+
+    def count_copies(sent: Sent) -> None:
+        (folder,) = scratch_of(sent[-1][1])
+        copies.append(sum(path.name.isdecimal() for path in folder.iterdir()))
+
+    sent = watch(count_copies)
+    assert run(file, tmp_path / "out", cluster.address) == expected
+    nodes = {node for _, node, _ in sent}
+    assert len(nodes) == 2
+    assert not ray.is_initialized()
+    assert not any(scratch_of(node) for node in nodes)
+    assert 0 < max(copies) <= CLIENTS
+
+    had, reads, moves = set(), 0, 0
+    for order, node, parcel in sent:
+        ((number, _, version, _),) = order.seats
+        # The kept round's state may have made way for later ones.
+        if version and order.op != "@deliver":
+            assert bool(parcel.files) == ((order.folder, node, number, version) not in had)
+            reads, moves = reads + 1, moves + len(parcel.files)
+        had.add((order.folder, node, number, version))
+        if not order.op.startswith("@"):
+            had.add((order.folder, node, number, order.tick))
+    assert moves < reads / 2
+
+    models = [
+        {path.name: path.read_bytes() for path in (out / "models").glob("*.safetensors")}
+        for out in (tmp_path / "out", file.parent / "processes")
+    ]
+    assert models[0] and models[0] == models[1]
+
+
+def test_users_models_run_on_nodes_that_lack_their_files(cluster, file, tmp_path):
+    class Given(nn.Sequential):
+        def __init__(self, inputs: int, outputs: int) -> None:
+            super().__init__(nn.Flatten(), nn.Linear(inputs, 9), nn.Tanh(), nn.Linear(9, outputs))
+
+    (tmp_path / "nets.py").write_text(NETS.format(pid=os.getpid()))
+    (tmp_path / "ray_test_layers.py").write_text(LAYERS)
+    unlike = tmp_path / "unlike.toml"
+    unlike.write_text(STATEFUL.replace('"fedper", correction = "spc"', '"pfedes"'))
+    settings = {
+        "model": ["cnn", "mlp", f"{tmp_path}/nets.py:build", Given],
+        "rounds": 2,
+        "engine": {"stack": True},
+    }
+    plain = unalike.run(unlike, tmp_path / "plain", workers=2, progress=False, **settings)
+    assert run(unlike, tmp_path / "ray", cluster.address, **settings) == digests(plain)
+
+
+def test_a_killed_node_changes_no_digest(cluster, file, expected, watch, tmp_path):
+    (victim,) = cluster.worker_nodes
+    doomed, moment = victim.node_id, []
+
+    def kill(sent: Sent) -> None:
+        order, node, parcel = sent[-1]
+        training = not order.op.startswith("@")
+        if not moment and node == doomed and training and order.round >= 3 and parcel.reads:
+            moment.append(len(sent))
+            kill_node(cluster, victim)
+
+    sent = watch(kill)
+    try:
+        assert run(file, tmp_path / "out", cluster.address) == expected
+    finally:
+        if moment:
+            add_node(cluster)
+        for folder in scratch_of(doomed):
+            shutil.rmtree(folder)
+    before, after = sent[: moment[0] - 1], sent[moment[0] :]
+    lost = sent[moment[0] - 1][0]
+    assert 3 <= lost.round < ROUNDS and "method" in lost.folder
+    assert any(node == doomed and order.round < lost.round for order, node, _ in before)
+    again = [node for order, node, _ in after if order is lost]
+    assert again and again[-1] != doomed
+
+
+def test_a_dead_worker_is_replaced_and_lost_copies_are_sent_again(
+    cluster, file, expected, watch, monkeypatch, tmp_path
+):
+    from unalike.engine.executors.ray.executor import RayExecutor
+
+    send, killed, wiped = RayExecutor._send, [], []
+
+    def kill(executor: Any, job: Any, hand: Any, *rest: Any) -> Any:
+        if job.order.round == 2 and not killed:
+            killed.append(hand)
+            ray.kill(hand.actor)
+        return send(executor, job, hand, *rest)
+
+    def wipe(sent: Sent) -> None:
+        order, node, parcel = sent[-1]
+        if order.round == 4 and parcel.reads and not parcel.files and not wiped:
+            wiped.append(order)
+            shutil.rmtree(*scratch_of(node))
+
+    monkeypatch.setattr(RayExecutor, "_send", kill)
+    sent = watch(wipe)
+    assert run(file, tmp_path / "out", cluster.address, workers=1) == expected
+    assert killed
+    assert [bool(parcel.files) for order, _, parcel in sent if order is wiped[0]] == [False, True]
+
+
+def test_with_no_worker_left_a_run_stops_and_can_be_resumed(
+    cluster, file, expected, monkeypatch, tmp_path
+):
+    from unalike.engine.executors.ray import actor_pool as ray_crew
+    from unalike.engine.executors.ray.executor import RayExecutor
+
+    send = RayExecutor._send
+
+    def kill(executor: Any, job: Any, hand: Any, *rest: Any) -> Any:
+        if job.order.round == 3:
+            # The replacement asks for what no node has, as if the cluster had no room.
+            crew = executor._crew
+            crew._kind = ray.remote(ray_crew.Worker).options(resources={"absent": 1})
+            patch.setattr(ray_crew, "_SECONDS_WITHOUT_WORKERS", 0.5)
+            ray.kill(hand.actor)
+        return send(executor, job, hand, *rest)
+
+    with monkeypatch.context() as patch, pytest.raises(WorkerLost, match="No Ray worker is left"):
+        patch.setattr(RayExecutor, "_send", kill)
+        run(file, tmp_path / "out", cluster.address, workers=1)
+    assert len((tmp_path / "out" / "rounds.jsonl").read_text().splitlines()) == 2
+    assert digests(unalike.resume(tmp_path / "out", workers=1, progress=False)) == expected
+
+
+@pytest.mark.parametrize("kind", [InputError, UndeclaredUpload])
+def test_a_workers_error_keeps_its_type_and_the_callers_ray_stays_up(
+    cluster, file, kind, monkeypatch, tmp_path
+):
+    def failing():
+        def client(*_: Any) -> None:
+            raise kind("Said on a node.")
+
+        method = METHODS["fedavg"].recipe()
+        object.__setattr__(method, "client", client)
+        return method
+
+    monkeypatch.setitem(METHODS, "failing", RegisteredMethod("failing", failing))
+    plain = tmp_path / "failing.toml"
+    plain.write_text(STATEFUL.replace('"fedper", correction = "spc"', '"failing"'))
+    with connection.connected(cluster.address, cpus=1):
+        with pytest.raises(kind, match=r"^Said on a node\.$"):
+            run(plain, tmp_path / "out", None, workers=1)
+        assert ray.is_initialized()
+        with (
+            pytest.raises(InputError, match="already joined"),
+            connection.connected("127.0.0.1:1", cpus=1),
+        ):
+            pass
+
+
+def test_the_command_starts_a_ray_of_its_own(file, expected, tmp_path):
+    command = [sys.executable, "-c", "from unalike.cli.main import main; main()", "run", str(file)]
+    command += ["--out", str(tmp_path / "out"), "--workers", "1", "--set", "engine.executor=ray"]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=300)
+    assert done.returncode == 0, done.stderr
+    assert digests(json.loads((tmp_path / "out" / "results.json").read_text())) == expected
+
+
+def test_an_order_goes_to_the_node_with_its_state_but_no_worker_waits():
+    from unalike.engine.executors.ray.actor_pool import ActorSlot
+    from unalike.engine.executors.ray.executor import RayExecutor, _Job
+
+    order = ClientBatch("", "", "train", 1, 1, "", False, [ClientRef(0, "a", 1, 0)], [])
+    far, near = (_Job(order, [], Counter([node])) for node in ("there", "here"))
+    executor = RayExecutor.__new__(RayExecutor)
+    executor._crew = SimpleNamespace(
+        size=3, idle=[ActorSlot(None, "here"), ActorSlot(None, "here")]
+    )
+    waiting = [far, near]
+    assert [executor._match(waiting)[0] for _ in range(2)] == [near, far]
+
+
+def test_a_killed_runs_scratch_folder_goes_and_a_living_ones_stays(monkeypatch, tmp_path):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    living, dead = scratch.claim("living"), tmp_path / "unalike-ray-dead"
+    dead.mkdir()
+    for folder in (living, dead):
+        os.utime(folder, (0, 0))
+    new = scratch.claim("new")
+    assert set(tmp_path.iterdir()) == {living, new}
+
+
+def test_an_address_where_nothing_listens_is_refused():
+    with socket.socket() as taken:
+        taken.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{taken.getsockname()[1]}"
+        with pytest.raises(InputError, match=f"cannot join a Ray cluster at .{address}"):
+            selection.check(EngineSettings(executor="ray", address=address))
+
+
+@pytest.mark.parametrize(
+    ("settings", "said"),
+    [
+        ({"address": "127.0.0.1:6379"}, 'Set it to "ray"'),
+        ({"executor": "ray", "address": "auto"}, "HOST:PORT"),
+        ({"executor": "ray", "address": "ray://127.0.0.1:10001"}, "HOST:PORT"),
+        ({"executor": "ray", "address": "127.0.0.1:99999"}, "HOST:PORT"),
+        ({"executor": "ray", "device": "cuda:1"}, 'Use "cuda"'),
+    ],
+)
+def test_settings_that_cannot_work_are_refused(settings, said):
+    with pytest.raises(InputError, match=said):
+        selection.check(EngineSettings(**settings))
+
+
+def test_a_missing_ray_names_the_extra(monkeypatch):
+    monkeypatch.setitem(sys.modules, "ray", None)
+    with pytest.raises(InputError, match=r"pip install 'unalike\[ray\]'"):
+        selection.check(EngineSettings(executor="ray"))

@@ -1,0 +1,72 @@
+import math
+
+import numpy as np
+import pytest
+
+from unalike.config.experiment import Experiment
+from unalike.core.task import Task
+from unalike.study.tuning.search import Search, Trial
+
+OPEN = {"model": None, "method": None, "rounds": None, "train": {"lr": None}}
+
+
+def chosen(merit, unstable=lambda lr: False):
+    def attempt(candidate):
+        lr = candidate.train.lr
+        return Trial(merit(candidate.method.name, candidate.model.name, lr), 0.01, 5, unstable(lr))
+
+    best = Search.over(Experiment(), Task((4,), 2), lambda candidate: 1).best(attempt)
+    return best.method.name, best.model.name, best.train.lr
+
+
+@pytest.mark.parametrize("peak", [0.001, 0.03, 0.1, 1.0])
+def test_it_finds_a_planted_best(peak):
+    def merit(method, model, lr):
+        return 10 + (method == "fedper") + (model == "mlp") - abs(math.log(lr / peak))
+
+    assert chosen(merit) == ("fedper", "mlp", peak)
+
+
+def test_a_lead_within_the_noise_does_not_displace_the_plainest():
+    assert chosen(lambda method, model, lr: 0.8 + 0.009 * (model == "mlp")) == (
+        "fedavg",
+        "linear",
+        0.1,
+    )
+
+
+def test_it_climbs_down_out_of_divergence():
+    assert chosen(lambda method, model, lr: lr, unstable=lambda lr: lr > 0.005)[2] == 0.003
+
+
+def clients(answer):
+    draw, data = np.random.default_rng(0), {}
+    for i in range(4):
+        x = draw.normal(size=(150, 2))
+        data[str(i)] = x, answer(x, i).astype(int)
+    return data
+
+
+def test_defaults_find_that_the_answer_is_not_linear_for_the_baseline_too(go):
+    run = go(
+        clients(lambda x, i: x[:, 0] * x[:, 1] > 0), **OPEN | {"rounds": 25}, baselines=["alone"]
+    )
+    assert run.summary["weighted"] > 0.95 and run.summary["alone"] > 0.95
+
+
+def test_defaults_find_that_clients_disagree(go):
+    run = go(clients(lambda x, i: x[:, 0] * (-1) ** i > 0), **OPEN | {"rounds": 10})
+    assert run.results["method"] != "fedavg" and run.summary["worst"] > 0.95
+
+
+def test_unlike_models_get_a_method_that_allows_them(go, clouds):
+    assert go(clouds(), model=["linear", "mlp"], method=None).results["method"] == "pfedes"
+
+
+def test_a_method_that_splits_gets_a_model_with_a_body(go, clouds):
+    assert go(clouds(), model=None, method="fedper").clients["c0"]["model"] == "mlp"
+
+
+def test_without_validation_rows_the_guess_is_called_one(go, clouds):
+    run = go(clouds(held_out=0), train={"lr": None})
+    assert any("guess" in text for text in run.results["notices"])
