@@ -8,7 +8,7 @@ from collections import Counter
 
 from runner import table
 
-from unalike.api.inspecting import inspect
+from unalike.api.inspect import inspect
 
 SKEWS = {
     "iid": {"kind": "iid"},

@@ -17,9 +17,9 @@ import polars as pl
 from runner import table
 
 import unalike
-from unalike.api.stored import load
 from unalike.data.config.settings import DataSettings
 from unalike.data.prepare import prepare
+from unalike.inference.stored import load
 from unalike.learners.trees.binning import table_of
 from unalike.learners.trees.forest import SHARED, Forest
 

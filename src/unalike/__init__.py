@@ -11,15 +11,15 @@ from unalike.core import telemetry
 from unalike.core.errors import InputError
 
 if TYPE_CHECKING:
-    from unalike.api.auditing import audit
-    from unalike.api.demonstration import demo
-    from unalike.api.exporting import export
-    from unalike.api.inspecting import inspect
-    from unalike.api.onboarding import onboard
-    from unalike.api.operating import drop, invite, revoke, status
-    from unalike.api.predicting import predict
-    from unalike.api.reporting import report
-    from unalike.api.running import compare, resume, run
+    from unalike.api.admin import drop, invite, revoke, status
+    from unalike.api.audit import audit
+    from unalike.api.demo import demo
+    from unalike.api.export import export
+    from unalike.api.inspect import inspect
+    from unalike.api.onboard import onboard
+    from unalike.api.predict import predict
+    from unalike.api.report import report
+    from unalike.api.run import compare, resume, run
     from unalike.api.sites import join, serve
     from unalike.methods import catalogue as methods
 
@@ -48,22 +48,22 @@ __all__ = [
 ]
 
 _HOMES = {
-    "audit": "auditing",
-    "compare": "running",
-    "demo": "demonstration",
-    "drop": "operating",
-    "export": "exporting",
-    "inspect": "inspecting",
-    "invite": "operating",
+    "audit": "audit",
+    "compare": "run",
+    "demo": "demo",
+    "drop": "admin",
+    "export": "export",
+    "inspect": "inspect",
+    "invite": "admin",
     "join": "sites",
-    "onboard": "onboarding",
-    "predict": "predicting",
-    "report": "reporting",
-    "resume": "running",
-    "revoke": "operating",
-    "run": "running",
+    "onboard": "onboard",
+    "predict": "predict",
+    "report": "report",
+    "resume": "run",
+    "revoke": "admin",
+    "run": "run",
     "serve": "sites",
-    "status": "operating",
+    "status": "admin",
 }
 
 

@@ -7,7 +7,7 @@ import polars as pl
 import pytest
 from torch import nn
 
-from unalike.api.auditing import audit
+from unalike.api.audit import audit
 from unalike.auditing.matched_rows import paired
 from unalike.cli.auditing import show_audit
 from unalike.core.errors import InputError

@@ -13,7 +13,7 @@ import tomli_w
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(
     [
-        *("unalike.api.sites", "unalike.api.running", "unalike.cli.main", "unalike.cli.tables"),
+        *("unalike.api.sites", "unalike.api.run", "unalike.cli.main", "unalike.cli.results"),
         *("sympy", "pytest", "opacus"),
     ]
 )

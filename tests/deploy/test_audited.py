@@ -3,7 +3,7 @@
 import polars as pl
 import pytest
 
-from unalike.api.auditing import audit
+from unalike.api.audit import audit
 
 SCHEMA = {"classes": ["no", "yes"], "columns": {"age": [18, 30], "dose": [0, 2]}}
 

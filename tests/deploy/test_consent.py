@@ -9,8 +9,8 @@ import torch
 import unalike
 from unalike.aggregation.masking.pairs import SiteKey
 from unalike.aggregation.secure import OneTripSum, entries
-from unalike.api.arguments import experiment_for
 from unalike.api.sites import _consent
+from unalike.config.arguments import experiment_for
 from unalike.core.messages import decode, encode
 from unalike.data.agreement.questions import channels, pack
 from unalike.deploy.coordinator.service import CoordinatorService

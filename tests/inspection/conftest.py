@@ -2,7 +2,7 @@ import pytest
 
 from unalike.data.config.settings import DataSettings
 from unalike.data.prepare import prepare
-from unalike.inspection.simulated import inspect_data
+from unalike.inspection.inspect import inspect_data
 
 
 @pytest.fixture

@@ -8,15 +8,15 @@ import torch
 from scipy import stats
 from scipy.spatial.distance import jensenshannon
 
-from unalike.api.inspecting import inspect
+from unalike.api.inspect import inspect
 from unalike.cli.inspection import show_inspection
 from unalike.core.channels import UndeclaredUpload
 from unalike.data.config.settings import DataSettings
 from unalike.data.prepare import prepare
 from unalike.inspection.client import InspectionClient
-from unalike.inspection.label_map import label_counts
-from unalike.inspection.labels import nearest_alpha
-from unalike.inspection.simulated import inspect_data
+from unalike.inspection.inspect import inspect_data
+from unalike.inspection.label_counts import label_counts
+from unalike.inspection.server import nearest_alpha
 
 KEYS = {"target": "ill", "client": "site"}
 

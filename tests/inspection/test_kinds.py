@@ -5,7 +5,7 @@ import polars as pl
 import pytest
 from scipy import stats
 
-from unalike.inspection.gaps import Gaps, gap
+from unalike.inspection.shifts import Gaps, gap
 
 SKEWS = [({"kind": "iid"}, []), ({"kind": "dirichlet", "alpha": 0.5}, ["label"])]
 SLOPES = np.array([1.0, -1.0, 0.5, 0, 0, 0])

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from unalike.api.arguments import PythonObjects, experiment_for
+from unalike.config.arguments import PythonObjects, experiment_for
 from unalike.config.reading import merged
 from unalike.core.errors import InputError, quoted
 from unalike.data.site_dataset import SiteDataset

@@ -44,7 +44,7 @@ def demo(
 ) -> None:
     """Run pFedES on built-in data, offline."""
     with training(out):
-        from unalike.api import demonstration
+        from unalike.api import demo as demonstration
 
         show(demonstration.demo(out, workers=workers, overwrite=overwrite), out)
 
@@ -61,7 +61,7 @@ def run(
 ) -> None:
     """Train one method, and score every client beside training alone."""
     with training(out):
-        from unalike.api import running
+        from unalike.api import run as running
         from unalike.config.reading import assignments
 
         own: dict[str, Any] = {"workers": workers, "overwrite": overwrite}
@@ -93,7 +93,7 @@ def compare(
 ) -> None:
     """Tune and compare methods, choose a model for each client, and say whether to federate."""
     with training(out):
-        from unalike.api import running
+        from unalike.api import run as running
         from unalike.config.reading import assignments, merged, swept
 
         own: dict[str, Any] = {"methods": methods, "seeds": seeds, "budget": budget}
@@ -111,7 +111,7 @@ def inspect(
     as_json: Json = False,
 ) -> None:
     """Say how the data was read, and how the clients differ."""
-    from unalike.api import inspecting
+    from unalike.api import inspect as inspecting
     from unalike.cli.inspection import show_inspection
     from unalike.config.reading import assignments
 
@@ -126,7 +126,7 @@ def inspect(
 def resume(directory: Directory, workers: Workers = None) -> None:
     """Go on after a stop or a crash."""
     with training(directory):
-        from unalike.api import running
+        from unalike.api import run as running
 
         show(running.resume(directory, workers=workers), directory)
 
@@ -139,7 +139,7 @@ def report(
     ] = False,
 ) -> None:
     """Write report.html and its tables again."""
-    from unalike.api import reporting
+    from unalike.api import report as reporting
 
     print(printable(str(reporting.report(directory, tensorboard=tensorboard))))
 
@@ -161,7 +161,7 @@ def predict(
     ] = False,
 ) -> None:
     """Predict with one client's model, a row for each input row."""
-    from unalike.api import predicting
+    from unalike.api import predict as predicting
 
     form = _data_keys("predict", overrides)
     own: dict[str, Any] = {"model": model, "method": method, "overwrite": overwrite}
@@ -187,7 +187,7 @@ def export(
     ] = None,
 ) -> None:
     """Write one client's model and its encoding, for use without unalike."""
-    from unalike.api import exporting
+    from unalike.api import export as exporting
 
     code = {"model": model, "method": method}
     exporting.export(
@@ -212,8 +212,8 @@ def onboard(
 ) -> None:
     """Give a client that never took part a model of its own, from a few rows."""
     with training(None):
-        from unalike.api import onboarding
-        from unalike.cli.tables import show_newcomer
+        from unalike.api import onboard as onboarding
+        from unalike.cli.results import show_newcomer
 
         own: dict[str, Any] = {"model": model, "method": method, "overwrite": overwrite}
         form = _data_keys("onboard", overrides)
@@ -235,7 +235,7 @@ def methods(
     ] = None,
 ) -> None:
     """List the methods and their options, or check one."""
-    from unalike.cli.tables import show_methods
+    from unalike.cli.results import show_methods
     from unalike.methods import catalogue
     from unalike.testing import check as contract
 
@@ -262,7 +262,7 @@ def audit(
     as_json: Json = False,
 ) -> None:
     """Check the log's chain, list what left each client, and measure what the run reveals."""
-    from unalike.api import auditing
+    from unalike.api import audit as auditing
     from unalike.cli.auditing import show_audit
 
     found = auditing.audit(directory, witness=witness, model=model, method=method)

@@ -13,7 +13,7 @@ from unalike.core.errors import printable
 
 
 def show(results: dict[str, Any], directory: Path | None) -> None:
-    from unalike.cli.tables import show_results
+    from unalike.cli.results import show_results
 
     show_results(results)
     if directory is not None and (page := directory.expanduser() / "report.html").exists():

@@ -112,9 +112,9 @@ def join(
 @app.command()
 def status(directory: Directory, as_json: Json = False) -> None:
     """Say where a coordinator's run is, and whom it waits for."""
-    from unalike.api import operating
+    from unalike.api import admin
 
-    found = operating.status(directory)
+    found = admin.status(directory)
     if as_json:
         print(json.dumps(found, indent=1))
     else:
@@ -124,25 +124,25 @@ def status(directory: Directory, as_json: Json = False) -> None:
 @app.command()
 def invite(directory: Directory, name: Name) -> None:
     """Invite one more site to a run."""
-    from unalike.api import operating
+    from unalike.api import admin
 
-    print(printable(str(operating.invite(directory, name))))
+    print(printable(str(admin.invite(directory, name))))
 
 
 @app.command()
 def revoke(directory: Directory, name: Name) -> None:
     """End a site's invite."""
-    from unalike.api import operating
+    from unalike.api import admin
 
-    operating.revoke(directory, name)
+    admin.revoke(directory, name)
 
 
 @app.command()
 def drop(directory: Directory, name: Name) -> None:
     """Stop waiting for a site, until it is back."""
-    from unalike.api import operating
+    from unalike.api import admin
 
-    operating.drop(directory, name)
+    admin.drop(directory, name)
 
 
 def _disclosure(shown: dict[str, Any]) -> str:

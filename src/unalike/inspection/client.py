@@ -10,9 +10,9 @@ from torch import Tensor
 from unalike.core.messages import Message
 from unalike.core.seeds import stream
 from unalike.data.table.parsing import Floats
-from unalike.inspection.gaps import FIGURES, gap
 from unalike.inspection.projection import RowProjection
-from unalike.inspection.questions import GRID, Arrays, received, sent
+from unalike.inspection.questions import GRID, received, sent
+from unalike.inspection.shifts import FIGURES, Arrays, gap
 from unalike.inspection.suspects import column_sums
 
 _SAMPLE = 2000

@@ -17,30 +17,15 @@ from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from unalike.core.channels import Channel, Channels
 from unalike.core.messages import Message, Tensors
-from unalike.inspection.gaps import FIGURES
 from unalike.inspection.projection import RowProjection
+from unalike.inspection.shifts import FIGURES, TESTS, Arrays
 from unalike.inspection.suspects import SERIAL_COUNTS
-
-Arrays = dict[str, NDArray[Any]]
 
 GRID = np.sinh(np.linspace(-8, 8, 2048)) / 20
 """Where a standardised target is counted. Steps grow with the distance, to suit long tails."""
-TESTS = ("label", "inputs", "within", "beyond", "contrast", "along", "errors", "fit")
-"""In what a client may differ from all clients together.
-
-`label`: its shares of the classes, or of the target's bins.
-`inputs`: its mean traits.
-`within`: its mean traits, less those that its targets call for.
-`beyond`: the part of that which no other mix or naming of the targets could explain.
-`contrast`: how its inputs change from one target to another.
-`along`: the part of that which lies along the targets' own differences.
-`errors`: how the errors of a shared linear rule go with its inputs.
-`fit`: how they go with the rule's output.
-"""
 
 
 def sent(arrays: Mapping[str, Any]) -> Tensors:

@@ -16,7 +16,7 @@ from unalike.engine.simulation.backend import SimulationBackend
 from unalike.engine.storage.directory import RunDirectory
 from unalike.engine.storage.files import write_json
 from unalike.engine.system import usable_cores
-from unalike.inspection.simulated import inspect_data
+from unalike.inspection.inspect import inspect_data
 from unalike.study.contest import Contest
 from unalike.study.evaluation.contributions import contributions
 from unalike.study.evaluation.results import TrainedMethod

@@ -4,7 +4,7 @@ from typing import Any
 
 from unalike.engine.storage.directory import RunDirectory
 from unalike.engine.storage.files import write_json
-from unalike.inspection.label_map import label_counts
+from unalike.inspection.label_counts import label_counts
 from unalike.study.context import RunContext
 from unalike.study.evaluation.cautions import cautions
 from unalike.study.evaluation.gate import gate

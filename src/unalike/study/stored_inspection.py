@@ -6,7 +6,7 @@ import numpy as np
 
 from unalike.core.errors import without_cells
 from unalike.data.prepared import PreparedData
-from unalike.inspection.label_map import counts_by_client
+from unalike.inspection.label_counts import counts_by_client
 
 _OF_SHARES = ("shares", "entropy", "jensen_shannon", "wasserstein")
 

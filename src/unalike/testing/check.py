@@ -10,7 +10,7 @@ from unalike.core.method import Method
 from unalike.engine.executors.selection import repeatable
 from unalike.testing.clauses import CLAUSES
 from unalike.testing.method_under_test import MethodUnderTest
-from unalike.testing.violations import NotApplicable, Violation, explained
+from unalike.testing.observed_run import NotApplicable, Violation, explained
 
 __all__ = ["CheckResult", "check"]
 

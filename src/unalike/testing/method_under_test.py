@@ -1,21 +1,104 @@
-"""One method under check, with the runs that several clauses share."""
+"""One method under check, with the runs that several clauses share.
+
+The made-up clients and models that a method is checked on.
+"""
 
 import copy
 import itertools
+import math
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from unalike.api.arguments import experiment_for
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from unalike.config.arguments import experiment_for
 from unalike.config.reading import merged
 from unalike.core.errors import InputError
+from unalike.core.seeds import stream
 from unalike.data.prepare import PreparedData, prepare
 from unalike.engine.recipes import make_method
-from unalike.testing.fixtures import AWKWARD, BATCH, PLAIN, Fixture
-from unalike.testing.observed_run import ObservedRun
-from unalike.testing.violations import NotApplicable
+from unalike.testing.observed_run import NotApplicable, ObservedRun
+
+BATCH = 8
+_HELD_OUT, _WIDTH = 15, 16
+
+
+@dataclass(frozen=True)
+class Fixture:
+    """A model, and clients "a", "b" and so on with `sizes` training rows.
+
+    The usual sizes leave batches of unlike lengths, which a stack has to fill up.
+    """
+
+    model: Any
+    shape: tuple[int, ...] = (6,)
+    numbers: bool = False
+    sizes: tuple[int, ...] = (23, 20, 17, 13)
+
+    def clients(self) -> dict[str, dict[str, tuple[Any, Any]]]:
+        """Three classes that lie well apart, or a linear target, with a shift for each client."""
+        draw, size = stream("contract"), math.prod(self.shape)
+        centres = 3 * np.eye(3)[:, np.arange(size) % 3] / math.sqrt(2)
+
+        def rows(count: int, shift: Any) -> tuple[Any, Any]:
+            labels = draw.permutation(count) % 3
+            x = centres[labels] + shift + 0.7 * draw.normal(size=(count, size))
+            y = x @ (centres[0] - centres[1]) if self.numbers else labels
+            return x.reshape(count, *self.shape).astype(np.float32), y
+
+        clients = {}
+        for name, count in zip("abcdefgh", self.sizes):
+            counts = {"train": count, "validation": _HELD_OUT, "test": _HELD_OUT}
+            shift = 0.3 * draw.normal(size=size)
+            clients[name] = {split: rows(n, shift) for split, n in counts.items() if n}
+        return clients
+
+
+class Awkward(nn.Module):
+    """It has BatchNorm, a frozen layer, two layers with one weight, and integer buffers."""
+
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__()
+        self.columns = nn.Buffer(torch.arange(inputs).flip(0))
+        self.frozen = nn.Linear(inputs, _WIDTH).requires_grad_(False)
+        self.first, self.second = nn.Linear(_WIDTH, _WIDTH), nn.Linear(_WIDTH, _WIDTH)
+        self.second.weight = self.first.weight
+        self.norm, self.last = nn.BatchNorm1d(_WIDTH), nn.Linear(_WIDTH, outputs)
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = self.frozen(x.flatten(1).index_select(1, self.columns))
+        return self.last(self.norm(self.second(self.first(x).relu())).relu())
+
+
+class AwkwardProbe(Awkward):
+    """Only its last layer trains, for a method that needs a linear model."""
+
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__(inputs, outputs)
+        self.norm = nn.BatchNorm1d(_WIDTH, affine=False)
+        self.requires_grad_(False).last.requires_grad_(True)
+
+
+def normed(inputs: int, outputs: int) -> nn.Module:
+    body = nn.Flatten(), nn.Linear(inputs, _WIDTH), nn.BatchNorm1d(_WIDTH), nn.ReLU()
+    return nn.Sequential(*body, nn.Linear(_WIDTH, outputs))
+
+
+PLAIN = (
+    Fixture(f"mlp-{_WIDTH}"),
+    Fixture(normed),
+    Fixture("linear"),
+    Fixture("lenet", (1, 8, 8)),
+)
+"""A method is checked on the first of these that it accepts."""
+
+AWKWARD = (Awkward, AwkwardProbe)
+
 
 ROUNDS = 3
 

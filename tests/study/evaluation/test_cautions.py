@@ -1,6 +1,6 @@
 import pytest
 
-from unalike.cli.tables import show_results
+from unalike.cli.results import show_results
 
 
 @pytest.mark.parametrize(

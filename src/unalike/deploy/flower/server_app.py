@@ -7,8 +7,8 @@ from typing import Any
 
 from flwr.serverapp import ServerApp
 
-from unalike.api.arguments import experiment_for
 from unalike.api.sites import _reported
+from unalike.config.arguments import experiment_for
 from unalike.config.reading import merged
 from unalike.core.errors import InputError
 from unalike.data.table.names import natural

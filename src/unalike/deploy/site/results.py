@@ -22,7 +22,7 @@ from unalike.engine.storage import models
 from unalike.engine.storage.directory import RunDirectory
 from unalike.engine.storage.files import flush, json_line, read_json, replace_file, write_json
 from unalike.engine.storage.state_store import file_content, read_file
-from unalike.inspection.label_map import label_counts
+from unalike.inspection.label_counts import label_counts
 from unalike.models.factory import label
 from unalike.study.conclusion import judged
 from unalike.study.evaluation.blending import BlendClient

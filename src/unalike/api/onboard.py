@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from unalike.api.arguments import PythonObjects
+from unalike.config.arguments import PythonObjects
 from unalike.config.experiment import Experiment
 from unalike.config.reading import experiment_from, merged
 from unalike.core.errors import InputError, quoted

@@ -8,13 +8,12 @@ from typing import Any
 
 import torch
 
-from unalike.api import stored
-from unalike.api.arguments import PythonObjects
 from unalike.auditing.findings import findings
 from unalike.auditing.leakage import leakage
 from unalike.auditing.logged import LOG, logged
 from unalike.auditing.simulated import simulated
 from unalike.auditing.targets import ModelPart
+from unalike.config.arguments import PythonObjects
 from unalike.config.experiment import MethodSettings
 from unalike.config.uplink import Privacy
 from unalike.core.baselines import baseline_of
@@ -26,6 +25,7 @@ from unalike.engine.executors.selection import repeatable
 from unalike.engine.plan import Plan
 from unalike.engine.storage.directory import FORMAT, RunDirectory
 from unalike.engine.storage.files import read_json
+from unalike.inference import stored
 from unalike.study.evaluation.guarantee import spend_of
 
 _COORDINATOR, _SITE = "coordinator", "site"

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from unalike.api.arguments import PythonObjects
+from unalike.config.arguments import PythonObjects
 from unalike.config.reading import stored_experiment
 from unalike.core.errors import InputError, listed, quoted, suggestion
 from unalike.core.messages import Tensors

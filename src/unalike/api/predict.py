@@ -9,7 +9,6 @@ from typing import Any
 
 import polars as pl
 
-from unalike.api.stored import encoding_of, load, predictions
 from unalike.config.validation import validated
 from unalike.core.errors import InputError
 from unalike.core.metrics import decisions
@@ -20,6 +19,7 @@ from unalike.engine.executors.selection import repeatable
 from unalike.engine.storage.directory import RunDirectory
 from unalike.engine.storage.files import replace_file
 from unalike.engine.storage.records import is_record
+from unalike.inference.stored import encoding_of, load, predictions
 from unalike.reporting.escapes import inert
 
 _FORM_KEYS = ("columns", "sheet", "charset", "decimal", "dates", "missing", "confirm")

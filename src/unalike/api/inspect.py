@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from unalike.api.arguments import experiment_for
+from unalike.config.arguments import experiment_for
 from unalike.data.prepare import prepare
 from unalike.engine.executors.selection import repeatable
-from unalike.inspection.simulated import inspect_data
+from unalike.inspection.inspect import inspect_data
 
 
 def inspect(

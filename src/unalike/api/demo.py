@@ -5,7 +5,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from unalike.api.running import run
+from unalike.api.run import run
 
 
 def demo(

@@ -17,7 +17,6 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from unalike.api.stored import Blend, StoredModel, encoding_of, load, predictions
 from unalike.core.errors import InputError, listed, printable, quoted, suggestion
 from unalike.core.messages import Tensors
 from unalike.core.method import Method
@@ -25,6 +24,7 @@ from unalike.core.vectors import prefixed
 from unalike.engine.executors.selection import repeatable
 from unalike.engine.storage.directory import RunDirectory
 from unalike.engine.storage.files import json_line, replace_file
+from unalike.inference.stored import Blend, StoredModel, encoding_of, load, predictions
 from unalike.models.client_data import KINDS, held, without_client_data
 
 _FILES = ("model.safetensors", "encoding.json", "model.onnx")
