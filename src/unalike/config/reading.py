@@ -11,17 +11,13 @@ from unalike.config.experiment import Experiment
 from unalike.config.validation import validated
 from unalike.core.errors import InputError, quoted
 from unalike.core.forms.pretrained import is_folder
+from unalike.core.forms.registry import FORMS, OWN_FILES
 from unalike.data.config.settings import NAMED
 
 # Keys whose values are names, so that `--set data.positive=1` means the label "1".
 _NAMES = ("data.source", "data.target", "data.client", "data.positive")
-_PATHS = (
-    ".data.partition.path",
-    ".data.public",
-    ".data.graph.edges",
-    ".data.ratings.catalogue",
-    ".clock.trace",
-)
+_PATHS = (".data.partition.path", ".data.public", ".clock.trace")
+_FORM_FILES = {f".data.{kind}.{key}": FORMS[kind] for kind, key in OWN_FILES.items()}
 
 
 def read_file(path: Path) -> dict[str, Any]:
@@ -151,7 +147,8 @@ def with_paths(values: Mapping[str, Any], change: Callable[[str], str]) -> dict[
             return value
         key = key.removeprefix(".compare.sweep")
         is_source = key == ".data.source" and value not in NAMED
-        is_data = is_source or key in _PATHS or (key == ".data.text.encoder" and is_folder(value))
+        is_file = key in _FORM_FILES and (not _FORM_FILES[key].pretrained or is_folder(value))
+        is_data = is_source or is_file or key in _PATHS
         is_code = key.startswith((".model.", ".method.", ".compare.")) and ".py:" in value
         return change(value) if is_data or is_code else value
 

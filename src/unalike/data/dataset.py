@@ -217,7 +217,7 @@ class SplitDataset:
         origin = order - table.edges[table.origin_of(order)] if kept is None else kept[order]
         # What a real site's minimum counts go by is not the coordinator's to waive.
         independent = (
-            self._settings.group is False and self._simulated and not self._settings.ratings
+            self._settings.group is False and self._simulated and not self._settings.spec.has_users
         )
         rows = Rows(
             *(layout.names, inputs, y, layout.bounds, origin),

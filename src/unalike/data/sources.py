@@ -46,6 +46,7 @@ class Source:
     is a client. `splits` is there where the user gave the splits apart. `positions` has each row's
     place in its origin, where the table keeps only some of the origin's rows. `groups` has each
     row's, where the table no longer does, and `identifiers` the columns that may stand in for that.
+    `users` numbers each row's person within its client; all are 0 where a client is one person.
     """
 
     table: Table
@@ -59,6 +60,7 @@ class Source:
     positions: Ints | None = None
     groups: Ints | None = None
     identifiers: dict[str, Identifier] = field(default_factory=dict)
+    users: Ints | None = None
 
 
 def from_files(

@@ -2,17 +2,18 @@
 
 import torch
 
+from unalike.core.forms.form import spec_of
+from unalike.core.forms.registry import FORMS
 from unalike.core.messages import Tensors
 from unalike.core.parts import Layout
 
-KINDS = {"graph": "graph", "ratings": "users"}
+KINDS = {kind: spec.client_data for kind, spec in FORMS.items() if spec.client_data}
 """For a form of data, the name of what its models hold."""
 
 
 def held(layout: Layout) -> str | None:
     """What a trained model of this layout holds of its client's data: one of `KINDS`' values."""
-    form = layout.task.form
-    return KINDS.get(form.kind) if form and layout.context else None
+    return spec_of(layout.task.form).client_data if layout.context else None
 
 
 def without_client_data(tensors: Tensors, layout: Layout) -> Tensors:

@@ -13,6 +13,7 @@ from torch import nn
 
 from unalike.core.errors import InputError, quoted
 from unalike.core.features import mark_head
+from unalike.core.forms.form import spec_of
 from unalike.core.method import Method
 from unalike.core.model import Model
 from unalike.core.seeds import derive
@@ -29,9 +30,6 @@ from unalike.models.wrapped import Wrapped
 GIVEN = "python:"
 """Starts the name that stands, in stored settings, for an object given from Python."""
 
-_CODED = ("text", "ratings")
-"""The forms whose numbers are codes, and not quantities."""
-
 
 def label(name: str) -> str:
     """A model's name for people, and for seeds: it holds no folder."""
@@ -47,7 +45,8 @@ def standing_alone(name: str, task: Task, objects: Mapping[str, Any]) -> str:
 
 
 def _embedder(task: Task) -> str | None:
-    return families.USUAL[task.form.kind] if task.form and task.form.kind in _CODED else None
+    spec = spec_of(task.form)
+    return spec.model if spec.has_codes else None
 
 
 def _embeds(name: str, task: Task) -> bool:

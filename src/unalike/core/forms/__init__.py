@@ -1,1 +1,1 @@
-"""What readers, models and methods must agree on about a graph, ratings or text."""
+"""What readers, models and methods must agree on about text, ratings, graphs and the like."""

@@ -1,12 +1,9 @@
 """What a row's numbers stand for, where they are not a table's values or an image's pixels."""
 
-from typing import Literal
+from pydantic import JsonValue, field_validator
 
-from pydantic import JsonValue
-
+from unalike.core.forms.registry import FORMS, PLAIN, FormSpec
 from unalike.core.settings import Settings
-
-Kind = Literal["text", "ratings", "graph", "modalities", "windows"]
 
 
 class DataForm(Settings):
@@ -17,7 +14,32 @@ class DataForm(Settings):
     are `shifting` where one row's presence can change the numbers of others.
     """
 
-    kind: Kind
+    kind: str
     facts: dict[str, JsonValue]
     linked: bool = False
     shifting: bool = False
+
+    @field_validator("kind")
+    @classmethod
+    def _registered(cls, kind: str) -> str:
+        if kind not in FORMS:
+            raise ValueError(f"give one of {', '.join(FORMS)}.")
+        return kind
+
+    def names(self, fact: str) -> list[str]:
+        """A fact that lists names, such as "channels". Empty if the form has no such fact."""
+        names = self.facts.get(fact)
+        return list(map(str, names)) if isinstance(names, list) else []
+
+    @property
+    def channel_shape(self) -> list[int]:
+        """The channels and a mark for each modality, and any steps as a second axis."""
+        width, steps = (
+            len(self.names("channels") + self.names("modalities")),
+            self.facts.get("length"),
+        )
+        return [width, steps] if isinstance(steps, int) else [width]
+
+
+def spec_of(form: DataForm | None) -> FormSpec:
+    return FORMS[form.kind] if form else PLAIN

@@ -28,7 +28,7 @@ _NOBODY = [*(word.lower() for word in MISSING), *DOTS, *TRUTH]
 
 def read_identifiers(table: Table, settings: DataSettings) -> dict[str, Identifier]:
     """Ignored columns count too, since their rows are still those of one person."""
-    if not (settings.controlled or settings.guarded) or settings.group or settings.ratings:
+    if not (settings.controlled or settings.guarded) or settings.group or settings.spec.has_users:
         return {}
     roles, found = set(map(heading, settings.roles.values())), {}
     categories = settings.schema.categories if settings.schema else settings.categories

@@ -104,7 +104,7 @@ def _are_plausible(op: str, sums: Tensors, rows: int, settings: DataSettings) ->
     """A channel of windows has a value for each step. Under periods, only the first is counted."""
     if op in ("sum", "spread"):
         return True
-    most = rows * (settings.windows.length if settings.windows else 1)
+    most = rows * settings.steps
     if not all(((own >= 0) & (own <= most)).all() for own in sums.values()):
         return False
     return op != "count" or bool(settings.periods or {*sums["rows"].tolist()} <= {0, rows, most})

@@ -30,7 +30,7 @@ def is_labelled(
         raise _too_rare(target.name, "no value")
     if settings.task:
         return settings.task == "classification"
-    if settings.ratings and 2 * target.numbers > target.filled:
+    if settings.spec.has_scale and 2 * target.numbers > target.filled:
         return False  # Stars are a scale, however few they are.
     if target.all_numbers and target.whole < target.numbers:
         return False

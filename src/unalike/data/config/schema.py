@@ -4,26 +4,17 @@ import re
 from collections import Counter
 from collections.abc import Callable, Sequence
 from datetime import date
-from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
+from pydantic import AfterValidator, Field, field_validator, model_validator
 
 from unalike.core.errors import quoted
-from unalike.core.settings import Settings
+from unalike.core.settings import Settings, Text
 from unalike.data.table.names import canonical, heading, label_key
 
 _DAY = re.compile("[0-9]{4}-[0-9]{2}-[0-9]{2}")
 
 
-def _as_text(value: object) -> object:
-    """`positive = 1` and `missing = [-9]` name cells, which are text."""
-    if isinstance(value, bool):
-        return str(value).lower()
-    return str(value) if isinstance(value, int | float | Path) else value
-
-
-Text = Annotated[str, BeforeValidator(_as_text)]
 Fact = Literal["yes-no"] | list[float] | list[str]
 """About one column: a range of numbers, a range of dates as text, or else its categories."""
 

@@ -8,17 +8,10 @@ from typing import Annotated, Literal, Self, get_args
 from pydantic import Field, field_validator, model_validator
 
 from unalike.core.errors import listed, quoted
-from unalike.core.forms.form import Kind
-from unalike.core.settings import Settings
-from unalike.data.config.forms import (
-    GraphKeys,
-    ModalityKeys,
-    PeriodKeys,
-    RatingKeys,
-    TextKeys,
-    WindowKeys,
-)
-from unalike.data.config.schema import Schema, Text
+from unalike.core.forms.registry import FormTables
+from unalike.core.settings import Settings, Text
+from unalike.data.config.periods import PeriodKeys
+from unalike.data.config.schema import Schema
 from unalike.data.table.names import heading
 
 WITH_TEST_SET = ("mnist", "fashion-mnist", "cifar-10", "cifar-100", "tiny-imagenet")
@@ -121,8 +114,8 @@ with warnings.catch_warnings(action="ignore"):
         )
 
 
-class DataSettings(_Declaring):
-    """Where the rows are, what is predicted, and who holds which."""
+class _PlainKeys(_Declaring):
+    """The keys that are checked one by one."""
 
     source: Text | None = Field(
         default=None, description=f"A file, folder or glob; or one of {', '.join(NAMED)}."
@@ -208,18 +201,6 @@ class DataSettings(_Declaring):
         default=None, description="Deals out data that has no clients of its own."
     )
     synthetic: Synthetic | None = Field(default=None, description="The size of the synthetic set.")
-    text: TextKeys | None = Field(
-        default=None, description="Sentences, as the tokens of a pretrained encoder."
-    )
-    ratings: RatingKeys | None = Field(default=None, description="Users' ratings of items.")
-    graph: GraphKeys | None = Field(default=None, description="Nodes of a graph.")
-    modalities: ModalityKeys | None = Field(
-        default=None, description="Inputs of several kinds, of which a client may hold only some."
-    )
-    windows: WindowKeys | None = Field(
-        default=None, description="Windows of a long table with a time column."
-    )
-    periods: PeriodKeys | None = Field(default=None, description="Rows that arrive over time.")
 
     @field_validator("split", mode="before")
     @classmethod
@@ -263,21 +244,26 @@ class DataSettings(_Declaring):
             raise ValueError('name a text encoding, such as "cp1252" or "shift_jis".') from None
         return charset
 
+
+class DataSettings(FormTables, _PlainKeys):
+    """Where the rows are, what is predicted, and who holds which."""
+
+    periods: PeriodKeys | None = Field(default=None, description="Rows that arrive over time.")
+
     @model_validator(mode="after")
-    def _one_form(self) -> Self:
-        forms = [kind for kind in get_args(Kind) if getattr(self, kind)]
-        if len(forms) > 1 and forms != ["modalities", "windows"]:
-            raise ValueError(f"{forms[0]} and {forms[1]} both say what a row is. Remove one.")
-        if forms and self.source in NAMED:
-            raise ValueError(f"{self.source} has rows of its own form. Remove {forms[0]}.")
+    def _keys_suit_each_other(self) -> Self:
+        if self.form and self.source in NAMED:
+            raise ValueError(f"{self.source} has rows of its own form. Remove {self.form}.")
+        if self.time is not None and isinstance(self.split, str):
+            raise ValueError("time and a split column both decide the splits. Remove one.")
         return self
 
     @model_validator(mode="after")
     def _periods_have_a_column(self) -> Self:
         if self.periods is None:
             return self
-        if self.source in NAMED or self.graph:
-            what = "a graph" if self.graph else self.source
+        if self.source in NAMED or not self.spec.has_periods:
+            what = f"a {self.form}" if self.form else self.source
             raise ValueError(f"the rows of {what} have no place in time. Remove periods.")
         if self.periods.column is None and self.time is None:
             raise ValueError("periods needs a column to place the rows by. Set periods.column.")
@@ -286,12 +272,6 @@ class DataSettings(_Declaring):
                 "group and time would leave the last periods no training rows. Remove time, and "
                 "name its column in periods.column."
             )
-        return self
-
-    @model_validator(mode="after")
-    def _one_way_to_split(self) -> Self:
-        if self.time is not None and isinstance(self.split, str):
-            raise ValueError("time and a split column both decide the splits. Remove one.")
         return self
 
     @model_validator(mode="after")
@@ -313,7 +293,7 @@ class DataSettings(_Declaring):
             )
         if self.positive is not None and self.schema.classes is None:
             raise ValueError("positive is for two classes, and the schema has a range. Remove it.")
-        if self.schema.columns and self.schema.shape and not (self.windows or self.modalities):
+        if self.schema.columns and self.schema.shape and not self.spec.has_channels:
             raise ValueError(
                 "in a schema, give either columns, for a table, or shape, for arrays and images."
             )
@@ -322,11 +302,6 @@ class DataSettings(_Declaring):
             if heading(name) in declared:
                 raise ValueError(f"{quoted(name)} is in {key} and schema.columns. Choose one.")
         return self
-
-    @property
-    def form(self) -> Kind | None:
-        """None for a table, images or plain arrays."""
-        return next((kind for kind in get_args(Kind) if getattr(self, kind)), None)
 
     @property
     def controlled(self) -> bool:
@@ -347,14 +322,8 @@ class DataSettings(_Declaring):
         return self.partition is None and not self.confirms(column)
 
     @property
-    def local_facts(self) -> dict[str, str]:
-        """What models must know of the form, and its public facts may not hold, such as a path."""
-        return {"encoder": self.text.encoder} if self.text else {}
-
-    @property
     def changes(self) -> bool:
-        """Whether a client's data differs between rounds."""
-        return self.periods is not None or (self.graph is not None and self.graph.changes)
+        return self.periods is not None or super().changes
 
     @property
     def roles(self) -> dict[str, str]:

@@ -30,9 +30,8 @@ def declared(settings: DataSettings) -> Encoding:
     if schema.columns and settings.target is None:
         raise InputError("Say which column to predict, with --target or data.target.")
     form = reader(settings.form).declared(settings) if settings.form else None
-    if form and (names := form.facts.get("channels")) and (settings.windows or settings.modalities):
-        assert isinstance(names, list)
-        features = ranged(_channels(form, list(map(str, names)), settings), settings)
+    if form and settings.spec.has_channels:
+        features = ranged(_channels(form, form.names("channels"), settings), settings)
         return Encoding(features=features, target=_target(schema, settings))
     array = (
         ArrayInputs(shape=schema.shape, pixel_max=schema.pixel_max, levels=schema.levels, form=form)
@@ -49,8 +48,7 @@ def declared(settings: DataSettings) -> Encoding:
 def _channels(form: DataForm, names: list[str], settings: DataSettings) -> ArrayInputs:
     """Each is scaled by its declared range. Without any, values are taken as they are."""
     assert settings.schema is not None
-    marks = len(settings.modalities.channels) if settings.modalities else 0
-    shape = [len(names) + marks, *([settings.windows.length] if settings.windows else [])]
+    shape = form.channel_shape
     facts = {heading(name): fact for name, fact in settings.schema.columns.items()}
     if not facts:
         return ArrayInputs(shape=shape, form=form)

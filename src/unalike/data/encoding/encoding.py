@@ -147,8 +147,7 @@ class ArrayInputs(Settings):
     @property
     def channels(self) -> list[str]:
         """The names of a row's first entries, where its form says that they are measurements."""
-        names = self.form.facts.get("channels") if self.form else None
-        return list(map(str, names)) if isinstance(names, list) else []
+        return self.form.names("channels") if self.form else []
 
     @property
     def span(self) -> list[float]:

@@ -6,7 +6,8 @@ from typing import Protocol
 
 import polars as pl
 
-from unalike.core.forms.form import DataForm, Kind
+from unalike.core.forms.form import DataForm
+from unalike.core.forms.registry import FORMS
 from unalike.core.messages import Tensors
 from unalike.data.config.settings import DataSettings
 from unalike.data.io.arrays import Array
@@ -35,8 +36,8 @@ class Reader(Protocol):
         """Rows to predict for the client with this context, and the columns that go beside them."""
 
 
-def reader(kind: Kind) -> Reader:
-    return importlib.import_module(f"unalike.data.forms.{kind}.reader")
+def reader(kind: str) -> Reader:
+    return importlib.import_module(f"unalike.data.forms.{FORMS[kind].reader}")
 
 
 def settled(settings: DataSettings, form: DataForm | None, folder: Path) -> DataSettings:

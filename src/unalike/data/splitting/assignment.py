@@ -78,7 +78,7 @@ def hold(
         holders = _holders(source, traits, rows, splits, settings, seed, notices)
     if groups is not None and holders.splits is not None:
         _refuse_parted_groups(table, roles["group"], groups, holders)
-    if times is not None and holders.splits is not None and not settings.windows:
+    if times is not None and holders.splits is not None and settings.steps == 1:
         raise InputError("Both data.time and the partition's file give splits. Remove one.")
     return cells, traits, lay_out(holders, traits, settings, seed, notices), people
 

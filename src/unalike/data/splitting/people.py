@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from unalike.core.errors import InputError, listed, quoted
-from unalike.core.forms.ratings import USER, tables_of
 from unalike.data.config.settings import DataSettings
 from unalike.data.sources import Source
 from unalike.data.splitting.duplicates import NearDuplicates
@@ -33,8 +32,7 @@ class People:
 
 def is_one_user(source: Source) -> bool:
     """Whether each client is one user's device, which has no other people to hide among."""
-    tables = tables_of(source.form)
-    return tables is not None and tables.users == 1
+    return source.users is not None and not source.users.any()
 
 
 def find_people(
@@ -46,10 +44,9 @@ def find_people(
     notices: list[str],
 ) -> People:
     """Each client judges its own rows: by an identifier that repeats, or else by `copies`."""
-    if tables_of(source.form):
+    if source.users is not None:
         # A rating's person is its user, whose place is told apart only within a client.
-        assert isinstance(source.x, np.ndarray)
-        people = source.x[:, USER].astype(np.int64) * len(holders.names)
+        people = source.users * len(holders.names)
         people[holders.rows] += holders.owner
         return People(people)
     if traits.groups is not None or not (source.identifiers or copies):
@@ -109,7 +106,7 @@ def _shares_a_split(column: Identifier, given: bool, settings: DataSettings) -> 
         return False
     if settings.time and settings.periods:
         return False
-    chosen = given or settings.time or settings.windows
+    chosen = given or settings.time or settings.steps > 1
     return column.rank <= NameRank.MAYBE or not chosen
 
 

@@ -7,14 +7,14 @@ from unalike.config.experiment import Experiment
 from unalike.config.reading import merged
 from unalike.config.validation import validated
 from unalike.core.errors import InputError, listed, printable
+from unalike.core.forms.registry import OWN_FILES
 from unalike.data.config.settings import DataSettings
 from unalike.deploy.protocol.offer import PUBLIC, Offer
 from unalike.disclosure.minimums import site_min_count
 
-_FILES = {"graph": "edges", "ratings": "catalogue", "text": "encoder"}
 _OWN = (
     *("charset", "columns", "confirm", "dates", "decimal", "ignore", "labels", "min_count"),
-    *("missing", "sheet", *(f"{form}.{key}" for form, key in _FILES.items())),
+    *("missing", "sheet", *(f"{form}.{key}" for form, key in OWN_FILES.items())),
 )
 
 
@@ -27,8 +27,8 @@ def own_keys(given: Mapping[str, Any], offer: Offer) -> dict[str, Any]:
             f"data.{printable(key)} is the same for all sites, and the coordinator sets it. A site "
             f"may set {listed(_OWN, 20)}."
         )
-    for form in sorted(given.keys() & _FILES.keys() - offered.keys()):
-        raise InputError(f"The run has no data.{form}. Leave out data.{form}.{_FILES[form]}.")
+    for form in sorted(given.keys() & OWN_FILES.keys() - offered.keys()):
+        raise InputError(f"The run has no data.{form}. Leave out data.{form}.{OWN_FILES[form]}.")
     lists = {key: given.get(key, []) for key in ("ignore", "confirm")}
     own = validated(DataSettings, lists, "data.")
     added = {key: [*offered.get(key, []), *getattr(own, key)] for key in lists}
@@ -39,7 +39,7 @@ def laid_on(offered: Experiment, own: Mapping[str, Any]) -> DataSettings:
     """Raises InputError where the run names a file of the coordinator's, and the site has none."""
     values = merged(offered.plain()["data"], own)
     values["min_count"] = site_min_count(offered.data.min_count, own.get("min_count"))
-    for form, key in _FILES.items():
+    for form, key in OWN_FILES.items():
         if values.get(form, {}).get(key) == PUBLIC:
             raise InputError(
                 f"The run needs this site's own data.{form}.{key}. Give it with "
@@ -50,7 +50,7 @@ def laid_on(offered: Experiment, own: Mapping[str, Any]) -> DataSettings:
 
 def _dotted(given: Mapping[str, Any]) -> Iterator[str]:
     for name, value in given.items():
-        if name in _FILES and isinstance(value, Mapping):
+        if name in OWN_FILES and isinstance(value, Mapping):
             yield from (f"{name}.{key}" for key in value)
         else:
             yield name

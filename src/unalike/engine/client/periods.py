@@ -9,7 +9,7 @@ import torch
 from unalike.core.client import Client
 from unalike.core.messages import Message, Tensors, decode
 from unalike.core.metrics import Array, Metric
-from unalike.data.config.forms import PeriodKeys
+from unalike.data.config.periods import PeriodKeys
 from unalike.engine.batches import ClientOutcome
 from unalike.engine.client.replay_memory import ReplayMemory
 from unalike.engine.storage.files import read_json, write_json

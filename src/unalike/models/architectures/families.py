@@ -6,7 +6,6 @@ from typing import Protocol
 
 from torch import nn
 
-from unalike.core.forms.form import Kind
 from unalike.core.task import Task
 
 HOMES = {
@@ -21,14 +20,6 @@ HOMES = {
     "sage": "graphs",
 }
 """By what stands before any colon in a model's name."""
-
-USUAL: dict[Kind, str] = {
-    "text": "hf",
-    "windows": "cnn-1d",
-    "modalities": "fusion",
-    "ratings": "mf",
-    "graph": "gcn",
-}
 
 
 class Family(Protocol):

@@ -134,9 +134,9 @@ def _impersonal(experiment: Experiment) -> Experiment:
     names = [*model.names, *sorted(model.in_use.difference(model.names))]
     dropped = dict.fromkeys(("source", "partition", "synthetic", "test", "public", "periods"))
     # The clients' edges are not a newcomer's, and the encoding holds the catalogue.
-    for form, key in (("graph", "edges"), ("ratings", "catalogue")):
-        if keys := getattr(experiment.data, form):
-            dropped[form] = keys.model_copy(update={key: None})
+    form, spec = experiment.data.form, experiment.data.spec
+    if form and spec.own_file and not spec.pretrained:
+        dropped[form] = getattr(experiment.data, form).model_copy(update={spec.own_file: None})
     return Experiment(
         seed=experiment.seed,
         metric=experiment.metric,

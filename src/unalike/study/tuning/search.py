@@ -7,10 +7,10 @@ from itertools import product
 
 from unalike.config.experiment import CommonOptions, Experiment, ModelSettings
 from unalike.core.errors import InputError
+from unalike.core.forms.form import spec_of
 from unalike.core.registry import learner_of
 from unalike.core.task import Task
 from unalike.methods import candidates
-from unalike.models.architectures.families import USUAL
 
 _SGD_RATES = (0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1.0)
 _ADAM_RATES = (3e-5, 1e-4, 3e-4, 1e-3, 3e-3, 1e-2, 3e-2)
@@ -148,8 +148,8 @@ def _models(experiment: Experiment, task: Task) -> Sequence[Sequence[str | list[
     """The usual candidates, and then those for a method that refuses them."""
     if experiment.model.name is not None:
         return [[experiment.model.name]]
-    if task.form is not None:
-        return [[USUAL[task.form.kind]]]
+    if usual := spec_of(task.form).model:
+        return [[usual]]
     if experiment.model.hidden is not None:
         return [["mlp"], ["mlp-bn"]]
     if len(task.shape) == 3 and min(task.shape[1:]) >= 16:

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from unalike.core.errors import InputError, listed, quoted
 from unalike.core.forms.graph import Edges, keys_of
-from unalike.data.config.forms import GraphKeys
+from unalike.core.forms.registry import GraphKeys
 from unalike.data.config.settings import DataSettings
 from unalike.data.forms.graph.nodes import named
 from unalike.data.io.files import find_files

@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 from unalike.core.errors import InputError, listed, quoted, suggestion
 from unalike.core.forms.form import DataForm
 from unalike.core.forms.graph import KEY_COLUMNS, as_rows, located
+from unalike.core.forms.registry import GraphKeys
 from unalike.core.messages import Tensors
-from unalike.data.config.forms import GraphKeys
 from unalike.data.config.settings import DataSettings
 from unalike.data.forms.graph import nodes, subgraphs
 from unalike.data.forms.graph.edges import EdgeTable, read_links

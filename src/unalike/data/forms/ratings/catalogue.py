@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from unalike.core.errors import InputError, listed, quoted
-from unalike.data.config.forms import MOST_PLACES, RatingKeys
+from unalike.core.forms.registry import MOST_PLACES, RatingKeys
 from unalike.data.config.settings import DataSettings
 from unalike.data.io.reading import read_table
 from unalike.data.splitting.partitions import read_names

@@ -9,8 +9,8 @@ import polars as pl
 from unalike.core.errors import InputError, listed, quoted
 from unalike.core.forms.form import DataForm
 from unalike.core.forms.ratings import ITEM, USER, form_of, items_of
+from unalike.core.forms.registry import RatingKeys
 from unalike.core.messages import Tensors
-from unalike.data.config.forms import RatingKeys
 from unalike.data.config.settings import DataSettings
 from unalike.data.forms.ratings import catalogue, users
 from unalike.data.io.arrays import Array
@@ -61,7 +61,9 @@ def read(
         )
     table = table.without(set(table.columns) - set(source.roles.values()))
     form = form_of(items, seats.size if seats else 0)
-    return replace(source, table=table, x=x, form=form, contexts=seats)
+    return replace(
+        source, table=table, x=x, form=form, contexts=seats, users=x[:, USER].astype(np.int64)
+    )
 
 
 def declared(settings: DataSettings) -> DataForm:

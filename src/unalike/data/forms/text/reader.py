@@ -10,8 +10,8 @@ import polars as pl
 from unalike.core.errors import InputError, listed, printable, quoted
 from unalike.core.forms.form import DataForm
 from unalike.core.forms.pretrained import Pretrained, find
+from unalike.core.forms.registry import TextKeys
 from unalike.core.messages import Tensors
-from unalike.data.config.forms import TextKeys
 from unalike.data.config.settings import FEATURE_SHIFTS, DataSettings
 from unalike.data.forms.text.tokens import tokenised
 from unalike.data.io.arrays import Array
