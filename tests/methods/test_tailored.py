@@ -115,7 +115,7 @@ def test_fedfomo_learns_which_peers_to_forward_and_declares_that_it_does(federat
     course = federate(planted(TWO), {"name": "fedfomo", "peers": 2, "explore": 0.0}, 10)
     peers = course.server["each"]["peers"]
     assert (peers % 2 == torch.tensor(TWO)[:, None]).double().mean() > 0.85
-    assert entry_for("fedfomo", {}).recipe().forwards
+    assert "forwards to peers" in entry_for("fedfomo", {}).describe()["sends"]
 
 
 def test_pfedla_learns_to_weigh_its_own_group_in_every_layer(federate, planted):

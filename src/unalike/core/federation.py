@@ -62,10 +62,15 @@ class Federation(Protocol):
         op: str,
         message_for: Callable[[Member], Message],
         to: Sequence[Member] | None = None,
+        additive: bool = False,
     ) -> Inbox:
         """Run the client half of `op` at `to` (default: the cohort), any number of times a round.
 
         A client whose reply is not accepted keeps the state that it had.
+
+        An `additive` question has one message for all, and its replies are exact sums over rows
+        that depend on nothing but those rows and the messages. A simulation may then answer it for
+        all clients in one pass.
         """
 
     def at_server(self, op: str, message_for: Callable[[Member], Message]) -> Inbox:

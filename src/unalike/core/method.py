@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, Protocol
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol
 
 from torch import Tensor, nn
 
@@ -40,28 +40,33 @@ class Maker(Protocol):
         """Another module that the settings name, from the task's rows to rows of `output`."""
 
 
+class DefaultSchedule(NamedTuple):
+    """A method's defaults for the keys of `[schedule]` with these names."""
+
+    kind: str = "sync"
+    buffer: int | None = None
+
+
 class Method(ABC):
     """A method object holds settings only. State is plain tensors that the engine holds."""
 
-    independent: bool = False
-    """Whether each client's model is its own affair, so that it may keep a round of its own."""
     models_may_differ: bool = False
     needs: tuple[Need, ...] = ()
     ops: ClassVar[tuple[str, ...]] = ("train",)
     """The questions that `round` asks clients."""
-    forwards: ClassVar[bool] = False
-    """Whether the server passes one client's upload on to others, as it is."""
-    pools_rows: ClassVar[bool] = False
-    """Whether it trains on `federation.pools`, which only a simulation has."""
-    asynchronous: ClassVar[bool] = False
-    """Whether it is made for replies that come at any time, so that `async` is its schedule."""
-    replies_a_step: ClassVar[int | None] = None
-    """Its default for `schedule.buffer`."""
-    sums_rows: ClassVar[bool] = False
-    """Whether its replies are exact sums over rows, to one message for all, and a client's state is
-    only what it was sent. A simulation may then add all clients' rows in one pass."""
+    default_schedule: ClassVar[DefaultSchedule] = DefaultSchedule()
     narrows: ClassVar[bool] = False
-    """Whether it gives a client a narrower model where `federation.effort` is below 1."""
+    """Whether it acts on `federation.effort`. A method with a `sliced` upload is taken to."""
+
+    @property
+    def asynchronous(self) -> bool:
+        """Whether it is made for replies that come at any time, and takes no other schedule."""
+        return self.default_schedule.kind == "async"
+
+    @property
+    def independent(self) -> bool:
+        """Whether no client's model depends on another's, so that each keeps its own best round."""
+        return False
 
     @property
     def lockstep(self) -> bool:

@@ -39,6 +39,8 @@ LINEAR_MODEL = Need(
 )
 PUBLIC_ROWS = Need("public rows", lambda layout: True)
 """Clients then have `public`. A simulation without a file of them holds out a slice."""
+POOLED_ROWS = Need("all rows in one place", lambda layout: True)
+"""The server may then ask `federation.pools`, which only a simulation has."""
 COLUMNS = Need(
     "a table",
     lambda layout: len(layout.task.shape) == 1 and layout.task.form is None,

@@ -118,12 +118,12 @@ def _anything(plan: Plan, uploads: _Uploads, clients: int) -> Iterator[str]:
         "schedule.kind": plan.schedule != "sync",
         "schedule.adapt": schedule.adapt,
     }
-    if plan.method.pools_rows:
+    if plan.needs_pool:
         given |= {"uplink.secure": experiment.uplink.secure is True, "[clock]": experiment.clock}
     elif not uploads:
         del given["uplink.least"]
     for key in (key for key, value in given.items() if value):
-        if plan.method.pools_rows:
+        if plan.needs_pool:
             yield f"it trains in one place, so {key} has nothing to act on. Remove it."
         if not uploads:
             yield f"its clients send nothing, so {key} has nothing to act on. Remove it."
@@ -152,7 +152,8 @@ def _schedule(plan: Plan, uploads: _Uploads, clients: int) -> Iterator[str]:
         )
     if (settings.overselect or 1) > 1 and sizes.asked == sizes.cohort:
         yield "all are in the cohort, so none is left to over-select. Lower schedule.fraction."
-    if settings.adapt == "width" and not method.narrows:
+    narrows = method.narrows or any(channel.sliced for channel in uploads.values())
+    if settings.adapt == "width" and not narrows:
         yield (
             'it cannot give a client a narrower model. Use schedule.adapt = "steps", or a method '
             'with nested widths, such as method.name = "heterofl".'

@@ -12,7 +12,7 @@ from unalike.aggregation.pipeline import Uplink
 from unalike.config.experiment import EngineSettings, Experiment
 from unalike.core.errors import InputError, quoted, suggestion
 from unalike.core.metrics import metric_for
-from unalike.core.needs import PUBLIC_ROWS
+from unalike.core.needs import POOLED_ROWS, PUBLIC_ROWS
 from unalike.core.parts import Layout
 from unalike.core.task import Task
 from unalike.engine.recipes import make_method, refusal
@@ -40,7 +40,7 @@ class Plan:
         if uplink.level == "client" and self.method.weighs:
             self.weighting = experiment.method.options.get("weighting", "equal")
         self.schedule = experiment.schedule.kind or (
-            "async" if self.method.asynchronous else "sync"
+            "async" if self.method.asynchronous else self.method.default_schedule.kind
         )
         self.metric = metric_for(experiment.metric, task)
         self.dtype: torch.dtype = getattr(torch, experiment.train.dtype)
@@ -72,6 +72,10 @@ class Plan:
     @property
     def needs_public(self) -> bool:
         return PUBLIC_ROWS in self.method.needs
+
+    @property
+    def needs_pool(self) -> bool:
+        return POOLED_ROWS in self.method.needs
 
     def uplink(self, op: str, layout: Layout, tick: int, clip: float | None) -> Uplink:
         channels = self.method.uploads(op, layout)

@@ -49,6 +49,7 @@ class Request:
     step: int = 0
     models_folder: Path | None = None
     weight_of: Callable[[Member], float] | None = None
+    additive: bool = False
 
 
 @dataclass

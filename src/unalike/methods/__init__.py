@@ -44,10 +44,11 @@ def default_learners(asked: bool | str = True, real: bool = False) -> list[str]:
 
     Across `real` sites, one whose sums tell of single people must be asked for.
     """
-    return [n for n in ("trees",) if asked is True or (asked and not (real and shown_by(n)))]
+    return [n for n in ("trees",) if asked is True or (asked and not (real and reveals(n)))]
 
 
-def shown_by(name: str) -> str | None:
+def reveals(name: str) -> str | None:
+    """What a method's replies tell of single people even when summed, from its "Shows:" line."""
     shown: str | None = registry.METHODS[name].describe()["shows"]
     return shown
 
@@ -74,7 +75,6 @@ def _declared(entry: registry.RegisteredMethod) -> dict[str, Any]:
     return {
         "models_may_differ": method.models_may_differ,
         "needs": [need.words for need in method.needs],
-        "forwards": method.forwards,
         "combines_with": corrections + others,
     }
 

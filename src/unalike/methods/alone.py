@@ -14,7 +14,7 @@ def alone() -> Method:
 
     Sends: nothing. Keeps: the whole model.
     """
-    return Averaging(personal=EVERYTHING, independent=True, models_may_differ=True)
+    return Averaging(personal=EVERYTHING, models_may_differ=True)
 
 
 @method("alone-trees", Learner("lightgbm", rounds=1, own_values=True))

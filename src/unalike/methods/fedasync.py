@@ -8,7 +8,7 @@ from unalike.core.client import Client
 from unalike.core.corrections import Proximal
 from unalike.core.federation import Federation
 from unalike.core.messages import Message
-from unalike.core.method import Method
+from unalike.core.method import DefaultSchedule, Method
 from unalike.core.parts import PARAMETERS, Layout
 from unalike.core.registry import NonNegative, method
 from unalike.methods.base.averaging import Averaging
@@ -31,8 +31,7 @@ class FedAsync(Averaging):
     alpha: float
 
     combines = "rescaled"
-    asynchronous = True
-    replies_a_step = 1
+    default_schedule = DefaultSchedule("async", buffer=1)
 
     def uploads(self, op: str, layout: Layout) -> Channels:
         channels = dict(super().uploads(op, layout))

@@ -1,4 +1,4 @@
-from unalike.core.method import Method
+from unalike.core.method import DefaultSchedule, Method
 from unalike.core.registry import method
 from unalike.methods.base.averaging import Averaging
 
@@ -16,4 +16,4 @@ def fedbuff() -> Method:
 
 
 class FedBuff(Averaging):
-    asynchronous = True
+    default_schedule = DefaultSchedule("async")

@@ -36,7 +36,6 @@ class FedFomo(Tailoring):
     peers: int
     explore: float
 
-    forwards = True
     weighs = False
     lockstep = True
 

@@ -44,7 +44,6 @@ class HeteroFl(Averaging):
     widths: tuple[float, ...]
 
     combines = "reweighted"
-    narrows = True
 
     def check(self, layouts: Sequence[Layout]) -> None:
         for layout in layouts:

@@ -5,6 +5,7 @@ from unalike.core.errors import InputError
 from unalike.core.federation import Federation, Member
 from unalike.core.messages import Message
 from unalike.core.method import Method
+from unalike.core.needs import POOLED_ROWS
 from unalike.core.parts import EVERYTHING, Layout
 from unalike.core.phase import Phase
 from unalike.core.registry import Learner, method
@@ -45,7 +46,7 @@ def pooled_linear() -> Method:
 class Pooled(Method):
     models_may_differ = True
     weighs = False
-    pools_rows = True
+    needs = (POOLED_ROWS,)
 
     def corrected(self, correction: Correction) -> Method:
         raise InputError(

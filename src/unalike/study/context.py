@@ -22,7 +22,7 @@ from unalike.engine.client import record_privacy
 from unalike.engine.plan import Plan
 from unalike.engine.recipes import refusal
 from unalike.engine.requests import Census
-from unalike.methods import default_learners, shown_by
+from unalike.methods import default_learners, reveals
 from unalike.models.factory import label, standing_alone
 from unalike.models.functional import FunctionalModel
 from unalike.study.tuning.search import with_model
@@ -93,7 +93,7 @@ class RunContext:
                 elif not (experiment.method.name or experiment.compare.methods):
                     self.notices.append(
                         f"The method {quoted(name)} is left out, though it often does best on "
-                        f"tables: the coordinator could read {shown_by(name)}. If the sites accept "
+                        f"tables: the coordinator could read {reveals(name)}. If the sites accept "
                         "that, start a run with trees = true."
                     )
         return found
@@ -189,7 +189,7 @@ class RunContext:
 
     def _check_rows(self, plan: Plan) -> None:
         """Of the rows that the method wants beside each client's own."""
-        if plan.method.pools_rows:
+        if plan.needs_pool:
             reason = "it needs all rows in one place, which real sites never allow. Use another."
         elif plan.needs_public and self._public is None:
             reason = "it needs public rows, and sites give up none. Set data.public to a file."

@@ -33,7 +33,7 @@ def index(context: SimulationContext, folder: Path, trained: TrainedMethod) -> T
         for number, name in enumerate(context.rows.names)
     }
     if context.rows.unshared and reads_own_values(trained.experiment.method.name):
-        in_all = own_values(context.rows, None) if plan.method.pools_rows else None
+        in_all = own_values(context.rows, None) if plan.needs_pool else None
         for number, entry in enumerate(clients.values()):
             entry["own_values"] = own_values(context.rows, number) if in_all is None else in_all
     examples = {entry["model"]: entry for entry in clients.values()}

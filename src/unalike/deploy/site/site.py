@@ -209,7 +209,7 @@ class Site:
                 self._consent.scope_of(plan, plan.model_of(0, self._consent.name))
             )
         plan = self._host.plan(self._settings[1])
-        if plan.method.pools_rows or (plan.needs_public and self._context.rows.public is None):
+        if plan.needs_pool or (plan.needs_public and self._context.rows.public is None):
             raise unagreed("its rows")
         return plan
 

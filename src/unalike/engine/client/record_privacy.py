@@ -127,7 +127,11 @@ class _Stage:
         return 1.0
 
     def ask(
-        self, op: str, message_for: Callable[[Member], Message], to: Sequence[Member] | None = None
+        self,
+        op: str,
+        message_for: Callable[[Member], Message],
+        to: Sequence[Member] | None = None,
+        additive: bool = False,
     ) -> Inbox:
         self.asked.append((op, message_for(self.members[0])))
         return Inbox()

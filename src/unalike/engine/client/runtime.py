@@ -100,7 +100,7 @@ class ClientRuntime:
                 *with_own_values(self.rows, self.encoding, client), self.objects
             ).run(own)
 
-        if plan.method.pools_rows:
+        if plan.needs_pool:
             return run(None, order)
         return [run(seat.number, replace(order, seats=[seat]))[0] for seat in order.seats]
 

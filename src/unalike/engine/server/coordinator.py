@@ -129,7 +129,13 @@ class Coordinator:
         narrowed = self.plan.experiment.schedule.adapt == "width"
         return self._efforts.get(member.number, 1.0) if narrowed else 1.0
 
-    def ask(self, op: str, message_for: MessageFor, to: Sequence[Member] | None = None) -> Inbox:
+    def ask(
+        self,
+        op: str,
+        message_for: MessageFor,
+        to: Sequence[Member] | None = None,
+        additive: bool = False,
+    ) -> Inbox:
         if self.noise is not None and (self._asked or to is not None):
             raise InputError(
                 "The method chooses whom it asks, or asks twice in a round, and privacy for "
@@ -149,6 +155,7 @@ class Coordinator:
             terms={} if clip is None else {"clip": clip},
             step=self._schedule.step,
             weight_of=self._weight_of if secure is True else None,
+            additive=additive,
         )
         trips = self._schedule.trips(question, self.cohort if to is None else to, self.sizes)
         reduction = Reduction(question, self.store, self.tally, self._weight_of, self.drift)

@@ -33,7 +33,7 @@ class CohortSizes:
         settings = plan.experiment.schedule
         cohort = max(1, int(settings.fraction * count + 0.5))
         if plan.schedule == "async":
-            usual = plan.method.replies_a_step or min(-(-cohort // 4), _MOST_BUFFERED)
+            usual = plan.method.default_schedule.buffer or min(-(-cohort // 4), _MOST_BUFFERED)
             if plan.experiment.uplink.secure is True:
                 usual = max(usual, plan.experiment.uplink.fewest)
             robust = plan.experiment.uplink.robust

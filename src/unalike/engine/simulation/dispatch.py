@@ -10,7 +10,7 @@ from typing import Generic, TypeVar
 from unalike.config.experiment import Experiment
 from unalike.core.federation import Member
 from unalike.core.messages import Bytes, Message, encode
-from unalike.engine.batches import ClientBatch, ClientOutcome, ClientRef, Executor, is_the_methods
+from unalike.engine.batches import ClientBatch, ClientOutcome, ClientRef, Executor
 from unalike.engine.client.runtime import ClientRuntime
 from unalike.engine.requests import Request
 from unalike.training import stack
@@ -92,9 +92,7 @@ class Dispatcher:
     def _adds_in_one_pass(self, question: Request, members: Sequence[Member]) -> bool:
         """Only where nothing could tell the clients' replies apart, and all clients give one."""
         plan, asked = self.plan, {member.number for member in members}
-        if not (
-            plan.method.sums_rows and is_the_methods(question.op) and plan.experiment.engine.stack
-        ):
+        if not (question.additive and plan.experiment.engine.stack):
             return False
         if plan.timed or question.weight_of or plan.experiment.faults.corrupt:
             return False

@@ -1,13 +1,13 @@
 """Gradient boosting from summed histograms: one question for each level of each tree."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 
-from unalike.core.channels import Channel, Channels
+from unalike.core.channels import Channel, Channels, Inbox
 from unalike.core.client import Client
 from unalike.core.federation import Federation, Member
 from unalike.core.messages import Message, Tensors
@@ -52,7 +52,6 @@ class Boosting(Method):
 
     needs = (COLUMNS,)
     weighs = False
-    sums_rows = True
 
     @property
     def ops(self) -> tuple[str, ...]:  # type: ignore[override]
@@ -146,7 +145,7 @@ class Boosting(Method):
         candidates = binning.first_candidates(table := table_of(task))
         for step in range(_REFINEMENTS + 1):
             message = {"bins": {"edges": torch.from_numpy(candidates)}}
-            if not (sums := federation.ask("bins", _to_all(message)).sum("bins")):
+            if not (sums := _ask_all(federation, "bins", message).sum("bins")):
                 return {}
             if step < _REFINEMENTS:
                 candidates = binning.refined(candidates, sums["people"].numpy(), self.bins, fewest)
@@ -171,7 +170,7 @@ class Boosting(Method):
         levels: list[Array] = []
         for level in range(self.depth):
             message = (new if level else new | opening) | _growing(trees, level, wanted)
-            inbox = federation.ask(f"level-{level}", _to_all(message), members)
+            inbox = _ask_all(federation, f"level-{level}", message, members)
             asked, members = len(members), [own for own in members if own.name in inbox.weights]
             if not members or (level and len(members) < asked):
                 # A sibling's histogram is a difference, which holds only over the same rows.
@@ -184,8 +183,10 @@ class Boosting(Method):
         return trees, members
 
 
-def _to_all(message: Message) -> Callable[[Member], Message]:
-    return lambda member: message
+def _ask_all(
+    federation: Federation, op: str, message: Message, to: Sequence[Member] | None = None
+) -> Inbox:
+    return federation.ask(op, lambda member: message, to, additive=True)
 
 
 def _growing(trees: Sequence[Tree], level: int, wanted: Array) -> Message:

@@ -44,7 +44,6 @@ class Averaging(Method):
     server: ServerStep = field(default_factory=ServerStep)
     send: Literal["difference", "gradient"] = "difference"
     models_may_differ: bool = False
-    independent: bool = False
     needs: tuple[Need, ...] = ()
 
     combines: ClassVar[Combines] = "mean"
@@ -84,6 +83,10 @@ class Averaging(Method):
     @property
     def _solitary(self) -> bool:
         return self.personal == EVERYTHING
+
+    @property
+    def independent(self) -> bool:
+        return self._solitary
 
     @property
     def weighs(self) -> bool:

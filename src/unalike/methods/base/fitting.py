@@ -1,7 +1,7 @@
 """Methods that fit a `Model` in one round, on rows that are in one place: the baselines' parts."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ from unalike.core.federation import Federation, Member
 from unalike.core.messages import Message, Tensors
 from unalike.core.method import Maker, Method
 from unalike.core.model import Model
-from unalike.core.needs import COLUMNS
+from unalike.core.needs import COLUMNS, POOLED_ROWS, Need
 from unalike.core.parts import Layout
 from unalike.core.task import Task
 
@@ -27,8 +27,8 @@ class FitAlone(Method):
 
     model: Callable[[Task], Model]
     fit: Callable[[Client, NDArray[Any] | None], Tensors]
+    needs: tuple[Need, ...] = field(default=(COLUMNS,), kw_only=True)
 
-    needs = (COLUMNS,)
     weighs = False
 
     def build(self, make: Maker) -> Model:
@@ -63,8 +63,7 @@ class FitPooled(FitAlone):
     """On all clients' rows, with the client as a column. `for_client` fills that column in."""
 
     for_client: Callable[[Tensors, int], Tensors]
-
-    pools_rows = True
+    needs: tuple[Need, ...] = field(default=(COLUMNS, POOLED_ROWS), kw_only=True)
 
     def uploads(self, op: str, layout: Layout) -> Channels:
         return {"model": Channel(None, "each")}

@@ -29,6 +29,9 @@ class Embed(Averaging):
     align: float
     detach: bool
 
+    # Unshared, it is the control, which must keep its round as the shared form does.
+    independent = False
+
     def __post_init__(self) -> None:
         if self.detach and not self.align:
             raise InputError(

@@ -25,6 +25,9 @@ class Enhance(Averaging):
     mu: float
     extractor_epochs: int
 
+    # Unshared, it is the control, which must keep its round as the shared form does.
+    independent = False
+
     def build(self, make: Maker) -> nn.Module:
         if make.embedder:
             raise InputError(
