@@ -1,14 +1,36 @@
 """What joining is set against. On a table, each baseline is a blend of several kinds of model."""
 
+from enum import StrEnum
+
 CONTROLS = {"pfedes": "alone-pfedes"}
 """A method that adds to a client's model is also trained unshared, as a part of `alone`."""
 
-PARTS = {
-    "alone": ("alone", "alone-trees", "alone-boosting", "alone-linear", *CONTROLS.values()),
-    "pooled": ("pooled", "pooled-trees", "pooled-linear"),
+
+class Baseline(StrEnum):
+    """Each value is a baseline's name in settings and results, and that of its network's method."""
+
+    ALONE = "alone"
+    POOLED = "pooled"
+
+    @property
+    def parts(self) -> tuple[str, ...]:
+        """The methods behind it, its network first."""
+        return PARTS[self]
+
+    @property
+    def pools_rows(self) -> bool:
+        """If so, only a simulation can train it, and no client may choose its models."""
+        return self is POOLED
+
+
+ALONE, POOLED = Baseline.ALONE, Baseline.POOLED
+
+PARTS: dict[str, tuple[str, ...]] = {
+    ALONE: (ALONE.value, "alone-trees", "alone-boosting", "alone-linear", *CONTROLS.values()),
+    POOLED: (POOLED.value, "pooled-trees", "pooled-linear"),
 }
-"""The methods behind each baseline, its network first."""
 
 
-def baseline_of(method: str | None) -> str | None:
-    return next((name for name, parts in PARTS.items() if method in parts), None)
+def baseline_of(method: str | None) -> Baseline | None:
+    """The baseline that a method is a part of. None for a federated method."""
+    return next((baseline for baseline in Baseline if method in baseline.parts), None)

@@ -1,0 +1,173 @@
+"""The content of `results.json`, as types. docs/running.md explains the keys to users.
+
+`Results.model_validate` reads the file of any release, and `plain` gives its content back.
+"""
+
+from typing import Any, Self
+
+from pydantic import BaseModel, ConfigDict
+
+from unalike.core.baselines import ALONE
+
+GAINS, LOSES, CANNOT_TELL = "gains", "loses", "cannot tell"
+
+Section = dict[str, Any]
+"""Plain data that one function builds and the results only carry."""
+
+
+class Entry(BaseModel):
+    """It never changes. A field that was not set has its default here, and no key in the file."""
+
+    model_config = ConfigDict(frozen=True, extra="allow")
+
+    def plain(self) -> dict[str, Any]:
+        return self.model_dump(exclude_unset=True)
+
+    def but(self, **changes: Any) -> Self:
+        return self.model_copy(update=changes)
+
+
+class Figures(Entry):
+    """Test scores: a client's `score`, or all clients' `weighted` by their test rows.
+
+    `gain_error` holds the other fields of a `Gain`, so that gains can be combined later.
+    """
+
+    score: float | None = None
+    weighted: float | None = None
+    alone: float | None = None
+    pooled: float | None = None
+    gain: float | None = None
+    gain_interval: list[float] | None = None
+    gain_error: list[Any] | None = None
+    evidence: "Evidence | None" = None
+
+    @property
+    def judged(self) -> Self:
+        """The figures that the verdict goes by: the `evidence`, where there is any."""
+        return self.but(**self.evidence.plain()) if self.evidence else self
+
+    @property
+    def stand_in(self) -> str | None:
+        """The federated method that was judged, where only own models were chosen."""
+        return self.evidence.method if self.evidence else None
+
+
+class Evidence(Figures):
+    """Figures other than the delivered model's: over several `folds`, or of another `method`."""
+
+    method: str | None = None
+    folds: int | None = None
+    test_rows: int | None = None
+
+
+class ClientScores(Figures):
+    """One client. `choice` has its blend's shares, and `methods` its score under each method."""
+
+    rows: dict[str, int] = {}
+    model: str = ""
+    rounds: int = 0
+    joint_interval: list[float] | None = None
+    fallback: Section | None = None
+    verdict: str = CANNOT_TELL
+    borrowed: bool = False
+    rows_needed: int | None = None
+    bytes_up: int = 0
+    bytes_down: int = 0
+    metrics: dict[str, float | None] = {}
+    digest: str | None = None
+    choice: dict[str, float] = {}
+    methods: dict[str, float | None] = {}
+
+    @property
+    def basis(self) -> str:
+        """What its verdict rests on, beyond its delivered model and its own rows."""
+        words = ["leaning on other clients"] if self.borrowed else []
+        if self.stand_in:
+            words.append(f"by {self.stand_in}, where it chose its own models")
+        return ", ".join(words)
+
+
+class TrainingSummary(Entry):
+    """How one training went. A method may add keys, and a blended baseline has its `parts`."""
+
+    method: dict[str, Any] = {}
+    model: list[str] = []
+    lr: float | None = None
+    rounds: int = 0
+    kept_round: int = 0
+    improving: bool = False
+    unstable: bool = False
+    diverged: bool = False
+    out_of_time: bool = False
+    shares: bool = True
+    parts: dict[str, Section] = {}
+
+
+class Summary(Figures):
+    """All clients together. That of one of `Results.methods` also has the last three fields."""
+
+    mean: float | None = None
+    worst: float | None = None
+    worst_tenth: float | None = None
+    std: float | None = None
+    undefined: int = 0
+    pooled_gain_interval: list[float] | None = None
+    bytes_up: int = 0
+    bytes_down: int = 0
+    metrics: dict[str, Section] = {}
+    chosen: float = 0.0
+    training: TrainingSummary = TrainingSummary()
+    log: str = ""
+
+
+class Verdict(Entry):
+    """`federate` is None where there is nothing to judge by. `clients` counts each verdict."""
+
+    federate: bool | None
+    overall: str
+    clients: dict[str, int]
+    text: list[str]
+
+
+class Scores(Entry):
+    """Some clients' scores, their summary, and a summary under each method that was compared."""
+
+    clients: dict[str, ClientScores]
+    summary: Summary
+    methods: dict[str, Summary] = {}
+
+
+class Results(Scores):
+    format: int
+    metric: str
+    method: str
+    training: TrainingSummary = TrainingSummary()
+    baselines: dict[str, TrainingSummary] = {}
+    verdict: Verdict | None = None
+    notices: list[str] = []
+    gate: Section | None = None
+    privacy: Section | None = None
+    encoding: Section | None = None
+    groups: list[Section] = []
+    periods: Section | None = None
+    contributions: Section | None = None
+    # Of a comparison:
+    winner: str | None = None
+    trials: int = 0
+    series: list[Section] = []
+    newcomers: Scores | None = None
+    # Across real sites. `site` is set in a site's own file, and the last two in the coordinator's.
+    sites: int | None = None
+    site: str | None = None
+    withheld: list[str] = []
+    left: dict[str, Section] = {}
+
+    @property
+    def alone_training(self) -> TrainingSummary | None:
+        return self.baselines.get(ALONE)
+
+    @property
+    def parties(self) -> int:
+        """The clients of the whole federation. A site's own results list only itself."""
+        return self.sites or len(self.clients)
