@@ -16,7 +16,7 @@ from unalike.data.checks.ranges import measure_ranges
 from unalike.data.forms.readers import settled
 from unalike.data.prepared import PreparedData
 from unalike.data.site_dataset import SiteDataset
-from unalike.data.sources import from_given
+from unalike.data.sources import read_plain
 from unalike.engine.executors.selection import repeatable
 from unalike.engine.storage import models, reference_outputs
 from unalike.engine.storage.directory import FORMAT, NEWCOMER, SITE, RunDirectory
@@ -149,7 +149,7 @@ def _rows(
     if not split_given:
         whole = settings.model_copy(update={"split": _ALL_TRAIN})
         column = settings.split if isinstance(settings.split, str) else None
-        if not (column and from_given(source, whole, [], name).table.headings.find(column)):
+        if not (column and read_plain(source, whole, [], name).table.headings.find(column)):
             settings = whole
     data = SiteDataset(settings, seed, name, source, dtype).prepared(welcomes.encoding)
     if (count := int(data.rows.bounds[1, -1])) < FEWEST_ROWS:

@@ -33,9 +33,9 @@ from unalike.data.splitting.assignment import (
 from unalike.data.splitting.people import count_people, counted_by, is_one_user
 from unalike.data.splitting.periods import in_periods, refuse_empty_periods
 from unalike.data.splitting.row_order import RowOrder
-from unalike.data.splitting.strata import Strata
 from unalike.data.table.names import heading, label_key
 from unalike.data.table.parsing import NUMBER, WORD
+from unalike.data.table.strata import Strata
 from unalike.data.table.table import Headings, Ints
 from unalike.data.table.value_counts import count_holders
 from unalike.disclosure.minimums import MIN_PEOPLE

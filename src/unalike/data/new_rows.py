@@ -23,10 +23,10 @@ from unalike.data.encoding.encoding import (
 )
 from unalike.data.forms.readers import reader
 from unalike.data.io.arrays import Array, as_inputs, from_dataset, is_array_file, load_arrays
+from unalike.data.io.formats import read_table
 from unalike.data.io.frames import from_frame, is_frame
-from unalike.data.io.image_folders import find_pictures
+from unalike.data.io.image_folders import find_images
 from unalike.data.io.parquet import refuse_damaged
-from unalike.data.io.reading import read_table
 from unalike.data.sources import table_of
 from unalike.data.table.cells import Cells
 from unalike.data.table.parsing import MISSING, NUMBER
@@ -121,7 +121,7 @@ def _arrays(
     notices: list[str] = []
     if isinstance(source, Path):
         name = printable(source.name)
-        if pictures := find_pictures(source, notices):
+        if pictures := find_images(source, notices):
             if features.pixel_max != 255 or len(shape) != 3 or shape[0] not in (1, 3):
                 raise InputError(
                     f"This model takes rows of {shape}, not image files. Give an array."

@@ -10,7 +10,7 @@ import torch
 from unalike.core.messages import digest
 from unalike.data.encoding.encoding import Encoding
 from unalike.data.rows import Rows
-from unalike.data.splitting.strata import Strata
+from unalike.data.table.strata import Strata
 from unalike.data.table.table import Ints
 
 

@@ -11,8 +11,8 @@ from torch.utils.data import Dataset
 
 from unalike.core.errors import InputError, listed, printable, quoted, suggestion
 from unalike.core.forms.form import DataForm
-from unalike.data.agreement.identifiers import read_identifiers
 from unalike.data.config.settings import DataSettings
+from unalike.data.identifiers import read_identifiers
 from unalike.data.io.arrays import (
     Array,
     as_array,
@@ -23,14 +23,13 @@ from unalike.data.io.arrays import (
     load_arrays,
 )
 from unalike.data.io.files import find_files, holds_tables, stem
+from unalike.data.io.formats import read_table
 from unalike.data.io.frames import from_frame, from_values, is_frame
-from unalike.data.io.image_folders import ImageFolder, find_pictures
+from unalike.data.io.image_folders import ImageFolder, find_images
 from unalike.data.io.parquet import refuse_damaged
-from unalike.data.io.reading import read_table
 from unalike.data.rows import Contexts
-from unalike.data.splitting.splits import split_named
-from unalike.data.splitting.strata import Strata, read_strata
-from unalike.data.table.names import canonical, heading, natural
+from unalike.data.table.names import canonical, heading, natural, split_named
+from unalike.data.table.strata import Strata, read_strata
 from unalike.data.table.table import NO_HEADER, Ints, Origin, Part, Table
 from unalike.disclosure.persons import Identifier
 
@@ -68,7 +67,7 @@ def from_files(
 ) -> Source:
     """With `site`, the files are one site's, which may lack columns that only others have."""
     path = Path(source)
-    if not holds_tables(path, settings.target) and (pictures := find_pictures(path, notices)):
+    if not holds_tables(path, settings.target) and (pictures := find_images(path, notices)):
         return _pictured(pictures, _suited(settings, []) if site else settings)
     files = find_files(source, notices)
     refuse_damaged(files)
@@ -113,7 +112,7 @@ def from_python(given: object, settings: DataSettings) -> Source:
     return replace(_stacked(parts), clients=names)
 
 
-def from_given(
+def read_plain(
     given: object, settings: DataSettings, notices: list[str], site: str | None
 ) -> Source:
     """A path, or data from Python: every client's, or what the one client `site` has."""

@@ -14,6 +14,7 @@ from typing import Any
 from unalike.core import registry
 from unalike.core.corrections import CORRECTIONS
 from unalike.core.errors import InputError
+from unalike.core.forms.form import spec_of
 from unalike.core.task import Task
 
 for _file in pkgutil.iter_modules(__path__):
@@ -22,9 +23,8 @@ for _file in pkgutil.iter_modules(__path__):
 
 def candidates(task: Task) -> list[list[str]]:
     """What a run tries when no method is named: the first group in which any can run."""
-    if task.form and task.form.kind == "text":
-        # Each trial of an encoder is dear.
-        return [["fedavg"], ["fedlora"], ["pfedes"]]
+    if own := spec_of(task.form).run_methods:
+        return [[name] for name in own]
     plain = ["fedavg", "fedavg-ft", "fedper"]
     # On tables, pFedES is worth its time only where the models differ.
     return [plain, ["pfedes"]] if len(task.shape) == 1 else [[*plain, "pfedes"]]
@@ -32,8 +32,9 @@ def candidates(task: Task) -> list[list[str]]:
 
 def contenders(task: Task, unlike: bool) -> list[str]:
     """What `compare` tries when no methods are named. `unlike`: the clients' models differ."""
-    if task.form and task.form.kind == "text":
-        return ["fedlora", "pfedes"] if unlike else ["fedavg", "fedavg-ft", "fedlora"]
+    spec = spec_of(task.form)
+    if own := spec.compare_methods_if_models_differ if unlike else spec.compare_methods:
+        return list(own)
     if unlike:
         return ["pfedes", "lg-fedavg", "fml"]
     return ["fedavg", "fedavg-ft", "fedper", "ifca"] + ["pfedes"] * (len(task.shape) > 1)

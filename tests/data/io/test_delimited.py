@@ -8,7 +8,7 @@ import pytest
 
 from unalike.core.errors import InputError
 from unalike.data.config.settings import DataSettings
-from unalike.data.io.reading import read_table
+from unalike.data.io.formats import read_table
 
 
 @pytest.fixture

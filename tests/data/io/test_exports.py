@@ -12,7 +12,7 @@ import xlsxwriter
 
 from unalike.core.errors import InputError
 from unalike.data.config.settings import DataSettings
-from unalike.data.io.reading import read_table
+from unalike.data.io.formats import read_table
 from unalike.data.new_rows import read_new_rows
 from unalike.data.table.parsing import BLANK, parse
 

@@ -7,7 +7,7 @@ import torch
 from PIL import Image
 
 from unalike.core.errors import InputError
-from unalike.data.io.image_folders import find_pictures
+from unalike.data.io.image_folders import find_images
 
 
 def save(image, path, **options):
@@ -104,7 +104,7 @@ def test_one_image_has_no_say_in_the_levels(tmp_path):
     for number in range(6):
         ends = [[-1000, 3000]] if number else [[-30000, 30000]]
         save(Image.fromarray(np.array(ends, np.int32)), tmp_path / f"{number}.tif")
-    pictures = find_pictures(tmp_path, [])
+    pictures = find_images(tmp_path, [])
     assert pictures.usual_levels(np.arange(6), 5) == [-1024, 4095]
     assert pictures.usual_levels(np.arange(4), 5) is None
     pixels = pictures.pixels([1, 1, 2], [-1024, 4095]).reshape(6, 2)
@@ -120,7 +120,7 @@ def test_colour_of_12_bits_is_refused(tmp_path):
     chunks = b"".join(map(chunk, [head, data, b"IEND"]))
     (tmp_path / "a.png").write_bytes(b"\x89PNG\r\n\x1a\n" + chunks)
     with pytest.raises(InputError, match="colour images of 16 bits"):
-        find_pictures(tmp_path, []).usual_levels(np.arange(1), 1)
+        find_images(tmp_path, []).usual_levels(np.arange(1), 1)
 
 
 @pytest.mark.parametrize(

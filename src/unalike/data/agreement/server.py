@@ -4,7 +4,6 @@ import math
 from collections import Counter
 
 from unalike.core.errors import InputError, listed, quoted
-from unalike.data.agreement.identifiers import SERIAL
 from unalike.data.agreement.intersection import find_shared
 from unalike.data.agreement.questions import FEW_NUMBERS, FEW_WORDS
 from unalike.data.agreement.survey import Ask, ColumnSums, ColumnSurvey
@@ -25,6 +24,7 @@ from unalike.data.encoding.encoding import (
     TableInputs,
     ranged,
 )
+from unalike.data.identifiers import SERIAL
 from unalike.data.table import limits
 from unalike.data.table.names import are_codes, canonical, heading, lookalikes, natural, spellings
 from unalike.data.table.parsing import MISSING

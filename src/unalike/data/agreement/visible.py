@@ -6,8 +6,8 @@ from functools import cached_property
 
 import numpy as np
 
-from unalike.data.agreement.identifiers import identifies, may_identify
 from unalike.data.agreement.suppression import Marks, StandIn, Suppressor
+from unalike.data.identifiers import identifies, may_identify
 from unalike.data.io.arrays import Array
 from unalike.data.splitting.people import count_people
 from unalike.data.table.cells import Cells

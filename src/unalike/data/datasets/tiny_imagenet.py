@@ -6,7 +6,7 @@ import numpy as np
 
 from unalike.core.errors import InputError, printable, quoted
 from unalike.data.datasets.downloads import folders
-from unalike.data.io.image_folders import ImageFolder, find_pictures
+from unalike.data.io.image_folders import ImageFolder, find_images
 from unalike.data.table.table import Ints
 
 SHAPE = (3, 64, 64)
@@ -38,7 +38,7 @@ def find_tiny_imagenet() -> tuple[ImageFolder, Ints, int]:
 
 
 def _files(folder: Path) -> list[Path]:
-    if (pictures := find_pictures(folder, [])) is None:
+    if (pictures := find_images(folder, [])) is None:
         raise InputError(f"{printable(str(folder))} holds no images. Unpack the set again.")
     return pictures.files
 

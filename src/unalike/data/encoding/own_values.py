@@ -6,8 +6,8 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from unalike.data.agreement.identifiers import may_identify
 from unalike.data.encoding.encoding import UNKNOWN, Category, Encoding, OwnValues, TableInputs
+from unalike.data.identifiers import may_identify
 from unalike.data.rows import SPLITS, Rows, Unshared
 from unalike.data.table.cells import Cells
 from unalike.data.table.names import canonical, heading

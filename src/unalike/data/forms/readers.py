@@ -11,7 +11,7 @@ from unalike.core.forms.registry import FORMS
 from unalike.core.messages import Tensors
 from unalike.data.config.settings import DataSettings
 from unalike.data.io.arrays import Array
-from unalike.data.sources import Source, from_given
+from unalike.data.sources import Source, read_plain
 
 
 class Reader(Protocol):
@@ -20,7 +20,7 @@ class Reader(Protocol):
     def read(
         self, given: object, settings: DataSettings, seed: int, notices: list[str], site: str | None
     ) -> Source:
-        """With `x` and `form`, from what `from_given` takes."""
+        """With `x` and `form`, from what `read_plain` takes."""
 
     def declared(self, settings: DataSettings) -> DataForm:
         """The form that `read` gives, from the settings alone, for `data.schema`."""
@@ -55,5 +55,5 @@ def read(
 ) -> Source:
     """The user's data, in whichever form the settings name."""
     if settings.form is None:
-        return from_given(given, settings, notices, site)
+        return read_plain(given, settings, notices, site)
     return reader(settings.form).read(given, settings, seed, notices, site)

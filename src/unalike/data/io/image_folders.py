@@ -16,8 +16,8 @@ from PIL import ExifTags, Image, ImageFile, ImageOps
 
 from unalike.core.errors import InputError, listed, printable, quoted
 from unalike.data.io.files import visible
-from unalike.data.splitting.splits import split_named
 from unalike.data.table import limits
+from unalike.data.table.names import split_named
 from unalike.data.table.table import Ints
 
 _FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
@@ -134,7 +134,7 @@ class ImageFolder:
         return shapes
 
 
-def find_pictures(source: Path, notices: list[str]) -> ImageFolder | None:
+def find_images(source: Path, notices: list[str]) -> ImageFolder | None:
     """The images below a folder, or one image file."""
     if _is_picture(source):
         return ImageFolder(source.parent, [Path(source.name)])

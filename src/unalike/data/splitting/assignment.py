@@ -6,8 +6,8 @@ import numpy as np
 import polars as pl
 
 from unalike.core.errors import InputError, listed, quoted
-from unalike.data.agreement.identifiers import may_identify
 from unalike.data.config.settings import DataSettings
+from unalike.data.identifiers import may_identify
 from unalike.data.io.image_folders import ImageFolder
 from unalike.data.sources import Source
 from unalike.data.splitting.duplicates import NearDuplicates

@@ -12,14 +12,8 @@ from numpy.typing import NDArray
 from unalike.core.errors import InputError, quoted
 from unalike.core.seeds import derive, stream
 from unalike.data.config.settings import DataSettings
+from unalike.data.table.names import split_named
 from unalike.data.table.table import Ints, Table
-
-_WORDS = {"train": 0, "training": 0, "validation": 1, "valid": 1, "val": 1, "test": 2}
-
-
-def split_named(word: str) -> int:
-    """The split that a word stands for, or -1."""
-    return _WORDS.get(word.lower(), -1)
 
 
 def read_splits(table: Table, column: str, rows: Ints) -> Ints:

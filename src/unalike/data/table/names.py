@@ -20,6 +20,7 @@ _POLARITY = {
     **dict.fromkeys(("1", "+1", "+", "pos", "positive", "positiv", "positif", "present"), 1),
     **dict.fromkeys(("0", "-1", "-", "neg", "negative", "negativ", "négatif", "absent"), 0),
 }
+_SPLITS = {"train": 0, "training": 0, "validation": 1, "valid": 1, "val": 1, "test": 2}
 
 
 def natural(name: str) -> tuple[list[str | tuple[int, str]], str]:
@@ -96,6 +97,11 @@ def lookalikes(names: Iterable[str]) -> tuple[str, str] | None:
         if (first := seen.setdefault(bare, name)) != name:
             return first, name
     return None
+
+
+def split_named(word: str) -> int:
+    """The split that a word stands for, or -1."""
+    return _SPLITS.get(word.lower(), -1)
 
 
 def is_number(text: str) -> bool:

@@ -8,7 +8,7 @@ import numpy as np
 
 from unalike.core.errors import InputError, listed, quoted, suggestion
 from unalike.data.config.settings import DataSettings
-from unalike.data.io.reading import read_table
+from unalike.data.io.formats import read_table
 from unalike.data.splitting.partitions import read_names
 from unalike.data.table.cells import Cells
 from unalike.data.table.names import canonical

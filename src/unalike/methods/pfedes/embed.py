@@ -10,13 +10,12 @@ from torch import Tensor, nn
 
 from unalike.core.client import Client
 from unalike.core.errors import InputError
+from unalike.core.forms.form import spec_of
 from unalike.core.messages import Message
 from unalike.core.method import Maker
 from unalike.core.parts import HEAD, Part, under
 from unalike.core.phase import Batch, Phase
 from unalike.methods.base.averaging import Averaging
-
-_EXTRACTORS = {"windows": "cnn-1d", "modalities": "fusion"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,7 +69,8 @@ class Embedded(nn.Module):
         super().__init__()
         self.task, width = make.task, method.width
         self.aligner = nn.Linear(width, self.task.outputs)
-        usual = make.embedder or _EXTRACTORS.get(self.task.form.kind if self.task.form else "")
+        spec = spec_of(self.task.form)
+        usual = make.embedder or (spec.model if spec.has_channels else None)
         if (name := method.extractor or usual) is None:
             extractor = _extractor(self.task.shape, width)
         else:

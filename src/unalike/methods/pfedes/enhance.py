@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from unalike.core.client import Client
 from unalike.core.errors import InputError
+from unalike.core.forms.form import spec_of
 from unalike.core.messages import Message
 from unalike.core.method import Maker
 from unalike.core.parts import PARAMETERS, Layout, Part, under
@@ -90,7 +91,7 @@ def _usual(task: Task) -> nn.Module:
             *(nn.Conv2d(8, shape[0], 3, padding=1), nn.ReLU()),
         )
     # The paper has no form for tables. Standardised columns are signed, so no ReLU comes last.
-    if task.form and task.form.kind in ("windows", "modalities") and len(shape) == 2:
+    if spec_of(task.form).has_channels and len(shape) == 2:
         return nn.Sequential(
             nn.Conv1d(shape[0], 16, 3, padding=1), nn.ReLU(), nn.Conv1d(16, shape[0], 3, padding=1)
         )

@@ -12,8 +12,8 @@ from unalike.core.forms.registry import GraphKeys
 from unalike.data.config.settings import DataSettings
 from unalike.data.forms.graph.nodes import named
 from unalike.data.io.files import find_files
+from unalike.data.io.formats import read_table
 from unalike.data.io.parquet import refuse_damaged
-from unalike.data.io.reading import read_table
 from unalike.data.table.cells import Cells
 from unalike.data.table.names import canonical
 from unalike.data.table.parsing import NUMBER, PADDED

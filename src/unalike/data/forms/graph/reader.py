@@ -20,9 +20,9 @@ from unalike.data.forms.graph.edges import EdgeTable, read_links
 from unalike.data.forms.graph.subgraphs import Subgraph, Subgraphs
 from unalike.data.io.arrays import Array, as_inputs, is_array_file, load_arrays
 from unalike.data.io.files import find_files
+from unalike.data.io.formats import read_table
 from unalike.data.io.frames import from_frame, is_frame
-from unalike.data.io.reading import read_table
-from unalike.data.sources import Source, from_given
+from unalike.data.sources import Source, read_plain
 from unalike.data.splitting.partitions import read_names
 from unalike.data.table.names import canonical, heading, natural
 from unalike.data.table.table import Ints, Table
@@ -34,7 +34,7 @@ def read(
     given: object, settings: DataSettings, seed: int, notices: list[str], site: str | None
 ) -> Source:
     graph = _checked(settings)
-    source = from_given(given, settings, notices, site)
+    source = read_plain(given, settings, notices, site)
     keys, features, columns = _nodes(given, source, graph, settings, notices)
     _check_schema(settings, graph, features.shape[1], columns)
     # In the order of the keys, nothing depends on the order of the files' rows.

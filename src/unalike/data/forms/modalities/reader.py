@@ -13,7 +13,7 @@ from unalike.core.messages import Tensors
 from unalike.data.config.settings import DataSettings
 from unalike.data.forms.windows import channels, long_table, new_table
 from unalike.data.io.arrays import Array
-from unalike.data.sources import Source, from_given
+from unalike.data.sources import Source, read_plain
 from unalike.data.table.cells import Cells
 from unalike.data.table.names import natural
 from unalike.data.table.parsing import Floats
@@ -23,7 +23,7 @@ from unalike.data.table.table import Headings, Ints, Table
 def read(
     given: object, settings: DataSettings, seed: int, notices: list[str], site: str | None
 ) -> Source:
-    form, source = declared(settings), from_given(given, settings, notices, site)
+    form, source = declared(settings), read_plain(given, settings, notices, site)
     table, names = source.table, long_table.channels_of(form)
     channels.check_source(source, names, settings)
     for name in names if site is None else ():

@@ -8,7 +8,7 @@ import numpy as np
 from unalike.core.errors import InputError, listed, quoted
 from unalike.core.forms.registry import MOST_PLACES, RatingKeys
 from unalike.data.config.settings import DataSettings
-from unalike.data.io.reading import read_table
+from unalike.data.io.formats import read_table
 from unalike.data.splitting.partitions import read_names
 from unalike.data.table import limits
 from unalike.data.table.names import canonical, natural

@@ -14,9 +14,9 @@ from unalike.core.messages import Tensors
 from unalike.data.config.settings import DataSettings
 from unalike.data.forms.ratings import catalogue, users
 from unalike.data.io.arrays import Array
+from unalike.data.io.formats import read_table
 from unalike.data.io.frames import from_frame, is_frame
-from unalike.data.io.reading import read_table
-from unalike.data.sources import Source, from_given
+from unalike.data.sources import Source, read_plain
 from unalike.data.splitting.partitions import read_names
 from unalike.data.table.names import canonical, heading
 from unalike.data.table.table import Ints, Table
@@ -30,7 +30,7 @@ def read(
     keys = _checked(settings)
     if site is not None and _has_platforms(settings) and keys.users is None:
         raise InputError(f"All clients must have a table of users of one size. {_BOUND}")
-    source = from_given(given, settings, notices, site)
+    source = read_plain(given, settings, notices, site)
     if source.x is not None:
         raise InputError(
             f"{source.table.name} holds arrays or images, and data.ratings needs columns. Give a "

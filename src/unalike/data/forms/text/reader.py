@@ -17,9 +17,9 @@ from unalike.data.forms.text.tokens import tokenised
 from unalike.data.io.arrays import Array
 from unalike.data.io.charsets import as_utf8
 from unalike.data.io.content import read_content
+from unalike.data.io.formats import read_table
 from unalike.data.io.frames import from_frame, is_frame
-from unalike.data.io.reading import read_table
-from unalike.data.sources import Source, from_given
+from unalike.data.sources import Source, read_plain
 from unalike.data.table.names import heading
 from unalike.data.table.table import Origin, Table
 
@@ -32,7 +32,7 @@ def read(
     keys = _keys(settings)
     if settings.partition and settings.partition.planted in FEATURE_SHIFTS:
         raise InputError("data.partition shifts the inputs, and tokens have no size. Remove it.")
-    source = from_given(given, settings, notices, site)
+    source = read_plain(given, settings, notices, site)
     if source.x is not None:
         raise InputError(
             f"{source.table.name} holds arrays or images, and data.text needs a column of text. "

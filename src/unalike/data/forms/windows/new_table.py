@@ -13,8 +13,8 @@ from unalike.data.forms.windows import long_table
 from unalike.data.forms.windows.channels import find
 from unalike.data.forms.windows.long_table import Values
 from unalike.data.io.arrays import Array, is_array_file, load_arrays
+from unalike.data.io.formats import read_table
 from unalike.data.io.frames import from_frame, is_frame
-from unalike.data.io.reading import read_table
 from unalike.data.sources import table_of
 from unalike.data.table.cells import Cells
 from unalike.data.table.table import Table

@@ -11,13 +11,13 @@ from unalike.core.messages import Tensors
 from unalike.data.config.settings import DataSettings
 from unalike.data.forms.windows import channels, long_table, new_table
 from unalike.data.io.arrays import Array
-from unalike.data.sources import Source, from_given
+from unalike.data.sources import Source, read_plain
 
 
 def read(
     given: object, settings: DataSettings, seed: int, notices: list[str], site: str | None
 ) -> Source:
-    source, named = from_given(given, settings, notices, site), _named(settings)
+    source, named = read_plain(given, settings, notices, site), _named(settings)
     channels.check_source(source, channels.in_order(named), settings)
     for name in named:
         source.table.require(name, "data.windows.channels")
