@@ -6,6 +6,7 @@ import re
 import shutil
 import subprocess
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -27,6 +28,12 @@ data = {"target": "ill", "client": "site", "ignore": ["cost", "part"]}
 unalike.run(sys.argv[1], "run", data=data, rounds=2, workers=2, report={"tensorboard": True})
 unalike.predict("run", sys.argv[1], "a")
 unalike.export("run", "a", "exported")
+"""
+PRIVATE_RAY = """
+from unalike.engine.executors.ray.connection import connected
+with connected(None, cpus=1):
+    import ray
+    assert ray.get(ray.remote(lambda: 7).remote()) == 7
 """
 CALL_TO_A_MOCK = """
 import socket
@@ -68,6 +75,15 @@ def test_a_whole_run_and_an_export_try_no_connection_and_no_lookup(watched, site
         pytest.importorskip(package)
     assert watched(WHOLE_RUN, str(sites)) == ([], 0)
     assert (tmp_path / "exported/model.onnx").exists() and (tmp_path / "run/report.html").exists()
+
+
+@pytest.mark.slow
+def test_a_private_ray_addresses_only_loopback_and_looks_nothing_up(watched):
+    if not find_spec("ray"):
+        pytest.skip('Ray is not installed: pip install "unalike[ray]"')
+    calls, _ = watched(PRIVATE_RAY)
+    own = re.compile(r'port=htons\((?!53\)).*"((::ffff:)?127\.0\.0\.1|::1)"')
+    assert calls and [call for call in calls if not own.search(call)] == []
 
 
 @pytest.mark.slow

@@ -7,9 +7,12 @@ import socket
 import subprocess
 import sys
 import tempfile
+import threading
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from http.server import BaseHTTPRequestHandler, HTTPServer
+from importlib.util import find_spec
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -28,6 +31,8 @@ from unalike.engine.executors.processes import WorkerLost
 from unalike.engine.executors.ray import connection, scratch
 from unalike.engine.executors.ray.cache import StateCache, StateTransfer
 
+if find_spec("ray"):
+    connection.import_on_loopback()
 ray = pytest.importorskip("ray", reason='Ray is not installed: pip install "unalike[ray]"')
 pytestmark = pytest.mark.slow
 
@@ -349,6 +354,35 @@ def test_an_address_where_nothing_listens_is_refused():
         address = f"127.0.0.1:{taken.getsockname()[1]}"
         with pytest.raises(InputError, match=f"cannot join a Ray cluster at .{address}"):
             selection.check(EngineSettings(executor="ray", address=address))
+
+
+def test_an_address_where_another_program_listens_is_refused():
+    with HTTPServer(("127.0.0.1", 0), BaseHTTPRequestHandler) as other:
+        threading.Thread(target=other.handle_request, daemon=True).start()
+        with pytest.raises(InputError, match="another program listens there"):
+            connection.check(f"127.0.0.1:{other.server_port}")
+
+
+def test_plain_http_cannot_leave_a_confined_block(monkeypatch):
+    """It is how Ray would ask for cloud metadata. A mock on loopback stands in for that."""
+    import requests
+
+    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+    before = dict(os.environ)
+    with socket.create_server(("127.0.0.1", 0)) as mock:
+        with connection.confined(), pytest.raises(requests.exceptions.InvalidProxyURL):
+            requests.get(f"http://127.0.0.1:{mock.getsockname()[1]}/", timeout=1)
+        mock.setblocking(False)
+        with pytest.raises(BlockingIOError):
+            mock.accept()
+    assert os.environ == before
+
+
+def test_no_private_ray_is_started_after_an_import_that_opens_it_to_the_network(monkeypatch):
+    monkeypatch.delenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", raising=False)
+    monkeypatch.setattr(connection, "import_on_loopback", connection.import_on_loopback.__wrapped__)
+    with pytest.raises(InputError, match="imported Ray before"), connection.confined():
+        pass
 
 
 @pytest.mark.parametrize(

@@ -1,99 +1,152 @@
-"""Worker processes of one thread each, which share the parent's rows."""
+"""Worker processes of one thread each, which share the parent's rows.
 
+This is not `concurrent.futures.ProcessPoolExecutor`, for two reasons. That pool waits for ever if
+a worker is killed while it writes its result, as one that runs out of memory may be. And with
+models of 16 MB its queues took about a quarter more CPU time for a round. Here each worker has a
+socket of its own, which closes when the worker dies.
+"""
+
+import copyreg
 import gc
 import multiprocessing
 import os
+import pickle
 import signal
 import socket
 import sys
 import traceback
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from multiprocessing.connection import wait
-from typing import Any
+from multiprocessing.process import BaseProcess
+from typing import Any, Self
 
 import cloudpickle
 import torch
 
+from unalike.core.channels import UndeclaredUpload
+from unalike.core.errors import InputError
 from unalike.data.encoding.encoding import Encoding
 from unalike.data.rows import Rows
 from unalike.engine import system
-from unalike.engine.batches import KNOWN_ERRORS, ClientBatch, ClientOutcome
+from unalike.engine.batches import ClientBatch, ClientOutcome
 from unalike.engine.client.runtime import ClientRuntime
-from unalike.engine.executors import frames
 
-_KNOWN_ERRORS = {kind.__name__: kind for kind in KNOWN_ERRORS}
-
-LOST = "A worker process ended early, perhaps for lack of memory. Try fewer --workers."
+_VIEWS_AS_BYTES: dict[type, Any] = {memoryview: lambda view: (bytes, (bytes(view),))}
 
 
 class WorkerLost(ChildProcessError):
-    """A worker process ended in the middle of a run."""
+    """A worker ended in the middle of a run."""
 
 
-class ProcessExecutor:
-    def __init__(self, host: ClientRuntime, workers: int) -> None:
-        self._host = host
-        self._links: list[socket.socket] = []
-        self._processes = []
-        context, shared = launch(host)
-        for place in range(workers):
+class WorkerProcess:
+    """The parent's end of one worker, which takes one call at a time."""
+
+    def __init__(self, process: BaseProcess, link: socket.socket) -> None:
+        self.process, self.link = process, link
+
+    def send(self, function: Callable[[ClientRuntime, Any], Any], argument: Any) -> None:
+        """Have the worker call `function` with its own runtime and `argument`."""
+        with _noticing_loss():
+            _send(self.link, (function, argument))
+
+    def receive(self) -> Any:
+        """What that call returned. What it raised is raised here."""
+        with _noticing_loss():
+            result = _receive(self.link)
+        if isinstance(result, Exception):
+            raise result
+        return result
+
+
+class ProcessPool:
+    """`count` workers for the length of a `with` block. It is an `Executor`."""
+
+    def __init__(self, runtime: ClientRuntime, count: int) -> None:
+        self._runtime, self._count = runtime, count
+        self.workers: list[WorkerProcess] = []
+        self._busy: dict[Any, tuple[WorkerProcess, ClientBatch]] = {}
+
+    def __enter__(self) -> Self:
+        runtime, forks = self._runtime, _can_fork()
+        context: Any = torch.multiprocessing.get_context("fork" if forks else "spawn")
+        objects = runtime.objects if forks else cloudpickle.dumps(runtime.objects)
+        for place in range(self._count):
             ours, theirs = socket.socketpair()
-            self._links.append(ours)
-            inherited = self._links if context.get_start_method() == "fork" else []
-            arguments = (theirs, inherited, place, *shared)
+            inherited = [ours, *(worker.link for worker in self.workers)] if forks else []
+            arguments = theirs, inherited, place, runtime.rows, runtime.encoding, objects
             process = context.Process(target=_work, args=arguments, daemon=True)
             process.start()
             theirs.close()
-            self._processes.append(process)
+            self.workers.append(WorkerProcess(process, ours))
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
 
     def map(
-        self, orders: Iterable[ClientBatch], count: int
+        self, batches: Iterable[ClientBatch], count: int
     ) -> Iterator[tuple[ClientBatch, list[ClientOutcome]]]:
+        # Where the last caller stopped early, its results must not pass for these.
+        while self._busy:
+            with _noticing_loss():
+                _receive(self._busy.popitem()[0])
         if count == 1:
-            yield from self._host.map(orders, count)
+            yield from self._runtime.map(batches, count)
             return
-        waiting = iter(orders)
-        busy: dict[Any, ClientBatch] = {}
+        waiting = iter(batches)
 
-        def engage(link: socket.socket) -> None:
-            if (order := next(waiting, None)) is not None:
-                frames.send(link, *frames.of_order(order))
-                busy[link] = order
+        def engage(worker: WorkerProcess) -> None:
+            if (batch := next(waiting, None)) is not None:
+                worker.send(ClientRuntime.run, batch)
+                self._busy[worker.link] = worker, batch
 
-        try:
-            for link in self._links:
-                engage(link)
-            while busy:
-                ready: Any = wait(list(busy))[0]
-                order, (head, blobs) = busy.pop(ready), frames.receive(ready)
-                if "error" in head:
-                    raise _KNOWN_ERRORS.get(head["error"], RuntimeError)(head["text"])
-                engage(ready)
-                yield order, frames.to_outcomes(head, blobs)
-        except (EOFError, ConnectionError):
-            raise WorkerLost(LOST) from None
+        for worker in self.workers:
+            engage(worker)
+        while self._busy:
+            worker, batch = self._busy.pop(wait(list(self._busy))[0])
+            outcomes = worker.receive()
+            engage(worker)
+            yield batch, outcomes
 
     def close(self) -> None:
-        for process in self._processes:
-            process.kill()
-        for process, link in zip(self._processes, self._links):
-            process.join()
-            link.close()
+        """Kill the workers. A call may have minutes to go, and no more than a round is lost."""
+        for worker in self.workers:
+            worker.process.kill()
+        for worker in self.workers:
+            worker.process.join()
+            worker.link.close()
 
 
-def launch(host: ClientRuntime) -> tuple[Any, tuple[Any, ...]]:
-    """The multiprocessing context to start workers in, and the arguments for their `settle`."""
-    # Forked workers share the rows and the user's classes for free. macOS forbids it. So does any
-    # GPU in sight, used or not: a backward pass starts threads for it, which a fork would lack.
-    forks = sys.platform == "linux" and not (torch.cuda.device_count() or torch.xpu.device_count())
-    forks = forks and multiprocessing.get_start_method(allow_none=True) in (None, "fork")
-    objects = host.objects if forks else cloudpickle.dumps(host.objects)
-    context = torch.multiprocessing.get_context("fork" if forks else "spawn")
-    return context, (host.rows, host.encoding, objects)
+def make_portable(error: Exception) -> Exception:
+    """The error being handled, as a plain type: the parent may be unable to load a subclass."""
+    for kind in (InputError, UndeclaredUpload, OSError):
+        if isinstance(error, kind):
+            return kind(str(error))
+    return RuntimeError(f"A worker raised:\n{traceback.format_exc()}")
 
 
-def settle(rows: Rows, encoding: Encoding, objects: Any) -> ClientRuntime:
-    """Make this new process a worker."""
+def _can_fork() -> bool:
+    """Forked workers share the rows and the user's classes for free.
+
+    macOS forbids it. So does any GPU in sight, used or not: a backward pass starts threads for it,
+    which a fork would lack.
+    """
+    return (
+        sys.platform == "linux"
+        and not (torch.cuda.device_count() or torch.xpu.device_count())
+        and multiprocessing.get_start_method(allow_none=True) in (None, "fork")
+    )
+
+
+def _work(
+    link: socket.socket,
+    inherited: list[socket.socket],
+    place: int,
+    rows: Rows,
+    encoding: Encoding,
+    objects: Any,
+) -> None:
     # Ctrl-C reaches the whole process group, and is the parent's to handle.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
@@ -102,28 +155,42 @@ def settle(rows: Rows, encoding: Encoding, objects: Any) -> ClientRuntime:
     # Collecting the objects inherited from the parent would copy every page that holds one.
     gc.freeze()
     torch.set_num_threads(1)
-    return ClientRuntime(
-        rows, encoding, cloudpickle.loads(objects) if type(objects) is bytes else objects
-    )
-
-
-def _work(link: socket.socket, inherited: list[socket.socket], place: int, *shared: Any) -> None:
-    host = settle(*shared)
     for other in inherited:
         other.close()
-    host.place = place
-    try:
+    objects = cloudpickle.loads(objects) if isinstance(objects, bytes) else objects
+    runtime = ClientRuntime(rows, encoding, objects)
+    runtime.place = place
+    with suppress(EOFError, ConnectionError):
         while True:
-            frames.send(link, *_serve(host, frames.to_order(*frames.receive(link))))
-    except (EOFError, ConnectionError):
-        os._exit(0)
+            _send(link, _call(runtime, *_receive(link)))
+    os._exit(0)
 
 
-def _serve(host: ClientRuntime, order: ClientBatch) -> frames.Frame:
+def _call(runtime: ClientRuntime, function: Callable[..., Any], argument: Any) -> Any:
     try:
-        return frames.of_outcomes(host.run(order))
+        return function(runtime, argument)
     except Exception as error:
-        for name, kind in _KNOWN_ERRORS.items():
-            if isinstance(error, kind):
-                return {"error": name, "text": str(error)}, []
-        return {"error": "", "text": f"A worker raised:\n{traceback.format_exc()}"}, []
+        return make_portable(error)
+
+
+def _send(link: socket.socket, value: Any) -> None:
+    """Pickle writes large bytes straight to a file, and reads them straight from one."""
+    with link.makefile("wb") as file:
+        pickler = pickle.Pickler(file, pickle.HIGHEST_PROTOCOL)
+        pickler.dispatch_table = copyreg.dispatch_table | _VIEWS_AS_BYTES
+        pickler.dump(value)
+
+
+def _receive(link: socket.socket) -> Any:
+    with link.makefile("rb") as file:
+        return pickle.load(file)
+
+
+@contextmanager
+def _noticing_loss() -> Iterator[None]:
+    try:
+        yield
+    except (EOFError, ConnectionError, pickle.UnpicklingError):
+        raise WorkerLost(
+            "A worker process ended early, perhaps for lack of memory. Try fewer --workers."
+        ) from None

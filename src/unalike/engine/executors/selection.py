@@ -9,7 +9,7 @@ from unalike.config.experiment import EngineSettings
 from unalike.core.errors import InputError, quoted
 from unalike.engine.batches import Executor
 from unalike.engine.client.runtime import ClientRuntime
-from unalike.engine.executors.processes import ProcessExecutor
+from unalike.engine.executors.processes import ProcessPool
 from unalike.engine.executors.ray import connection
 from unalike.engine.plan import devices
 from unalike.engine.system import usable_cores
@@ -43,8 +43,7 @@ def executor_for(
         return
     workers = min(workers or (len(places) if cuda else usable_cores()), len(host.rows.names))
     inline = settings.executor == "inline" or workers == 1
-    executor = host if inline else ProcessExecutor(host, workers)
-    with closing(executor):
+    with closing(host) if inline else ProcessPool(host, workers) as executor:
         yield executor
 
 

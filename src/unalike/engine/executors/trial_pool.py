@@ -1,16 +1,16 @@
 """Whole trainings side by side, each on one core. For small models that beats dividing a round."""
 
 from collections.abc import Iterator
-from concurrent.futures import Future, ProcessPoolExecutor
-from concurrent.futures.process import BrokenProcessPool
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from queue import SimpleQueue
+from typing import Protocol
 
 from unalike.config.experiment import Experiment
 from unalike.engine.client.runtime import ClientRuntime
-from unalike.engine.executors import processes
+from unalike.engine.executors.processes import ProcessPool, WorkerProcess
 from unalike.engine.requests import Backend
 from unalike.engine.server.rounds import Training
 from unalike.engine.server.stopping import StoppingRule
@@ -51,36 +51,38 @@ class InlinePool:
         return done
 
 
-@dataclass(frozen=True)
-class _Pool:
-    pool: ProcessPoolExecutor
-    count: int
+class _ParallelPool:
+    """A thread for each worker hands it a job, and waits for the end."""
+
+    def __init__(self, workers: list[WorkerProcess]) -> None:
+        self.count = len(workers)
+        self.threads = ThreadPoolExecutor(self.count)
+        self._idle: SimpleQueue[WorkerProcess] = SimpleQueue()
+        for worker in workers:
+            self._idle.put(worker)
 
     def start(self, job: TrialJob) -> Future[None]:
-        return self.pool.submit(_train, job)
+        return self.threads.submit(self._run, job)
+
+    def _run(self, job: TrialJob) -> None:
+        worker = self._idle.get()
+        try:
+            worker.send(_train, job)
+            worker.receive()
+        finally:
+            self._idle.put(worker)
 
 
 @contextmanager
-def lanes(host: ClientRuntime, count: int) -> Iterator[TrialPool]:
-    context, arguments = processes.launch(host)
-    pool = ProcessPoolExecutor(count, context, _settle, arguments)
-    try:
-        yield _Pool(pool, count)
-    except BrokenProcessPool:
-        raise processes.WorkerLost(processes.LOST) from None
-    finally:
-        # A job may have minutes to go, and it loses no more than a round.
-        for process in list(pool._processes.values()):
-            process.kill()
-        pool.shutdown(cancel_futures=True)
+def lanes(runtime: ClientRuntime, count: int) -> Iterator[TrialPool]:
+    """`count` worker processes, each of which runs one job at a time."""
+    with ProcessPool(runtime, count) as processes:
+        pool = _ParallelPool(processes.workers)
+        try:
+            yield pool
+        finally:
+            pool.threads.shutdown(wait=False, cancel_futures=True)
 
 
-_hosts: list[ClientRuntime] = []
-
-
-def _settle(*arguments: Any) -> None:
-    _hosts.append(processes.settle(*arguments))
-
-
-def _train(job: TrialJob) -> None:
-    InlinePool(SimulationBackend(_hosts[-1], _hosts[-1])).start(job)
+def _train(runtime: ClientRuntime, job: TrialJob) -> None:
+    InlinePool(SimulationBackend(runtime, runtime)).start(job)

@@ -1,33 +1,44 @@
 """Start a private Ray, or join a cluster. Ray is imported late, since it is an extra."""
 
+import importlib
 import logging
 import os
 import signal
 import socket
+import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from unittest.mock import patch
+from functools import cache
 
 from unalike.core import telemetry
 from unalike.core.errors import InputError, quoted, require
 
 _SECONDS_TO_ANSWER = 5
+# The opening of HTTP/2 and an empty SETTINGS frame. A gRPC server answers with one of its own.
+_GREETING = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + b"\0\0\0\4\0\0\0\0\0"
 
-_ENVIRONMENT = {
+# At 0, on any system, this makes Ray take loopback as its address. Otherwise it asks for the route
+# to a public DNS server, and listens on every interface.
+_MULTI_NODE = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"
+_CONFINED = {
     **telemetry.OFF,
+    _MULTI_NODE: "0",
     "RAY_enable_metrics_collection": "0",
     "RAY_enable_open_telemetry": "0",
-    # On any system, this makes Ray take loopback as its address. Otherwise it asks for the route
-    # to a public DNS server, and listens on every interface.
-    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     # Workers hide the GPUs that they were not given by themselves. Unset, this draws a warning.
     "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",
+    # Even with usage statistics off, Ray queries the clouds' metadata addresses, and has no setting
+    # for that. It does so in plain HTTP with `requests`, which refuses a proxy without a host
+    # before it looks anything up. HTTPS is left alone.
+    "http_proxy": "http://",
+    "no_proxy": "",
+    "NO_PROXY": "",
 }
 
 
 def check(address: str | None) -> None:
-    """Raise InputError if Ray is missing, or nothing answers at `address`."""
+    """Raise InputError if Ray is missing, or no Ray answers at `address`."""
     require("ray", 'engine.executor = "ray"', "ray")
     if address is None:
         return
@@ -38,7 +49,12 @@ def check(address: str | None) -> None:
             "printed, and run on one of the cluster's machines."
         )
     try:
-        socket.create_connection((host.strip("[]"), int(port)), _SECONDS_TO_ANSWER).close()
+        with socket.create_connection((host.strip("[]"), int(port)), _SECONDS_TO_ANSWER) as link:
+            # Ray itself would try for minutes, where another program listens.
+            if os.environ.get("RAY_USE_TLS", "0").lower() not in ("1", "true"):
+                link.sendall(_GREETING)
+                if link.recv(9)[3:4] != b"\4":
+                    raise ConnectionError("another program listens there")
     except (OSError, UnicodeError) as error:
         raise _unreachable(address, error) from None
 
@@ -46,6 +62,7 @@ def check(address: str | None) -> None:
 @contextmanager
 def connected(address: str | None, cpus: int) -> Iterator[None]:
     """A connection to Ray. One that the calling program made is used, and left open."""
+    import_on_loopback()
     import ray
 
     if ray.is_initialized():
@@ -63,50 +80,54 @@ def connected(address: str | None, cpus: int) -> Iterator[None]:
         if handler is not None and threading.current_thread() is threading.main_thread():
             stack.callback(signal.signal, signal.SIGTERM, handler)
         stack.callback(ray.shutdown)
-        with confined():
-            if address is None:
-                _start(cpus)
-            else:
-                _join(address)
+        if address is None:
+            with confined():
+                ray.init(
+                    address="local",
+                    num_cpus=cpus,
+                    resources={"TPU": 0},
+                    include_dashboard=False,
+                    logging_level=logging.ERROR,
+                )
+        else:
+            try:
+                ray.init(address=address, logging_level=logging.ERROR)
+            except (ConnectionError, RuntimeError) as error:
+                raise _unreachable(address, error.__cause__ or error) from None
         yield
+
+
+@cache
+def import_on_loopback() -> bool:
+    """Import Ray, and say whether it keeps to loopback, which it decides as it is imported."""
+    in_time = "ray" not in sys.modules or os.environ.get(_MULTI_NODE) == "0"
+    with _environment({_MULTI_NODE: "0"}):
+        importlib.import_module("ray")
+    return in_time
 
 
 @contextmanager
 def confined() -> Iterator[None]:
     """Ray nodes that start in this block listen on loopback alone, and report to nobody."""
-    with (
-        patch.dict(os.environ, _ENVIRONMENT),
-        # Read from the environment when Ray is imported, which may have happened already.
-        patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),
-        # With the dashboard and usage statistics both off, this server would still start, only to
-        # query the clouds' metadata addresses. Ray has no setting for that.
-        patch("ray._private.node.Node.start_api_server", lambda *_, **__: None),
-    ):
+    if not import_on_loopback():
+        raise InputError(
+            "This program imported Ray before unalike did, so a private Ray would be open to the "
+            f"network. Set {_MULTI_NODE}=0 before that import, or call ray.init() yourself."
+        )
+    with _environment(_CONFINED):
         yield
 
 
-def _start(cpus: int) -> None:
-    import ray
-
-    ray.init(
-        address="local",
-        num_cpus=cpus,
-        # Where Ray counts TPUs, it asks a metadata address about them.
-        resources={"TPU": 0},
-        include_dashboard=False,
-        logging_level=logging.ERROR,
-    )
-
-
-def _join(address: str) -> None:
-    import ray
-
+@contextmanager
+def _environment(values: Mapping[str, str]) -> Iterator[None]:
+    before = {name: os.environ[name] for name in values if name in os.environ}
+    os.environ.update(values)
     try:
-        # Ray's twenty tries would take minutes, where something else listens at the address.
-        with patch("ray._private.ray_constants.NUM_REDIS_GET_RETRIES", 1):
-            ray.init(address=address, logging_level=logging.ERROR)
-    except (ConnectionError, RuntimeError) as error:
-        raise _unreachable(address, error.__cause__ or error) from None
+        yield
+    finally:
+        for name in values:
+            os.environ.pop(name, None)
+        os.environ.update(before)
 
 
 def _unreachable(address: str, error: BaseException) -> InputError:
