@@ -1,4 +1,4 @@
-"""A site in any framework. It needs only NumPy and the standard library.
+"""A site in any framework. It needs NumPy and a few small libraries, and no PyTorch.
 
 The names in `__all__` are the public interface.
 """

@@ -5,6 +5,7 @@ import numpy as np
 import polars as pl
 import pytest
 import torch
+from new_inputs import inputs_of
 from scipy.stats import norm
 from sklearn.datasets import load_digits
 from sklearn.linear_model import LogisticRegression
@@ -34,7 +35,7 @@ def test_one_table_files_and_frames_give_the_same_rows(ready, people, tmp_path):
         assert same(whole, files)
     assert same(whole, ready(sites, target="ill"))
     span = files.rows.span(1, "test")
-    again = files.encoding.inputs(folder / "10.csv")
+    again = inputs_of(files.encoding, folder / "10.csv")
     assert torch.equal(again[files.rows.origin[span]], files.rows.x[span])
 
 
@@ -100,7 +101,7 @@ def test_a_column_that_one_file_lacks_is_one_that_it_never_fills(ready, people, 
     lacking = ready(source=str(tmp_path), target="ill")
     assert torch.equal(lacking.rows.x, unfilled.rows.x)
     assert '"age" cannot be found at "b"' in lacking.notices[0]
-    assert lacking.encoding.inputs(tmp_path / "b.csv")[:, :2].unique(dim=0).tolist() == [[0, 1]]
+    assert inputs_of(lacking.encoding, tmp_path / "b.csv")[:, :2].unique(dim=0).tolist() == [[0, 1]]
     assert ready(source=str(tmp_path), target="ill", ignore=["age"]).rows.names == ["a", "b"]
     with pytest.raises(InputError, match=r'Did you mean "a\.csv"'):
         ready(source=str(tmp_path / "aa.csv"), target="ill")
@@ -133,7 +134,7 @@ def test_arrays_keep_their_values_and_given_splits(ready):
     order, encoding = [5, 6, 7, 8, 2, 3, 4, 0, 1], prepared.encoding
     assert prepared.rows.bounds.tolist() == [[0, 4, 7], [7, 7, 7], [7, 7, 9]]
     assert np.array_equal(prepared.rows.x, x[order])
-    assert np.array_equal(encoding.inputs(x, torch.float64), x)
+    assert np.array_equal(inputs_of(encoding, x, torch.float64), x)
     np.testing.assert_allclose(prepared.rows.y, (y[order] - y[2:].mean()) / y[2:].std())
 
 
@@ -183,7 +184,7 @@ def test_digits_are_scikit_learns(ready):
     assert len(rows.names) == 10 and sorted(rows.origin) == list(range(1797))
     assert np.array_equal(rows.x, digits.images[rows.origin, None] / 8 - 1)
     assert np.array_equal(rows.y, digits.target[rows.origin])
-    assert torch.equal(prepared.encoding.inputs(digits.data)[rows.origin], rows.x)
+    assert torch.equal(inputs_of(prepared.encoding, digits.data)[rows.origin], rows.x)
 
 
 def test_synthetic_is_learnable_and_less_so_by_one_model_as_clients_differ(ready):

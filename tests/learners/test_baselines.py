@@ -8,6 +8,7 @@ import polars as pl
 import pytest
 import torch
 from learners.test_trees import table
+from new_inputs import inputs_of
 from sklearn.linear_model import LogisticRegression, Ridge
 
 import unalike
@@ -103,7 +104,9 @@ def test_a_blend_with_trees_is_exported_as_it_predicts(tmp_path, kind):
     name = next(n for n, own in found["clients"].items() if {"trees"} < own["choice"].keys())
     own = {"include": "values"} if "alone-" in " ".join(found["clients"][name]["choice"]) else {}
     model = unalike.export(out, name, tmp_path / "export", **own) / "model.onnx"
-    x = Encoding.from_json(json.loads(model.with_name("encoding.json").read_text())).inputs(rows)
+    x = inputs_of(
+        Encoding.from_json(json.loads(model.with_name("encoding.json").read_text())), rows
+    )
     (theirs,) = onnxruntime.InferenceSession(model).run(None, {"x": x.numpy()})
     ours = unalike.predict(out, rows, name)
     ours = ours["prediction"] if kind == "number" else ours[:, -3:]

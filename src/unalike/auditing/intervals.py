@@ -2,9 +2,9 @@
 
 import numpy as np
 from numpy.typing import ArrayLike
-from scipy.stats import beta, norm, rankdata
+from scipy.stats import beta, norm
 
-from unalike.core.metrics import Array
+from unalike.core.metrics import Array, placements
 
 
 def least_share(hits: ArrayLike, count: int, miss: float) -> Array:
@@ -41,9 +41,7 @@ def least_epsilon(
 
 def auc(ours: Array, theirs: Array, miss: float) -> tuple[float, list[float]]:
     """The chance that one of `ours` is above one of `theirs`, and DeLong's interval."""
-    ranks = rankdata(np.concatenate([ours, theirs]))
-    above = (ranks[: len(ours)] - rankdata(ours)) / len(theirs)
-    below = (ranks[len(ours) :] - rankdata(theirs)) / len(ours)
+    above, below = placements(ours, theirs)
     variance = above.var(ddof=1) / len(ours) + below.var(ddof=1) / len(theirs)
     value, reach = float(above.mean()), float(norm.isf(miss / 2) * np.sqrt(variance))
     return value, [max(value - reach, 0.0), min(value + reach, 1.0)]

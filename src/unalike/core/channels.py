@@ -1,13 +1,19 @@
-"""What a client may upload, and how the replies to one question are reduced."""
+"""What a client may upload, and how the replies to one question are reduced.
+
+It does not import PyTorch, so a NumPy site declares and checks its replies in the same way.
+"""
+
+from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
-import torch
-from torch import Tensor
+from unalike.core.messages import AnyMessage, Message, Tensors, dtype_name
 
-from unalike.core.messages import Message, Tensors
+if TYPE_CHECKING:
+    import torch
+    from torch import Tensor
 
 
 class UndeclaredUpload(Exception):
@@ -44,7 +50,7 @@ class Channel:
     selective: bool = False
 
     def admits(self, declared: Tensor, tensor: Tensor) -> bool:
-        if tensor.dtype != declared.dtype or tensor.dim() != declared.dim():
+        if tensor.dtype != declared.dtype or tensor.ndim != declared.ndim:
             return False
         if self.sliced:
             return all(size <= most for size, most in zip(tensor.shape, declared.shape))
@@ -54,7 +60,7 @@ class Channel:
 Channels = Mapping[str, Channel]
 
 
-def check_reply(reply: Message, channels: Channels) -> None:
+def check_reply(reply: AnyMessage, channels: Channels) -> None:
     """Raise unless everything in `reply` was declared."""
     for channel, tensors in reply.items():
         if channel not in channels:
@@ -73,7 +79,7 @@ def check_reply(reply: Message, channels: Channels) -> None:
                 )
 
 
-_ADDED_EXACTLY = (torch.float64, torch.int64)
+_ADDED_EXACTLY = ("float64", "int64")
 
 
 @dataclass
@@ -161,9 +167,9 @@ class Inbox:
             totals = self._totals.setdefault(channel, {})
             for name, tensor in tensors.items():
                 if name not in totals:
-                    zero = torch.zeros(tensor.shape, dtype=torch.float64)
+                    zero = tensor.new_zeros(tensor.shape).double()
                     totals[name] = (_SlicedTotal if declared.sliced else _Total)(tensor.dtype, zero)
-                    if declared.reduce != "sum" or tensor.dtype not in _ADDED_EXACTLY:
+                    if declared.reduce != "sum" or dtype_name(tensor) not in _ADDED_EXACTLY:
                         totals[name].step = self.step
                 share = 1.0 if declared.weights is None else float(reply[declared.weights][name])
                 totals[name].add(tensor, factor * share)

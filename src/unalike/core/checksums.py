@@ -8,7 +8,7 @@ import zlib
 from collections.abc import Sequence
 from pathlib import Path
 
-_Bytes = bytes | bytearray | memoryview
+Bytes = bytes | bytearray | memoryview
 
 _OPENING = b'{"__metadata__":{"crc32":"'
 # Its last byte stands for the header's own brace. It adds 40, which keeps the tensors aligned.
@@ -18,7 +18,7 @@ _COVERED = 8 + _ADDED + 1
 _NO_TENSORS = (8).to_bytes(8, "little") + b"{}      "
 
 
-def with_checksum(pieces: Sequence[_Bytes]) -> list[_Bytes]:
+def with_checksum(pieces: Sequence[Bytes]) -> list[Bytes]:
     """The same file with a checksum. The first of `pieces` holds at least the whole header."""
     first, *rest = pieces if pieces and len(pieces[0]) else [_NO_TENSORS]
     length = (int.from_bytes(first[:8], "little") + _ADDED).to_bytes(8, "little")
@@ -60,7 +60,7 @@ def is_sound(path: str | Path) -> bool:
     return length > _ADDED and _matches(start, crc)
 
 
-def _matches(start: _Bytes, crc: int) -> bool:
+def _matches(start: Bytes, crc: int) -> bool:
     return start[8:] in (_FIELD % (crc, b","), _FIELD % (crc, b" "))
 
 

@@ -1,8 +1,6 @@
-"""Messages, and their encoding as safetensors.
+"""Messages: named tensors by channel, which travel and are stored as safetensors.
 
-A round may carry thousands of small messages of one form, and the safetensors package builds and
-parses a header for each. Here headers are cached; the tests hold the bytes to that package.
-Decoding is for bytes that unalike wrote itself.
+Only `decode` needs PyTorch. `encode`, `pieces` and `digest` take NumPy arrays as well.
 """
 
 import hashlib
@@ -10,81 +8,84 @@ import json
 import math
 from collections.abc import Mapping
 from functools import lru_cache
+from typing import TYPE_CHECKING, Any
 
-import torch
-from torch import Tensor
+from unalike.core import tensor_files
+from unalike.core.checksums import Bytes as Bytes
+from unalike.core.tensor_files import CODES, TORCH_DTYPES, Framework, HeaderEntry, Source, raw_bytes
 
-Tensors = dict[str, Tensor]
+if TYPE_CHECKING:
+    from torch import Tensor
+
+Tensors = dict[str, "Tensor"]
 Message = dict[str, Tensors]
 """Named tensors by channel. Server state and client state have the same form."""
+AnyMessage = Mapping[str, Mapping[str, Any]]
+"""A message of tensors or of NumPy arrays."""
 
-Bytes = bytes | bytearray | memoryview
-_Entry = tuple[str, str, torch.dtype, tuple[int, ...]]
-
-_CODES = {
-    torch.float64: "F64",
-    torch.float32: "F32",
-    torch.float16: "F16",
-    torch.bfloat16: "BF16",
-    torch.int64: "I64",
-    torch.int32: "I32",
-    torch.int16: "I16",
-    torch.int8: "I8",
-    torch.uint8: "U8",
-    torch.bool: "BOOL",
-}
-_DTYPES = {code: dtype for dtype, code in _CODES.items()}
+_parse_header = lru_cache(maxsize=256)(tensor_files.parse_header)
 
 
-def encode(message: Message) -> bytes:
+def encode(message: AnyMessage) -> bytes:
     """A safetensors file with keys `channel/name`. A message with no tensors takes no bytes."""
     return b"".join(pieces(message))
 
 
-def pieces(message: Message) -> list[Bytes]:
+def pieces(message: AnyMessage) -> list[Bytes]:
     """`encode`'s bytes in pieces that share the tensors' memory."""
-    form = tuple(
-        (channel, name, tensor.dtype, tensor.shape)
-        for channel, tensors in message.items()
-        for name, tensor in tensors.items()
+    return tensor_files.pieces(
+        {f"{channel}/{name}": t for channel, own in message.items() for name, t in own.items()}
     )
-    if not form:
-        return []
-    return [_header(form), *(_raw(t) for tensors in message.values() for t in tensors.values())]
 
 
 def decode(content: Bytes) -> Message:
-    """The message that `encode` was given, in memory of its own."""
-    if not len(content):
-        return {}
-    start = 8 + int.from_bytes(content[:8], "little")
-    entries, size = _entries(bytes(content[8:start]))
-    if len(content) != start + size:
-        raise ValueError(f"the message has {len(content)} bytes, not {start + size}")
-    body = memoryview(content)[start:]
+    """The message that `encode` was given, in memory of its own. For unalike's own bytes.
+
+    BLAS rounds by alignment, so each tensor needs memory that PyTorch has allocated. Copying the
+    package's result there would hold a large model once more.
+    """
+    import torch
+
+    entries = _entries(content)
+    if entries and len(content) != (size := max(entry.end for entry in entries)):
+        raise ValueError(f"the message has {len(content)} bytes, not {size}")
+    view = memoryview(content)
     message: Message = {}
-    for (channel, name, dtype, shape), begin, end in entries:
-        # A fresh tensor is aligned the same way every time, and BLAS rounds by alignment.
-        tensor = torch.empty(shape, dtype=dtype)
+    for key, code, shape, begin, end in entries:
+        tensor = torch.empty(shape, dtype=getattr(torch, TORCH_DTYPES[code]))
         if end > begin:
-            _raw(tensor).cast("B")[:] = body[begin:end]
+            raw_bytes(tensor).cast("B")[:] = view[begin:end]
+        channel, _, name = key.partition("/")
         message.setdefault(channel, {})[name] = tensor
     return message
 
 
-def forms(content: Bytes) -> list[_Entry]:
-    """Each tensor's channel, name, type and shape, from the header alone."""
-    start = 8 + int.from_bytes(content[:8], "little")
-    return [form for form, _, _ in _entries(bytes(content[8:start]))[0]] if len(content) else []
+def decode_checked(source: Source, framework: Framework) -> dict[str, dict[str, Any]]:
+    """`decode` for bytes from another machine, or into NumPy arrays. Raises ValueError."""
+    message: dict[str, dict[str, Any]] = {}
+    for key, tensor in tensor_files.read(source, framework):
+        channel, slash, name = key.partition("/")
+        if not slash:
+            raise ValueError("a tensor's key is not CHANNEL/NAME")
+        if str(tensor.dtype) not in CODES:
+            raise ValueError(f"a tensor is {tensor.dtype}")
+        message.setdefault(channel, {})[name] = tensor
+    return message
 
 
-def digest(tensors: Mapping[str, Tensor]) -> str:
+def forms(content: Bytes) -> list[tuple[str, str, str, tuple[int, ...]]]:
+    """Each tensor's channel, name, type code and shape, from the header alone."""
+    keys = ((entry.key.partition("/"), entry) for entry in _entries(content))
+    return [(channel, name, entry.code, entry.shape) for (channel, _, name), entry in keys]
+
+
+def digest(tensors: Mapping[str, Any]) -> str:
     """SHA-256 of names, types, shapes and values, in the order of the names."""
     summed = hashlib.sha256()
     for name in sorted(tensors):
         tensor = tensors[name]
-        summed.update(json.dumps([name, _CODES[tensor.dtype], list(tensor.shape)]).encode())
-        summed.update(_raw(tensor))
+        summed.update(json.dumps([name, CODES[str(tensor.dtype)], list(tensor.shape)]).encode())
+        summed.update(raw_bytes(tensor))
     return summed.hexdigest()
 
 
@@ -98,30 +99,10 @@ def finite(message: Message) -> bool:
     )
 
 
-def _raw(tensor: Tensor) -> memoryview:
-    if tensor.dtype == torch.bfloat16:
-        tensor = tensor.view(torch.int16)
-    return tensor.contiguous().numpy(force=True).reshape(-1).data
+def dtype_name(tensor: Any) -> str:
+    """Such as "float32", in PyTorch and NumPy alike."""
+    return str(tensor.dtype).removeprefix("torch.")
 
 
-@lru_cache(maxsize=256)
-def _header(form: tuple[_Entry, ...]) -> bytes:
-    header, offset = {}, 0
-    for channel, name, dtype, shape in form:
-        end = offset + math.prod(shape) * dtype.itemsize
-        entry = {"dtype": _CODES[dtype], "shape": list(shape), "data_offsets": [offset, end]}
-        header[f"{channel}/{name}"], offset = entry, end
-    text = json.dumps(header, separators=(",", ":")).encode()
-    text += b" " * (-len(text) % 8)
-    return len(text).to_bytes(8, "little") + text
-
-
-@lru_cache(maxsize=256)
-def _entries(header: bytes) -> tuple[list[tuple[_Entry, int, int]], int]:
-    entries = []
-    for key, entry in json.loads(header).items():
-        channel, _, name = key.partition("/")
-        begin, end = entry["data_offsets"]
-        form = (channel, name, _DTYPES[entry["dtype"]], tuple(entry["shape"]))
-        entries.append((form, begin, end))
-    return entries, max((end for _, _, end in entries), default=0)
+def _entries(content: Bytes) -> list[HeaderEntry]:
+    return _parse_header(tensor_files.header_of(content))

@@ -73,15 +73,30 @@ def misses(predicted: Array, y: Array) -> Array:
     return predicted.astype(np.float64) - (y[:, None] == np.arange(predicted.shape[1]))
 
 
-def _hits(predicted: Array, y: Array) -> list[Array]:
+def validation_sums(
+    metric: Metric, known: Array, losses: Array, predicted: Array, y: Array, all_rows: bool = False
+) -> Array:
+    """What a client tells of its validation: rows, their loss, scored rows, and score times those.
+
+    Only rows with a `known` label have a loss. With `all_rows`, it is scaled to them all, since
+    the difference from the client's count of rows would be a count of its rare labels.
+    """
+    rows, loss, score = known.sum(), losses[known].sum(), metric.score(predicted, y)
+    if all_rows and 0 < rows < len(y):
+        rows, loss = len(y), loss * len(y) / rows
+    scored = 0 if score is None else len(y)
+    return np.array([rows, loss, scored, scored * (score or 0)], np.float64)
+
+
+def _accuracy_terms(predicted: Array, y: Array) -> list[Array]:
     return [(predicted.argmax(1) == y).astype(np.float64)]
 
 
-def _placements(predicted: Array, y: Array) -> list[Array]:
-    """For each row, the share of the other class that it is rightly ordered against (DeLong)."""
-    positive, negative = predicted[y == 1, 1], predicted[y != 1, 1]
-    if not len(positive) or not len(negative):
-        return []
+def placements(positive: Array, negative: Array) -> list[Array]:
+    """For each value, the share of the other group that it is rightly ordered against (DeLong).
+
+    The mean of either group's is the AUC. A tie counts as half.
+    """
 
     def share_below(values: Array, others: Array) -> Array:
         others = np.sort(others)
@@ -91,7 +106,12 @@ def _placements(predicted: Array, y: Array) -> list[Array]:
     return [share_below(positive, negative), 1 - share_below(negative, positive)]
 
 
-def _recalls(predicted: Array, y: Array) -> list[Array]:
+def _auc_terms(predicted: Array, y: Array) -> list[Array]:
+    positive, negative = predicted[y == 1, 1], predicted[y != 1, 1]
+    return placements(positive, negative) if len(positive) and len(negative) else []
+
+
+def _balanced_accuracy_terms(predicted: Array, y: Array) -> list[Array]:
     """The mean recall over the classes in `y`, plus each row's influence on it."""
     _, place, counts = np.unique(y, return_inverse=True, return_counts=True)
     hits = predicted.argmax(1) == y
@@ -99,7 +119,7 @@ def _recalls(predicted: Array, y: Array) -> list[Array]:
     return [recalls.mean() + (hits - recalls[place]) * len(y) / (len(counts) * counts[place])]
 
 
-def _overlaps(predicted: Array, y: Array) -> list[Array]:
+def _f1_terms(predicted: Array, y: Array) -> list[Array]:
     """F1 plus each row's influence on it: the positive class's of two, or else the mean."""
     guess, two = predicted.argmax(1), predicted.shape[1] == 2
     if two and not (y == 1).any():
@@ -111,12 +131,12 @@ def _overlaps(predicted: Array, y: Array) -> list[Array]:
     return [(scores + (both - scores * either) / either.mean(0)).mean(1)]
 
 
-def _surprises(predicted: Array, y: Array) -> list[Array]:
+def _log_loss_terms(predicted: Array, y: Array) -> list[Array]:
     chance = np.where(y >= 0, predicted[np.arange(len(y)), y], 0).astype(np.float64)
     return [-np.log(np.maximum(chance, np.finfo(np.float64).eps))]
 
 
-def _orderings(predicted: Array, y: Array) -> list[Array]:
+def _concordance_terms(predicted: Array, y: Array) -> list[Array]:
     """The share of unequally rated pairs in the right order, plus each row's influence on it."""
     right, pairs = np.zeros(len(y)), np.zeros(len(y))
     for level in np.unique(y):
@@ -146,21 +166,28 @@ METRICS = {
     for metric in (
         Metric(
             "auc",
-            _placements,
+            _auc_terms,
             True,
             lambda task: task.classes == 2,
             doubt=lambda n: 0.25 / n,
             fickle=True,
         ),
-        Metric("accuracy", _hits, True, _has_classes, doubt=lambda n: 1.0, decides=True),
+        Metric("accuracy", _accuracy_terms, True, _has_classes, doubt=lambda n: 1.0, decides=True),
         Metric(
-            "balanced-accuracy", _recalls, True, _has_classes, doubt=lambda n: 1.0, decides=True
+            "balanced-accuracy",
+            _balanced_accuracy_terms,
+            True,
+            _has_classes,
+            doubt=lambda n: 1.0,
+            decides=True,
         ),
-        Metric("f1", _overlaps, True, _has_classes, doubt=lambda n: 1.0, decides=True),
-        Metric("log-loss", _surprises, False, _has_classes),
+        Metric("f1", _f1_terms, True, _has_classes, doubt=lambda n: 1.0, decides=True),
+        Metric("log-loss", _log_loss_terms, False, _has_classes),
         Metric("rmse", lambda p, y: [(p - y) ** 2], False, lambda task: not task.classes, True),
         Metric("mae", lambda p, y: [np.abs(p - y)], False, lambda task: not task.classes),
-        Metric("concordance", _orderings, True, _is_one_users, doubt=lambda n: 1.0, fickle=True),
+        Metric(
+            "concordance", _concordance_terms, True, _is_one_users, doubt=lambda n: 1.0, fickle=True
+        ),
     )
 }
 

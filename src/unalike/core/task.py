@@ -1,13 +1,17 @@
-"""What a federation learns: the shape of a row, what is predicted, and the loss."""
+"""What a federation learns: the shape of a row, what is predicted, and the loss.
+
+PyTorch is imported only where a loss is worked out, since a NumPy site has a `Task` too.
+"""
+
+from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
-
-import torch
-from torch import Tensor
-from torch.nn.functional import cross_entropy
+from typing import TYPE_CHECKING, NamedTuple
 
 from unalike.core.forms.form import DataForm
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 class InputColumn(NamedTuple):
@@ -49,6 +53,8 @@ class Task:
             # A module that ends in `squeeze()` drops the axis of a single row.
             output = output.reshape(rows or output.numel(), -1)
         if self.classes == 2 and output.shape[1] == 1:
+            import torch
+
             return torch.cat([torch.zeros_like(output), output], dim=1)
         return output
 
@@ -58,11 +64,13 @@ class Task:
 
     def loss(self, output: Tensor, y: Tensor) -> Tensor:
         """One loss for each row: cross-entropy, or half the squared error."""
+        import torch
+
         scores = self.scores(output, y.shape[0])
         if self.classes is None:
             return 0.5 * (scores.squeeze(1) - y) ** 2
         weights = None if self.weights is None else scores.new_tensor(self.weights)
-        return cross_entropy(scores, y, weights, reduction="none")
+        return torch.nn.functional.cross_entropy(scores, y, weights, reduction="none")
 
     def divergence(self, scores: Tensor, teacher: Tensor, temperature: float = 1.0) -> Tensor:
         """For each row, how far `scores` are from a teacher's: KL, or half the squared gap."""

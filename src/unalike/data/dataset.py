@@ -17,11 +17,17 @@ from unalike.data.checks.leaks import refuse_leaks
 from unalike.data.checks.misfits import refuse_misfits, refuse_unscaled
 from unalike.data.config.settings import DataSettings
 from unalike.data.encoding.encoding import UNKNOWN, ArrayInputs, Category, Encoding, TableInputs
-from unalike.data.encoding.own_values import find_unshared
+from unalike.data.encoding.tensors import (
+    encode_array,
+    encode_table,
+    encode_target,
+    read_positions,
+)
 from unalike.data.io.arrays import is_pixels
 from unalike.data.io.header import refuse_row_as_header
 from unalike.data.io.image_folders import ImageFolder
 from unalike.data.new_rows import shaped
+from unalike.data.own_values import find_unshared
 from unalike.data.rows import Rows
 from unalike.data.sources import Source
 from unalike.data.splitting.assignment import (
@@ -131,7 +137,9 @@ class SplitDataset:
             return self
         layout, classes = self._layout, encoding.classes
         target = encoding.target.model_copy(update={"name": self.target})
-        places = np.flatnonzero(target.encode(self._cells, self._train, torch.float32).numpy() < 0)
+        places = np.flatnonzero(
+            encode_target(target, self._cells, self._train, torch.float32).numpy() < 0
+        )
         if not len(places):
             return self
         left_out = np.diff(places.searchsorted(layout.bounds[0]))
@@ -201,16 +209,16 @@ class SplitDataset:
         order, table, layout = self._order, self._cells.table, self._layout
         y, features, x = self._targets(encoding, dtype, notices), encoding.features, self.source.x
         if isinstance(features, TableInputs):
-            inputs = features.encode(self._cells, order, dtype)
+            inputs = encode_table(features, self._cells, order, dtype)
             refuse_misfits(self._cells, features, self._training(), self._settings)
             notices += self._odd_values(_categories(encoding))
             notices += self._far_values(features, inputs[: len(self._train)])
         elif isinstance(x, ImageFolder):
-            inputs = features.encode(x.pixels(features.shape, features.levels), order, dtype)
+            inputs = encode_array(features, x.pixels(features.shape, features.levels), order, dtype)
             notices += x.changes(features.shape)
         else:
             assert x is not None
-            inputs = features.encode(x.reshape(len(x), *features.shape), order, dtype)
+            inputs = encode_array(features, x.reshape(len(x), *features.shape), order, dtype)
             if self._settings.schema and features.channels:
                 refuse_unscaled(x, features, self._training(), self._settings)
         kept = self.source.positions
@@ -301,7 +309,9 @@ class SplitDataset:
 
     def _targets(self, encoding: Encoding, dtype: torch.dtype, notices: list[str]) -> Tensor:
         cells, target = self._cells, self.target
-        y = encoding.target.model_copy(update={"name": target}).encode(cells, self._order, dtype)
+        y = encode_target(
+            encoding.target.model_copy(update={"name": target}), cells, self._order, dtype
+        )
         if encoding.classes is None:
             refuse_partition_by_label(self._settings, target)
         elif len(strays := self._train[y.numpy()[: len(self._train)] < 0]):
@@ -333,7 +343,7 @@ class SplitDataset:
             yield from self._stray_words([c for c in categories if heading(c.name) not in forced])
         rows = self._order if settings.schema else self._train
         for column in categories if settings.schema or settings.controlled else ():
-            if not len(others := rows[column.positions(cells, rows) == UNKNOWN]):
+            if not len(others := rows[read_positions(column, cells, rows) == UNKNOWN]):
                 continue
             name, examples = quoted(column.name), self._examples(column.name, others, 3)
             if settings.schema:

@@ -6,8 +6,8 @@ from functools import lru_cache
 import numpy as np
 
 from unalike.data.config.settings import DataSettings
-from unalike.data.table.names import TRUTH, heading
-from unalike.data.table.parsing import DOTS, MISSING, NUMBER, WORD, YES_NO, Bytes, Floats
+from unalike.data.table.names import DOTS, MISSING, TRUTH, heading
+from unalike.data.table.parsing import NUMBER, WORD, YES_NO, Bytes, Floats
 from unalike.data.table.table import Table, factorised
 from unalike.disclosure.persons import (
     FRACTION,

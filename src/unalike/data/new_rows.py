@@ -21,6 +21,12 @@ from unalike.data.encoding.encoding import (
     Number,
     TableInputs,
 )
+from unalike.data.encoding.tensors import (
+    encode_array,
+    encode_table,
+    read_numbers,
+    read_positions,
+)
 from unalike.data.forms.readers import reader
 from unalike.data.io.arrays import Array, as_inputs, from_dataset, is_array_file, load_arrays
 from unalike.data.io.formats import read_table
@@ -29,7 +35,8 @@ from unalike.data.io.image_folders import find_images
 from unalike.data.io.parquet import refuse_damaged
 from unalike.data.sources import table_of
 from unalike.data.table.cells import Cells
-from unalike.data.table.parsing import MISSING, NUMBER
+from unalike.data.table.names import MISSING
+from unalike.data.table.parsing import NUMBER
 from unalike.data.table.table import Table
 
 _NOT_INPUTS = ("label", "target", "class", "client", "split", "id")
@@ -62,7 +69,7 @@ def read_new_rows(
     if isinstance(encoding.features, ArrayInputs) and (form := encoding.features.form):
         notices: list[str] = []
         x, kept = reader(form.kind).new_rows(source, form, settings, context or {}, notices)
-        return NewRows(encoding.features.encode(x, np.arange(len(x)), dtype), kept, notices)
+        return NewRows(encode_array(encoding.features, x, np.arange(len(x)), dtype), kept, notices)
     if isinstance(encoding.features, ArrayInputs):
         return _arrays(source, encoding.features, settings, dtype)
     features = encoding.features
@@ -96,15 +103,17 @@ def _table(
     cells = Cells(whole, names, reading, categories, whole.without(mute).columns)
     rows = np.arange(len(table))
     blank = {
-        c.name: np.isnan(c.read(cells, rows)) for c in features.columns if isinstance(c, Number)
+        c.name: np.isnan(read_numbers(c, cells, rows))
+        for c in features.columns
+        if isinstance(c, Number)
     }
-    x = features.encode(cells, rows, dtype)
+    x = encode_table(features, cells, rows, dtype)
 
     notices = [*table.notices, *cells.notices]
     if absent := [c.name for c in features.columns if not table.headings.find(c.name)]:
         notices.append(f"{table.name} lacks {listed(absent)}, which is read as missing.")
     for name, column in categories.items():
-        if len(unseen := rows[column.positions(cells, rows) == UNKNOWN]):
+        if len(unseen := rows[read_positions(column, cells, rows) == UNKNOWN]):
             notices.append(
                 f"{quoted(name)} has values that the model does not know, read as no category in "
                 f"{len(unseen):,} of {len(rows):,} rows: {listed(cells.tally(name, unseen), 3)}."
@@ -128,7 +137,7 @@ def _arrays(
                 )
             kept = [pl.Series("file", [printable(file.as_posix()) for file in pictures.files])]
             pixels = pictures.pixels(shape, features.levels)
-            x = features.encode(pixels, np.arange(len(pixels)), dtype)
+            x = encode_array(features, pixels, np.arange(len(pixels)), dtype)
             return NewRows(x, kept, notices, name)
         elif is_array_file(source):
             arrays = {key.lower(): array for key, array in load_arrays(source).items()}
@@ -142,7 +151,7 @@ def _arrays(
     elif isinstance(source, Dataset):
         source = from_dataset(source, name)[0]
     array = shaped(as_inputs(source, name), features, name)
-    return NewRows(features.encode(array, np.arange(len(array)), dtype), kept, notices, name)
+    return NewRows(encode_array(features, array, np.arange(len(array)), dtype), kept, notices, name)
 
 
 def shaped(array: Array, features: ArrayInputs, name: str) -> Array:

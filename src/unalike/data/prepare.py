@@ -18,7 +18,10 @@ from unalike.data.datasets.images import load_images
 from unalike.data.datasets.shifts import plant
 from unalike.data.datasets.synthetic import synthetic_inputs, synthetic_labels
 from unalike.data.encoding.declared import UNDECLARED, declared
-from unalike.data.encoding.encoding import ArrayInputs, Encoding, Target, ranged
+from unalike.data.encoding.encoding import ArrayInputs, Encoding, Target, with_pixel_range
+from unalike.data.encoding.tensors import (
+    encode_array,
+)
 from unalike.data.forms.readers import read
 from unalike.data.io.image_folders import ImageFolder
 from unalike.data.new_rows import read_new_rows
@@ -82,7 +85,7 @@ def _named(name: str, settings: DataSettings, seed: int, dtype: torch.dtype) -> 
         layout = lay_out(
             _blocks(size.clients, size.rows), SplitKeys(labels), settings, seed, notices
         )
-        features = ranged(ArrayInputs(shape=[size.features]), settings)
+        features = with_pixel_range(ArrayInputs(shape=[size.features]), settings.pixels)
         x = synthetic_inputs(size, seed, labels, layout.order, dtype)
     else:
         images = load_images(name)
@@ -94,8 +97,10 @@ def _named(name: str, settings: DataSettings, seed: int, dtype: torch.dtype) -> 
             holders = partitioned(partition, SplitKeys(labels), np.arange(len(labels)), None, seed)
             layout = lay_out(holders, SplitKeys(labels), settings, seed, notices)
         shape = list(images.pixels.shape[1:])
-        features = ranged(ArrayInputs(shape=shape, pixel_max=images.pixel_max), settings)
-        x = features.encode(images.pixels, layout.order, dtype)
+        features = with_pixel_range(
+            ArrayInputs(shape=shape, pixel_max=images.pixel_max), settings.pixels
+        )
+        x = encode_array(features, images.pixels, layout.order, dtype)
     names = order_classes(dict.fromkeys(map(str, range(classes)), 0), settings.positive, "label")
     y = torch.from_numpy(np.argsort([int(name) for name in names])[labels[layout.order]])
     counts = y[: layout.bounds[0, -1]].bincount(minlength=classes).tolist()

@@ -11,7 +11,7 @@ import numpy as np
 
 from unalike.core.baselines import baseline_of
 from unalike.core.registry import reads_own_values
-from unalike.data.encoding.own_values import own_values
+from unalike.data.own_values import own_values
 from unalike.engine.plan import Plan
 from unalike.engine.storage import reference_outputs
 from unalike.engine.storage.directory import FORMAT, RunDirectory

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from new_inputs import inputs_of
 
 from unalike.core.errors import InputError
 from unalike.data.encoding.encoding import Encoding
@@ -15,7 +16,7 @@ def test_pixels_are_scaled_to_the_range_in_training_and_after(ready):
     prepared = ready(IMAGES, pixels=[0, 2])
     np.testing.assert_allclose(prepared.rows.x, PIXELS[prepared.rows.origin] / 127.5, atol=1e-6)
     stored = Encoding.from_json(prepared.encoding.to_json())
-    assert torch.equal(stored.inputs(PIXELS[prepared.rows.origin]), prepared.rows.x)
+    assert torch.equal(inputs_of(stored, PIXELS[prepared.rows.origin]), prepared.rows.x)
     assert ready(source="digits", pixels=[0, 1]).rows.x.aminmax() == (0, 1)
 
 

@@ -7,6 +7,7 @@ import numpy as np
 import polars as pl
 import pytest
 import torch
+from new_inputs import inputs_of
 from PIL import Image
 
 from unalike.config.validation import validated
@@ -64,7 +65,7 @@ def test_rows_are_encoded_as_declared_and_nothing_is_sent():
     assert (done.bytes_up, done.bytes_down, list(done.aside)) == (0, 0, ["note"])
     assert '"note"' in done.notices[0] and '"job" has values' in done.notices[1]
     assert done.encoding == declared(settings_of())
-    assert torch.equal(Encoding.from_json(done.encoding.to_json()).inputs(FRAME), done.rows.x)
+    assert torch.equal(inputs_of(Encoding.from_json(done.encoding.to_json()), FRAME), done.rows.x)
 
 
 def test_stored_settings_declare_the_same():

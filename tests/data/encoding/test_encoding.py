@@ -4,6 +4,7 @@ import numpy as np
 import polars as pl
 import pytest
 import torch
+from new_inputs import inputs_of
 
 from unalike.core.errors import InputError
 from unalike.data.encoding.encoding import Encoding
@@ -22,11 +23,11 @@ def test_a_stored_table_encoding_keeps_its_meaning(tmp_path):
     encoding = Encoding.from_json(json.loads(FORMAT_1_TABLE))
     (tmp_path / "new.csv").write_text("job,extra,age\ncook,x,55\nspy,y,?\n,,\n1.0,z,30\n")
     expected = [[1.5, 0, 0, 1, 0], [0, 1, 0, 0, 0], [0, 1, 0, 0, 1], [-1, 0, 1, 0, 0]]
-    assert encoding.inputs(tmp_path / "new.csv").tolist() == expected
+    assert inputs_of(encoding, tmp_path / "new.csv").tolist() == expected
     (tmp_path / "new.csv").write_text("job,age\n")
-    assert encoding.inputs(tmp_path / "new.csv").shape == (0, 5)
+    assert inputs_of(encoding, tmp_path / "new.csv").shape == (0, 5)
     with pytest.raises(InputError, match='no column "age"'):
-        encoding.inputs(pl.DataFrame({"job": ["cook"]}))
+        inputs_of(encoding, pl.DataFrame({"job": ["cook"]}))
 
 
 def test_every_form_of_raw_pixels_gives_the_same_inputs(tmp_path):
@@ -38,7 +39,7 @@ def test_every_form_of_raw_pixels_gives_the_same_inputs(tmp_path):
     (tmp_path / "d.csv").write_text("label,a,b,c,d\n9,0,4,8,16\n")
     (tmp_path / "e.csv").write_text("0,1,2,3\n0,4,8,16\n")
     for source in [raw, torch.tensor(raw), *tmp_path.iterdir()]:
-        assert encoding.inputs(source).tolist() == [[[[-1, -0.5], [0, 1]]]]
+        assert inputs_of(encoding, source).tolist() == [[[[-1, -0.5], [0, 1]]]]
 
 
 def test_scaled_pixels_other_shapes_and_pickles_are_refused(tmp_path):
@@ -51,7 +52,7 @@ def test_scaled_pixels_other_shapes_and_pickles_are_refused(tmp_path):
         (tmp_path / "absent.npz", "Cannot read"),
     ]:
         with pytest.raises(InputError, match=words):
-            encoding.inputs(source)
+            inputs_of(encoding, source)
 
 
 def test_a_later_format_is_refused():
@@ -65,4 +66,6 @@ def test_new_rows_are_encoded_to_the_bit_as_in_training(ready, people, keys, tmp
     encoding = Encoding.from_json(json.loads(json.dumps(prepared.encoding.to_json())))
     people.select("job", "income", "age").write_csv(tmp_path / "new.csv")
     for source in (people, tmp_path / "new.csv"):
-        assert torch.equal(encoding.inputs(source, dtype)[prepared.rows.origin], prepared.rows.x)
+        assert torch.equal(
+            inputs_of(encoding, source, dtype)[prepared.rows.origin], prepared.rows.x
+        )

@@ -2,6 +2,7 @@ import numpy as np
 import polars as pl
 import pytest
 import torch
+from new_inputs import inputs_of
 from pydantic import ValidationError
 
 from unalike.core.errors import InputError
@@ -54,10 +55,10 @@ def test_empty_cells_absent_columns_and_a_site_of_its_own_read_alike(ready, fram
 
 def test_new_rows_may_hold_any_of_the_modalities(ready, frames):
     encoding = ready(frames, **KEYS).encoding
-    x = encoding.inputs(pl.DataFrame({"Pulse": [encoding.features.means[0]]}))
+    x = inputs_of(encoding, pl.DataFrame({"Pulse": [encoding.features.means[0]]}))
     assert x.tolist() == [[0, 0, 0, 1, 0]]
     with pytest.raises(InputError, match="no column of any modality"):
-        encoding.inputs(pl.DataFrame({"puls": [60]}))
+        inputs_of(encoding, pl.DataFrame({"puls": [60]}))
 
 
 def test_gaps_within_a_modality_and_unused_columns_are_reported(ready, frames):

@@ -2,6 +2,7 @@ import numpy as np
 import polars as pl
 import pytest
 import torch
+from new_inputs import inputs_of
 
 from unalike.core.errors import InputError
 from unalike.data.config.settings import DataSettings
@@ -140,7 +141,7 @@ def test_each_new_row_gets_the_window_that_ends_there(ready):
         "window_rows": [3, 1, 1, 3, 2],
     }
     assert "3 of 5 rows come too early" in new.notices[0]
-    assert torch.equal(data.encoding.inputs(long()[:3])[2], data.rows.x[0])
+    assert torch.equal(inputs_of(data.encoding, long()[:3])[2], data.rows.x[0])
 
 
 def test_a_schema_scales_each_channel_by_its_range(ready):

@@ -9,6 +9,7 @@ import polars as pl
 import pytest
 import torch
 import xlsxwriter
+from new_inputs import inputs_of
 
 from unalike.core.errors import InputError
 from unalike.data.config.settings import DataSettings
@@ -127,7 +128,7 @@ def test_a_training_file_is_predicted_in_the_form_that_its_target_shows(ready, f
 def test_an_input_may_differ_from_the_target_by_letter_case_alone(ready, people, keys):
     people = people.rename({"age": "ILL"})
     encoding = ready(people, **keys).encoding
-    assert torch.equal(encoding.inputs(people.drop("ill")), encoding.inputs(people))
+    assert torch.equal(inputs_of(encoding, people.drop("ill")), inputs_of(encoding, people))
 
 
 def test_a_workbook_of_one_sheet_needs_no_choice(ready, people, keys, tmp_path):

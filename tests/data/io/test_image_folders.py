@@ -4,6 +4,7 @@ import zlib
 import numpy as np
 import pytest
 import torch
+from new_inputs import inputs_of
 from PIL import Image
 
 from unalike.core.errors import InputError
@@ -37,8 +38,8 @@ def test_mixed_sizes_and_modes_come_out_alike(ready, folder):
     assert (rows.names, encoding.classes) == (["a", "b"], ["dark", "light"])
     expected = (rows.y * 1.2 - 0.6).view(-1, 1, 1, 1).expand(32, 3, 6, 8)
     torch.testing.assert_close(rows.x, expected)
-    assert torch.equal(encoding.inputs(folder)[rows.origin], rows.x)
-    assert encoding.inputs(folder / "a/dark/6.png").shape == (1, 3, 6, 8)
+    assert torch.equal(inputs_of(encoding, folder)[rows.origin], rows.x)
+    assert inputs_of(encoding, folder / "a/dark/6.png").shape == (1, 3, 6, 8)
 
 
 def test_class_folders_need_a_partition(ready, folder):
@@ -62,7 +63,7 @@ def test_a_photograph_is_turned_upright(ready, folder, tmp_path_factory):
     upright, exif = np.repeat(np.array([[0], [255]], np.uint8), 32, 0).repeat(64, 1), Image.Exif()
     exif[0x0112] = 6
     save(Image.fromarray(np.rot90(upright)), path, exif=exif)
-    x = encoding.inputs(path)[0, 0]
+    x = inputs_of(encoding, path)[0, 0]
     assert x[0].max() < -0.9 and x[-1].min() > 0.9
 
 
@@ -138,7 +139,7 @@ def test_deep_images_keep_every_level_on_one_scale(ready, tmp_path, ending, dtyp
         ready(source=str(tmp_path), schema=facts)
     for keys in ({}, {"schema": facts | {"levels": levels}}):
         prepared = ready(source=str(tmp_path), **keys)
-        x = prepared.encoding.inputs(tmp_path)
+        x = inputs_of(prepared.encoding, tmp_path)
         assert torch.equal(x[prepared.rows.origin], prepared.rows.x)
         for found, own in zip(x[[0, -1], 0], values.values()):
             np.testing.assert_allclose(found, np.interp(own, levels, [-1, 1]), atol=1e-6)

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import numpy as np
 
+from unalike.core import tensor_files
 from unalike.deploy.https.bodies import EMPTY, Body
-from unalike.deploy.light import tensors
 from unalike.deploy.light.site import LightSite
 
 EXAMPLES = Path(__file__).parents[3] / "examples"
@@ -40,12 +40,9 @@ def site(folder, build=Logistic, rows=ROWS, masked=()):
 def ask(own, op="train", tick=1, version=0, keep=(0,), message=WEIGHT, **more):
     task = {"kind": "work", "training": "method", "settings": EXPERIMENT, "model": "linear"}
     task |= {"op": op, "round": 1, "tick": tick, "version": version, "keep": list(keep)}
-    head, body = own.answer(task | more, Body.of(tensors.whole(message), own.folder))
-    with body.open() as file:
-        head = {
-            key: own for key, own in head.items() if key not in ("kind", "op", "round", "sends")
-        }
-        return head, {name: array.tolist() for name, array in tensors.read(file)}
+    head, body = own.answer(task | more, Body.of(tensor_files.pieces(message), own.folder))
+    head = {key: own for key, own in head.items() if key not in ("kind", "op", "round", "sends")}
+    return head, {name: array.tolist() for name, array in tensor_files.read(body.read())}
 
 
 def note_first_update(name, path):

@@ -61,12 +61,17 @@ def test_a_directory_in_use_is_refused(join, tmp_path):
         join()
 
 
-def test_it_imports_only_numpy_and_the_standard_library():
+def test_it_imports_only_what_its_install_line_brings():
     program = """
-import sys
+import sys, sysconfig
+sysconfig.get_config_vars()  # It imports a module of the standard library that is not listed.
+INSTALLED = {"numpy", "safetensors", "filelock", "tenacity", "unalike"}
+INSTALLED |= {"pydantic", "pydantic_core", "annotated_types"}
+INSTALLED |= {"typing_extensions", "typing_inspection"}
+INSTALLED |= {"httpx", "httpcore", "h11", "anyio", "idna", "certifi"}
 class Bar:
     def find_spec(self, name, *_):
-        if name.partition(".")[0] not in {"numpy", "unalike", *sys.stdlib_module_names}:
+        if name.partition(".")[0] not in {*INSTALLED, *sys.stdlib_module_names}:
             raise ImportError(name)
 sys.meta_path.insert(0, Bar())
 import unalike.light

@@ -1,27 +1,24 @@
 """What the light site does by itself, held to the library's own way."""
 
-import io
 from datetime import date
 
 import numpy as np
 import pandas as pd
 import polars as pl
 import pytest
-import safetensors.numpy
 import torch
+from new_inputs import inputs_of
 
 from unalike import InputError
 from unalike.config.reading import experiment_from
-from unalike.core import messages
-from unalike.core.metrics import METRICS
+from unalike.core.metrics import METRICS, validation_sums
 from unalike.core.task import Task
 from unalike.data.encoding.declared import declared
-from unalike.deploy.light import rows, tensors, terms
+from unalike.data.encoding.encoding import Target
+from unalike.deploy.light import rows, terms
 from unalike.deploy.light.scoring import Scorer
-from unalike.engine.client.runtime import validation_sums
 from unalike.engine.plan import Plan
 
-ARRAYS = {"b": np.arange(6.0).reshape(2, 3).T, "a": np.array(7), "c": np.zeros((0, 2), "f")}
 COLUMNS = {"age": [18, 90], "job": ["cook", "nurse"], "smoker": "yes-no"}
 COLUMNS |= {"seen": ["2020-01-01", "2024-12-31"], "code": ["1", "2"]}
 TABLE = {"age": [20, None, 95.5], "job": ["Cook", "pilot", None], "smoker": [True, None, False]}
@@ -32,29 +29,18 @@ def encoding_of(**schema):
     return declared(experiment_from({"data": {"target": "y", "schema": schema}}).data)
 
 
-def test_tensors_are_safetensors_with_the_librarys_digest():
-    written = safetensors.numpy.load(b"".join(tensors.whole(ARRAYS)))
-    content = safetensors.numpy.save(written)
-    np.testing.assert_equal(dict(tensors.read(io.BytesIO(content))), ARRAYS)
-    assert tensors.digest(ARRAYS) == messages.digest(
-        {n: torch.tensor(a) for n, a in ARRAYS.items()}
-    )
-    with pytest.raises(ValueError, match="length"):
-        tensors.forms(io.BytesIO(content[:-1]))
-
-
 def test_a_table_is_encoded_alike():
     encoding = encoding_of(columns=COLUMNS, range=[0, 100])
-    x, y = rows.encoded({"train": (TABLE, [0, 50, 75])}, encoding.to_json(), "float32")["train"]
-    np.testing.assert_array_equal(x, encoding.inputs(pl.DataFrame(TABLE, strict=False)))
+    x, y = rows.encode_rows({"train": (TABLE, [0, 50, 75])}, encoding, "float32")["train"]
+    np.testing.assert_array_equal(x, inputs_of(encoding, pl.DataFrame(TABLE, strict=False)))
     assert y.tolist() == [-2, 0, 1]
 
 
 def test_pixels_are_scaled_alike():
     encoding = encoding_of(shape=[1, 2, 2], pixel_max=255, classes=["0", "1"])
     pixels = np.arange(0, 240, 30, np.uint8).reshape(2, 1, 2, 2)
-    x, y = rows.encoded({"test": (pixels, [1, 5])}, encoding.to_json(), "float32")["test"]
-    np.testing.assert_array_equal(x, encoding.inputs(pixels))
+    x, y = rows.encode_rows({"test": (pixels, [1, 5])}, encoding, "float32")["test"]
+    np.testing.assert_array_equal(x, inputs_of(encoding, pixels))
     assert y.tolist() == [1, -1]
 
 
@@ -62,8 +48,8 @@ def test_a_pandas_frame_with_missing_values_is_encoded_alike():
     encoding = encoding_of(columns=COLUMNS, range=[0, 100])
     frame = pd.DataFrame(TABLE).astype({"seen": "datetime64[s]"})
     for own in (frame, frame.convert_dtypes()):
-        x, _ = rows.encoded({"train": (own, [0, 50, 75])}, encoding.to_json(), "float32")["train"]
-        np.testing.assert_array_equal(x, encoding.inputs(pl.DataFrame(TABLE, strict=False)))
+        x, _ = rows.encode_rows({"train": (own, [0, 50, 75])}, encoding, "float32")["train"]
+        np.testing.assert_array_equal(x, inputs_of(encoding, pl.DataFrame(TABLE, strict=False)))
 
 
 @pytest.mark.parametrize(
@@ -71,10 +57,10 @@ def test_a_pandas_frame_with_missing_values_is_encoded_alike():
     [("age", "12k", "a number"), ("seen", 20210301, "a date"), ("smoker", "often", "yes or no")],
 )
 def test_a_bad_cell_is_named(name, cell, wanted):
-    encoding = encoding_of(columns=COLUMNS, range=[0, 100]).to_json()
+    encoding = encoding_of(columns=COLUMNS, range=[0, 100])
     table = TABLE | {name: [None, cell, None]}
     with pytest.raises(InputError, match=f'train, row 1: "{name}" is "{cell}", and not {wanted}'):
-        rows.encoded({"train": (table, [1, 2, 3])}, encoding, "float32")
+        rows.encode_rows({"train": (table, [1, 2, 3])}, encoding, "float32")
 
 
 @pytest.mark.parametrize("classes", [None, 2, 4])
@@ -86,15 +72,13 @@ def test_every_metric_gives_the_same_sums(classes):
     losses = task.loss(torch.tensor(outputs), torch.tensor(y * known)).numpy()
     chances = torch.tensor(outputs).softmax(1).float().numpy()
     pair = (chances, y) if classes else (3 * outputs[:, 0] + 5, 3 * y + 5)
-    target = {"classes": classes and list(range(classes)), "mean": 5, "scale": 3}
+    target = Target(name="y", classes=classes and list("abcd"[:classes]), mean=5, scale=3)
     suitable = [metric for metric in METRICS.values() if metric.suits(task)]
-    assert Scorer.of(None, target).metric == suitable[0].name
     for metric in suitable:
-        scorer = Scorer.of(metric.name, target)
+        scorer = Scorer(metric, target)
         expected = validation_sums(metric, known, losses, *pair)
         expected[:2] /= known.mean()
         np.testing.assert_allclose(scorer.sums(outputs, y), expected, rtol=1e-6)
-        assert scorer.sign == metric.sign
 
 
 @pytest.mark.parametrize("name", [*terms.PLAIN, *terms.OWN_TRAINING])

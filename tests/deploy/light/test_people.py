@@ -3,14 +3,15 @@ import polars as pl
 import pytest
 
 from unalike.core.errors import InputError
-from unalike.deploy.light.rows import people, refuse_outside
+from unalike.data.encoding.encoding import Encoding, Number, TableInputs, Target
+from unalike.deploy.light.rows import encode_rows, find_people
 
 NAMES = np.repeat(["Lund", "Roy", "Diaz", "Kaya", "Ito", "Berg", "Wu", "Shah"], 15)
 
 
 def count(columns, form=dict, **more):
     rows = len(next(iter(columns.values())))
-    found = people({"train": (form(columns), [0] * rows)}, None, **more)
+    found = find_people({"train": (form(columns), [0] * rows)}, None, **more)
     assert len(found["train"]) == rows and not len(found["test"])
     return len(np.unique(found["train"]))
 
@@ -38,15 +39,18 @@ def test_a_category_overrides_a_bare_name_only():
 
 def test_each_split_has_its_own_people():
     splits = {"train": ["a", "a", "b"], "test": ["b", "b"]}
-    found = people({s: ({"mrn": own}, [0] * len(own)) for s, own in splits.items()}, None)
+    found = find_people({s: ({"mrn": own}, [0] * len(own)) for s, own in splits.items()}, None)
     assert [len(set(own.tolist())) for own in found.values()] == [2, 0, 1]
 
 
 def test_a_column_mostly_outside_its_range_is_refused():
-    features = {"columns": [{"kind": "category", "name": "job", "values": ["a", "b"]}]}
-    features["columns"].append({"kind": "number", "name": "kg"})
-    x = np.tile([1, 0, 0, 7.0, 0], (12, 1))
+    kg = Number(name="kg", mean=60, scale=10, indicator=True)
+    encoding = Encoding(features=TableInputs(missing=[], columns=[kg]), target=Target(name="y"))
+
+    def encode(value, confirmed):
+        rows = {"train": ({"kg": [value] * 12}, [0] * 12)}
+        return encode_rows(rows, encoding, "float32", confirmed)["train"][0][0].tolist()
+
     with pytest.raises(InputError, match=r'data.confirm = \["kg"\]'):
-        refuse_outside(x, features, [])
-    refuse_outside(x, features, ["KG"])
-    refuse_outside(x / 7, features, [])
+        encode(130, [])
+    assert encode(130, ["KG"]) == [7, 0] and encode(80, []) == [2, 0]

@@ -22,12 +22,19 @@ from unalike.data.encoding.encoding import (
     Encoding,
     Number,
     TableInputs,
-    ranged,
+    with_pixel_range,
 )
 from unalike.data.identifiers import SERIAL
 from unalike.data.table import limits
-from unalike.data.table.names import are_codes, canonical, heading, lookalikes, natural, spellings
-from unalike.data.table.parsing import MISSING
+from unalike.data.table.names import (
+    MISSING,
+    are_codes,
+    canonical,
+    heading,
+    lookalikes,
+    natural,
+    spellings,
+)
 from unalike.data.table.table import Headings
 from unalike.disclosure.persons import ID
 
@@ -77,7 +84,7 @@ class _Agreement:
     def reach(self, target: ColumnSums, pictures: bool) -> tuple[Encoding, list[str]]:
         survey, settings = self.survey, self.settings
         columns, array = self._layout(pictures)
-        array = self._standardised(ranged(array, settings))
+        array = self._standardised(with_pixel_range(array, settings.pixels))
         survey.learn("count", [*columns, target])
         labelled = is_labelled(survey, target, settings, array is not None, self.notices)
         dated = [c.name for c in columns if c.dates and c.numbers]

@@ -9,17 +9,26 @@ from unalike.core.errors import InputError, listed, quoted
 from unalike.data.checks import units
 from unalike.data.checks.codings import other_values
 from unalike.data.config.settings import DataSettings
-from unalike.data.encoding.encoding import UNKNOWN, ArrayInputs, Category, Number, TableInputs
+from unalike.data.encoding.encoding import (
+    FEWEST_ROWS_TO_JUDGE,
+    UNKNOWN,
+    ArrayInputs,
+    Category,
+    Number,
+    TableInputs,
+    outside_range,
+)
+from unalike.data.encoding.tensors import (
+    read_positions,
+)
 from unalike.data.io.arrays import Array
 from unalike.data.table.cells import Cells
 from unalike.data.table.names import TRUTH, canonical
 from unalike.data.table.parsing import Floats
 from unalike.data.table.table import Ints
 
-_FEWEST_ROWS = 10
-_DECLARED, _UNSCALED = 2, 10
-"""The sizes that values should mostly be within: scaled by a declared range, and as they are."""
-_EDGE = 1 + 1e-9
+_UNSCALED = 10
+"""The size that values should mostly be within, where nothing scales them."""
 
 
 def refuse_misfits(
@@ -36,18 +45,18 @@ def refuse_misfits(
         if isinstance(column, Category):
             if len(column.values) != 2:
                 continue
-            found = column.positions(cells, train)
+            found = read_positions(column, cells, train)
             unknown, known = counted(found == UNKNOWN), counted(found >= 0)
-            for client in np.flatnonzero((unknown >= _FEWEST_ROWS) & (3 * unknown > known)):
+            for client in np.flatnonzero((unknown >= FEWEST_ROWS_TO_JUDGE) & (3 * unknown > known)):
                 _refuse_other_pair(cells, column, names[client], clients[names[client]])
         elif column.kind != "date":
             values = cells.values[cells.index(column.name)].take(train)
             filled = ~np.isnan(values)
-            far = np.abs(values - column.mean) > _DECLARED * column.scale * _EDGE
+            far = outside_range(values, column.mean, column.scale)
             counts, outside = counted(filled), counted(far)
             # Under 1 and 2 for 0 and 1, most rows may look right.
             most = outside > (0 if column.kind == "yes-no" else counts / 2)
-            for client in np.flatnonzero((counts >= _FEWEST_ROWS) & most):
+            for client in np.flatnonzero((counts >= FEWEST_ROWS_TO_JUDGE) & most):
                 own = values[edges[client] : edges[client + 1]]
                 _refuse_far(own[~np.isnan(own)], column, names[client], settings)
 
@@ -60,9 +69,7 @@ def refuse_unscaled(
         for client, rows in clients.items() if not settings.confirms(name) else ():
             values = x[rows, at][~np.isnan(x[rows, at])]
             if features.means and features.scales:
-                outside = (
-                    np.abs(values - features.means[at]) > _DECLARED * features.scales[at] * _EDGE
-                )
+                outside = outside_range(values, features.means[at], features.scales[at])
                 if 2 * outside.sum() > len(values):
                     raise _outside(name, client)
             elif 2 * np.sum(np.abs(values) > _UNSCALED) > len(values):
@@ -76,7 +83,7 @@ def refuse_unscaled(
 
 def _refuse_other_pair(cells: Cells, column: Category, client: str, rows: Ints) -> None:
     tally = cells.tally(column.name, rows)
-    own = {canonical(word) for word, count in tally.items() if count >= _FEWEST_ROWS / 2}
+    own = {canonical(word) for word, count in tally.items() if count >= FEWEST_ROWS_TO_JUDGE / 2}
     shared = own & set(map(canonical, column.values))
     # Kinds of things may differ between clients. Letters, and words that start alike, do not.
     initials = {word[0] for word in own} & {canonical(word)[0] for word in column.values}

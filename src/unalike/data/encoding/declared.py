@@ -15,11 +15,10 @@ from unalike.data.encoding.encoding import (
     Number,
     TableInputs,
     Target,
-    ranged,
+    with_pixel_range,
 )
 from unalike.data.forms.readers import reader
-from unalike.data.table.names import heading, natural
-from unalike.data.table.parsing import MISSING
+from unalike.data.table.names import MISSING, heading, natural
 
 UNDECLARED = "not in data.schema.columns"
 
@@ -31,7 +30,9 @@ def declared(settings: DataSettings) -> Encoding:
         raise InputError("Say which column to predict, with --target or data.target.")
     form = reader(settings.form).declared(settings) if settings.form else None
     if form and settings.spec.has_channels:
-        features = ranged(_channels(form, form.names("channels"), settings), settings)
+        features = with_pixel_range(
+            _channels(form, form.names("channels"), settings), settings.pixels
+        )
         return Encoding(features=features, target=_target(schema, settings))
     array = (
         ArrayInputs(shape=schema.shape, pixel_max=schema.pixel_max, levels=schema.levels, form=form)
@@ -42,7 +43,9 @@ def declared(settings: DataSettings) -> Encoding:
     ordered = sorted(schema.columns, key=lambda name: natural(heading(name)))
     columns = [_column(name, schema.columns[name]) for name in ordered]
     table = TableInputs(missing=[*MISSING, *settings.missing], columns=columns)
-    return Encoding(features=ranged(array, settings) or table, target=_target(schema, settings))
+    return Encoding(
+        features=with_pixel_range(array, settings.pixels) or table, target=_target(schema, settings)
+    )
 
 
 def _channels(form: DataForm, names: list[str], settings: DataSettings) -> ArrayInputs:

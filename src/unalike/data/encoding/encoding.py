@@ -1,26 +1,24 @@
-"""How rows become tensors. This is stored with every model, so its JSON may only ever grow."""
+"""How rows become inputs and targets. It is NumPy alone, so that every kind of site shares it.
 
-from collections.abc import Callable, Mapping
+An encoding is stored with every model, so its JSON may only ever grow.
+"""
+
+from collections.abc import Mapping
 from itertools import accumulate
 from typing import Annotated, Any, Literal, Self, TypeVar
 
 import numpy as np
-import torch
+from numpy.typing import NDArray
 from pydantic import Field, SerializerFunctionWrapHandler, ValidationError, model_serializer
-from torch import Tensor
 
 from unalike.core.errors import InputError, printable, quoted
 from unalike.core.forms.form import DataForm
 from unalike.core.settings import Settings
 from unalike.core.task import InputColumn, Task
 from unalike.data.config.schema import Levels
-from unalike.data.config.settings import DataSettings
-from unalike.data.io.arrays import Array
-from unalike.data.table import limits
-from unalike.data.table.cells import Cells
-from unalike.data.table.names import canonical, heading, label_key
-from unalike.data.table.parsing import DATE, NA, NUMBER, PADDED, WORD, YES_NO, Floats
-from unalike.data.table.table import Ints
+from unalike.data.table.names import heading
+
+Array = NDArray[Any]
 
 UNKNOWN, ABSENT = -1, -2
 """The positions of a value that is not among a column's, and of a missing one."""
@@ -28,11 +26,24 @@ UNKNOWN, ABSENT = -1, -2
 OwnValues = Mapping[str, list[str]]
 """By column, text values that one model reads beside the shared ones."""
 
-_CELLS = {"number": (NUMBER, PADDED), "yes-no": (NUMBER, PADDED, YES_NO), "date": (DATE,)}
+FEWEST_ROWS_TO_JUDGE = 10
+"""With fewer, a client's values are not held against the encoding."""
+
 _LATER_KEYS = ("pixel_range", "form", "means", "scales", "levels")
 _USUAL_RANGE = [-1.0, 1.0]
 _BLOCK = 1 << 21
 """Values converted at a time, so that no float64 copy of a large set exists."""
+
+
+def standardise(numbers: Array, mean: float, scale: float) -> Array:
+    """A missing number becomes 0."""
+    with np.errstate(over="ignore"):
+        return np.where(np.isnan(numbers), 0.0, (numbers - mean) / scale)
+
+
+def outside_range(numbers: Array, mean: float, scale: float) -> NDArray[np.bool_]:
+    """Which lie outside a declared range, which is scaled to [-2, 2]."""
+    return np.abs(numbers - mean) > 2 * scale * (1 + 1e-9)
 
 
 class Number(Settings):
@@ -52,16 +63,12 @@ class Number(Settings):
     def width(self) -> int:
         return 1 + self.indicator
 
-    def read(self, cells: Cells, rows: Ints, otherwise: str = "") -> Floats:
-        return cells.as_values(self.name, rows, _CELLS[self.kind], otherwise)
-
-    def write(self, cells: Cells, rows: Ints, out: Tensor) -> None:
-        numbers = self.read(
-            cells, rows, f", or {quoted(self.name)} in data.categories or data.ignore"
-        )
-        out[:, 0] = _standardised(cells, self.name, rows, numbers, self.mean, self.scale, out.dtype)
+    def write(self, numbers: Array, out: Array) -> None:
+        """`numbers` are NaN where missing. One that is too large for `out` becomes infinite."""
+        with np.errstate(over="ignore"):
+            out[:, 0] = standardise(numbers, self.mean, self.scale)
         if self.indicator:
-            out[:, 1] = torch.from_numpy(np.isnan(numbers))
+            out[:, 1] = np.isnan(numbers)
 
 
 class Category(Settings):
@@ -77,15 +84,12 @@ class Category(Settings):
     def width(self) -> int:
         return len(self.values) + self.indicator
 
-    def positions(self, cells: Cells, rows: Ints) -> Ints:
-        return _positions(cells, self.name, rows, self.values, canonical)
-
-    def write(self, cells: Cells, rows: Ints, out: Tensor) -> None:
-        found = self.positions(cells, rows)
-        known = np.flatnonzero(found >= 0)
-        out[torch.from_numpy(known), torch.from_numpy(found[known])] = 1
+    def write(self, positions: Array, out: Array) -> None:
+        """Into zeros. `positions` are among `values`, or else UNKNOWN or ABSENT."""
+        known = np.flatnonzero(positions >= 0)
+        out[known, positions[known]] = 1
         if self.indicator:
-            out[:, -1] = torch.from_numpy(found == ABSENT)
+            out[:, -1] = positions == ABSENT
 
 
 class TableInputs(Settings):
@@ -119,14 +123,6 @@ class TableInputs(Settings):
         """The inputs that are quantities, and not 0/1 marks."""
         return [at.start for column, at in self.placed if column.kind in ("number", "date")]
 
-    def encode(self, cells: Cells, rows: Ints, dtype: torch.dtype) -> Tensor:
-        advice = "Keep fewer rows, or fewer columns in data.categories."
-        limits.check(len(rows) * self.shape[0], limits.CELLS, "The encoded table", "cells", advice)
-        x = torch.zeros(len(rows), *self.shape, dtype=dtype)
-        for column, out in zip(self.columns, x.split([c.width for c in self.columns], dim=1)):
-            column.write(cells, rows, out)
-        return x
-
 
 class ArrayInputs(Settings):
     """Values as they are; or, with `pixel_max`, pixels from [0, pixel_max] scaled to `span`.
@@ -158,37 +154,36 @@ class ArrayInputs(Settings):
         """The JSON is in a run's fingerprint, and older runs have no such keys."""
         return {k: v for k, v in dump(self).items() if k not in _LATER_KEYS or v is not None}
 
-    def encode(self, array: Array, rows: Ints, dtype: torch.dtype) -> Tensor:
-        x = torch.empty(len(rows), *self.shape, dtype=dtype)
+    def write(self, array: Array, rows: Array, out: Array) -> None:
         step = max(1, _BLOCK // int(np.prod(self.shape)))
         for start in range(0, len(rows), step):
-            block = torch.from_numpy(array[rows[start : start + step]].astype(np.float64))
+            block = array[rows[start : start + step]].astype(np.float64)
             if self.means and self.scales:
-                measured = block[:, : len(self.means)].movedim(1, -1)
-                measured.sub_(block.new_tensor(self.means)).div_(block.new_tensor(self.scales))
+                measured = np.moveaxis(block[:, : len(self.means)], 1, -1)
+                measured[...] = (measured - self.means) / self.scales
             if self.channels:
-                block.masked_fill_(block.isnan(), 0)
+                block[np.isnan(block)] = 0
             if self.pixel_max:
                 low, high = self.span
-                block.div_(self.pixel_max / (high - low)).add_(low)
-            elif (largest := float(block.abs().max())) > torch.finfo(dtype).max:
-                raise InputError(f"x holds {largest:g}, too large for {dtype}. Scale it down.")
-            x[start : start + step] = block
-        return x
+                block /= self.pixel_max / (high - low)
+                block += low
+            elif (largest := np.abs(block).max()) > np.finfo(out.dtype).max:
+                raise InputError(f"x holds {largest:g}, too large for {out.dtype}. Scale it down.")
+            out[start : start + step] = block
 
 
 _Inputs = TypeVar("_Inputs", bound=ArrayInputs | None)
 
 
-def ranged(array: _Inputs, settings: DataSettings) -> _Inputs:
+def with_pixel_range(array: _Inputs, pixels: list[float] | None) -> _Inputs:
     """`array` with the range that `data.pixels` asks for. None stands for a table."""
-    if settings.pixels and not (isinstance(array, ArrayInputs) and array.pixel_max):
+    if pixels and not (isinstance(array, ArrayInputs) and array.pixel_max):
         raise InputError(
             "data.pixels scales images and arrays of uint8, and this data has neither. Remove it."
         )
-    if array is None or settings.pixels in (None, _USUAL_RANGE):
+    if array is None or pixels in (None, _USUAL_RANGE):
         return array
-    return array.model_copy(update={"pixel_range": settings.pixels})
+    return array.model_copy(update={"pixel_range": pixels})
 
 
 class Target(Settings):
@@ -202,14 +197,6 @@ class Target(Settings):
     weights: list[float] | None = None
     mean: float = 0.0
     scale: float = Field(default=1.0, gt=0)
-
-    def encode(self, cells: Cells, rows: Ints, dtype: torch.dtype) -> Tensor:
-        if self.classes is not None:
-            found = _positions(cells, self.name, rows, self.classes, label_key(self.classes))
-            return torch.from_numpy(np.maximum(found, UNKNOWN))
-        otherwise = ', or set data.task = "classification"'
-        numbers = cells.as_values(self.name, rows, _CELLS["number"], otherwise)
-        return _standardised(cells, self.name, rows, numbers, self.mean, self.scale, dtype)
 
 
 class Encoding(Settings):
@@ -267,12 +254,6 @@ class Encoding(Settings):
             )
         ]
 
-    def inputs(self, source: object, dtype: torch.dtype = torch.float32) -> Tensor:
-        """One encoded row for each row of a file, frame or array, in the data's own raw scale."""
-        from unalike.data.new_rows import read_new_rows  # It imports this module.
-
-        return read_new_rows(source, self, DataSettings(), dtype).x
-
     def to_json(self) -> dict[str, Any]:
         return self.model_dump(mode="json")
 
@@ -286,33 +267,3 @@ class Encoding(Settings):
                 f"The stored encoding cannot be read at {quoted(place)}. It is damaged, or a "
                 "newer unalike wrote it: restore the file, or upgrade."
             ) from None
-
-
-def _positions(
-    cells: Cells, column: str, rows: Ints, values: list[str], key: Callable[[str], str]
-) -> Ints:
-    """Each row's index in `values`, or else UNKNOWN or ABSENT."""
-    words, codes = cells.distinct(column)
-    known = {key(value): index for index, value in enumerate(values)}
-    lookup = np.array([known.get(key(word), UNKNOWN) for word in words], dtype=np.int64)
-    filled = cells.kinds[cells.index(column), rows] >= (NA if "NA" in values else WORD)
-    return np.where(filled, lookup[codes[rows]], ABSENT)
-
-
-def _standardised(
-    cells: Cells,
-    column: str,
-    rows: Ints,
-    numbers: Floats,
-    mean: float,
-    scale: float,
-    dtype: torch.dtype,
-) -> Tensor:
-    with np.errstate(over="ignore"):
-        values = np.where(np.isnan(numbers), 0.0, (numbers - mean) / scale)
-    if len(huge := rows[np.abs(values) > torch.finfo(dtype).max]):
-        raise InputError(
-            f"{cells.describe(column, int(huge.min()))}, which is too large to compute with. "
-            "Mend it, or list it in data.missing."
-        )
-    return torch.from_numpy(values).to(dtype)

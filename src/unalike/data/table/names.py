@@ -12,6 +12,10 @@ _SIMPLE = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]*")
 _JOINS = re.compile(r"(?<=.)[ _-](?=.)|[\u0300-\u036f]")
 _UNSEEN = dict.fromkeys(map(ord, "\u200b\u200e\u200f\ufeff\u00ad"))
 
+MISSING = ("", "?", "NA", "n/a", "#N/A", "NULL", "NaN", "<NA>")
+DOTS = (".", "._", *(f".{letter}" for letter in "abcdefghijklmnopqrstuvwxyz"))
+"""How SAS and Stata write a missing value."""
+
 TRUTH = {
     **dict.fromkeys(("yes", "y", "true", "t", "ja", "wahr", "oui", "vrai", "sí", "si", "是"), "1"),
     **dict.fromkeys(("no", "n", "false", "f", "nein", "falsch", "non", "faux", "否"), "0"),

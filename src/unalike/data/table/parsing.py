@@ -8,21 +8,18 @@ import polars as pl
 from numpy.typing import NDArray
 
 from unalike.data.table.dates import read_dates
-from unalike.data.table.names import TRUTH, is_number
+from unalike.data.table.names import DOTS, MISSING, TRUTH, is_number
 from unalike.data.table.numerals import read_numerals
 from unalike.data.table.table import DOUBTFUL, Ints, factorised
 
 Floats = NDArray[np.float64]
 Bytes = NDArray[np.uint8]
 
-MISSING = ("", "?", "NA", "n/a", "#N/A", "NULL", "NaN", "<NA>")
 _NULLS = (
     *("\\N", "(null)", "[null]", "NaT", "0000-00-00", "0000-00-00 00:00:00", "00.00.0000"),
     *("#NV", "#DIV/0!", "#VALUE!", "#WERT!", "#VALEUR!", "#REF!", "#NUM!", "#NULL!"),
 )
 """How databases and spreadsheets write a missing value. These belong to a file's form."""
-DOTS = (".", "._", *(f".{letter}" for letter in "abcdefghijklmnopqrstuvwxyz"))
-"""How SAS and Stata write one."""
 
 BLANK, NA, WORD, DATE, YES_NO, NUMBER, PADDED = range(7)
 """Kinds of cell. NA is missing, unless a category has it. PADDED is a number such as 007."""

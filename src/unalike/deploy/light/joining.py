@@ -15,7 +15,7 @@ from unalike.core.files import read_record, write_record
 from unalike.deploy.https.invites import Invite
 from unalike.deploy.https.task_client import Rejected, TaskClient
 from unalike.deploy.light import terms
-from unalike.deploy.light.rows import Given, counted
+from unalike.deploy.light.rows import Given, count_rows
 from unalike.deploy.light.site import LightSite
 from unalike.deploy.light.trainer import Brief, Trainer
 from unalike.disclosure.declarations import consent_text
@@ -47,7 +47,7 @@ def join(
     """
     letter, folder = Invite.read(Path(invite).expanduser()), Path(out).expanduser()
     terms.check_offer(letter.offer, [methods] if isinstance(methods, str) else methods)
-    counts = counted(rows, letter.offer["experiment"]["data"]["schema"])
+    counts = count_rows(rows, letter.offer["experiment"]["data"]["schema"])
     site = LightSite(
         letter.name, letter.offer, build, rows, counts, folder, share_scores, min_count
     )

@@ -1,14 +1,13 @@
 """A light site's half of masked sums. Unlike a plain reply, a masked one is whole in memory."""
 
 from collections.abc import Mapping
-from io import BytesIO
 from pathlib import Path
 from typing import Any
 
 from unalike.aggregation.masking.pairs import SiteKey
 from unalike.aggregation.masking.vector import TensorSpec, Term
+from unalike.core import tensor_files
 from unalike.deploy.https.bodies import EMPTY, Body
-from unalike.deploy.light import tensors
 from unalike.deploy.light.training import NotFinite
 from unalike.deploy.site.held_replies import LOST, HeldReplies
 from unalike.disclosure.declarations import CHANNEL
@@ -41,12 +40,12 @@ class LightMasks:
 
     def _vector(self, terms: list[Term], weight: float, group: Head) -> Body:
         vector = self.key.masked(terms, weight, group, self._fewest)
-        return Body.of(tensors.whole({f"{CHANNEL}/vector": vector}), self._spool)
+        return Body.of(tensor_files.pieces({f"{CHANNEL}/vector": vector}), self._spool)
 
 
 def _terms(content: bytes, weight: float, discount: float) -> list[Term]:
     terms = []
-    for key, array in tensors.read(BytesIO(content)):
+    for key, array in tensor_files.read(content):
         channel, _, name = key.partition("/")
         summed = channel in _SUMMED
         entry = TensorSpec(

@@ -9,12 +9,16 @@ from typing import Any
 
 import numpy as np
 
+from unalike.core import tensor_files
 from unalike.core.best_round import reading_of
 from unalike.core.errors import InputError, quoted
 from unalike.core.files import read_record, replace_file, write_record
+from unalike.core.messages import digest
+from unalike.core.metrics import metric_for
+from unalike.data.encoding.encoding import Encoding
 from unalike.deploy.https.bodies import EMPTY, Body
 from unalike.deploy.https.payloads import STATE_LOST
-from unalike.deploy.light import rows, tensors, terms
+from unalike.deploy.light import rows, terms
 from unalike.deploy.light.masks import LightMasks
 from unalike.deploy.light.scoring import Scorer
 from unalike.deploy.light.trainer import Array, Brief, Trainer
@@ -48,7 +52,9 @@ class LightSite:
         data = self.experiment["data"]
         columns = data["schema"].get("columns", {}).items()
         categories = [name for name, own in columns if all(isinstance(v, str) for v in own)]
-        self._people = rows.people(self.given, data.get("group"), categories, self.scope.min_count)
+        self._people = rows.find_people(
+            self.given, data.get("group"), categories, self.scope.min_count
+        )
         self._masks = LightMasks(self.work, self.folder / "spool", self.scope.fewest)
 
     def answer(self, task: Head, body: Body) -> tuple[Head, Body]:
@@ -56,8 +62,8 @@ class LightSite:
         method = task["settings"]["method"]["name"] if task.get("kind") == "work" else None
         scope = terms.scope_of(self.offer, self.min_count, self.shares_scores, method)
         head, reply = self._answer(task, body, any(own.masked for own in scope.methods))
-        with reply.open() as file:
-            shapes = [(key.partition("/")[0], own[1]) for key, own in tensors.forms(file).items()]
+        forms = tensor_files.read_forms(reply.path or reply.read())
+        shapes = [(key.partition("/")[0], shape) for key, (_, shape) in forms.items()]
         return DisclosureGate(scope).release(task, head, shapes), reply
 
     def _answer(self, head: Head, body: Body, masked: bool) -> tuple[Head, Body]:
@@ -99,15 +105,14 @@ class LightSite:
 
     @cached_property
     def _scorer(self) -> Scorer:
-        (encoding,) = read_record(self._adopted, "encoding")
-        return Scorer.of(self.experiment.get("metric"), encoding["target"])
+        encoding = Encoding.from_json(*read_record(self._adopted, "encoding"))
+        return Scorer(metric_for(self.experiment.get("metric"), encoding.task), encoding.target)
 
-    def _encoded(self, encoding: Mapping[str, Any]) -> dict[str, tuple[Array, Array]]:
-        found = rows.encoded(self.given, encoding, self.experiment["train"]["dtype"])
+    def _encoded(self, encoding: dict[str, Any]) -> dict[str, tuple[Array, Array]]:
         # A run from before that key goes on with the rows that it began with.
         confirmed = self.experiment["data"].get("confirm", ["*"])
-        rows.refuse_outside(found["train"][0], encoding["features"], confirmed)
-        return found
+        dtype = self.experiment["train"]["dtype"]
+        return rows.encode_rows(self.given, Encoding.from_json(encoding), dtype, confirmed)
 
     def _count_people(self, split: str, among: Any = ...) -> int:
         return len(np.unique(self._people[split][among]))
@@ -144,23 +149,23 @@ class LightSite:
 
     def _validate(self, task: Head, training: LightTraining, readings: Readings) -> Body:
         x, y = self._rows["validation"]
-        known = y >= 0 if self._scorer.target["classes"] else ...
+        known = y >= 0 if self._scorer.target.classes else ...
         reply = {"validation/sums": np.zeros(4)}
         if self._count_people("validation", known) >= self.scope.min_count:
             reply["validation/sums"] = finite(self._scorer.sums(training.outputs(x), y))
         if task.get("own_round"):
             sums = reply["validation/sums"].tolist()
             improved = bool(sums[0]) and readings.note(
-                task["round"], reading_of(sums, self._scorer.sign), task["version"]
+                task["round"], reading_of(sums, self._scorer.metric.sign), task["version"]
             )
             reply["improved/clients"] = np.array(improved, np.int64)
-        return Body.of(tensors.whole(reply), self.folder / "spool")
+        return Body.of(tensor_files.pieces(reply), self.folder / "spool")
 
     def _deliver(self, task: Head, training: LightTraining) -> tuple[Head, Body]:
         (x, y), folder, weights = self._rows["test"], self._of(task["training"]), training.weights()
-        tensors.save(folder / "model.safetensors", weights)
+        tensor_files.save_arrays(folder / "model.safetensors", weights)
         score = self._scorer.score(training.outputs(x), y)
-        write_record(folder / "delivered.json", {"score": score, "digest": tensors.digest(weights)})
+        write_record(folder / "delivered.json", {"score": score, "digest": digest(weights)})
         return {}, EMPTY
 
     def _training_for(self, task: Head) -> LightTraining:
@@ -170,7 +175,7 @@ class LightSite:
             brief = Brief(
                 site=self.name,
                 shape=self._rows["train"][0].shape[1:],
-                classes=len(self._scorer.target["classes"] or ()) or None,
+                classes=len(self._scorer.target.classes or ()) or None,
                 model=task["model"],
                 method=settings["method"],
                 train=settings["train"],
@@ -185,17 +190,24 @@ class LightSite:
     def _close(self, task: Head) -> Head | None:
         """Write the results, and return what may leave of them."""
         leader, baseline = task["leader"], task["baselines"].get("alone")
-        score, digest = self._keep(leader, "model.safetensors")
+        score, model_digest = self._keep(leader, "model.safetensors")
         alone = self._keep(baseline, "alone.safetensors")[0] if baseline else None
-        gain = None if score is None or alone is None else self._scorer.sign * (score - alone) + 0.0
+        gain = (
+            None
+            if score is None or alone is None
+            else self._scorer.metric.sign * (score - alone) + 0.0
+        )
         figures, trained = {"score": score, "alone": alone, "gain": gain}, task["trained"][leader]
-        entry = {"rows": dict(self.counts), **figures, "digest": digest}
+        entry = {"rows": dict(self.counts), **figures, "digest": model_digest}
         entry |= dict(zip(("rounds", "bytes_up", "bytes_down"), trained["traffic"]))
-        found = {"metric": self._scorer.metric, "method": trained["settings"]["method"]["name"]}
+        found = {
+            "metric": self._scorer.metric.name,
+            "method": trained["settings"]["method"]["name"],
+        }
         found |= {"site": self.name, "sites": task["sites"]}
         write_record(self.results, {**found, "clients": {self.name: entry}}, 0o644)
         test = self._disclosed("test")
-        shared = {"final": figures if test else {}, "test": test, "digest": digest}
+        shared = {"final": figures if test else {}, "test": test, "digest": model_digest}
         return shared if self.shares_scores else None
 
     def _keep(self, role: str, file: str) -> list[Any]:
@@ -212,4 +224,4 @@ class LightSite:
 
 def _mark(encoded: Mapping[str, Collection[Array]]) -> str:
     named = {f"{split} {i}": own for split, pair in encoded.items() for i, own in enumerate(pair)}
-    return tensors.digest(named)
+    return digest(named)

@@ -2,15 +2,16 @@
 
 import hashlib
 from collections.abc import Iterator, Mapping
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from unalike.core import tensor_files
 from unalike.core.checksums import is_sound
 from unalike.core.errors import InputError, listed, quoted
 from unalike.deploy.https.bodies import Body
-from unalike.deploy.light import tensors
 from unalike.deploy.light.trainer import Array, Brief, Mapped, Trainer, inward, outward
 
 _MODEL = "model/"
@@ -47,11 +48,11 @@ class LightTraining:
         }
         # A reply that never counts must be undone, and so must the very first.
         if not self._state(0).exists():
-            tensors.save(self._state(0), self._private(weights), checksum=True)
+            tensor_files.save_arrays(self._state(0), self._private(weights), checksum=True)
         for path in self._folder.glob("[1-9]*.safetensors"):
             if int(path.stem) not in task["keep"]:
                 path.unlink()
-        given = tensors.load(self._state(task["version"]))
+        given = tensor_files.load_arrays(self._state(task["version"]))
         forms = {name: own.shape for name, own in self._private(weights).items()}
         if forms != {name: own.shape for name, own in given.items()}:
             raise InputError(
@@ -66,15 +67,16 @@ class LightTraining:
         """Whether there is a new state, and the reply. Raises NotFinite."""
         self._trainer.train(x, y, seed_of(self._brief.seed, task["round"], task["tick"]))
         weights = self.weights()
-        with message.open() as file:
-            sent = tensors.forms(file)
-        forms = {
-            f"{'buffers' if mapped.buffer else 'update'}/{key}": sent[_MODEL + key]
+        sent = tensor_files.read_forms(message.path or message.read())
+        forms = tuple(
+            (f"{'buffers' if mapped.buffer else 'update'}/{key}", *sent[_MODEL + key])
             for key, mapped in self._shared.items()
-        }
-        reply = Body.of(tensors.pieces(forms, self._changes(message, weights)), spool)
+        )
+        # One at a time, so that a large model is not held twice.
+        changes = map(tensor_files.raw_bytes, self._changes(message, weights))
+        reply = Body.of(chain([tensor_files.write_header(forms)], changes), spool)
         if private := {name: finite(own) for name, own in self._private(weights).items()}:
-            tensors.save(self._state(task["tick"]), private, checksum=True)
+            tensor_files.save_arrays(self._state(task["tick"]), private, checksum=True)
         return bool(private), reply
 
     def outputs(self, x: Array) -> Array:
@@ -96,8 +98,7 @@ class LightTraining:
 
     def _mapping(self, message: Body) -> dict[str, Mapped]:
         try:
-            with message.open() as file:
-                forms = tensors.forms(file)
+            forms = tensor_files.read_forms(message.path or message.read())
         except ValueError as error:
             raise InputError(
                 f"The coordinator's message is not safetensors: {error}. Check that both sides "
@@ -120,10 +121,9 @@ class LightTraining:
         return found
 
     def _received(self, message: Body) -> Iterator[tuple[str, Array]]:
-        with message.open() as file:
-            for key, tensor in tensors.read(file):
-                if (name := key.removeprefix(_MODEL)) in self._shared:
-                    yield name, tensor
+        for key, tensor in tensor_files.read(message.path or message.read()):
+            if (name := key.removeprefix(_MODEL)) in self._shared:
+                yield name, tensor
 
     def _private(self, weights: Mapping[str, Array]) -> dict[str, Array]:
         shared = {mapped.name for mapped in self._shared.values()}

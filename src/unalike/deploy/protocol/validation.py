@@ -2,13 +2,10 @@
 
 import math
 
-import safetensors
-import safetensors.torch
-import torch
-
 from unalike.core.channels import Channels, UndeclaredUpload, check_reply
 from unalike.core.errors import printable
-from unalike.core.messages import Message, encode, finite
+from unalike.core.messages import Message, decode_checked, finite
+from unalike.core.tensor_files import header_of
 from unalike.deploy.https.bodies import Body
 
 _FOR_NAMES, _UNDECLARED = 1 << 16, 1 << 26
@@ -20,28 +17,13 @@ class InvalidReply(Exception):
 
 def loaded(body: Body) -> Message:
     """By the safetensors package, which checks every offset. A file is mapped, and not read."""
-    if not body.size:
-        return {}
+    source = body.path or body.read()
     try:
-        with body.open() as file:
-            length = int.from_bytes(file.read(8), "little")
-            if length > body.size or b'"__metadata__"' in file.read(length):
-                raise InvalidReply("The body is not safetensors without metadata.")
-        tensors = (
-            safetensors.torch.load_file(body.path)
-            if body.path
-            else safetensors.torch.load(body.read())
-        )
-        message: Message = {}
-        for key, tensor in tensors.items():
-            channel, slash, name = key.partition("/")
-            if not slash:
-                raise InvalidReply("A tensor's key is not CHANNEL/NAME.")
-            message.setdefault(channel, {})[name] = tensor
-        # Only the types that the engine knows have an encoding.
-        encode({"": {str(t.dtype): torch.empty(0, dtype=t.dtype) for t in tensors.values()}})
-    except (safetensors.SafetensorError, KeyError, ValueError, RuntimeError) as error:
-        raise InvalidReply(f"The body is not safetensors: {printable(str(error)[:200])}.") from None
+        message = decode_checked(source, "torch")
+    except ValueError as error:
+        raise InvalidReply(f"The body is not safetensors: {printable(str(error))}.") from None
+    if b'"__metadata__"' in header_of(source):
+        raise InvalidReply("The body is not safetensors without metadata.")
     return message
 
 

@@ -15,13 +15,13 @@ from unalike.config.experiment import Experiment
 from unalike.core.channels import Channel, check_reply
 from unalike.core.client import Client
 from unalike.core.messages import Message, decode, encode, finite
-from unalike.core.metrics import Array, Metric
+from unalike.core.metrics import Array, Metric, validation_sums
 from unalike.core.phase import task_scores
 from unalike.core.registry import reads_own_values
 from unalike.core.seeds import derive
 from unalike.core.vectors import scalar
 from unalike.data.encoding.encoding import Encoding
-from unalike.data.encoding.own_values import with_own_values
+from unalike.data.own_values import with_own_values
 from unalike.data.rows import Rows
 from unalike.disclosure.minimums import fewest_to_send
 from unalike.engine.batches import (
@@ -260,13 +260,12 @@ class ClientRuntime:
             for (_, _, predicted, y), span in zip(each, spans)
         ]
 
-    def _sums(self, metric: Metric, span: slice, known: Array, *scored: Array) -> ClientOutcome:
+    def _sums(
+        self, metric: Metric, span: slice, known: Array, losses: Array, predicted: Array, y: Array
+    ) -> ClientOutcome:
         least, sums = self.rows.min_count, np.zeros(4)
         if least == 1 or self.rows.count_people(span, known) >= least:
-            sums = validation_sums(metric, known, *scored)
-            if least > 1 and sums[0] < len(known):
-                # The difference from its count of rows would be a count of rare labels.
-                sums[:2] = len(known), sums[1] * len(known) / sums[0]
+            sums = validation_sums(metric, known, losses, predicted, y, all_rows=least > 1)
         return _plain({"validation": {"sums": torch.from_numpy(sums)}})
 
     def _deliver(
@@ -296,11 +295,3 @@ class ClientRuntime:
 
 def _plain(reply: Message) -> ClientOutcome:
     return ClientOutcome(encode(reply)) if finite(reply) else ClientOutcome(fault=NOT_FINITE)
-
-
-def validation_sums(
-    metric: Metric, known: Array, losses: Array, predicted: Array, y: Array
-) -> Array:
-    score = metric.score(predicted, y)
-    scored = 0 if score is None else len(y)
-    return np.array([known.sum(), losses[known].sum(), scored, scored * (score or 0)], np.float64)

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from unalike.data.encoding.encoding import UNKNOWN, Category, Encoding, OwnValues, TableInputs
+from unalike.data.encoding.tensors import read_positions
 from unalike.data.identifiers import may_identify
 from unalike.data.rows import SPLITS, Rows, Unshared
 from unalike.data.table.cells import Cells
@@ -28,7 +29,7 @@ def find_unshared(
     for name in inputs:
         column = shared.get(index := cells.index(name))
         if isinstance(column, Category):
-            lacking = column.positions(cells, order) == UNKNOWN
+            lacking = read_positions(column, cells, order) == UNKNOWN
         elif column is None and not may_identify(name):
             lacking = cells.kinds[index, order] == WORD
         else:
