@@ -2,14 +2,11 @@
 
 from unalike.core.channels import Channel, Inbox
 from unalike.core.client import Client
-from unalike.core.features import split
 from unalike.core.federation import Federation, Member
 from unalike.core.messages import Message, Tensors
-from unalike.core.method import Maker, Method
-from unalike.core.model import Model
-from unalike.core.needs import CLASSES, HIDDEN_LAYER, PUBLIC_ROWS
+from unalike.core.method import CLASSES, HIDDEN_LAYER, PUBLIC_ROWS, Maker, Method, Model
 from unalike.core.parts import BODY, BUFFERS, EVERYTHING, HEAD, NORMS, PARAMETERS, Layout, under
-from unalike.core.phase import Batch, Phase, Steer, Step
+from unalike.core.phase import Batch, Phase, Steer, Step, split
 from unalike.core.registry import Learner, method
 from unalike.methods.base.averaging import Averaging
 from unalike.testing.check import check

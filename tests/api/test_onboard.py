@@ -13,7 +13,7 @@ from unalike import InputError
 from unalike.cli.main import app
 from unalike.core.baselines import PARTS
 from unalike.core.messages import decode
-from unalike.core.warm_start import in_common
+from unalike.core.method import keep_common
 
 STORED = Path(__file__).parents[1] / "stored/format-1"
 
@@ -114,10 +114,10 @@ def test_a_welcome_holds_what_is_shared_and_nothing_personal(go, clouds):
     assert '"c0"' not in (run.path / "welcome/welcome.json").read_text()
 
 
-def test_only_what_every_member_gets_is_in_common():
+def test_only_what_every_member_gets_is_keep_common():
     one, two = torch.ones(2), torch.zeros(2)
     messages = [{"m": {"a": one, "b": one}, "n": {"c": one}}, {"m": {"a": one.clone(), "b": two}}]
-    assert {key: list(own) for key, own in in_common(messages).items()} == {"m": ["a"]}
+    assert {key: list(own) for key, own in keep_common(messages).items()} == {"m": ["a"]}
 
 
 def test_a_mean_of_two_clients_own_models_is_not_left(go, clouds, welcome):

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import unalike
-from unalike.core.needs import Need
+from unalike.core.method import Need
 from unalike.kit import BUFFERS, CLASSES, HEAD, Averaging, Channel, Phase
 from unalike.testing import check as contract
 from unalike.testing import clauses
@@ -33,8 +33,8 @@ def times(tensors, factor):
 
 
 class Ascends(Averaging):
-    def moved(self, state, update, inbox):
-        return super().moved(state, times(update, -1), inbox)
+    def step_along(self, state, update, inbox):
+        return super().step_along(state, times(update, -1), inbox)
 
 
 class ForgetsToLoad(Averaging):
@@ -60,14 +60,14 @@ class CountsCalls(Averaging):
 
 
 class DrawsUnseeded(Averaging):
-    def moved(self, state, update, inbox):
-        return super().moved(state, times(update, random.SystemRandom().random()), inbox)
+    def step_along(self, state, update, inbox):
+        return super().step_along(state, times(update, random.SystemRandom().random()), inbox)
 
 
 class DecaysOnSelf(Averaging):
-    def moved(self, state, update, inbox):
+    def step_along(self, state, update, inbox):
         rate = vars(self)["rate"] = 0.9 * vars(self).get("rate", 1)
-        return super().moved(state, times(update, rate), inbox)
+        return super().step_along(state, times(update, rate), inbox)
 
 
 HELD = {}
@@ -78,9 +78,9 @@ class RemembersInAGlobal(Averaging):
         HELD.clear()
         return super().init(federation)
 
-    def moved(self, state, update, inbox):
+    def step_along(self, state, update, inbox):
         HELD.update({name: HELD.get(name, 0) / 2 + step for name, step in update.items()})
-        return super().moved(state, dict(HELD), inbox)
+        return super().step_along(state, dict(HELD), inbox)
 
 
 class ShrinksToPublish(Averaging):
@@ -92,7 +92,7 @@ class ShrinksToPublish(Averaging):
 class CountsTheCohort(Averaging):
     def apply(self, state, inbox, federation):
         share = inbox.weight / sum(member.rows for member in federation.cohort)
-        return self.moved(state, times(inbox.mean("update"), share), inbox)
+        return self.step_along(state, times(inbox.mean("update"), share), inbox)
 
 
 class DecaysWithoutReplies(Averaging):
@@ -142,7 +142,7 @@ class AsksOnTheSide(Averaging):
 
 
 class DropsStatistics(Averaging):
-    def moved(self, state, update, inbox):
+    def step_along(self, state, update, inbox):
         return self.server.apply(state, update)
 
 

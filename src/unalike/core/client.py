@@ -10,6 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from unalike.core.errors import InputError, listed, quoted
 from unalike.core.messages import Message, Tensors
 from unalike.core.parts import Layout, Part
 from unalike.core.phase import FitResult, Loss, Phase, task_loss
@@ -72,6 +73,16 @@ class Client:
 
     def load(self, tensors: Tensors) -> None:
         self.weights.update(tensors)
+
+    def load_warm_start(self, tensors: Tensors, part: Part) -> None:
+        """Load `part` from what a finished run left. Raises InputError unless all of it fits."""
+        own = self.layout.take(part)
+        if unfit := [n for n, t in own.items() if n not in tensors or tensors[n].shape != t.shape]:
+            raise InputError(
+                f"the run left nothing that fits {listed(unfit, 3)} of the model "
+                f"{quoted(self.layout.model)}. Use a model that its clients had."
+            )
+        self.load({name: tensors[name] for name in own})
 
     def take(self, part: Part) -> Tensors:
         return {name: self.weights[name] for name in self.layout.names(part)}

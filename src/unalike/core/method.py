@@ -1,26 +1,90 @@
-"""A method: both halves of one paper."""
+"""A method: both halves of one paper, and what it may declare and build."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 from torch import Tensor, nn
 
-from unalike.core.channels import Channels
+from unalike.core.channels import Channels, Inbox
 from unalike.core.client import Client
 from unalike.core.errors import InputError
-from unalike.core.features import split
 from unalike.core.federation import Federation, Member
-from unalike.core.messages import Message
-from unalike.core.model import Model
-from unalike.core.needs import Need
-from unalike.core.parts import Layout
-from unalike.core.phase import Phase
+from unalike.core.messages import Message, Tensors
+from unalike.core.parts import BUFFERS, EVERYTHING, HEAD, NOTHING, PARAMETERS, Layout, Part
+from unalike.core.phase import Phase, split
 from unalike.core.task import Task
-from unalike.core.warm_start import fine_tunings, in_common
 
-if TYPE_CHECKING:
-    from unalike.core.corrections import Correction
+
+@dataclass(frozen=True)
+class Need:
+    """What a method asks of the data and the models. It is checked before round one.
+
+    `refusal` is the reason and the remedy. In it, {model} stands for the model's name.
+    """
+
+    words: str
+    met: Callable[[Layout], bool]
+    refusal: str = ""
+
+
+CLASSES = Need(
+    "class labels",
+    lambda layout: layout.task.classes is not None,
+    "it works class by class, and the target is a number. Use a method that takes numbers, such as "
+    'method.name = "fedper", or set data.task = "classification".',
+)
+HIDDEN_LAYER = Need(
+    "a hidden layer",
+    lambda layout: layout.width is not None,
+    "it works on the features between a model's body and its last nn.Linear, and {model} has none. "
+    'Use a model with a hidden layer, such as model.name = "mlp".',
+)
+NORM_LAYERS = Need(
+    "norm layers",
+    lambda layout: bool(layout.norms),
+    'it keeps norm layers personal, and {model} has none. Use model.name = "mlp-bn" or "cnn-bn".',
+)
+LINEAR_MODEL = Need(
+    "a linear model",
+    lambda layout: layout.parameters <= set(layout.names(HEAD)),
+    'it relates the weights of linear models, and {model} is not one. Use model.name = "linear".',
+)
+PUBLIC_ROWS = Need("public rows", lambda layout: True)
+"""Clients then have `public`. A simulation without a file of them holds out a slice."""
+POOLED_ROWS = Need("all rows in one place", lambda layout: True)
+"""The server may then ask `federation.pools`, which only a simulation has."""
+COLUMNS = Need(
+    "a table",
+    lambda layout: len(layout.task.shape) == 1 and layout.task.form is None,
+    'it takes a table or a flat array, and this data is neither. Use a network, as in "fedavg".',
+)
+
+
+class Model(ABC):
+    """Scores from plain tensors and rows. `Method.build` may return one in place of a module.
+
+    Nothing trains it but its method, which sets `client.weights`. Those have the names of
+    `initial`, which hold no dot, and may have any shapes.
+    """
+
+    @property
+    @abstractmethod
+    def initial(self) -> Tensors:
+        """Its tensors before it has learnt anything."""
+
+    @abstractmethod
+    def scores(self, tensors: Tensors, x: Tensor) -> Tensor:
+        """Logits or standardised numbers, as a module's `forward` gives them."""
+
+    @abstractmethod
+    def accepts(self, tensors: Tensors) -> bool:
+        """Whether stored tensors are a model of this kind, for this task."""
+
+    @abstractmethod
+    def traceable(self, tensors: Tensors) -> nn.Module:
+        """A module with the same scores, in operators that ONNX has."""
 
 
 class Maker(Protocol):
@@ -38,6 +102,37 @@ class Maker(Protocol):
 
     def module(self, name: str, output: tuple[int, ...]) -> nn.Module:
         """Another module that the settings name, from the task's rows to rows of `output`."""
+
+
+class Correction:
+    """A change to the gradient of a method's shared parameters, with state on both sides.
+
+    `shared` is always those parameters, without buffers, as the server last sent them.
+    """
+
+    cancels_drift: ClassVar[bool] = False
+    """Whether it steers every client along the gradient of the mean of all clients' losses."""
+    moves_model: ClassVar[bool] = False
+    """Whether `update` counts on the model having moved by just the mean update."""
+
+    sent: ClassVar[tuple[str, ...]] = ()
+
+    def uploads(self, shared: Tensors) -> Channels:
+        return {}
+
+    def init(self, shared: Tensors) -> Message:
+        """The server's state. It goes to the clients with the model, if it is among `sent`."""
+        return {}
+
+    def steer(self, phase: Phase, client: Client, message: Message, shared: Tensors) -> Phase:
+        return phase
+
+    def reply(self, client: Client, update: Tensors) -> Message:
+        return {}
+
+    def update(self, state: Message, inbox: Inbox, federation: Federation) -> Message:
+        """The server's next state."""
+        return {}
 
 
 class DefaultSchedule(NamedTuple):
@@ -105,13 +200,13 @@ class Method(ABC):
     def check(self, layouts: Sequence[Layout]) -> None:  # noqa: B027
         """Raise InputError, with a remedy, if these architectures cannot work together."""
 
-    def corrected(self, correction: "Correction") -> "Method":
+    def with_correction(self, correction: Correction) -> "Method":
         """This method with `correction` on whatever it shares."""
         raise InputError(
             "it shares no parameters, so there is nothing to correct. Remove method.correction."
         )
 
-    def stepped(self, **changes: Any) -> "Method":
+    def with_server_step(self, **changes: Any) -> "Method":
         """This method with other settings of its `ServerStep`."""
         raise InputError(
             "its server moves no common model along a mean update, so there is no step to tune. "
@@ -123,7 +218,7 @@ class Method(ABC):
 
         By default, whatever `publish` gives all of them alike. It must hold no client's own.
         """
-        return in_common(self.publish(state, member) for member in members)
+        return keep_common(self.publish(state, member) for member in members)
 
     def arrive(self, client: Client, welcome: Message) -> Sequence[Phase]:
         """Set the weights that a newcomer starts from, and return the ways it may adapt them.
@@ -136,15 +231,15 @@ class Method(ABC):
             raise InputError(
                 f"each client gets a {error} of its own. Define `welcome` to give a newcomer one."
             ) from error
-        return fine_tunings(client)
+        return list_fine_tunings(client)
 
     @abstractmethod
     def uploads(self, op: str, layout: Layout) -> Channels:
         """All that a client may send in reply to `op`."""
 
-    @abstractmethod
     def init(self, federation: Federation) -> Message:
         """The server's state before round one."""
+        return {}
 
     @abstractmethod
     def round(self, federation: Federation, state: Message) -> Message:
@@ -154,10 +249,33 @@ class Method(ABC):
     def client(self, op: str, client: Client, message: Message) -> Message:
         """The client half: the reply to one question."""
 
-    @abstractmethod
     def publish(self, state: Message, member: Member) -> Message:
-        """What `member` needs from the server in order to predict."""
+        """What `member` needs from the server to predict. By default, the state's "model"."""
+        return {"model": state["model"]} if "model" in state else {}
 
-    @abstractmethod
     def predictor(self, client: Client, message: Message) -> None:
         """Set `client.weights` to those that predict. Nothing done here is remembered."""
+        client.load(message.get("model", {}))
+
+
+def keep_common(messages: Iterable[Message]) -> Message:
+    """The tensors that are the same in all of them."""
+    rest = iter(messages)
+    found = {channel: dict(tensors) for channel, tensors in next(rest, {}).items()}
+    for message in rest:
+        for channel, tensors in found.items():
+            other = message.get(channel, {})
+            for name, own in list(tensors.items()):
+                if name not in other or not (other[name] is own or other[name].equal(own)):
+                    del tensors[name]
+    return {channel: tensors for channel, tensors in found.items() if tensors}
+
+
+def list_fine_tunings(client: Client, personal: Part = NOTHING) -> list[Phase]:
+    """The usual ways to adapt: what is personal, or else the head; and everything."""
+
+    def is_proper(part: Part) -> bool:
+        return 0 < len(client.layout.names(part & PARAMETERS)) < len(client.layout.parameters)
+
+    lesser = next(filter(is_proper, (personal, HEAD | (personal & BUFFERS))), None)
+    return [Phase(part) for part in (lesser, EVERYTHING) if part is not None]

@@ -4,11 +4,14 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from torch import Tensor
+from torch import Tensor, nn
 
+from unalike.core.errors import InputError
 from unalike.core.messages import Tensors
 from unalike.core.parts import EVERYTHING, Part
 from unalike.core.task import Task
+
+_HEAD_PATH = "_unalike_head"
 
 
 class Batch(NamedTuple):
@@ -43,6 +46,35 @@ def task_loss(net: Any, batch: Batch) -> Tensor:
 
 def task_scores(net: Any, batch: Batch) -> Tensor:
     return batch.scores(net(batch.x))
+
+
+def mark_head(model: nn.Module, head: nn.Module) -> None:
+    """Note which layer is the model's output layer. Its features are what that layer takes in."""
+    vars(model)[_HEAD_PATH] = next(path for path, layer in model.named_modules() if layer is head)
+
+
+def head_of(model: nn.Module) -> nn.Linear:
+    """The output layer of a model from `Maker.model`."""
+    head = model.get_submodule(vars(model)[_HEAD_PATH]) if _HEAD_PATH in vars(model) else None
+    if not isinstance(head, nn.Linear):
+        raise InputError(
+            "The method works on the features under a model's output layer, and a model has no "
+            "such layer. End it with an nn.Linear."
+        )
+    return head
+
+
+def split(model: nn.Module, x: Tensor) -> tuple[Tensor, Tensor]:
+    """The model's features for `x`, and its output."""
+    seen: list[Tensor] = []
+    with head_of(model).register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0])):
+        output = model(x)
+    return seen[-1].flatten(1), output
+
+
+def features(model: nn.Module, batch: Batch) -> Tensor:
+    """For `Client.compute`."""
+    return split(model, batch.x)[0]
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Methods by name. A method's options are the arguments of the function that makes it."""
+"""Methods by name. A method's options are the arguments of the function or class that makes it."""
 
 import inspect
 import re
@@ -50,9 +50,11 @@ class RegisteredMethod:
     @cached_property
     def options(self) -> type[Settings]:
         hints = get_type_hints(getattr(self.recipe, "func", self.recipe), include_extras=True)
+        inherited = get_type_hints(self.recipe.__mro__[1]) if isinstance(self.recipe, type) else {}
         fields: dict[str, Any] = {
             name: (hints.get(name, Any), ... if given.default is given.empty else given.default)
             for name, given in inspect.signature(self.recipe).parameters.items()
+            if name not in inherited
         }
         return create_model(self.name, __base__=Settings, **fields)
 
@@ -89,7 +91,8 @@ METHODS: dict[str, RegisteredMethod] = {}
 
 
 def method(name: str, learner: Learner | None = None) -> Callable[[_Recipe], _Recipe]:
-    """Register a function that returns a Method."""
+    """Register a function that returns a Method; or a Method's dataclass, whose options are the
+    fields that it adds."""
 
     def register(recipe: _Recipe) -> _Recipe:
         if name in METHODS and METHODS[name].recipe.__module__.startswith("unalike."):

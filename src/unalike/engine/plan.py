@@ -11,8 +11,8 @@ from unalike.aggregation.compression.downlink import Downlink
 from unalike.aggregation.pipeline import Uplink
 from unalike.config.experiment import EngineSettings, Experiment
 from unalike.core.errors import InputError, quoted, suggestion
+from unalike.core.method import POOLED_ROWS, PUBLIC_ROWS
 from unalike.core.metrics import metric_for
-from unalike.core.needs import POOLED_ROWS, PUBLIC_ROWS
 from unalike.core.parts import Layout
 from unalike.core.task import Task
 from unalike.engine.recipes import make_method, refusal

@@ -8,9 +8,9 @@ import unalike.methods  # noqa: F401 (fills the registry)
 from unalike.config.experiment import CommonOptions, Experiment, MethodSettings
 from unalike.config.validation import validated
 from unalike.core import registry
-from unalike.core.corrections import CORRECTIONS
 from unalike.core.errors import InputError, quoted, said, suggestion
 from unalike.core.method import Method
+from unalike.methods.base.corrections import CORRECTIONS
 from unalike.models import user_models
 from unalike.models.factory import GIVEN, label
 
@@ -85,10 +85,14 @@ def _made(entry: registry.RegisteredMethod, options: dict[str, Any]) -> Method:
 def _varied(method: Method, correction: str | None, common: CommonOptions) -> Method:
     given = common.model_dump(exclude_none=True)
     if step := {k.removeprefix("server_"): v for k, v in given.items() if k.startswith("server_")}:
-        method = method.stepped(**step)
+        method = method.with_server_step(**step)
     strength = {} if common.correction_mu is None else {"mu": common.correction_mu}
     if strength and not (
         correction and "mu" in inspect.signature(CORRECTIONS[correction]).parameters
     ):
         raise InputError('method.correction_mu is for the corrections "prox" and "dyn". Remove it.')
-    return method if correction is None else method.corrected(CORRECTIONS[correction](**strength))
+    return (
+        method
+        if correction is None
+        else method.with_correction(CORRECTIONS[correction](**strength))
+    )

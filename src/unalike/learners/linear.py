@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from unalike.core.client import Client
 from unalike.core.messages import Tensors
-from unalike.core.model import Model
+from unalike.core.method import Model
 from unalike.core.task import Task
 from unalike.learners.folds import folds
 

@@ -1,4 +1,4 @@
-"""The catalogue: one file a paper, written against `unalike.core` alone.
+"""The catalogue: one file a paper, written against `unalike.core` and `base` alone.
 
 Every command has a Python function of its name, so this package can be called: `unalike.methods()`.
 """
@@ -12,10 +12,10 @@ from types import ModuleType
 from typing import Any
 
 from unalike.core import registry
-from unalike.core.corrections import CORRECTIONS
 from unalike.core.errors import InputError
 from unalike.core.forms.form import spec_of
 from unalike.core.task import Task
+from unalike.methods.base.corrections import CORRECTIONS
 
 for _file in pkgutil.iter_modules(__path__):
     importlib.import_module(f"{__name__}.{_file.name}")
@@ -71,8 +71,10 @@ def _declared(entry: registry.RegisteredMethod) -> dict[str, Any]:
             return change(*arguments) is not method
         return False
 
-    corrections = [name for name, kind in CORRECTIONS.items() if takes(method.corrected, kind())]
-    others = ["server optimizers"] * takes(method.stepped) + ["weighting"] * method.weighs
+    corrections = [
+        name for name, kind in CORRECTIONS.items() if takes(method.with_correction, kind())
+    ]
+    others = ["server optimizers"] * takes(method.with_server_step) + ["weighting"] * method.weighs
     return {
         "models_may_differ": method.models_may_differ,
         "needs": [need.words for need in method.needs],

@@ -8,7 +8,6 @@ from torch import Tensor
 from unalike.core.channels import Inbox
 from unalike.core.federation import Federation, Member
 from unalike.core.messages import Message, Tensors
-from unalike.core.method import Method
 from unalike.core.registry import Positive, Share, method
 from unalike.core.vectors import cosines
 from unalike.methods.base.tailoring import Tailoring, group_means, weights_of
@@ -18,7 +17,8 @@ _MOST_PARTS, _FEWEST_TO_CUT_AGAIN = 10, 6
 
 
 @method("acfl")
-def acfl(separation: Share = 0.55, lookahead: Positive = 5.0) -> Method:
+@dataclass(frozen=True, kw_only=True)
+class Acfl(Tailoring):
     """Regroups clients in every round by the cosine of their updates, and counts the groups itself.
 
     Sends: the model's update, which the server sees apart. Keeps: its norm statistics.
@@ -28,13 +28,9 @@ def acfl(separation: Share = 0.55, lookahead: Positive = 5.0) -> Method:
     that it can leave a group that does not suit it. Of the cuts of an average-linkage tree, the
     best silhouette wins if it is above `separation`, and large parts are then cut in turn.
     """
-    return Acfl(separation=separation, lookahead=lookahead)
 
-
-@dataclass(frozen=True, kw_only=True)
-class Acfl(Tailoring):
-    separation: float
-    lookahead: float
+    separation: Share = 0.55
+    lookahead: Positive = 5.0
 
     def init(self, federation: Federation) -> Message:
         each = super().init(federation)["each"]

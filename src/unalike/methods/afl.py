@@ -1,5 +1,5 @@
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -10,7 +10,6 @@ from unalike.core.client import Client
 from unalike.core.errors import InputError, quoted
 from unalike.core.federation import Federation, Member
 from unalike.core.messages import Message
-from unalike.core.method import Method
 from unalike.core.parts import Layout
 from unalike.core.registry import Positive, method
 from unalike.core.vectors import scalar, scaled
@@ -19,11 +18,8 @@ from unalike.methods.base.tailoring import weights_of
 
 
 @method("afl")
-def afl(
-    weight_lr: Positive = 0.05,
-    groups: dict[str, list[str]] | None = None,
-    limit: Positive | None = None,
-) -> Method:
+@dataclass(frozen=True, kw_only=True)
+class Afl(Averaging):
     """Minimises the loss of the worst client, or worst group of clients (Mohri et al., 2019).
 
     Sends: the model's update times its say, and its loss. Keeps: nothing.
@@ -32,20 +28,16 @@ def afl(
     minimises the mean loss while no group's is above that. It keeps the last model, where the
     paper averages over rounds.
     """
-    return Afl(weight_lr=weight_lr, groups=groups or {}, limit=limit)
 
-
-@dataclass(frozen=True, kw_only=True)
-class Afl(Averaging):
-    weight_lr: float
-    groups: Mapping[str, Sequence[str]]
-    limit: float | None
+    weight_lr: Positive = 0.05
+    groups: dict[str, list[str]] | None = None
+    limit: Positive | None = None
 
     combines = "reweighted"
 
     @property
     def mentions(self) -> Sequence[str]:
-        return [name for names in self.groups.values() for name in names]
+        return [name for names in (self.groups or {}).values() for name in names]
 
     def check(self, layouts: Sequence[Layout]) -> None:
         super().check(layouts)
@@ -57,7 +49,7 @@ class Afl(Averaging):
         return {**super().uploads(op, layout), "loss": Channel({"mean": scalar(0)}, "each")}
 
     def init(self, federation: Federation) -> Message:
-        first = {name: names[0] for names in self.groups.values() for name in names}
+        first = {name: names[0] for names in (self.groups or {}).values() for name in names}
         numbers = {member.name: member.number for member in federation.members}
         leaders = torch.tensor([numbers[first.get(name, name)] for name in numbers])
         group = leaders.unique(return_inverse=True)[1]
@@ -80,7 +72,7 @@ class Afl(Averaging):
         shares = weights_of(inbox, federation) / inbox.weight
         say = float(shares @ torch.stack([self._say(state, member) for member in members]))
         # A cohort with little say takes a short step, and one with much no more than a whole one.
-        changed = self.moved(state, scaled(inbox.mean("update"), 1 / max(say, 1)), inbox)
+        changed = self.step_along(state, scaled(inbox.mean("update"), 1 / max(say, 1)), inbox)
         replies = inbox.each("loss")
         own = torch.stack([replies.get(m.name, {"mean": scalar(0)})["mean"] for m in members])
         fresh = fair["group"].bincount(shares * own) / fair["group"].bincount(shares)

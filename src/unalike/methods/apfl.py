@@ -5,7 +5,6 @@ from torch import Tensor
 
 from unalike.core.client import Client
 from unalike.core.messages import Message, Tensors
-from unalike.core.method import Method
 from unalike.core.parts import PARAMETERS
 from unalike.core.phase import Batch, Phase, Step
 from unalike.core.registry import Share, method
@@ -14,27 +13,15 @@ from unalike.methods.base.paired import Pair, Paired
 
 
 @method("apfl")
-def apfl(alpha: Share = 0.5, adaptive: bool = True) -> Method:
+@dataclass(frozen=True, kw_only=True)
+class Apfl(Paired):
     """Predicts with a learned mixture of personal and shared weights (Deng et al., 2020).
 
     Sends: the shared model's update. Keeps: the personal model and its share, alpha.
     """
-    return Apfl(alpha=alpha, adaptive=adaptive)
 
-
-def both_losses(net: Pair, batch: Batch) -> Tensor:
-    return batch.loss(net.shared(batch.x.clone())) + batch.loss(net.personal(batch.x))
-
-
-def mixture(weights: Tensors, alpha: Tensor) -> Tensors:
-    shared, personal = within("shared", weights), within("personal", weights)
-    return prefixed("personal", {n: shared[n].lerp(v, float(alpha)) for n, v in personal.items()})
-
-
-@dataclass(frozen=True, kw_only=True)
-class Apfl(Paired):
-    alpha: float
-    adaptive: bool
+    alpha: Share = 0.5
+    adaptive: bool = True
 
     def phases_for(self, client: Client, message: Message) -> Iterator[Phase]:
         yield Phase(loss=both_losses, step=self.step, given=self._share(client))
@@ -55,3 +42,12 @@ class Apfl(Paired):
 
     def _share(self, client: Client) -> Tensors:
         return client.state.get("share", {"alpha": scalar(self.alpha)})
+
+
+def both_losses(net: Pair, batch: Batch) -> Tensor:
+    return batch.loss(net.shared(batch.x.clone())) + batch.loss(net.personal(batch.x))
+
+
+def mixture(weights: Tensors, alpha: Tensor) -> Tensors:
+    shared, personal = within("shared", weights), within("personal", weights)
+    return prefixed("personal", {n: shared[n].lerp(v, float(alpha)) for n, v in personal.items()})

@@ -8,7 +8,6 @@ from torch import Tensor
 from unalike.core.channels import Inbox
 from unalike.core.federation import Federation, Member
 from unalike.core.messages import Message, Tensors
-from unalike.core.method import Method
 from unalike.core.registry import Positive, Share, method
 from unalike.core.vectors import cosines
 from unalike.methods.base.tailoring import Tailoring, group_means, weights_of
@@ -18,7 +17,8 @@ _TURNS_TO_WAIT = 5
 
 
 @method("cfl")
-def cfl(stall: Share = 0.5, gap: Positive = 0.5) -> Method:
+@dataclass(frozen=True, kw_only=True)
+class Cfl(Tailoring):
     """FedAvg within groups, which split in two when their updates conflict (Sattler et al., 2021).
 
     Sends: the model's update, which the server sees apart. Keeps: its norm statistics.
@@ -28,13 +28,9 @@ def cfl(stall: Share = 0.5, gap: Positive = 0.5) -> Method:
     with their nearest neighbours exceeds any across the cut by `gap`, which noise seldom does.
     A group of two has no such neighbours, and stays whole.
     """
-    return Cfl(stall=stall, gap=gap)
 
-
-@dataclass(frozen=True, kw_only=True)
-class Cfl(Tailoring):
-    stall: float
-    gap: float
+    stall: Share = 0.5
+    gap: Positive = 0.5
 
     def init(self, federation: Federation) -> Message:
         each = super().init(federation)["each"]

@@ -54,7 +54,7 @@ class Weighed(Perturbed):
 
     def uploads(self, op: str, layout: Layout) -> Channels:
         channels = dict(super().uploads(op, layout))
-        says = Channel(dict.fromkeys(layout.take(self._parameters), scalar(0)))
+        says = Channel(dict.fromkeys(layout.take(self.shared_parameters), scalar(0)))
         return channels | {"update": replace(channels["update"], weights="say"), "say": says}
 
     def client(self, op: str, client: Client, message: Message) -> Message:

@@ -8,7 +8,6 @@ from pydantic import Field
 
 from unalike.core.client import Client
 from unalike.core.messages import Message, Tensors
-from unalike.core.method import Method
 from unalike.core.parts import Part, last_layers
 from unalike.core.phase import Phase, Step
 from unalike.core.registry import Count, Positive, method
@@ -20,9 +19,8 @@ _FIRST_EPOCHS = 10
 
 
 @method("fedala")
-def fedala(
-    layers: Count = 1, eta: Positive = 1.0, sample: Annotated[float, Field(gt=0, le=1)] = 0.8
-) -> Method:
+@dataclass(frozen=True, kw_only=True)
+class FedAla(Averaging):
     """Learns, weight by weight, how much of the shared model to take over (Zhang et al., 2023).
 
     Sends: its model's difference from the shared one. Keeps: its last layers, and their blend.
@@ -30,14 +28,14 @@ def fedala(
     The blend covers the last `layers`, and trains at the rate `eta` on a `sample` of the training
     rows: ten epochs the first time, and then one. A client predicts with the blend.
     """
-    return FedAla(top=last_layers(layers), eta=eta, sample=sample)
 
+    layers: Count = 1
+    eta: Positive = 1.0
+    sample: Annotated[float, Field(gt=0, le=1)] = 0.8
 
-@dataclass(frozen=True, kw_only=True)
-class FedAla(Averaging):
-    top: Part
-    eta: float
-    sample: float
+    @property
+    def top(self) -> Part:
+        return last_layers(self.layers)
 
     def phases_for(self, client: Client, message: Message) -> Iterator[Phase]:
         client.state["blend"] = self._blend(client)

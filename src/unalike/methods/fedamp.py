@@ -9,14 +9,14 @@ from unalike.core.channels import Inbox
 from unalike.core.client import Client
 from unalike.core.federation import Federation, Member
 from unalike.core.messages import Message, Tensors
-from unalike.core.method import Method
 from unalike.core.phase import Phase, Steer
 from unalike.core.registry import NonNegative, Positive, Share, method
 from unalike.methods.base.tailoring import Tailoring
 
 
 @method("fedamp")
-def fedamp(mu: NonNegative = 0.1, own: Share = 0.5, sigma: Positive = 0.2) -> Method:
+@dataclass(frozen=True, kw_only=True)
+class FedAmp(Tailoring):
     """Each client is pulled toward a mixture of the models nearest its own (Huang et al., 2021).
 
     Sends: its model's update, which the server sees apart. Keeps: its norm statistics, as the
@@ -26,14 +26,10 @@ def fedamp(mu: NonNegative = 0.1, own: Share = 0.5, sigma: Positive = 0.2) -> Me
     distance. As in the paper's HeurFedAMP, it is scaled so that a client's `own` model has a fixed
     share. `mu` is the paper's lambda over alpha.
     """
-    return FedAmp(mu=mu, own=own, sigma=sigma)
 
-
-@dataclass(frozen=True, kw_only=True)
-class FedAmp(Tailoring):
-    mu: float
-    own: float
-    sigma: float
+    mu: NonNegative = 0.1
+    own: Share = 0.5
+    sigma: Positive = 0.2
 
     weighs = False
 

@@ -5,13 +5,13 @@ from pydantic import Field
 
 from unalike.core.channels import Channel, Channels, Inbox
 from unalike.core.client import Client
-from unalike.core.corrections import Proximal
 from unalike.core.federation import Federation
 from unalike.core.messages import Message
 from unalike.core.method import DefaultSchedule, Method
 from unalike.core.parts import PARAMETERS, Layout
 from unalike.core.registry import NonNegative, method
 from unalike.methods.base.averaging import Averaging
+from unalike.methods.base.corrections import Proximal
 
 
 @method("fedasync")
@@ -45,7 +45,7 @@ class FedAsync(Averaging):
     def apply(self, state: Message, inbox: Inbox, federation: Federation) -> Message:
         share, model = self.alpha * inbox.freshness, state["model"]
         mix = {name: share * (theirs - model[name]) for name, theirs in inbox.mean("model").items()}
-        changed = self.moved(state, mix, inbox)
+        changed = self.step_along(state, mix, inbox)
         # Statistics are mixed too, or the latest client's would stand for everyone's.
         buffers = {
             name: model[name].lerp(theirs, share)

@@ -1,5 +1,4 @@
-from unalike.core.method import Method
-from unalike.core.needs import NORM_LAYERS
+from unalike.core.method import NORM_LAYERS, Method
 from unalike.core.parts import NORMS
 from unalike.core.registry import method
 from unalike.methods.base.averaging import Averaging

@@ -1,10 +1,10 @@
-from unalike.core.method import DefaultSchedule, Method
+from unalike.core.method import DefaultSchedule
 from unalike.core.registry import method
 from unalike.methods.base.averaging import Averaging
 
 
 @method("fedbuff")
-def fedbuff() -> Method:
+class FedBuff(Averaging):
     """The server steps once a few updates have come, and waits for nobody (Nguyen et al., 2022).
 
     Sends: the model's update. Keeps: nothing.
@@ -12,8 +12,5 @@ def fedbuff() -> Method:
     `schedule.buffer` is the paper's K, and a stale update counts for less. A client whose update is
     in the buffer starts again after the step, where the paper starts another at once.
     """
-    return FedBuff()
 
-
-class FedBuff(Averaging):
     default_schedule = DefaultSchedule("async")

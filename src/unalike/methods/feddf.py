@@ -5,8 +5,7 @@ from unalike.core.channels import Channel, Channels, Inbox
 from unalike.core.client import Client
 from unalike.core.federation import Federation, Member
 from unalike.core.messages import Message, Tensors
-from unalike.core.method import Method
-from unalike.core.needs import PUBLIC_ROWS
+from unalike.core.method import PUBLIC_ROWS, Need
 from unalike.core.parts import EVERYTHING, PARAMETERS, Layout
 from unalike.core.phase import Distilling, Phase, task_scores
 from unalike.core.registry import Count, Positive, method
@@ -15,7 +14,8 @@ from unalike.methods.base.averaging import Averaging
 
 
 @method("feddf")
-def feddf(distill_epochs: Count = 1, temperature: Positive = 1.0) -> Method:
+@dataclass(frozen=True, kw_only=True)
+class FedDf(Averaging):
     """Averages each architecture, then distils all clients' models into it (Lin et al., 2020).
 
     Sends: its model's update, and its scores on the public rows. Keeps: nothing.
@@ -24,18 +24,12 @@ def feddf(distill_epochs: Count = 1, temperature: Positive = 1.0) -> Method:
     `weighting` says, and the server needs no single client's model. It distils for fixed epochs
     with the clients' optimizer, where the paper runs Adam until validation stalls.
     """
-    return FedDf(
-        epochs=distill_epochs, temperature=temperature, needs=(PUBLIC_ROWS,), models_may_differ=True
-    )
 
+    distill_epochs: Count = 1
+    temperature: Positive = 1.0
 
-@dataclass(frozen=True, kw_only=True)
-class FedDf(Averaging):
-    """The server's model holds each architecture's tensors, under that architecture's name."""
-
-    epochs: int
-    temperature: float
-
+    needs: tuple[Need, ...] = (PUBLIC_ROWS,)
+    models_may_differ: bool = True
     combines = "reweighted"
 
     def check(self, layouts: Sequence[Layout]) -> None:
@@ -51,6 +45,7 @@ class FedDf(Averaging):
         return channels | {"scores": Channel(None)}
 
     def init(self, federation: Federation) -> Message:
+        """The model holds each architecture's tensors, under that architecture's key."""
         model: Tensors = {}
         for layout in federation.layouts:
             model |= prefixed(layout.key, layout.take(EVERYTHING))
@@ -66,7 +61,7 @@ class FedDf(Averaging):
         if op == "distil":
             client.load(message["model"])
             loss, scores = Distilling(self.temperature), message["scores"]["public"]
-            client.fit(Phase(PARAMETERS, loss, self.epochs, rows=rows, extra=scores))
+            client.fit(Phase(PARAMETERS, loss, self.distill_epochs, rows=rows, extra=scores))
             return {"model": prefixed(key, client.take(PARAMETERS))}
         reply = {name: prefixed(key, t) for name, t in super().client(op, client, message).items()}
         return reply | {"scores": {"public": client.compute(task_scores, rows=rows)}}

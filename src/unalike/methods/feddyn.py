@@ -1,7 +1,7 @@
-from unalike.core.corrections import Dynamic
 from unalike.core.method import Method
 from unalike.core.registry import Positive, method
 from unalike.methods.base.averaging import Averaging
+from unalike.methods.base.corrections import Dynamic
 
 
 @method("feddyn")

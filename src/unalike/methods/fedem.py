@@ -8,17 +8,20 @@ from torch import Tensor, nn
 
 from unalike.core.client import Client
 from unalike.core.messages import Message
-from unalike.core.method import Maker, Method
-from unalike.core.parts import HEAD, under
+from unalike.core.method import Maker
+from unalike.core.parts import HEAD, Part, under
 from unalike.core.phase import Batch, Phase
 from unalike.core.registry import method
 from unalike.core.seeds import stream
 from unalike.core.vectors import jostled
 from unalike.methods.base.averaging import Averaging
 
+_SHARES = under("mixture")
+
 
 @method("fedem")
-def fedem(components: Annotated[int, Field(ge=2)] = 3) -> Method:
+@dataclass(frozen=True, kw_only=True)
+class FedEm(Averaging):
     """Shared models that each client mixes in its own shares, by EM (Marfoq et al., 2021).
 
     Sends: every component's update. Keeps: its shares.
@@ -26,7 +29,27 @@ def fedem(components: Annotated[int, Field(ge=2)] = 3) -> Method:
     The components start as jostled copies of one model, so that a pretrained one is not lost.
     Each gets only its share of a row's gradient, so it likes `components` times FedAvg's rate.
     """
-    return FedEm(components=components, personal=under("mixture"))
+
+    components: Annotated[int, Field(ge=2)] = 3
+
+    personal: Part = _SHARES
+
+    def build(self, make: Maker) -> nn.Module:
+        return Mixture(make, self.components)
+
+    def features(self, net: Any, x: Tensor) -> Tensor:
+        return super().features(net.models[0], x)
+
+    def phases_for(self, client: Client, message: Message) -> Iterable[Phase]:
+        beliefs = (client.weights["mixture.shares"].log() - client.compute(losses)).softmax(1)
+        client.load({"mixture.shares": beliefs.mean(0)})
+        return [Phase(under("models"), expected_loss, extra=beliefs)]
+
+    def arrive(self, client: Client, welcome: Message) -> Sequence[Phase]:
+        """As in the paper, a newcomer's shares come from one step of EM."""
+        super().arrive(client, welcome)
+        client.load({"mixture.shares": (-client.compute(losses)).softmax(1).mean(0)})
+        return [Phase(HEAD), Phase()]
 
 
 class Mixture(nn.Module):
@@ -56,25 +79,3 @@ def losses(net: Mixture, batch: Batch) -> Tensor:
 
 def expected_loss(net: Mixture, batch: Batch) -> Tensor:
     return (losses(net, batch) * batch.extra).sum(1)
-
-
-@dataclass(frozen=True, kw_only=True)
-class FedEm(Averaging):
-    components: int
-
-    def build(self, make: Maker) -> nn.Module:
-        return Mixture(make, self.components)
-
-    def features(self, net: Any, x: Tensor) -> Tensor:
-        return super().features(net.models[0], x)
-
-    def phases_for(self, client: Client, message: Message) -> Iterable[Phase]:
-        beliefs = (client.weights["mixture.shares"].log() - client.compute(losses)).softmax(1)
-        client.load({"mixture.shares": beliefs.mean(0)})
-        return [Phase(under("models"), expected_loss, extra=beliefs)]
-
-    def arrive(self, client: Client, welcome: Message) -> Sequence[Phase]:
-        """As in the paper, a newcomer's shares come from one step of EM."""
-        super().arrive(client, welcome)
-        client.load({"mixture.shares": (-client.compute(losses)).softmax(1).mean(0)})
-        return [Phase(HEAD), Phase()]

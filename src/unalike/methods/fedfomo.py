@@ -8,7 +8,6 @@ from unalike.core.channels import Channel, Channels, Inbox
 from unalike.core.client import Client
 from unalike.core.federation import Federation, Member
 from unalike.core.messages import Message, Tensors
-from unalike.core.method import Method
 from unalike.core.parts import Layout
 from unalike.core.phase import Phase
 from unalike.core.registry import Count, Share, method
@@ -17,7 +16,8 @@ from unalike.methods.base.tailoring import Tailoring
 
 
 @method("fedfomo")
-def fedfomo(peers: Count = 5, explore: Share = 0.3) -> Method:
+@dataclass(frozen=True, kw_only=True)
+class FedFomo(Tailoring):
     """Each client moves toward the peers' models that lower its loss (Zhang et al., 2021).
 
     Sends: its whole model, which the server forwards to peers; and how much each peer helped.
@@ -28,13 +28,9 @@ def fedfomo(peers: Count = 5, explore: Share = 0.3) -> Method:
     Peers are judged against its latest model. The paper's baseline is the one before that, and its
     chance to explore decays.
     """
-    return FedFomo(peers=peers, explore=explore)
 
-
-@dataclass(frozen=True, kw_only=True)
-class FedFomo(Tailoring):
-    peers: int
-    explore: float
+    peers: Count = 5
+    explore: Share = 0.3
 
     weighs = False
     lockstep = True

@@ -7,19 +7,18 @@ from torch import Tensor, nn
 from unalike.core.channels import Channel, Channels
 from unalike.core.client import Client
 from unalike.core.errors import InputError
-from unalike.core.features import check_one_width, features, prototype_channels, prototypes
 from unalike.core.federation import Federation, Member
 from unalike.core.messages import Message, Tensors
-from unalike.core.method import Method
-from unalike.core.needs import CLASSES, HIDDEN_LAYER
+from unalike.core.method import CLASSES, HIDDEN_LAYER, Method
 from unalike.core.parts import BODY, EVERYTHING, HEAD, Layout
-from unalike.core.phase import Phase
+from unalike.core.phase import Phase, features
 from unalike.core.registry import Count, method
-from unalike.core.warm_start import take_in
+from unalike.methods.base.prototypes import check_one_width, prototype_channels, prototypes
 
 
 @method("fedgh")
-def fedgh(head_steps: Count = 20) -> Method:
+@dataclass(frozen=True, kw_only=True)
+class FedGh(Method):
     """The server trains one head on every client's class means (Yi et al., 2023).
 
     Sends: its class means, which the server sees apart. Keeps: the whole model.
@@ -27,12 +26,8 @@ def fedgh(head_steps: Count = 20) -> Method:
     The server takes `head_steps` on all the means at once, at a rate that follows from their
     length. The paper takes a step for each client, at a rate that has to be tuned.
     """
-    return FedGh(head_steps)
 
-
-@dataclass(frozen=True)
-class FedGh(Method):
-    head_steps: int
+    head_steps: Count = 20
 
     models_may_differ = True
     needs = (CLASSES, HIDDEN_LAYER)
@@ -75,15 +70,9 @@ class FedGh(Method):
         client.keep(EVERYTHING)
         return {"prototypes": prototypes(client.compute(features), client)["prototypes"]}
 
-    def publish(self, state: Message, member: Member) -> Message:
-        return {}
-
-    def predictor(self, client: Client, message: Message) -> None:
-        """A client predicts with the model that it last trained, head and all."""
-
     def welcome(self, state: Message, members: Sequence[Member]) -> Message:
         return {"model": state["head"]}
 
     def arrive(self, client: Client, welcome: Message) -> Sequence[Phase]:
-        take_in(client, welcome, HEAD)
+        client.load_warm_start(welcome.get("model", {}), HEAD)
         return [Phase(BODY), Phase()]

@@ -8,7 +8,6 @@ from unalike.core.channels import Channel, Channels, Inbox
 from unalike.core.client import Client
 from unalike.core.federation import Federation, Member
 from unalike.core.messages import Message, Tensors
-from unalike.core.method import Method
 from unalike.core.parts import PARAMETERS, Layout, layers
 from unalike.core.registry import method
 from unalike.core.vectors import scalar
@@ -16,7 +15,8 @@ from unalike.methods.base.averaging import Averaging
 
 
 @method("fedlama")
-def fedlama(interval: Annotated[int, Field(ge=2)] = 2) -> Method:
+@dataclass(frozen=True, kw_only=True)
+class FedLama(Averaging):
     """Layers on which clients differ little are averaged less often (Lee et al., 2023).
 
     Sends: the update of the layers that are due, and its squared length. Keeps: its progress in
@@ -26,12 +26,8 @@ def fedlama(interval: Annotated[int, Field(ge=2)] = 2) -> Method:
     Only uploads shrink: the whole model still comes down, since a client may have missed a round.
     Only the paper's abstract could be opened, so the rule for who may wait may differ from its own.
     """
-    return FedLama(interval=interval)
 
-
-@dataclass(frozen=True, kw_only=True)
-class FedLama(Averaging):
-    interval: int
+    interval: Annotated[int, Field(ge=2)] = 2
 
     combines = "rescaled"
     lockstep = True
@@ -65,7 +61,7 @@ class FedLama(Averaging):
 
     def apply(self, state: Message, inbox: Inbox, federation: Federation) -> Message:
         update, done = inbox.mean("update"), state["clock"]["done"] + 1
-        changed = self.moved(state, update, inbox) | {"clock": {"done": done}}
+        changed = self.step_along(state, update, inbox) | {"clock": {"done": done}}
         if done % self.interval == 0:
             changed["waiting"] = self._may_wait(update, inbox.mean("lengths"), state)
         return changed

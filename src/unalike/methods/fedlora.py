@@ -9,7 +9,6 @@ from unalike.core.channels import Channel, Channels, Inbox, leading
 from unalike.core.client import Client
 from unalike.core.federation import Federation, Member
 from unalike.core.messages import Message, Tensors
-from unalike.core.method import Method
 from unalike.core.parts import EVERYTHING, PARAMETERS, Layout
 from unalike.core.registry import method
 from unalike.methods.base.averaging import Averaging
@@ -18,7 +17,8 @@ _FIRST_FACTOR = re.compile(r"\b(lora_|lora_embedding_)A\b")
 
 
 @method("fedlora")
-def fedlora() -> Method:
+@dataclass(frozen=True, kw_only=True)
+class FedLora(Averaging):
     """LoRA adapters of any ranks, averaged as products, as in FlexLoRA (Bai et al., 2024).
 
     Sends: the update of its adapters' factors, and of whatever else trains. Keeps: nothing.
@@ -27,16 +27,10 @@ def fedlora() -> Method:
     by peft's names, `lora_A` and `lora_B`, and all clients must scale their product alike. On a
     model without them, this is FedAvg.
     """
-    return FedLora(models_may_differ=True)
 
-
-@dataclass(frozen=True, kw_only=True)
-class FedLora(Averaging):
+    models_may_differ: bool = True
     combines = "tailored"
-
-    @property
-    def lockstep(self) -> bool:
-        return True
+    lockstep = True
 
     def check(self, layouts: Sequence[Layout]) -> None:
         cut = [replace(own, initial=own.initial | _at_rank_one(own)) for own in layouts]

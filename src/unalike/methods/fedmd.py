@@ -2,17 +2,17 @@ from dataclasses import dataclass
 
 from unalike.core.channels import Channel, Channels
 from unalike.core.client import Client
-from unalike.core.federation import Federation, Member
+from unalike.core.federation import Federation
 from unalike.core.messages import Message
-from unalike.core.method import Method
-from unalike.core.needs import PUBLIC_ROWS
+from unalike.core.method import PUBLIC_ROWS, Method
 from unalike.core.parts import EVERYTHING, Layout
 from unalike.core.phase import Distilling, Phase, task_scores
 from unalike.core.registry import Count, Positive, method
 
 
 @method("fedmd")
-def fedmd(digest_epochs: Count = 1, temperature: Positive = 1.0) -> Method:
+@dataclass(frozen=True, kw_only=True)
+class FedMd(Method):
     """Clients learn each other's mean scores on public rows (Li and Wang, 2019).
 
     Sends: its scores on the public rows. Keeps: the whole model.
@@ -20,13 +20,9 @@ def fedmd(digest_epochs: Count = 1, temperature: Positive = 1.0) -> Method:
     The public rows need no labels, so the paper's pretraining on them is left out. The consensus
     is learned by KL divergence, where the paper's code takes the absolute error.
     """
-    return FedMd(digest_epochs, temperature)
 
-
-@dataclass(frozen=True)
-class FedMd(Method):
-    digest_epochs: int
-    temperature: float
+    digest_epochs: Count = 1
+    temperature: Positive = 1.0
 
     models_may_differ = True
     needs = (PUBLIC_ROWS,)
@@ -34,9 +30,6 @@ class FedMd(Method):
 
     def uploads(self, op: str, layout: Layout) -> Channels:
         return {"scores": Channel(None)} if op == "score" else {}
-
-    def init(self, federation: Federation) -> Message:
-        return {}
 
     def round(self, federation: Federation, state: Message) -> Message:
         consensus = {"scores": federation.ask("score", lambda member: {}).mean("scores")}
@@ -56,9 +49,3 @@ class FedMd(Method):
         client.fit(Phase())
         client.keep(EVERYTHING)
         return {}
-
-    def publish(self, state: Message, member: Member) -> Message:
-        return {}
-
-    def predictor(self, client: Client, message: Message) -> None:
-        """A client predicts with the model that it last trained."""

@@ -7,14 +7,14 @@ from pydantic import Field
 from unalike.core.channels import Inbox
 from unalike.core.federation import Federation
 from unalike.core.messages import Message
-from unalike.core.method import Method
 from unalike.core.registry import method
 from unalike.core.vectors import flat, least_on_simplex, unflat
 from unalike.methods.base.averaging import Averaging
 
 
 @method("fedmgda")
-def fedmgda(epsilon: Annotated[float, Field(gt=0, le=1)] = 0.1) -> Method:
+@dataclass(frozen=True, kw_only=True)
+class FedMgda(Averaging):
     """Steps in the direction that is a descent for all clients at once (Hu et al., 2022).
 
     Sends: the model's update, which the server sees apart. Keeps: nothing.
@@ -23,12 +23,8 @@ def fedmgda(epsilon: Annotated[float, Field(gt=0, le=1)] = 0.1) -> Method:
     the usual ones. The step is scaled by the median update's length, in place of a schedule.
     The paper could not be opened to check this against.
     """
-    return FedMgda(epsilon=epsilon)
 
-
-@dataclass(frozen=True, kw_only=True)
-class FedMgda(Averaging):
-    epsilon: float
+    epsilon: Annotated[float, Field(gt=0, le=1)] = 0.1
 
     combines = "reweighted"
     apart = True
@@ -41,4 +37,4 @@ class FedMgda(Averaging):
         usual = torch.tensor([inbox.weights[name] / inbox.weight for name in replies]).double()
         bounds = (usual - self.epsilon).clamp(min=0), usual + self.epsilon
         step = least_on_simplex(units @ units.T, *bounds) @ units * lengths.median()
-        return self.moved(state, unflat(step, replies[inbox.clients[0]]), inbox)
+        return self.step_along(state, unflat(step, replies[inbox.clients[0]]), inbox)

@@ -1,18 +1,17 @@
 from unalike.core.channels import Channel, Channels, Inbox
 from unalike.core.client import Client
-from unalike.core.corrections import Proximal
 from unalike.core.federation import Federation
 from unalike.core.messages import Message
-from unalike.core.method import Method
 from unalike.core.parts import Layout
 from unalike.core.phase import FitResult
 from unalike.core.registry import method
 from unalike.core.vectors import scalar, scaled
 from unalike.methods.base.averaging import Averaging
+from unalike.methods.base.corrections import Proximal
 
 
 @method("fednova")
-def fednova() -> Method:
+class FedNova(Averaging):
     """Averages the progress of one step, so that more steps give no more say (Wang et al., 2020).
 
     Sends: the model's update over its effective steps, and their number. Keeps: nothing.
@@ -21,19 +20,7 @@ def fednova() -> Method:
     server multiplies by the steps without the pull, as in the authors' code. With momentum as well,
     that code counts each step twice; here each counts by its weight in the update.
     """
-    return FedNova()
 
-
-def effective_steps(fit: FitResult, pull: float) -> float:
-    """How far a constant gradient would have moved the weights, in plain steps."""
-    distance = velocity = 0.0
-    for _ in range(fit.steps):
-        velocity = fit.momentum * velocity + 1 - fit.lr * pull * distance
-        distance += velocity
-    return max(distance, 1)
-
-
-class FedNova(Averaging):
     combines = "rescaled"
 
     def uploads(self, op: str, layout: Layout) -> Channels:
@@ -47,4 +34,13 @@ class FedNova(Averaging):
 
     def apply(self, state: Message, inbox: Inbox, federation: Federation) -> Message:
         steps = float(inbox.mean("steps")["effective"])
-        return self.moved(state, scaled(inbox.mean("update"), steps), inbox)
+        return self.step_along(state, scaled(inbox.mean("update"), steps), inbox)
+
+
+def effective_steps(fit: FitResult, pull: float) -> float:
+    """How far a constant gradient would have moved the weights, in plain steps."""
+    distance = velocity = 0.0
+    for _ in range(fit.steps):
+        velocity = fit.momentum * velocity + 1 - fit.lr * pull * distance
+        distance += velocity
+    return max(distance, 1)

@@ -7,27 +7,25 @@ from torch import Tensor, nn
 
 from unalike.core.channels import Channel, Channels, Inbox
 from unalike.core.client import Client
-from unalike.core.features import (
-    features,
+from unalike.core.federation import Federation, Member
+from unalike.core.messages import Message
+from unalike.core.method import CLASSES, HIDDEN_LAYER, Need
+from unalike.core.parts import BODY, HEAD, Layout, Part
+from unalike.core.phase import Batch, Phase, features, split
+from unalike.core.registry import NonNegative, method
+from unalike.core.vectors import flat, least_on_simplex, scalar, unflat
+from unalike.methods.base.averaging import Averaging
+from unalike.methods.base.prototypes import (
     off_prototype,
     prototype_channels,
     prototype_table,
     prototypes,
-    split,
 )
-from unalike.core.federation import Federation, Member
-from unalike.core.messages import Message
-from unalike.core.method import Method
-from unalike.core.needs import CLASSES, HIDDEN_LAYER
-from unalike.core.parts import BODY, HEAD, Layout, Part
-from unalike.core.phase import Batch, Phase
-from unalike.core.registry import NonNegative, method
-from unalike.core.vectors import flat, least_on_simplex, scalar, unflat
-from unalike.methods.base.averaging import Averaging
 
 
 @method("fedpac")
-def fedpac(mu: NonNegative = 1.0) -> Method:
+@dataclass(frozen=True, kw_only=True)
+class FedPac(Averaging):
     """Features aligned to shared class means, under heads that are combined (Xu et al., 2023).
 
     Sends: the body's update; its head; and its features' class means, class shares and variance.
@@ -35,12 +33,10 @@ def fedpac(mu: NonNegative = 1.0) -> Method:
 
     `mu` is the paper's lambda. The head trains at `train.lr`, where the paper fixes 0.1.
     """
-    return FedPac(mu=mu, needs=(CLASSES, HIDDEN_LAYER))
 
+    mu: NonNegative = 1.0
 
-@dataclass(frozen=True, kw_only=True)
-class FedPac(Averaging):
-    mu: float
+    needs: tuple[Need, ...] = (CLASSES, HIDDEN_LAYER)
 
     @cached_property
     def shared(self) -> Part:

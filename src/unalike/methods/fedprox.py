@@ -3,7 +3,6 @@ from typing import Literal
 
 from unalike.core.channels import Channel, Channels, Inbox
 from unalike.core.client import Client
-from unalike.core.corrections import Proximal
 from unalike.core.federation import Federation
 from unalike.core.messages import Message, Tensors
 from unalike.core.method import Method
@@ -11,6 +10,7 @@ from unalike.core.phase import Phase
 from unalike.core.registry import NonNegative, method
 from unalike.core.vectors import scalar, squared_norm
 from unalike.methods.base.averaging import Averaging
+from unalike.methods.base.corrections import Proximal
 
 
 @method("fedprox")

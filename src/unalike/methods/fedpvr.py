@@ -1,8 +1,7 @@
-from unalike.core.corrections import ControlVariates
-from unalike.core.method import Method
-from unalike.core.needs import HIDDEN_LAYER
+from unalike.core.method import HIDDEN_LAYER, Method
 from unalike.core.registry import Count, method
 from unalike.methods.base.averaging import Averaging
+from unalike.methods.base.corrections import ControlVariates
 
 
 @method("fedpvr")

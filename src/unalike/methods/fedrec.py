@@ -69,4 +69,4 @@ class ByItem(Sparse):
             rows = sum(member.rows for member in federation.members if member.name in inbox.weights)
             shares = rated["share"].clamp(min=0) + self.damping / max(rows, 1)
             update[_TABLE] = update[_TABLE] / shares[:, None]
-        return self.moved(state, update, inbox)
+        return self.step_along(state, update, inbox)

@@ -4,18 +4,17 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from unalike.core.client import Client
-from unalike.core.features import features, split
 from unalike.core.messages import Message
-from unalike.core.method import Method
-from unalike.core.needs import HIDDEN_LAYER
-from unalike.core.parts import BODY, HEAD
-from unalike.core.phase import Batch, Phase
+from unalike.core.method import HIDDEN_LAYER, Need
+from unalike.core.parts import BODY, HEAD, Part
+from unalike.core.phase import Batch, Phase, features, split
 from unalike.core.registry import NonNegative, method
 from unalike.methods.base.paired import PERSONAL, SHARED, Pair, Paired
 
 
 @method("fedreco")
-def fedreco(mu: NonNegative = 1.0) -> Method:
+@dataclass(frozen=True, kw_only=True)
+class FedReco(Paired):
     """Personal models whose features are held near a shared body's (Zhu et al., 2023).
 
     Sends: the shared body's update. Keeps: the personal model.
@@ -24,20 +23,11 @@ def fedreco(mu: NonNegative = 1.0) -> Method:
     shared body takes a local epoch toward the client's features, where the paper takes one step.
     The paper could not be opened to check this against.
     """
-    return FedReco(mu=mu, frozen=SHARED & HEAD, needs=(HIDDEN_LAYER,))
 
+    mu: NonNegative = 1.0
 
-def gap(found: Tensor, batch: Batch) -> Tensor:
-    return 0.5 * (found - batch.extra).square().mean(1)
-
-
-def shared_gap(net: Pair, batch: Batch) -> Tensor:
-    return gap(features(net.shared, batch), batch)
-
-
-@dataclass(frozen=True, kw_only=True)
-class FedReco(Paired):
-    mu: float
+    frozen: Part = SHARED & HEAD
+    needs: tuple[Need, ...] = (HIDDEN_LAYER,)
 
     def phases_for(self, client: Client, message: Message) -> Iterator[Phase]:
         yield Phase(PERSONAL & HEAD)
@@ -49,3 +39,11 @@ class FedReco(Paired):
     def loss(self, net: Pair, batch: Batch) -> Tensor:
         found, output = split(net.personal, batch.x)
         return batch.loss(output) + self.mu * gap(found, batch)
+
+
+def gap(found: Tensor, batch: Batch) -> Tensor:
+    return 0.5 * (found - batch.extra).square().mean(1)
+
+
+def shared_gap(net: Pair, batch: Batch) -> Tensor:
+    return gap(features(net.shared, batch), batch)

@@ -1,21 +1,22 @@
 from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor, nn
 
 from unalike.core.client import Client
-from unalike.core.features import head_of, split
 from unalike.core.messages import Message
-from unalike.core.method import Maker, Method
-from unalike.core.needs import CLASSES
-from unalike.core.parts import under
-from unalike.core.phase import Batch, Phase
+from unalike.core.method import CLASSES, Maker, Need
+from unalike.core.parts import Part
+from unalike.core.phase import Batch, Phase, head_of, split
 from unalike.core.registry import method
 from unalike.methods.base.averaging import Averaging
+from unalike.methods.base.paired import PERSONAL
 
 
 @method("fedrod")
-def fedrod() -> Method:
+@dataclass(frozen=True, kw_only=True)
+class FedRoD(Averaging):
     """A shared model under a balanced loss, and a personal head on top (Chen and Chao, 2022).
 
     Sends: the shared model's update. Keeps: the personal head.
@@ -23,7 +24,18 @@ def fedrod() -> Method:
     This is the paper's linear form, without its hypernetwork. A client predicts with the averaged
     model under its head, and half a row is added to each class's count, as some have none.
     """
-    return FedRoD(personal=under("personal"), needs=(CLASSES,))
+
+    personal: Part = PERSONAL
+    needs: tuple[Need, ...] = (CLASSES,)
+
+    def build(self, make: Maker) -> nn.Module:
+        return TwoHeads(make)
+
+    def features(self, net: Any, x: Tensor) -> Tensor:
+        return super().features(net.shared, x)
+
+    def phases_for(self, client: Client, message: Message) -> Iterable[Phase]:
+        return [Phase(loss=both_losses, given={"prior": client.log_counts})]
 
 
 class TwoHeads(nn.Module):
@@ -44,14 +56,3 @@ def both_losses(net: TwoHeads, batch: Batch) -> Tensor:
     generic = batch.scores(output)
     personal = generic.detach() + net.personal(found.detach())
     return batch.loss(generic + batch.given["prior"]) + batch.loss(personal)
-
-
-class FedRoD(Averaging):
-    def build(self, make: Maker) -> nn.Module:
-        return TwoHeads(make)
-
-    def features(self, net: Any, x: Tensor) -> Tensor:
-        return super().features(net.shared, x)
-
-    def phases_for(self, client: Client, message: Message) -> Iterable[Phase]:
-        return [Phase(loss=both_losses, given={"prior": client.log_counts})]

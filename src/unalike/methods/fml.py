@@ -5,16 +5,16 @@ from torch import Tensor, nn
 
 from unalike.core.client import Client
 from unalike.core.messages import Message
-from unalike.core.method import Maker, Method
+from unalike.core.method import Maker
 from unalike.core.phase import Batch, Phase
 from unalike.core.registry import Share, method
 from unalike.core.vectors import within
-from unalike.core.warm_start import take_in
 from unalike.methods.base.paired import PERSONAL, Pair, Paired
 
 
 @method("fml")
-def fml(alpha: Share = 0.5, beta: Share = 0.5, shared_model: str | None = None) -> Method:
+@dataclass(frozen=True, kw_only=True)
+class Fml(Paired):
     """A shared and a personal model of any architecture teach each other (Shen et al., 2020).
 
     Sends: the shared model's update. Keeps: the personal model.
@@ -24,14 +24,12 @@ def fml(alpha: Share = 0.5, beta: Share = 0.5, shared_model: str | None = None) 
     At first the two have little to teach, so they learn at those shares of `train.lr`. The paper
     weighs clients equally; here they are weighed as `weighting` says.
     """
-    return Fml(alpha=alpha, beta=beta, shared_model=shared_model, models_may_differ=True)
 
+    alpha: Share = 0.5
+    beta: Share = 0.5
+    shared_model: str | None = None
 
-@dataclass(frozen=True, kw_only=True)
-class Fml(Paired):
-    alpha: float
-    beta: float
-    shared_model: str | None
+    models_may_differ: bool = True
 
     def build(self, make: Maker) -> nn.Module:
         shape = make.task.shape
@@ -50,7 +48,7 @@ class Fml(Paired):
         )
         if shared == personal:
             return super().arrive(client, welcome)
-        take_in(client, welcome, self.shared)
+        client.load_warm_start(welcome.get("model", {}), self.shared)
         return [Phase(PERSONAL, self.loss)]
 
     def loss(self, net: Pair, batch: Batch) -> Tensor:

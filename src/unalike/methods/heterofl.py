@@ -12,8 +12,7 @@ from unalike.core.client import Client
 from unalike.core.errors import InputError, quoted
 from unalike.core.federation import Federation, Member
 from unalike.core.messages import Message, Tensors
-from unalike.core.method import Method
-from unalike.core.needs import HIDDEN_LAYER
+from unalike.core.method import HIDDEN_LAYER, Need
 from unalike.core.parts import EVERYTHING, PARAMETERS, Layout, layers
 from unalike.core.registry import method
 from unalike.core.vectors import flat, scalar
@@ -25,7 +24,8 @@ _LADDER = (0.75, 0.5, 0.35, 0.25, 0.125, 0.0625)
 
 
 @method("heterofl")
-def heterofl(widths: Annotated[list[Width], Field(min_length=1)] | None = None) -> Method:
+@dataclass(frozen=True, kw_only=True)
+class HeteroFl(Averaging):
     """Clients train nested widths of one network, and each weight is averaged (Diao et al., 2021).
 
     Sends: the update of its slice of the model. Keeps: nothing.
@@ -36,13 +36,11 @@ def heterofl(widths: Annotated[list[Width], Field(min_length=1)] | None = None) 
     averaged like weights. Narrow slices learn slowly, so it likes a higher `train.lr` than FedAvg.
     Under `schedule.adapt = "width"`, a slow client's width is cut further.
     """
-    return HeteroFl(widths=tuple(widths or ()), needs=(HIDDEN_LAYER,), models_may_differ=True)
 
+    widths: Annotated[list[Width], Field(min_length=1)] | None = None
 
-@dataclass(frozen=True, kw_only=True)
-class HeteroFl(Averaging):
-    widths: tuple[float, ...]
-
+    needs: tuple[Need, ...] = (HIDDEN_LAYER,)
+    models_may_differ: bool = True
     combines = "reweighted"
 
     def check(self, layouts: Sequence[Layout]) -> None:
@@ -116,7 +114,7 @@ class HeteroFl(Averaging):
         like = members[0].layout.initial
         return {"model": {name: padded(own, like[name].shape) for name, own in widest.items()}}
 
-    def _widths(self, layouts: Sequence[Layout]) -> tuple[float, ...]:
+    def _widths(self, layouts: Sequence[Layout]) -> Sequence[float]:
         return self.widths or ((1.0, 0.5, 0.25) if len(layouts) == 1 else (1.0,))
 
 

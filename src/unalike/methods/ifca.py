@@ -9,17 +9,17 @@ from unalike.core.channels import Channel, Channels, Inbox
 from unalike.core.client import Client
 from unalike.core.federation import Federation
 from unalike.core.messages import Message, Tensors
-from unalike.core.method import Method
+from unalike.core.method import list_fine_tunings
 from unalike.core.parts import PARAMETERS, Layout
 from unalike.core.phase import Phase
 from unalike.core.registry import method
 from unalike.core.vectors import jostled, prefixed, within
-from unalike.core.warm_start import fine_tunings, take_in
 from unalike.methods.base.averaging import Averaging
 
 
 @method("ifca")
-def ifca(clusters: Annotated[int, Field(ge=2)] = 2) -> Method:
+@dataclass(frozen=True, kw_only=True)
+class Ifca(Averaging):
     """Each client trains whichever of several shared models fits it best (Ghosh et al., 2020).
 
     Sends: that model's update, which shows its choice. Keeps: nothing.
@@ -28,12 +28,8 @@ def ifca(clusters: Annotated[int, Field(ge=2)] = 2) -> Method:
     jostled copy of the most chosen one. Under sampling it first waits until as many replies as
     there are clients have passed it over.
     """
-    return Ifca(clusters=clusters)
 
-
-@dataclass(frozen=True, kw_only=True)
-class Ifca(Averaging):
-    clusters: int
+    clusters: Annotated[int, Field(ge=2)] = 2
 
     combines = "reweighted"
 
@@ -74,9 +70,9 @@ class Ifca(Averaging):
         client.load(within(self._choose(client, message), message["model"]))
 
     def arrive(self, client: Client, welcome: Message) -> Sequence[Phase]:
-        take_in(client, {"model": within(0, welcome.get("model", {}))}, self.shared)
+        client.load_warm_start(within(0, welcome.get("model", {})), self.shared)
         self.predictor(client, welcome)
-        return fine_tunings(client)
+        return list_fine_tunings(client)
 
     def _choose(self, client: Client, message: Message) -> int:
         if not len(client.y):

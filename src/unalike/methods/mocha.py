@@ -10,8 +10,7 @@ from unalike.core.channels import Inbox
 from unalike.core.client import Client
 from unalike.core.federation import Federation, Member
 from unalike.core.messages import Message, Tensors
-from unalike.core.method import Method
-from unalike.core.needs import LINEAR_MODEL
+from unalike.core.method import LINEAR_MODEL, Need
 from unalike.core.phase import Phase, Steer
 from unalike.core.registry import Positive, method
 from unalike.core.vectors import unflat
@@ -19,7 +18,8 @@ from unalike.methods.base.tailoring import Tailoring
 
 
 @method("mocha")
-def mocha(mu: Positive = 0.01, own: Annotated[float, Field(gt=0, lt=1)] = 0.1) -> Method:
+@dataclass(frozen=True, kw_only=True)
+class Mocha(Tailoring):
     """Linear models, tied by a learned matrix of how clients relate (Smith et al., 2017).
 
     Sends: its model's update, which the server sees apart. Keeps: nothing, as the server holds
@@ -30,14 +30,11 @@ def mocha(mu: Positive = 0.01, own: Annotated[float, Field(gt=0, lt=1)] = 0.1) -
     dual subproblem in its primal form, as far as its local epochs go, so any loss will do.
     The paper could not be opened to check this against.
     """
-    return Mocha(mu=mu, own=own, needs=(LINEAR_MODEL,))
 
+    mu: Positive = 0.01
+    own: Annotated[float, Field(gt=0, lt=1)] = 0.1
 
-@dataclass(frozen=True, kw_only=True)
-class Mocha(Tailoring):
-    mu: float
-    own: float
-
+    needs: tuple[Need, ...] = (LINEAR_MODEL,)
     weighs = False
 
     def init(self, federation: Federation) -> Message:

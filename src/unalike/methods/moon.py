@@ -5,31 +5,28 @@ import torch
 from torch import Tensor, nn
 
 from unalike.core.client import Client
-from unalike.core.features import features, split
 from unalike.core.messages import Message
-from unalike.core.method import Method
-from unalike.core.needs import HIDDEN_LAYER
+from unalike.core.method import HIDDEN_LAYER, Need
 from unalike.core.parts import EVERYTHING
-from unalike.core.phase import Batch, Phase
+from unalike.core.phase import Batch, Phase, features, split
 from unalike.core.registry import NonNegative, Positive, method
 from unalike.methods.base.averaging import Averaging
 
 
 @method("moon")
-def moon(mu: NonNegative = 1.0, temperature: Positive = 0.5) -> Method:
+@dataclass(frozen=True, kw_only=True)
+class Moon(Averaging):
     """Features are drawn to the shared model's, and from the client's last ones (Li et al., 2021).
 
     Sends: the model's update. Keeps: the model that it last trained.
 
     The features are the model's own. The paper adds a projection head, which a model may include.
     """
-    return Moon(mu=mu, temperature=temperature, needs=(HIDDEN_LAYER,))
 
+    mu: NonNegative = 1.0
+    temperature: Positive = 0.5
 
-@dataclass(frozen=True, kw_only=True)
-class Moon(Averaging):
-    mu: float
-    temperature: float
+    needs: tuple[Need, ...] = (HIDDEN_LAYER,)
 
     def phases_for(self, client: Client, message: Message) -> Iterator[Phase]:
         if previous := client.state.get("previous"):

@@ -3,24 +3,20 @@ import torch
 from unalike.core.channels import Inbox
 from unalike.core.federation import Federation
 from unalike.core.messages import Message
-from unalike.core.method import Method
 from unalike.core.registry import method
 from unalike.core.vectors import flat, unflat
 from unalike.methods.base.averaging import Averaging
 
 
 @method("pcgrad")
-def pcgrad() -> Method:
+class PcGrad(Averaging):
     """Strips each update of what conflicts with the others, and then averages (Yu et al., 2020).
 
     Sends: the model's update, which the server sees apart. Keeps: nothing.
 
     The paper's tasks are the clients here, and its gradients their updates.
     """
-    return PcGrad()
 
-
-class PcGrad(Averaging):
     combines = "reweighted"
     apart = True
 
@@ -35,4 +31,6 @@ class PcGrad(Averaging):
             conflict = (mix * gram[other]).sum(1).clamp(max=0) * (other != own)
             mix[own, other] -= conflict / gram[other, other].clamp(min=1e-300)
         shares = torch.tensor([inbox.weights[name] / inbox.weight for name in replies]).double()
-        return self.moved(state, unflat(shares @ mix @ updates, replies[inbox.clients[0]]), inbox)
+        return self.step_along(
+            state, unflat(shares @ mix @ updates, replies[inbox.clients[0]]), inbox
+        )

@@ -7,7 +7,6 @@ from torch import Tensor
 from unalike.core.channels import Inbox
 from unalike.core.federation import Federation, Member
 from unalike.core.messages import Message, Tensors
-from unalike.core.method import Method
 from unalike.core.parts import layers
 from unalike.core.registry import Positive, method
 from unalike.core.vectors import prefixed, squared_norm, within
@@ -17,7 +16,8 @@ _EMBEDDING, _HIDDEN = 8, 16
 
 
 @method("pfedla")
-def pfedla(hyper_lr: Positive = 0.1) -> Method:
+@dataclass(frozen=True, kw_only=True)
+class PFedLa(Tailoring):
     """A hypernetwork for each client weighs the others' models, layer by layer (Ma et al., 2022).
 
     Sends: its model's update, which the server sees apart. Keeps: its norm statistics, as the
@@ -27,21 +27,8 @@ def pfedla(hyper_lr: Positive = 0.1) -> Method:
     gradient's size varies by orders of magnitude between models.
     The paper could not be opened to check this against.
     """
-    return PFedLa(hyper_lr=hyper_lr)
 
-
-def mixed(hyper: Tensors, models: Tensor, like: Tensors) -> Tensor:
-    """The model that one client's hypernetwork puts together."""
-    shares = (hyper["output"] @ (hyper["hidden"] @ hyper["embedding"]).relu()).softmax(1)
-    layer_of = {name: i for i, names in enumerate(layers(like).values()) for name in names}
-    names = sorted(like)
-    columns = models.split([like[name].numel() for name in names], dim=1)
-    return torch.cat([shares[layer_of[name]] @ own for name, own in zip(names, columns)])
-
-
-@dataclass(frozen=True, kw_only=True)
-class PFedLa(Tailoring):
-    hyper_lr: float
+    hyper_lr: Positive = 0.1
 
     weighs = False
 
@@ -76,3 +63,12 @@ class PFedLa(Tailoring):
                 for name, slope in slopes.items():
                     hypers[name][member.number] += self.hyper_lr / norm * slope
         return {"models": self.trained(state, updates)} | prefixed("hyper", hypers)
+
+
+def mixed(hyper: Tensors, models: Tensor, like: Tensors) -> Tensor:
+    """The model that one client's hypernetwork puts together."""
+    shares = (hyper["output"] @ (hyper["hidden"] @ hyper["embedding"]).relu()).softmax(1)
+    layer_of = {name: i for i, names in enumerate(layers(like).values()) for name in names}
+    names = sorted(like)
+    columns = models.split([like[name].numel() for name in names], dim=1)
+    return torch.cat([shares[layer_of[name]] @ own for name, own in zip(names, columns)])

@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from unalike.core.client import Client
 from unalike.core.federation import Federation, Member
 from unalike.core.messages import Message, Tensors
-from unalike.core.method import Method
 from unalike.core.parts import BUFFERS, PARAMETERS
 from unalike.core.phase import Phase, Step
 from unalike.core.registry import Count, Positive, method
@@ -13,7 +12,8 @@ from unalike.methods.base.averaging import Averaging
 
 
 @method("pfedme")
-def pfedme(mu: Positive = 15.0, inner_steps: Count = 5) -> Method:
+@dataclass(frozen=True, kw_only=True)
+class PFedMe(Averaging):
     """Each step finds a personal model near the local one, and moves toward it (Dinh et al., 2020).
 
     Sends: the local model's update. Keeps: the personal model.
@@ -22,13 +22,9 @@ def pfedme(mu: Positive = 15.0, inner_steps: Count = 5) -> Method:
     which is stable for any `mu`. In the authors' code every client trains in every round, and only
     the cohort is averaged. Here the others do that training when they are scored.
     """
-    return PFedMe(mu=mu, inner_steps=inner_steps)
 
-
-@dataclass(frozen=True, kw_only=True)
-class PFedMe(Averaging):
-    mu: float
-    inner_steps: int
+    mu: Positive = 15.0
+    inner_steps: Count = 5
 
     def round(self, federation: Federation, state: Message) -> Message:
         begun = state | {"start": state["model"], "round": {"number": scalar(federation.round)}}

@@ -4,7 +4,6 @@ from unalike.core.channels import Channel, Channels, Inbox
 from unalike.core.client import Client
 from unalike.core.federation import Federation
 from unalike.core.messages import Message
-from unalike.core.method import Method
 from unalike.core.parts import Layout
 from unalike.core.registry import NonNegative, method
 from unalike.core.vectors import scalar, scaled, squared_norm
@@ -12,7 +11,8 @@ from unalike.methods.base.averaging import Averaging
 
 
 @method("qffl")
-def qffl(q: NonNegative = 1.0) -> Method:
+@dataclass(frozen=True, kw_only=True)
+class Qffl(Averaging):
     """Gives clients with a higher loss more say: it minimises loss^(q + 1) (Li et al., 2020).
 
     Sends: the model's update times its loss to the q, and a bound on the curvature. Keeps: nothing.
@@ -20,12 +20,8 @@ def qffl(q: NonNegative = 1.0) -> Method:
     This is q-FedAvg. Its Lipschitz constant is 1 / (lr * steps), and not 1 / lr, which would
     shrink the server's step as local work grows.
     """
-    return Qffl(q=q)
 
-
-@dataclass(frozen=True, kw_only=True)
-class Qffl(Averaging):
-    q: float
+    q: NonNegative = 1.0
 
     combines = "reweighted"
 
@@ -44,4 +40,4 @@ class Qffl(Averaging):
 
     def apply(self, state: Message, inbox: Inbox, federation: Federation) -> Message:
         bound = max(float(inbox.mean("curvature")["bound"]), 1e-30)
-        return self.moved(state, scaled(inbox.mean("update"), 1 / bound), inbox)
+        return self.step_along(state, scaled(inbox.mean("update"), 1 / bound), inbox)

@@ -1,7 +1,7 @@
-from unalike.core.corrections import ControlVariates
 from unalike.core.method import Method
 from unalike.core.registry import method
 from unalike.methods.base.averaging import Averaging
+from unalike.methods.base.corrections import ControlVariates
 
 
 @method("scaffold")

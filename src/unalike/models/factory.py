@@ -12,10 +12,9 @@ import torch
 from torch import nn
 
 from unalike.core.errors import InputError, quoted
-from unalike.core.features import mark_head
 from unalike.core.forms.form import spec_of
-from unalike.core.method import Method
-from unalike.core.model import Model
+from unalike.core.method import Method, Model
+from unalike.core.phase import mark_head
 from unalike.core.seeds import derive
 from unalike.core.task import Task
 from unalike.models import rng

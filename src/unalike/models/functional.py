@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from unalike.core.messages import Tensors
-from unalike.core.model import Model
+from unalike.core.method import Model
 from unalike.core.parts import Layout
 from unalike.core.task import Task
 from unalike.models.probe import Probe, made_up, probe

@@ -2,7 +2,7 @@
 
 from torch import Tensor, nn
 
-from unalike.core.model import Model
+from unalike.core.method import Model
 
 
 class Wrapped(nn.Module):

@@ -13,8 +13,7 @@ from torch import Tensor
 
 from unalike.core.errors import InputError, quoted
 from unalike.core.messages import Message, Tensors
-from unalike.core.method import Method
-from unalike.core.needs import CLASSES, COLUMNS
+from unalike.core.method import CLASSES, COLUMNS, Method
 from unalike.methods.base.averaging import Averaging
 from unalike.testing.method_under_test import BATCH, ROUNDS, Fixture, MethodUnderTest
 from unalike.testing.observed_run import (

@@ -11,9 +11,7 @@ from unalike.core.channels import Channel, Channels, Inbox
 from unalike.core.client import Client
 from unalike.core.federation import Federation, Member
 from unalike.core.messages import Message, Tensors
-from unalike.core.method import Maker, Method
-from unalike.core.model import Model
-from unalike.core.needs import COLUMNS
+from unalike.core.method import COLUMNS, Maker, Method, Model
 from unalike.core.parts import Layout
 from unalike.core.phase import Phase
 from unalike.core.task import Task
@@ -71,9 +69,6 @@ class Boosting(Method):
         like = zero.expand(outputs_of(task), pairs, int(table_of(task).widths(self.bins).sum()), 3)
         return {"histograms": Channel({"sums": like}, "sum")}
 
-    def init(self, federation: Federation) -> Message:
-        return {}
-
     def round(self, federation: Federation, state: Message) -> Message:
         if not (state := state or self._start(federation)):
             return state
@@ -107,9 +102,6 @@ class Boosting(Method):
         _check_growing(int(op.removeprefix("level-")), rows, column, left, wanted, offsets)
         sums = rows.histograms(column, np.unpackbits(left, 2, bitorder="little"), wanted, offsets)
         return {"histograms": {"sums": torch.from_numpy(sums)}}
-
-    def publish(self, state: Message, member: Member) -> Message:
-        return {"model": state["model"]} if state else {}
 
     def predictor(self, client: Client, message: Message) -> None:
         client.load(model := message.get("model", {}))

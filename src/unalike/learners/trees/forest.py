@@ -9,7 +9,7 @@ from numba import njit
 from torch import Tensor, nn
 
 from unalike.core.messages import Tensors
-from unalike.core.model import Model
+from unalike.core.method import Model
 from unalike.core.task import Task
 from unalike.learners.trees.binning import MOST_BINS, NO_EDGE, Array, table_of
 from unalike.learners.trees.splitting import Tree

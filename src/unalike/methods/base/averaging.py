@@ -7,15 +7,12 @@ from typing import Any, ClassVar, Literal
 
 from unalike.core.channels import Channel, Channels, Inbox
 from unalike.core.client import Client
-from unalike.core.corrections import Correction
 from unalike.core.errors import InputError, quoted
 from unalike.core.federation import Federation, Member
 from unalike.core.messages import Message, Tensors
-from unalike.core.method import Method
-from unalike.core.needs import Need
+from unalike.core.method import Correction, Method, Need, list_fine_tunings
 from unalike.core.parts import BODY, BUFFERS, EVERYTHING, HEAD, NOTHING, PARAMETERS, Layout, Part
 from unalike.core.phase import Phase
-from unalike.core.warm_start import fine_tunings, take_in
 from unalike.methods.base.server_step import ServerStep
 
 Combines = Literal["mean", "rescaled", "reweighted", "tailored"]
@@ -61,9 +58,9 @@ class Averaging(Method):
 
     def apply(self, state: Message, inbox: Inbox, federation: Federation) -> Message:
         """The entries of the server's state that the replies change."""
-        return self.moved(state, inbox.mean("update"), inbox)
+        return self.step_along(state, inbox.mean("update"), inbox)
 
-    def moved(self, state: Message, update: Tensors, inbox: Inbox) -> Message:
+    def step_along(self, state: Message, update: Tensors, inbox: Inbox) -> Message:
         """As `apply`, for a server's step along `update`."""
         changed = self.server.apply(state, update)
         return changed | {"model": changed["model"] | inbox.mean("buffers")}
@@ -73,32 +70,32 @@ class Averaging(Method):
         return EVERYTHING - self.personal - self.frozen
 
     @cached_property
-    def _parameters(self) -> Part:
+    def shared_parameters(self) -> Part:
         return self.shared & PARAMETERS
 
     @cached_property
-    def _buffers(self) -> Part:
+    def shared_buffers(self) -> Part:
         return self.shared & BUFFERS
 
     @property
-    def _solitary(self) -> bool:
+    def _shares_nothing(self) -> bool:
         return self.personal == EVERYTHING
 
     @property
     def independent(self) -> bool:
-        return self._solitary
+        return self._shares_nothing
 
     @property
     def weighs(self) -> bool:
-        return not self._solitary
+        return not self._shares_nothing
 
     @property
     def lockstep(self) -> bool:
         return super().lockstep or any(each.moves_model for each in self.corrections)
 
-    def corrected(self, correction: Correction) -> Method:
-        if self._solitary:
-            return super().corrected(correction)
+    def with_correction(self, correction: Correction) -> Method:
+        if self._shares_nothing:
+            return super().with_correction(correction)
         if correction in self.corrections:
             return self
         for own in self.corrections:
@@ -118,9 +115,9 @@ class Averaging(Method):
             raise InputError(f'{_PLAIN_MEAN} Use method.correction = "spc".')
         return replace(self, corrections=(*self.corrections, correction))
 
-    def stepped(self, **changes: Any) -> Method:
-        if self._solitary or self.combines == "tailored":
-            return super().stepped(**changes)
+    def with_server_step(self, **changes: Any) -> Method:
+        if self._shares_nothing or self.combines == "tailored":
+            return super().with_server_step(**changes)
         if any(correction.moves_model for correction in self.corrections):
             raise InputError(
                 f'{_PLAIN_MEAN} Remove the method.server_ keys, or use method.name = "scaffold".'
@@ -128,7 +125,7 @@ class Averaging(Method):
         return replace(self, server=self.server.but(**changes))
 
     def check(self, layouts: Sequence[Layout]) -> None:
-        if self._solitary:
+        if self._shares_nothing:
             return
         for layout in layouts:
             self._check_split(layout)
@@ -153,19 +150,19 @@ class Averaging(Method):
                 "`unalike_head`, or use a method that does not split it."
             )
         kept = layout.names(self.personal | self.frozen)
-        if not layout.names(self._parameters) or (splits and not kept):
+        if not layout.names(self.shared_parameters) or (splits and not kept):
             raise InputError(
                 f"it shares one part of a model and keeps another, and {model} has only one to "
                 'train. Use a model with a hidden layer, such as model.name = "mlp".'
             )
 
     def uploads(self, op: str, layout: Layout) -> Channels:
-        if self._solitary:
+        if self._shares_nothing:
             return {}
-        parameters = layout.take(self._parameters)
+        parameters = layout.take(self.shared_parameters)
         channels = {
             "update": Channel(parameters, "each" if self.apart else "mean", "update"),
-            "buffers": Channel(layout.take(self._buffers)),
+            "buffers": Channel(layout.take(self.shared_buffers)),
         }
         for correction in self.corrections:
             channels |= correction.uploads(parameters)
@@ -175,12 +172,12 @@ class Averaging(Method):
         layout = federation.layouts[0]
         state = {"model": layout.take(self.shared)}
         for correction in self.corrections:
-            state |= correction.init(layout.take(self._parameters))
+            state |= correction.init(layout.take(self.shared_parameters))
         return state
 
     def round(self, federation: Federation, state: Message) -> Message:
         inbox = federation.ask("train", lambda member: self.message(state, member))
-        if self._solitary or not inbox.clients:
+        if self._shares_nothing or not inbox.clients:
             return state
         state = state | self.apply(state, inbox, federation)
         for correction in self.corrections:
@@ -189,7 +186,7 @@ class Averaging(Method):
 
     def client(self, op: str, client: Client, message: Message) -> Message:
         client.load(message.get("model", {}))
-        received = client.take(self._parameters)
+        received = client.take(self.shared_parameters)
         for phase in self.phases_for(client, message):
             if self.send == "gradient":
                 phase = replace(phase, steered=frozenset(received))
@@ -197,11 +194,11 @@ class Averaging(Method):
                 phase = correction.steer(phase, client, message, received)
             client.fit(phase)
         client.keep(self.personal)
-        if self._solitary:
+        if self._shares_nothing:
             return {}
         reply = {
             "update": self._update(client, received),
-            "buffers": client.take(self._buffers),
+            "buffers": client.take(self.shared_buffers),
         }
         for correction in self.corrections:
             reply |= correction.reply(client, reply["update"])
@@ -216,17 +213,14 @@ class Averaging(Method):
                 update[name] = update.get(name, 0) - fit.lr * total
         return update
 
-    def publish(self, state: Message, member: Member) -> Message:
-        return {"model": state.get("model", {})}
-
     def predictor(self, client: Client, message: Message) -> None:
         client.load(message.get("model", {}))
         for phase in self.adapt:
             client.fit(phase)
 
     def arrive(self, client: Client, welcome: Message) -> Sequence[Phase]:
-        take_in(client, welcome, self.shared)
-        return fine_tunings(client, self.personal)
+        client.load_warm_start(welcome.get("model", {}), self.shared)
+        return list_fine_tunings(client, self.personal)
 
 
 def _difference(one: Layout, other: Layout, part: Part) -> str | None:

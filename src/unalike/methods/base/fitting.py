@@ -11,9 +11,7 @@ from unalike.core.channels import Channel, Channels
 from unalike.core.client import Client
 from unalike.core.federation import Federation, Member
 from unalike.core.messages import Message, Tensors
-from unalike.core.method import Maker, Method
-from unalike.core.model import Model
-from unalike.core.needs import COLUMNS, POOLED_ROWS, Need
+from unalike.core.method import COLUMNS, POOLED_ROWS, Maker, Method, Model, Need
 from unalike.core.parts import Layout
 from unalike.core.task import Task
 
@@ -37,9 +35,6 @@ class FitAlone(Method):
     def uploads(self, op: str, layout: Layout) -> Channels:
         return {}
 
-    def init(self, federation: Federation) -> Message:
-        return {}
-
     def round(self, federation: Federation, state: Message) -> Message:
         federation.ask("train", lambda member: {})
         return state
@@ -48,14 +43,8 @@ class FitAlone(Method):
         client.state["weights"] = self.fit(client, None)
         return {}
 
-    def publish(self, state: Message, member: Member) -> Message:
-        return {}
-
     def welcome(self, state: Message, members: Sequence[Member]) -> Message:
         return {}
-
-    def predictor(self, client: Client, message: Message) -> None:
-        client.load(message.get("model", {}))
 
 
 @dataclass(frozen=True)

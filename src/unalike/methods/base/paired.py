@@ -12,7 +12,6 @@ from unalike.core.method import Maker
 from unalike.core.parts import HEAD, Layout, Part, under
 from unalike.core.phase import Batch, Phase
 from unalike.core.vectors import prefixed, within
-from unalike.core.warm_start import take_in
 from unalike.methods.base.averaging import Averaging
 
 SHARED, PERSONAL = under("shared"), under("personal")
@@ -46,6 +45,6 @@ class Paired(Averaging):
 
     def arrive(self, client: Client, welcome: Message) -> Sequence[Phase]:
         """A newcomer's personal model starts as a copy of the shared one."""
-        take_in(client, welcome, self.shared)
-        take_in(client, {"model": prefixed("personal", within("shared", client.weights))}, PERSONAL)
+        client.load_warm_start(welcome.get("model", {}), self.shared)
+        client.load_warm_start(prefixed("personal", within("shared", client.weights)), PERSONAL)
         return [Phase(PERSONAL & HEAD), Phase(PERSONAL)]

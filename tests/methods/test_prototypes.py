@@ -5,8 +5,8 @@ import torch
 from torch import nn
 
 from unalike import InputError
-from unalike.core.features import mark_head, off_prototype, prototypes, split
-from unalike.core.phase import Batch
+from unalike.core.phase import Batch, mark_head, split
+from unalike.methods.base.prototypes import off_prototype, prototypes
 
 
 class HeadFirst(nn.Module):

@@ -1,8 +1,7 @@
-"""Changes to the gradient of shared parameters, each with both of its halves."""
+"""The corrections that `method.correction` names, each with its client and its server half."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import ClassVar
 
 import torch
 
@@ -10,39 +9,12 @@ from unalike.core.channels import Channel, Channels, Inbox
 from unalike.core.client import Client
 from unalike.core.federation import Federation
 from unalike.core.messages import Message, Tensors
+from unalike.core.method import Correction
 from unalike.core.parts import layers
 from unalike.core.phase import Phase, Steer
 from unalike.core.vectors import scalar, scaled, squared_norm
 
 _PAPERS_ALPHA, _PAPERS_CLIP, _RENEWAL = 0.01, 10.0, 0.3
-
-
-class Correction:
-    """`shared` is always the shared parameters, without buffers, as the server last sent them."""
-
-    cancels_drift: ClassVar[bool] = False
-    """Whether it steers every client along the gradient of the mean of all clients' losses."""
-    moves_model: ClassVar[bool] = False
-    """Whether `update` counts on the model having moved by just the mean update."""
-
-    sent: ClassVar[tuple[str, ...]] = ()
-
-    def uploads(self, shared: Tensors) -> Channels:
-        return {}
-
-    def init(self, shared: Tensors) -> Message:
-        """The server's state. It goes to the clients with the model, if it is among `sent`."""
-        return {}
-
-    def steer(self, phase: Phase, client: Client, message: Message, shared: Tensors) -> Phase:
-        return phase
-
-    def reply(self, client: Client, update: Tensors) -> Message:
-        return {}
-
-    def update(self, state: Message, inbox: Inbox, federation: Federation) -> Message:
-        """The server's next state."""
-        return {}
 
 
 @dataclass(frozen=True)
@@ -94,7 +66,7 @@ class ControlVariates(Correction):
         return {"variate": {name: c - old[name] if name in old else c for name, c in new.items()}}
 
     def update(self, state: Message, inbox: Inbox, federation: Federation) -> Message:
-        return {"variate": _booked(state["variate"], "variate", inbox, federation)}
+        return {"variate": _update_total(state["variate"], "variate", inbox, federation)}
 
 
 @dataclass(frozen=True)
@@ -141,7 +113,7 @@ class Dynamic(Correction):
         return {"lengths": {key: scalar(squared_norm(own) ** 0.5) for key, own in measured.items()}}
 
     def update(self, state: Message, inbox: Inbox, federation: Federation) -> Message:
-        total, model = _booked(state["total"], "update", inbox, federation), state["model"]
+        total, model = _update_total(state["total"], "update", inbox, federation), state["model"]
         changed = {"total": total, "model": model | {n: model[n] + total[n] for n in total}}
         lengths = inbox.mean("lengths")
         if "alpha" not in state and lengths and lengths["update"] > 0:
@@ -161,7 +133,7 @@ def _mean_gradient(client: Client) -> Tensors:
     return {name: total / steps[name] for name, total in sums.items()}
 
 
-def _booked(total: Tensors, channel: str, inbox: Inbox, federation: Federation) -> Tensors:
+def _update_total(total: Tensors, channel: str, inbox: Inbox, federation: Federation) -> Tensors:
     """`total` stays the mean of every client's own, under the weights that average the model."""
     share = inbox.weight / federation.weight
     return total | {n: total[n].add(d, alpha=share) for n, d in inbox.mean(channel).items()}

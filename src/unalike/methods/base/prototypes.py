@@ -1,9 +1,9 @@
-"""A model's features: what its output layer takes in. That layer is found by running the model."""
+"""Prototypes: the mean of each class's features, which unlike models can share."""
 
 from collections.abc import Sequence
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from unalike.core.channels import Channel, Channels
 from unalike.core.client import Client
@@ -12,36 +12,6 @@ from unalike.core.messages import Message, Tensors
 from unalike.core.parts import Layout
 from unalike.core.phase import Batch
 from unalike.core.vectors import scalar
-
-_MARK = "_unalike_head"
-
-
-def mark_head(model: nn.Module, head: nn.Module) -> None:
-    vars(model)[_MARK] = next(path for path, layer in model.named_modules() if layer is head)
-
-
-def head_of(model: nn.Module) -> nn.Linear:
-    """The output layer of a model from `Maker.model`."""
-    head = model.get_submodule(vars(model)[_MARK]) if _MARK in vars(model) else None
-    if not isinstance(head, nn.Linear):
-        raise InputError(
-            "The method works on the features under a model's output layer, and a model has no "
-            "such layer. End it with an nn.Linear."
-        )
-    return head
-
-
-def split(model: nn.Module, x: Tensor) -> tuple[Tensor, Tensor]:
-    """The model's features for `x`, and its output."""
-    seen: list[Tensor] = []
-    with head_of(model).register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0])):
-        output = model(x)
-    return seen[-1].flatten(1), output
-
-
-def features(model: nn.Module, batch: Batch) -> Tensor:
-    """For `Client.compute`."""
-    return split(model, batch.x)[0]
 
 
 def check_one_width(layouts: Sequence[Layout]) -> None:
