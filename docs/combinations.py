@@ -121,8 +121,8 @@ def _attempt(context: SimulationContext, settings: dict, rounds: int, folder: Pa
         context.vet(experiment)
     except InputError as error:
         return str(error).partition(" cannot run: ")[2] or str(error)
-    training = Training(
-        experiment, SimulationBackend(context.host, context.host), folder, folder / "log"
+    training = Training.open(
+        experiment, SimulationBackend(context.runtime, context.runtime), folder, folder / "log"
     )
     try:
         training.run(StoppingRule(rounds))

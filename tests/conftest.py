@@ -111,15 +111,15 @@ def cost():
 @pytest.fixture
 def traffic(monkeypatch):
     """Every message of an inline run's training, as (round, client, down, up)."""
-    seen, run = [], ClientRuntime.run
+    seen, handle = [], ClientRuntime.handle_batch
 
-    def watched(host, order):
-        outcomes = run(host, order)
-        if order.op == "train":
-            for seat, outcome in zip(order.seats, outcomes):
-                down = decode(order.messages[seat.message])
-                seen.append((order.round, seat.name, down, decode(outcome.reply)))
-        return outcomes
+    def watched(runtime, batch):
+        replies = handle(runtime, batch)
+        for request, reply in zip(batch, replies):
+            if request.op == "train":
+                down, up = decode(request.message), decode(reply.content)
+                seen.append((request.round, request.name, down, up))
+        return replies
 
-    monkeypatch.setattr(ClientRuntime, "run", watched)
+    monkeypatch.setattr(ClientRuntime, "handle_batch", watched)
     return seen

@@ -40,9 +40,9 @@ class Drill:
 
     def run(self, until):
         """It opens the folder anew, so a second call is a resume."""
-        host = self.context.host
-        self.training = Training(
-            self.experiment, SimulationBackend(host, host), self.folder, self.folder / "log"
+        runtime = self.context.runtime
+        self.training = Training.open(
+            self.experiment, SimulationBackend(runtime, runtime), self.folder, self.folder / "log"
         )
         self.training.run(StoppingRule(until))
         self.lines = list(map(json.loads, (self.folder / "log").read_text().splitlines()))

@@ -16,8 +16,8 @@ from unalike.deploy.coordinator.enrolment import Enrolment
 from unalike.deploy.https.bodies import Body
 from unalike.deploy.https.task_client import Rejected, TaskClient
 from unalike.deploy.site.site import Site
-from unalike.engine.batches import NOT_FINITE, ClientOutcome
 from unalike.engine.client.runtime import ClientRuntime
+from unalike.engine.requests import NOT_FINITE, ClientReply
 from unalike.engine.server.rounds import Training
 
 
@@ -141,11 +141,11 @@ def leaving_at(stage):
 
 def diverging(round):
     """In that round, the site's numbers are not finite."""
-    run = ClientRuntime.run
+    handle = ClientRuntime.handle
 
-    def diverged(host, order):
-        if (order.op, order.round) == ("train", round):
-            return [ClientOutcome(fault=NOT_FINITE)]
-        return run(host, order)
+    def diverged(runtime, request):
+        if (request.op, request.round) == ("train", round):
+            return ClientReply(fault=NOT_FINITE)
+        return handle(runtime, request)
 
-    ClientRuntime.run = diverged
+    ClientRuntime.handle = diverged

@@ -160,7 +160,7 @@ def test_a_site_does_no_task_outside_what_it_agreed_to(invited, at_work, tmp_pat
     (tmp_path / "evil.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
     evil = f"{tmp_path}/evil.py:build"
     for change in (
-        {"op": "@glimpse"},
+        {"op": "@diagnostics"},
         {"op": "@test"},
         {"op": "@periods"},
         {"training": "../../x"},

@@ -36,19 +36,19 @@ def run(go, clouds):
 @pytest.fixture
 def leaving(monkeypatch):
     """By (round, client), the stages that it stays for. Its reply counts if it sent its vector."""
-    stays, trips = {}, SimulatedTransport._trips
+    stays, run = {}, SimulatedTransport._run
 
     def struck(self, question, members):
-        for trip in trips(self, question, members):
-            stages = stays.get((question.round, trip.member.name))
+        for result in run(self, question, members):
+            stages = stays.get((question.round, result.member.name))
             if stages is not None and question.op == "train":
                 if self.plan.experiment.uplink.secure:
-                    trip.outcome.stages = stages
+                    result.reply.stages = stages
                 elif stages < len(STAGES) - 1:
-                    trip.lost = "it left"
-            yield trip
+                    result.lost = "it left"
+            yield result
 
-    monkeypatch.setattr(SimulatedTransport, "_trips", struck)
+    monkeypatch.setattr(SimulatedTransport, "_run", struck)
     return stays
 
 
@@ -73,9 +73,9 @@ def test_three_in_ten_may_leave_at_any_stage(run, leaving, case):
 def test_dropouts_strike_at_every_stage_and_change_no_sum(run, leaving, monkeypatch):
     seen, secure_sum = set(), SimulatedTransport.secure_sum
 
-    def watched(self, question, trips, count):
-        seen.update(trip.outcome.stages for trip in trips)
-        return secure_sum(self, question, trips, count)
+    def watched(self, question, results, count):
+        seen.update(result.reply.stages for result in results)
+        return secure_sum(self, question, results, count)
 
     monkeypatch.setattr(SimulatedTransport, "secure_sum", watched)
     secure = run(True, rounds=10, faults={"dropout": 0.2}, schedule={"evaluate_every": 0})

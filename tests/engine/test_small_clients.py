@@ -17,15 +17,15 @@ def client(rows, seed, labels=None):
 @pytest.fixture
 def replies(monkeypatch):
     """By op and client, the last reply."""
-    seen, run = {}, ClientRuntime.run
+    seen, handle = {}, ClientRuntime.handle_batch
 
-    def watched(host, order):
-        outcomes = run(host, order)
-        for seat, outcome in zip(order.seats, outcomes):
-            seen[order.op, seat.name] = decode(outcome.reply) if outcome.reply else {}
-        return outcomes
+    def watched(runtime, batch):
+        replies = handle(runtime, batch)
+        for request, reply in zip(batch, replies):
+            seen[request.op, request.name] = decode(reply.content)
+        return replies
 
-    monkeypatch.setattr(ClientRuntime, "run", watched)
+    monkeypatch.setattr(ClientRuntime, "handle_batch", watched)
     return seen
 
 

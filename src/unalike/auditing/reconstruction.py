@@ -31,7 +31,7 @@ def reconstruction(
     x, y, functional_model = rows.x[places], rows.y[places], part.functional_model
     mean = rows.x[: rows.bounds[0, -1]].mean(0, keepdim=True)
     clip, step_noise, sum_noise = _terms(privacy)
-    public, limits = RowSelector(rows, part.plan).of(0)[2], (float(x.min()), float(x.max()))
+    public, limits = RowSelector(rows, part.plan).public, (float(x.min()), float(x.max()))
     guesses: dict[str, list[Tensor]] = {}
     for i in range(min(_SOLVED, len(x))):
         row = x[i : i + 1], y[i : i + 1]

@@ -11,8 +11,8 @@ from unalike.core.parts import Layout
 from unalike.core.vectors import scalar
 from unalike.disclosure.declarations import meaning
 from unalike.disclosure.questions import QUESTIONS
-from unalike.engine.batches import VALIDATE, WEIGHT
 from unalike.engine.plan import Plan
+from unalike.engine.requests import VALIDATE, WEIGHT
 from unalike.engine.storage.directory import RunDirectory
 from unalike.engine.storage.files import damaged
 

@@ -19,7 +19,7 @@ from unalike.core.errors import InputError, quoted
 from unalike.core.parts import Layout
 from unalike.engine.plan import Plan
 from unalike.engine.recipes import refusal
-from unalike.engine.server.schedule import CohortSizes
+from unalike.engine.schedule import CohortSizes
 
 
 def chance_of_failed_sum(plan: Plan, clients: int, real: bool) -> float:

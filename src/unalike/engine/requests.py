@@ -1,170 +1,101 @@
-"""What passes between the coordinator and what carries its questions: a simulation, or a wire."""
+"""What one client is asked, and what it replies: inline, in a worker or at a real site."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Literal, Protocol
 
-import numpy as np
-from numpy.typing import NDArray
+from unalike.core.channels import UndeclaredUpload
+from unalike.core.errors import InputError
+from unalike.core.messages import Bytes
 
-from unalike.aggregation.pipeline import Uplink
-from unalike.aggregation.secure import Sums
-from unalike.config.experiment import Experiment
-from unalike.core.federation import Member
-from unalike.core.messages import Bytes, Message
-from unalike.core.metrics import Array
-from unalike.core.parts import Layout
-from unalike.data.encoding.encoding import Encoding
-from unalike.engine.batches import ClientOutcome
-from unalike.engine.plan import Plan
-from unalike.engine.storage.state_store import StateStore
+VALIDATE, TEST, DIAGNOSE = "@validation", "@test", "@diagnostics"
+DELIVER, PERIODS = "@deliver", "@periods"
+"""The engine's own questions. Any other op is the method's."""
 
+WEIGHT = "@weight"
+"""The channel of a client's weight, where that is its validation score or its noised size."""
 
-@dataclass(frozen=True)
-class Census:
-    """The clients by their numbers, and how many rows each has in each split."""
+NOT_FINITE, SPENT = "its numbers became NaN or infinite", "its privacy budget is spent"
+NO_ROWS_YET, NO_MEMORY = "its first rows had not arrived", "the model does not fit its memory"
+"""Reasons for a missing reply that the server acts on. They are stored in logs, and sent."""
 
-    names: Sequence[str]
-    train: NDArray[np.int64]
-    validation: NDArray[np.int64]
-    test: NDArray[np.int64]
+KNOWN_ERRORS = (InputError, UndeclaredUpload, OSError)
+"""These keep their type on the way back from a worker."""
+
+Role = Literal["client", "pool", "server"]
+"""Whose rows answer a request: one client's, all clients' pooled, or the server's public ones."""
 
 
-@dataclass(frozen=True)
-class Request:
-    """`step` counts the server's steps so far. `terms` are what privacy asks of the clients.
-
-    Where replies are to be masked, `weight_of` gives the weight that each client applies.
-    """
-
-    op: str
-    round: int
-    tick: int
-    message_for: Callable[[Member], Message]
-    version_of: Callable[[int], int]
-    uplinks: Mapping[Layout, Uplink] = field(default_factory=dict)
-    efforts: Mapping[int, float] = field(default_factory=dict)
-    terms: dict[str, Any] = field(default_factory=dict)
-    step: int = 0
-    models_folder: Path | None = None
-    weight_of: Callable[[Member], float] | None = None
-    additive: bool = False
+def is_the_methods(op: str) -> bool:
+    return not op.startswith("@")
 
 
 @dataclass
-class ClientResult:
-    """One question's way to one client and back. `read` gives the reply, where there is one.
+class ClientRequest:
+    """One question for one client. Handling it twice does no harm.
 
-    A `late` reply was not waited for, and a `lost` one never came, for that reason. `tick` and
-    `step` are its question's, and `discount` is for its `staleness`.
+    `settings` is the experiment as JSON. The client's state is read from `folder` at `version`,
+    and its new state is written there as version `tick`. It takes the share `effort` of the usual
+    steps. Under privacy, its update is held to `clip`, or its spend is recorded in the folder
+    `budgets`. A delivered model is stored in `models_folder`.
     """
 
-    member: Member
+    settings: str
+    model: str
+    op: str
+    round: int
     tick: int
-    step: int
-    bytes_down: int
-    bytes_up: int = 0
-    outcome: ClientOutcome = field(default_factory=ClientOutcome)
-    read: Callable[[], Bytes] = bytes
-    seconds: float | None = None
-    ended: float | None = None
-    retries: int = 0
-    late: bool = False
-    lost: str | None = None
-    staleness: int | None = None
-    discount: float = 1.0
-
-    @property
-    def usable(self) -> bool:
-        return not (self.late or self.lost or self.outcome.fault)
+    name: str
+    message: Bytes
+    folder: str
+    number: int = 0
+    version: int = 0
+    role: Role = "client"
+    effort: float = 1.0
+    clip: float | None = None
+    budgets: str = ""
+    models_folder: str | None = None
 
 
-class Cutoff(NamedTuple):
-    """A question closes once `enough` have answered, or after `seconds` once `quorum` have."""
+@dataclass
+class ClientReply:
+    """Only `content` is a message to the server. There is none after a `fault`.
 
-    seconds: float
-    quorum: int
-    enough: int
-
-    def is_met(self, answers: int, elapsed: float) -> bool:
-        return answers >= self.enough or (answers >= self.quorum and elapsed >= self.seconds)
-
-
-class FinalPredictions(NamedTuple):
-    """A client's predictions for its validation and test rows, and where its model was stored.
-
-    `alarms` are as `core.memory.alarms` gives them.
+    A reply that would rest on too few people is `withheld`. For the log: compression's `error`,
+    and the epsilon that the client has `spent`. For the clock: `work` is the rows that it trained
+    on, `share` that work's part of the usual, and `size` its model's bytes. `stored` says where a
+    delivered model is. A simulated dropout answers only the first `stages` of a secure sum.
     """
 
-    validated: Array
-    predicted: Array
-    stored: dict[str, str]
-    alarms: Sequence[Sequence[int]] = ()
+    content: Bytes = b""
+    wrote_state: bool = False
+    fault: str | None = None
+    withheld: bool = False
+    notices: list[str] = field(default_factory=list)
+    error: float | None = None
+    spent: float | None = None
+    work: float = 0.0
+    share: float = 1.0
+    size: int = 0
+    stored: dict[str, str] = field(default_factory=dict)
+    stages: int | None = None
 
 
-Count = Callable[[str, int, int], None]
-"""Is told of further bytes that went up from a client, and down to it."""
+Batch = list[ClientRequest]
+"""One question for a few clients of one architecture. Many of them may share a message."""
 
 
-class Transport(Protocol):
-    """Carries one training's questions. A client writes its new state as the question's tick."""
-
-    plan: Plan
-
-    @property
-    def layouts(self) -> Mapping[str, Layout]:
-        """By the models' names in the settings."""
-
-    @property
-    def now(self) -> float | None:
-        """Seconds since the training began, if it keeps time."""
-
-    def census(self) -> Census:
-        """It is the same object for as long as nobody has joined."""
-
-    def online(self, members: Sequence[Member], tick: int) -> Sequence[Member]:
-        """Those who can be asked now."""
-
-    def gather(
-        self, question: Request, members: Sequence[Member], cutoff: Cutoff | None
-    ) -> Iterator[ClientResult]:
-        """A trip for each, the largest client first. With no `cutoff`, it waits for all."""
-
-    def launch(self, question: Request, members: Sequence[Member]) -> None:
-        """Ask, and do not wait."""
-
-    @property
-    def in_flight(self) -> set[int]:
-        """The numbers of those who were launched and have not landed."""
-
-    def land(self) -> ClientResult | None:
-        """The next to end, with its state moved to the present tick. None if none is in flight."""
-
-    def secure_sum(self, question: Request, trips: Sequence[ClientResult], count: Count) -> Sums:
-        """Of the replies of these trips, which their clients mask. Raises TooFew."""
-
-    def deliver(self, question: Request, members: Sequence[Member]) -> list[FinalPredictions]:
-        """Have each client store and try its model. At real sites, nothing comes back."""
-
-    def sweep(self) -> None:
-        """A checkpoint was written, so what it does not need can go."""
+def distinct_messages(batch: Batch) -> tuple[list[Bytes], list[int]]:
+    """Each message once, and for each request the index of its own."""
+    messages = {id(request.message): request.message for request in batch}
+    indices = {key: index for index, key in enumerate(messages)}
+    return list(messages.values()), [indices[id(request.message)] for request in batch]
 
 
-class Backend(Protocol):
-    """Where a run's clients are. At `real` sites, their rows are out of this process's reach."""
+class Executor(Protocol):
+    def map(
+        self, batches: Iterable[Batch], count: int
+    ) -> Iterator[tuple[Batch, list[ClientReply]]]:
+        """Start the `count` batches in turn, and yield each with its replies as it ends."""
 
-    @property
-    def real(self) -> bool: ...
-
-    @property
-    def census(self) -> Census:
-        """As the server is told it."""
-
-    @property
-    def encoding(self) -> Encoding: ...
-
-    def transport(
-        self, experiment: Experiment, store: StateStore, folder: Path, notes: dict[str, Any]
-    ) -> Transport:
-        """`notes` are plain data that is checkpointed with the training in `folder`."""
+    def close(self) -> None: ...

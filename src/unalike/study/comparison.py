@@ -8,10 +8,10 @@ from unalike.config.experiment import Experiment
 from unalike.core.baselines import baseline_of
 from unalike.core.registry import learner_of
 from unalike.data.rows import Rows
-from unalike.engine.batches import Executor
 from unalike.engine.executors import selection
 from unalike.engine.executors.trial_pool import InlinePool, TrialPool, lanes
 from unalike.engine.plan import devices
+from unalike.engine.requests import Executor
 from unalike.engine.simulation.backend import SimulationBackend
 from unalike.engine.storage.directory import RunDirectory
 from unalike.engine.storage.files import write_json
@@ -48,7 +48,7 @@ class Comparison:
         context, experiment = self.context, self.context.experiment
         context.open(directory, progress)
         with self._places(workers) as (executor, places):
-            backend = SimulationBackend(context.host, executor)
+            backend = SimulationBackend(context.runtime, executor)
             trainings = Trainings(directory, backend, progress, context.traits)
             standing = self._contest.train(directory, trainings, places, end)
             found, _ = settle(context, directory, standing, trainings.store)
@@ -66,15 +66,15 @@ class Comparison:
     @contextmanager
     def _places(self, workers: int | None) -> Iterator[tuple[Executor, TrialPool]]:
         """Trainings side by side, unless dividing their rounds would use the workers better."""
-        host, engine = self.context.host, self.context.experiment.engine
+        runtime, engine = self.context.runtime, self.context.experiment.engine
         cores, count = workers or usable_cores(), len(self._contest.contenders)
         local = engine.executor == "processes" and devices(engine)[0].type == "cpu"
         if local and cores > 1 and (len(self.context.task.shape) == 1 or cores <= count):
-            with lanes(host, min(cores, count)) as several:
-                yield host, several
+            with lanes(runtime, min(cores, count)) as several:
+                yield runtime, several
         else:
-            with selection.executor_for(host, engine, workers) as executor:
-                yield executor, InlinePool(SimulationBackend(host, executor))
+            with selection.executor_for(runtime, engine, workers) as executor:
+                yield executor, InlinePool(SimulationBackend(runtime, executor))
 
     def _wants_contributions(self, trained: TrainedMethod) -> bool:
         experiment, rows = self.context.experiment, self.context.rows

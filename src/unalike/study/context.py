@@ -21,7 +21,7 @@ from unalike.engine import combinations
 from unalike.engine.client import record_privacy
 from unalike.engine.plan import Plan
 from unalike.engine.recipes import refusal
-from unalike.engine.requests import Census
+from unalike.engine.transport import Census
 from unalike.methods import default_learners, reveals
 from unalike.models.factory import label, standing_alone
 from unalike.models.functional import FunctionalModel

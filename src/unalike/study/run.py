@@ -81,11 +81,11 @@ class SimulatedRun:
         self, directory: RunDirectory, workers: int | None, progress: Progress
     ) -> dict[str, Any]:
         """Do whatever `directory` still lacks, and return the results."""
-        context, experiment, host = self.context, self.experiment, self.context.host
+        context, experiment, runtime = self.context, self.experiment, self.context.runtime
         context.open(directory, progress)
-        with selection.executor_for(host, experiment.engine, workers) as executor:
+        with selection.executor_for(runtime, experiment.engine, workers) as executor:
             trainings = Trainings(
-                directory, SimulationBackend(host, executor), progress, context.traits
+                directory, SimulationBackend(runtime, executor), progress, context.traits
             )
             standing = self._solo.train(directory, trainings)
             found, main = settle(context, directory, standing, trainings.store)[0], standing.leader

@@ -39,7 +39,7 @@ class SimulationContext(RunContext):
         super().__init__(
             experiment, census_of(self.rows), given.encoding, objects, self.rows.public
         )
-        self.host = ClientRuntime(self.rows, given.encoding, objects)
+        self.runtime = ClientRuntime(self.rows, given.encoding, objects)
         self.disclosed = disclosed_census(self.rows, self.census.train)
         self.notices[:0] = given.notices
         trace = experiment.clock and experiment.clock.trace
@@ -78,4 +78,4 @@ class SimulationContext(RunContext):
         directory.models.mkdir(exist_ok=True)
 
     def _check_rows(self, plan: Plan) -> None:
-        self.host.shares(plan)
+        self.runtime.selector(plan)

@@ -12,14 +12,14 @@ from unalike.config.experiment import Experiment
 from unalike.core.metrics import metric_for
 from unalike.core.registry import learner_of
 from unalike.core.seeds import derive
-from unalike.engine.batches import NOT_FINITE
 from unalike.engine.executors.trial_pool import TrialJob
-from unalike.engine.requests import Backend, FinalPredictions
+from unalike.engine.requests import NOT_FINITE
 from unalike.engine.server.coordinator import Validation
 from unalike.engine.server.rounds import Checkpoint, Training
 from unalike.engine.server.stopping import StoppingRule, merit
 from unalike.engine.storage.directory import RunDirectory
 from unalike.engine.storage.journal import Journal
+from unalike.engine.transport import Backend, FinalPredictions
 from unalike.models.factory import label
 from unalike.study.evaluation.client_health import ClientHealth
 from unalike.study.evaluation.guarantee import guarantee
@@ -75,8 +75,8 @@ class Trainings:
         """A training in full. The report draws more of one that is `shown`."""
         report = experiment.report
         horizon = StoppingRule.of(experiment, self._validated)
-        glimpsed = shown and (report.html or report.tensorboard) and not self.backend.real
-        horizon = replace(horizon, glimpsed=glimpsed, followed=True)
+        diagnosed = shown and (report.html or report.tensorboard) and not self.backend.real
+        horizon = replace(horizon, diagnosed=diagnosed, followed=True)
         return TrialJob(experiment, self.folder(role), log, horizon)
 
     def finish(self, job: TrialJob, models: Path | None) -> TrainedMethod:

@@ -137,7 +137,7 @@ class MethodUnderTest:
     @cached_property
     def plain(self) -> ObservedRun:
         """Looped, inline, unbroken, and evaluated after every round, for the report too."""
-        return self.course().run(ROUNDS, glimpsed=True)
+        return self.course().run(ROUNDS, diagnosed=True)
 
     @cached_property
     def awkward(self) -> ObservedRun:

@@ -20,9 +20,9 @@ from unalike.core.messages import Message, Tensors, decode
 from unalike.core.metrics import Array
 from unalike.core.parts import Layout
 from unalike.data.prepare import PreparedData
-from unalike.engine.batches import ClientBatch, ClientOutcome, ClientRef, Executor, is_the_methods
-from unalike.engine.client.runtime import ClientRuntime
+from unalike.engine.client.runtime import ClientRuntime, is_stacked
 from unalike.engine.executors.selection import executor_for
+from unalike.engine.requests import Batch, ClientReply, ClientRequest, Executor, is_the_methods
 from unalike.engine.server.rounds import Training
 from unalike.engine.server.stopping import StoppingRule
 from unalike.engine.simulation.backend import SimulationBackend
@@ -111,7 +111,7 @@ class ObservedRun:
         self.host = ClientRuntime(self._data.rows, self._data.encoding, self._objects)
         self._executor: Executor = self.host
         log = self._folder / "rounds.jsonl"
-        self.training = Training(
+        self.training = Training.open(
             self._experiment, SimulationBackend(self.host, self), self._folder, log
         )
         self.coordinator = coordinator = self.training.coordinator
@@ -129,30 +129,27 @@ class ObservedRun:
         until: int,
         workers: int = 1,
         mishap: InjectedFault | None = None,
-        glimpsed: bool = False,
+        diagnosed: bool = False,
     ) -> Self:
         self._mishap, self._delivered = mishap, None
         place = executor_for(self.host, self._experiment.engine, workers)
         with place if workers > 1 else nullcontext(self.host) as self._executor:
-            self.training.run(StoppingRule(until, glimpsed=glimpsed))
+            self.training.run(StoppingRule(until, diagnosed=diagnosed))
         self._executor = self.host
         return self
 
     def map(
-        self, orders: Iterable[ClientBatch], count: int
-    ) -> Iterator[tuple[ClientBatch, list[ClientOutcome]]]:
+        self, batches: Iterable[Batch], count: int
+    ) -> Iterator[tuple[Batch, list[ClientReply]]]:
         if self._mishap is None:
-            answers = self._executor.map(orders, count)
+            answers = self._executor.map(batches, count)
         else:
-            answers = ((order, self._disturbed(order)) for order in orders)
-        for order, outcomes in answers:
-            if is_the_methods(order.op):
-                self.stacked |= order.stacked
-                for seat, outcome in zip(order.seats, outcomes):
-                    self._note(order, seat, outcome)
-            elif faults := [(s, o) for s, o in zip(order.seats, outcomes) if o.fault]:
-                raise self._breach(order, *faults[0])
-            yield order, outcomes
+            answers = ((batch, self._disturbed(batch)) for batch in batches)
+        for batch, replies in answers:
+            self.stacked |= is_the_methods(batch[0].op) and is_stacked(batch)
+            for request, reply in zip(batch, replies):
+                self._note(request, reply)
+            yield batch, replies
 
     def close(self) -> None:
         """An executor lasts for one call of `run`."""
@@ -190,33 +187,32 @@ class ObservedRun:
     def _absent(self, round: int, name: str) -> bool:
         return bool(self._mishap and self._mishap.absent and self._mishap.strikes(round, name))
 
-    def _disturbed(self, order: ClientBatch) -> list[ClientOutcome]:
+    def _disturbed(self, batch: Batch) -> list[ClientReply]:
         assert self._mishap is not None
-        if not is_the_methods(order.op):
-            return self.host.run(order)
-        (seat,) = order.seats
-        (outcome,) = (
-            [ClientOutcome()] if self._absent(order.round, seat.name) else self.host.run(order)
-        )
-        # The server's own seats, below 0, send nothing that could be rejected.
-        struck = seat.number >= 0 and self._mishap.strikes(order.round, seat.name)
-        return [replace(outcome, fault=_REJECTED) if struck else outcome]
+        if not is_the_methods(batch[0].op):
+            return self.host.handle_batch(batch)
+        (request,) = batch
+        absent = self._absent(request.round, request.name)
+        reply = ClientReply() if absent else self.host.handle(request)
+        # The server sends itself nothing that could be rejected.
+        struck = request.role != "server" and self._mishap.strikes(request.round, request.name)
+        return [replace(reply, fault=_REJECTED) if struck else reply]
 
-    def _note(self, order: ClientBatch, seat: ClientRef, outcome: ClientOutcome) -> None:
-        if outcome.fault not in (None, _REJECTED):
-            raise self._breach(order, seat, outcome)
-        if outcome.fault is None and 0 <= seat.number < len(self.coordinator.members):
-            versions = seat.version, order.tick if outcome.wrote_state else seat.version
-            messages = map(decode, (order.messages[seat.message], outcome.reply))
-            states = (state_store.read(order.folder, seat.number, version) for version in versions)
-            layout = self.coordinator.members[seat.number].layout
-            self.exchanges.append(RecordedCall(order.op, layout, *messages, *states))
+    def _note(self, request: ClientRequest, reply: ClientReply) -> None:
+        if reply.fault not in (None, _REJECTED):
+            raise self._breach(request, reply)
+        if reply.fault is None and request.role == "client" and is_the_methods(request.op):
+            versions = request.version, request.tick if reply.wrote_state else request.version
+            messages = map(decode, (request.message, reply.content))
+            states = (state_store.read(request.folder, request.number, own) for own in versions)
+            layout = self.coordinator.members[request.number].layout
+            self.exchanges.append(RecordedCall(request.op, layout, *messages, *states))
 
-    def _breach(self, order: ClientBatch, seat: ClientRef, outcome: ClientOutcome) -> Violation:
-        rows = [member.rows for member in self.coordinator.members if member.name == seat.name]
-        who = quoted(seat.name) + (f" (training rows: {rows[0]})" if rows else "")
-        doing = f"answering {quoted(order.op)}" if is_the_methods(order.op) else "being scored"
+    def _breach(self, request: ClientRequest, reply: ClientReply) -> Violation:
+        rows = [member.rows for member in self.coordinator.members if member.name == request.name]
+        who = quoted(request.name) + (f" (training rows: {rows[0]})" if rows else "")
+        doing = f"answering {quoted(request.op)}" if is_the_methods(request.op) else "being scored"
         return Violation(
-            f"In round {order.round}, {who} was left out while {doing}, because {outcome.fault}. "
+            f"In round {request.round}, {who} was left out while {doing}, because {reply.fault}. "
             "Look for a division by zero, a mean of no rows, or a step that is too long."
         )

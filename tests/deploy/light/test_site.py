@@ -5,7 +5,7 @@ from deploy.light.linear_site import EXPERIMENT, ROWS, WEIGHT, Logistic, X, ask,
 from unalike import InputError
 from unalike.deploy.https.bodies import EMPTY
 from unalike.deploy.https.payloads import STATE_LOST
-from unalike.engine.batches import NOT_FINITE
+from unalike.engine.requests import NOT_FINITE
 from unalike.light import Mapped
 
 

@@ -25,11 +25,11 @@ from unalike.config.experiment import EngineSettings
 from unalike.core.channels import UndeclaredUpload
 from unalike.core.errors import InputError
 from unalike.core.registry import METHODS, RegisteredMethod
-from unalike.engine.batches import ClientBatch, ClientRef
 from unalike.engine.executors import selection
 from unalike.engine.executors.processes import WorkerLost
 from unalike.engine.executors.ray import connection, scratch
 from unalike.engine.executors.ray.cache import StateCache, StateTransfer
+from unalike.engine.requests import Batch, ClientRequest
 
 if find_spec("ray"):
     connection.import_on_loopback()
@@ -67,7 +67,7 @@ class Swish(nn.Module):
         return x * x.sigmoid()
 """
 
-Sent = list[tuple[ClientBatch, str, StateTransfer]]
+Sent = list[tuple[Batch, str, StateTransfer]]
 
 
 def digests(results: dict[str, Any]) -> dict[str, Any]:
@@ -148,7 +148,7 @@ def watch(monkeypatch: pytest.MonkeyPatch) -> Callable[..., Sent]:
         sent: Sent = []
         pack = StateCache.parcel
 
-        def parcel(cache: StateCache, order: ClientBatch, node: str) -> StateTransfer:
+        def parcel(cache: StateCache, order: Batch, node: str) -> StateTransfer:
             sent.append((order, node, pack(cache, order, node)))
             then(sent)
             return sent[-1][2]
@@ -178,14 +178,14 @@ def test_two_nodes_give_the_digests_of_processes_and_keep_state_near(
 
     had, reads, moves = set(), 0, 0
     for order, node, parcel in sent:
-        ((number, _, version, _),) = order.seats
+        ((number, version),) = ((own.number, own.version) for own in order)
         # The kept round's state may have made way for later ones.
-        if version and order.op != "@deliver":
-            assert bool(parcel.files) == ((order.folder, node, number, version) not in had)
+        if version and order[0].op != "@deliver":
+            assert bool(parcel.files) == ((order[0].folder, node, number, version) not in had)
             reads, moves = reads + 1, moves + len(parcel.files)
-        had.add((order.folder, node, number, version))
-        if not order.op.startswith("@"):
-            had.add((order.folder, node, number, order.tick))
+        had.add((order[0].folder, node, number, version))
+        if not order[0].op.startswith("@"):
+            had.add((order[0].folder, node, number, order[0].tick))
     assert moves < reads / 2
 
     models = [
@@ -219,8 +219,8 @@ def test_a_killed_node_changes_no_digest(cluster, file, expected, watch, tmp_pat
 
     def kill(sent: Sent) -> None:
         order, node, parcel = sent[-1]
-        training = not order.op.startswith("@")
-        if not moment and node == doomed and training and order.round >= 3 and parcel.reads:
+        training = not order[0].op.startswith("@")
+        if not moment and node == doomed and training and order[0].round >= 3 and parcel.reads:
             moment.append(len(sent))
             kill_node(cluster, victim)
 
@@ -234,8 +234,8 @@ def test_a_killed_node_changes_no_digest(cluster, file, expected, watch, tmp_pat
             shutil.rmtree(folder)
     before, after = sent[: moment[0] - 1], sent[moment[0] :]
     lost = sent[moment[0] - 1][0]
-    assert 3 <= lost.round < ROUNDS and "method" in lost.folder
-    assert any(node == doomed and order.round < lost.round for order, node, _ in before)
+    assert 3 <= lost[0].round < ROUNDS and "method" in lost[0].folder
+    assert any(node == doomed and order[0].round < lost[0].round for order, node, _ in before)
     again = [node for order, node, _ in after if order is lost]
     assert again and again[-1] != doomed
 
@@ -248,14 +248,14 @@ def test_a_dead_worker_is_replaced_and_lost_copies_are_sent_again(
     send, killed, wiped = RayExecutor._send, [], []
 
     def kill(executor: Any, job: Any, hand: Any, *rest: Any) -> Any:
-        if job.order.round == 2 and not killed:
+        if job.order[0].round == 2 and not killed:
             killed.append(hand)
             ray.kill(hand.actor)
         return send(executor, job, hand, *rest)
 
     def wipe(sent: Sent) -> None:
         order, node, parcel = sent[-1]
-        if order.round == 4 and parcel.reads and not parcel.files and not wiped:
+        if order[0].round == 4 and parcel.reads and not parcel.files and not wiped:
             wiped.append(order)
             shutil.rmtree(*scratch_of(node))
 
@@ -275,7 +275,7 @@ def test_with_no_worker_left_a_run_stops_and_can_be_resumed(
     send = RayExecutor._send
 
     def kill(executor: Any, job: Any, hand: Any, *rest: Any) -> Any:
-        if job.order.round == 3:
+        if job.order[0].round == 3:
             # The replacement asks for what no node has, as if the cluster had no room.
             crew = executor._crew
             crew._kind = ray.remote(ray_crew.Worker).options(resources={"absent": 1})
@@ -328,7 +328,7 @@ def test_an_order_goes_to_the_node_with_its_state_but_no_worker_waits():
     from unalike.engine.executors.ray.actor_pool import ActorSlot
     from unalike.engine.executors.ray.executor import RayExecutor, _Job
 
-    order = ClientBatch("", "", "train", 1, 1, "", False, [ClientRef(0, "a", 1, 0)], [])
+    order = [ClientRequest("", "", "train", 1, 1, "a", b"", "", version=1)]
     far, near = (_Job(order, [], Counter([node])) for node in ("there", "here"))
     executor = RayExecutor.__new__(RayExecutor)
     executor._crew = SimpleNamespace(

@@ -5,7 +5,8 @@ from drill import NAMES
 from pytest import approx
 
 from unalike import InputError
-from unalike.engine.simulation.clock import DROPPED, NO_BATTERY, NO_MEMORY, OFFLINE
+from unalike.engine.requests import NO_MEMORY
+from unalike.engine.simulation.clock import DROPPED, NO_BATTERY, OFFLINE
 from unalike.engine.simulation.traces import read_trace
 
 

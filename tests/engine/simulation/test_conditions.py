@@ -66,17 +66,17 @@ def test_a_rule_that_is_left_too_few_replies_changes_nothing(drill):
 
 
 def test_a_reply_that_cannot_be_unpacked_is_named_and_the_round_goes_on(drill, monkeypatch):
-    real = ClientRuntime.run
+    real = ClientRuntime.handle_batch
 
-    def cut(host, order):
-        (outcome,) = real(host, order)
-        if order.seats[0].name == "b":
-            outcome.reply = encode(
-                {"update": {PACKED: decode(outcome.reply)["update"][PACKED][:2]}}
+    def cut(runtime, batch):
+        (reply,) = real(runtime, batch)
+        if batch[0].name == "b":
+            reply.content = encode(
+                {"update": {PACKED: decode(reply.content)["update"][PACKED][:2]}}
             )
-        return [outcome]
+        return [reply]
 
-    monkeypatch.setattr(ClientRuntime, "run", cut)
+    monkeypatch.setattr(ClientRuntime, "handle_batch", cut)
     run = drill([1, 9], uplink={"compress": {"bits": 8}}).run(1)
     assert "cut short" in run.lines[0]["screened"]["b"] and run.w == pytest.approx(0.5)
 

@@ -1,7 +1,7 @@
 import numpy as np
 
 from unalike.aggregation.robust import CONTRARY, TOO_LONG
-from unalike.engine.server.schedule import NO_QUORUM
+from unalike.engine.schedule import NO_QUORUM
 from unalike.engine.simulation.clock import DROPPED
 from unalike.study.evaluation.client_health import ClientHealth
 

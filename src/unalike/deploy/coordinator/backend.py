@@ -4,11 +4,9 @@ A site's state stays with it. The coordinator's store holds only a marker for ea
 one checkpoint says which state counts at every site, and each task says which a site must keep.
 """
 
-import json
 import time
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +17,7 @@ from unalike.aggregation.secure import OneTripSum, Sums
 from unalike.config.experiment import Experiment
 from unalike.core.errors import InputError, printable
 from unalike.core.federation import Member
-from unalike.core.messages import Message, encode
+from unalike.core.messages import Message
 from unalike.data.encoding.encoding import Encoding
 from unalike.data.rows import Rows
 from unalike.deploy.coordinator.dispatcher import TaskDispatcher
@@ -30,13 +28,21 @@ from unalike.deploy.https.mailbox import SiteReply
 from unalike.deploy.https.payloads import STATE_LOST
 from unalike.deploy.protocol.offer import portable
 from unalike.deploy.protocol.tasks import Done, parsed
-from unalike.engine.batches import ClientOutcome, ClientRef
 from unalike.engine.client.runtime import ClientRuntime
-from unalike.engine.requests import Census, ClientResult, Count, Cutoff, FinalPredictions, Request
+from unalike.engine.requests import ClientReply
 from unalike.engine.server.rounds import Checkpoint
-from unalike.engine.simulation.dispatch import Encoder, blank_order
+from unalike.engine.simulation.dispatch import BatchDispatcher, MessageEncoder
 from unalike.engine.storage import state_store
 from unalike.engine.storage.state_store import PendingStates, StateStore
+from unalike.engine.transport import (
+    Census,
+    ClientResult,
+    CountBytes,
+    Cutoff,
+    FinalPredictions,
+    Question,
+    ServerMember,
+)
 from unalike.models.factory import label
 
 DROPPED, SILENT = "it was dropped", "it did not answer"
@@ -75,7 +81,7 @@ class SitesBackend:
         x, y = torch.zeros(0), torch.zeros(0, dtype=torch.int64 if self.encoding.classes else None)
         y = y if enrolment.public is None or self.encoding.classes else y.to(enrolment.public)
         nobody = Rows([], x, y, np.zeros((3, 1), np.int64), np.zeros(0, np.int64), enrolment.public)
-        self.host = ClientRuntime(nobody, self.encoding, objects)
+        self.runtime = ClientRuntime(nobody, self.encoding, objects)
 
     @property
     def census(self) -> Census:
@@ -85,23 +91,23 @@ class SitesBackend:
     def encoding(self) -> Encoding:
         return self.enrolment.encoding
 
-    def transport(
-        self, experiment: Experiment, store: StateStore, folder: Path, notes: dict[str, Any]
+    def open_transport(
+        self, experiment: Experiment, store: StateStore, folder: Path, saved: dict[str, Any]
     ) -> "SitesTransport":
         while self.flights:
             self.post.withdraw(self.flights.popitem()[1].task)
-        return SitesTransport(experiment.masked_under(self._masked), self, store, folder, notes)
+        return SitesTransport(experiment.masked_under(self._masked), self, store, folder, saved)
 
 
 @dataclass
 class _Flight:
     task: str
-    trip: ClientResult
+    result: ClientResult
     start: float
 
 
 class SitesTransport:
-    """`notes` are checkpointed: the seconds so far, and how many sites this training has."""
+    """`saved` are checkpointed: the seconds so far, and how many sites this training has."""
 
     def __init__(
         self,
@@ -109,18 +115,16 @@ class SitesTransport:
         backend: SitesBackend,
         store: StateStore,
         folder: Path,
-        notes: dict[str, Any],
+        saved: dict[str, Any],
     ) -> None:
-        self._backend, self._post, self._store, self._notes = backend, backend.post, store, notes
+        self._backend, self._post, self._store, self._saved = backend, backend.post, store, saved
         self._role, self._parking = folder.name, PendingStates(store, folder / "flights")
-        self._settings, self._portable = json.dumps(experiment.plain()), portable(experiment)
-        self.plan, self._flights = backend.host.plan(self._settings), backend.flights
-        self._epoch = time.monotonic() - notes.get("now", 0.0)
-        names = backend.enrolment.census(notes.get("sites")).names
-        notes["sites"] = len(names)
-        self.layouts = {
-            name: own.layout for name, own in self.plan.functional_models(names).items()
-        }
+        self._portable, self._flights = portable(experiment), backend.flights
+        self._epoch = time.monotonic() - saved.get("now", 0.0)
+        names, runtime = backend.enrolment.census(saved.get("sites")).names, backend.runtime
+        saved["sites"] = len(names)
+        self._at_server = BatchDispatcher(experiment, names, runtime, runtime, store.folder, folder)
+        self.plan, self.layouts = self._at_server.plan, self._at_server.layouts
         self._undeclared: dict[tuple[int, str, str], Any] = {}
         self._folder, self._uplink = folder, experiment.uplink
         self._sums = MaskedSums(
@@ -130,15 +134,15 @@ class SitesTransport:
 
     @property
     def now(self) -> float:
-        self._notes["now"] = time.monotonic() - self._epoch
-        return self._notes["now"]
+        self._saved["now"] = time.monotonic() - self._epoch
+        return self._saved["now"]
 
     def census(self) -> Census:
         """A latecomer enters at once, unless the server's state is sized to those it began with."""
         enrolment = self._backend.enrolment
         enrolment.admit()
         names, method = enrolment.census().names, self.plan.method
-        if len(names) > self._notes["sites"] and self.plan.experiment.uplink.level != "client":
+        if len(names) > self._saved["sites"] and self.plan.experiment.uplink.level != "client":
             uploads = [
                 method.uploads(op, own) for op in method.ops for own in self.layouts.values()
             ]
@@ -147,8 +151,8 @@ class SitesTransport:
             )
             known = all(self.plan.model_of(*own) in self.layouts for own in enumerate(names))
             if known and not any(fixed):
-                self._notes["sites"] = len(names)
-        return enrolment.census(self._notes["sites"])
+                self._saved["sites"] = len(names)
+        return enrolment.census(self._saved["sites"])
 
     def online(self, members: Sequence[Member], tick: int) -> Sequence[Member]:
         """It waits for a site; or under masks, for enough of them or for a latecomer."""
@@ -168,10 +172,10 @@ class SitesTransport:
         return found
 
     def gather(
-        self, question: Request, members: Sequence[Member], cutoff: Cutoff | None
+        self, question: Question, members: Sequence[Member], cutoff: Cutoff | None
     ) -> Iterator[ClientResult]:
-        if members and members[0].number < 0:
-            yield from map(partial(self._at_home, question), members)
+        if members and isinstance(members[0], ServerMember):
+            yield from self._at_server.send(question, members)
             return
 
         def over(answers: Mapping[str, SiteReply], seconds: float) -> bool:
@@ -180,23 +184,23 @@ class SitesTransport:
 
         summing = self._sums.plan(question, members)
         flights = self._send(question, sorted(members, key=lambda m: (-m.rows, m.number)), summing)
-        tasks = {flight.trip.member.name: flight.task for flight in flights}
+        tasks = {flight.result.member.name: flight.task for flight in flights}
         answers = self._post.wait(tasks, over if cutoff else None)
         active = set(self._post.board.active)
         for flight in flights:
-            name = flight.trip.member.name
+            name = flight.result.member.name
             if name in answers:
                 self._arrive(flight, answers.pop(name))
             elif cutoff and name in active:
-                flight.trip.late = True
+                flight.result.late = True
             else:
-                flight.trip.lost = SILENT if name in active else DROPPED
-            yield flight.trip
+                flight.result.lost = SILENT if name in active else DROPPED
+            yield flight.result
 
-    def launch(self, question: Request, members: Sequence[Member]) -> None:
+    def launch(self, question: Question, members: Sequence[Member]) -> None:
         for flight in self._send(question, members):
-            self._parking.park(flight.trip.member.number)
-            self._flights[flight.trip.member.number] = flight
+            self._parking.park(flight.result.member.number)
+            self._flights[flight.result.member.number] = flight
 
     @property
     def in_flight(self) -> set[int]:
@@ -204,28 +208,30 @@ class SitesTransport:
 
     def land(self) -> ClientResult | None:
         post = self._post
-        for seconds in post.watch([own.trip.member.name for own in self._flights.values()]):
+        for seconds in post.watch([own.result.member.name for own in self._flights.values()]):
             if not self._flights:
                 return None
             number, flight = min(self._flights.items(), key=lambda own: post.arrival(own[1].task))
             if answer := post.answer(flight.task):
-                self._parking.adopt(number, flight.trip.tick)
+                self._parking.adopt(number, flight.result.tick)
                 self._arrive(flight, answer)
-                return self._flights.pop(number).trip
+                return self._flights.pop(number).result
             for number, flight in self._flights.items():
-                gone = seconds > post.patience and not post.board.present(flight.trip.member.name)
+                gone = seconds > post.patience and not post.board.present(flight.result.member.name)
                 if gone or post.is_void(flight.task):
                     post.withdraw(flight.task)
-                    flight.trip.lost = SILENT if gone else DROPPED
-                    return self._flights.pop(number).trip
+                    flight.result.lost = SILENT if gone else DROPPED
+                    return self._flights.pop(number).result
         raise AssertionError("a watch has no end")
 
-    def secure_sum(self, question: Request, trips: Sequence[ClientResult], count: Count) -> Sums:
-        return self._sums.add(question, trips, count)
+    def secure_sum(
+        self, question: Question, results: Sequence[ClientResult], count: CountBytes
+    ) -> Sums:
+        return self._sums.add(question, results, count)
 
-    def deliver(self, question: Request, members: Sequence[Member]) -> list[FinalPredictions]:
+    def deliver(self, question: Question, members: Sequence[Member]) -> list[FinalPredictions]:
         backend, asked = self._backend, [m for m in members if m.name in self._backend.unserved]
-        tasks = {own.trip.member.name: own.task for own in self._send(question, asked)}
+        tasks = {own.result.member.name: own.task for own in self._send(question, asked)}
         patience = float("inf") if self._post.strict else max(self._post.patience, 60)
         answers = self._post.wait(tasks, lambda _, seconds: seconds > patience)
         for site, answer in answers.items():
@@ -234,7 +240,7 @@ class SitesTransport:
         return []
 
     def sweep(self) -> None:
-        self._parking.sweep({(number, own.trip.tick) for number, own in self._flights.items()})
+        self._parking.sweep({(number, own.result.tick) for number, own in self._flights.items()})
         self._show_progress()
 
     def _show_progress(self) -> None:
@@ -247,17 +253,21 @@ class SitesTransport:
         )
 
     def _send(
-        self, question: Request, members: Sequence[Member], summing: OneTripSum | None = None
+        self, question: Question, members: Sequence[Member], summing: OneTripSum | None = None
     ) -> list[_Flight]:
         self._post.board.show(round=question.round)
-        encoder, kept, flights = Encoder(question.message_for, self._post.body), self._kept(), []
+        encoder, kept, flights = (
+            MessageEncoder(question.message_for, self._post.body),
+            self._kept(),
+            [],
+        )
         steps = self.plan.experiment.schedule.adapt == "steps"
         for member in members:
             number, body = member.number, encoder(member)
             versions = kept.get(number, {}) | {0: 0}
             if (version := versions.get(question.version_of(number))) is None:
                 raise InputError(f"Files are missing from {self._store.folder}. Restore them.")
-            flying = [self._flights[number].trip.tick] if number in self._flights else []
+            flying = [self._flights[number].result.tick] if number in self._flights else []
             head = {
                 "kind": "work",
                 "training": self._role,
@@ -269,7 +279,7 @@ class SitesTransport:
                 "version": version,
                 "keep": sorted({*versions.values(), *flying}),
                 "effort": question.efforts.get(number, 1.0) if steps else 1.0,
-                "clip": question.terms.get("clip"),
+                "clip": question.clip,
                 "store": question.models_folder is not None,
             }
             if self.plan.experiment.uplink.secure and self.plan.method.independent:
@@ -284,8 +294,8 @@ class SitesTransport:
                 self.plan, question, member, validation, self._undeclared, vector
             )
             task = self._post.send(member.name, head, body, expected.most_bytes, expected.vet)
-            trip = ClientResult(member, question.tick, question.step, body.size)
-            flights.append(_Flight(task, trip, time.monotonic()))
+            result = ClientResult(member, question.tick, question.step, body.size)
+            flights.append(_Flight(task, result, time.monotonic()))
         return flights
 
     def _portable_model(self, member: Member) -> str:
@@ -308,34 +318,22 @@ class SitesTransport:
             raise StateLost(site, self._folder)
 
     def _arrive(self, flight: _Flight, answer: SiteReply) -> None:
-        self._check_state(flight.trip.member.name, answer)
-        trip, done = flight.trip, parsed(Done, answer.head)
+        self._check_state(flight.result.member.name, answer)
+        result, done = flight.result, parsed(Done, answer.head)
         fault = done.fault and printable(done.fault)
-        trip.outcome = ClientOutcome(wrote_state=done.wrote_state, fault=fault, work=done.trained)
-        trip.outcome.share, trip.outcome.error, trip.outcome.spent = (
+        result.reply = ClientReply(b"", done.wrote_state, fault, done.withheld, work=done.trained)
+        result.reply.share, result.reply.error, result.reply.spent = (
             done.share,
             done.error,
             done.spent,
         )
-        trip.outcome.withheld = done.withheld
-        self._sums.note(trip.member.name, done)
-        trip.bytes_up, trip.read, trip.retries = answer.body.size, answer.body.read, answer.retries
-        trip.seconds, trip.ended = max(answer.at - flight.start, 0), answer.at - self._epoch
-        if done.wrote_state and not fault:
-            marker: Message = {"site": {"version": torch.tensor(trip.tick)}}
-            state_store.write(self._store.folder, trip.member.number, self._store.tick, marker)
-
-    def _at_home(self, question: Request, member: Member) -> ClientResult:
-        model = next(name for name, own in self.layouts.items() if own is member.layout)
-        seat = ClientRef(member.number, member.name, question.version_of(member.number), 0)
-        order = replace(
-            blank_order(self._settings, question),
-            model=model,
-            folder=self._store.folder,
-            seats=[seat],
-            messages=[encode(question.message_for(member))],
+        self._sums.note(result.member.name, done)
+        result.bytes_up, result.load, result.retries = (
+            answer.body.size,
+            answer.body.read,
+            answer.retries,
         )
-        (outcome,) = self._backend.host.run(order)
-        trip = ClientResult(member, question.tick, question.step, 0, outcome=outcome)
-        trip.read = partial(getattr, outcome, "reply")
-        return trip
+        result.seconds, result.ended = max(answer.at - flight.start, 0), answer.at - self._epoch
+        if done.wrote_state and not fault:
+            marker: Message = {"site": {"version": torch.tensor(result.tick)}}
+            state_store.write(self._store.folder, result.member.number, self._store.tick, marker)

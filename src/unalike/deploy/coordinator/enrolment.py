@@ -26,8 +26,8 @@ from unalike.deploy.coordinator.dispatcher import TaskDispatcher
 from unalike.deploy.coordinator.sums import Absent, Asked, SumMasks, ask_all
 from unalike.deploy.https.mailbox import SiteReply
 from unalike.deploy.protocol.tasks import Adopted, Hello, parsed
-from unalike.engine.requests import Census
 from unalike.engine.storage.files import read_json, write_json
+from unalike.engine.transport import Census
 
 
 @dataclass

@@ -1,7 +1,7 @@
 """The coordinator's ways to a masked sum of one training's replies.
 
 Where it waits for every site, the question itself says with whom to mask, and so the sum costs no
-further trip. Otherwise sites hold their replies until it is known who has one.
+further exchange. Otherwise sites hold their replies until it is known who has one.
 """
 
 import secrets
@@ -21,9 +21,7 @@ from unalike.deploy.protocol import validation
 from unalike.deploy.protocol.tasks import Done, parsed
 from unalike.deploy.site.held_replies import name_of
 from unalike.disclosure.declarations import VECTOR
-from unalike.engine.client.replies import declined
-from unalike.engine.requests import ClientResult, Count, Request
-from unalike.engine.simulation.backend import staged_sum
+from unalike.engine.transport import ClientResult, CountBytes, Question, staged_sum
 
 
 class MaskedSums:
@@ -32,12 +30,12 @@ class MaskedSums:
         self._planned: OneTripSum | None = None
         self._said: dict[str, Done] = {}
 
-    def plan(self, question: Request, members: Sequence[Member]) -> OneTripSum | None:
+    def plan(self, question: Question, members: Sequence[Member]) -> OneTripSum | None:
         """The sum that these sites can mask for at once, if there is one."""
         self._planned, self._said, active = None, {}, set(self._post.board.active)
         if question.weight_of is None or not self._post.strict:
             return None
-        channels = _summed(question, [member for member in members if member.name in active])
+        channels = question.summed_channels([member for member in members if member.name in active])
         closed = all(c.like is not None for own in channels.values() for c in own.values())
         if closed and len(channels) >= self._fewest:
             self._planned = self._one_trip(channels, entries.declared_by(channels.values()))
@@ -46,31 +44,34 @@ class MaskedSums:
     def note(self, site: str, done: Done) -> None:
         self._said[site] = done
 
-    def add(self, question: Request, trips: Sequence[ClientResult], count: Count) -> Sums:
+    def add(self, question: Question, results: Sequence[ClientResult], count: CountBytes) -> Sums:
         """Raises TooFew."""
         planned, self._planned = self._planned, None
         if planned and planned.channels.keys() - self._said.keys():
             # Its vector may yet arrive, and a sum without it would then show it.
             raise TooFew("a site left while its masks were in a secure sum")
-        if planned and len(trips) == len(planned.channels):
-            return planned.add(decode(trip.read()) for trip in trips)
-        secure.require(len(trips), self._fewest)
-        greetings = self._enrolment.greetings([trip.member.name for trip in trips])
+        if planned and len(results) == len(planned.channels):
+            return planned.add(decode(result.read()) for result in results)
+        secure.require(len(results), self._fewest)
+        greetings = self._enrolment.greetings([result.member.name for result in results])
         if self._post.strict or not all(own.get("recovers") for own in greetings.values()):
-            return self._of_held(question, trips, count)
-        return staged_sum(self._converse(question, trips), question, trips, self._fewest, count)
+            return self._of_held(question, results, count)
+        channels = question.summed_channels([result.member for result in results])
+        return staged_sum(self._converse(question, results), channels, self._fewest, count)
 
     def _one_trip(self, channels: Mapping[str, Channels], room: list[Any]) -> OneTripSum:
         return OneTripSum(self._enrolment.keys(list(channels)), channels, room, self._fewest)
 
-    def _of_held(self, question: Request, trips: Sequence[ClientResult], count: Count) -> Sums:
-        channels, announced = _summed(question, [trip.member for trip in trips]), {}
+    def _of_held(
+        self, question: Question, results: Sequence[ClientResult], count: CountBytes
+    ) -> Sums:
+        channels, announced = question.summed_channels([result.member for result in results]), {}
         for seat, (site, own) in enumerate(channels.items()):
             with suppress(ValueError):
                 announced[seat] = entries.announced(self._said[site].entries.encode(), own)
         room, seats = entries.agreed(entries.declared_by(channels.values()), announced)
         secure.require(len(seats), self._fewest)
-        fitting = {trips[seat].member.name: trips[seat] for seat in seats}
+        fitting = {results[seat].member.name: results[seat] for seat in seats}
         summing = self._one_trip({site: channels[site] for site in fitting}, room)
 
         def vet(head: Mapping[str, Any], reply: Message) -> None:
@@ -78,18 +79,18 @@ class MaskedSums:
                 validation.check_whole(reply, summing.reply)
 
         tasks, most = {}, validation.most_bytes(summing.reply)
-        for site, trip in fitting.items():
-            head = self._head(question, trip) | {"op": VECTOR, "group": summing.group(site)}
+        for site, result in fitting.items():
+            head = self._head(question, result) | {"op": VECTOR, "group": summing.group(site)}
             tasks[site] = self._post.send(site, head, None, most, vet)
         answers = self._post.wait(tasks)
         for site, answer in answers.items():
             count(site, answer.body.size, 0)
             if fault := answer.head.get("fault"):
-                fitting[site].lost = declined(printable(fault))
+                fitting[site].decline(printable(fault))
         return summing.add(decode(own.body.read()) for own in answers.values() if own.body.size)
 
-    def _converse(self, question: Request, trips: Sequence[ClientResult]) -> secure.Converse:
-        by_site, post = {trip.member.name: trip for trip in trips}, self._post
+    def _converse(self, question: Question, results: Sequence[ClientResult]) -> secure.Converse:
+        by_site, post = {result.member.name: result for result in results}, self._post
         identity = secrets.token_hex(16)
 
         def vet(head: Mapping[str, Any], _: Message) -> None:
@@ -103,16 +104,12 @@ class MaskedSums:
                 tasks[site] = post.send(site, head, post.body(message), most, vet)
             for site, answer in post.wait(tasks).items():
                 if fault := answer.head.get("fault"):
-                    by_site[site].lost = declined(printable(fault))
+                    by_site[site].decline(printable(fault))
                 else:
                     yield site, decode(answer.body.read())
 
         return converse
 
-    def _head(self, question: Request, trip: ClientResult) -> dict[str, Any]:
-        of = name_of({"training": self._role, "op": question.op, "tick": trip.tick})
-        return {"kind": "mask", "of": of, "round": question.round, "discount": trip.discount}
-
-
-def _summed(question: Request, members: Sequence[Member]) -> dict[str, Channels]:
-    return {member.name: question.uplinks[member.layout].summed for member in members}
+    def _head(self, question: Question, result: ClientResult) -> dict[str, Any]:
+        of = name_of({"training": self._role, "op": question.op, "tick": result.tick})
+        return {"kind": "mask", "of": of, "round": question.round, "discount": result.discount}

@@ -12,9 +12,9 @@ from unalike.core.vectors import scalar
 from unalike.deploy.protocol import validation as vetting
 from unalike.deploy.protocol.tasks import Done, parsed
 from unalike.deploy.protocol.validation import InvalidReply
-from unalike.engine.batches import VALIDATE, WEIGHT, is_the_methods
 from unalike.engine.plan import Plan
-from unalike.engine.requests import Request
+from unalike.engine.requests import VALIDATE, WEIGHT, is_the_methods
+from unalike.engine.transport import Question
 
 _WEIGHT = {WEIGHT: Channel({"score": scalar(0)})}
 
@@ -27,7 +27,7 @@ class ExpectedReply:
     """
 
     plan: Plan
-    question: Request
+    question: Question
     member: Member
     validation: int
     forms: dict[Any, Any]

@@ -7,9 +7,9 @@ from typing import Any
 from unalike.core.baselines import PARTS, baseline_of
 from unalike.core.metrics import Metric
 from unalike.deploy.protocol.tasks import Score, Shared
-from unalike.engine.requests import Census
 from unalike.engine.storage.directory import RunDirectory
 from unalike.engine.storage.journal import Journal
+from unalike.engine.transport import Census
 from unalike.models.factory import label
 from unalike.study.evaluation.evidence import described
 from unalike.study.evaluation.paired import Gain

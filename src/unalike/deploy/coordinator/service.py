@@ -29,10 +29,10 @@ from unalike.deploy.protocol.offer import Offer, across_sites, portable
 from unalike.deploy.protocol.tasks import parsed
 from unalike.engine.executors.trial_pool import InlinePool
 from unalike.engine.recipes import make_method, with_defaults
-from unalike.engine.requests import Census
 from unalike.engine.storage.directory import RunDirectory
 from unalike.engine.storage.files import write_json
 from unalike.engine.storage.recovery import recover, restart
+from unalike.engine.transport import Census
 from unalike.methods import candidates, contenders, default_learners
 from unalike.models.factory import label
 from unalike.study.conclusion import judged

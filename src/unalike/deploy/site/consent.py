@@ -19,9 +19,9 @@ from unalike.deploy.protocol.offer import Offer, SiteCode, code_in
 from unalike.deploy.site.own_keys import laid_on
 from unalike.deploy.site.policy import Policy
 from unalike.disclosure.declarations import MethodUploads, Scope, consent_text, declarations
-from unalike.engine.batches import WEIGHT
 from unalike.engine.plan import Plan
 from unalike.engine.recipes import entry_for
+from unalike.engine.requests import WEIGHT
 from unalike.models.factory import GIVEN, label
 
 _UNAGREED = "which is not what this site agreed to. Ask the coordinator for a new invite."

@@ -15,8 +15,8 @@ from unalike.core.messages import Bytes, Message, encode
 from unalike.deploy.protocol.tasks import Mask, Work, parsed
 from unalike.deploy.site.held_replies import LOST, HeldReplies
 from unalike.disclosure.declarations import CHANNEL, VECTOR
-from unalike.engine.batches import NOT_FINITE
-from unalike.engine.client.replies import masker, summand
+from unalike.engine.client.replies import make_masker, to_summand
+from unalike.engine.requests import NOT_FINITE
 
 Reply = tuple[dict[str, Any], Bytes]
 
@@ -38,7 +38,7 @@ class SiteMasks:
 
     def first(self, task: Work, content: Bytes, uplink: Uplink) -> Reply:
         """What leaves of a reply at once. It is held too, for the sum that a fault calls for."""
-        reply, weight = summand(content, task.weight, 1.0, uplink)
+        reply, weight = to_summand(content, task.weight, 1.0, uplink)
         try:
             if task.group:
                 found: Reply = {}, self.vector(reply, weight, uplink.summed, task.group)
@@ -59,11 +59,13 @@ class SiteMasks:
                 work, content = parsed(Work, held[0]), held[1]
                 uplink = uplink_of(work)
                 if task.op == VECTOR:
-                    reply, weight = summand(content, work.weight, task.discount, uplink)
+                    reply, weight = to_summand(content, work.weight, task.discount, uplink)
                     return {}, self.vector(reply, weight, uplink.summed, task.group or {})
                 # A sum that survives dropouts can be opened, so a reply goes into one only.
                 self._held.drop(work.op)
-                own = masker(self._name, content, work.weight, task.discount, uplink, self._fewest)
+                own = make_masker(
+                    self._name, content, work.weight, task.discount, uplink, self._fewest
+                )
                 self._staged = task.sum, own
             return {}, encode(self._staged[1].answer(task.op, message))
         except Declined as error:

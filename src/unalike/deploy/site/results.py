@@ -12,10 +12,9 @@ from unalike.core.registry import learner_of
 from unalike.data.agreement.questions import unpack
 from unalike.deploy.protocol.tasks import Choose, Close, Closed, Score, Shared, Trained
 from unalike.deploy.site.consent import Consent
-from unalike.engine.batches import ClientOutcome
-from unalike.engine.client.periods import with_kept
 from unalike.engine.client.record_privacy import budget_file
 from unalike.engine.executors.trial_pool import TrialJob
+from unalike.engine.requests import ClientReply
 from unalike.engine.server.stopping import StoppingRule
 from unalike.engine.simulation.backend import SimulationBackend
 from unalike.engine.storage import models
@@ -54,9 +53,9 @@ class SiteResults:
     def folder(self, role: str) -> Path:
         return self._directory.work / "joined" / role
 
-    def keep(self, role: str, outcome: ClientOutcome) -> None:
+    def keep(self, role: str, outcome: ClientReply) -> None:
         """A second delivery, which stores no model, is from the round that all sites keep."""
-        folder, predicted = self.folder(role), decode(outcome.reply)["predicted"]
+        folder, predicted = self.folder(role), decode(outcome.content)["predicted"]
         if outcome.stored:
             write_json(folder / "stored.json", outcome.stored)
         else:
@@ -149,8 +148,8 @@ class SiteResults:
 
     def _alone(self, leader: TrainedMethod) -> dict[str, TrainedMethod]:
         """With no word to anyone, so it chooses its own settings."""
-        context, host, found = self._context, self._context.host, {}
-        trainings = Trainings(self._directory, SimulationBackend(host, host), self._progress)
+        context, runtime, found = self._context, self._context.runtime, {}
+        trainings = Trainings(self._directory, SimulationBackend(runtime, runtime), self._progress)
         parts = [*map(context.baseline, context.parts("alone")), context.control(leader.experiment)]
         for own in filter(None, parts):
             name = own.method.label
@@ -196,3 +195,12 @@ class SiteResults:
             choice=choice,
             methods={name: by_itself(own) for name, own in standing.contenders.items()},
         )
+
+
+def with_kept(folder: Path, lines: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """The lines of a site's log, with its own scores of each period."""
+    paths = [folder / f"periods.{line['round']}.json" for line in lines]
+    return [
+        line | {"periods": read_json(path)} if path.exists() else line
+        for line, path in zip(lines, paths)
+    ]

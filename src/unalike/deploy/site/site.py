@@ -40,13 +40,20 @@ from unalike.deploy.site.masks import Reply, SiteMasks
 from unalike.deploy.site.results import SiteResults
 from unalike.disclosure.gate import DisclosureGate, unagreed
 from unalike.disclosure.minimums import ONLY_RECEIVES, disclosed_rows
-from unalike.engine.batches import DELIVER, PERIODS, VALIDATE, ClientBatch, ClientOutcome, ClientRef
 from unalike.engine.client import periods
-from unalike.engine.client.runtime import IMPROVED, VALIDATION, ClientRuntime
+from unalike.engine.client.evaluation import IMPROVED, VALIDATION
+from unalike.engine.client.runtime import ClientRuntime
 from unalike.engine.plan import Plan
+from unalike.engine.requests import (
+    DELIVER,
+    PERIODS,
+    VALIDATE,
+    ClientReply,
+    ClientRequest,
+)
 from unalike.engine.storage import state_store
 from unalike.engine.storage.directory import RunDirectory
-from unalike.engine.storage.files import flush
+from unalike.engine.storage.files import flush, write_json
 from unalike.engine.storage.recovery import can_restart
 from unalike.study.evaluation import blending
 from unalike.study.progress import Progress
@@ -103,8 +110,8 @@ class Site:
         return SiteResults(self._directory, self._consent, self._context, self._progress)
 
     @property
-    def _host(self) -> ClientRuntime:
-        return self._context.host
+    def _runtime(self) -> ClientRuntime:
+        return self._context.runtime
 
     def _hello(self) -> Hello:
         rows = self._rows
@@ -156,21 +163,32 @@ class Site:
         if task.store:
             _emptied(folder / "models")
         assert self._settings is not None
-        order = ClientBatch(
-            self._settings[1], model, task.op, task.round, task.tick, str(states), False, [], []
+        request = ClientRequest(
+            self._settings[1],
+            model,
+            task.op,
+            task.round,
+            task.tick,
+            self._consent.name,
+            body,
+            str(states),
+            version=version,
+            effort=task.effort,
+            clip=task.clip,
+            budgets=str(self._ending.budgets),
+            models_folder=str(folder / "models") if task.store else None,
         )
-        order.seats, order.messages = [ClientRef(0, self._consent.name, version, 0)], [body]
-        order.models_folder = str(folder / "models") if task.store else None
-        order.efforts, order.terms = [task.effort], {"clip": task.clip}
-        order.budgets = str(self._ending.budgets)
-        (outcome,) = self._host.run(order)
+        outcome = self._runtime.handle(request)
         for notice in outcome.notices:
             self._progress.notice(notice)
         if task.op == DELIVER:
             self._ending.keep(task.training, outcome)
             return {}, b""
         if task.op == PERIODS and plan.periods:
-            periods.keep(folder, self._consent.name, outcome, plan.periods, task.round)
+            if not outcome.fault:
+                own = {self._consent.name: decode(outcome.content)["periods"]}
+                found = periods.summarise(own, plan.periods, task.round)
+                write_json(folder / f"periods.{task.round}.json", found)
             return {}, b""
         if outcome.wrote_state:
             flush([states / state_store.state_file(0, task.tick)])
@@ -181,7 +199,7 @@ class Site:
         done = self._done(plan, outcome).model_dump(exclude_defaults=True)
         if outcome.fault or outcome.withheld:
             return done, b""
-        reply = outcome.reply
+        reply = outcome.content
         if task.op == VALIDATE and task.own_round:
             reply = _with_improvement(reply, plan, task, readings)
         if plan.experiment.uplink.secure and (uplink.declared or task.group):
@@ -204,11 +222,11 @@ class Site:
         if self._settings is None or self._settings[0] != asked:
             experiment = self._consent.training(*asked, self._context.task)
             self._settings = asked, json.dumps(experiment.plain())
-            plan = self._host.plan(self._settings[1])
+            plan = self._runtime.plan(self._settings[1])
             self.gate = DisclosureGate(
                 self._consent.scope_of(plan, plan.model_of(0, self._consent.name))
             )
-        plan = self._host.plan(self._settings[1])
+        plan = self._runtime.plan(self._settings[1])
         if plan.needs_pool or (plan.needs_public and self._context.rows.public is None):
             raise unagreed("its rows")
         return plan
@@ -227,7 +245,7 @@ class Site:
     def _clips(self, plan: Plan, op: str) -> bool:
         return plan.experiment.uplink.level == "client" and op in plan.method.ops
 
-    def _done(self, plan: Plan, outcome: ClientOutcome) -> Done:
+    def _done(self, plan: Plan, outcome: ClientReply) -> Done:
         """Compression's error is of one site's update, which masks and noise are there to hide."""
         uplink = plan.experiment.uplink
         error = None if uplink.secure or uplink.level == "client" else outcome.error

@@ -1,18 +1,15 @@
 """Rows that arrive in periods: what a client does with them, and how the log follows its scores."""
 
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
 
 from unalike.core.client import Client
-from unalike.core.messages import Message, Tensors, decode
+from unalike.core.messages import Message, Tensors
 from unalike.core.metrics import Array, Metric
 from unalike.data.config.periods import PeriodKeys
-from unalike.engine.batches import ClientOutcome
 from unalike.engine.client.replay_memory import ReplayMemory
-from unalike.engine.storage.files import read_json, write_json
 
 
 def arrive(
@@ -28,7 +25,7 @@ def arrive(
     memory.replay(client, period)
 
 
-def scores(metric: Metric, predicted: Array, y: Array, periods: Array) -> Message:
+def score(metric: Metric, predicted: Array, y: Array, periods: Array) -> Message:
     """A client's reply: the period, rows and score of each period in which a score is defined."""
     found = [
         (period, int(own.sum()), score)
@@ -38,7 +35,7 @@ def scores(metric: Metric, predicted: Array, y: Array, periods: Array) -> Messag
     return {"periods": {"scores": torch.tensor(found, dtype=torch.float64).reshape(-1, 3)}}
 
 
-def record(replies: Mapping[str, Tensors], keys: PeriodKeys, round: int) -> dict[str, Any]:
+def summarise(replies: Mapping[str, Tensors], keys: PeriodKeys, round: int) -> dict[str, Any]:
     """Each period's score so far, by test rows. At a period's end, also each client's on it."""
     present = keys.at(round)
     lines = {name: reply["scores"].tolist() for name, reply in replies.items()}
@@ -51,22 +48,6 @@ def record(replies: Mapping[str, Tensors], keys: PeriodKeys, round: int) -> dict
             name: own[-1][2] for name, own in lines.items() if own and own[-1][0] == present
         }
     return found
-
-
-def keep(folder: Path, name: str, outcome: ClientOutcome, keys: PeriodKeys, round: int) -> None:
-    """A real site's test scores stay with it, so it writes its own record of the round."""
-    if not outcome.fault:
-        found = record({name: decode(outcome.reply)["periods"]}, keys, round)
-        write_json(folder / f"periods.{round}.json", found)
-
-
-def with_kept(folder: Path, lines: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
-    """The lines of a site's log, with what `keep` wrote."""
-    paths = [folder / f"periods.{line['round']}.json" for line in lines]
-    return [
-        {**line, "periods": read_json(path)} if path.exists() else {**line}
-        for line, path in zip(lines, paths)
-    ]
 
 
 def _mean(lines: Sequence[Sequence[float]]) -> float | None:

@@ -1,4 +1,4 @@
-"""A client's turn under privacy for records: its half runs without its rows, which DP-SGD holds."""
+"""A client under privacy for records: its half runs without its rows, which DP-SGD holds."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -20,10 +20,10 @@ from unalike.core.messages import Message
 from unalike.core.parts import Layout
 from unalike.core.seeds import stream
 from unalike.core.vectors import scalar
-from unalike.engine.batches import SPENT, WEIGHT, ClientOutcome
-from unalike.engine.client.replies import ClientTurn
+from unalike.engine.client.replies import ReplyBuilder
 from unalike.engine.plan import Plan
 from unalike.engine.recipes import refusal
+from unalike.engine.requests import SPENT, WEIGHT, ClientReply
 from unalike.models import rng as generators
 from unalike.training.fit_job import TrainContext
 from unalike.training.private.dp_sgd import (
@@ -45,38 +45,38 @@ def budget_file(folder: Path, number: int) -> Path:
     return folder / f"{number}.json"
 
 
-def outcome(
-    turn: ClientTurn,
+def answer(
+    builder: ReplyBuilder,
     client: Client,
     message: Message,
     context: TrainContext,
     half: Callable[[Client, Message], Message],
-) -> ClientOutcome:
-    plan, privacy = turn.plan, turn.plan.experiment.uplink.privacy
+) -> ClientReply:
+    plan, request, privacy = builder.plan, builder.request, builder.plan.experiment.uplink.privacy
     assert privacy is not None
-    file = budget_file(Path(turn.order.budgets), turn.seat.number)
-    budget = PrivacyBudget(file, privacy.epsilon, privacy.delta, used=turn.seat.version > 0)
+    file = budget_file(Path(request.budgets), request.number)
+    budget = PrivacyBudget(file, privacy.epsilon, privacy.delta, used=request.version > 0)
     rounds = math.ceil(plan.rounds * plan.experiment.schedule.fraction)
-    planned = passes(plan, turn.order.model, client.public)
+    planned = passes(plan, request.model, client.public)
     terms = PrivacyPlan(privacy.epsilon, privacy.delta, clip_of(privacy), rounds, planned)
     try:
         trainer = PrivateTrainer(context, client.x, client.y, budget, terms)
         # By a round's later questions, a part of it has been paid for.
-        if turn.order.op == plan.method.ops[0] and not trainer.affords_round():
+        if request.op == plan.method.ops[0] and not trainer.affords_round():
             raise BudgetExhausted
         client = SealedClient.of(client, trainer)
-        reply, uplink = half(client, message), turn.uplink(client.layout)
+        reply, uplink = half(client, message), builder.uplink()
     except BudgetExhausted:
-        return ClientOutcome(fault=SPENT, spent=budget.spent)
+        return ClientReply(fault=SPENT, spent=budget.spent)
     except Unaccounted as error:
         reason = InputError(f'{error}. Use another method, or level = "client".')
         raise refusal(plan.experiment.method, reason) from None
     check_reply(reply, uplink.channels)
-    # With a state, even under a method that keeps none, a client knows that it must have a purse.
+    # With a state, even if the method keeps none, a client knows that its budget file must exist.
     client.state["@purse"] = {"used": scalar(1)}
     if plan.weighting == "size":
         reply[WEIGHT] = {"score": scalar(trainer.rows)}
-    return replace(turn.outcome(client, reply, uplink), spent=budget.spent, notices=client.notices)
+    return replace(builder.build(client, reply, uplink), spent=budget.spent, notices=client.notices)
 
 
 @lru_cache(maxsize=8)
@@ -101,13 +101,13 @@ def passes(plan: Plan, model: str, public: Tensor | None) -> tuple[int | None, .
 
 def first_questions(plan: Plan, layout: Layout) -> list[tuple[str, Message]]:
     """Each op of round one with its message, for a client that is alone in the federation."""
-    stage = _Stage([layout], [Member(0, "a client", 1, layout)])
-    plan.method.round(stage, plan.method.init(stage))
-    return stage.asked
+    federation = _SilentFederation([layout], [Member(0, "a client", 1, layout)])
+    plan.method.round(federation, plan.method.init(federation))
+    return federation.asked
 
 
 @dataclass
-class _Stage:
+class _SilentFederation:
     """A `Federation` of one client, who notes each question and answers none."""
 
     layouts: Sequence[Layout]

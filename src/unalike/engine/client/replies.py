@@ -1,7 +1,5 @@
 """The engine's part of a client's half: what is done to a message before it, and a reply after."""
 
-from dataclasses import dataclass
-
 from unalike.aggregation.corruption import corrupted
 from unalike.aggregation.pipeline import Uplink
 from unalike.aggregation.secure import Masker
@@ -9,68 +7,74 @@ from unalike.aggregation.update_channels import updates_times
 from unalike.config.uplink import UplinkSettings
 from unalike.core.client import Client
 from unalike.core.messages import Bytes, Message, decode, encode, finite
-from unalike.core.parts import Layout
 from unalike.core.seeds import stream
-from unalike.engine.batches import NOT_FINITE, WEIGHT, ClientBatch, ClientOutcome, ClientRef
-from unalike.engine.plan import Plan
+from unalike.engine.client.row_selection import RowSelector
+from unalike.engine.requests import NOT_FINITE, WEIGHT, ClientReply, ClientRequest
 from unalike.engine.storage import state_store
 
 
-@dataclass
-class ClientTurn:
-    """One seat's turn. `books` are the part of its state that the method does not see."""
+class ReplyBuilder:
+    """For one request, from the client's `stored` state.
 
-    plan: Plan
-    order: ClientBatch
-    seat: ClientRef
-    corrupt: bool
-    only_receives: bool = False
+    The method sees only `state`. Channels that start with "@" are the engine's, such as what
+    compression dropped in earlier rounds. The server, where it acts as a client, sends nothing
+    and keeps nothing, so no option of the uplink or downlink bears on it.
+    """
 
-    def __post_init__(self) -> None:
-        whole = state_store.read(self.order.folder, self.seat.number, self.seat.version)
-        self.state = {name: own for name, own in whole.items() if not name.startswith("@")}
-        self._books = {name: own for name, own in whole.items() if name.startswith("@")}
-        self._read = {name: dict(own) for name, own in whole.items()}
+    def __init__(self, selector: RowSelector, request: ClientRequest, stored: Message) -> None:
+        self.selector, self.plan, self.request = selector, selector.plan, request
+        self.state = {name: own for name, own in stored.items() if not name.startswith("@")}
+        self._engine_state = {name: own for name, own in stored.items() if name.startswith("@")}
+        self._stored = {name: dict(own) for name, own in stored.items()}
+        self._layout = self.plan.functional_model(request.model).layout
+        self._at_server = request.role == "server"
 
-    def received(self, message: Message, layout: Layout) -> Message:
-        downlink = self.plan.downlink(layout, self.order.tick) if self.seat.number >= 0 else None
-        return downlink.unpack(message, self._books) if downlink else message
+    def unpack(self, message: Message) -> Message:
+        downlink = None if self._at_server else self.plan.downlink(self._layout, self.request.tick)
+        return downlink.unpack(message, self._engine_state) if downlink else message
 
-    def uplink(self, layout: Layout) -> Uplink:
-        """The server's own seats send nothing, so no option bears on them."""
-        order = self.order
-        if self.seat.number < 0:
-            return Uplink(UplinkSettings(), self.plan.method.uploads(order.op, layout))
-        return self.plan.uplink(order.op, layout, order.tick, order.terms.get("clip"))
+    def uplink(self) -> Uplink:
+        request = self.request
+        if self._at_server:
+            return Uplink(UplinkSettings(), self.plan.method.uploads(request.op, self._layout))
+        return self.plan.uplink(request.op, self._layout, request.tick, request.clip)
 
-    def outcome(self, client: Client, reply: Message, uplink: Uplink) -> ClientOutcome:
-        state, outcome = client.state | self._books, self._work(client)
-        if self.corrupt and (corruption := self.plan.experiment.faults.corrupt):
-            reply = corrupted(reply, uplink.channels, corruption, stream(*client.key, "corrupt"))
-        if not (finite(reply) and finite(state)):
+    def build(self, client: Client, message: Message, uplink: Uplink) -> ClientReply:
+        """Clip and encode what the client half returned, and write its new state beside the old."""
+        request, experiment = self.request, self.plan.experiment
+        state, reply = client.state | self._engine_state, self._measure_work(client)
+        if request.name in self.selector.corrupt and (corruption := experiment.faults.corrupt):
+            draw = stream(*client.key, "corrupt")
+            message = corrupted(message, uplink.channels, corruption, draw)
+        if not (finite(message) and finite(state)):
             if uplink.clip is None or not uplink.settings.secure:
-                outcome.fault = NOT_FINITE
-                return outcome
+                reply.fault = NOT_FINITE
+                return reply
             # Were it to drop out, its data could decide whether a private sum fails.
-            reply = {
-                c: {n: t.new_zeros(t.shape) for n, t in own.items()} for c, own in reply.items()
+            message = {
+                c: {n: t.new_zeros(t.shape) for n, t in own.items()} for c, own in message.items()
             }
-            state = state_store.read(self.order.folder, self.seat.number, self.seat.version)
-        if self.only_receives and uplink.channels:
-            reply, outcome.withheld = {}, True
+            state = state_store.read(request.folder, request.number, request.version)
+        is_client = request.role == "client"
+        if (
+            is_client
+            and uplink.channels
+            and self.selector.only_receives(request.number, request.round)
+        ):
+            message, reply.withheld = {}, True
         else:
-            reply, outcome.error = uplink.send(reply, state)
+            message, reply.error = uplink.send(message, state)
         # A mirror is kept at both ends, so both must have a version of it, even an empty one.
-        mirrored = self.plan.experiment.downlink.compress is not None and self.seat.number >= 0
-        outcome.wrote_state = mirrored or not _same(state, self._read)
-        if outcome.wrote_state:
-            state_store.write(self.order.folder, self.seat.number, self.order.tick, state)
-        outcome.reply = encode(reply)
-        return outcome
+        mirrored = experiment.downlink.compress is not None
+        if not self._at_server and (mirrored or not _is_unchanged(state, self._stored)):
+            state_store.write(request.folder, request.number, request.tick, state)
+            reply.wrote_state = True
+        reply.content = encode(message)
+        return reply
 
-    def _work(self, client: Client) -> ClientOutcome:
+    def _measure_work(self, client: Client) -> ClientReply:
         if not self.plan.timed:
-            return ClientOutcome()
+            return ClientReply()
         size = sum(tensor.nbytes for tensor in client.weights.values())
         width = size / sum(tensor.nbytes for tensor in client.layout.initial.values())
         batch: float = self.plan.experiment.train.batch_size
@@ -79,34 +83,30 @@ class ClientTurn:
         work = sum(fit.steps for fit in client.fits) * batch * width
         # Only what `adapt` varies: a width that the method dealt is part of the usual work.
         share = width if self.plan.experiment.schedule.adapt == "width" else client.effort
-        return ClientOutcome(work=work, share=share, size=size)
+        return ClientReply(work=work, share=share, size=size)
 
 
-def _same(state: Message, read: Message) -> bool:
+def _is_unchanged(state: Message, stored: Message) -> bool:
     """Whether it holds the very tensors that were read, and none was changed in place."""
     now, before = (
-        {(c, n): t for c, own in m.items() for n, t in own.items()} for m in (state, read)
+        {(c, n): t for c, own in m.items() for n, t in own.items()} for m in (state, stored)
     )
     return now.keys() == before.keys() and all(
         t is before[k] and not t._version for k, t in now.items()
     )
 
 
-def declined(reason: object) -> str:
-    return f"it declined the secure sum: {str(reason).rstrip('.')}"
-
-
-def summand(
+def to_summand(
     content: Bytes, weight: float, discount: float, uplink: Uplink
 ) -> tuple[Message, float]:
     """What a client adds to a secure sum, and the weight, which its reply may give itself."""
-    reply = decode(content)
-    weight = float(reply.pop(WEIGHT)["score"]) if WEIGHT in reply else weight
-    return updates_times(reply, uplink.summed, discount), weight
+    message = decode(content)
+    weight = float(message.pop(WEIGHT)["score"]) if WEIGHT in message else weight
+    return updates_times(message, uplink.summed, discount), weight
 
 
-def masker(
+def make_masker(
     name: str, content: Bytes, weight: float, discount: float, uplink: Uplink, fewest: int
 ) -> Masker:
     """A client's half of the secure sum of a reply that it has held back."""
-    return Masker(name, *summand(content, weight, discount, uplink), uplink.summed, fewest)
+    return Masker(name, *to_summand(content, weight, discount, uplink), uplink.summed, fewest)

@@ -1,4 +1,4 @@
-"""Which rows each seat trains on: a client's own, everyone's, or the public ones."""
+"""Which rows a client trains on. Where a client's number is None, all clients' rows are pooled."""
 
 from collections import defaultdict
 from typing import Any
@@ -13,97 +13,100 @@ from unalike.core.errors import InputError
 from unalike.core.messages import Tensors
 from unalike.core.seeds import stream
 from unalike.data.rows import Rows
+from unalike.disclosure.minimums import fewest_to_send
 from unalike.engine.plan import Plan
 from unalike.engine.recipes import refusal
-
-AT_SERVER = -1
-"""Seats from this number down are the server's own. Those past the last client's are pools."""
 
 _PUBLIC_SHARE = 0.1
 
 
 class RowSelector:
-    """A public slice is held out only under a method that needs one, so `alone` loses no rows."""
+    """`public` rows are held out only under a method that needs them, so a baseline loses none.
+
+    `counts` are each client's training rows after that. `corrupt` names the clients whose faults
+    are rehearsed. `caches` has each client's `Client.cache`.
+    """
 
     def __init__(self, rows: Rows, plan: Plan) -> None:
-        self._rows, self.counts = rows, rows.counts("train")
-        self.caches: defaultdict[int, dict[str, Any]] = defaultdict(dict)
-        self._public: Tensor | None = None
+        self.rows, self.plan, self.counts = rows, plan, rows.counts("train")
+        self.caches: defaultdict[object, dict[str, Any]] = defaultdict(dict)
+        self.public = rows.public if plan.needs_public else None
         self._private: Tensor | None = None
-        corruption, self._task = plan.experiment.faults.corrupt, plan.task
+        experiment, corruption = plan.experiment, plan.experiment.faults.corrupt
         trainees = [name for name, count in zip(rows.names, self.counts) if count and corruption]
-        self.corrupt = corrupt_among(corruption, trainees, plan.experiment.seed)
+        self.corrupt = corrupt_among(corruption, trainees, experiment.seed)
         self._flipping = self.corrupt if corruption and corruption.kind == "label-flip" else ()
-        if not plan.needs_public:
-            return
-        self._public = rows.public
-        if rows.public is None:
-            share = plan.experiment.data.public
+        if plan.needs_public and rows.public is None:
+            share = experiment.data.public
             assert not isinstance(share, str)
-            self._hold_out(_PUBLIC_SHARE if share is None else share, plan.experiment.seed)
-        if self._public is None or not len(self._public):
+            self._hold_out(_PUBLIC_SHARE if share is None else share, experiment.seed)
+        if self.public is not None and not len(self.public):
             reason = "it needs public rows, and there are none. Set data.public to a file of them."
-            raise refusal(plan.experiment.method, InputError(reason))
+            raise refusal(experiment.method, InputError(reason))
 
-    def of(self, number: int, period: int | None = None) -> tuple[Tensor, Tensor, Tensor | None]:
-        """The seat's x and y, in all or in one period, and the public rows."""
-        rows = self._rows
-        if number <= AT_SERVER:
-            assert self._public is not None, "the method does not declare that it needs PUBLIC_ROWS"
-            return self._public, rows.y.new_zeros(len(self._public)), self._public
-        pooled = number >= len(rows.names)
-        span: slice | Tensor = slice(0, int(rows.bounds[0, -1]))
-        if not pooled:
-            span = rows.span(number, "train", period or 0, period)
-        elif period is not None and rows.periods is not None:
-            span = torch.from_numpy(np.flatnonzero(rows.periods[: rows.bounds[0, -1]] == period))
-        own = slice(None) if self._private is None else self._private[span]
-        y = rows.y[span][own]
-        if not pooled and rows.names[number] in self._flipping:
-            y = flipped(y, self._task)
-        return rows.x[span][own], y, self._public
+    def span(self, number: int | None, period: int | None = None) -> slice:
+        """The place of its training rows. That of a client may be narrowed to one period."""
+        if number is None:
+            return slice(0, int(self.rows.bounds[0, -1]))
+        return self.rows.span(number, "train", period or 0, period)
 
-    def groups(self, number: int) -> NDArray[np.int64] | None:
-        """Each training row's person, at a seat whose rows are all there from the start."""
-        rows = self._rows
-        if rows.groups is None or number <= AT_SERVER:
+    def select(self, number: int | None, period: int | None = None) -> tuple[Tensor, Tensor]:
+        """Its x and y, in all or in one period."""
+        rows = self.rows
+        span: slice | Tensor = self.span(number, period)
+        if number is None and period is not None and rows.periods is not None:
+            span = torch.from_numpy(np.flatnonzero(rows.periods[self.span(None)] == period))
+        private = slice(None) if self._private is None else self._private[span]
+        y = rows.y[span][private]
+        if number is not None and rows.names[number] in self._flipping:
+            y = flipped(y, self.plan.task)
+        return rows.x[span][private], y
+
+    def groups(self, number: int | None) -> NDArray[np.int64] | None:
+        """Each training row's person, where all rows are there from the start."""
+        if self.rows.groups is None:
             return None
-        span = rows.span(number, "train") if number < len(rows.names) else slice(rows.bounds[0, -1])
-        return rows.groups[span][... if self._private is None else self._private[span].numpy()]
+        span = self.span(number)
+        return self.rows.groups[span][... if self._private is None else self._private[span].numpy()]
 
-    def owners(self, number: int) -> NDArray[np.int64] | None:
-        """At a pool, each row's client."""
-        return (
-            np.arange(len(self.counts)).repeat(self.counts) if number >= len(self.counts) else None
-        )
+    def owners(self, number: int | None) -> NDArray[np.int64] | None:
+        """In a pool, each row's client."""
+        return np.arange(len(self.counts)).repeat(self.counts) if number is None else None
 
-    def small_classes(self, number: int, period: int | None) -> list[int]:
+    def small_classes(self, number: int | None, period: int | None) -> list[int]:
         """Those that fewer people of this client have than the minimum count."""
-        rows = self._rows
-        if rows.min_count == 1 or not 0 <= number < len(rows.names):
+        rows = self.rows
+        if rows.min_count == 1 or number is None:
             return []
-        span = rows.span(number, "train", period or 0, period)
+        span = self.span(number, period)
         pairs = np.stack([rows.y[span].numpy(), rows.people(span)])
         pairs = pairs if self._private is None else pairs[:, self._private[span].numpy()]
-        people = np.bincount(np.unique(pairs, axis=1)[0], minlength=self._task.outputs)
+        people = np.bincount(np.unique(pairs, axis=1)[0], minlength=self.plan.task.outputs)
         return np.flatnonzero(people < rows.min_count).tolist()
 
-    def latest(self, number: int, period: int | None) -> int | None:
-        """The last period so far to bring this seat rows: it trains on those until others come."""
-        rows = self._rows
-        if period is None or rows.periods is None or not 0 <= number < len(rows.names):
+    def only_receives(self, number: int, round: int) -> bool:
+        """Whether it has too few people to send an update. Masks or its own noise protect any."""
+        uplink, rows = self.plan.experiment.uplink, self.rows
+        if rows.min_count == 1 or uplink.secure or uplink.level == "record":
+            return False
+        span = self.span(number, self.latest_period(number, round))
+        return rows.count_people(span) < fewest_to_send(rows.min_count)
+
+    def latest_period(self, number: int | None, round: int) -> int | None:
+        """The last period so far to bring it rows: it trains on those until others come."""
+        rows, period = self.rows, self.plan.period(round)
+        if period is None or rows.periods is None or number is None:
             return period
         so_far = rows.periods[rows.span(number, "train", last=period)]
         return int(so_far[-1]) if len(so_far) else period
 
-    def context(self, number: int, round: int) -> Tensors:
-        rows = self._rows
-        if rows.contexts is None or number <= AT_SERVER:
+    def context(self, number: int | None, round: int) -> Tensors:
+        if self.rows.contexts is None:
             return {}
-        return rows.contexts.of(rows.names[number] if number < len(rows.names) else None, round)
+        return self.rows.contexts.of(None if number is None else self.rows.names[number], round)
 
     def _hold_out(self, share: float, seed: int) -> None:
-        rows = self._rows
+        rows = self.rows
         # Public rows are there from round one, so they come from the first period.
         spans = [rows.span(number, "train", last=0) for number in range(len(rows.names))]
         counts = np.array([span.stop - span.start for span in spans], np.int64)
@@ -115,4 +118,4 @@ class RowSelector:
             chosen = draw.choice(counts[number], held[number], replace=False)
             private[spans[number]][torch.from_numpy(chosen)] = False
         self.counts, self._private = self.counts - held, private
-        self._public = rows.x[: len(private)][~private]
+        self.public = rows.x[: len(private)][~private]

@@ -29,8 +29,8 @@ from unalike.core.errors import InputError
 from unalike.data.encoding.encoding import Encoding
 from unalike.data.rows import Rows
 from unalike.engine import system
-from unalike.engine.batches import ClientBatch, ClientOutcome
 from unalike.engine.client.runtime import ClientRuntime
+from unalike.engine.requests import Batch, ClientReply
 
 _VIEWS_AS_BYTES: dict[type, Any] = {memoryview: lambda view: (bytes, (bytes(view),))}
 
@@ -65,7 +65,7 @@ class ProcessPool:
     def __init__(self, runtime: ClientRuntime, count: int) -> None:
         self._runtime, self._count = runtime, count
         self.workers: list[WorkerProcess] = []
-        self._busy: dict[Any, tuple[WorkerProcess, ClientBatch]] = {}
+        self._busy: dict[Any, tuple[WorkerProcess, Batch]] = {}
 
     def __enter__(self) -> Self:
         runtime, forks = self._runtime, _can_fork()
@@ -85,8 +85,8 @@ class ProcessPool:
         self.close()
 
     def map(
-        self, batches: Iterable[ClientBatch], count: int
-    ) -> Iterator[tuple[ClientBatch, list[ClientOutcome]]]:
+        self, batches: Iterable[Batch], count: int
+    ) -> Iterator[tuple[Batch, list[ClientReply]]]:
         # Where the last caller stopped early, its results must not pass for these.
         while self._busy:
             with _noticing_loss():
@@ -98,16 +98,16 @@ class ProcessPool:
 
         def engage(worker: WorkerProcess) -> None:
             if (batch := next(waiting, None)) is not None:
-                worker.send(ClientRuntime.run, batch)
+                worker.send(ClientRuntime.handle_batch, batch)
                 self._busy[worker.link] = worker, batch
 
         for worker in self.workers:
             engage(worker)
         while self._busy:
             worker, batch = self._busy.pop(wait(list(self._busy))[0])
-            outcomes = worker.receive()
+            replies = worker.receive()
             engage(worker)
-            yield batch, outcomes
+            yield batch, replies
 
     def close(self) -> None:
         """Kill the workers. A call may have minutes to go, and no more than a round is lost."""

@@ -7,11 +7,11 @@ import torch
 
 from unalike.config.experiment import EngineSettings
 from unalike.core.errors import InputError, quoted
-from unalike.engine.batches import Executor
 from unalike.engine.client.runtime import ClientRuntime
 from unalike.engine.executors.processes import ProcessPool
 from unalike.engine.executors.ray import connection
 from unalike.engine.plan import devices
+from unalike.engine.requests import Executor
 from unalike.engine.system import usable_cores
 from unalike.models import rng
 

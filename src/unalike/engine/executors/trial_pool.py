@@ -11,10 +11,10 @@ from typing import Protocol
 from unalike.config.experiment import Experiment
 from unalike.engine.client.runtime import ClientRuntime
 from unalike.engine.executors.processes import ProcessPool, WorkerProcess
-from unalike.engine.requests import Backend
 from unalike.engine.server.rounds import Training
 from unalike.engine.server.stopping import StoppingRule
 from unalike.engine.simulation.backend import SimulationBackend
+from unalike.engine.transport import Backend
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class TrialJob:
     horizon: StoppingRule
 
     def training(self, backend: Backend) -> Training:
-        return Training(self.experiment, backend, self.folder, self.log)
+        return Training.open(self.experiment, backend, self.folder, self.log)
 
 
 class TrialPool(Protocol):

@@ -9,25 +9,31 @@ import torch
 
 from unalike.aggregation.pipeline import Uplink
 from unalike.aggregation.privacy.noisy_sum import NoisySum
-from unalike.config.experiment import Experiment
 from unalike.config.uplink import UplinkSettings
 from unalike.core.best_round import Reading, reading_of
-from unalike.core.channels import Channel, Inbox
+from unalike.core.channels import Channel, Channels, Inbox
 from unalike.core.errors import InputError
 from unalike.core.federation import Member
 from unalike.core.messages import Message
+from unalike.core.parts import Layout
 from unalike.core.seeds import stream
-from unalike.engine.batches import DELIVER, GLIMPSE, PERIODS, TEST, VALIDATE, is_the_methods
 from unalike.engine.client import periods
-from unalike.engine.client.row_selection import AT_SERVER
-from unalike.engine.client.runtime import IMPROVED, VALIDATION
+from unalike.engine.client.evaluation import IMPROVED, VALIDATION
 from unalike.engine.combinations import chance_of_failed_sum
-from unalike.engine.requests import Backend, Census, FinalPredictions, Request
+from unalike.engine.requests import DELIVER, DIAGNOSE, PERIODS, TEST, VALIDATE
+from unalike.engine.schedule import CohortSizes, Schedule
 from unalike.engine.server import diagnostics
 from unalike.engine.server.reduction import Reduction
 from unalike.engine.server.round_record import RoundRecord
-from unalike.engine.server.schedule import CohortSizes, Schedule
 from unalike.engine.storage.state_store import StateStore
+from unalike.engine.transport import (
+    Census,
+    FinalPredictions,
+    PoolMember,
+    Question,
+    ServerMember,
+    Transport,
+)
 
 MessageFor = Callable[[Member], Message]
 
@@ -42,38 +48,33 @@ class Validation:
 
 
 class Coordinator:
-    """`notes` are plain data, which is checkpointed with the training in `folder`."""
+    """`saved` is plain data of its own, which is checkpointed with the training in `folder`."""
 
     def __init__(
         self,
-        experiment: Experiment,
-        backend: Backend,
+        transport: Transport,
+        real: bool,
         store: StateStore,
         folder: Path,
-        notes: dict[str, Any],
+        saved: dict[str, Any],
     ) -> None:
-        self.transport = backend.transport(
-            experiment, store, folder, notes.setdefault("carrier", {})
-        )
-        self.plan, self.store, self._real = self.transport.plan, store, backend.real
-        self._schedule = Schedule(self.transport, notes.setdefault("schedule", {}))
-        self._masks_validation = backend.real and bool(self.plan.experiment.uplink.secure)
+        experiment = transport.plan.experiment
+        self.transport, self.plan, self.store, self.real = transport, transport.plan, store, real
+        self._schedule = Schedule(transport, saved.setdefault("schedule", {}))
+        self._masks_validation = real and bool(experiment.uplink.secure)
         self._receivers: set[str] = set()
-        self._enrol(self.transport.census())
+        self._enrol(transport.census())
         self.noise: NoisySum | None = None
         if (privacy := experiment.uplink.privacy) and privacy.level == "client":
-            rate, own = experiment.schedule.fraction, notes.setdefault("privacy", {})
-            failing = chance_of_failed_sum(self.plan, len(self.trainees), backend.real)
+            rate, own = experiment.schedule.fraction, saved.setdefault("privacy", {})
+            failing = chance_of_failed_sum(self.plan, len(self.trainees), real)
             spend = folder / "spend.json"
             self.noise = NoisySum(privacy, rate, self.plan.rounds, spend, own, failing)
         self.cohort: Sequence[Member] = ()
-        self.tally, self._efforts, self._asked = RoundRecord(), dict[int, float](), False
+        self.record, self._efforts, self._asked = RoundRecord(), dict[int, float](), False
         self.drift: diagnostics.Drift | None = None
-        self.round, self.min_count = (
-            0,
-            experiment.data.min_count if experiment.data.controlled else 1,
-        )
-        self.rng = stream(experiment.seed, "server", 0)
+        self.round, self.rng = 0, stream(experiment.seed, "server", 0)
+        self.min_count = experiment.data.min_count if experiment.data.controlled else 1
 
     def _enrol(self, census: Census) -> None:
         self._census, layouts, experiment = census, self.transport.layouts, self.plan.experiment
@@ -85,10 +86,10 @@ class Coordinator:
             for number, name in enumerate(census.names)
         ]
         absent = set(experiment.schedule.absent)
-        self.trainees = [m for m in self.members if m.rows and m.name not in absent]
-        present = [m for m in self.members if m.name not in absent]
+        present = [member for member in self.members if member.name not in absent]
+        self.trainees = [member for member in present if member.rows]
         self.validates = bool(census.validation.any())
-        self.validators = [m for m in present if census.validation[m.number]]
+        self.validators = [member for member in present if census.validation[member.number]]
         if self.validates and not self.validators and experiment.schedule.evaluate_every:
             raise InputError(
                 "Only the clients in schedule.absent have enough validation rows, and theirs may "
@@ -99,19 +100,17 @@ class Coordinator:
             self.validators = present
         self.weight = float(sum(map(self._weight_of, self.trainees)))
         self.sizes = CohortSizes.of(self.plan, len(self.trainees))
+        # A pool's state is stored beside the clients', so its number follows theirs.
         self.pools = [
-            Member(len(rows) + i, f"all rows, for {layout.model} ({i + 1})", sum(rows), layout)
-            for i, layout in enumerate(self.layouts)
-        ]
-        self._deputies = [
-            Member(AT_SERVER - i, f"the server, for {layout.model} ({i + 1})", 1, layout)
-            for i, layout in enumerate(self.layouts)
+            PoolMember(len(rows) + i, f"all rows, for {own.model} ({i + 1})", sum(rows), own)
+            for i, own in enumerate(self.layouts)
         ]
 
     def begin(self, round: int) -> None:
+        """Start a round: take in any latecomer, and sample the cohort."""
         if (census := self.transport.census()) is not self._census:
             self._enrol(census)
-        self.round, self.tally, self._asked = round, RoundRecord(), False
+        self.round, self.record, self._asked = round, RoundRecord(), False
         self.rng = stream(self.plan.experiment.seed, "server", round)
         self._efforts, self.cohort = self._schedule.efforts(), self.trainees
         if self.plan.schedule == "async":
@@ -121,7 +120,7 @@ class Coordinator:
         online = self.transport.online(self.cohort, self.store.tick) if self.cohort else ()
         if len(online) < len(self.cohort):
             here = {member.number for member in online}
-            self.tally.offline = dict.fromkeys(m.name for m in self.cohort if m.number not in here)
+            self.record.offline = dict.fromkeys(m.name for m in self.cohort if m.number not in here)
         asked = len(online) if self.noise else self.sizes.asked
         self.cohort = self._schedule.sample(online, asked, round)
 
@@ -141,33 +140,30 @@ class Coordinator:
                 "The method chooses whom it asks, or asks twice in a round, and privacy for "
                 'clients accounts for one question to a random cohort. Use level = "record".'
             )
-        self._asked, settings, clip = (
-            True,
-            self.plan.experiment.uplink,
-            self.noise.clip if self.noise else None,
-        )
+        self._asked = True
         self.store.tick += 1
+        settings, clip = self.plan.experiment.uplink, self.noise.clip if self.noise else None
         uplinks = {own: self.plan.uplink(op, own, self.store.tick, clip) for own in self.layouts}
         secure = any(uplink.channels for uplink in uplinks.values()) and settings.secure
         question = replace(
-            self._question(op, self._compressing(message_for), uplinks),
+            self._question(op, self._compress_downlink(message_for), uplinks),
             efforts=self._efforts,
-            terms={} if clip is None else {"clip": clip},
+            clip=clip,
             step=self._schedule.step,
             weight_of=self._weight_of if secure is True else None,
             additive=additive,
         )
-        trips = self._schedule.trips(question, self.cohort if to is None else to, self.sizes)
-        reduction = Reduction(question, self.store, self.tally, self._weight_of, self.drift)
+        results = self._schedule.gather(question, self.cohort if to is None else to, self.sizes)
+        reduction = Reduction(question, self.store, self.record, self._weight_of, self.drift)
         if secure is True:
-            inbox = reduction.secure(trips, self.transport)
+            inbox = reduction.add_masked(results, self.transport)
         elif secure:
-            inbox = reduction.as_if_secure(trips, settings.fewest)
+            inbox = reduction.add_as_if_masked(results, settings.fewest)
         elif settings.robust:
-            inbox = reduction.robust(trips, settings.robust, self.sizes.awaited)
+            inbox = reduction.add_robustly(results, settings.robust, self.sizes.awaited)
         else:
-            inbox = reduction.plain(trips)
-        self.tally.close(self.transport.now)
+            inbox = reduction.add(results)
+        self.record.close(self.transport.now)
         self._refuse_receivers_only()
         if self.noise is None:
             return inbox
@@ -176,25 +172,26 @@ class Coordinator:
 
     def at_server(self, op: str, message_for: MessageFor) -> Inbox:
         self.store.tick += 1
-        uplinks = {own: _plainly(self.plan.method.uploads(op, own)) for own in self.layouts}
-        return self._direct(self._question(op, message_for, uplinks), self._deputies, RoundRecord())
+        uplinks = {own: _plain_uplink(self.plan.method.uploads(op, own)) for own in self.layouts}
+        question = replace(self._question(op, message_for, uplinks), version_of=lambda _: 0)
+        members = [
+            ServerMember(i, f"the server, for {layout.model} ({i + 1})", 1, layout)
+            for i, layout in enumerate(self.layouts)
+        ]
+        return self._ask_all(question, members)
 
     def validate(self, state: Message) -> tuple[Validation, dict[int, Reading], bool, RoundRecord]:
         """Each client scores its predictor on its own validation rows, and sends four sums.
 
-        Under an independent method, each client's own reading comes too; or where sites mask it,
+        Under an independent method, each client's own figures come too; or where sites mask them,
         whether any has improved. Masks would change no sum of a simulation, so it has none here.
         """
-        tally, masked, independent = (
-            RoundRecord(),
-            self._masks_validation,
-            self.plan.method.independent,
-        )
+        masked, independent = self._masks_validation, self.plan.method.independent
         channel = replace(VALIDATION, reduce="each") if independent and not masked else VALIDATION
         channels = {"validation": channel} | (IMPROVED if independent and masked else {})
-        question = self._scoring(VALIDATE, state, channels)
+        question, record = self._evaluation(VALIDATE, state, channels), RoundRecord()
         question = replace(question, weight_of=(lambda _: 1.0) if masked else None)
-        inbox = self._direct(question, self.validators, tally)
+        inbox = self._ask_all(question, self.validators, record)
         replies, readings = inbox.each("validation"), {}
         for member in self.validators if replies else []:
             if member.name in replies and (own := replies[member.name]["sums"].tolist())[0]:
@@ -203,7 +200,7 @@ class Coordinator:
         rows, loss, scored, score = torch.stack(totals).sum(0).tolist() if totals else [0] * 4
         means = (score / scored if scored else None, loss / rows if rows else None)
         improved = bool(inbox.sum("improved").get("clients"))
-        return Validation(*means, failed=len(tally.screened)), readings, improved, tally
+        return Validation(*means, failed=len(record.screened)), readings, improved, record
 
     @property
     def sites_keep_own_rounds(self) -> bool:
@@ -211,64 +208,68 @@ class Coordinator:
 
     def test(self, state: Message) -> float | None:
         """The score on test rows, for a curve in the log. No method or choice sees it."""
-        testers = [self.members[i] for i in self._census.test.nonzero()[0]]
-        inbox = self._direct(
-            self._scoring(TEST, state, {"validation": VALIDATION}), testers, RoundRecord()
-        )
-        _, _, scored, score = inbox.sum("validation").get("sums", torch.zeros(4)).tolist()
+        question = self._evaluation(TEST, state, {"validation": VALIDATION})
+        totals = self._ask_all(question, self._testers).sum("validation")
+        _, _, scored, score = totals.get("sums", torch.zeros(4)).tolist()
         return score / scored if scored else None
 
-    def follow(self, state: Message) -> dict[str, Any]:
+    def score_periods(self, state: Message) -> dict[str, Any]:
         """For the log: scores on the test rows of each period so far. Real sites keep theirs."""
         assert self.plan.periods is not None
-        if self._real:
-            self._direct(self._scoring(PERIODS, state, {}), self.members, RoundRecord())
+        if self.real:
+            self._ask_all(self._evaluation(PERIODS, state, {}), self.members)
             return {}
-        testers = [self.members[i] for i in self._census.test.nonzero()[0]]
-        question = self._scoring(PERIODS, state, {"periods": Channel(None, "each")})
-        replies = self._direct(question, testers, RoundRecord()).each("periods")
-        return {"periods": periods.record(replies, self.plan.periods, self.round)}
+        question = self._evaluation(PERIODS, state, {"periods": Channel(None, "each")})
+        replies = self._ask_all(question, self._testers).each("periods")
+        return {"periods": periods.summarise(replies, self.plan.periods, self.round)}
 
-    def glimpse(self, state: Message) -> dict[str, Any]:
+    def diagnose(self, state: Message) -> dict[str, Any]:
         """The same few clients' training loss and features, for the log."""
-        question = self._scoring(GLIMPSE, state, {"glimpse": Channel(None, "each")})
+        question = self._evaluation(DIAGNOSE, state, {"diagnostics": Channel(None, "each")})
         few = self.trainees[:: -(-len(self.trainees) // diagnostics.MOST_CLIENTS)]
-        return diagnostics.drawn(self._direct(question, few, RoundRecord()).each("glimpse"))
+        return diagnostics.summarise(self._ask_all(question, few).each("diagnostics"))
 
     def deliver(
-        self, round: int, state: Message, departures: Mapping[int, int], folder: Path | None
+        self, round: int, state: Message, versions: Mapping[int, int], folder: Path | None
     ) -> list[FinalPredictions]:
-        """Each client reads its own result. No method sees it."""
+        """From each client's pinned state, or that in `versions`. No method sees the outcome."""
         question = replace(
-            self._scoring(DELIVER, state, {}),
+            self._evaluation(DELIVER, state, {}),
             round=round,
-            version_of=lambda number: departures.get(number, self.store.pinned_version(number)),
+            version_of=lambda number: versions.get(number, self.store.pinned_version(number)),
             models_folder=folder,
         )
         return self.transport.deliver(question, self.members)
 
+    @property
+    def _testers(self) -> list[Member]:
+        return [self.members[i] for i in self._census.test.nonzero()[0]]
+
     def _weight_of(self, member: Member) -> float:
         return member.rows if self.plan.weighting == "size" else 1.0
 
-    def _question(self, op: str, message_for: MessageFor, uplinks: Mapping[Any, Uplink]) -> Request:
-        return Request(op, self.round, self.store.tick, message_for, self.store.version, uplinks)
+    def _question(
+        self, op: str, message_for: MessageFor, uplinks: Mapping[Layout, Uplink]
+    ) -> Question:
+        return Question(op, self.round, self.store.tick, message_for, self.store.version, uplinks)
 
-    def _scoring(self, op: str, state: Message, channels: Mapping[str, Channel]) -> Request:
-        uplinks = dict.fromkeys(self.layouts, _plainly(channels))
+    def _evaluation(self, op: str, state: Message, channels: Channels) -> Question:
+        uplinks = dict.fromkeys(self.layouts, _plain_uplink(channels))
         return self._question(op, lambda member: self.plan.method.publish(state, member), uplinks)
 
-    def _direct(self, question: Request, members: Sequence[Member], tally: RoundRecord) -> Inbox:
-        """A question that no schedule or uplink option bears on."""
-        store = self.store if is_the_methods(question.op) else None
-        reduction = Reduction(question, store, tally, self._weight_of)
-        trips = self.transport.gather(question, members, None)
+    def _ask_all(
+        self, question: Question, members: Sequence[Member], record: RoundRecord | None = None
+    ) -> Inbox:
+        """A question that changes no state, and that no schedule or uplink option bears on."""
+        reduction = Reduction(question, None, record or RoundRecord(), self._weight_of)
+        results = self.transport.gather(question, members, None)
         if question.weight_of:
-            return reduction.secure(trips, self.transport)
-        return reduction.plain(trips)
+            return reduction.add_masked(results, self.transport)
+        return reduction.add(results)
 
     def _refuse_receivers_only(self) -> None:
         """Where rows arrive in periods, enough people may yet come."""
-        self._receivers.update(self.tally.withheld)
+        self._receivers.update(self.record.withheld)
         if len(self._receivers) >= len(self.trainees) > 0 and not self.plan.periods:
             raise InputError(
                 f"Under {self.plan.experiment.method.label}, no client has enough training people "
@@ -277,20 +278,18 @@ class Coordinator:
                 '"fedavg"; or lower data.min_count.'
             )
 
-    def _compressing(self, message_for: MessageFor) -> MessageFor:
-        def compressed(member: Member) -> Message:
-            downlink, mirror = (
-                self.plan.downlink(member.layout, tick),
-                self.store.mirror(member.number),
-            )
+    def _compress_downlink(self, message_for: MessageFor) -> MessageFor:
+        def compress(member: Member) -> Message:
+            downlink = self.plan.downlink(member.layout, tick)
             assert downlink is not None
+            mirror = self.store.mirror(member.number)
             message = downlink.pack(message_for(member), mirror)
             self.store.write_mirror(member.number, mirror)
             return message
 
         tick = self.store.tick
-        return compressed if self.plan.experiment.downlink.compress else message_for
+        return compress if self.plan.experiment.downlink.compress else message_for
 
 
-def _plainly(channels: Mapping[str, Channel]) -> Uplink:
+def _plain_uplink(channels: Channels) -> Uplink:
     return Uplink(UplinkSettings(), channels)

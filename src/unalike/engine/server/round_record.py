@@ -1,9 +1,9 @@
-"""The ledger of one round: who was asked, and what came of it."""
+"""What the log says of one round: who was asked, and what came of it."""
 
 from dataclasses import dataclass, field
 from typing import Any
 
-from unalike.engine.requests import ClientResult
+from unalike.engine.transport import ClientResult
 
 
 @dataclass
@@ -29,34 +29,34 @@ class RoundRecord:
     def total(self) -> list[int]:
         return [sum(pair[way] for pair in self.bytes.values()) for way in (0, 1)]
 
-    def carried(self, name: str, up: int, down: int) -> None:
+    def count_bytes(self, name: str, up: int, down: int) -> None:
         traffic = self.bytes.setdefault(name, [0, 0])
         traffic[0] += up
         traffic[1] += down
 
-    def book(self, trip: ClientResult, effort: float | None) -> None:
-        name, outcome = trip.member.name, trip.outcome
-        self.carried(name, trip.bytes_up, trip.bytes_down)
-        for notice in outcome.notices:
+    def note(self, result: ClientResult, effort: float | None) -> None:
+        name, reply = result.member.name, result.reply
+        self.count_bytes(name, result.bytes_up, result.bytes_down)
+        for notice in reply.notices:
             self.notices.setdefault(notice, []).append(name)
-        if trip.late:
+        if result.late:
             self.late[name] = None
-        elif trip.lost:
-            self.lost[name] = trip.lost
-        elif outcome.fault is not None:
-            self.screened[name] = outcome.fault
-        elif trip.ended is not None:
-            self._ended[name] = trip.ended
-        self.add(name, seconds=trip.seconds, retries=trip.retries or None)
-        self.peak(name, staleness=trip.staleness, error=outcome.error, effort=effort)
-        self.peak(name, epsilon=outcome.spent)
+        elif result.lost:
+            self.lost[name] = result.lost
+        elif reply.fault is not None:
+            self.screened[name] = reply.fault
+        elif result.ended is not None:
+            self._ended[name] = result.ended
+        self.add(name, seconds=result.seconds, retries=result.retries or None)
+        self.peak(name, staleness=result.staleness, error=reply.error, effort=effort)
+        self.peak(name, epsilon=reply.spent)
 
-    def accept(self, trip: ClientResult) -> None:
-        self.answered[trip.member.name] = None
-        if trip.outcome.withheld:
-            self.withheld[trip.member.name] = None
-        if trip.staleness is not None:
-            self.add(trip.member.name, replies=1)
+    def accept(self, result: ClientResult) -> None:
+        self.answered[result.member.name] = None
+        if result.reply.withheld:
+            self.withheld[result.member.name] = None
+        if result.staleness is not None:
+            self.add(result.member.name, replies=1)
 
     def close(self, now: float | None) -> None:
         """A question is over, and those who answered have waited until `now`."""

@@ -10,17 +10,16 @@ from typing import Any
 
 from unalike.config.experiment import Experiment
 from unalike.core.messages import Message
-from unalike.engine.batches import NO_ROWS_YET, NOT_FINITE, SPENT
-from unalike.engine.requests import Backend, FinalPredictions
+from unalike.engine.requests import NO_ROWS_YET, NOT_FINITE, SPENT
+from unalike.engine.schedule import NO_QUORUM
 from unalike.engine.server import diagnostics
 from unalike.engine.server.coordinator import Coordinator, Validation
-from unalike.engine.server.own_rounds import OwnRounds
 from unalike.engine.server.round_record import RoundRecord
-from unalike.engine.server.schedule import NO_QUORUM
-from unalike.engine.server.stopping import StoppingRule, has_collapsed, merit, raised
+from unalike.engine.server.stopping import OwnRounds, StoppingRule, has_collapsed, merit, raised
 from unalike.engine.storage.files import damaged, flush, read_checked_json, write_checked_json
 from unalike.engine.storage.journal import Journal
 from unalike.engine.storage.state_store import StateStore, StorePosition, read_file, write_file
+from unalike.engine.transport import Backend, FinalPredictions
 
 # Once this many clients in a row, or all of them, have failed, the settings are at fault.
 _FAILURES_TO_STOP = 10
@@ -83,53 +82,44 @@ class Checkpoint:
 
 
 class Training:
-    """One method's rounds, in one folder. Made again on that folder, it goes on where it was."""
+    """One method's rounds, in one folder."""
 
-    def __init__(self, experiment: Experiment, backend: Backend, folder: Path, log: Path) -> None:
-        self.folder, self._durable = folder, backend.real
-        self.checkpoint = at = Checkpoint.read(folder)
+    def __init__(
+        self, folder: Path, checkpoint: Checkpoint, coordinator: Coordinator, log: Journal
+    ) -> None:
+        self.folder, self.checkpoint, self.log = folder, checkpoint, log
+        self.coordinator, self._plan, self._store = coordinator, coordinator.plan, coordinator.store
+
+    @classmethod
+    def open(cls, experiment: Experiment, backend: Backend, folder: Path, log: Path) -> "Training":
+        """Where the folder's checkpoint left it, or else before round one."""
+        at = Checkpoint.read(folder)
         at.log = Path(os.path.relpath(log, folder)).as_posix()
         at.mirrored = experiment.downlink.compress is not None
-        self._store = StateStore(folder / "clients", at.store, at.own.versions, at.mirrored)
-        self.coordinator = Coordinator(experiment, backend, self._store, folder, at.notes)
-        self.log = Journal(log, at.log_size)
-        self._plan = self.coordinator.plan
+        store = StateStore(folder / "clients", at.store, at.own.versions, at.mirrored)
+        saved = at.notes.setdefault("carrier", {})
+        transport = backend.open_transport(experiment, store, folder, saved)
+        coordinator = Coordinator(transport, backend.real, store, folder, at.notes)
+        return cls(folder, at, coordinator, Journal(log, at.log_size))
 
-    def run(self, horizon: StoppingRule, watch: Watch = lambda *_: None) -> None:
-        """Train to the horizon. `watch` is told the round, the expected last one, and the best."""
-        at, coordinator, schedule = (
-            self.checkpoint,
-            self.coordinator,
-            self._plan.experiment.schedule,
-        )
+    def run(self, rule: StoppingRule, watch: Watch = lambda *_: None) -> None:
+        """Train until `rule` says. `watch` is told the round, the expected last, and the best."""
+        at, coordinator = self.checkpoint, self.coordinator
         state, clock = self.state(at.round), time.perf_counter()
-        deadline = clock + (math.inf if horizon.seconds is None else horizon.seconds)
-        watch(at.round, horizon.end(at.improved), at.best)
-        while at.round < horizon.end(at.improved) and not self._stopped():
+        deadline = clock + (math.inf if rule.seconds is None else rule.seconds)
+        watch(at.round, rule.end(at.improved), at.best)
+        while at.round < rule.end(at.improved) and not self._stopped():
             outdated = {at.round, at.kept}
             at.round += 1
             coordinator.begin(at.round)
-            glimpsed = horizon.glimpsed and diagnostics.due(at.round)
-            coordinator.drift = drift = (
-                diagnostics.Drift(len(coordinator.cohort) or 1) if glimpsed else None
-            )
+            diagnosed = rule.diagnosed and diagnostics.due(at.round)
+            coordinator.drift = diagnostics.Drift(len(coordinator.cohort)) if diagnosed else None
             for _ in range(coordinator.sizes.steps if self._plan.schedule == "async" else 1):
                 state = self._plan.method.round(coordinator, state)
-            record = self._record(coordinator.tally)
-            last = at.round == horizon.end(at.improved) or self._stopped()
+            record = self._record(coordinator.record)
+            last = at.round == rule.end(at.improved) or self._stopped()
             at.out_of_time = not last and time.perf_counter() > deadline
-            last = last or at.out_of_time
-            if drift is not None:
-                record |= coordinator.glimpse(state) | {"drift": drift.plain()}
-            periods = self._plan.periods
-            spacings = schedule.evaluate_every, periods.rounds if periods else 0
-            scored = last or any(_due(at.round, every) for every in spacings)
-            if scored and coordinator.validates:
-                record |= self._validate(state, horizon)
-            if _due(at.round, schedule.test_every):
-                record["test"] = coordinator.test(state)
-            if scored and periods and horizon.followed:
-                record |= coordinator.follow(state)
+            record |= self._evaluate(state, rule, last or at.out_of_time)
             if at.best is None or self._plan.keeps_last:
                 at.kept = at.round
             write_file(self._server_file(at.round), state)
@@ -138,14 +128,30 @@ class Training:
             self.log.append({"round": at.round, "seconds": round(now - clock, 6)} | record)
             clock = now
             self._save(outdated)
-            watch(at.round, horizon.end(at.improved), at.best)
+            watch(at.round, rule.end(at.improved), at.best)
         if at.out_of_budget and at.best is None and coordinator.validates:
             # A crash undid the round that was to be the last, and so to be scored.
-            self._validate(state, horizon)
+            self._validate(state, rule)
             self._save(set())
 
+    def _evaluate(self, state: Message, rule: StoppingRule, last: bool) -> dict[str, Any]:
+        """Whatever is due after this round, for the log."""
+        coordinator, round, record = self.coordinator, self.checkpoint.round, dict[str, Any]()
+        schedule, periods = self._plan.experiment.schedule, self._plan.periods
+        if coordinator.drift is not None:
+            record |= coordinator.diagnose(state) | {"drift": coordinator.drift.plain()}
+        spacings = schedule.evaluate_every, periods.rounds if periods else 0
+        scored = last or any(_due(round, every) for every in spacings)
+        if scored and coordinator.validates:
+            record |= self._validate(state, rule)
+        if _due(round, schedule.test_every):
+            record["test"] = coordinator.test(state)
+        if scored and periods and rule.followed:
+            record |= coordinator.score_periods(state)
+        return record
+
     def _stopped(self) -> bool:
-        """Rounds that a crash undid were paid for, so a budget may end before the horizon."""
+        """Rounds that a crash undid were paid for, so a budget may end before the last round."""
         at, noise = self.checkpoint, self.coordinator.noise
         if noise is not None:
             at.epsilon = noise.budget.spent
@@ -155,9 +161,9 @@ class Training:
     def _save(self, outdated: set[int]) -> None:
         at = self.checkpoint
         at.log_size, at.log_crc, at.store = self.log.size, self.log.crc, self._store.mark
-        if self._durable:
+        if self.coordinator.real:
             flush([self.log.path, self._server_file(at.round), *self._store.fresh()])
-        write_checked_json(self.folder / CHECKPOINT, at.plain(), self._durable)
+        write_checked_json(self.folder / CHECKPOINT, at.plain(), self.coordinator.real)
         self._store.sweep(at.own.versions)
         self.coordinator.transport.sweep()
         for old in outdated - {0, at.kept}:
@@ -182,43 +188,43 @@ class Training:
     def _server_file(self, round: int) -> Path:
         return self.folder / f"server.{round}.safetensors"
 
-    def _record(self, tally: RoundRecord) -> dict[str, Any]:
-        at, coordinator, record = self.checkpoint, self.coordinator, tally.plain()
+    def _record(self, replies: RoundRecord) -> dict[str, Any]:
+        at, coordinator, record = self.checkpoint, self.coordinator, replies.plain()
         if (now := coordinator.transport.now) is not None:
             record["clock"] = round(now, 6)
         if self._plan.experiment.uplink.privacy:
-            spent = [own.get("epsilon", 0) for own in tally.figures.values()]
+            spent = [own.get("epsilon", 0) for own in replies.figures.values()]
             at.epsilon = max(
                 at.epsilon, *spent, coordinator.noise.budget.spent if coordinator.noise else 0
             )
             record["epsilon"] = at.epsilon
         if coordinator.noise:
             record["clip"] = coordinator.noise.last_clip
-            note = f"The round released noise alone: {tally.void}."
-            return record | ({"note": note} if tally.void else {})
-        if tally.answered:
+            note = f"The round released noise alone: {replies.void}."
+            return record | ({"note": note} if replies.void else {})
+        if replies.answered:
             at.failing = []
             return record
-        if set(tally.screened.values()) == {NO_ROWS_YET}:
+        if set(replies.screened.values()) == {NO_ROWS_YET}:
             return record | {"note": "No client that answered had rows yet."}
-        void = tally.void or (NO_QUORUM if NO_QUORUM in tally.lost.values() else None)
+        void = replies.void or (NO_QUORUM if NO_QUORUM in replies.lost.values() else None)
         # A sum that is short because every client failed, or is spent, must still end the run.
-        unfit = set(tally.screened.values()) <= {SPENT, NOT_FINITE}
-        if void and not (unfit and 0 < len(tally.screened) == len(tally.bytes)):
+        unfit = set(replies.screened.values()) <= {SPENT, NOT_FINITE}
+        if void and not (unfit and 0 < len(replies.screened) == len(replies.bytes)):
             return record | {"note": f"The model stays as it was: {void}."}
-        at.failing = sorted({*at.failing, *tally.screened})
+        at.failing = sorted({*at.failing, *replies.screened})
         untried = len(coordinator.trainees) - len(at.failing)
-        if set(tally.screened.values()) == {SPENT}:
+        if set(replies.screened.values()) == {SPENT}:
             at.out_of_budget = untried <= 0
-        elif tally.screened:
+        elif replies.screened:
             # Where a method asks others than the cohort, another cohort would change nothing.
-            sampled = any(member.name in tally.screened for member in coordinator.cohort)
+            sampled = any(member.name in replies.screened for member in coordinator.cohort)
             at.diverged = not sampled or untried <= 0 or len(at.failing) >= _FAILURES_TO_STOP
         return record | {"note": "No reply was usable, so the model stays as it was."}
 
-    def _validate(self, state: Message, horizon: StoppingRule) -> dict[str, Any]:
+    def _validate(self, state: Message, rule: StoppingRule) -> dict[str, Any]:
         at, metric = self.checkpoint, self._plan.metric
-        validation, readings, improved, tally = self.coordinator.validate(state)
+        validation, readings, improved, replies = self.coordinator.validate(state)
         # Where data changes, a model that follows it does worse on the earlier rows.
         peak = None if self._plan.experiment.data.changes else at.peak
         fell = peak is not None and has_collapsed(validation, peak, metric, self._plan.task)
@@ -236,9 +242,9 @@ class Training:
         # Where data changes, a client's earlier rounds were scored on other rows than its last.
         readings = {} if self._plan.experiment.data.changes else readings
         improved |= at.own.note(readings, at.kept == at.round, self._store)
-        if improved and horizon.awaits_each:
+        if improved and rule.awaits_each:
             at.improved = at.round
-        up, down = tally.total()
+        up, down = replies.total()
         record = {"validation": asdict(validation) | {"bytes_up": up, "bytes_down": down}}
         return record | ({"collapsed": {"since": at.collapsed, "kept": at.kept}} if fell else {})
 

@@ -1,14 +1,17 @@
 """Which round to keep, and when to stop. Both look at validation rows alone."""
 
 import math
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 
 from unalike.config.experiment import Experiment
+from unalike.core.best_round import Reading, departs, improves
 from unalike.core.metrics import Metric
 from unalike.core.registry import learner_of
 from unalike.core.task import Task
 from unalike.engine.plan import BLIND_ROUNDS
 from unalike.engine.server.coordinator import Validation
+from unalike.engine.storage.state_store import StateStore
 
 _MOST_ROUNDS = 200
 _PATIENCE = 10
@@ -47,12 +50,47 @@ def has_collapsed(new: Validation, peak: Validation, metric: Metric, task: Task)
     return new.loss > max(_RISE * peak.loss, _LEFT * constant)
 
 
+@dataclass
+class OwnRounds:
+    """Each client's own best round, where the server can read its validation sums.
+
+    Keys are client numbers, as text for JSON's sake. `best` ends with the version of the state.
+    """
+
+    best: dict[str, list[float]] = field(default_factory=dict)
+    common: dict[str, Reading] = field(default_factory=dict)
+
+    def note(self, readings: Mapping[int, Reading], kept: bool, store: StateStore) -> bool:
+        """Take in a round, which may be the new common one. Returns whether any client improved."""
+        improved = False
+        for number, reading in readings.items():
+            if improves(reading, self.best.get(str(number))):
+                self.best[str(number)], improved = [*reading, store.version(number)], True
+        if kept:
+            self.common = {str(number): reading for number, reading in readings.items()}
+        return improved
+
+    @property
+    def versions(self) -> set[tuple[int, int]]:
+        """The states that must not be deleted."""
+        return {(int(key), int(best[3])) for key, best in self.best.items()}
+
+    @property
+    def departures(self) -> dict[int, int]:
+        """The version to keep, for each client that does not keep the common round's."""
+        return {
+            int(key): int(best[3])
+            for key, best in self.best.items()
+            if departs(best, self.common.get(key))
+        }
+
+
 @dataclass(frozen=True)
 class StoppingRule:
     """At most `rounds`. With `patience`, fewer once validation has stalled.
 
     With `awaits_each`, clients that keep rounds of their own must each have stalled too. No round
-    starts after `seconds`. In a `glimpsed` training, the log gets what the report draws. In a
+    starts after `seconds`. In a `diagnosed` training, the log gets what the report draws. In a
     `followed` one, it gets the score on each period's test rows.
     """
 
@@ -60,7 +98,7 @@ class StoppingRule:
     patience: int | None = None
     awaits_each: bool = False
     seconds: float | None = None
-    glimpsed: bool = False
+    diagnosed: bool = False
     followed: bool = False
 
     @classmethod

@@ -1,4 +1,4 @@
-"""The virtual clock: what each client's device can do, and so how a trip goes. Nothing sleeps."""
+"""The virtual clock: what each client's device can do, and so when it replies. Nothing sleeps."""
 
 import math
 from bisect import bisect_right
@@ -14,11 +14,12 @@ from unalike.config.experiment import Experiment
 from unalike.core.federation import Member
 from unalike.core.seeds import derive, stream
 from unalike.data.rows import Rows
-from unalike.engine.requests import ClientResult
-from unalike.engine.simulation.traces import AMOUNTS, CHANCES, read_trace
+from unalike.engine.requests import NO_MEMORY
+from unalike.engine.simulation.traces import AMOUNTS, CHANCES, Trace
+from unalike.engine.transport import ClientResult
 
 DROPPED, OFFLINE = "its reply was lost", "it went offline"
-NO_MEMORY, NO_BATTERY = "the model does not fit its memory", "its battery ran out"
+NO_BATTERY = "its battery ran out"
 
 # Training holds the weights as received, as they are now, and their gradient.
 _COPIES = 3
@@ -26,23 +27,24 @@ _IDLE_SECONDS = 60.0
 
 
 class Clock:
-    """`notes` are checkpointed: the time, the charge that each has used, and when it is back."""
+    """`saved` is checkpointed: the time, the charge that each has used, and when it is back."""
 
-    def __init__(self, experiment: Experiment, rows: Rows, notes: dict[str, Any]) -> None:
+    def __init__(
+        self, experiment: Experiment, rows: Rows, trace: Trace, saved: dict[str, Any]
+    ) -> None:
         self._settings = settings = experiment.clock or ClockSettings()
         self._seed, self._retries = experiment.seed, experiment.schedule.retries or 0
-        self._notes = notes
-        self._used, self._back = notes.setdefault("used", {}), notes.setdefault("back", {})
+        self._trace, self._saved = trace, saved
+        self._used, self._back = saved.setdefault("used", {}), saved.setdefault("back", {})
         given = dict(settings) | {"dropout": experiment.faults.dropout or 0.0}
-        self._traits = {key: self._dealt(key, given[key], rows) for key in (*AMOUNTS, *CHANCES)}
-        self._trace = read_trace(settings.trace, rows.names) if settings.trace else {}
+        self._traits = {key: self._deal(key, given[key], rows) for key in (*AMOUNTS, *CHANCES)}
 
     @property
     def now(self) -> float:
-        return self._notes.get("now", 0.0)
+        return self._saved.get("now", 0.0)
 
     def advance(self, to: float) -> None:
-        self._notes["now"] = max(self.now, to)
+        self._saved["now"] = max(self.now, to)
 
     def idle(self, members: Sequence[Member]) -> None:
         """None of them is online, so go to the next moment at which one may be."""
@@ -59,43 +61,43 @@ class Clock:
         if self._back.get(str(member.number), 0) > self.now:
             return False
         chance = self.trait("availability", member.number, self.now)
-        return chance >= 1 or self.lot("online", member, tick) < chance
+        return chance >= 1 or self.draw("online", member, tick) < chance
 
-    def lot(self, *what: str | int | Member) -> float:
+    def draw(self, *what: str | int | Member) -> float:
         """A number from 0 to 1 that depends on nothing else."""
         words = (own.name.casefold() if isinstance(own, Member) else own for own in what)
         return (derive(self._seed, "clock", *words) + 0.5) / 2**63
 
-    def time(self, trip: ClientResult, cost: float) -> None:
-        """Fill in how a trip that starts now goes. `cost` is its model's, beside the costliest."""
-        member, size = trip.member, trip.bytes_up
+    def time(self, result: ClientResult, cost: float) -> None:
+        """Fill in how a question asked now goes. `cost` is its model's, beside the costliest."""
+        member, size = result.member, result.bytes_up
 
         def trait(key: str) -> float:
             return self.trait(key, member.number, self.now)
 
-        a_byte, training = 8e-6 / trait("bandwidth"), trip.outcome.work * cost / trait("speed")
+        a_byte, training = 8e-6 / trait("bandwidth"), result.reply.work * cost / trait("speed")
         if self._settings.jitter:
-            draw = stream(self._seed, "jitter", member.name.casefold(), trip.tick)
+            draw = stream(self._seed, "jitter", member.name.casefold(), result.tick)
             training *= draw.lognormal(0, self._settings.jitter)
         used, attempts = self._used.get(str(member.number), 0.0), 0
-        if _COPIES * trip.outcome.size > 1e6 * trait("memory"):
-            trip.lost, training = NO_MEMORY, 0.0
+        if _COPIES * result.reply.size > 1e6 * trait("memory"):
+            result.lost, training = NO_MEMORY, 0.0
         elif used + training > trait("battery"):
-            trip.lost, training = NO_BATTERY, max(trait("battery") - used, 0)
+            result.lost, training = NO_BATTERY, max(trait("battery") - used, 0)
         else:
-            lots = (self.lot("dropout", member, trip.tick, i) for i in range(self._retries + 1))
-            first = next((i for i, lot in enumerate(lots) if lot >= trait("dropout")), None)
-            trip.lost = DROPPED if first is None else None
-            trip.retries = self._retries if first is None else first
-            attempts = trip.retries + 1
-        trip.bytes_up = attempts * size
-        trip.seconds = (trip.bytes_down + trip.bytes_up) * a_byte + training
-        trip.ended = self.now + trip.seconds
-        if not trip.lost and not self.trait("availability", member.number, trip.ended):
-            trip.lost, trip.bytes_up = OFFLINE, 0
-        if trip.lost == NO_BATTERY:
+            draws = (self.draw("dropout", member, result.tick, i) for i in range(self._retries + 1))
+            first = next((i for i, own in enumerate(draws) if own >= trait("dropout")), None)
+            result.lost = DROPPED if first is None else None
+            result.retries = self._retries if first is None else first
+            attempts = result.retries + 1
+        result.bytes_up = attempts * size
+        result.seconds = (result.bytes_down + result.bytes_up) * a_byte + training
+        result.ended = self.now + result.seconds
+        if not result.lost and not self.trait("availability", member.number, result.ended):
+            result.lost, result.bytes_up = OFFLINE, 0
+        if result.lost == NO_BATTERY:
             self._used[str(member.number)] = 0.0
-            self._back[str(member.number)] = trip.ended + self._settings.recharge
+            self._back[str(member.number)] = result.ended + self._settings.recharge
         elif trait("battery") < math.inf:
             self._used[str(member.number)] = used + training
 
@@ -106,12 +108,12 @@ class Clock:
         steps = self._trace.get(("availability", number), [])
         return next((time for time, chance in steps if time > start and chance), math.inf)
 
-    def _dealt(self, key: str, given: float | Spread | None, rows: Rows) -> np.ndarray:
+    def _deal(self, key: str, given: float | Spread | None, rows: Rows) -> np.ndarray:
         """A spread's values are evenly spaced, on a log scale unless they are chances."""
         count = len(rows.names)
         if not isinstance(given, Spread):
             return np.broadcast_to(math.inf if given is None else given, count)
-        scores = ndtri([self.lot(key, name.casefold()) for name in rows.names])
+        scores = ndtri([self.draw(key, name.casefold()) for name in rows.names])
         if given.follows:
             tie = 1.0 if given.correlation is None else given.correlation
             feature = rows.counts("train") if given.follows == "size" else mean_labels(rows)

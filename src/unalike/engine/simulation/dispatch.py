@@ -1,4 +1,4 @@
-"""Divide a question among orders, and hand back the outcomes in one fixed sequence."""
+"""Divide a question among batches for an executor, and give the results in one fixed order."""
 
 import json
 from collections.abc import Callable, Iterator, Sequence
@@ -10,122 +10,121 @@ from typing import Generic, TypeVar
 from unalike.config.experiment import Experiment
 from unalike.core.federation import Member
 from unalike.core.messages import Bytes, Message, encode
-from unalike.engine.batches import ClientBatch, ClientOutcome, ClientRef, Executor
 from unalike.engine.client.runtime import ClientRuntime
-from unalike.engine.requests import Request
+from unalike.engine.requests import ClientReply, ClientRequest, Executor, Role
+from unalike.engine.transport import ClientResult, PoolMember, Question, ServerMember
 from unalike.training import stack
 
 _MOST_IN_A_STACK = 64
 _FEWEST_TO_HALVE = 16
+_ROLES: dict[type[Member], Role] = {Member: "client", PoolMember: "pool", ServerMember: "server"}
 
 _Encoded = TypeVar("_Encoded")
 
 
-class Dispatcher:
-    """Groups and their sequence follow from the clients alone, and never from the workers."""
+class BatchDispatcher:
+    """For the clients `names`. Batches follow from the clients, and never from the workers."""
 
     def __init__(
         self,
         experiment: Experiment,
-        host: ClientRuntime,
+        names: Sequence[str],
+        runtime: ClientRuntime,
         executor: Executor,
         states: str,
         folder: Path,
     ) -> None:
-        self._settings, self._executor = json.dumps(experiment.plain()), executor
-        self._host = host
+        self._settings = json.dumps(experiment.plain())
+        self._runtime, self._executor = runtime, executor
         self._states, self._budgets = states, str(folder / "spend")
-        self.plan = host.plan(self._settings)
-        self.functional_models = self.plan.functional_models(host.rows.names)
-        self._models = {
-            functional_model.layout: name
-            for name, functional_model in self.functional_models.items()
-        }
-        self._rows = host.shares(self.plan).counts.tolist()
-        stacking = experiment.engine.stack and experiment.uplink.level != "record"
-        self._stacks = {
-            functional_model.layout: stacking and stack.suits(functional_model)
-            for functional_model in self.functional_models.values()
-        }
+        self.plan = runtime.plan(self._settings)
+        models = self.plan.functional_models(names)
+        self.layouts = {name: model.layout for name, model in models.items()}
+        self.costs = {model.layout: model.probe.cost for model in models.values()}
+        self._models = {layout: name for name, layout in self.layouts.items()}
+        stacks = experiment.engine.stack and experiment.uplink.level != "record"
+        self._stackable = {own.layout for own in models.values() if stacks and stack.suits(own)}
 
-    def send(
-        self, question: Request, members: Sequence[Member]
-    ) -> Iterator[tuple[Member, int, ClientOutcome]]:
-        """Each member, the bytes sent to it, and its outcome: the largest client first."""
-        sequence = sorted(members, key=lambda member: (-self._size(member), member.number))
-        if self._adds_in_one_pass(question, sequence):
-            yield from self._in_one_pass(question, sequence)
+    def send(self, question: Question, members: Sequence[Member]) -> Iterator[ClientResult]:
+        """A result for each member, the largest first."""
+        members = sorted(members, key=lambda member: (-self._size(member), member.number))
+        if self._adds_in_one_pass(question, members):
+            yield from self._add_in_one_pass(question, members)
             return
-        groups = sorted(self._groups(sequence), key=self._cost, reverse=True)
-        encoder = Encoder(question.message_for, encode)
-        blank = blank_order(self._settings, question)
-        blank = replace(blank, folder=self._states, budgets=self._budgets)
-        efforts = question.efforts if self.plan.experiment.schedule.adapt == "steps" else {}
-
-        def orders() -> Iterator[ClientBatch]:
-            for group in groups:
-                messages: dict[int, tuple[int, Bytes]] = {}
-                seats = []
-                for member in group:
-                    content = encoder(member)
-                    index, _ = messages.setdefault(id(content), (len(messages), content))
-                    version = question.version_of(member.number)
-                    seats.append(ClientRef(member.number, member.name, version, index))
-                yield replace(
-                    blank,
-                    model=self._models[group[0].layout],
-                    stacked=len(group) >= stack.FEWEST_CLIENTS,
-                    seats=seats,
-                    efforts=[efforts.get(m.number, 1.0) for m in group] if efforts else [],
-                    messages=[content for _, content in messages.values()],
-                )
-
-        arrived: dict[int, tuple[int, ClientOutcome]] = {}
+        groups = sorted(self._group(members), key=self._cost, reverse=True)
+        encoder = MessageEncoder(question.message_for, encode)
+        batches = ([self._request(question, m, encoder(m)) for m in group] for group in groups)
+        arrived: dict[int, tuple[int, ClientReply]] = {}
         position = 0
-        for order, outcomes in self._executor.map(orders(), len(groups)):
-            for seat, outcome in zip(order.seats, outcomes, strict=True):
-                arrived[seat.number] = len(order.messages[seat.message]), outcome
-            while position < len(sequence) and sequence[position].number in arrived:
-                yield sequence[position], *arrived.pop(sequence[position].number)
+        for batch, replies in self._executor.map(batches, len(groups)):
+            for request, reply in zip(batch, replies, strict=True):
+                arrived[request.number] = len(request.message), reply
+            while position < len(members) and (member := members[position]).number in arrived:
+                down, reply = arrived.pop(member.number)
+                up = len(reply.content)
+                yield ClientResult(member, question.tick, question.step, down, up, reply)
                 position += 1
 
-    def _adds_in_one_pass(self, question: Request, members: Sequence[Member]) -> bool:
+    def _request(self, question: Question, member: Member, message: Bytes) -> ClientRequest:
+        fewer_steps = self.plan.experiment.schedule.adapt == "steps"
+        return ClientRequest(
+            self._settings,
+            self._models[member.layout],
+            question.op,
+            question.round,
+            question.tick,
+            member.name,
+            message,
+            self._states,
+            member.number,
+            question.version_of(member.number),
+            _ROLES[type(member)],
+            question.efforts.get(member.number, 1.0) if fewer_steps else 1.0,
+            question.clip,
+            self._budgets,
+            str(question.models_folder) if question.models_folder else None,
+        )
+
+    def _adds_in_one_pass(self, question: Question, members: Sequence[Member]) -> bool:
         """Only where nothing could tell the clients' replies apart, and all clients give one."""
-        plan, asked = self.plan, {member.number for member in members}
-        if not (question.additive and plan.experiment.engine.stack):
+        experiment = self.plan.experiment
+        if not (question.additive and experiment.engine.stack):
             return False
-        if plan.timed or question.weight_of or plan.experiment.faults.corrupt:
+        if self.plan.timed or self.plan.periods or question.weight_of or experiment.faults.corrupt:
             return False
-        return asked == self._senders and len(asked) > 1
+        return {member.number for member in members} == self._senders and len(members) > 1
+
+    def _add_in_one_pass(
+        self, question: Question, members: Sequence[Member]
+    ) -> Iterator[ClientResult]:
+        """The first member replies from all clients' rows, and each counts as sending as much."""
+        message = encode(question.message_for(members[0]))
+        request = replace(self._request(question, members[0], message), role="pool")
+        reply = self._runtime.handle(request)
+        sizes = len(message), len(reply.content)
+        for member in members:
+            yield ClientResult(member, question.tick, question.step, *sizes, reply)
+            reply = ClientReply(fault=reply.fault)
 
     @cached_property
     def _senders(self) -> set[int]:
         """All clients that have rows, unless one of them only receives."""
+        selector = self._runtime.selector(self.plan)
         numbers = {number for number, rows in enumerate(self._rows) if rows}
-        return set() if any(self._host.only_receives(self.plan, 0, n) for n in numbers) else numbers
+        return set() if any(selector.only_receives(number, 0) for number in numbers) else numbers
 
-    def _in_one_pass(
-        self, question: Request, members: Sequence[Member]
-    ) -> Iterator[tuple[Member, int, ClientOutcome]]:
-        """The first member replies for all, and each is counted as sending as much."""
-        first, message = members[0], encode(question.message_for(members[0]))
-        order = replace(
-            blank_order(self._settings, question),
-            model=self._models[first.layout],
-            folder=self._states,
-            seats=[ClientRef(first.number, first.name, question.version_of(first.number), 0)],
-            messages=[message],
-            pooled=True,
-        )
-        (outcome,) = self._host.run(order)
-        yield first, len(message), outcome
-        for member in members[1:]:
-            yield member, len(message), ClientOutcome(fault=outcome.fault, added=len(outcome.reply))
+    @cached_property
+    def _rows(self) -> list[int]:
+        return self._runtime.selector(self.plan).counts.tolist()
 
-    def _groups(self, sequence: Sequence[Member]) -> Iterator[Sequence[Member]]:
+    def _size(self, member: Member) -> int:
+        """A client's true rows, which privacy keeps from the server but not from this machine."""
+        return self._rows[member.number] if type(member) is Member else member.rows
+
+    def _group(self, members: Sequence[Member]) -> Iterator[Sequence[Member]]:
         small: dict[object, list[Member]] = {}
-        for member in sequence:
-            if self._stacks[member.layout] and self._size(member) <= stack.MOST_ROWS:
+        for member in members:
+            if member.layout in self._stackable and self._size(member) <= stack.MOST_ROWS:
                 small.setdefault(member.layout, []).append(member)
             else:
                 yield [member]
@@ -137,22 +136,10 @@ class Dispatcher:
                 yield alike[i * len(alike) // count : (i + 1) * len(alike) // count]
 
     def _cost(self, group: Sequence[Member]) -> int:
-        functional_model = self.functional_models[self._models[group[0].layout]]
-        return functional_model.probe.cost * sum(map(self._size, group))
-
-    def _size(self, member: Member) -> int:
-        """Its true rows, which privacy keeps from the server but not from this machine."""
-        return self._rows[member.number] if 0 <= member.number < len(self._rows) else member.rows
+        return self.costs[group[0].layout] * sum(map(self._size, group))
 
 
-def blank_order(settings: str, question: Request) -> ClientBatch:
-    """The part of an order that all clients share."""
-    models = str(question.models_folder) if question.models_folder else None
-    order = ClientBatch(settings, "", question.op, question.round, question.tick, "", False, [], [])
-    return replace(order, models_folder=models, terms=question.terms)
-
-
-class Encoder(Generic[_Encoded]):
+class MessageEncoder(Generic[_Encoded]):
     """Encodes a message once for as long as clients in a row are sent the same tensors."""
 
     def __init__(
@@ -164,13 +151,13 @@ class Encoder(Generic[_Encoded]):
 
     def __call__(self, member: Member) -> _Encoded:
         message = self._message_for(member)
-        if not _same(message, self._last):
+        if not _is_same(message, self._last):
             self._last = {channel: dict(tensors) for channel, tensors in message.items()}
             self._content = self._encoding(message)
         return self._content
 
 
-def _same(one: Message, other: Message) -> bool:
+def _is_same(one: Message, other: Message) -> bool:
     return one.keys() == other.keys() and all(
         tensors.keys() == other[channel].keys()
         and all(tensor is other[channel][name] for name, tensor in tensors.items())

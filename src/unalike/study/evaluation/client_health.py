@@ -10,9 +10,8 @@ from scipy.stats import binom, spearmanr
 from unalike.aggregation.robust import CONTRARY, TOO_LONG
 from unalike.core.errors import listed
 from unalike.disclosure.minimums import ONLY_RECEIVES
-from unalike.engine.batches import NOT_FINITE
-from unalike.engine.server.schedule import NO_QUORUM
-from unalike.engine.simulation.clock import NO_MEMORY
+from unalike.engine.requests import NO_MEMORY, NOT_FINITE
+from unalike.engine.schedule import NO_QUORUM
 
 _ADVICE = {
     NOT_FINITE: "Lower train.lr, set train.clip, or look for extreme values in its rows.",

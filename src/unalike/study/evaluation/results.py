@@ -11,8 +11,8 @@ from unalike.core.baselines import baseline_of
 from unalike.core.metrics import METRICS, Array, Metric, metrics_of
 from unalike.data.rows import SPLITS
 from unalike.engine.executors.trial_pool import TrialJob
-from unalike.engine.requests import Census
 from unalike.engine.storage.directory import FORMAT
+from unalike.engine.transport import Census
 from unalike.models.factory import label
 from unalike.study.evaluation import paired
 from unalike.study.evaluation.evidence import described, gain_in, judge

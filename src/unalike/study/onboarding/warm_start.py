@@ -11,13 +11,13 @@ from unalike.core.federation import Member
 from unalike.core.messages import Message, digest, encode
 from unalike.data.encoding.encoding import Encoding
 from unalike.engine.plan import Plan
-from unalike.engine.requests import Backend
 from unalike.engine.server.rounds import Training
 from unalike.engine.storage import models as kept_models
 from unalike.engine.storage import reference_outputs
 from unalike.engine.storage.directory import FORMAT, RunDirectory
 from unalike.engine.storage.files import damaged, read_json, replace_file, write_json
 from unalike.engine.storage.state_store import read_file
+from unalike.engine.transport import Backend
 from unalike.models.client_data import without_client_data
 from unalike.models.factory import label
 from unalike.study.evaluation.results import TrainedMethod

@@ -5,14 +5,14 @@ from dataclasses import dataclass, field
 from itertools import count
 from pathlib import Path
 
-from unalike.engine.batches import ClientBatch
+from unalike.engine.requests import Batch
 from unalike.engine.storage.files import damaged
 from unalike.engine.storage.state_store import state_file
 
 
 @dataclass
 class StateTransfer:
-    """What goes with an order. A copy is named once and never rewritten, so workers cannot clash.
+    """What goes with a batch. A copy is named once and never rewritten, so workers cannot clash.
 
     `reads` and `writes` name, for each client, the copy to read and the copy to make. `files` are
     the copies that the node lacks, and `outdated` those that it should delete.
@@ -33,37 +33,37 @@ class StateCache:
         self._outdated: dict[str, list[str]] = defaultdict(list)
         self._names = map(str, count())
 
-    def homes(self, order: ClientBatch) -> Counter[str]:
-        """For how many of the order's clients each node has the state."""
-        self._turn_to(order.folder)
-        return Counter(n for seat in order.seats for n in self._nodes(seat.number, seat.version))
+    def homes(self, batch: Batch) -> Counter[str]:
+        """For how many of the batch's clients each node has the state."""
+        self._turn_to(batch[0].folder)
+        return Counter(n for own in batch for n in self._nodes(own.number, own.version))
 
-    def parcel(self, order: ClientBatch, node: str) -> StateTransfer:
-        self._turn_to(order.folder)
+    def parcel(self, batch: Batch, node: str) -> StateTransfer:
+        self._turn_to(batch[0].folder)
         parcel = StateTransfer()
-        for number, _, version, _ in order.seats:
+        for number, version in ((own.number, own.version) for own in batch):
             parcel.writes[number] = next(self._names)
             if version:
                 nodes = self._nodes(number, version)
                 if node not in nodes:
                     nodes[node] = next(self._names)
-                    parcel.files[nodes[node]] = _read(Path(order.folder), number, version)
+                    parcel.files[nodes[node]] = _read(Path(batch[0].folder), number, version)
                 parcel.reads[number] = nodes[node]
         parcel.outdated = self._outdated.pop(node, [])
         return parcel
 
     def keep(
-        self, order: ClientBatch, node: str, parcel: StateTransfer, states: dict[int, bytes]
+        self, batch: Batch, node: str, parcel: StateTransfer, states: dict[int, bytes]
     ) -> None:
         """Put new states in the run directory, and note that `node` has them too."""
-        self._turn_to(order.folder)
+        self._turn_to(batch[0].folder)
         for number, content in states.items():
-            Path(order.folder, state_file(number, order.tick)).write_bytes(content)
+            Path(batch[0].folder, state_file(number, batch[0].tick)).write_bytes(content)
             self._drop(number)
-            self._copies[number] = order.tick, {node: parcel.writes[number]}
+            self._copies[number] = batch[0].tick, {node: parcel.writes[number]}
 
     def doubt(self, node: str, parcel: StateTransfer) -> None:
-        """The parcel's order failed, so nothing that it touched can be counted on."""
+        """The parcel's batch failed, so nothing that it touched can be counted on."""
         for number in parcel.reads.keys() & self._copies.keys():
             self._copies[number][1].pop(node, None)
         self._outdated[node] += [*parcel.reads.values(), *parcel.writes.values(), *parcel.outdated]

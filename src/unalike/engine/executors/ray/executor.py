@@ -10,13 +10,13 @@ from typing import Any
 import ray
 from ray.exceptions import RayError
 
-from unalike.engine.batches import ClientBatch, ClientOutcome
 from unalike.engine.client.runtime import ClientRuntime
 from unalike.engine.executors.processes import WorkerLost
 from unalike.engine.executors.ray.actor_pool import ActorPool, ActorSlot
 from unalike.engine.executors.ray.cache import StateCache, StateTransfer
 from unalike.engine.executors.ray.code import PackedCode
 from unalike.engine.executors.ray.worker import CopyMissing, WorkerResult
+from unalike.engine.requests import Batch, ClientReply, distinct_messages
 from unalike.engine.storage.files import replace_file
 
 _LOOK_AHEAD = 4
@@ -26,7 +26,7 @@ _LARGE_MESSAGE = 100_000
 
 @dataclass(eq=False)
 class _Job:
-    order: ClientBatch
+    batch: Batch
     messages: list[Any]
     homes: Counter[str]
     passed_over: int = 0
@@ -35,17 +35,17 @@ class _Job:
     def pull(self, node: str) -> float:
         """From 1, where `node` alone has the state, to -1, where another alone has it."""
         elsewhere = max((held for other, held in self.homes.items() if other != node), default=0)
-        return (self.homes[node] - elsewhere) / len(self.order.seats)
+        return (self.homes[node] - elsewhere) / len(self.batch)
 
 
 class RayExecutor:
     """It needs a connection to Ray that outlasts it, and `start` before the first `map`."""
 
-    def __init__(self, host: ClientRuntime, most: int, cuda: bool) -> None:
+    def __init__(self, runtime: ClientRuntime, most: int, cuda: bool) -> None:
         self._crew, self._cache, self._code = (
-            ActorPool(host, most, cuda),
+            ActorPool(runtime, most, cuda),
             StateCache(),
-            PackedCode(host.objects),
+            PackedCode(runtime.objects),
         )
         self._packed: tuple[str, Any] = ("", None)
 
@@ -56,20 +56,20 @@ class RayExecutor:
         self._crew.close()
 
     def map(
-        self, orders: Iterable[ClientBatch], count: int
-    ) -> Iterator[tuple[ClientBatch, list[ClientOutcome]]]:
-        jobs = self._jobs(orders)
+        self, batches: Iterable[Batch], count: int
+    ) -> Iterator[tuple[Batch, list[ClientReply]]]:
+        jobs = self._jobs(batches)
         waiting: list[_Job] = []
         running: dict[Any, tuple[_Job, ActorSlot, StateTransfer]] = {}
         delivered: set[str] = set()
-        ended: list[tuple[ClientBatch, list[ClientOutcome]]] = []
+        ended: list[tuple[Batch, list[ClientReply]]] = []
         try:
             while True:
                 room = self._crew.size + _LOOK_AHEAD - len(running) - len(waiting)
                 waiting += islice(jobs, max(room, 0))
                 while waiting and self._crew.idle:
                     job, hand = self._match(waiting)
-                    parcel = self._cache.parcel(job.order, hand.node)
+                    parcel = self._cache.parcel(job.batch, hand.node)
                     running[self._send(job, hand, parcel, delivered)] = job, hand, parcel
                 # Only now, so that the workers are busy while the server reads the replies.
                 while ended:
@@ -80,32 +80,30 @@ class RayExecutor:
                     continue
                 job, hand, parcel = running.pop(call)
                 if (answer := self._receive(call, job, hand, parcel)) is None:
-                    job.homes = self._cache.homes(job.order)
+                    job.homes = self._cache.homes(job.batch)
                     waiting.insert(0, job)
                     continue
-                self._cache.keep(job.order, hand.node, parcel, answer.states)
+                self._cache.keep(job.batch, hand.node, parcel, answer.states)
                 for name, content in answer.models.items():
-                    replace_file(Path(job.order.models_folder or "", Path(name).name), content)
-                delivered.update(
-                    o.stored["common"] for o in answer.outcomes if "common" in o.stored
-                )
-                ended.append((job.order, answer.outcomes))
+                    replace_file(Path(job.batch[0].models_folder or "", Path(name).name), content)
+                delivered.update(o.stored["common"] for o in answer.replies if "common" in o.stored)
+                ended.append((job.batch, answer.replies))
         finally:
             # Where the caller stopped early. An actor takes its calls in turn, so it can be used.
             for _, hand, parcel in running.values():
                 self._cache.doubt(hand.node, parcel)
                 self._crew.idle.append(hand)
 
-    def _jobs(self, orders: Iterable[ClientBatch]) -> Iterator[_Job]:
-        """A large message that orders in a row share is stored once, and reaches a node once."""
+    def _jobs(self, batches: Iterable[Batch]) -> Iterator[_Job]:
+        """A large message that batches in a row share is stored once, and reaches a node once."""
         shared: dict[int, tuple[object, Any]] = {}
-        for order in orders:
+        for batch in batches:
+            distinct, _ = distinct_messages(batch)
             shared = {
-                id(message): shared.get(id(message)) or (message, _stored(bytes(message)))
-                for message in order.messages
+                id(own): shared.get(id(own)) or (own, _stored(bytes(own))) for own in distinct
             }
-            messages = [shared[id(message)][1] for message in order.messages]
-            yield _Job(order, messages, self._cache.homes(order))
+            messages = [shared[id(own)][1] for own in distinct]
+            yield _Job(batch, messages, self._cache.homes(batch))
 
     def _match(self, waiting: list[_Job]) -> tuple[_Job, ActorSlot]:
         """Take the closest pair of a job and an idle worker, and the older job where pairs tie."""
@@ -122,13 +120,14 @@ class RayExecutor:
         return job, hands[node]
 
     def _send(self, job: _Job, hand: ActorSlot, parcel: StateTransfer, delivered: set[str]) -> Any:
-        settings = job.order.settings
+        settings = job.batch[0].settings
         if self._packed[0] != settings:
             self._packed = settings, _stored(self._code.pack(settings))
         code = None if hand.settings == settings else self._packed[1]
         hand.settings = settings
-        bare = replace(job.order, messages=[])
-        return hand.actor.run.remote(bare, parcel, code, delivered, *job.messages)
+        bare = [replace(own, message=b"") for own in job.batch]
+        _, indices = distinct_messages(job.batch)
+        return hand.actor.run.remote(bare, parcel, code, delivered, indices, *job.messages)
 
     def _receive(
         self, call: Any, job: _Job, hand: ActorSlot, parcel: StateTransfer

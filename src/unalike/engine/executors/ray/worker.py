@@ -1,4 +1,4 @@
-"""The actor: a host on some node, which sees none of the driver's files."""
+"""The actor: a runtime on some node, which sees none of the driver's files."""
 
 import os
 import tempfile
@@ -16,19 +16,19 @@ from unalike.core.errors import InputError
 from unalike.data.encoding.encoding import Encoding
 from unalike.data.rows import Rows
 from unalike.engine import system
-from unalike.engine.batches import KNOWN_ERRORS, ClientBatch, ClientOutcome
 from unalike.engine.client.runtime import ClientRuntime
 from unalike.engine.executors.ray import scratch
 from unalike.engine.executors.ray.cache import StateTransfer
 from unalike.engine.executors.ray.code import unpack
+from unalike.engine.requests import KNOWN_ERRORS, Batch, ClientReply
 from unalike.engine.storage.state_store import state_file
 
 
 @dataclass
 class WorkerResult:
-    """Outcomes, and what the host wrote: states by client, and model files by name."""
+    """Outcomes, and what the runtime wrote: states by client, and model files by name."""
 
-    outcomes: list[ClientOutcome]
+    replies: list[ClientReply]
     states: dict[int, bytes]
     models: dict[str, bytes]
 
@@ -51,7 +51,7 @@ class Worker:
         # The arrays are read-only, and nothing writes to rows.
         with warnings.catch_warnings(action="ignore", category=UserWarning):
             x, y = torch.from_numpy(arrays["x"]), torch.from_numpy(arrays["y"])
-        self._host = ClientRuntime(replace(Rows(**arrays), x=x, y=y), encoding, {})
+        self._runtime = ClientRuntime(replace(Rows(**arrays), x=x, y=y), encoding, {})
         self._scratch = scratch.claim(f"{run}-{self.node()}")
 
     def node(self) -> str:
@@ -59,24 +59,27 @@ class Worker:
 
     def run(
         self,
-        order: ClientBatch,
+        batch: Batch,
         parcel: StateTransfer,
         code: bytes | None,
         delivered: Collection[str],
+        indices: list[int],
         *messages: bytes,
     ) -> WorkerResult | Exception:
         """An error is returned, so that whatever Ray raises means that the worker is lost.
 
-        `code` comes with the first order of new settings. The driver has the `delivered` files.
+        `code` comes with the first batch of new settings. The driver has the `delivered` files.
         """
         try:
             if code is not None:
-                self._host = ClientRuntime(self._host.rows, self._host.encoding, unpack(code))
+                self._runtime = ClientRuntime(
+                    self._runtime.rows, self._runtime.encoding, unpack(code)
+                )
             self._scratch.mkdir(mode=0o700, exist_ok=True)
             with tempfile.TemporaryDirectory(dir=self._scratch) as desk:
-                self._unpack(order, parcel, Path(desk))
-                order = replace(order, messages=list(messages))
-                return self._answer(order, parcel, Path(desk), delivered)
+                self._unpack(batch, parcel, Path(desk))
+                batch = [replace(own, message=messages[i]) for own, i in zip(batch, indices)]
+                return self._answer(batch, parcel, Path(desk), delivered)
         except Exception as error:
             # As the plain type: the driver may be unable to load a subclass.
             for kind in (CopyMissing, *KNOWN_ERRORS):
@@ -84,12 +87,12 @@ class Worker:
                     return kind(str(error))
             return RuntimeError(f"A worker raised:\n{traceback.format_exc()}")
 
-    def _unpack(self, order: ClientBatch, parcel: StateTransfer, desk: Path) -> None:
+    def _unpack(self, batch: Batch, parcel: StateTransfer, desk: Path) -> None:
         for name in parcel.outdated:
             (self._scratch / name).unlink(missing_ok=True)
         for name, content in parcel.files.items():
             (self._scratch / name).write_bytes(content)
-        for number, _, version, _ in order.seats:
+        for number, version in ((own.number, own.version) for own in batch):
             if version:
                 try:
                     link = desk / state_file(number, version)
@@ -98,23 +101,23 @@ class Worker:
                     raise CopyMissing(error) from None
 
     def _answer(
-        self, order: ClientBatch, parcel: StateTransfer, desk: Path, delivered: Collection[str]
+        self, batch: Batch, parcel: StateTransfer, desk: Path, delivered: Collection[str]
     ) -> WorkerResult:
-        models, here = desk / "models", replace(order, folder=str(desk))
-        if order.models_folder is not None:
-            models.mkdir()
-            here.models_folder = str(models)
+        models = desk / "models"
+        models.mkdir()
+        stores = batch[0].models_folder and str(models)
+        here = [replace(own, folder=str(desk), models_folder=stores) for own in batch]
         try:
-            outcomes = self._host.run(here)
+            replies = self._runtime.handle_batch(here)
         except InputError as error:
             # A damaged copy is a copy of a damaged original, which is the one to restore.
-            raise InputError(str(error).replace(here.folder, order.folder)) from None
+            raise InputError(str(error).replace(str(desk), batch[0].folder)) from None
         states = {}
-        for seat, outcome in zip(order.seats, outcomes):
-            outcome.reply = bytes(outcome.reply)
-            if outcome.wrote_state:
-                file = desk / state_file(seat.number, order.tick)
-                states[seat.number] = file.read_bytes()
-                file.replace(self._scratch / parcel.writes[seat.number])
+        for request, reply in zip(batch, replies):
+            reply.content = bytes(reply.content)
+            if reply.wrote_state:
+                file = desk / state_file(request.number, request.tick)
+                states[request.number] = file.read_bytes()
+                file.replace(self._scratch / parcel.writes[request.number])
         new = (file for file in models.glob("*") if file.name not in delivered)
-        return WorkerResult(outcomes, states, {file.name: file.read_bytes() for file in new})
+        return WorkerResult(replies, states, {file.name: file.read_bytes() for file in new})

@@ -6,12 +6,12 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from unalike.aggregation import robust as guard
+from unalike.aggregation import robust
 from unalike.core.federation import Member
 from unalike.core.seeds import stream
 from unalike.engine.plan import Plan
-from unalike.engine.requests import ClientResult, Cutoff, Request, Transport
-from unalike.engine.simulation.clock import NO_MEMORY
+from unalike.engine.requests import NO_MEMORY
+from unalike.engine.transport import ClientResult, Cutoff, Question, Transport
 
 NO_QUORUM = "too few replies came for schedule.quorum"
 
@@ -36,8 +36,8 @@ class CohortSizes:
             usual = plan.method.default_schedule.buffer or min(-(-cohort // 4), _MOST_BUFFERED)
             if plan.experiment.uplink.secure is True:
                 usual = max(usual, plan.experiment.uplink.fewest)
-            robust = plan.experiment.uplink.robust
-            while robust and usual < min(guard.needed(robust, usual), cohort):
+            rule = plan.experiment.uplink.robust
+            while rule and usual < min(robust.needed(rule, usual), cohort):
                 usual += 1
             return cls(cohort, cohort, min(settings.buffer or usual, cohort), 0)
         if plan.schedule == "sync":
@@ -55,17 +55,17 @@ class CohortSizes:
 
 
 class Schedule:
-    """`notes` are checkpointed: the server's steps, and each client's history."""
+    """`saved` is checkpointed: the server's steps, and what is known of each client's pace."""
 
-    def __init__(self, transport: Transport, notes: dict[str, Any]) -> None:
-        self._transport, self._plan, self._notes = transport, transport.plan, notes
+    def __init__(self, transport: Transport, saved: dict[str, Any]) -> None:
+        self._transport, self._plan, self._saved = transport, transport.plan, saved
         self._settings = self._plan.experiment.schedule
-        self._needs: dict[str, float] = notes.setdefault("needs", {})
-        self._bears: dict[str, float] = notes.setdefault("bears", {})
+        self._seconds: dict[str, float] = saved.setdefault("needs", {})
+        self._widths: dict[str, float] = saved.setdefault("bears", {})
 
     @property
     def step(self) -> int:
-        return self._notes.get("step", 0)
+        return self._saved.get("step", 0)
 
     def sample(self, online: Sequence[Member], count: int, *key: int) -> Sequence[Member]:
         if count >= len(online):
@@ -78,43 +78,43 @@ class Schedule:
         aim = math.inf
         if self._settings.deadline is not None:
             aim = _MARGIN * self._settings.deadline
-        elif self._needs:
-            aim = statistics.median_high(self._needs.values())
-        shares = {key: aim / seconds for key, seconds in self._needs.items()}
-        shares |= {key: min(most, shares.get(key, 1)) for key, most in self._bears.items()}
+        elif self._seconds:
+            aim = statistics.median_high(self._seconds.values())
+        shares = {key: aim / seconds for key, seconds in self._seconds.items()}
+        shares |= {key: min(most, shares.get(key, 1)) for key, most in self._widths.items()}
         return {int(key): max(share, _LEAST_EFFORT) for key, share in shares.items() if share < 1}
 
-    def trips(
-        self, question: Request, members: Sequence[Member], sizes: CohortSizes
+    def gather(
+        self, question: Question, members: Sequence[Member], sizes: CohortSizes
     ) -> Iterator[ClientResult]:
         """Those that end before `ask` returns, in an order that does not depend on workers."""
         found: Iterable[ClientResult]
         if self._plan.schedule == "async":
-            found = self._buffered(question, members, sizes)
+            found = self._gather_buffered(question, members, sizes)
         elif self._plan.schedule == "deadline":
-            found = self._in_time(question, members, sizes)
+            found = self._gather_in_time(question, members, sizes)
         else:
             found = self._transport.gather(question, members, None)
-        for trip in found:
+        for result in found:
             if self._settings.adapt:
-                self._learn(trip, question.efforts.get(trip.member.number, 1.0))
-            yield trip
+                self._learn(result, question.efforts.get(result.member.number, 1.0))
+            yield result
 
-    def _in_time(
-        self, question: Request, members: Sequence[Member], sizes: CohortSizes
+    def _gather_in_time(
+        self, question: Question, members: Sequence[Member], sizes: CohortSizes
     ) -> list[ClientResult]:
         seconds = math.inf if self._settings.deadline is None else self._settings.deadline
         # A Poisson cohort may be larger than usual, and nobody's place may depend on another's.
         enough = len(members) if self._plan.experiment.uplink.level == "client" else sizes.awaited
         cutoff = Cutoff(seconds, min(sizes.least, len(members)), min(enough, len(members)))
-        trips = list(self._transport.gather(question, members, cutoff))
-        if len(usable := [trip for trip in trips if trip.usable]) < cutoff.quorum:
-            for trip in usable:
-                trip.lost = NO_QUORUM
-        return trips
+        results = list(self._transport.gather(question, members, cutoff))
+        if len(usable := [result for result in results if result.usable]) < cutoff.quorum:
+            for result in usable:
+                result.lost = NO_QUORUM
+        return results
 
-    def _buffered(
-        self, question: Request, members: Sequence[Member], sizes: CohortSizes
+    def _gather_buffered(
+        self, question: Question, members: Sequence[Member], sizes: CohortSizes
     ) -> list[ClientResult]:
         transport, settings = self._transport, self._settings
         flying = transport.in_flight
@@ -122,25 +122,25 @@ class Schedule:
         places = max(sizes.asked - len(flying), 0)
         transport.launch(question, self.sample(idle, places, question.round, question.tick))
         power = _STALENESS if settings.staleness is None else settings.staleness
-        trips, usable = [], 0
-        while usable < sizes.awaited and (trip := transport.land()) is not None:
-            trip.staleness = self.step - trip.step
-            trip.discount = (1 + trip.staleness) ** -power
-            if settings.max_staleness is not None and trip.usable:
-                trip.late = trip.staleness > settings.max_staleness
-            trips.append(trip)
-            usable += trip.usable
-        self._notes["step"] = self.step + bool(usable)
-        return sorted(trips, key=lambda trip: (-trip.member.rows, trip.member.number))
+        results, usable = [], 0
+        while usable < sizes.awaited and (result := transport.land()) is not None:
+            result.staleness = self.step - result.step
+            result.discount = (1 + result.staleness) ** -power
+            if settings.max_staleness is not None and result.usable:
+                result.late = result.staleness > settings.max_staleness
+            results.append(result)
+            usable += result.usable
+        self._saved["step"] = self.step + bool(usable)
+        return sorted(results, key=lambda result: (-result.member.rows, result.member.number))
 
-    def _learn(self, trip: ClientResult, effort: float) -> None:
+    def _learn(self, result: ClientResult, effort: float) -> None:
         """How long the whole work would take this client, and how much of a model it can hold."""
-        key = str(trip.member.number)
-        if trip.lost == NO_MEMORY and self._settings.adapt == "width":
-            self._bears[key] = trip.outcome.share / 2
-        elif trip.seconds and trip.outcome.work and trip.lost in (None, NO_QUORUM):
-            whole = trip.seconds / trip.outcome.share
-            self._needs[key] = (self._needs.get(key, whole) + whole) / 2
-        elif trip.late and trip.seconds is None and self._settings.deadline:
+        key = str(result.member.number)
+        if result.lost == NO_MEMORY and self._settings.adapt == "width":
+            self._widths[key] = result.reply.share / 2
+        elif result.seconds and result.reply.work and result.lost in (None, NO_QUORUM):
+            whole = result.seconds / result.reply.share
+            self._seconds[key] = (self._seconds.get(key, whole) + whole) / 2
+        elif result.late and result.seconds is None and self._settings.deadline:
             # All that is known of a real site is that it took longer.
-            self._needs[key] = 2 * self._settings.deadline / effort
+            self._seconds[key] = 2 * self._settings.deadline / effort

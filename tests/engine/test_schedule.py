@@ -8,8 +8,8 @@ from torch import nn
 
 from unalike import InputError
 from unalike.core.messages import encode
-from unalike.engine.server.schedule import NO_QUORUM
-from unalike.engine.simulation.clock import NO_MEMORY
+from unalike.engine.requests import NO_MEMORY
+from unalike.engine.schedule import NO_QUORUM
 
 TARGETS, TIMES = [1, 2, 4, 8], taking(1, 2, 3, 10)
 

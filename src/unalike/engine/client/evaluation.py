@@ -1,0 +1,170 @@
+"""A client's answers to the engine's own questions: its scores, diagnostics and final model."""
+
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import accumulate, pairwise
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from unalike.core.channels import Channel
+from unalike.core.client import Client
+from unalike.core.errors import InputError
+from unalike.core.messages import Message, encode, finite
+from unalike.core.metrics import Array, validation_sums
+from unalike.core.phase import task_scores
+from unalike.core.vectors import scalar
+from unalike.data.encoding.encoding import Encoding
+from unalike.data.rows import Rows
+from unalike.engine.client import periods
+from unalike.engine.client.replay_memory import alarms
+from unalike.engine.client.row_selection import RowSelector
+from unalike.engine.requests import (
+    DELIVER,
+    DIAGNOSE,
+    NOT_FINITE,
+    PERIODS,
+    VALIDATE,
+    Batch,
+    ClientReply,
+    ClientRequest,
+)
+from unalike.engine.storage import models
+from unalike.training import inference
+from unalike.training.trainer import StackingTrainer
+
+VALIDATION = Channel({"sums": torch.zeros(4, dtype=torch.float64)}, reduce="sum")
+"""Rows, loss times rows, rows that have a score, and score times rows."""
+IMPROVED = {"improved": Channel({"clients": torch.tensor(0)}, reduce="sum")}
+"""Beside masked validation sums, a 1 from each site whose own loss is its lowest so far."""
+
+_LOSS_ROWS, _MOST_MEANS = 48, 20
+# In standard deviations. Further out, a mean target would be mostly one row's.
+_FARTHEST = 2
+
+
+@dataclass(frozen=True)
+class Evaluator:
+    """For one batch, whose clients hold the weights that they predict with."""
+
+    selector: RowSelector
+    encoding: Encoding
+    trainer: StackingTrainer
+    device: torch.device
+
+    def answer(
+        self, batch: Batch, clients: list[Client], messages: list[Message]
+    ) -> list[ClientReply]:
+        if batch[0].op == DELIVER:
+            return self._deliver(batch, clients, messages)
+        if batch[0].op == DIAGNOSE:
+            found = list(map(self._diagnose, batch, clients))
+        else:
+            found = self._score(batch, clients)
+        return [
+            ClientReply(encode(m)) if finite(m) else ClientReply(fault=NOT_FINITE) for m in found
+        ]
+
+    def weigh(self, request: ClientRequest, client: Client) -> Tensor:
+        """The score of the model that the client has just trained, as its weight."""
+        rows, plan, held_out = self.selector.rows, self.selector.plan, None
+        if request.role == "client":
+            period = plan.period(request.round)
+            span = rows.span(request.number, "validation", period or 0, period)
+            if rows.count_people(span) >= rows.min_count:
+                held_out = rows.x[span], rows.y[span]
+        predicted = inference.predictions(client.compute(task_scores, rows=held_out), self.encoding)
+        y = inference.targets(client.y if held_out is None else held_out[1], self.encoding)
+        score = plan.metric.score(predicted, y)
+        # AUC on one class is undefined, and counts as chance.
+        score = max(0.5 if score is None else score, 1e-9)
+        return scalar(score if plan.metric.higher_is_better else 1 / score)
+
+    def _score(self, batch: Batch, clients: list[Client]) -> list[Message]:
+        """On the validation or test rows that have arrived so far."""
+        rows, plan, op = self.selector.rows, self.selector.plan, batch[0].op
+        split, period = "validation" if op == VALIDATE else "test", plan.period(batch[0].round)
+        spans = [rows.span(request.number, split, last=period) for request in batch]
+        scores = self.trainer.outputs(clients, [rows.x[span] for span in spans])
+        y = torch.cat([rows.y[span] for span in spans])
+        # A label that no training row has is wrong under any model, and has no loss.
+        known = y >= 0 if plan.task.classes else torch.ones(len(y), dtype=torch.bool)
+        columns = (
+            known.numpy(),
+            plan.task.loss(scores, y * known).double().numpy(),
+            inference.predictions(scores, self.encoding),
+            inference.targets(y, self.encoding),
+        )
+        edges = accumulate((span.stop - span.start for span in spans), initial=0)
+        each = [[column[a:b] for column in columns] for a, b in pairwise(edges)]
+        if op != PERIODS:
+            return [self._sum(span, *own) for span, own in zip(spans, each)]
+        assert rows.periods is not None
+        return [
+            periods.score(plan.metric, predicted, y, rows.periods[span])
+            for (_, _, predicted, y), span in zip(each, spans)
+        ]
+
+    def _sum(self, span: slice, known: Array, losses: Array, predicted: Array, y: Array) -> Message:
+        rows, sums = self.selector.rows, np.zeros(4)
+        if rows.min_count == 1 or rows.count_people(span, known) >= rows.min_count:
+            metric = self.selector.plan.metric
+            sums = validation_sums(metric, known, losses, predicted, y, rows.min_count > 1)
+        return {"validation": {"sums": torch.from_numpy(sums)}}
+
+    def _diagnose(self, request: ClientRequest, client: Client) -> Message:
+        """Its loss and features, on even samples of its training rows.
+
+        A row's features are that row in disguise, so they leave only as means over several people.
+        """
+        selector, rows, method = self.selector, self.selector.rows, self.selector.plan.method
+        every = slice(None, None, -(-len(client.y) // _LOSS_ROWS))
+        found = {"loss": client.compute(rows=(client.x[every], client.y[every])).mean().float()}
+        span = selector.span(request.number, selector.latest_period(request.number, request.round))
+        if len(bins := _bin_people(rows, span)):
+            x, y = rows.x[bins.flatten()], rows.y[bins.flatten()]
+            # A model with no output layer has no features.
+            with suppress(InputError):
+                features = client.compute(lambda net, own: method.features(net, own.x), rows=(x, y))
+                found["features"] = features.unflatten(0, bins.shape).mean(1).float()
+                y = y.view(bins.shape)
+                found["y"] = (
+                    y.mean(1).clamp(-_FARTHEST, _FARTHEST).round(decimals=1)
+                    if y.is_floating_point()
+                    else y[:, 0].clone()
+                )
+        return {"diagnostics": found}
+
+    def _deliver(
+        self, batch: Batch, clients: list[Client], messages: list[Message]
+    ) -> list[ClientReply]:
+        """Store each client's model, and predict its held-out rows. No server sees this."""
+        rows, plan, replies = self.selector.rows, self.selector.plan, []
+        model = plan.functional_model(batch[0].model)
+        for request, client in zip(batch, clients):
+            predicted = {"alarms": alarms(client.state)}
+            for split in ("validation", "test"):
+                x = rows.x[rows.span(request.number, split)]
+                scores = inference.exact_outputs(model, client.weights, x, self.device)
+                predicted[split] = torch.from_numpy(inference.predictions(scores, self.encoding))
+            replies.append(ClientReply(encode({"predicted": predicted})))
+        if (folder := batch[0].models_folder) is not None:
+            names, numbers = plan.method.predicts_with(model.layout), [own.number for own in batch]
+            stored = models.write(Path(folder), names, numbers, clients, messages)
+            for reply, entry in zip(replies, stored):
+                reply.stored = entry
+        return replies
+
+
+def _bin_people(rows: Rows, span: slice) -> Tensor:
+    """Places, as (bins, people): one row each of people of one class, or with near targets."""
+    places = span.start + np.unique(rows.people(span), return_index=True)[1]
+    y, size = rows.y.numpy(), rows.min_people
+    places = places[y[places].argsort(kind="stable")]
+    kinds = np.zeros(len(places)) if rows.y.is_floating_point() else y[places]
+    starts = np.flatnonzero(np.diff(kinds)) + 1
+    whole = [own[: len(own) // size * size] for own in np.split(places, starts)]
+    bins = np.concatenate(whole).reshape(-1, size)
+    return torch.from_numpy(bins[:: -(-len(bins) // _MOST_MEANS) or 1].copy())
