@@ -12,10 +12,12 @@ from collections import Counter
 
 import torch
 
-from unalike.aggregation.secure import STAGES, Masker, secure_sum
 from unalike.aggregation.secure.graph import graph_for
+from unalike.aggregation.secure.masker import Masker
+from unalike.aggregation.secure.server import secure_sum
 from unalike.core.channels import Channel, Inbox
 from unalike.core.messages import decode, encode
+from unalike.disclosure.declarations import STAGES
 
 
 def measure(clients: int, parameters: int, dropping: int) -> str:

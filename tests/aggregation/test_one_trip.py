@@ -7,12 +7,13 @@ import numpy as np
 import pytest
 import torch
 
-from unalike.aggregation.masking.pairs import PRIME, SiteKey
-from unalike.aggregation.secure import STAGES, OneTripSum, TooFew, entries
-from unalike.aggregation.secure.entries import terms_of
+from unalike.aggregation.secure import specs
+from unalike.aggregation.secure.server import OneTripSum, TooFew
+from unalike.aggregation.secure.site_key import PRIME, SiteKey
+from unalike.aggregation.secure.vector import terms_of
 from unalike.core.channels import Channel
 from unalike.core.errors import InputError
-from unalike.disclosure.declarations import CHANNEL, meaning
+from unalike.disclosure.declarations import CHANNEL, STAGES, meaning
 
 CHANNELS = {"update": Channel({"w": torch.zeros(20_000)})}
 
@@ -27,7 +28,7 @@ def summing(keys):
         {name: key.public for name, key in keys.items()},
         dict.fromkeys(keys, CHANNELS),
     )
-    return OneTripSum(public, channels, entries.declared_by([CHANNELS]), 3)
+    return OneTripSum(public, channels, specs.gather_declared([CHANNELS]), 3)
 
 
 def masked(key, group, values, weight=1.0):

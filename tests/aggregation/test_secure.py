@@ -6,22 +6,23 @@ import pytest
 import torch
 from Crypto.Protocol.SecretSharing import Shamir
 
-from unalike.aggregation.masking.fixed_point import NARROW
-from unalike.aggregation.masking.vector import Vector
-from unalike.aggregation.secure import (
-    STAGES,
-    Declined,
-    Masker,
-    TooFew,
-    ciphers,
-    most_bytes,
-    secure_sum,
-)
-from unalike.aggregation.secure.entries import read, terms_of
+from unalike.aggregation.secure import ciphers
+from unalike.aggregation.secure.fixed_point import NARROW
 from unalike.aggregation.secure.graph import graph_for
-from unalike.aggregation.secure.stages import CHANNEL, as_bytes, as_rows, as_tensor
+from unalike.aggregation.secure.masker import Declined, Masker
+from unalike.aggregation.secure.server import TooFew, secure_sum
+from unalike.aggregation.secure.specs import parse
+from unalike.aggregation.secure.stages import (
+    CHANNEL,
+    as_bytes,
+    as_rows,
+    as_tensor,
+    most_reply_bytes,
+)
+from unalike.aggregation.secure.vector import Vector, terms_of
 from unalike.core.channels import Channel, Inbox
 from unalike.core.messages import decode, encode
+from unalike.disclosure.declarations import STAGES
 
 KEYS, SHARES, MASKED, UNMASK = STAGES
 
@@ -44,7 +45,7 @@ class Cohort:
             except Declined as reason:
                 self.declined[name] = str(reason)
                 continue
-            assert len(content) <= most_bytes(stage, question)
+            assert len(content) <= most_reply_bytes(stage, question)
             self.replies[stage][name] = reply = decode(content)
             self.spoil.get((name, stage), lambda tensors: None)(reply[CHANNEL])
             yield name, reply
@@ -223,7 +224,7 @@ def test_too_few_shares_recover_nothing():
 
 def told_of_drops(masker, question, count):
     left = question[CHANNEL]["left"].clone()
-    left[[seat for seat in masker._circle if seat != masker._seat][:count]] = False
+    left[[node for node in masker._neighbourhood if node != masker._node][:count]] = False
     return {CHANNEL: question[CHANNEL] | {"left": left}}
 
 
@@ -353,19 +354,19 @@ def test_the_servers_view_of_one_client_is_uniform(late):
     cohort = Cohort(inputs, drops={"0" if late else "1": MASKED})
     cohort.sum()
     graph, question = graph_for(4), cohort.asked[MASKED]["0"]
-    seats = {name: int(asked[CHANNEL]["seat"]) for name, asked in cohort.asked[KEYS].items()}
+    nodes = {name: int(asked[CHANNEL]["seat"]) for name, asked in cohort.asked[KEYS].items()}
     keys = {name: as_bytes(r[CHANNEL]["keys"])[:32] for name, r in cohort.replies[KEYS].items()}
 
     def recovered(dealer):
         shares = []
         for holder, reply in cohort.replies[UNMASK].items():
-            row = as_rows(reply[CHANNEL]["shares"])[graph.place(seats[dealer], of=seats[holder])]
-            shares.append((graph.place(seats[holder], of=seats[dealer]) + 1, row))
+            row = as_rows(reply[CHANNEL]["shares"])[graph.place(nodes[dealer], of=nodes[holder])]
+            shares.append((graph.place(nodes[holder], of=nodes[dealer]) + 1, row))
         return Shamir.combine(shares)
 
     def remove_pair_mask(seed, public, other):
         secret = ciphers.KeyPair(seed).secret_with(public)
-        ciphers.add_pair_mask(view, secret, seats[other], seats["0"])
+        ciphers.add_pair_mask(view, secret, nodes[other], nodes["0"])
 
     view = cohort.maskers["0"].answer(MASKED, question)[CHANNEL]["vector"].numpy()
     assert uniformity(view) > 1e-9
@@ -383,6 +384,6 @@ def test_the_servers_view_of_one_client_is_uniform(late):
     else:
         for other in "23":
             remove_pair_mask(cohort.maskers["0"]._pair_seed, keys[other], other)
-    form = Vector(read(as_bytes(question[CHANNEL]["entries"])))
+    form = Vector(parse(as_bytes(question[CHANNEL]["entries"])))
     assert np.array_equal(view, form.encode(terms_of(*inputs["0"]), inputs["0"][1]))
     assert uniformity(view) < 1e-9

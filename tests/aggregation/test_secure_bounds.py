@@ -4,7 +4,7 @@ from math import comb
 import numpy as np
 import pytest
 
-from unalike.aggregation.masking.fixed_point import MOST_CLIENTS, NARROW, WIDE
+from unalike.aggregation.secure.fixed_point import MOST_CLIENTS, NARROW, WIDE
 from unalike.aggregation.secure.graph import FAILURE, graph_for, risks
 
 
@@ -31,8 +31,8 @@ def test_the_neighbours_are_the_fewest_that_meet_the_bound(clients):
 
 def test_the_bound_covers_simulated_seatings_and_is_not_far_above_them():
     clients, neighbours, threshold, trials = 100, 20, 7, 4000
-    seats = np.random.default_rng(0).permuted(np.tile(np.arange(clients), (trials, 1)), axis=1)
-    around = [np.roll(seats, by, axis=1) for by in range(-10, 11) if by]
+    nodes = np.random.default_rng(0).permuted(np.tile(np.arange(clients), (trials, 1)), axis=1)
+    around = [np.roll(nodes, by, axis=1) for by in range(-10, 11) if by]
     lost = sum(other >= 30 for other in around) < threshold
     exposed = sum(other >= 90 for other in around) >= threshold
     failed = (lost | exposed).any(axis=1).mean()
@@ -42,10 +42,13 @@ def test_the_bound_covers_simulated_seatings_and_is_not_far_above_them():
 @pytest.mark.parametrize("clients", [1, 2, 3, 4, 20, 21, 50])
 def test_neighbours_are_mutual(clients):
     graph = graph_for(clients)
-    for seat in range(clients):
-        circle = graph.circle(seat)
-        assert seat in circle and len(set(circle)) == graph.neighbours + 1
-        assert all(graph.circle(other)[graph.place(seat, of=other)] == seat for other in circle)
+    for node in range(clients):
+        neighbourhood = graph.neighbourhood(node)
+        assert node in neighbourhood and len(set(neighbourhood)) == graph.neighbours + 1
+        assert all(
+            graph.neighbourhood(other)[graph.place(node, of=other)] == node
+            for other in neighbourhood
+        )
 
 
 def test_a_complete_graph_needs_a_majority_of_the_shares():

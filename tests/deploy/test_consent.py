@@ -7,8 +7,9 @@ import pytest
 import torch
 
 import unalike
-from unalike.aggregation.masking.pairs import SiteKey
-from unalike.aggregation.secure import OneTripSum, entries
+from unalike.aggregation.secure import specs
+from unalike.aggregation.secure.server import OneTripSum
+from unalike.aggregation.secure.site_key import SiteKey
 from unalike.api.sites import _consent
 from unalike.config.arguments import experiment_for
 from unalike.core.messages import decode, encode
@@ -213,7 +214,7 @@ def test_a_masked_sum_of_the_survey_does_not_leave_bare_or_for_two_sites(invited
     keys = {"a": site.answer({"kind": "hello"}, b"")[0]["key"]}
     keys["b"] = SiteKey(site._directory.path / "other.key").public
     summed = dict.fromkeys(keys, channels("count", decode(body)))
-    group = OneTripSum(keys, summed, entries.declared_by(summed.values()), 2).group("a")
+    group = OneTripSum(keys, summed, specs.gather_declared(summed.values()), 2).group("a")
     with pytest.raises(unalike.InputError, match="a sum over 2 sites"):
         site.answer(task | {"group": group}, body)
 

@@ -3,10 +3,10 @@
 import pytest
 import torch
 
-from unalike.aggregation.secure import STAGES
 from unalike.core.errors import InputError
 from unalike.core.phase import Phase
 from unalike.core.vectors import flat
+from unalike.disclosure.declarations import STAGES
 from unalike.engine.simulation.backend import SimulatedTransport
 from unalike.methods.base.averaging import Averaging
 

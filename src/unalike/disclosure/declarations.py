@@ -15,7 +15,9 @@ from unalike.disclosure.questions import QUESTIONS
 CHANNEL = "@secure"
 """All that is masked travels on it."""
 VECTOR = "@secure-vector"
-"""The op that asks for a held reply, masked for a sum of one trip."""
+"""The op that asks for a held reply, masked for a sum of one round trip."""
+STAGES: tuple[str, ...] = ("@secure-keys", "@secure-shares", "@secure-masked", "@secure-unmask")
+"""The ops of a sum that survives dropouts."""
 
 STATISTICS, VALIDATION = "statistics", "validation"
 """In a policy's `uploads`: all that agreeing on an encoding asks, and all from validation rows."""
@@ -119,7 +121,7 @@ DECLARATIONS = [
         "mask",
         "Where a masked sum takes further steps: keys for that sum, shares of them, and the masked "
         "reply.",
-        ops=[VECTOR, "@secure-keys", "@secure-shares", "@secure-masked", "@secure-unmask"],
+        ops=[VECTOR, *STAGES],
         fields=["fault"],
         when=lambda scope: any(method.masked for method in scope.methods),
         masked=True,

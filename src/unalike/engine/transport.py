@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from unalike.aggregation.pipeline import Uplink
-from unalike.aggregation.secure import Converse, Sums, secure_sum
+from unalike.aggregation.secure.server import Converse, Sums, secure_sum
 from unalike.config.experiment import Experiment
 from unalike.core.channels import Channels
 from unalike.core.federation import Member

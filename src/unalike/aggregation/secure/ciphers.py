@@ -1,11 +1,10 @@
-"""The keys, masks and sealed shares that follow from a client's seeds.
+"""The keys, masks and sealed shares that follow from a client's seeds, in the sum of four stages.
 
 Seeds have 16 bytes and keys are derived from them, which halves what must be split into shares.
 """
 
 import hashlib
 
-import numpy as np
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey, X25519PublicKey
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
@@ -13,23 +12,21 @@ from cryptography.hazmat.primitives.ciphers.aead import ChaCha20Poly1305
 from cryptography.hazmat.primitives.hashes import SHA256
 from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 
-from unalike.aggregation.masking.fixed_point import Ring
+from unalike.aggregation.secure.fixed_point import MASK_PIECE, Ring, add_mask
 
 SEED_BYTES = 16
 KEY_BYTES = 32
 PRINT_BYTES = 16
 SEALED_BYTES = 2 * SEED_BYTES + 16
 
-# A mask is made in pieces that stay in the processor's cache.
-_PIECE = 1 << 13
-_ZEROS = memoryview(bytes(8 * _PIECE))
+_ZEROS = memoryview(bytes(8 * MASK_PIECE))
 # Every key seals one text or makes one mask, so the nonces can be fixed.
 _NONCE, _COUNTER = bytes(12), bytes(16)
 
 
 class KeyPair:
     def __init__(self, seed: bytes) -> None:
-        self._private = X25519PrivateKey.from_private_bytes(_derived(seed, "key pair"))
+        self._private = X25519PrivateKey.from_private_bytes(_derive(seed, "key pair"))
 
     @property
     def public(self) -> bytes:
@@ -41,22 +38,22 @@ class KeyPair:
 
 
 def add_own_mask(vector: Ring, seed: bytes, sign: int) -> None:
-    _add_stream(vector, _derived(seed, "own mask"), sign)
+    _add_stream(vector, _derive(seed, "own mask"), sign)
 
 
-def add_pair_mask(vector: Ring, secret: bytes, seat: int, other: int) -> None:
-    """Add the mask of `seat`, which cancels the one that `other` adds."""
-    key = _derived(secret, f"mask of {min(seat, other)} and {max(seat, other)}")
-    _add_stream(vector, key, 1 if seat < other else -1)
+def add_pair_mask(vector: Ring, secret: bytes, node: int, other: int) -> None:
+    """Add the mask of `node`, which cancels the one that `other` adds."""
+    key = _derive(secret, f"mask of {min(node, other)} and {max(node, other)}")
+    _add_stream(vector, key, 1 if node < other else -1)
 
 
-def sealed(shares: bytes, secret: bytes, dealer: int, holder: int) -> bytes:
-    return _envelope(secret, dealer, holder).encrypt(_NONCE, shares, None)
+def seal(shares: bytes, secret: bytes, dealer: int, holder: int) -> bytes:
+    return _cipher(secret, dealer, holder).encrypt(_NONCE, shares, None)
 
 
-def opened(text: bytes, secret: bytes, dealer: int, holder: int) -> bytes | None:
+def unseal(text: bytes, secret: bytes, dealer: int, holder: int) -> bytes | None:
     try:
-        return _envelope(secret, dealer, holder).decrypt(_NONCE, text, None)
+        return _cipher(secret, dealer, holder).decrypt(_NONCE, text, None)
     except InvalidTag:
         return None
 
@@ -66,17 +63,14 @@ def fingerprint(share: bytes) -> bytes:
     return hashlib.sha256(b"unalike share" + share).digest()[:PRINT_BYTES]
 
 
-def _envelope(secret: bytes, dealer: int, holder: int) -> ChaCha20Poly1305:
-    return ChaCha20Poly1305(_derived(secret, f"shares from {dealer} to {holder}"))
+def _cipher(secret: bytes, dealer: int, holder: int) -> ChaCha20Poly1305:
+    return ChaCha20Poly1305(_derive(secret, f"shares from {dealer} to {holder}"))
 
 
-def _derived(secret: bytes, purpose: str) -> bytes:
+def _derive(secret: bytes, purpose: str) -> bytes:
     return HKDF(SHA256(), KEY_BYTES, salt=None, info=f"unalike {purpose}".encode()).derive(secret)
 
 
 def _add_stream(vector: Ring, key: bytes, sign: int) -> None:
     stream = Cipher(algorithms.AES(key), modes.CTR(_COUNTER)).encryptor()
-    apply = np.add if sign > 0 else np.subtract
-    for start in range(0, len(vector), _PIECE):
-        piece = vector[start : start + _PIECE]
-        apply(piece, np.frombuffer(stream.update(_ZEROS[: piece.nbytes]), "<i8"), out=piece)
+    add_mask(vector, lambda _, size: stream.update(_ZEROS[:size]), sign)

@@ -1,6 +1,6 @@
 """Who masks with whom, and how many shares recover a seed.
 
-Clients take random seats at a round table, and a client's neighbours are the nearest on both sides
+Clients take random positions on a ring, and a client's neighbours are the nearest on both sides
 (a Harary graph). So its neighbours are a sample without replacement from the other clients.
 """
 
@@ -25,23 +25,23 @@ class MaskGraph:
     neighbours: int
     threshold: int
 
-    def needed(self, least: int) -> int:
+    def needed(self, min_clients: int) -> int:
         """How many clients must be left for the sum to go on."""
-        return max(least, self.clients - _dropping(self.clients))
+        return max(min_clients, self.clients - _dropping(self.clients))
 
     def with_at_least(self, neighbours: int) -> "MaskGraph":
         """A sparse graph needs an even number of them."""
         wanted = min(neighbours + neighbours % 2, self.clients - 1)
         return replace(self, neighbours=max(self.neighbours, wanted))
 
-    def circle(self, seat: int) -> list[int]:
-        """The seats that hold shares of this seat's seeds: its neighbours and itself."""
-        first = seat - self.neighbours // 2
+    def neighbourhood(self, node: int) -> list[int]:
+        """Who holds shares of this client's seeds: its neighbours and itself."""
+        first = node - self.neighbours // 2
         return [(first + place) % self.clients for place in range(self.neighbours + 1)]
 
-    def place(self, seat: int, of: int) -> int:
-        """Where `seat` comes in `circle(of)`."""
-        return (seat - of + self.neighbours // 2) % self.clients
+    def place(self, node: int, of: int) -> int:
+        """Where `node` comes in `neighbourhood(of)`."""
+        return (node - of + self.neighbours // 2) % self.clients
 
 
 @lru_cache(maxsize=256)
@@ -58,14 +58,14 @@ def graph_for(clients: int) -> MaskGraph:
 def risks(clients: int, neighbours: int) -> NDArray[np.float64]:
     """A union bound on the chance of failure, for each threshold from 1 to `neighbours`.
 
-    It holds if who drops and who colludes does not depend on the seating.
+    It holds if who drops and who colludes does not depend on the positions.
     """
     dropping, colluding = _dropping(clients), clients * COLLUDING_PERCENT // 100
     # Some client's neighbours cannot reach the threshold, or its colluding neighbours can.
     lost = _at_least(clients - 1, dropping, neighbours)[:0:-1]
     exposed = _at_least(clients - 1, colluding, neighbours)[1:]
     # The honest survivors fall into groups, whose sums show apart, only if two stretches of
-    # neighbours / 2 seats hold none of them.
+    # neighbours / 2 nodes hold none of them.
     split = _at_least(clients, dropping + colluding, neighbours)[-1]
     return clients * (lost + exposed) + clients * (clients - 1) / 2 * split
 

@@ -7,8 +7,8 @@
 | `MASKED` | `left`, shares `sealed` for it, `entries`   | the masked `vector`                    |
 | `UNMASK` | `left`                                      | one of its two `shares` of each peer   |
 
-`left` marks the seats that have answered every question so far. A table has a row for each seat of
-the client's circle, with zeros where there is nothing to say.
+`seat` is the client's node in the graph, and `left` marks the nodes that have answered so far.
+A table has a row for each client of its neighbourhood, with zeros where nothing is to be said.
 """
 
 import math
@@ -18,14 +18,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from unalike.aggregation.masking.vector import Vector
-from unalike.aggregation.secure import entries
+from unalike.aggregation.secure import specs
 from unalike.aggregation.secure.ciphers import KEY_BYTES, PRINT_BYTES, SEALED_BYTES, SEED_BYTES
 from unalike.aggregation.secure.graph import graph_for
+from unalike.aggregation.secure.vector import Vector
 from unalike.core.messages import Message, Tensors
-from unalike.disclosure.declarations import CHANNEL
+from unalike.disclosure.declarations import CHANNEL, STAGES
 
-STAGES: tuple[str, ...] = ("@secure-keys", "@secure-shares", "@secure-masked", "@secure-unmask")
 KEYS, SHARES, MASKED, UNMASK = STAGES
 
 Form = Mapping[str, tuple[torch.dtype, tuple[int, ...]]]
@@ -39,7 +38,7 @@ def reply_form(stage: str, question: Tensors) -> Form:
     if stage == KEYS:
         return {
             "keys": (torch.uint8, (2 * KEY_BYTES,)),
-            "entries": (torch.uint8, (entries.MOST_ANNOUNCED_BYTES,)),
+            "entries": (torch.uint8, (specs.MOST_ANNOUNCED_BYTES,)),
         }
     if stage == SHARES:
         return {
@@ -47,14 +46,14 @@ def reply_form(stage: str, question: Tensors) -> Form:
             "prints": (torch.uint8, (rows, 2 * PRINT_BYTES)),
         }
     if stage == MASKED:
-        length = Vector(entries.read(as_bytes(question["entries"]))).length
+        length = Vector(specs.parse(as_bytes(question["entries"]))).length
         return {"vector": (torch.int64, (length,))}
     if stage == UNMASK:
         return {"shares": (torch.uint8, (rows, SEED_BYTES))}
     raise ValueError(f"{stage!r} is not a stage of a secure sum")
 
 
-def most_bytes(stage: str, message: Message) -> int:
+def most_reply_bytes(stage: str, message: Message) -> int:
     """An upper bound on the encoded size of an honest reply to this question."""
     form = reply_form(stage, message[CHANNEL]).values()
     return _HEADER_BYTES + sum(dtype.itemsize * math.prod(shape) for dtype, shape in form)

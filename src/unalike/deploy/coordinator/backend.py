@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from unalike.aggregation.secure import OneTripSum, Sums
+from unalike.aggregation.secure.server import OneTripSum, Sums
 from unalike.config.experiment import Experiment
 from unalike.core.errors import InputError, printable
 from unalike.core.federation import Member

@@ -9,8 +9,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-from unalike.aggregation import secure
-from unalike.aggregation.secure import OneTripSum, Sums, TooFew, entries
+from unalike.aggregation.secure import specs
+from unalike.aggregation.secure.server import Converse, OneTripSum, Sums, TooFew, require_clients
+from unalike.aggregation.secure.stages import most_reply_bytes
 from unalike.core.channels import Channels
 from unalike.core.errors import printable
 from unalike.core.federation import Member
@@ -38,7 +39,7 @@ class MaskedSums:
         channels = question.summed_channels([member for member in members if member.name in active])
         closed = all(c.like is not None for own in channels.values() for c in own.values())
         if closed and len(channels) >= self._fewest:
-            self._planned = self._one_trip(channels, entries.declared_by(channels.values()))
+            self._planned = self._one_trip(channels, specs.gather_declared(channels.values()))
         return self._planned
 
     def note(self, site: str, done: Done) -> None:
@@ -52,7 +53,7 @@ class MaskedSums:
             raise TooFew("a site left while its masks were in a secure sum")
         if planned and len(results) == len(planned.channels):
             return planned.add(decode(result.read()) for result in results)
-        secure.require(len(results), self._fewest)
+        require_clients(len(results), self._fewest)
         greetings = self._enrolment.greetings([result.member.name for result in results])
         if self._post.strict or not all(own.get("recovers") for own in greetings.values()):
             return self._of_held(question, results, count)
@@ -68,9 +69,9 @@ class MaskedSums:
         channels, announced = question.summed_channels([result.member for result in results]), {}
         for seat, (site, own) in enumerate(channels.items()):
             with suppress(ValueError):
-                announced[seat] = entries.announced(self._said[site].entries.encode(), own)
-        room, seats = entries.agreed(entries.declared_by(channels.values()), announced)
-        secure.require(len(seats), self._fewest)
+                announced[seat] = specs.check_announced(self._said[site].entries.encode(), own)
+        room, seats = specs.agree(specs.gather_declared(channels.values()), announced)
+        require_clients(len(seats), self._fewest)
         fitting = {results[seat].member.name: results[seat] for seat in seats}
         summing = self._one_trip({site: channels[site] for site in fitting}, room)
 
@@ -89,7 +90,7 @@ class MaskedSums:
                 fitting[site].decline(printable(fault))
         return summing.add(decode(own.body.read()) for own in answers.values() if own.body.size)
 
-    def _converse(self, question: Question, results: Sequence[ClientResult]) -> secure.Converse:
+    def _converse(self, question: Question, results: Sequence[ClientResult]) -> Converse:
         by_site, post = {result.member.name: result for result in results}, self._post
         identity = secrets.token_hex(16)
 
@@ -100,7 +101,7 @@ class MaskedSums:
             tasks = {}
             for site, message in messages.items():
                 head = self._head(question, by_site[site]) | {"op": stage, "sum": identity}
-                most = secure.most_bytes(stage, message)
+                most = most_reply_bytes(stage, message)
                 tasks[site] = post.send(site, head, post.body(message), most, vet)
             for site, answer in post.wait(tasks).items():
                 if fault := answer.head.get("fault"):

@@ -3,7 +3,8 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from unalike.aggregation.secure import OneTripSum, TooFew, entries
+from unalike.aggregation.secure import specs
+from unalike.aggregation.secure.server import OneTripSum, TooFew
 from unalike.core.channels import Channels, Inbox
 from unalike.core.errors import InputError
 from unalike.core.messages import Message, decode
@@ -48,7 +49,7 @@ def ask_all(
                 f"A masked sum needs {masks.fewest} sites, and {len(asked)} are left. Bring one "
                 "back and go on with `unalike resume`, or start a run with uplink.secure = false."
             )
-        room = entries.declared_by(channels.values())
+        room = specs.gather_declared(channels.values())
         summing = OneTripSum(masks.keys(list(asked)), channels, room, masks.fewest)
 
     def vet(own: Asked) -> Vet:

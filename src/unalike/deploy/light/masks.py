@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from unalike.aggregation.masking.pairs import SiteKey
-from unalike.aggregation.masking.vector import TensorSpec, Term
+from unalike.aggregation.secure.site_key import SiteKey
+from unalike.aggregation.secure.vector import TensorSpec, Term
 from unalike.core import tensor_files
 from unalike.deploy.https.bodies import EMPTY, Body
 from unalike.deploy.light.training import NotFinite

@@ -4,8 +4,8 @@ from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
 
-from unalike.aggregation.masking.pairs import number_of
-from unalike.aggregation.secure.entries import MOST_ANNOUNCED_BYTES
+from unalike.aggregation.secure.site_key import parse_key
+from unalike.aggregation.secure.specs import MOST_ANNOUNCED_BYTES
 from unalike.core.errors import InputError, printable
 from unalike.study.evaluation.blending import BlendTerms
 from unalike.study.evaluation.paired import BLOCKS
@@ -21,7 +21,7 @@ Role = Annotated[str, Field(pattern=r"^[a-z0-9-]{1,40}$")]
 
 
 def _is_a_key(text: str) -> str:
-    number_of(text)
+    parse_key(text)
     return text
 
 

@@ -6,10 +6,11 @@ from typing import Any
 
 import torch
 
-from unalike.aggregation.masking.pairs import SiteKey
 from unalike.aggregation.pipeline import Uplink
-from unalike.aggregation.secure import Declined, Masker, entries
-from unalike.aggregation.secure.entries import terms_of
+from unalike.aggregation.secure import specs
+from unalike.aggregation.secure.masker import Declined, Masker
+from unalike.aggregation.secure.site_key import SiteKey
+from unalike.aggregation.secure.vector import terms_of
 from unalike.core.channels import Channels
 from unalike.core.messages import Bytes, Message, encode
 from unalike.deploy.protocol.tasks import Mask, Work, parsed
@@ -43,7 +44,7 @@ class SiteMasks:
             if task.group:
                 found: Reply = {}, self.vector(reply, weight, uplink.summed, task.group)
             elif all(term.in_range() for term in terms_of(reply, weight, uplink.summed)):
-                found = {"entries": entries.announcement(reply, uplink.summed).decode()}, b""
+                found = {"entries": specs.announce(reply, uplink.summed).decode()}, b""
             else:
                 raise OverflowError
         except OverflowError:

@@ -2,7 +2,7 @@
 
 from unalike.aggregation.corruption import corrupted
 from unalike.aggregation.pipeline import Uplink
-from unalike.aggregation.secure import Masker
+from unalike.aggregation.secure.masker import Masker
 from unalike.aggregation.update_channels import updates_times
 from unalike.config.uplink import UplinkSettings
 from unalike.core.client import Client

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from itertools import chain, islice
 
 from unalike.aggregation.compression.bits import DecodeError
-from unalike.aggregation.masking.fixed_point import NARROW
 from unalike.aggregation.robust import DecodedReply, judge
-from unalike.aggregation.secure import TooFew, require
+from unalike.aggregation.secure.fixed_point import NARROW
+from unalike.aggregation.secure.server import TooFew, require_clients
 from unalike.aggregation.update_channels import updates_times
 from unalike.config.uplink import Robust
 from unalike.core.channels import Channel, Inbox
@@ -46,7 +46,7 @@ class Reduction:
         entries = self._decode(results)
         first = list(islice(entries, fewest))
         try:
-            require(len(first), fewest)
+            require_clients(len(first), fewest)
         except TooFew as error:
             self.record.void = str(error) if first else None
             for result, _ in first:

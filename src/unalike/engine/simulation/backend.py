@@ -10,12 +10,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from unalike.aggregation.secure import STAGES, Declined, Sums
+from unalike.aggregation.secure.masker import Declined
+from unalike.aggregation.secure.server import Sums
 from unalike.config.experiment import Experiment
 from unalike.core.federation import Member
 from unalike.core.messages import Message, decode
 from unalike.data.encoding.encoding import Encoding
 from unalike.data.rows import SPLITS, Rows
+from unalike.disclosure.declarations import STAGES
 from unalike.disclosure.minimums import disclosed_rows
 from unalike.engine.client.replies import make_masker
 from unalike.engine.client.runtime import ClientRuntime

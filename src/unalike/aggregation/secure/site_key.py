@@ -1,22 +1,22 @@
-"""Masks that cancel in pairs, from a key that a site keeps for the whole run.
+"""A site's half of the sum of one round trip: masks that cancel in pairs.
 
-Where every site that is asked answers, nothing need be recovered, and so a sum takes one trip. The
-key exchange is Diffie-Hellman in RFC 7919's group ffdhe3072 and the masks are SHAKE-128, since the
-standard library has those and no elliptic curve.
+Where every site that is asked answers, nothing need be recovered, so a site keeps one key for the
+whole run. The key exchange is Diffie-Hellman in RFC 7919's group ffdhe3072 and the masks are
+SHAKE-128, since the standard library has those and no elliptic curve.
 """
 
 import base64
 import hashlib
 import secrets
 from collections.abc import Mapping, Sequence
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from unalike.aggregation.masking.fixed_point import Ring
-from unalike.aggregation.masking.vector import TensorSpec, Term, Vector
+from unalike.aggregation.secure.fixed_point import Ring, add_mask
+from unalike.aggregation.secure.vector import TensorSpec, Term, Vector
 from unalike.core.errors import InputError
 from unalike.core.files import read_record, write_record
 
@@ -36,8 +36,6 @@ PRIME = int(
     16,
 )
 _KEY_BYTES, _EXPONENT_BYTES = 384, 40
-# A mask is made in pieces that stay in the processor's cache.
-_PIECE = 1 << 14
 
 
 class SiteKey:
@@ -58,7 +56,7 @@ class SiteKey:
         return base64.b64encode(_power(2, self._exponent)).decode()
 
     def masked(
-        self, terms: Sequence[Term], weight: float, group: Mapping[str, Any], fewest: int
+        self, terms: Sequence[Term], weight: float, group: Mapping[str, Any], min_clients: int
     ) -> Ring:
         """The vector for the sum that `group` describes. Raises OverflowError as `Vector` does.
 
@@ -66,9 +64,9 @@ class SiteKey:
         """
         try:
             own, neighbours, label = group["key"], set(group["neighbours"]), str(group["sum"])
-            pairs = {key: _power(number_of(key), self._exponent) for key in neighbours - {own}}
-            entries = [TensorSpec(*e)._replace(shape=tuple(e[3])) for e in group["entries"]]
-            vector = np.append(Vector(entries).encode(terms, weight), 0)
+            pairs = {key: _power(parse_key(key), self._exponent) for key in neighbours - {own}}
+            specs = [TensorSpec(*e)._replace(shape=tuple(e[3])) for e in group["entries"]]
+            vector = np.append(Vector(specs).encode(terms, weight), 0)
         except (IndexError, KeyError, TypeError, ValueError) as error:
             raise InputError(
                 f"The coordinator's request for a masked sum is malformed ({error}). Nothing was "
@@ -79,13 +77,14 @@ class SiteKey:
                 f"The coordinator knows this site by another key than that in {self._path}. Go on "
                 "from the directory that first joined, or ask for an invite under a new name."
             )
-        if len(pairs) < fewest - 1:
+        if len(pairs) < min_clients - 1:
             raise InputError(
                 f"The coordinator asks for a sum over {len(pairs) + 1} sites, and this site agreed "
-                f"to {fewest} or more. Nothing was sent. Ask the coordinator for a new invite."
+                f"to {min_clients} or more. Nothing was sent. Ask the coordinator for a new invite."
             )
         for key, secret in pairs.items():
-            _add_mask(vector, hashlib.sha256(secret + label.encode()).digest(), own < key)
+            seed = hashlib.sha256(secret + label.encode()).digest()
+            add_mask(vector, partial(_shake, seed), 1 if own < key else -1)
         return vector
 
     @cached_property
@@ -93,7 +92,7 @@ class SiteKey:
         return int.from_bytes(hashlib.shake_256(b"masks" + self.seed).digest(_EXPONENT_BYTES))
 
 
-def number_of(key: str) -> int:
+def parse_key(key: str) -> int:
     """Raises ValueError for what is no public key, or one whose secret would be known to all."""
     raw = base64.b64decode(key, validate=True)
     if len(raw) != _KEY_BYTES or not 1 < (number := int.from_bytes(raw)) < PRIME - 1:
@@ -106,9 +105,5 @@ def _power(base: int, exponent: int) -> bytes:
     return pow(base, exponent, PRIME).to_bytes(_KEY_BYTES)
 
 
-def _add_mask(vector: Ring, key: bytes, adds: bool) -> None:
-    apply = np.add if adds else np.subtract
-    for start in range(0, len(vector), _PIECE):
-        piece = vector[start : start + _PIECE]
-        stream = hashlib.shake_128(key + start.to_bytes(8)).digest(piece.nbytes)
-        apply(piece, np.frombuffer(stream, "<i8"), out=piece)
+def _shake(seed: bytes, start: int, size: int) -> bytes:
+    return hashlib.shake_128(seed + start.to_bytes(8)).digest(size)

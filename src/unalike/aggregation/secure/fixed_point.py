@@ -4,6 +4,7 @@ A number is written in signed digits of 48 bits, one to a ring element. The othe
 carries, so a sum over `MOST_CLIENTS` cannot wrap if each client's numbers are in range.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,6 +15,8 @@ Ring = NDArray[np.int64]
 
 MOST_CLIENTS = 65_000
 _BITS = 48
+MASK_PIECE = 1 << 14
+"""A mask is made in pieces of so many elements, which stay in the processor's cache."""
 
 
 @dataclass(frozen=True)
@@ -63,3 +66,11 @@ agreed that would fit both in one element."""
 
 WIDE = FixedPoint(digits=10, step=2.0**-240)
 """For table statistics and totals of weights: every bit of a float64 from 1e-56 to 1e71."""
+
+
+def add_mask(vector: Ring, stream: Callable[[int, int], bytes], sign: int) -> None:
+    """In place. `stream(start, size)` gives `size` random bytes for the piece from `start` on."""
+    apply = np.add if sign > 0 else np.subtract
+    for start in range(0, len(vector), MASK_PIECE):
+        piece = vector[start : start + MASK_PIECE]
+        apply(piece, np.frombuffer(stream(start, piece.nbytes), "<i8"), out=piece)

@@ -1,4 +1,4 @@
-"""A client's half of a secure sum."""
+"""A client's half of the secure sum of four stages, which survives dropouts."""
 
 import secrets
 
@@ -6,9 +6,7 @@ import torch
 from Crypto.Protocol.SecretSharing import Shamir
 from torch import Tensor
 
-from unalike.aggregation.masking.fixed_point import MOST_CLIENTS, WIDE
-from unalike.aggregation.masking.vector import Vector
-from unalike.aggregation.secure import ciphers, entries
+from unalike.aggregation.secure import ciphers, specs
 from unalike.aggregation.secure.ciphers import (
     KEY_BYTES,
     PRINT_BYTES,
@@ -16,12 +14,13 @@ from unalike.aggregation.secure.ciphers import (
     SEED_BYTES,
     KeyPair,
 )
-from unalike.aggregation.secure.entries import terms_of
+from unalike.aggregation.secure.fixed_point import MOST_CLIENTS, WIDE
 from unalike.aggregation.secure.graph import graph_for
-from unalike.aggregation.secure.stages import STAGES, as_bytes, as_rows, as_table, as_tensor
+from unalike.aggregation.secure.stages import as_bytes, as_rows, as_table, as_tensor
+from unalike.aggregation.secure.vector import Vector, terms_of
 from unalike.core.channels import Channels, check_reply
 from unalike.core.messages import Message, Tensors, digest
-from unalike.disclosure.declarations import CHANNEL
+from unalike.disclosure.declarations import CHANNEL, STAGES
 
 
 class Declined(Exception):
@@ -32,59 +31,59 @@ class Masker:
     """One client's half of one sum. It holds secrets: keep it in memory, and use it once."""
 
     def __init__(
-        self, name: str, reply: Message, weight: float, channels: Channels, least: int
+        self, name: str, reply: Message, weight: float, channels: Channels, min_clients: int
     ) -> None:
         check_reply(reply, channels)
         self.name = name
-        self._weight, self._least = weight, least
+        self._weight, self._min_clients = weight, min_clients
         self._terms = terms_of(reply, weight, channels)
-        self._announcement = entries.announcement(reply, channels)
+        self._announcement = specs.announce(reply, channels)
         # The server may recover the first seed or the second, and never the third.
         self._own_seed = secrets.token_bytes(SEED_BYTES)
         self._pair_seed = secrets.token_bytes(SEED_BYTES)
         self._seal_seed = secrets.token_bytes(SEED_BYTES)
         self._answered: list[str] = []
         self._left: list[Tensor] = []
-        self._dealt: list[bytes] = []
+        self._own_shares: list[bytes] = []
 
     def answer(self, stage: str, message: Message) -> Message:
         """The same question always gets the same answer. Raises `Declined`."""
         if stage not in STAGES[: len(self._answered) + 1]:
             raise Declined("the stages of the secure sum were asked out of order")
-        turn = STAGES.index(stage)
+        step = STAGES.index(stage)
         try:
             question = message[CHANNEL]
             asked = digest(question)
             # In the last stage, this is what keeps the server from both shares of one peer.
-            if turn < len(self._answered) and asked != self._answered[turn]:
+            if step < len(self._answered) and asked != self._answered[step]:
                 raise Declined(f"{stage} was asked twice, with other content")
-            self._check_left(turn, question)
-            reply = (self._keys, self._shares, self._masked, self._unmask)[turn](question)
+            self._check_left(step, question)
+            reply = (self._keys, self._shares, self._masked, self._unmask)[step](question)
         except (KeyError, ValueError, TypeError, OverflowError) as error:
             raise Declined(f"the question {stage} is malformed: {error}") from error
-        if turn == len(self._answered):
+        if step == len(self._answered):
             self._answered.append(asked)
             self._left.append(question["left"].clone())
         return {CHANNEL: reply}
 
-    def _check_left(self, turn: int, question: Tensors) -> None:
+    def _check_left(self, step: int, question: Tensors) -> None:
         left = question["left"]
         if left.dtype != torch.bool or left.dim() != 1 or not 0 < len(left) <= MOST_CLIENTS:
             raise ValueError("it does not mark the clients that are left")
-        if turn == 0:
-            seat = question["seat"]
-            if seat.dtype != torch.int64 or seat.dim() or not 0 <= seat < len(left):
+        if step == 0:
+            node = question["seat"]
+            if node.dtype != torch.int64 or node.dim() or not 0 <= node < len(left):
                 raise ValueError("it gives no seat")
-            self._graph, self._seat = graph_for(len(left)), int(seat)
-            self._circle = self._graph.circle(self._seat)
-        elif left.shape != self._left[0].shape or (left & ~self._left[turn - 1]).any():
+            self._graph, self._node = graph_for(len(left)), int(node)
+            self._neighbourhood = self._graph.neighbourhood(self._node)
+        elif left.shape != self._left[0].shape or (left & ~self._left[step - 1]).any():
             raise Declined("it was told of clients that had dropped out or never took part")
-        if not left[self._seat]:
+        if not left[self._node]:
             raise Declined("it was told that it had dropped out")
-        count, needed = int(left.sum()), self._graph.needed(self._least)
+        count, needed = int(left.sum()), self._graph.needed(self._min_clients)
         if count < needed:
             raise Declined(f"{count} clients are left in the secure sum, and {needed} are needed")
-        near, needed = int(left[self._circle].sum()), self._graph.threshold
+        near, needed = int(left[self._neighbourhood].sum()), self._graph.threshold
         if near < needed:
             raise Declined(f"{near} holders of its shares are left, and {needed} are needed")
 
@@ -95,11 +94,11 @@ class Masker:
         for term in self._terms:
             if not term.in_range():
                 raise Declined(
-                    f"{term.entry.name!r} on channel {term.entry.channel!r} is out of the secure "
+                    f"{term.spec.name!r} on channel {term.spec.channel!r} is out of the secure "
                     f"sum's range: times its weight, it must be finite and below "
-                    f"{term.entry.code.limit:.1e} in size"
+                    f"{term.spec.code.limit:.1e} in size"
                 )
-        if len(self._announcement) > entries.MOST_ANNOUNCED_BYTES:
+        if len(self._announcement) > specs.MOST_ANNOUNCED_BYTES:
             raise Declined("it has too many tensors of undeclared form for a secure sum")
         keys = KeyPair(self._pair_seed).public + KeyPair(self._seal_seed).public
         return {"keys": as_tensor(keys), "entries": as_tensor(self._announcement)}
@@ -109,18 +108,16 @@ class Masker:
         pairing, sealing = KeyPair(self._pair_seed), KeyPair(self._seal_seed)
         self._pair_secrets = {s: pairing.secret_with(k[:KEY_BYTES]) for s, k in keys.items()}
         self._seal_secrets = {s: sealing.secret_with(k[KEY_BYTES:]) for s, k in keys.items()}
-        if not self._dealt:
+        if not self._own_shares:
             own, pair = self._split(self._own_seed), self._split(self._pair_seed)
-            self._dealt = [one + other for one, other in zip(own, pair)]
+            self._own_shares = [one + other for one, other in zip(own, pair)]
         sealed = (
-            ciphers.sealed(both, self._seal_secrets[seat], self._seat, seat)
-            if seat in keys
-            else None
-            for seat, both in zip(self._circle, self._dealt)
+            ciphers.seal(both, self._seal_secrets[node], self._node, node) if node in keys else None
+            for node, both in zip(self._neighbourhood, self._own_shares)
         )
         prints = (
             ciphers.fingerprint(both[:SEED_BYTES]) + ciphers.fingerprint(both[SEED_BYTES:])
-            for both in self._dealt
+            for both in self._own_shares
         )
         return {
             "sealed": as_table(sealed, SEALED_BYTES),
@@ -129,35 +126,38 @@ class Masker:
 
     def _masked(self, question: Tensors) -> Tensors:
         sealed = self._neighbours_rows(question, "sealed", SEALED_BYTES)
-        form = Vector(entries.read(as_bytes(question["entries"])))
+        form = Vector(specs.parse(as_bytes(question["entries"])))
         vector = form.encode(self._terms, self._weight)
         ciphers.add_own_mask(vector, self._own_seed, 1)
-        for seat in sealed:
-            ciphers.add_pair_mask(vector, self._pair_secrets[seat], self._seat, seat)
+        for node in sealed:
+            ciphers.add_pair_mask(vector, self._pair_secrets[node], self._node, node)
         # Shares that do not open are passed over: the dealer's other holders may be enough.
         self._held = {
-            seat: ciphers.opened(text, self._seal_secrets[seat], seat, self._seat)
-            for seat, text in sealed.items()
+            node: ciphers.unseal(text, self._seal_secrets[node], node, self._node)
+            for node, text in sealed.items()
         }
-        self._held[self._seat] = self._dealt[self._circle.index(self._seat)]
+        self._held[self._node] = self._own_shares[self._neighbourhood.index(self._node)]
         return {"vector": torch.from_numpy(vector)}
 
     def _unmask(self, question: Tensors) -> Tensors:
         """A share of each survivor's own seed, and of each dropout's pair seed."""
         survived = question["left"].numpy()
         shares = {
-            seat: both[:SEED_BYTES] if survived[seat] else both[SEED_BYTES:]
-            for seat, both in self._held.items()
+            node: both[:SEED_BYTES] if survived[node] else both[SEED_BYTES:]
+            for node, both in self._held.items()
             if both
         }
-        return {"shares": as_table(map(shares.get, self._circle), SEED_BYTES)}
+        return {"shares": as_table(map(shares.get, self._neighbourhood), SEED_BYTES)}
 
     def _split(self, seed: bytes) -> list[bytes]:
-        return [share for _, share in Shamir.split(self._graph.threshold, len(self._circle), seed)]
+        return [
+            share
+            for _, share in Shamir.split(self._graph.threshold, len(self._neighbourhood), seed)
+        ]
 
     def _neighbours_rows(self, question: Tensors, name: str, width: int) -> dict[int, bytes]:
         table, left = question[name], question["left"].numpy()
-        if table.dtype != torch.uint8 or table.shape != (len(self._circle), width):
+        if table.dtype != torch.uint8 or table.shape != (len(self._neighbourhood), width):
             raise ValueError(f"{name!r} has the wrong form")
-        rows = zip(self._circle, as_rows(table))
-        return {seat: row for seat, row in rows if left[seat] and seat != self._seat}
+        rows = zip(self._neighbourhood, as_rows(table))
+        return {node: row for node, row in rows if left[node] and node != self._node}

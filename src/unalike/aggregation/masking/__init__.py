@@ -1,1 +1,0 @@
-"""A site's half of a one-trip masked sum. It needs no PyTorch."""
