@@ -9,19 +9,21 @@ from unalike.deploy.https import operator
 
 def status(directory: str | os.PathLike[str], /) -> dict[str, Any]:
     """Where the run is, whom it waits for, and each site's state."""
-    return operator.status(Path(directory).expanduser())
+    return operator.call(Path(directory).expanduser(), "status")
 
 
 def invite(directory: str | os.PathLike[str], /, client: str) -> Path:
     """Invite one more site, or a revoked one again. Returns the invite's file."""
-    return operator.invite(Path(directory).expanduser(), client)
+    folder = Path(directory).expanduser()
+    operator.call(folder, "invite", client)
+    return folder / "invites" / f"{client}.json"
 
 
 def revoke(directory: str | os.PathLike[str], /, client: str) -> None:
     """End a site's secret. The run goes on without it."""
-    operator.revoke(Path(directory).expanduser(), client)
+    operator.call(Path(directory).expanduser(), "revoke", client)
 
 
 def drop(directory: str | os.PathLike[str], /, client: str) -> None:
     """Stop waiting for a site. It takes part again once it is back."""
-    operator.drop(Path(directory).expanduser(), client)
+    operator.call(Path(directory).expanduser(), "drop", client)

@@ -28,7 +28,7 @@ class Rig:
         self.said, self.links = [], []
         hub.ensure(["a", "b"])
         hub.collect(0)
-        self.invites = {name: Invite.read(hub.invite(name)) for name in "ab"}
+        self.invites = {name: Invite.read(hub.roster.invite(name)) for name in "ab"}
 
     def link(self, site="a"):
         invite = self.invites[site] if isinstance(site, str) else site

@@ -12,7 +12,9 @@ from unalike.deploy.https.roster import Roster, check_names
 def opened(folder):
     (folder / "wire").mkdir(exist_ok=True)
     log = AuditLog(folder / "log.jsonl")
-    return Roster(folder, "https://localhost", None, log, lambda _: None, {})
+    roster = Roster(folder, "https://localhost", None, log, lambda _: None, {})
+    roster.load()
+    return roster
 
 
 @pytest.mark.parametrize("step", range(6))

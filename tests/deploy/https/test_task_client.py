@@ -1,6 +1,7 @@
 import base64
 import errno
 import os
+import random
 import ssl
 import subprocess
 import sys
@@ -10,8 +11,7 @@ import pytest
 from deploy.https.rig import ANY_PORT, Proxy, aside, label, listening, running  # noqa: F401
 
 from unalike.core.errors import InputError
-from unalike.deploy.https import payloads
-from unalike.deploy.https.bodies import Body, Filling
+from unalike.deploy.https.bodies import Body, BodyWriter
 from unalike.deploy.https.invites import Invite
 from unalike.deploy.https.task_client import Rejected
 from unalike.deploy.https.task_server import TaskServer
@@ -39,7 +39,7 @@ def at(rig, port):
 
 def test_a_coordinator_with_another_certificate_is_refused(rig, tmp_path):
     with TaskServer(tmp_path / "other", ANY_PORT) as other:
-        link = rig.link(replace(Invite.read(other.invite("a")), url=rig.hub.url))
+        link = rig.link(replace(Invite.read(other.roster.invite("a")), url=rig.hub.url))
     with pytest.raises(InputError, match="not one that the invite trusts"):
         aside(link.next).result(5)
 
@@ -69,6 +69,29 @@ def test_a_proxy_that_refuses_is_named_and_no_proxy_goes_round_it(rig, monkeypat
         assert rig.link().next().id == posted
 
 
+def test_a_proxy_setting_that_cannot_be_used_is_refused_without_its_password(rig, monkeypatch):
+    monkeypatch.setenv("HTTPS_PROXY", "ftp://me:hunter2@127.0.0.1:1")
+    with pytest.raises(InputError, match="HTTPS_PROXY") as caught:
+        rig.link().next()
+    assert "hunter2" not in str(caught.value)
+
+
+def test_a_port_without_tls_is_named(rig):
+    def serve(plain):
+        plain.recv(1 << 16)
+        plain.sendall(b"HTTP/1.1 400 Bad Request\r\n\r\n")
+
+    with listening(serve) as port, pytest.raises(InputError, match="does not speak TLS"):
+        aside(at(rig, port).next).result(5)
+
+
+def test_patience_ends_an_outage_and_waiting_draws_nothing_from_random(rig):
+    state = random.getstate()
+    with listening(lambda plain: None) as port:
+        assert aside(at(rig, port).next, 0.1).result(5) is None
+    assert len(rig.said) == 1 and random.getstate() == state
+
+
 def test_a_bad_gateway_and_a_damaged_task_are_one_outage(rig):
     headers = {"Unalike-Protocol": 1, "Unalike-Task": "0" * 32} | label(b"{}", b"abc")
     script = (502, {}, b"<html>"), (200, headers, b"{}abd"), (200, headers, b"{}abc")
@@ -96,7 +119,7 @@ def test_faults_of_the_sites_own_disk_are_not_waited_out(rig, monkeypatch):
     rig.hub.post("a", {"x": 1}, most=10**6)
     link = rig.link()
     with monkeypatch.context() as patch, pytest.raises(OSError, match="No space"):
-        patch.setattr(Filling, "add", full)
+        patch.setattr(BodyWriter, "add", full)
         aside(link.next).result(5)
     body = Body.of([bytes(10**5)], link.spool)
     body.path.write_bytes(b"x" * 10**5)
@@ -116,7 +139,11 @@ def test_a_reply_that_cannot_be_logged_is_not_sent(rig):
 
 
 @pytest.mark.slow
-def test_the_site_and_the_operator_need_the_standard_library_alone():
-    source = payloads.__file__.rpartition("unalike")[0]
-    program = "import unalike.deploy.https.task_client, unalike.deploy.https.operator"
-    subprocess.run([sys.executable, "-S", "-c", program], cwd=source, check=True)
+def test_the_site_and_the_operator_load_no_library_of_the_coordinators():
+    program = """
+import sys
+sys.modules.update(dict.fromkeys(sys.argv[1:]))
+import unalike.deploy.https.task_client, unalike.deploy.https.operator
+"""
+    absent = "torch numpy pydantic starlette uvicorn cryptography jinja2 prometheus_client"
+    subprocess.run([sys.executable, "-c", program, *absent.split()], check=True)

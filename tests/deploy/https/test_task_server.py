@@ -9,12 +9,14 @@ import tracemalloc
 import pytest
 from deploy.https.rig import ANY_PORT, aside, running, until  # noqa: F401
 
+from unalike.api import admin
 from unalike.core.errors import InputError
-from unalike.deploy.https import audit_log, operator
-from unalike.deploy.https.bodies import PIECE, Body, Filling
+from unalike.deploy.https import audit_log
+from unalike.deploy.https.bodies import PIECE, Body, BodyWriter
 from unalike.deploy.https.invites import Invite
+from unalike.deploy.https.mailbox import Refused
 from unalike.deploy.https.task_client import Rejected
-from unalike.deploy.https.task_server import Address, Refused, TaskServer
+from unalike.deploy.https.task_server import Address, TaskServer
 
 
 def test_a_task_and_its_reply_cross_whole_and_both_logs_agree(rig):
@@ -103,7 +105,7 @@ def test_a_dropped_site_loses_its_tasks_and_returns_by_polling(rig):
     assert not rig.hub.present("a")
     task, collecting = link.next(), aside(rig.hub.collect, 30)
     assert rig.hub.present("a")
-    operator.drop(rig.folder, "a")
+    admin.drop(rig.folder, "a")
     assert collecting.result(5) == [] and not rig.hub.pending(posted)
     assert not link.reply(task, {}) and rig.hub.active == ["b"]
     polling = aside(link.next)
@@ -115,12 +117,12 @@ def test_a_dropped_site_loses_its_tasks_and_returns_by_polling(rig):
 def test_revoking_ends_a_poll_and_a_new_invite_has_a_new_secret(rig):
     polling = aside(rig.link().next)
     until(lambda: rig.hub.present("a"))
-    operator.revoke(rig.folder, "a")
+    admin.revoke(rig.folder, "a")
     with pytest.raises(InputError, match="new invite"):
         polling.result(5)
     rig.hub.ensure(["a"])
-    assert (rig.hub.invited, rig.hub.active) == (["a", "b"], ["b"])
-    invite = Invite.read(operator.invite(rig.folder, "a"))
+    assert (list(rig.hub.roster.sites), rig.hub.active) == (["a", "b"], ["b"])
+    invite = Invite.read(admin.invite(rig.folder, "a"))
     posted = rig.hub.post("a", {}, most=0)
     assert rig.call("GET", "/v1/task", rig.site())[0] == 401
     assert rig.link(invite).next().id == posted and rig.hub.active == ["a", "b"]
@@ -131,7 +133,7 @@ def test_finishing_waits_for_every_active_site_and_no_other(rig):
     assert aside(rig.link().next).result(5) is None
     time.sleep(0.05)
     assert not finishing.done()
-    operator.drop(rig.folder, "b")
+    admin.drop(rig.folder, "b")
     finishing.result(5)
 
 
@@ -139,15 +141,15 @@ def test_a_site_outlasts_a_restart_and_its_old_reply_is_stale(rig):
     link = rig.link()
     rig.hub.post("a", {}, most=0)
     task = link.next()
-    operator.drop(rig.folder, "b")
+    admin.drop(rig.folder, "b")
     rig.hub.__exit__()
     with pytest.raises(InputError, match=r"not running.*unalike resume"):
-        operator.status(rig.folder)
+        admin.status(rig.folder)
     (rig.hub.spool / "left.body").touch()
     replying = aside(link.reply, task, {})
     until(lambda: rig.said)
     with TaskServer(rig.folder, None) as hub:
-        assert (hub.url, hub.invited, hub.active) == (rig.hub.url, ["a", "b"], ["a"])
+        assert (hub.url, list(hub.roster.sites), hub.active) == (rig.hub.url, ["a", "b"], ["a"])
         assert replying.result(10) is False and list(hub.spool.iterdir()) == []
     assert ["Waiting" in line for line in rig.said] == [True, False]
 
@@ -160,7 +162,7 @@ def test_a_full_disk_is_raised_in_the_engine_and_the_site_tries_again(rig, monke
     link = rig.link()
     rig.hub.post("a", {}, most=10**6)
     task, body = link.next(), Body.of([bytes(10**5)], link.spool)
-    monkeypatch.setattr(Filling, "seal", full)
+    monkeypatch.setattr(BodyWriter, "seal", full)
     assert link.reply(task, {}, body) and "No space" in rig.said[0]
     with pytest.raises(OSError, match="No space"):
         rig.hub.collect(5)
@@ -193,8 +195,9 @@ def test_a_folder_or_a_port_that_is_in_use_is_refused(rig, tmp_path):
     ],
 )
 def test_a_bad_address_is_refused_before_anything_listens(tmp_path, address, remedy):
-    with pytest.raises(InputError, match=remedy):
-        TaskServer(tmp_path, address)
+    with pytest.raises(InputError, match=remedy), TaskServer(tmp_path, address):
+        pass
+    assert not list(tmp_path.iterdir())
 
 
 @pytest.mark.slow
@@ -220,9 +223,9 @@ def test_500_sites_poll_at_once(rig):
 
     hub, names = rig.hub, [f"site {number}" for number in range(500)]
     hub.ensure(names)
-    operator.drop(rig.folder, "a")
-    operator.drop(rig.folder, "b")
-    sites = [aside(work, rig.link(Invite.read(hub.invite(name)))) for name in names]
+    admin.drop(rig.folder, "a")
+    admin.drop(rig.folder, "b")
+    sites = [aside(work, rig.link(Invite.read(hub.roster.invite(name)))) for name in names]
     until(lambda: all(map(hub.present, names)), 120)
     body = Body.of([bytes(1000)], hub.spool)
     for _ in range(2):

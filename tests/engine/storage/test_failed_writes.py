@@ -7,7 +7,7 @@ import torch
 
 from unalike.core import files as durable
 from unalike.deploy.https.audit_log import AuditLog
-from unalike.deploy.https.bodies import PIECE, Filling
+from unalike.deploy.https.bodies import PIECE, BodyWriter
 from unalike.deploy.site.held_replies import HeldReplies
 from unalike.engine.storage import files, state_store
 from unalike.engine.storage.journal import Journal
@@ -19,7 +19,7 @@ LARGE = LIMIT + PIECE
 
 
 def spool(path):
-    with Filling(path) as body:
+    with BodyWriter(path) as body:
         body.add(bytes(LARGE))
 
 

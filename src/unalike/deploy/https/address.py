@@ -1,18 +1,30 @@
-"""Where the coordinator listens, and where its sites are told to call."""
+"""Where the coordinator listens, where its sites call, and the certificate that it shows them."""
 
 import errno
 import ipaddress
 import os
 import re
+import secrets
 import socket
+import ssl
 from dataclasses import dataclass, fields, replace
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
+from typing import NamedTuple
 from urllib.parse import urlsplit
 
-from unalike.core.errors import InputError, quoted
-from unalike.core.files import read_record, write_record
-from unalike.deploy.https.invites import is_url
+from cryptography import x509
+from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives.asymmetric import ec
+from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
+from unalike.core.errors import InputError, quoted
+from unalike.core.files import damaged, read_record, replace_file, write_record
+from unalike.deploy.https.invites import is_trust, is_url
+
+Key = ec.EllipticCurvePrivateKey
+
+_PEM_CERTIFICATE = re.compile(f"{ssl.PEM_HEADER}.*?{ssl.PEM_FOOTER}", re.DOTALL)
 _REMEDIES = {
     errno.EADDRINUSE: "Stop the program that has the port, or give --listen another.",
     errno.EACCES: "Give --listen a port above 1023.",
@@ -96,3 +108,132 @@ def _is_everywhere(host: str) -> bool:
         return ipaddress.ip_address(host).is_unspecified
     except ValueError:
         return bool(re.fullmatch("[0.]+", host))
+
+
+class Identity(NamedTuple):
+    context: ssl.SSLContext
+    fingerprint: str  # SHA-256 of the certificate that is served
+    trust: str | None  # what the invites carry
+
+
+def load_identity(folder: Path, address: Address) -> Identity:
+    """From the user's files, or else from an authority of its own, which is kept in `folder`."""
+    trust = _read_certificates(address.trust, "--trust") if address.trust else None
+    if address.certificate and address.key:
+        chain, key = address.certificate, address.key
+    else:
+        authority, signer = _load_authority(folder)
+        trust = trust or _encode_certificate(authority).decode()
+        # Sites trust the authority, so this one is made anew: it never lapses or lacks a host.
+        chain = key = folder / "server.key"
+        replace_file(key, _issue_server_key(authority, signer, address.hosts), 0o600)
+    served = x509.load_pem_x509_certificate(_read_certificates(chain, "--certificate").encode())
+    if served.not_valid_after_utc < datetime.now(UTC):
+        raise InputError(f"{chain} expired on {served.not_valid_after_utc:%Y-%m-%d}. Renew it.")
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.minimum_version = ssl.TLSVersion.TLSv1_2
+    try:
+        # Given no password, OpenSSL would stop to ask for one.
+        context.load_cert_chain(chain, key, password="")
+    except OSError:
+        raise InputError(
+            f"{key} cannot be read as the key of {chain}. "
+            "Give --key the matching private key, in PEM and without a password."
+        ) from None
+    return Identity(context, served.fingerprint(hashes.SHA256()).hex(), trust)
+
+
+def _read_certificates(path: Path, option: str) -> str:
+    """The certificates alone, so that a key in the same file never reaches an invite."""
+    try:
+        blocks = _PEM_CERTIFICATE.findall(Path(path).read_text("latin-1"))
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}. Give {option} a certificate in PEM.") from None
+    if not is_trust(pem := "".join(f"{block}\n" for block in blocks)):
+        raise InputError(f"{path}: no certificate in it. Give {option} a certificate in PEM.")
+    return pem
+
+
+def _load_authority(folder: Path) -> tuple[x509.Certificate, Key]:
+    # One file holds both halves, so that no kill can part them.
+    path, public = folder / "authority.key", folder / "authority.pem"
+    if not path.exists() and not public.exists():
+        key = ec.generate_private_key(ec.SECP256R1())
+        name = _encode_name(f"unalike authority {secrets.token_hex(4)}")
+        draft = _draft_certificate(name, key, days=3650, signs=True).issuer_name(name)
+        certificate = draft.sign(key, hashes.SHA256())
+        replace_file(path, _encode_key(key) + _encode_certificate(certificate), 0o600)
+    try:
+        signer = serialization.load_pem_private_key(path.read_bytes(), None)
+        authority = x509.load_pem_x509_certificate(path.read_bytes())
+    except (FileNotFoundError, ValueError):
+        raise damaged(path) from None
+    if not isinstance(signer, Key):
+        raise damaged(path)
+    if not public.exists():
+        replace_file(public, _encode_certificate(authority), 0o644)
+    return authority, signer
+
+
+def _issue_server_key(authority: x509.Certificate, signer: Key, hosts: list[str]) -> bytes:
+    """A new key and its certificate, in PEM."""
+    key = ec.generate_private_key(ec.SECP256R1())
+    issuer = x509.AuthorityKeyIdentifier.from_issuer_public_key(signer.public_key())
+    draft = (
+        _draft_certificate(_encode_name("unalike coordinator"), key, days=820, signs=False)
+        .issuer_name(authority.subject)
+        .add_extension(issuer, critical=False)
+        .add_extension(x509.ExtendedKeyUsage([ExtendedKeyUsageOID.SERVER_AUTH]), critical=False)
+        .add_extension(x509.SubjectAlternativeName(map(_encode_host, hosts)), critical=False)
+    )
+    return _encode_key(key) + _encode_certificate(draft.sign(signer, hashes.SHA256()))
+
+
+def _draft_certificate(
+    subject: x509.Name, key: Key, days: int, signs: bool
+) -> x509.CertificateBuilder:
+    now = datetime.now(UTC)
+    usage = x509.KeyUsage(
+        digital_signature=True,
+        content_commitment=False,
+        key_encipherment=False,
+        data_encipherment=False,
+        key_agreement=False,
+        key_cert_sign=signs,
+        crl_sign=signs,
+        encipher_only=False,
+        decipher_only=False,
+    )
+    return (
+        x509.CertificateBuilder()
+        .subject_name(subject)
+        .public_key(key.public_key())
+        .serial_number(x509.random_serial_number())
+        # A site's clock may be behind.
+        .not_valid_before(now - timedelta(days=2))
+        .not_valid_after(now + timedelta(days=days))
+        .add_extension(x509.BasicConstraints(signs, 0 if signs else None), critical=True)
+        .add_extension(usage, critical=True)
+        .add_extension(x509.SubjectKeyIdentifier.from_public_key(key.public_key()), critical=False)
+    )
+
+
+def _encode_host(host: str) -> x509.GeneralName:
+    try:
+        return x509.IPAddress(ipaddress.ip_address(host))
+    except ValueError:
+        return x509.DNSName(host)
+
+
+def _encode_name(text: str) -> x509.Name:
+    return x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, text)])
+
+
+def _encode_certificate(certificate: x509.Certificate) -> bytes:
+    return certificate.public_bytes(serialization.Encoding.PEM)
+
+
+def _encode_key(key: Key) -> bytes:
+    return key.private_bytes(
+        serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
+    )

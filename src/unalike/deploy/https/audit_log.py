@@ -85,6 +85,11 @@ class AuditLog:
             write_record(_head(self.path), {"n": self._lines, "hash": self._hash}, 0o644)
             self._synced = time.monotonic()
 
+    def close(self) -> None:
+        # On a full disk the fault to report is the one that ended the work.
+        with suppress(OSError):
+            self.sync()
+
 
 def described(label: PayloadHeader | None, head: Head | None = None) -> Entry:
     """What the log says of a task or a reply."""

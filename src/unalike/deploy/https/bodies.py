@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, Self
 
 from unalike.core.files import writing
 
@@ -31,10 +31,10 @@ class Body:
     @classmethod
     def of(cls, pieces: Iterable[Piece], spool: Path) -> "Body":
         """The pieces end to end, hashed once, and in a file under `spool` if they are large."""
-        with Filling(spool) as filling:
+        with BodyWriter(spool) as writer:
             for piece in pieces:
-                filling.add(piece)
-            return filling.seal()
+                writer.add(piece)
+            return writer.seal()
 
     def open(self) -> BinaryIO:
         return self.path.open("rb") if self.path else io.BytesIO(self._held)
@@ -54,8 +54,8 @@ class Body:
 EMPTY = Body(b"", 0, hashlib.sha256().hexdigest())
 
 
-class Filling:
-    """A body on its way in. Unless it is sealed, it leaves nothing behind."""
+class BodyWriter:
+    """Builds a body from pieces. Unless it is sealed, it leaves nothing behind."""
 
     def __init__(self, spool: Path) -> None:
         self.size = 0
@@ -87,7 +87,7 @@ class Filling:
         self._path = None
         return body
 
-    def __enter__(self) -> "Filling":
+    def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:

@@ -20,9 +20,7 @@ class Invite:
     url: str
     certificate: str | None = field(repr=False)  # PEM to trust, or None for the system's roots
     secret: str = field(repr=False)
-    offer: dict[str, Any] = field(
-        default_factory=dict, repr=False
-    )  # what the site is asked to join
+    offer: dict[str, Any] = field(default_factory=dict, repr=False)  # what it is asked to join
 
     @classmethod
     def read(cls, path: Path | str) -> "Invite":
@@ -71,7 +69,8 @@ def _is_name(name: object) -> bool:
     return isinstance(name, str) and name != "" and name.isprintable()
 
 
-def _is_trust(text: object) -> bool:
+def is_trust(text: object) -> bool:
+    """Whether `text` is certificates in PEM that `ssl` can load, or None."""
     if not isinstance(text, str):
         return text is None
     try:
@@ -85,7 +84,7 @@ def _is_secret(secret: object) -> bool:
     return isinstance(secret, str) and bool(re.fullmatch("[!-~]{1,512}", secret))
 
 
-_FIELDS = {"name": _is_name, "url": is_url, "certificate": _is_trust, "secret": _is_secret}
+_FIELDS = {"name": _is_name, "url": is_url, "certificate": is_trust, "secret": _is_secret}
 
 
 def _unusable(path: Path | str, fault: str) -> InputError:

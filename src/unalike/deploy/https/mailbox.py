@@ -1,5 +1,6 @@
-"""Open tasks and their answers: where the engine's thread and the server's meet. Not durable."""
+"""Open tasks and their replies: where the engine's thread and the server's meet. Not durable."""
 
+import json
 import math
 import secrets
 import threading
@@ -9,7 +10,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from unalike.deploy.https.bodies import Body
+from unalike.deploy.https.bodies import EMPTY, Body
 from unalike.deploy.https.payloads import Head, Payload, PayloadHeader
 
 Check = Callable[[Head, Body], None]
@@ -43,8 +44,8 @@ class Posted:
 
 
 @dataclass
-class Box:
-    """One site's tasks, oldest first, and its traffic."""
+class SiteQueue:
+    """One site's tasks, oldest first, and its traffic. `polls` wake its waiting requests."""
 
     tasks: dict[str, Posted] = field(default_factory=dict)
     accepted: deque[tuple[str, PayloadHeader]] = field(
@@ -52,7 +53,7 @@ class Box:
     )
     polls: set[Callable[[], None]] = field(default_factory=set)
     seen: float = -math.inf
-    told: bool = False
+    knows_end: bool = False
     bytes_up: int = 0
     bytes_down: int = 0
 
@@ -61,78 +62,105 @@ class Box:
 
 
 class Mailbox:
+    """The engine posts tasks and collects replies. The routes serve each site's `queue`."""
+
     def __init__(self) -> None:
         self.lock = threading.Condition()
         self.facts: dict[str, Any] = {}
         self.finished = self.closed = False
-        self._boxes: dict[str, Box] = defaultdict(Box)
+        self._queues: dict[str, SiteQueue] = defaultdict(SiteQueue)
         self._open: dict[str, Posted] = {}
-        self._answers: dict[str, SiteReply] = {}
+        self._replies: dict[str, SiteReply] = {}
         self._fault: BaseException | None = None
-        self._stirred = False
+        self._roster_changed = False
 
-    def box(self, site: str) -> Box:
+    def queue(self, site: str) -> SiteQueue:
         with self.lock:
-            return self._boxes[site]
+            return self._queues[site]
 
     def present(self, site: str) -> bool:
+        """Whether the site is polling, was in touch lately, or has fetched a task that is open."""
         with self.lock:
-            box = self._boxes[site]
-            working = any(task.fetches for task in box.tasks.values())
-            return working or bool(box.polls) or time.monotonic() - box.seen < _LATELY
+            queue = self._queues[site]
+            working = any(task.fetches for task in queue.tasks.values())
+            return working or bool(queue.polls) or time.monotonic() - queue.seen < _LATELY
 
-    def post(self, site: str, parcel: Payload, most: int, check: Check | None) -> str:
-        task = Posted(secrets.token_hex(16), site, parcel, most, check)
+    def post(
+        self,
+        site: str,
+        head: Head,
+        body: Body | None = None,
+        *,
+        most: int,
+        check: Check | None = None,
+    ) -> str:
+        """Open a task, and return its id.
+
+        A reply's body may have `most` bytes. `check` sees a reply before it is accepted, in a
+        thread of its own and perhaps more than once, and may raise Refused.
+        """
+        task = Posted(secrets.token_hex(16), site, Payload.of(head, body or EMPTY), most, check)
         with self.lock:
-            self._open[task.id] = self._boxes[site].tasks[task.id] = task
+            self._open[task.id] = self._queues[site].tasks[task.id] = task
             self._wake(site)
         return task.id
 
-    def withdraw(self, task: str) -> None:
+    def collect(self, timeout: float) -> list[SiteReply]:
+        """The replies not yet collected, once there is one, the roster changes, or time is up.
+
+        Raises what the server's thread met meanwhile, such as a full disk.
+        """
         with self.lock:
-            if posted := self._open.pop(task, None):
-                del self._boxes[posted.site].tasks[task]
+            self._wait(lambda: bool(self._replies or self._roster_changed), timeout)
+            replies, self._replies, self._roster_changed = self._replies, {}, False
+            return list(replies.values())
 
     def pending(self, task: str) -> bool:
-        with self.lock:
-            return task in self._open or task in self._answers
+        """Whether `collect` may still bring a reply to the task.
 
-    def oldest(self, site: str) -> Posted | None:
+        A site can be dropped and return between two looks at the roster, without its tasks.
+        """
         with self.lock:
-            return next(iter(self._boxes[site].tasks.values()), None)
+            return task in self._open or task in self._replies
+
+    def withdraw(self, task: str) -> None:
+        """Later replies are stale. One that was accepted already is still collected."""
+        with self.lock:
+            if posted := self._open.pop(task, None):
+                del self._queues[posted.site].tasks[task]
+
+    def show(self, **facts: Any) -> None:
+        """Set facts of the status: stage, round, rounds, waiting and score."""
+        # A copy, which fails here and not in the server's thread if it is not JSON.
+        facts = json.loads(json.dumps(facts, default=float), parse_constant=lambda _: None)
+        with self.lock:
+            self.facts |= facts
 
     def accept(self, task: Posted, reply: Payload, retries: int) -> None:
         with self.lock:
             self.withdraw(task.id)
-            self._boxes[task.site].accepted.append((task.id, reply.label))
+            self._queues[task.site].accepted.append((task.id, reply.label))
             retries += max(task.fetches - 1, 0)
-            self._answers[task.id] = SiteReply(
+            self._replies[task.id] = SiteReply(
                 task.id, task.site, reply.head, reply.body, retries, time.monotonic()
             )
             self.lock.notify_all()
 
-    def repeats(self, site: str, task: str, label: PayloadHeader) -> bool:
-        """Whether this very reply was accepted before."""
+    def count_repeat(self, site: str, task: str, header: PayloadHeader) -> bool:
+        """Whether this very reply was accepted before. If so, it counts as a retry."""
         with self.lock:
-            repeated = (task, label) in self._boxes[site].accepted
-            if repeated and (answer := self._answers.get(task)):
-                self._answers[task] = answer._replace(retries=answer.retries + 1)
+            repeated = (task, header) in self._queues[site].accepted
+            if repeated and (reply := self._replies.get(task)):
+                self._replies[task] = reply._replace(retries=reply.retries + 1)
             return repeated
 
-    def collect(self, timeout: float) -> list[SiteReply]:
-        with self.lock:
-            self._wait(lambda: bool(self._answers or self._stirred), timeout)
-            answers, self._answers, self._stirred = list(self._answers.values()), {}, False
-            return answers
-
-    def stir(self, leaver: str | None) -> None:
-        """The roster changed."""
+    def notice_roster_change(self, leaver: str | None) -> None:
         with self.lock:
             if leaver is not None:
-                for task in list(self._boxes[leaver].tasks):
+                for task in list(self._queues[leaver].tasks):
                     self.withdraw(task)
                 self._wake(leaver)
-            self._stirred = True
+            self._roster_changed = True
             self.lock.notify_all()
 
     def fail(self, fault: BaseException) -> None:
@@ -141,23 +169,12 @@ class Mailbox:
             self._fault = self._fault or fault
             self.lock.notify_all()
 
-    def finish(self, active: Callable[[], list[str]], patience: float) -> None:
-        with self.lock:
-            self.finished = True
-            self._wake(*self._boxes)
-            self._wait(lambda: all(self._boxes[site].told for site in active()), patience)
-
-    def tell(self, site: str) -> None:
-        with self.lock:
-            self._boxes[site].told = True
-            self.lock.notify_all()
-
     def close(self) -> None:
         with self.lock:
             self.closed = True
             for task in list(self._open):
                 self.withdraw(task)
-            self._wake(*self._boxes)
+            self._wake(*self._queues)
 
     def _wait(self, ready: Callable[[], bool], timeout: float) -> None:
         self.lock.wait_for(lambda: self._fault or ready(), min(timeout, threading.TIMEOUT_MAX))
@@ -167,5 +184,5 @@ class Mailbox:
 
     def _wake(self, *sites: str) -> None:
         for site in sites:
-            for wake in self._boxes[site].polls:
+            for wake in self._queues[site].polls:
                 wake()

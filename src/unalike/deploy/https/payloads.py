@@ -8,7 +8,8 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from unalike.deploy.https.bodies import Body, Filling
+from unalike.core.errors import printable
+from unalike.deploy.https.bodies import Body, BodyWriter, Piece
 
 VERSION = 1
 HEAD_LIMIT = 1 << 20
@@ -25,7 +26,7 @@ SITE = "Unalike-Site"
 TASK = "Unalike-Task"
 RETRIES = "Unalike-Retries"
 LOG = "Unalike-Log"
-LABEL = ("Unalike-Head-Size", "Unalike-Head-Sha256", "Unalike-Body-Size", "Unalike-Body-Sha256")
+ANNOUNCED = ("Unalike-Head-Size", "Unalike-Head-Sha256", "Unalike-Body-Size", "Unalike-Body-Sha256")
 
 Head = dict[str, Any]
 
@@ -48,15 +49,14 @@ class PayloadHeader(NamedTuple):
 
     @classmethod
     def read(cls, headers: Mapping[str, str]) -> "PayloadHeader":
-        """The label in `headers`, whose keys are in lower case."""
-        values = [headers.get(name.lower(), "") for name in LABEL]
-        for name, value in zip(LABEL, values):
+        values = [headers.get(name, "") for name in ANNOUNCED]
+        for name, value in zip(ANNOUNCED, values):
             if not re.fullmatch("[0-9]{1,18}" if "Size" in name else "[0-9a-f]{64}", value):
                 raise Damaged(f"The header {name} is missing or malformed.")
         return cls(int(values[0]), values[1], int(values[2]), values[3])
 
     def headers(self) -> dict[str, str]:
-        return dict(zip(LABEL, map(str, self)))
+        return dict(zip(ANNOUNCED, map(str, self)))
 
     @property
     def length(self) -> int:
@@ -95,45 +95,48 @@ class Payload(NamedTuple):
         }
 
 
-class Arrival:
-    """A parcel on its way in, held to its label."""
+class PayloadReader(BodyWriter):
+    """Takes a payload's bytes as they arrive, and holds them to what its header announced."""
 
-    def __init__(self, label: PayloadHeader, spool: Path) -> None:
-        if label.head_size > HEAD_LIMIT:
-            raise Damaged(oversized("head", label.head_size, HEAD_LIMIT))
-        self._label = label
+    def __init__(self, header: PayloadHeader, spool: Path) -> None:
+        if header.head_size > HEAD_LIMIT:
+            raise Damaged(oversized("head", header.head_size, HEAD_LIMIT))
+        super().__init__(spool)
+        self._header = header
         self._text = bytearray()
-        self._filling = Filling(spool)
 
-    def add(self, piece: bytes) -> None:
-        lacking = self._label.head_size - len(self._text)
-        if self._filling.size + len(piece) - lacking > self._label.size:
-            raise Damaged(f"More came than the {self._label.length:,} bytes announced.")
+    def add(self, piece: Piece) -> None:
+        lacking = self._header.head_size - len(self._text)
+        if self.size + len(piece) - lacking > self._header.size:
+            raise Damaged(f"More came than the {self._header.length:,} bytes announced.")
         self._text += piece[:lacking]
-        self._filling.add(memoryview(piece)[lacking:])
+        super().add(memoryview(piece)[lacking:])
 
-    def seal(self) -> Payload:
-        text, body = bytes(self._text), self._filling.seal()
-        if (length := len(text) + body.size) != self._label.length:
-            raise Damaged(f"Only {length:,} of {self._label.length:,} bytes came.")
-        if self._label != (len(text), hashlib.sha256(text).hexdigest(), body.size, body.sha256):
+    def finish(self) -> Payload:
+        text, body = bytes(self._text), self.seal()
+        if (length := len(text) + body.size) != self._header.length:
+            raise Damaged(f"Only {length:,} of {self._header.length:,} bytes came.")
+        if self._header != (len(text), hashlib.sha256(text).hexdigest(), body.size, body.sha256):
             raise Damaged("The bytes do not have the SHA-256 that was announced.")
-        return Payload(_parsed(text), text, body, self._label)
+        return Payload(_parse_head(text), text, body, self._header)
 
-    def __enter__(self) -> "Arrival":
-        return self
 
-    def __exit__(self, *_: object) -> None:
-        self._filling.__exit__()
+def read_error(status: int, content: bytes) -> tuple[str, str]:
+    """A refusal's word for programs, and its message for people."""
+    try:
+        record = json.loads(content)
+        return str(record["error"]), printable(str(record["message"])[:4000])
+    except (ValueError, KeyError, TypeError, RecursionError):
+        return "", f"HTTP status {status}"
 
 
 def oversized(part: str, size: int, most: int) -> str:
     return f"The {part} has {size:,} bytes, and at most {most:,} are allowed."
 
 
-def _parsed(text: bytes) -> Head:
+def _parse_head(text: bytes) -> Head:
     try:
-        head = json.loads(text.decode(), parse_float=_finite, parse_constant=_finite)
+        head = json.loads(text.decode(), parse_float=_parse_finite, parse_constant=_parse_finite)
     except (ValueError, RecursionError):
         head = None
     if not isinstance(head, dict):
@@ -141,7 +144,7 @@ def _parsed(text: bytes) -> Head:
     return head
 
 
-def _finite(text: str) -> float:
+def _parse_finite(text: str) -> float:
     if not math.isfinite(number := float(text)):
         raise ValueError(text)
     return number

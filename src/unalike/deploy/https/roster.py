@@ -38,37 +38,37 @@ class Roster:
         changed: Callable[[str | None], None],
         offer: dict[str, Any],
     ) -> None:
-        self._offer = offer
         self._path, self._invites = folder / "wire" / "roster.json", folder / "invites"
-        self._url, self._trust, self._log, self._changed = url, trust, log, changed
+        self._url, self._trust, self._offer = url, trust, offer
+        self._log, self._changed = log, changed
         self._lock = threading.Lock()
         # Replaced and never altered, so that readers need no lock.
-        self.seats: dict[str, RosterEntry] = {}
+        self.sites: dict[str, RosterEntry] = {}
+
+    def load(self) -> None:
+        """Read the stored roster, and bring the invites on the disk up to date."""
         if self._path.exists():
             try:
                 (sites,) = read_record(self._path, "sites")
-                self.seats = {name: RosterEntry(**seat) for name, seat in sites.items()}
+                self.sites = {name: RosterEntry(**entry) for name, entry in sites.items()}
             except (TypeError, AttributeError):
                 raise damaged(self._path) from None
         self._invites.mkdir(mode=0o700, exist_ok=True)
         self._recover()
 
-    @property
-    def active(self) -> list[str]:
-        return [name for name, seat in self.seats.items() if seat.state == "active"]
-
     def admits(self, name: str, secret: str) -> bool:
-        seat = self.seats.get(name, RosterEntry("revoked", "-" * 64))
-        return hmac.compare_digest(hashed(secret), seat.sha256) and seat.state != "revoked"
+        entry = self.sites.get(name, RosterEntry("revoked", "-" * 64))
+        return hmac.compare_digest(hash_secret(secret), entry.sha256) and entry.state != "revoked"
 
     def ensure(self, names: Sequence[str]) -> None:
+        """Invite those that were never invited. A revoked site stays revoked."""
         with self._lock:
-            self._issue([name for name in dict.fromkeys(names) if name not in self.seats])
+            self._issue([name for name in dict.fromkeys(names) if name not in self.sites])
 
     def invite(self, name: str) -> Path:
         """A site whose invite is still there and still good keeps it. Any other gets a new one."""
         with self._lock:
-            if name not in self.seats or not self._valid(name, self._file(name)):
+            if name not in self.sites or not self._read_working_invite(name, self._file(name)):
                 self._issue([name])
         self.readmit(name)
         return self._file(name)
@@ -81,17 +81,17 @@ class Roster:
         self._move(name, ("active",), "dropped", "dropped")
 
     def readmit(self, name: str) -> None:
-        if self.seats[name].state == "dropped":
+        if self.sites[name].state == "dropped":
             self._move(name, ("dropped",), "active", "returned")
 
     def _move(self, name: str, sources: tuple[str, ...], state: str, event: str) -> None:
         with self._lock:
-            if name not in self.seats:
+            if name not in self.sites:
                 raise InputError(
-                    f"{quoted(name)} was never invited. {suggestion(name, self.seats)}"
+                    f"{quoted(name)} was never invited. {suggestion(name, self.sites)}"
                 )
-            if self.seats[name].state in sources:
-                self._store(event, {name: self.seats[name]._replace(state=state)})
+            if self.sites[name].state in sources:
+                self._store(event, {name: self.sites[name]._replace(state=state)})
                 self._changed(None if state == "active" else name)
 
     def _issue(self, names: list[str]) -> None:
@@ -99,13 +99,13 @@ class Roster:
         a kill comes between. So an invite that can be seen always works."""
         if not names:
             return
-        check_names([*self.seats, *names])
-        seats = {}
+        check_names([*self.sites, *names])
+        sites = {}
         for name in names:
             secret = secrets.token_urlsafe(32)
             Invite(name, self._url, self._trust, secret, self._offer).write(self._draft(name))
-            seats[name] = RosterEntry("active", hashed(secret))
-        self._store("invited", seats)
+            sites[name] = RosterEntry("active", hash_secret(secret))
+        self._store("invited", sites)
         for name in names:
             self._draft(name).replace(self._file(name))
         sync_folder(self._invites)
@@ -115,21 +115,23 @@ class Roster:
         for name in changes:
             self._log.add(event, site=name)
         self._log.sync()
-        seats = self.seats | changes
-        write_record(self._path, {"sites": {name: seat._asdict() for name, seat in seats.items()}})
-        self.seats = seats
+        sites = self.sites | changes
+        write_record(
+            self._path, {"sites": {name: entry._asdict() for name, entry in sites.items()}}
+        )
+        self.sites = sites
 
     def _recover(self) -> None:
-        for name in self.seats:
-            if self._valid(name, self._draft(name)):
+        for name in self.sites:
+            if self._read_working_invite(name, self._draft(name)):
                 self._draft(name).replace(self._file(name))
-            invite = self._valid(name, self._file(name))
+            invite = self._read_working_invite(name, self._file(name))
             if invite and (invite.url, invite.certificate) != (self._url, self._trust):
                 replace(invite, url=self._url, certificate=self._trust).write(self._file(name))
         for path in [*self._invites.glob(".*.draft"), *self._invites.glob(".*.part")]:
             path.unlink()
 
-    def _valid(self, name: str, path: Path) -> Invite | None:
+    def _read_working_invite(self, name: str, path: Path) -> Invite | None:
         try:
             invite = Invite.read(path)
         except InputError:
@@ -166,6 +168,6 @@ def check_names(names: Sequence[str]) -> None:
             )
 
 
-def hashed(secret: str) -> str:
+def hash_secret(secret: str) -> str:
     # A secret is 256 random bits, so a salt or a slow hash would add nothing.
     return hashlib.sha256(secret.encode()).hexdigest()

@@ -4,12 +4,11 @@ import math
 import time
 from collections import Counter
 from collections.abc import Iterator
-from html import escape
+from dataclasses import dataclass
 from typing import Any
 
-from prometheus_client import CollectorRegistry, generate_latest
+import jinja2
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
-from prometheus_client.registry import Collector
 
 from unalike.deploy.https.mailbox import Mailbox
 from unalike.deploy.https.roster import Roster
@@ -17,62 +16,56 @@ from unalike.deploy.https.roster import Roster
 Status = dict[str, Any]
 
 _FACTS = {"stage": None, "round": None, "rounds": None, "waiting": (), "score": None}
-_COLUMNS = {
-    "name": "Site",
-    "state": "State",
-    "present": "Present",
-    "tasks": "Open tasks",
-    "silent_seconds": "Silent for (s)",
-    "bytes_up": "Bytes up",
-    "bytes_down": "Bytes down",
-}
 _PAGE = """<!doctype html>
 <html lang="en"><meta charset="utf-8"><meta http-equiv="refresh" content="5">
 <meta name="viewport" content="width=device-width"><title>unalike coordinator</title>
 <style>
-:root {{ color-scheme: light dark; font: 15px/1.5 system-ui }}
-body {{ margin: 2rem }} table {{ border-collapse: collapse; margin-bottom: 2rem }}
-th, td {{ padding: .2rem 1.5rem .2rem 0; text-align: left; border-bottom: 1px solid #8884 }}
+:root { color-scheme: light dark; font: 15px/1.5 system-ui }
+body { margin: 2rem } table { border-collapse: collapse; margin-bottom: 2rem }
+th, td { padding: .2rem 1.5rem .2rem 0; text-align: left; border-bottom: 1px solid #8884 }
 </style>
 <h1>unalike coordinator</h1>
-<table>{facts}</table>
-<table><tr>{columns}</tr>{sites}</table>
+<table>{% for key, value in status.items() if key != "sites" %}
+<tr><th>{{ key | capitalize }}</th><td>{{ value }}</td></tr>{% endfor %}
+</table>
+<table><tr><th>Site</th><th>State</th><th>Present</th><th>Open tasks</th><th>Silent for (s)</th>
+<th>Bytes up</th><th>Bytes down</th></tr>{% for site in status.sites %}
+<tr>{% for value in site.values() %}<td>{{ value }}</td>{% endfor %}</tr>{% endfor %}
+</table>
 </html>
 """
 
 
-def survey(mailbox: Mailbox, roster: Roster) -> Status:
+def collect_status(mailbox: Mailbox, roster: Roster) -> Status:
     with mailbox.lock:
         sites = []
-        for name, seat in roster.seats.items():
-            box = mailbox.box(name)
-            silent = 0.0 if box.polls else round(time.monotonic() - box.seen, 1)
-            state = name, seat.state, mailbox.present(name), len(box.tasks), _defined(silent)
-            sites.append(dict(zip(_COLUMNS, (*state, box.bytes_up, box.bytes_down))))
-
+        for name, entry in roster.sites.items():
+            queue = mailbox.queue(name)
+            silent = 0.0 if queue.polls else round(time.monotonic() - queue.seen, 1)
+            sites.append(
+                {
+                    "name": name,
+                    "state": entry.state,
+                    "present": mailbox.present(name),
+                    "tasks": len(queue.tasks),
+                    "silent_seconds": silent if math.isfinite(silent) else None,
+                    "bytes_up": queue.bytes_up,
+                    "bytes_down": queue.bytes_down,
+                }
+            )
         return _FACTS | mailbox.facts | {"finished": mailbox.finished, "sites": sites}
 
 
-def page(status: Status) -> str:
-    facts = (
-        f"<tr><th>{escape(key.capitalize())}</th>{_cell(value)}</tr>"
-        for key, value in status.items()
-        if key != "sites"
-    )
-    sites = (f"<tr>{''.join(map(_cell, site.values()))}</tr>" for site in status["sites"])
-    columns = (f"<th>{title}</th>" for title in _COLUMNS.values())
-    return _PAGE.format(facts="".join(facts), columns="".join(columns), sites="\n".join(sites))
+def render_page(status: Status) -> str:
+    return jinja2.Template(_PAGE, autoescape=True, finalize=_format_cell).render(status=status)
 
 
-def metrics(status: Status, responses: Counter[int]) -> bytes:
-    registry = CollectorRegistry()
-    registry.register(_Figures(status, responses))
-    return generate_latest(registry)
+@dataclass
+class StatusCollector:
+    """What Prometheus scrapes. `responses` are counted by their HTTP status."""
 
-
-class _Figures(Collector):
-    def __init__(self, status: Status, responses: Counter[int]) -> None:
-        self._status, self._responses = status, responses
+    status: Status
+    responses: Counter[int]
 
     def collect(self) -> Iterator[Metric]:
         for key, meaning in (
@@ -81,12 +74,12 @@ class _Figures(Collector):
             ("score", "The best validation score of the training so far."),
             ("finished", "1 once the run has finished."),
         ):
-            if isinstance(self._status[key], int | float):
-                yield GaugeMetricFamily(f"unalike_{key}", meaning, self._status[key])
-        waiting = set(self._status["waiting"] or ())
+            if isinstance(self.status[key], int | float):
+                yield GaugeMetricFamily(f"unalike_{key}", meaning, self.status[key])
+        waiting = set(self.status["waiting"] or ())
         sites = [
             site | {"active": site["state"] == "active", "awaited": site["name"] in waiting}
-            for site in self._status["sites"]
+            for site in self.status["sites"]
         ]
         for kind, key, meaning in (
             (GaugeMetricFamily, "active", "1 unless the site is dropped or revoked."),
@@ -101,22 +94,16 @@ class _Figures(Collector):
                 family.add_metric([site["name"]], site[key])
             yield family
         counts = CounterMetricFamily("unalike_responses", "HTTP responses.", labels=["status"])
-        for code, count in sorted(self._responses.items()):
+        for code, count in sorted(self.responses.items()):
             counts.add_metric([str(code)], count)
         yield counts
 
 
-def _defined(value: Any) -> Any:
-    return None if isinstance(value, float) and not math.isfinite(value) else value
-
-
-def _cell(value: Any) -> str:
+def _format_cell(value: Any) -> str:
     if isinstance(value, bool):
-        value = "yes" if value else "no"
-    elif isinstance(value, int):
-        value = f"{value:,}"
-    elif isinstance(value, float):
-        value = f"{value:.6g}"
-    elif isinstance(value, list | tuple):
-        value = ", ".join(map(str, value))
-    return f"<td>{escape('' if value is None else str(value))}</td>"
+        return "yes" if value else "no"
+    if isinstance(value, int | float):
+        return f"{value:,}" if isinstance(value, int) else f"{value:.6g}"
+    if isinstance(value, list | tuple):
+        return ", ".join(map(str, value))
+    return "" if value is None else str(value)

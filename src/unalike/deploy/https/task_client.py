@@ -1,34 +1,49 @@
-"""A site's end of the wire. It only ever calls out, and needs the standard library alone."""
+"""A site's HTTPS client: it fetches tasks and sends replies, and only ever calls out."""
 
-import itertools
 import math
 import random
 import re
+import ssl
 import sys
-import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar
 from urllib.parse import quote
 
-from unalike.core.errors import InputError, quoted
+import httpx
+import tenacity
+
+from unalike.core.errors import InputError, printable, quoted
 from unalike.deploy.https import payloads
 from unalike.deploy.https.audit_log import AuditLog, described, peer_mark
 from unalike.deploy.https.bodies import EMPTY, Body, empty_spool
-from unalike.deploy.https.connection import Complaint, Connection, Outage, Response
 from unalike.deploy.https.invites import Invite
-from unalike.deploy.https.payloads import Arrival, Damaged, Head, Malformed, Payload, PayloadHeader
+from unalike.deploy.https.payloads import (
+    Damaged,
+    Head,
+    Malformed,
+    Payload,
+    PayloadHeader,
+    PayloadReader,
+    read_error,
+)
 
 T = TypeVar("T")
 
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 15.0
-# Sites that are seeded alike must not all return at the same instant.
+_SECONDS_TO_CONNECT = 15
+_BACK_OFF = tenacity.wait_exponential(multiplier=0.1, exp_base=1.5, max=15)
+# tenacity's own jitter draws from `random`, which a site's training may have seeded.
 _JITTER = random.SystemRandom()
+_EVENTS = {200: "reply-accepted", 409: "reply-stale"}
 
 
 class Rejected(Exception):
     """The coordinator will not take this reply, and says why. The task stays open."""
+
+
+class Outage(Exception):
+    """A fault that may pass. It is no OSError, so that a full disk is never taken for one."""
 
 
 class ReceivedTask(NamedTuple):
@@ -50,160 +65,213 @@ class TaskClient:
         self.spool = folder / "spool"
         empty_spool(self.spool)
         self._log = AuditLog(folder / "log.jsonl")
-        self._connection = Connection(invite)
+        self._http: httpx.Client | None = None
         self._say = say
-        self._met = self._away = False
+        self._has_answered = self._in_outage = False
 
     def next(self, patience: float = math.inf) -> ReceivedTask | None:
         """The oldest unanswered task, when there is one. None once the run has finished.
 
         Also None if the coordinator is still out of reach after `patience` seconds.
         """
-        end = time.monotonic() + patience
-
-        def poll(tried: int) -> ReceivedTask | str:
-            return "gone" if tried and time.monotonic() > end else self._poll()
-
-        while (outcome := self._persist(poll)) == "idle":
-            end = time.monotonic() + patience
-        return outcome if isinstance(outcome, ReceivedTask) else None
+        with suppress(Outage):
+            while (outcome := self._retry(lambda _: self._poll(), patience)) == "idle":
+                pass
+            if isinstance(outcome, ReceivedTask):
+                return outcome
+        self.close()
+        return None
 
     def reply(self, task: ReceivedTask, head: Head, body: Body | None = None) -> bool:
         """True if the reply was accepted, now or before. False if the task is stale."""
         try:
-            parcel = Payload.of(head, body or EMPTY)
+            payload = Payload.of(head, body or EMPTY)
         except Malformed as error:
             raise Rejected(str(error)) from None
-        facts = {"task": task.id} | described(parcel.label, head)
+        facts = {"task": task.id} | described(payload.label, head)
         self._note("reply-sent", None, **facts)
         damage: list[str] = []
-        response, reason = self._persist(lambda tried: self._put(task.id, parcel, tried, damage))
-        event = {200: "reply-accepted", 409: "reply-stale"}.get(response.status, "reply-refused")
-        self._note(event, response, **facts, reason=reason if event == "reply-refused" else None)
-        if event == "reply-refused":
+        response, reason = self._retry(lambda tried: self._upload(task.id, payload, tried, damage))
+        if response.status_code not in _EVENTS:
+            self._note("reply-refused", response, **facts, reason=reason)
             raise Rejected(reason)
-        return event == "reply-accepted"
+        self._note(_EVENTS[response.status_code], response, **facts)
+        return response.status_code == 200
 
     def close(self) -> None:
         """Hang up, and put the log on the disk. A later call connects again."""
-        self._connection.close()
-        # On a full disk the fault to report is the one that ended the work.
-        with suppress(OSError):
-            self._log.sync()
+        if self._http:
+            self._http.close()
+        self._http = None
+        self._log.close()
 
-    def __enter__(self) -> "TaskClient":
+    def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def _retry(self, attempt: Callable[[int], T], patience: float = math.inf) -> T:
+        """Call `attempt`, with the count of those before it, until it meets no outage."""
+        for trial in tenacity.Retrying(
+            retry=tenacity.retry_if_exception_type(Outage),
+            wait=lambda state: _BACK_OFF(state) * _JITTER.uniform(0.5, 1),
+            stop=tenacity.stop_after_delay(patience),
+            before_sleep=self._announce_outage,
+            reraise=True,
+        ):
+            with trial:
+                outcome = attempt(trial.retry_state.attempt_number - 1)
+        if self._in_outage:
+            self._in_outage = False
+            self._say(f"{self.invite.url} answers again.")
+        return outcome
+
+    def _announce_outage(self, state: tenacity.RetryCallState) -> None:
+        if state.outcome and not self._in_outage:
+            self._in_outage, reason = True, str(state.outcome.exception()).rstrip(".")
+            self._say(f"Waiting for {self.invite.url} ({reason}), and trying again.")
+
     def _poll(self) -> ReceivedTask | str:
         # After an outage the answer is wanted at once, to tell that it is over.
-        wait = 0 if self._away else payloads.LONGEST_POLL
-        response, _ = self._call("GET", f"/task?wait={wait}", {}, (200, 204, 410))
-        if response.status == 204:
+        wait = 0 if self._in_outage else payloads.LONGEST_POLL
+        with self._request("GET", f"task?wait={wait}", {}) as response:
+            if response.status_code == 200 and payloads.PROTOCOL in response.headers:
+                return self._download(response)
+            self._check_status(response, (204, 410))
+        if response.status_code == 204:
             return "idle"
-        if response.status == 410:
-            self._note("finished", response)
-            self.close()
-            return "finished"
-        task = response.headers.get(payloads.TASK.lower(), "")
+        self._note("finished", response)
+        return "finished"
+
+    def _download(self, response: httpx.Response) -> ReceivedTask:
+        task = response.headers.get(payloads.TASK, "")
         try:
             if not re.fullmatch("[0-9a-f]{32}", task):
                 raise Damaged("The task has no id.")
-            with Arrival(PayloadHeader.read(response.headers), self.spool) as arrival:
-                while piece := response.read():
-                    arrival.add(piece)
-                parcel = arrival.seal()
+            with PayloadReader(PayloadHeader.read(response.headers), self.spool) as reader:
+                for piece in response.iter_raw():
+                    reader.add(piece)
+                payload = reader.finish()
         except (Damaged, Malformed) as error:
-            raise Outage(str(error).rstrip(".")) from None
-        self._note("task-received", response, task=task, **described(parcel.label, parcel.head))
-        return ReceivedTask(task, parcel.head, parcel.body)
+            raise Outage(error) from None
+        self._note("task-received", response, task=task, **described(payload.label, payload.head))
+        return ReceivedTask(task, payload.head, payload.body)
 
-    def _put(
-        self, task: str, parcel: Payload, tried: int, damage: list[str]
-    ) -> tuple[Response, str]:
+    def _upload(
+        self, task: str, payload: Payload, tried: int, damage: list[str]
+    ) -> tuple[httpx.Response, str]:
+        """The response that settles the reply, and the reason that it gives."""
         verdicts = (200, 400, 409, 413, 422)
-        if parcel.body.size > payloads.OFFER_ABOVE:
-            offer = self._call(
-                "POST", f"/tasks/{task}/offer", parcel.label.headers(), (202, *verdicts)
-            )
-            if offer[0].status != 202:
-                return offer
-        headers = parcel.headers() | {payloads.RETRIES: str(tried)}
-        response, reason = self._call("PUT", f"/tasks/{task}/reply", headers, verdicts, parcel)
-        if response.status == 400:
+        if payload.body.size > payloads.OFFER_ABOVE:
+            with self._request("POST", f"tasks/{task}/offer", payload.label.headers()) as response:
+                reason = self._check_status(response, (202, *verdicts))
+            if response.status_code != 202:
+                return response, reason
+        headers = payload.headers() | {payloads.RETRIES: str(tried)}
+        with self._request("PUT", f"tasks/{task}/reply", headers, payload.pieces()) as response:
+            reason = self._check_status(response, verdicts)
+        if response.status_code == 400:
             # Damage that comes every time lies in the spooled file, not on the way.
             damage.append(reason)
             if len(damage) < 3:
-                raise Outage(reason.rstrip("."))
+                raise Outage(reason)
         return response, reason
 
-    def _call(
-        self,
-        method: str,
-        path: str,
-        headers: dict[str, str],
-        expected: tuple[int, ...],
-        parcel: Payload | None = None,
-    ) -> tuple[Response, str]:
-        """A response with an expected status, and what it says. A task is left to be read."""
-        name, url = self.invite.name, self.invite.url
-        headers = headers | {
-            "Authorization": f"Bearer {self.invite.secret}",
-            payloads.SITE: quote(name, safe=""),
-            payloads.LOG: self._log.mark,
-        }
-        response = self._connection.request(method, f"/v{payloads.VERSION}{path}", headers, parcel)
-        status, version = response.status, response.headers.get(payloads.PROTOCOL.lower())
-        if version not in (None, str(payloads.VERSION)):
+    @contextmanager
+    def _request(
+        self, method: str, path: str, headers: dict[str, str], body: Iterator[bytes] | None = None
+    ) -> Iterator[httpx.Response]:
+        """A response whose body is yet to be read."""
+        url, headers = self.invite.url, headers | {payloads.LOG: self._log.mark}
+        self._http = self._http or _make_http_client(self.invite)
+        try:
+            with self._http.stream(method, path, headers=headers, content=body) as response:
+                version = response.headers.get(payloads.PROTOCOL)
+                if version not in (None, str(payloads.VERSION)):
+                    raise InputError(
+                        f"{url} speaks version {quoted(version)} of the protocol, and this site "
+                        f"speaks version {payloads.VERSION}. Install the version of unalike that "
+                        "it runs."
+                    )
+                self._has_answered |= bool(version)
+                yield response
+        except httpx.TransportError as error:
+            raise _diagnose(error, url) from None
+
+    def _check_status(self, response: httpx.Response, expected: tuple[int, ...]) -> str:
+        """What the response says, if it is the coordinator's and has an expected status."""
+        url, status, content = self.invite.url, response.status_code, b""
+        if ours := payloads.PROTOCOL in response.headers:
+            for piece in response.iter_raw():
+                if len(content := content + piece) > payloads.HEAD_LIMIT:
+                    break
+        error, message = read_error(status, content)
+        if ours and status in expected:
+            return message
+        if status == 413 and response.request.method == "PUT":
+            return f"A proxy before {url} refuses a reply this large. Raise its limit."
+        if error == "unauthorized":
             raise InputError(
-                f"{url} speaks version {quoted(version)} of the protocol, and this site speaks "
-                f"version {payloads.VERSION}. Install the version of unalike that it runs."
-            )
-        self._met |= bool(version)
-        if version and (method, status) == ("GET", 200):
-            return response, ""
-        error, message = Complaint.read(status, response.read())
-        if version and status in expected:
-            return response, message
-        if status == 413 and parcel:
-            return response, f"A proxy before {url} refuses a reply this large. Raise its limit."
-        if version and error == "unauthorized":
-            raise InputError(
-                f"{url} does not accept the secret of {quoted(name)}: it is wrong, revoked or "
-                "from another run. Ask the operator for a new invite."
+                f"{url} does not accept the secret of {quoted(self.invite.name)}: it is wrong, "
+                "revoked or from another run. Ask the operator for a new invite."
             )
         # While a coordinator is down, the proxy before it may answer anything.
-        if status in (408, 429) or status >= 500 or (self._met and not version):
-            raise Outage(message.rstrip("."))
+        if status in (408, 429) or status >= 500 or (self._has_answered and not ours):
+            raise Outage(message)
         raise InputError(
             f"{url} does not answer as a coordinator does ({message.rstrip('.')}). "
             "Ask the operator to check the public URL and the reverse proxy."
         )
 
-    def _persist(self, attempt: Callable[[int], T]) -> T:
-        pause = _FIRST_PAUSE
-        for tried in itertools.count():
-            try:
-                outcome = attempt(tried)
-                break
-            except Outage as outage:
-                self._connection.close()
-                if not self._away:
-                    self._say(f"Waiting for {self.invite.url} ({outage}), and trying again.")
-                self._away = True
-            except BaseException:
-                # Half an exchange may be left on the connection.
-                self.close()
-                raise
-            time.sleep(pause * _JITTER.uniform(0.5, 1))
-            pause = min(pause * 1.5, _LONGEST_PAUSE)
-        if self._away and outcome != "gone":
-            self._away = False
-            self._say(f"{self.invite.url} answers again.")
-        return outcome
-
-    def _note(self, event: str, response: Response | None, **facts: Any) -> None:
-        peer = peer_mark(response.headers.get(payloads.LOG.lower())) if response else None
+    def _note(self, event: str, response: httpx.Response | None, **facts: Any) -> None:
+        peer = peer_mark(response.headers.get(payloads.LOG)) if response else None
         self._log.add(event, site=self.invite.name, **facts, peer=peer)
+
+
+def _make_http_client(invite: Invite) -> httpx.Client:
+    context = ssl.create_default_context(cadata=invite.certificate)
+    # The certificate in an invite need not be a root.
+    context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
+    try:
+        return httpx.Client(
+            base_url=f"{invite.url.rstrip('/')}/v{payloads.VERSION}/",
+            headers={
+                "Authorization": f"Bearer {invite.secret}",
+                payloads.SITE: quote(invite.name, safe=""),
+                "Accept-Encoding": "identity",
+            },
+            verify=context,
+            timeout=httpx.Timeout(payloads.SILENCE, connect=_SECONDS_TO_CONNECT),
+            # Firewalls forget an idle connection without a word, and a call on it would hang.
+            limits=httpx.Limits(keepalive_expiry=payloads.SILENCE),
+        )
+    except (ValueError, ImportError, httpx.InvalidURL):
+        # No setting is repeated, since it may hold a password.
+        raise InputError(
+            "HTTPS_PROXY, HTTP_PROXY, ALL_PROXY or NO_PROXY cannot be used. Write a proxy as "
+            "http://[USER:PASSWORD@]HOST:PORT and NO_PROXY as a list of hosts, or unset them."
+        ) from None
+
+
+def _diagnose(error: httpx.TransportError, url: str) -> Exception:
+    """An InputError for what waiting cannot mend, and otherwise an Outage."""
+    cause: BaseException | None = error
+    while cause and not isinstance(cause, OSError):
+        cause = cause.__cause__ or cause.__context__
+    if isinstance(cause, ssl.SSLCertVerificationError):
+        return InputError(
+            f"The certificate of {url} is not one that the invite trusts "
+            f"({cause.verify_message}), so nothing was sent. Check this machine's clock and "
+            "that no proxy inspects TLS, or ask the operator for a current invite."
+        )
+    if isinstance(cause, ssl.SSLError) and cause.reason == "WRONG_VERSION_NUMBER":
+        return InputError(f"{url} does not speak TLS. Ask the operator to check it.")
+    proxied = isinstance(error, httpx.ProxyError)
+    if proxied and (refusal := re.match("40[1357]", str(error))):
+        return InputError(
+            f"The proxy refused a connection to {url} (HTTP status {refusal[0]}). "
+            "Set HTTPS_PROXY=http://USER:PASSWORD@HOST:PORT, or have the address allowed."
+        )
+    reason = getattr(cause, "strerror", None) or str(error) or type(error).__name__
+    return Outage(printable(reason)[:200] + ", says the proxy" * proxied)

@@ -1,73 +1,78 @@
-"""The coordinator's end of the wire: it posts tasks for sites, and collects their answers."""
+"""The coordinator's HTTPS server: uvicorn in a thread, around a mailbox of tasks for sites."""
 
-import json
-from collections.abc import Sequence
-from contextlib import ExitStack, suppress
+import asyncio
+import socket
+import ssl
+import sys
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
+import uvicorn
 from filelock import FileLock, Timeout
+from starlette.types import ASGIApp
 
-from unalike.core.errors import InputError, quoted
+from unalike.core.errors import InputError
 from unalike.deploy.https import operator
-from unalike.deploy.https.address import Address
-from unalike.deploy.https.app import App
+from unalike.deploy.https.address import Address, load_identity
 from unalike.deploy.https.audit_log import AuditLog
-from unalike.deploy.https.authentication import Authenticator
-from unalike.deploy.https.bodies import EMPTY, Body, empty_spool
-from unalike.deploy.https.certificates import identity
-from unalike.deploy.https.mailbox import Check, Mailbox, Refused, SiteReply
-from unalike.deploy.https.payloads import Head, Payload
-from unalike.deploy.https.roster import Roster, check_names, hashed
-from unalike.deploy.https.server import serving
-from unalike.deploy.https.site_routes import SiteRoutes
+from unalike.deploy.https.bodies import empty_spool
+from unalike.deploy.https.mailbox import Mailbox
+from unalike.deploy.https.payloads import SILENCE
+from unalike.deploy.https.roster import Roster, check_names, hash_secret
+from unalike.deploy.https.routes import Authenticator, Routes
 
-__all__ = ["Address", "Refused", "SiteReply", "TaskServer", "check_names"]
+__all__ = ["Address", "TaskServer", "check_names"]
+
+_GRACE = 1.0
+_FILES = 8192
 
 
-class TaskServer:
+class TaskServer(Mailbox):
     """A server for the length of a `with` block. With no address it resumes on the stored one."""
 
     def __init__(
         self, folder: Path, address: Address | None, offer: dict[str, Any] | None = None
     ) -> None:
         """`offer` goes into each invite, so that a site can weigh it before it calls."""
-        self._offer = offer or {}
+        super().__init__()
+        self._folder, self._address, self._offer = folder, address, offer or {}
         self.spool = folder / "spool"
-        self._folder, self._own = folder, folder / "wire"
-        self._address = address or Address.read(self._own / "address.json")
-        self._address.check()
-        self.url = self._address.url
 
-    def __enter__(self) -> "TaskServer":
+    def __enter__(self) -> Self:
+        folder, wire = self._folder, self._folder / "wire"
+        address = self._address or Address.read(wire / "address.json")
+        address.check()
+        wire.mkdir(parents=True, exist_ok=True)
         with ExitStack() as stack:
-            self._own.mkdir(parents=True, exist_ok=True)
             try:
-                stack.enter_context(FileLock(self._own / "lock", timeout=0, thread_local=False))
+                stack.enter_context(FileLock(wire / "lock", timeout=0, thread_local=False))
             except Timeout:
                 raise InputError(
-                    f"{self._folder} is in use by another coordinator. Stop that one first."
+                    f"{folder} is in use by another coordinator. Stop that one first."
                 ) from None
-            listener, self._address = self._address.bind()
+            listener, address = address.bind()
             stack.enter_context(listener)
-            self.url = self._address.url
-            tls = identity(self._own, self._address)
-            self._address.write(self._own / "address.json")
+            self.url, tls = address.url, load_identity(wire, address)
+            address.write(wire / "address.json")
             empty_spool(self.spool)
-            self._log, self._mailbox = AuditLog(self._folder / "log.jsonl"), Mailbox()
-            stack.callback(self._seal_log)
-            self._roster = Roster(
-                self._folder, self.url, tls.trust, self._log, self._mailbox.stir, self._offer
+            log = AuditLog(folder / "log.jsonl")
+            stack.callback(log.close)
+            roster = Roster(
+                folder, self.url, tls.trust, log, self.notice_roster_change, self._offer
             )
+            roster.load()
             host, port = listener.getsockname()[:2]
-            gate = Authenticator(
-                self._roster, hashed(operator.appoint(self._folder, host, port, tls.fingerprint))
+            secret = operator.write_credential(folder, host, port, tls.fingerprint)
+            callers = Authenticator(roster, hash_secret(secret))
+            self.roster, self.app = (
+                roster,
+                Routes(self, roster, callers, log, self.spool).build_app(),
             )
-            self.app = App(
-                SiteRoutes(self._mailbox, self._roster, gate, self._log, self.spool)
-            ).asgi
-            stack.enter_context(serving(self.app, listener, tls.context, self._mailbox.fail))
-            stack.callback(self._mailbox.close)
+            stack.enter_context(_serving(self.app, listener, tls.context, self.fail))
+            stack.callback(self.close)
             self._stack = stack.pop_all()
         return self
 
@@ -75,75 +80,100 @@ class TaskServer:
         self._stack.close()
 
     @property
-    def invited(self) -> list[str]:
-        """Every site that was ever invited, in that order."""
-        return list(self._roster.seats)
-
-    @property
     def active(self) -> list[str]:
         """The invited sites that are neither revoked nor dropped."""
-        return self._roster.active
-
-    def invite(self, name: str) -> Path:
-        """The site's invite. It holds a new secret unless a good invite is there already."""
-        return self._roster.invite(name)
+        return [name for name, entry in self.roster.sites.items() if entry.state == "active"]
 
     def ensure(self, names: Sequence[str]) -> None:
-        """Invite those that were never invited. A revoked site stays revoked."""
-        self._roster.ensure(names)
-
-    def present(self, site: str) -> bool:
-        """Whether the site is polling, was in touch lately, or has fetched a task that is open."""
-        return self._mailbox.present(site)
-
-    def post(
-        self,
-        site: str,
-        head: Head,
-        body: Body | None = None,
-        *,
-        most: int,
-        check: Check | None = None,
-    ) -> str:
-        """Open a task, and return its id.
-
-        A reply's body may have `most` bytes. `check` sees a reply before it is accepted, in a
-        thread of its own and perhaps more than once, and may raise Refused.
-        """
-        if site not in self._roster.seats:
-            raise KeyError(f"{quoted(site)} was never invited")
-        return self._mailbox.post(site, Payload.of(head, body or EMPTY), most, check)
-
-    def collect(self, timeout: float) -> list[SiteReply]:
-        """The answers not yet collected, once there is one, the roster changes, or time is up.
-
-        Raises what the server's thread met meanwhile, such as a full disk.
-        """
-        return self._mailbox.collect(timeout)
-
-    def pending(self, task: str) -> bool:
-        """Whether `collect` may still bring an answer to the task.
-
-        A site can be dropped and return between two looks at `active`, without its tasks.
-        """
-        return self._mailbox.pending(task)
-
-    def withdraw(self, task: str) -> None:
-        """Later replies are stale. One that was accepted already is still collected."""
-        self._mailbox.withdraw(task)
-
-    def show(self, **facts: Any) -> None:
-        """Set facts of the status: stage, round, rounds, waiting and score."""
-        # A copy, which fails here and not in the server's thread if it is not JSON.
-        facts = json.loads(json.dumps(facts, default=float), parse_constant=lambda _: None)
-        with self._mailbox.lock:
-            self._mailbox.facts |= facts
+        self.roster.ensure(names)
 
     def finish(self, patience: float) -> None:
         """Answer every poll with the end, and wait until each active site has heard it."""
-        self._mailbox.finish(lambda: self.active, patience)
+        with self.lock:
+            self.finished = True
+            self._wake(*self._queues)
+            self._wait(lambda: all(self._queues[site].knows_end for site in self.active), patience)
 
-    def _seal_log(self) -> None:
-        # On a full disk the fault to report is the one that ended the run.
-        with suppress(OSError):
-            self._log.sync()
+
+class _Server(uvicorn.Server):
+    """It stops at once when told, where uvicorn's own looks ten times a second."""
+
+    def __init__(self, config: uvicorn.Config) -> None:
+        super().__init__(config)
+        self.ready = threading.Event()
+        self.stop: Callable[[], object] = lambda: None
+
+    async def main_loop(self) -> None:
+        loop, stopping = asyncio.get_running_loop(), asyncio.Event()
+        self.stop = lambda: loop.call_soon_threadsafe(stopping.set)
+        self.ready.set()
+        await stopping.wait()
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        # uvicorn's own waits for each site to return the TLS farewell, which one at work won't.
+        for server in self.servers:
+            server.close()
+        for _ in range(2):
+            if self.server_state.tasks:
+                await asyncio.wait(self.server_state.tasks, timeout=_GRACE)
+            for connection in list(self.server_state.connections):
+                connection.transport.abort()
+            await asyncio.sleep(0)
+
+
+@contextmanager
+def _serving(
+    app: ASGIApp,
+    listener: socket.socket,
+    context: ssl.SSLContext,
+    fail: Callable[[BaseException], None],
+) -> Iterator[None]:
+    """Serve `app` for the length of the block. `fail` is told if the server dies."""
+    config = uvicorn.Config(
+        app,
+        http="h11",
+        ws="none",
+        lifespan="off",
+        log_config=None,
+        # It reports a download that a site broke off as an error.
+        log_level="critical",
+        access_log=False,
+        proxy_headers=False,
+        timeout_keep_alive=SILENCE + 15,
+    )
+    config.load()
+    config.ssl = context
+    server = _Server(config)
+    _allow_files()
+
+    def run() -> None:
+        try:
+            asyncio.run(server.serve([listener]))
+        except BaseException as error:
+            fail(error)
+        finally:
+            server.ready.set()
+
+    thread = threading.Thread(target=run, name="unalike-hub", daemon=True)
+    thread.start()
+    try:
+        server.ready.wait()
+        yield
+    finally:
+        server.ready.wait()
+        # The loop is closed already if the server died.
+        with suppress(RuntimeError):
+            server.stop()
+        thread.join(5 * _GRACE)
+
+
+def _allow_files() -> None:
+    """Each site takes a socket and a spooled file, and the usual limit is 1,024 in all."""
+    if sys.platform != "win32":
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        wanted = _FILES if hard == resource.RLIM_INFINITY else min(_FILES, hard)
+        if 0 <= soft < wanted:
+            with suppress(ValueError, OSError):
+                resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))

@@ -8,9 +8,9 @@ from pathlib import Path
 from deploy.https.rig import aside, label, running, until  # noqa: F401
 from prometheus_client.parser import text_string_to_metric_families
 
-from unalike.deploy.https import authentication as gate
-from unalike.deploy.https import operator
+from unalike.api import admin
 from unalike.deploy.https import payloads as protocol
+from unalike.deploy.https import routes
 
 
 def test_a_secret_opens_its_own_sites_tasks_alone_and_is_stored_nowhere_else(rig):
@@ -74,7 +74,7 @@ def test_an_upload_that_breaks_off_or_stalls_leaves_no_file(rig, monkeypatch):
 
 def test_a_site_that_hung_up_is_not_counted_as_polling(rig):
     def silence():
-        return operator.status(rig.folder)["sites"][0]["silent_seconds"]
+        return admin.status(rig.folder)["sites"][0]["silent_seconds"]
 
     with rig.connect() as line:
         line.request("GET", "/v1/task", headers=rig.site())
@@ -83,8 +83,8 @@ def test_a_site_that_hung_up_is_not_counted_as_polling(rig):
 
 
 def test_limits_fall_on_the_caller_at_fault_alone(rig, monkeypatch):
-    monkeypatch.setattr(gate, "REQUESTS_A_SECOND", 2)
-    monkeypatch.setattr(gate, "_PENALTY", 0)
+    monkeypatch.setattr(routes, "REQUESTS_A_SECOND", 2)
+    monkeypatch.setattr(routes, "_PENALTY", 0)
 
     def statuses(headers, count):
         with rig.connect() as line:
@@ -100,7 +100,7 @@ def test_limits_fall_on_the_caller_at_fault_alone(rig, monkeypatch):
 
 
 def test_a_site_may_have_only_so_many_requests_under_way(rig, monkeypatch):
-    monkeypatch.setattr(gate, "REQUESTS_AT_ONCE", 1)
+    monkeypatch.setattr(routes, "REQUESTS_AT_ONCE", 1)
     polling = aside(rig.call, "GET", "/v1/task", rig.site())
     until(lambda: rig.hub.present("a"))
     assert rig.call("GET", "/v1/task?wait=0", rig.site())[0] == 429
@@ -119,10 +119,10 @@ def test_the_operators_routes_need_the_credential_and_escape_what_they_show(rig)
     ):
         assert rig.call(*route.split(), rig.site())[0] == 401
     name = "St Mary's & {é}"
-    assert operator.invite(rig.folder, name).is_file()
+    assert admin.invite(rig.folder, name).is_file()
     rig.hub.show(stage="<b>", round=1, score=float("nan"))
     rig.hub.show(round=2, waiting=[name])
-    state = operator.status(rig.folder)
+    state = admin.status(rig.folder)
     assert [state[key] for key in ("stage", "round", "score")] == ["<b>", 2, None]
     pair = base64.b64encode(b"me:" + rig.operator()["Authorization"][7:].encode()).decode()
     page = rig.call("GET", "/status", {"Authorization": f"Basic {pair}", "Accept": "text/html"})[1]
@@ -145,4 +145,4 @@ def test_the_openapi_file_lists_the_routes_and_the_headers(rig):
         (route.path, verb) for route in rig.hub.app.routes for verb in route.methods - {"HEAD"}
     }
     headers = {protocol.PROTOCOL, protocol.SITE, protocol.TASK, protocol.RETRIES, protocol.LOG}
-    assert set(re.findall(r"Unalike-[\w-]+", text)) == headers | set(protocol.LABEL)
+    assert set(re.findall(r"Unalike-[\w-]+", text)) == headers | set(protocol.ANNOUNCED)

@@ -1,13 +1,14 @@
 import socket
 import ssl
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 from deploy.https.rig import ANY_PORT, running  # noqa: F401
 
+from unalike.api import admin
 from unalike.core.errors import InputError
 from unalike.core.files import read_record
-from unalike.deploy.https import operator
 from unalike.deploy.https.invites import Invite
 from unalike.deploy.https.task_server import TaskServer
 
@@ -15,7 +16,7 @@ from unalike.deploy.https.task_server import TaskServer
 def test_a_new_public_url_reaches_the_invites_and_the_certificate(rig):
     rig.hub.__exit__()
     with TaskServer(rig.folder, replace(ANY_PORT, public_url="https://hub.example/fl/")) as hub:
-        invite = Invite.read(hub.invite("a"))
+        invite = Invite.read(hub.roster.invite("a"))
         assert invite == replace(rig.invites["a"], url="https://hub.example/fl")
         context = ssl.create_default_context(cadata=invite.certificate)
         context.verify_flags |= ssl.VERIFY_X509_STRICT
@@ -30,10 +31,10 @@ def test_the_users_certificate_is_served_and_its_key_stays_out_of_invites(rig, t
     both, signer = rig.folder / "wire" / "server.key", rig.folder / "wire" / "authority.key"
     address = replace(ANY_PORT, certificate=both, key=both)
     with TaskServer(tmp_path / "public", address) as hub:
-        assert Invite.read(hub.invite("a")).certificate is None
-        assert operator.status(tmp_path / "public")["sites"][0]["name"] == "a"
+        assert Invite.read(hub.roster.invite("a")).certificate is None
+        assert admin.status(tmp_path / "public")["sites"][0]["name"] == "a"
     with TaskServer(tmp_path / "private", replace(address, trust=signer)) as hub:
-        invite = Invite.read(hub.invite("c"))
+        invite = Invite.read(hub.roster.invite("c"))
         posted = hub.post("c", {}, most=0)
         assert "PRIVATE" not in invite.certificate and rig.link(invite).next().id == posted
     for change, fault in [
@@ -48,10 +49,19 @@ def test_the_users_certificate_is_served_and_its_key_stays_out_of_invites(rig, t
             pass
 
 
+@pytest.mark.filterwarnings("error::cryptography.utils.CryptographyDeprecationWarning")
+def test_the_systems_bundle_of_roots_is_trusted_whole(tmp_path):
+    if not (bundle := ssl.get_default_verify_paths().cafile):
+        pytest.skip("This system has no bundle of roots.")
+    with TaskServer(tmp_path, replace(ANY_PORT, trust=bundle)) as hub:
+        trusted = Invite.read(hub.roster.invite("a")).certificate
+    assert trusted.count(ssl.PEM_HEADER) == Path(bundle).read_text().count(ssl.PEM_HEADER) > 1
+
+
 def test_the_operators_secret_is_not_sent_to_a_stranger_on_the_port(rig, tmp_path):
     rig.hub.__exit__()
     with (
         TaskServer(tmp_path / "other", replace(ANY_PORT, listen=rig.hub.url[8:])),
         pytest.raises(InputError, match="another program has port"),
     ):
-        operator.status(rig.folder)
+        admin.status(rig.folder)

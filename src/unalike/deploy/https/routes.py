@@ -1,0 +1,404 @@
+"""The coordinator's HTTP routes, for sites and for the operator, and who may call them."""
+
+import asyncio
+import base64
+import hmac
+import re
+import time
+from collections import Counter, defaultdict
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from urllib.parse import unquote
+
+from prometheus_client import generate_latest
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import HTMLResponse, JSONResponse, Response, StreamingResponse
+from starlette.routing import Route
+
+from unalike.core.errors import InputError, printable, said
+from unalike.deploy.https import payloads
+from unalike.deploy.https.audit_log import AuditLog, described, peer_mark
+from unalike.deploy.https.mailbox import Mailbox, Posted, Refused, SiteQueue
+from unalike.deploy.https.payloads import (
+    Damaged,
+    Malformed,
+    Payload,
+    PayloadHeader,
+    PayloadReader,
+    oversized,
+)
+from unalike.deploy.https.roster import Roster, hash_secret
+from unalike.deploy.https.status import StatusCollector, collect_status, render_page
+
+Endpoint = Callable[[Request], Awaitable[Response]]
+
+REQUESTS_A_SECOND = 2000
+REQUESTS_AT_ONCE = 8
+FAILURES_A_SECOND = 20
+_PENALTY = 1.0
+_POLICY = {"Content-Security-Policy": "default-src 'none'; style-src 'unsafe-inline'"}
+
+
+class HttpError(Exception):
+    """Ends a request with a status, a word for programs and a message for people."""
+
+    def __init__(self, status: int, error: str, message: str) -> None:
+        super().__init__(message)
+        self.status, self.error = status, error
+
+
+class RateLimit:
+    """`rate` events a second, of which one second's worth can be saved up."""
+
+    def __init__(self, rate: float) -> None:
+        self._rate = self._left = rate
+        self._at = time.monotonic()
+
+    def take(self) -> bool:
+        now = time.monotonic()
+        self._left, self._at = min(self._rate, self._left + (now - self._at) * self._rate), now
+        if self._left < 1:
+            return False
+        self._left -= 1
+        return True
+
+
+class Authenticator:
+    def __init__(self, roster: Roster, operator_sha256: str) -> None:
+        self._roster, self._operator = roster, operator_sha256
+        self._rates: dict[str, RateLimit] = defaultdict(lambda: RateLimit(REQUESTS_A_SECOND))
+        self._under_way: Counter[str] = Counter()
+        self._failures = RateLimit(FAILURES_A_SECOND)
+
+    async def admit_site(self, request: Request) -> str:
+        """The name of the site that is calling."""
+        name, secret = _read_site(request), _read_secret(request)
+        if not self._roster.admits(name, secret):
+            raise await self._penalise(secret)
+        request.scope["site"] = name
+        return name
+
+    async def admit_operator(self, request: Request) -> None:
+        if not hmac.compare_digest(hash_secret(secret := _read_secret(request)), self._operator):
+            raise await self._penalise(secret)
+
+    @contextmanager
+    def limit(self, site: str) -> Iterator[None]:
+        if self._under_way[site] >= REQUESTS_AT_ONCE or not self._rates[site].take():
+            raise HttpError(429, "busy", "This site makes too many requests.")
+        self._under_way[site] += 1
+        try:
+            yield
+        finally:
+            self._under_way[site] -= 1
+
+    async def _penalise(self, secret: str) -> HttpError:
+        # Only wrong secrets are slowed, never an address, so no caller can lock another out.
+        # A browser first calls with no secret, and needs its 401 to ask for one.
+        if not secret or self._failures.take():
+            return HttpError(401, "unauthorized", "The secret is missing, wrong or revoked.")
+        await asyncio.sleep(_PENALTY)
+        return HttpError(429, "unauthorized", "The secret is wrong, as too many have been lately.")
+
+
+@dataclass
+class Routes:
+    mailbox: Mailbox
+    roster: Roster
+    callers: Authenticator
+    log: AuditLog
+    spool: Path
+    _responses: Counter[int] = field(default_factory=Counter)
+
+    def build_app(self) -> Starlette:
+        prefix = f"/v{payloads.VERSION}"
+        routes: list[tuple[str, str, Endpoint]] = [
+            ("GET", f"{prefix}/task", self._poll),
+            ("POST", f"{prefix}/tasks/{{task}}/offer", self._reply),
+            ("PUT", f"{prefix}/tasks/{{task}}/reply", self._reply),
+            ("POST", f"{prefix}/invite", partial(self._command, self.roster.invite)),
+            ("POST", f"{prefix}/revoke", partial(self._command, self.roster.revoke)),
+            ("POST", f"{prefix}/drop", partial(self._command, self.roster.drop)),
+            ("GET", "/health", self._health),
+            ("GET", "/status", self._status),
+            ("GET", "/metrics", self._metrics),
+        ]
+        app = Starlette(
+            routes=[Route(p, partial(self._respond, to), methods=[verb]) for verb, p, to in routes],
+            exception_handlers={HTTPException: self._refuse_route},
+        )
+        # Behind a reverse proxy, a redirect would name the wrong host.
+        app.router.redirect_slashes = False
+        return app
+
+    async def _poll(self, request: Request) -> Response:
+        """Hand the site its oldest task, as soon as it has one."""
+        site = await self.callers.admit_site(request)
+        queue = self.mailbox.queue(site)
+        with self.callers.limit(site):
+            queue.touch()
+            self.roster.readmit(site)
+            wait = _parse_count(request.query_params.get("wait"), payloads.LONGEST_POLL)
+            await self._await_news(request, queue, min(wait, payloads.LONGEST_POLL))
+        # The secret may have been revoked meanwhile.
+        await self.callers.admit_site(request)
+        queue.touch()
+        with self.mailbox.lock:
+            if self.mailbox.finished:
+                if not queue.knows_end:
+                    self._note("finished", request, site)
+                queue.knows_end = True
+                self.mailbox.lock.notify_all()
+                raise HttpError(410, "finished", "The run has finished.")
+            self._refuse_if_stopping()
+            if (task := next(iter(queue.tasks.values()), None)) is None:
+                return Response(status_code=204)
+        facts = described(task.parcel.label, task.parcel.head)
+        self._note("task-sent", request, site, task=task.id, **facts)
+        task.fetches += 1
+        headers = task.parcel.headers() | {payloads.TASK: task.id}
+        if task.parcel.body.path is None:
+            queue.bytes_down += task.parcel.label.length
+            return Response(b"".join(task.parcel.pieces()), headers=headers)
+        return StreamingResponse(self._stream(task.parcel, queue), headers=headers)
+
+    async def _await_news(self, request: Request, queue: SiteQueue, wait: float) -> None:
+        """Until there is news for the site, or it hangs up, or `wait` seconds pass."""
+        loop, news = asyncio.get_running_loop(), asyncio.Event()
+
+        def wake() -> None:
+            loop.call_soon_threadsafe(news.set)
+
+        async def watch() -> None:
+            while (await request.receive())["type"] != "http.disconnect":
+                pass
+            news.set()
+
+        with self.mailbox.lock:
+            if queue.tasks or self.mailbox.finished or self.mailbox.closed:
+                return
+            queue.polls.add(wake)
+        watching, timer = loop.create_task(watch()), loop.call_later(wait, news.set)
+        try:
+            await news.wait()
+            if watching.done():
+                raise ClientDisconnect
+        finally:
+            watching.cancel()
+            timer.cancel()
+            with self.mailbox.lock:
+                queue.polls.discard(wake)
+
+    async def _stream(self, payload: Payload, queue: SiteQueue) -> AsyncIterator[bytes]:
+        try:
+            for piece in payload.pieces():
+                yield piece
+                queue.bytes_down += len(piece)
+                queue.touch()
+                # A fast reader never makes the sender wait, and would hold up every other site.
+                await asyncio.sleep(0)
+        except OSError as error:
+            self.mailbox.fail(error)
+
+    async def _reply(self, request: Request) -> Response:
+        """A reply, or the offer of one: its header alone, to learn whether it is worth sending."""
+        site, wanted = await self.callers.admit_site(request), request.path_params["task"]
+        header = payload = None
+        with self.callers.limit(site):
+            self.mailbox.queue(site).touch()
+            try:
+                with _refusing_damage():
+                    header = PayloadHeader.read(request.headers)
+                if task := self._find_task(site, wanted, header):
+                    if request.method == "POST":
+                        return JSONResponse({"outcome": "wanted"}, 202)
+                    payload = await self._receive(request, header, self.mailbox.queue(site))
+                    await _run_check(task, payload)
+                    self._accept(request, task, payload)
+                return JSONResponse({"outcome": "accepted"})
+            except HttpError as refusal:
+                if refusal.status < 500:
+                    self._note(
+                        "reply-stale" if refusal.status == 409 else "reply-refused",
+                        request,
+                        site,
+                        # Anything else in the id's place is the caller's text, and is not kept.
+                        task=wanted if re.fullmatch("[0-9a-f]{32}", wanted) else None,
+                        **described(header, payload.head if payload else None),
+                        reason=str(refusal)[:1000],
+                    )
+                raise
+
+    def _find_task(self, site: str, wanted: str, header: PayloadHeader) -> Posted | None:
+        """The open task that this reply may answer, or None if it has answered it already."""
+        with self.mailbox.lock:
+            if self.mailbox.count_repeat(site, wanted, header):
+                return None
+            self._refuse_if_stopping()
+            task = self.mailbox.queue(site).tasks.get(wanted)
+        if task is None:
+            raise HttpError(409, "stale", "This site has no such open task.")
+        if header.head_size > payloads.HEAD_LIMIT:
+            raise HttpError(
+                413, "oversized", oversized("head", header.head_size, payloads.HEAD_LIMIT)
+            )
+        if header.size > task.most:
+            raise HttpError(413, "oversized", oversized("reply", header.size, task.most))
+        return task
+
+    async def _receive(self, request: Request, header: PayloadHeader, queue: SiteQueue) -> Payload:
+        loop = asyncio.get_running_loop()
+        with _refusing_damage(), PayloadReader(header, self.spool) as reader:
+            if _parse_count(request.headers.get("Content-Length"), header.length) != header.length:
+                raise Damaged("Content-Length is not the size of the head and the body.")
+            async with asyncio.timeout(payloads.SILENCE) as patience:
+                async for piece in request.stream():
+                    reader.add(piece)
+                    queue.bytes_up += len(piece)
+                    queue.touch()
+                    patience.reschedule(loop.time() + payloads.SILENCE)
+            return reader.finish()
+
+    def _accept(self, request: Request, task: Posted, payload: Payload) -> None:
+        # During the upload the task may have been withdrawn, or answered by a twin of this request.
+        with self.mailbox.lock:
+            if self._find_task(task.site, task.id, payload.label):
+                facts = described(payload.label, payload.head)
+                self._note("reply-accepted", request, task.site, task=task.id, **facts)
+                retries = _parse_count(request.headers.get(payloads.RETRIES), 0)
+                self.mailbox.accept(task, payload, retries)
+
+    def _refuse_if_stopping(self) -> None:
+        if self.mailbox.closed:
+            raise HttpError(503, "stopping", "The coordinator is stopping.")
+
+    def _note(self, event: str, request: Request, site: str, **facts: object) -> None:
+        self.log.add(event, site=site, **facts, peer=peer_mark(request.headers.get(payloads.LOG)))
+
+    async def _health(self, request: Request) -> Response:
+        return JSONResponse({"status": "ok", "protocol": payloads.VERSION})
+
+    async def _status(self, request: Request) -> Response:
+        await self.callers.admit_operator(request)
+        status = collect_status(self.mailbox, self.roster)
+        if "text/html" in request.headers.get("Accept", ""):
+            return HTMLResponse(render_page(status), headers=_POLICY)
+        return JSONResponse(status)
+
+    async def _metrics(self, request: Request) -> Response:
+        await self.callers.admit_operator(request)
+        collector = StatusCollector(collect_status(self.mailbox, self.roster), self._responses)
+        return Response(generate_latest(collector), media_type="text/plain; version=0.0.4")
+
+    async def _command(self, act: Callable[[str], object], request: Request) -> Response:
+        # The name comes in a header, which a form on another web page cannot set.
+        await self.callers.admit_operator(request)
+        try:
+            await asyncio.to_thread(act, _read_site(request))
+        except InputError as error:
+            raise HttpError(422, "name", str(error)) from None
+        return JSONResponse({"outcome": "done"})
+
+    async def _respond(self, endpoint: Endpoint, request: Request) -> Response:
+        try:
+            return self._stamp(request, await endpoint(request))
+        except ClientDisconnect:
+            return Response(status_code=204)
+        except HttpError as refusal:
+            return self._refuse(request, refusal)
+        except Exception as error:
+            # Sites try again for ever, so a fault that stayed in this thread would be a hang.
+            self.mailbox.fail(error)
+            if not isinstance(error, OSError | MemoryError):
+                return self._refuse(
+                    request, HttpError(503, "fault", "The coordinator met a fault.")
+                )
+            reason = getattr(error, "strerror", None) or type(error).__name__
+            message = f"The coordinator cannot store it: {reason}."
+            return self._refuse(request, HttpError(507, "storage", message))
+
+    async def _refuse_route(self, request: Request, error: Exception) -> Response:
+        asked = re.match("/v([0-9]{1,9})/", request.scope["path"])
+        if asked and int(asked[1]) != payloads.VERSION:
+            message = (
+                f"This coordinator speaks version {payloads.VERSION} of the protocol, not "
+                f"version {asked[1]}. Install the same version of unalike on both sides."
+            )
+            return self._refuse(request, HttpError(404, "version", message))
+        code = error.status_code if isinstance(error, HTTPException) else 404
+        return self._refuse(request, HttpError(code, "route", "There is no such route."))
+
+    def _refuse(self, request: Request, refusal: HttpError) -> Response:
+        response = JSONResponse({"error": refusal.error, "message": str(refusal)}, refusal.status)
+        if refusal.status == 401:
+            response.headers["WWW-Authenticate"] = 'Basic realm="unalike", charset="UTF-8"'
+        if refusal.status in (429, 503, 507):
+            response.headers["Retry-After"] = "1"
+        # The rest of a small upload is read and dropped, so that its sender gets to hear why.
+        length = request.headers.get("Content-Length", "0")
+        small = length.isdecimal() and int(length) <= payloads.HEAD_LIMIT + payloads.OFFER_ABOVE
+        unbounded = not small or "Transfer-Encoding" in request.headers
+        if refusal.status == 408 or (
+            unbounded and refusal.status in (401, 404, 405, 409, 413, 429)
+        ):
+            response.headers["Connection"] = "close"
+        return self._stamp(request, response)
+
+    def _stamp(self, request: Request, response: Response) -> Response:
+        self._responses[response.status_code] += 1
+        response.headers[payloads.PROTOCOL] = str(payloads.VERSION)
+        response.headers["Cache-Control"] = "no-store"
+        if request.scope.get("site"):
+            response.headers[payloads.LOG] = self.log.mark
+        return response
+
+
+async def _run_check(task: Posted, payload: Payload) -> None:
+    if task.check is None:
+        return
+    try:
+        await asyncio.to_thread(task.check, payload.head, payload.body)
+    except Refused as refusal:
+        raise HttpError(422, "refused", printable(str(refusal))) from None
+    except (OSError, MemoryError):
+        raise
+    except Exception as error:
+        # A reply odd enough to break its check must not end the run for everyone.
+        raise HttpError(422, "refused", f"The reply broke its check ({said(error)}).") from None
+
+
+@contextmanager
+def _refusing_damage() -> Iterator[None]:
+    try:
+        yield
+    except ClientDisconnect:
+        raise HttpError(400, "damaged", "The upload broke off.") from None
+    except TimeoutError:
+        raise HttpError(408, "stalled", "The upload stalled.") from None
+    except Damaged as error:
+        raise HttpError(400, "damaged", str(error)) from None
+    except Malformed as error:
+        raise HttpError(422, "malformed", str(error)) from None
+
+
+def _parse_count(text: str | None, default: int) -> int:
+    return int(text) if text and re.fullmatch("[0-9]{1,18}", text) else default
+
+
+def _read_site(request: Request) -> str:
+    return unquote(request.headers.get(payloads.SITE, ""))
+
+
+def _read_secret(request: Request) -> str:
+    scheme, _, value = request.headers.get("Authorization", "").partition(" ")
+    if scheme.lower() == "basic":
+        try:
+            return base64.b64decode(value).decode().partition(":")[2]
+        except ValueError:
+            return ""
+    return value.strip() if scheme.lower() == "bearer" else ""
