@@ -13,7 +13,7 @@ from unalike.config.experiment import Experiment
 from unalike.config.reading import experiment_from, merged
 from unalike.core.errors import InputError, quoted
 from unalike.data.checks.ranges import measure_ranges
-from unalike.data.forms.readers import settled
+from unalike.data.forms.readers import adapt_settings
 from unalike.data.prepared import PreparedData
 from unalike.data.site_dataset import SiteDataset
 from unalike.data.sources import read_plain
@@ -145,7 +145,7 @@ def _rows(
     if isinstance(source, str | os.PathLike):
         source = Path(source).expanduser()
     dtype = getattr(torch, experiment.train.dtype)
-    settings = settled(experiment.data, welcomes.encoding.task.form, scratch)
+    settings = adapt_settings(experiment.data, welcomes.encoding.task.form, scratch)
     if not split_given:
         whole = settings.model_copy(update={"split": _ALL_TRAIN})
         column = settings.split if isinstance(settings.split, str) else None

@@ -1,6 +1,5 @@
 """Read an experiment from its file, and lay overrides on it."""
 
-import codecs
 import os
 import tomllib
 from collections.abc import Callable, Iterable, Mapping
@@ -13,6 +12,7 @@ from unalike.core.errors import InputError, quoted
 from unalike.core.forms.pretrained import is_folder
 from unalike.core.forms.registry import FORMS, OWN_FILES
 from unalike.data.config.settings import NAMED
+from unalike.data.io.content import to_utf8
 
 # Keys whose values are names, so that `--set data.positive=1` means the label "1".
 _NAMES = ("data.source", "data.target", "data.client", "data.positive")
@@ -26,28 +26,16 @@ def read_file(path: Path) -> dict[str, Any]:
         content = path.read_bytes()
     except OSError as error:
         raise InputError(f"{path} cannot be read: {error.strerror}. Check the path.") from None
+    # A wrong guess at a legacy encoding garbles a name, which is then not found.
+    text = b"\n".join(to_utf8(content, str(path), []).splitlines()).decode()
     try:
-        values = tomllib.loads(_text(content))
-    except UnicodeDecodeError:
-        raise InputError(f"{path} is not text in a known encoding. Save it as UTF-8.") from None
+        values = tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
         raise InputError(
             f"{path} is not valid TOML: {error}. Text goes in straight quotes, and a path with "
             "backslashes in single ones."
         ) from None
     return anchored(values, path.absolute().parent)
-
-
-def _text(content: bytes) -> str:
-    """Whatever Notepad saves. A wrong guess at ANSI garbles a name, which is then not found."""
-    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        text = content.decode("utf-16")
-    else:
-        try:
-            text = content.decode("utf-8-sig")
-        except UnicodeDecodeError:
-            text = content.decode("cp1252")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def assignments(texts: Iterable[str]) -> dict[str, Any]:

@@ -21,19 +21,12 @@ from unalike.data.encoding.encoding import (
     Number,
     TableInputs,
 )
-from unalike.data.encoding.tensors import (
-    encode_array,
-    encode_table,
-    read_numbers,
-    read_positions,
-)
-from unalike.data.forms.readers import reader
-from unalike.data.io.arrays import Array, as_inputs, from_dataset, is_array_file, load_arrays
-from unalike.data.io.formats import read_table
-from unalike.data.io.frames import from_frame, is_frame
+from unalike.data.encoding.tensors import encode_array, encode_table, read_numbers, read_positions
+from unalike.data.forms.readers import load_reader
+from unalike.data.io.arrays import Array, as_inputs, from_dataset
+from unalike.data.io.formats import open_table, read_table
+from unalike.data.io.frames import from_frame, is_array_file, is_frame, load_arrays
 from unalike.data.io.image_folders import find_images
-from unalike.data.io.parquet import refuse_damaged
-from unalike.data.sources import table_of
 from unalike.data.table.cells import Cells
 from unalike.data.table.names import MISSING
 from unalike.data.table.parsing import NUMBER
@@ -65,26 +58,18 @@ def read_new_rows(
 ) -> NewRows:
     """One encoded row for each row of `source`, in order. `settings` settle forms in doubt."""
     source = Path(source) if isinstance(source, str) else source
-    refuse_damaged([source] if isinstance(source, Path) else [])
     if isinstance(encoding.features, ArrayInputs) and (form := encoding.features.form):
         notices: list[str] = []
-        x, kept = reader(form.kind).new_rows(source, form, settings, context or {}, notices)
+        x, kept = load_reader(form.kind).read_new(source, form, settings, context or {}, notices)
         return NewRows(encode_array(encoding.features, x, np.arange(len(x)), dtype), kept, notices)
     if isinstance(encoding.features, ArrayInputs):
-        return _arrays(source, encoding.features, settings, dtype)
+        return _read_arrays(source, encoding.features, settings, dtype)
     features = encoding.features
-    if isinstance(source, Path) and is_array_file(source):
-        table = table_of(load_arrays(source), printable(source.name))
-    elif isinstance(source, Path):
-        table = read_table(source, settings, [column.name for column in features.columns])
-    elif is_frame(source):
-        table = from_frame(source, "the frame")
-    else:
-        raise InputError("This model was trained on a table. Give a file of one, or a data frame.")
-    return _table(table, features, encoding.target.name, settings, dtype)
+    table = open_table(source, settings, [column.name for column in features.columns], [])
+    return _read_table_rows(table, features, encoding.target.name, settings, dtype)
 
 
-def _table(
+def _read_table_rows(
     whole: Table, features: TableInputs, target: str, settings: DataSettings, dtype: torch.dtype
 ) -> NewRows:
     roles = [name for role, name in settings.roles.items() if role in ("client", "split")]
@@ -118,11 +103,10 @@ def _table(
                 f"{quoted(name)} has values that the model does not know, read as no category in "
                 f"{len(unseen):,} of {len(rows):,} rows: {listed(cells.tally(name, unseen), 3)}."
             )
-    kept = [table.written(name) for name in [*table.unnamed, *table.without(names).parts]]
-    return NewRows(x, kept, notices, table.name, blank)
+    return NewRows(x, table.written_except(names), notices, table.name, blank)
 
 
-def _arrays(
+def _read_arrays(
     source: object, features: ArrayInputs, settings: DataSettings, dtype: torch.dtype
 ) -> NewRows:
     shape, name = tuple(features.shape), "x"
@@ -130,13 +114,13 @@ def _arrays(
     notices: list[str] = []
     if isinstance(source, Path):
         name = printable(source.name)
-        if pictures := find_images(source, notices):
+        if images := find_images(source, notices):
             if features.pixel_max != 255 or len(shape) != 3 or shape[0] not in (1, 3):
                 raise InputError(
                     f"This model takes rows of {shape}, not image files. Give an array."
                 )
-            kept = [pl.Series("file", [printable(file.as_posix()) for file in pictures.files])]
-            pixels = pictures.pixels(shape, features.levels)
+            kept = [pl.Series("file", [printable(file.as_posix()) for file in images.files])]
+            pixels = images.pixels(shape, features.levels)
             x = encode_array(features, pixels, np.arange(len(pixels)), dtype)
             return NewRows(x, kept, notices, name)
         elif is_array_file(source):
@@ -144,10 +128,12 @@ def _arrays(
             if (source := arrays.get("x")) is None:
                 raise InputError(f'{name} has no array "x". Save it with numpy.savez(file, x=x).')
         else:
-            source, kept = _flat(read_table(source, settings, numbered=True), shape, settings)
+            source, kept = _from_columns(
+                read_table(source, settings, numbered=True), shape, settings
+            )
     elif is_frame(source):
         name = "the frame"
-        source, kept = _flat(from_frame(source, name), shape, settings)
+        source, kept = _from_columns(from_frame(source, name), shape, settings)
     elif isinstance(source, Dataset):
         source = from_dataset(source, name)[0]
     array = shaped(as_inputs(source, name), features, name)
@@ -158,9 +144,8 @@ def shaped(array: Array, features: ArrayInputs, name: str) -> Array:
     """`array` with rows of the encoding's shape, if it has such rows."""
     shape, found = tuple(features.shape), array.shape[1:]
     # Any other reshaping, of channels-last images above all, would scramble the values.
-    if found != (math.prod(shape),) and [n for n in found if n != 1] != [
-        n for n in shape if n != 1
-    ]:
+    alike = [n for n in found if n != 1] == [n for n in shape if n != 1]
+    if not alike and found != (math.prod(shape),):
         raise InputError(
             f"{name} has rows of shape {found}, and the model takes {shape}. "
             f"Give an array of shape (rows, {', '.join(map(str, shape))})."
@@ -176,7 +161,7 @@ def shaped(array: Array, features: ArrayInputs, name: str) -> Array:
     return array.reshape(len(array), *shape)
 
 
-def _flat(
+def _from_columns(
     table: Table, shape: tuple[int, ...], settings: DataSettings
 ) -> tuple[Array, list[pl.Series]]:
     """The values of a table with a column for each, and its identifiers."""
@@ -189,9 +174,6 @@ def _flat(
             f"{table.name} has {len(columns)} columns of values, and the model takes {size}. "
             "Give one column for each value, in order."
         )
-    cells = Cells(table, columns, settings)
-    if len(faults := np.argwhere(cells.kinds[:-1].T < NUMBER)):
-        row, column = faults[0].tolist()
-        raise InputError(f"{cells.describe(columns[column], row)}, not a number. Mend it.")
+    values = Cells(table, columns, settings).as_matrix(NUMBER, "not a number. Mend it.")
     names = [*table.unnamed, *(name for name in table.columns if name.lower() == "id")]
-    return cells.values[:-1].T, [table.written(name) for name in names]
+    return values, [table.written(name) for name in names]

@@ -18,22 +18,21 @@ from unalike.data.io.arrays import (
     as_array,
     as_inputs,
     from_dataset,
-    is_array_file,
     is_pixels,
-    load_arrays,
 )
-from unalike.data.io.files import find_files, holds_tables, stem
+from unalike.data.io.content import stem
+from unalike.data.io.files import find_files, holds_tables
 from unalike.data.io.formats import read_table
-from unalike.data.io.frames import from_frame, from_values, is_frame
+from unalike.data.io.frames import from_arrays, from_frame, is_array_file, is_frame, load_arrays
 from unalike.data.io.image_folders import ImageFolder, find_images
 from unalike.data.io.parquet import refuse_damaged
 from unalike.data.rows import Contexts
 from unalike.data.table.names import canonical, heading, natural, split_named
 from unalike.data.table.strata import Strata, read_strata
-from unalike.data.table.table import NO_HEADER, Ints, Origin, Part, Table
+from unalike.data.table.table import NO_HEADER, Ints, Origin, Table
 from unalike.disclosure.persons import Identifier
 
-_FORMS = "a data frame, an (x, y) pair, a torch Dataset, or a mapping from client names to those"
+_ACCEPTED = "a data frame, an (x, y) pair, a torch Dataset, or a mapping from client names to those"
 
 
 @dataclass(frozen=True)
@@ -61,35 +60,56 @@ class Source:
     identifiers: dict[str, Identifier] = field(default_factory=dict)
     users: Ints | None = None
 
+    def require_table(self, key: str, remedy: str = "Give a table, or remove it") -> Table:
+        """For the form of data that `key` names, which is made from columns."""
+        if self.x is not None:
+            raise InputError(
+                f"{key} is for a table, and {self.table.name} holds arrays or images. {remedy}."
+            )
+        return self.table
 
-def from_files(
-    source: str, settings: DataSettings, notices: list[str], site: bool = False
+    def with_inputs(self, x: Array, form: DataForm, contexts: Contexts | None = None) -> "Source":
+        """With `x` in place of all columns but the target and the other roles."""
+        table = self.table.only(self.roles.values())
+        return replace(self, table=table, x=x, form=form, contexts=contexts)
+
+
+def read_plain(
+    given: object, settings: DataSettings, notices: list[str], site: str | None
 ) -> Source:
+    """Tables, images or arrays, from a path or from Python: every client's, or one `site`'s."""
+    if isinstance(given, str | Path):
+        return _from_files(str(given), settings, notices, site is not None)
+    return _from_python(given, settings) if site is None else _from_site(given, site, settings)
+
+
+def _from_files(source: str, settings: DataSettings, notices: list[str], site: bool) -> Source:
     """With `site`, the files are one site's, which may lack columns that only others have."""
     path = Path(source)
-    if not holds_tables(path, settings.target) and (pictures := find_images(path, notices)):
-        return _pictured(pictures, _suited(settings, []) if site else settings)
+    if not holds_tables(path, settings.target) and (images := find_images(path, notices)):
+        return _from_images(images, _fit_to_site(settings, []) if site else settings)
     files = find_files(source, notices)
     refuse_damaged(files)
     apart = settings.client is None and len(files) > 1 and not site
-    clients = _clients_of(files) if apart else None
-    if not any(map(is_array_file, files)):
-        wanted = [name for key, name in settings.roles.items() if not (site and key == "client")]
-        return _tables(
-            [read_table(file, settings, wanted) for file in files], clients, settings, site
-        )
-    parts = [_array_file(file, settings, len(files) == 1, site) for file in files]
+    clients = _name_clients(files) if apart else None
+    wanted = [name for key, name in settings.roles.items() if not (site and key == "client")]
+    parts = [
+        _from_array_file(file, settings, len(files) == 1, site)
+        if is_array_file(file)
+        else Source(read_table(file, settings, wanted), {})
+        for file in files
+    ]
     if all(part.x is None for part in parts):
-        return _tables([part.table for part in parts], clients, settings, site)
-    return replace(_stacked(parts), clients=clients)
+        return _from_tables([part.table for part in parts], clients, settings, site)
+    return replace(_stack(parts), clients=clients)
 
 
-def from_python(given: object, settings: DataSettings) -> Source:
+def _from_python(given: object, settings: DataSettings) -> Source:
     if is_frame(given):
-        return _tables([from_frame(given, "the frame")], None, settings)
+        return _from_tables([from_frame(given, "the frame")], None, settings)
     if not isinstance(given, Mapping):
         refuse_column_keys(settings, "arrays")
-        return _pair(given, "the data")
+        return _from_pair(given, "the data")
     held = {str(name): data for name, data in given.items()}
     if not held or len(held) < len(given) or "" in held:
         raise InputError("Give one client or more, each with a name of its own.")
@@ -104,28 +124,15 @@ def from_python(given: object, settings: DataSettings) -> Source:
     places = [f"client {quoted(name)}" for name in names]
     if all(map(is_frame, held.values())):
         tables = [from_frame(held[name], place) for name, place in zip(names, places)]
-        return _tables(tables, names, settings)
+        return _from_tables(tables, names, settings)
     refuse_column_keys(settings, "arrays")
-    parts = [_client_arrays(held[name], place) for name, place in zip(names, places)]
+    parts = [_from_splits(held[name], place) for name, place in zip(names, places)]
     if len({part.splits is None for part in parts}) > 1:
         raise InputError("Some clients come split and some do not. Give them all in one form.")
-    return replace(_stacked(parts), clients=names)
+    return replace(_stack(parts), clients=names)
 
 
-def read_plain(
-    given: object, settings: DataSettings, notices: list[str], site: str | None
-) -> Source:
-    """A path, or data from Python: every client's, or what the one client `site` has."""
-    if site is not None:
-        return _from_site(given, site, settings, notices)
-    if isinstance(given, str | Path):
-        return from_files(str(given), settings, notices)
-    return from_python(given, settings)
-
-
-def _from_site(given: object, name: str, settings: DataSettings, notices: list[str]) -> Source:
-    if isinstance(given, str | Path):
-        return from_files(str(given), settings, notices, site=True)
+def _from_site(given: object, name: str, settings: DataSettings) -> Source:
     if isinstance(given, Mapping) and not all(split_named(str(key)) >= 0 for key in given):
         own = [data for key, data in given.items() if canonical(str(key)) == canonical(name)]
         if len(own) != 1:
@@ -134,12 +141,12 @@ def _from_site(given: object, name: str, settings: DataSettings, notices: list[s
             )
         given = own[0]
     if is_frame(given):
-        return _tables([from_frame(given, "the frame")], None, settings, site=True)
-    refuse_column_keys(_suited(settings, []), "arrays")
-    return _client_arrays(given, "the data")
+        return _from_tables([from_frame(given, "the frame")], None, settings, site=True)
+    refuse_column_keys(_fit_to_site(settings, []), "arrays")
+    return _from_splits(given, "the data")
 
 
-def _suited(settings: DataSettings, tables: list[Table]) -> DataSettings:
+def _fit_to_site(settings: DataSettings, tables: list[Table]) -> DataSettings:
     """`settings` without the columns that a site may lack, where `tables` do lack them."""
 
     def held(name: str | None) -> bool:
@@ -153,14 +160,12 @@ def _suited(settings: DataSettings, tables: list[Table]) -> DataSettings:
 
 def refuse_column_keys(settings: DataSettings, what: str) -> None:
     """Refuse the keys that name columns, for data that has none."""
-    lists = [
-        key for key in ("ignore", "categories", "columns", "report_by") if getattr(settings, key)
-    ]
-    if keys := [*settings.roles, *lists]:
+    lists = ("ignore", "categories", "columns", "report_by")
+    if keys := [*settings.roles, *(key for key in lists if getattr(settings, key))]:
         raise InputError(f"data.{keys[0]} names a column, and there are none in {what}. Remove it.")
 
 
-def _clients_of(files: list[Path]) -> list[str]:
+def _name_clients(files: list[Path]) -> list[str]:
     seen: dict[str, Path] = {}
     for file in files:
         if (other := seen.setdefault(canonical(stem(file)), file)) != file:
@@ -171,10 +176,10 @@ def _clients_of(files: list[Path]) -> list[str]:
     return [stem(file) for file in files]
 
 
-def _tables(
+def _from_tables(
     tables: list[Table], clients: list[str] | None, settings: DataSettings, site: bool = False
 ) -> Source:
-    settings = _suited(settings, tables) if site else settings
+    settings = _fit_to_site(settings, tables) if site else settings
     if settings.target is None:
         raise InputError(
             f"Say which column of {tables[0].name} to predict, with --target or data.target. "
@@ -191,36 +196,33 @@ def _tables(
         if first != key and (key != "ignore" or first in ("target", "categories")):
             raise InputError(f"{quoted(name)} is in data.{first} and data.{key}. Choose one.")
     if unnamed := [table.name for table in tables if table.unnamed]:
-        whole = whole.noting(f"Set aside an index or a column without a name in {listed(unnamed)}.")
+        whole = whole.with_notices(
+            f"Set aside an index or a column without a name in {listed(unnamed)}."
+        )
     roles = {key: name for name, key in taken.items() if key in settings.roles}
     used = whole.without(name for name, key in taken.items() if key == "ignore")
     strata, identifiers = read_strata(whole, settings.report_by), read_identifiers(whole, settings)
     return Source(used, roles, clients, strata=strata, identifiers=identifiers)
 
 
-def _pictured(pictures: ImageFolder, settings: DataSettings) -> Source:
+def _from_images(images: ImageFolder, settings: DataSettings) -> Source:
     refuse_column_keys(settings, "image folders")
-    roles, splits = pictures.roles(), None
-    columns: list[list[Part]] = [
-        [pl.Series(pictures.folders(level))] for level in range(len(roles))
-    ]
+    roles, splits = images.roles(), None
     if "split" in roles:
-        splits = np.array([split_named(name) for name in pictures.folders(roles.index("split"))])
+        splits = np.array([split_named(name) for name in images.folders(roles.index("split"))])
     names = ["label" if role == "target" else role for role in roles]
-    table = Table.of(Origin(pictures.name, np.arange(len(pictures)) + 1, "image"), names, columns)
+    origin = Origin(images.name, np.arange(len(images)) + 1, "image")
+    table = Table.of(origin, names, ([pl.Series(images.folders(n))] for n in range(len(roles))))
     used = {role: name for role, name in zip(roles, names) if role != "split"}
-    return Source(table.without(["split"]), used, x=pictures, splits=splits)
+    return Source(table.without(["split"]), used, x=images, splits=splits)
 
 
-def _array_file(file: Path, settings: DataSettings, alone: bool, site: bool) -> Source:
+def _from_array_file(file: Path, settings: DataSettings, alone: bool, site: bool) -> Source:
     """`x` holds the inputs. Without it, the file's arrays are the columns of a table."""
-    name = printable(file.name)
-    if not is_array_file(file):
-        return Source(read_table(file, settings, list(settings.roles.values())), {})
-    arrays = load_arrays(file)
+    name, arrays = printable(file.name), load_arrays(file)
     inputs = next((key for key in arrays if heading(key) == "x"), None)
     if all(array.ndim == 1 for array in arrays.values()) and settings.target is not None:
-        return Source(table_of(arrays, name), {})
+        return Source(from_arrays(arrays, name), {})
     if inputs is None:
         raise InputError(
             f'{name} has {listed(arrays)}, and no "x". Use numpy.savez(file, x=x, y=y).'
@@ -236,68 +238,40 @@ def _array_file(file: Path, settings: DataSettings, alone: bool, site: bool) -> 
             hint = suggestion(wanted, arrays)
             raise InputError(f"{name} has no array {quoted(wanted)} (data.{key}). {hint}")
     columns = {wanted: arrays[spelled[heading(wanted)]] for wanted in roles.values()}
-    return Source(table_of(columns, name, len(x)), roles, x=x)
+    return Source(from_arrays(columns, name, len(x)), roles, x=x)
 
 
-def table_of(arrays: Mapping[str, Array], place: str, rows: int | None = None) -> Table:
-    """Arrays of one value a row, as columns."""
-    rows = max(map(len, arrays.values()), default=0) if rows is None else rows
-    columns = []
-    for name, array in arrays.items():
-        if array.shape not in ((rows,), (rows, 1)):
-            raise InputError(
-                f"{place} has {rows:,} rows, and {printable(name)} has shape {array.shape}. "
-                "Give one label or number for each row."
-            )
-        columns.append(_column(array.reshape(-1)))
-    return Table.of(Origin(place, np.arange(rows)), list(arrays), ([column] for column in columns))
-
-
-def _column(array: Array) -> pl.Series:
-    if array.dtype.kind == "f":
-        # 1.0 in an array is the label 1: nobody wrote the ".0".
-        whole = (array == np.floor(array)).all() and np.abs(array).max(initial=0) < np.float64(
-            2**53
-        )
-        return pl.Series(array.astype(np.int64 if whole else np.float64))
-    if array.dtype.kind in "iu":
-        return pl.Series(array.astype(array.dtype.newbyteorder("=")))
-    if array.dtype.kind == "S":
-        array = np.char.decode(array, errors="backslashreplace")
-    return from_values((array.astype(str) if array.dtype.kind == "M" else array).tolist())
-
-
-def _client_arrays(given: object, place: str) -> Source:
+def _from_splits(given: object, place: str) -> Source:
     if not isinstance(given, Mapping):
-        return _pair(given, place)
+        return _from_pair(given, place)
     by_split = {split_named(str(word)): word for word in given}
     if not given or -1 in by_split or len(by_split) < len(given):
         raise InputError(f"{place} has the keys {listed(given)}. Use train, validation and test.")
     parts = []
     for split, word in sorted(by_split.items()):
-        part = _pair(given[word], f"{place}, {word}")
+        part = _from_pair(given[word], f"{place}, {word}")
         parts.append(replace(part, splits=np.full(len(part.table), split)))
-    whole = _stacked(parts)
+    whole = _stack(parts)
     origin = Origin(place, np.arange(len(whole.table)))
     return replace(whole, table=Table.of(origin, ["y"], whole.table.parts.values()))
 
 
-def _pair(given: Any, place: str) -> Source:
+def _from_pair(given: Any, place: str) -> Source:
     if isinstance(given, Dataset):
         given = from_dataset(given, place)
     if not isinstance(given, tuple | list) or len(given) != 2:
         raise InputError(
-            f"Cannot use {place}, a {type(given).__name__}. Give {_FORMS}, all in one form."
+            f"Cannot use {place}, a {type(given).__name__}. Give {_ACCEPTED}, all in one form."
         )
     if given[1] is None:
         raise InputError(f"{place} has no targets. Give each x a y.")
     x, y = as_inputs(given[0], f"{place}: x"), as_array(given[1], f"{place}: y")
     if y.dtype.kind == "f" and y.size == len(x):
         as_inputs(y.reshape(-1), f"{place}: y")
-    return Source(table_of({"y": y}, place, len(x)), {"target": "y"}, x=x)
+    return Source(from_arrays({"y": y}, place, len(x)), {"target": "y"}, x=x)
 
 
-def _stacked(parts: list[Source]) -> Source:
+def _stack(parts: list[Source]) -> Source:
     arrays = [(p.table.name, p.x) for p in parts if isinstance(p.x, np.ndarray)]
     if len(arrays) < len(parts):
         table = next(part.table.name for part in parts if part.x is None)

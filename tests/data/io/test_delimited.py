@@ -3,12 +3,14 @@ import csv
 import gzip
 import io
 import random
+import re
+from pathlib import Path
 
 import pytest
 
 from unalike.core.errors import InputError
 from unalike.data.config.settings import DataSettings
-from unalike.data.io.formats import read_table
+from unalike.data.io.formats import FORMATS, read_table
 
 
 @pytest.fixture
@@ -65,7 +67,7 @@ def test_accents_have_one_spelling(read):
         (b"a,b,\n1,2,\n1,2,5,\n", "line 3 has 4 cells"),
         (b"a,b,c\n1,2,3\n1,2,5,\n1,2,3\n", "line 3 has 4 cells"),
         (b"a,b\nx,1\ny,2\nTotal,3\n", "line 4.*row of sums"),
-        ("a,b\n1,Москва\n2,Тверь\n".encode("cp1251"), r"line 2 is not UTF-8.*data\.charset"),
+        ("a,b\n1,男性\n".encode("shift_jis"), r"line 2 is not UTF-8.*data\.charset"),
         ("a,b\n1,Köln\n2,".encode() + b"\xe9", "line 3 is not UTF-8"),
         (b"PK\x03\x04rest", "damaged"),
         (b'{"a": 1}\n{"a": 1, "a": 2}', "line 2.*a key comes twice"),
@@ -87,13 +89,37 @@ def test_a_faulty_file_gets_one_clear_error(read, content, words):
         ("utf-16-be", ["Köln", "男"]),
     ],
 )
-def test_legacy_text_is_read_right_or_refused(read, charset, words):
+def test_legacy_text_is_read_right(read, charset, words):
     assert read("\n".join(["word", *words]).encode(charset)).text("word").to_list() == words
     for word in set(words) - {"女"}:  # Alone, its two bytes are sound UTF-8.
         content = f"word,n\n{word},1\n".encode(charset)
         assert read(content, charset=charset).text("word")[0] == word
-        with contextlib.suppress(InputError):
+        if (word, charset) != ("café", "gb18030"):  # These bytes are likelier Windows-1252.
             assert read(content).text("word")[0] == word
+
+
+def test_a_guess_at_a_legacy_encoding_is_reported_and_the_key_overrules_it(read):
+    text = "a,b\n1,Москва\n2,Тверь\n"
+    (notice,) = read(text.encode("cp1251")).notices
+    assert "t.csv is read as" in notice and "data.charset" in notice
+    # One key serves all sites, so it leaves those alone whose files are Unicode.
+    for encoding in ("cp1251", "utf-8", "utf-16"):
+        table = read(text.encode(encoding), charset="cp1251")
+        assert table.text("b").to_list() == ["Москва", "Тверь"] and not table.notices
+
+
+@pytest.mark.parametrize("charset", [None, "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
+def test_the_very_last_letter_of_a_long_file_decides_its_encoding(read, encoding, charset):
+    content = ("n,word\n" + f"1,{'a' * 100}\n" * 4000 + "2,René").encode(encoding)
+    assert read(content, charset=charset).text("word")[-1] == "René"
+
+
+def test_a_folder_is_searched_for_the_endings_that_the_manual_lists():
+    manual = (Path(__file__).parents[3] / "docs" / "data.md").read_text()
+    rows = manual.partition("Endings read from a folder")[2].partition("\n\n")[0].splitlines()[2:]
+    listed = {" ".join(re.findall(r"`(.*?)`", row.split("|")[2])) for row in rows}
+    assert listed == {own.endings for own in FORMATS if own.endings}
 
 
 def test_the_header_is_not_a_title_or_a_row_that_repeats_a_name(read):

@@ -32,6 +32,11 @@ class DataForm(Settings):
         return list(map(str, names)) if isinstance(names, list) else []
 
     @property
+    def order_columns(self) -> list[str]:
+        """Where rows are windows: the column of time, and then those that tell series apart."""
+        return [str(self.facts["time"]), *self.names("series")] if "time" in self.facts else []
+
+    @property
     def channel_shape(self) -> list[int]:
         """The channels and a mark for each modality, and any steps as a second axis."""
         width, steps = (

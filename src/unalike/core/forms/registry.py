@@ -61,7 +61,7 @@ class FormKeys(Settings):
 
 class TextKeys(FormKeys):
     spec = FormSpec(
-        reader="text.reader",
+        reader="text",
         model="hf",
         own_file="encoder",
         pretrained=True,
@@ -85,7 +85,7 @@ MOST_PLACES = 2**24 - 1
 
 class RatingKeys(FormKeys):
     spec = FormSpec(
-        reader="ratings.reader",
+        reader="ratings",
         model="mf",
         own_file="catalogue",
         client_data="users",
@@ -112,7 +112,7 @@ class RatingKeys(FormKeys):
 
 class GraphKeys(FormKeys):
     spec = FormSpec(
-        reader="graph.reader", model="gcn", own_file="edges", client_data="graph", has_periods=False
+        reader="graph", model="gcn", own_file="edges", client_data="graph", has_periods=False
     )
 
     edges: Text | None = Field(default=None, description="A file, folder or glob of edges.")
@@ -153,7 +153,7 @@ class GraphKeys(FormKeys):
 
 
 class ModalityKeys(FormKeys):
-    spec = FormSpec(reader="modalities.reader", model="fusion", has_channels=True, beside="windows")
+    spec = FormSpec(reader="channels", model="fusion", has_channels=True, beside="windows")
 
     channels: dict[str, list[Text]] = Field(description="The columns of each modality.")
 
@@ -174,7 +174,7 @@ class ModalityKeys(FormKeys):
 
 
 class WindowKeys(FormKeys):
-    spec = FormSpec(reader="windows.reader", model="cnn-1d", has_channels=True)
+    spec = FormSpec(reader="channels", model="cnn-1d", has_channels=True)
 
     length: int = Field(ge=2, le=1_000_000, description="The rows in a window.")
     stride: int | None = Field(

@@ -115,88 +115,38 @@ with warnings.catch_warnings(action="ignore"):
 
 
 class _PlainKeys(_Declaring):
-    """The keys that are checked one by one."""
+    """The keys that are checked one by one. The table in docs/data.md says what each means."""
 
-    source: Text | None = Field(
-        default=None, description=f"A file, folder or glob; or one of {', '.join(NAMED)}."
-    )
-    target: Text | None = Field(default=None, description="The column to predict.")
-    client: Text | None = Field(
-        default=None, description="The column that names a row's client. Default: a file a client."
-    )
-    positive: Text | None = Field(
-        default=None,
-        description="The positive one of two classes. Default: yes, or else the rarer.",
-    )
-    ignore: list[Text] = Field(default=[], description="Columns to leave out.")
-    split: list[float] | str = Field(
-        default=[0.6, 0.2, 0.2],
-        description="Shares of train, validation and test in each client; or a column of those.",
-    )
-    fold: int = Field(
-        default=0, ge=0, description="Another split by those shares, whose test rows are others."
-    )
-    task: Literal["classification", "regression"] | None = Field(
-        default=None, description="Default: inferred from the training rows' targets."
-    )
-    missing: list[Text] = Field(default=[], description="More words that mean a missing value.")
-    categories: list[Text] = Field(
-        default=[], description="Columns to read as categories, whatever they hold."
-    )
-    labels: dict[str, Text] = Field(
-        default={}, description='Other spellings of labels, such as { ill = "yes" }.'
-    )
-    balance: bool = Field(default=False, description="Weigh each class equally in the loss.")
-    min_count: int = Field(
-        default=5, ge=1, description="The fewest people behind a figure that leaves a client."
-    )
-    disclosure_control: bool = Field(
-        default=True, description="Whether a simulation withholds what real sites would."
-    )
-    group: Literal[False] | Text | None = Field(
-        default=None,
-        description="A column, such as the patient, whose rows share a split. Default: an "
-        "identifier that repeats. false says that rows are independent.",
-    )
-    confirm: list[Text] = Field(
-        default=[], description='Columns that are right, though a check doubts them. "*" is all.'
-    )
-    edition: Literal[1, 2] = Field(
-        default=2, description="Of the rules that split and check rows. A run keeps its own."
-    )
-    report_by: list[Text] = Field(
-        default=[], description="Columns, such as sex, by whose values the scores are also given."
-    )
-    time: Text | None = Field(
-        default=None, description="A column to split by: the earliest rows train, the latest test."
-    )
-    columns: list[Text] = Field(default=[], description="Column names, for files without a header.")
-    sheet: Text | None = Field(default=None, description="The sheet to read from workbooks.")
-    charset: str | None = Field(
-        default=None, description="The text encoding of files that are not UTF-8 or UTF-16."
-    )
-    decimal: Literal[".", ","] | None = Field(
-        default=None, description="The decimal mark, for files that leave 1.234 in doubt."
-    )
-    dates: Literal["day-first", "month-first"] | None = Field(
-        default=None, description="The order of dates, for files that leave 01/02/2024 in doubt."
-    )
+    source: Text | None = None
+    target: Text | None = None
+    client: Text | None = None
+    positive: Text | None = None
+    ignore: list[Text] = Field(default=[])
+    split: list[float] | str = Field(default=[0.6, 0.2, 0.2])
+    fold: int = Field(default=0, ge=0)
+    task: Literal["classification", "regression"] | None = None
+    missing: list[Text] = Field(default=[])
+    categories: list[Text] = Field(default=[])
+    labels: dict[str, Text] = Field(default={})
+    balance: bool = False
+    min_count: int = Field(default=5, ge=1)
+    disclosure_control: bool = True
+    group: Literal[False] | Text | None = None
+    confirm: list[Text] = Field(default=[])
+    edition: Literal[1, 2] = 2
+    report_by: list[Text] = Field(default=[])
+    time: Text | None = None
+    columns: list[Text] = Field(default=[])
+    sheet: Text | None = None
+    charset: str | None = None
+    decimal: Literal[".", ","] | None = None
+    dates: Literal["day-first", "month-first"] | None = None
     image_size: list[Annotated[int, Field(ge=1, le=4096)]] | None = Field(
-        default=None,
-        min_length=2,
-        max_length=2,
-        description="The height and width that image files are brought to.",
+        default=None, min_length=2, max_length=2
     )
-    pixels: list[float] | None = Field(
-        default=None, description="The range that pixels are scaled to. Default: [-1, 1]."
-    )
-    test: Literal["official"] | None = Field(
-        default=None, description="Score on a named set's own test rows, dealt evenly to clients."
-    )
-    public: float | Text | None = Field(
-        default=None,
-        description="Unlabelled rows that all may see: a share of the training rows, or a path.",
-    )
+    pixels: list[float] | None = None
+    test: Literal["official"] | None = None
+    public: float | Text | None = None
     partition: Partition | None = Field(
         default=None, description="Deals out data that has no clients of its own."
     )
@@ -324,6 +274,11 @@ class DataSettings(FormTables, _PlainKeys):
     @property
     def changes(self) -> bool:
         return self.periods is not None or super().changes
+
+    @property
+    def label_columns(self) -> list[str]:
+        """Those of the target, the client and the split, which predictions do not repeat."""
+        return [name for key, name in self.roles.items() if key in ("target", "client", "split")]
 
     @property
     def roles(self) -> dict[str, str]:

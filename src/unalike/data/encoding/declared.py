@@ -17,7 +17,7 @@ from unalike.data.encoding.encoding import (
     Target,
     with_pixel_range,
 )
-from unalike.data.forms.readers import reader
+from unalike.data.forms.readers import load_reader
 from unalike.data.table.names import MISSING, heading, natural
 
 UNDECLARED = "not in data.schema.columns"
@@ -28,7 +28,7 @@ def declared(settings: DataSettings) -> Encoding:
         raise InputError("There is no data.schema. Declare the classes and columns in one.")
     if schema.columns and settings.target is None:
         raise InputError("Say which column to predict, with --target or data.target.")
-    form = reader(settings.form).declared(settings) if settings.form else None
+    form = load_reader(settings.form).declare(settings) if settings.form else None
     if form and settings.spec.has_channels:
         features = with_pixel_range(
             _channels(form, form.names("channels"), settings), settings.pixels

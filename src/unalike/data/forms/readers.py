@@ -15,17 +15,17 @@ from unalike.data.sources import Source, read_plain
 
 
 class Reader(Protocol):
-    """The module `reader` of a form's package."""
+    """The module that a form's `FormSpec.reader` names."""
 
     def read(
         self, given: object, settings: DataSettings, seed: int, notices: list[str], site: str | None
     ) -> Source:
         """With `x` and `form`, from what `read_plain` takes."""
 
-    def declared(self, settings: DataSettings) -> DataForm:
+    def declare(self, settings: DataSettings) -> DataForm:
         """The form that `read` gives, from the settings alone, for `data.schema`."""
 
-    def new_rows(
+    def read_new(
         self,
         given: object,
         form: DataForm,
@@ -36,18 +36,17 @@ class Reader(Protocol):
         """Rows to predict for the client with this context, and the columns that go beside them."""
 
 
-def reader(kind: str) -> Reader:
+def load_reader(kind: str) -> Reader:
     return importlib.import_module(f"unalike.data.forms.{FORMS[kind].reader}")
 
 
-def settled(settings: DataSettings, form: DataForm | None, folder: Path) -> DataSettings:
+def adapt_settings(settings: DataSettings, form: DataForm | None, folder: Path) -> DataSettings:
     """Settings under which a newcomer's rows get a finished run's form.
 
-    A reader has a function of this name if its form comes from the run's rows. It may write to
-    `folder`.
+    A reader has a function `adapt` if its form comes from the run's rows. It may write to `folder`.
     """
-    settle = form and getattr(reader(form.kind), "settled", None)
-    return settle(settings, form, folder) if settle else settings
+    adapt = form and getattr(load_reader(form.kind), "adapt", None)
+    return adapt(settings, form, folder) if adapt else settings
 
 
 def read(
@@ -56,4 +55,4 @@ def read(
     """The user's data, in whichever form the settings name."""
     if settings.form is None:
         return read_plain(given, settings, notices, site)
-    return reader(settings.form).read(given, settings, seed, notices, site)
+    return load_reader(settings.form).read(given, settings, seed, notices, site)

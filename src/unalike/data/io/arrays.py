@@ -1,8 +1,6 @@
 """Arrays, tensors and data sets that users bring: checked, and never rescaled unless pixels."""
 
-import io
 from collections.abc import Sized
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,8 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.utils.data import Dataset, IterableDataset
 
-from unalike.core.errors import InputError, printable
-from unalike.data.io.content import read_content
+from unalike.core.errors import InputError
 
 Array = NDArray[Any]
 
@@ -52,25 +49,6 @@ def as_inputs(given: object, source: str) -> Array:
 
 def is_pixels(x: Array) -> bool:
     return x.dtype == np.uint8 and x.ndim > 2
-
-
-def is_array_file(path: Path) -> bool:
-    return path.name.lower().removesuffix(".gz").endswith((".npy", ".npz"))
-
-
-def load_arrays(path: Path) -> dict[str, Array]:
-    """The arrays of a .npz file by name, or that of a .npy file as `x`."""
-    content = read_content(path)
-    try:
-        found = np.load(io.BytesIO(content), allow_pickle=False)
-        if isinstance(found, np.ndarray):
-            return {"x": found}
-        return {name: np.asarray(found[name]) for name in found}
-    except Exception:  # numpy's parser of headers raises all kinds.
-        raise InputError(
-            f"Cannot read {printable(path.name)}: it is damaged, or holds pickled objects. "
-            "Save arrays of numbers or text with numpy.savez."
-        ) from None
 
 
 def from_dataset(dataset: Dataset[Any], place: str) -> tuple[Array, Array | None]:

@@ -1,14 +1,21 @@
-"""A file's bytes, unpacked within the limits."""
+"""A user's file as bytes, unpacked within the limits, and those bytes as text."""
 
 import gzip
 import io
 import zipfile
 import zlib
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 
 from unalike.core.errors import InputError, printable
+from unalike.data.config.settings import DataSettings
 from unalike.data.table import limits
 
+_UNICODE = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
+_LEGACY = ("cp1252", "gb18030")
+"""A table has little prose, so each further candidate makes these two be misread more often."""
 ZIP, GZIP = b"PK\x03\x04", b"\x1f\x8b"
 DAMAGED = (OSError, EOFError, ValueError, RuntimeError, zlib.error, zipfile.BadZipFile)
 """What gzip and zipfile raise. InputError is a ValueError too, so let it pass first."""
@@ -36,3 +43,58 @@ def read_content(path: Path) -> bytes:
         reason = getattr(error, "strerror", None) or "it is damaged or cut short"
         raise InputError(f"Cannot read {printable(str(path))}: {reason}. Check the file.") from None
     return content
+
+
+def to_utf8(content: bytes, name: str, notices: list[str], charset: str | None = None) -> bytes:
+    """Text without a byte-order mark. `charset` is its encoding, unless it is Unicode."""
+    import chardet
+
+    found = chardet.detect(
+        content,
+        max_bytes=len(content) + 1,
+        include_encodings=_UNICODE if charset else _UNICODE + _LEGACY,
+        no_match_encoding=None,
+        compat_names=False,
+    )["encoding"]
+    # chardet has checked every byte, but it lets pass a last character that is cut short.
+    if found in ("ascii", "utf-8") and content[-1:].isascii():
+        return content
+    if found in _LEGACY:
+        notices.append(f"{name} is read as {found} text. If that is wrong, set data.charset.")
+    encoding = found or charset or "utf-8"
+    try:
+        return content.decode(encoding).encode()
+    except UnicodeError as error:
+        line = content.count(b"\n", 0, getattr(error, "start", 0)) + 1
+        raise InputError(
+            f"{name}, line {line} is not {encoding.upper()} text. Save the file as UTF-8, or name "
+            'a table\'s encoding in data.charset, such as "cp1252", "gb18030" or "shift_jis".'
+        ) from None
+
+
+@dataclass
+class TableFile:
+    """What a format's reader is given. It adds to `notices` whatever it had to judge.
+
+    The `wanted` column names tell the header from a title. With `numbered`, a first row of numbers
+    (other than 0, 1, 2, ...) is a row, not a header.
+    """
+
+    path: Path
+    content: bytes
+    settings: DataSettings
+    wanted: Sequence[str] = ()
+    numbered: bool = False
+    notices: list[str] = field(default_factory=list)
+
+    @property
+    def name(self) -> str:
+        return printable(self.path.name)
+
+    @cached_property
+    def utf8(self) -> bytes:
+        return to_utf8(self.content, self.name, self.notices, self.settings.charset)
+
+
+def stem(file: Path) -> str:
+    return (file.with_suffix("") if file.suffix.lower() == ".gz" else file).stem

@@ -1,7 +1,8 @@
 """CSV and its kin, read as text.
 
 polars' CSV reader pads short rows without a word and knows no line numbers, so the standard
-library cuts the records, and polars the cells.
+library cuts the records, and polars the cells. `csv.Sniffer` takes titles and decimal commas
+for signs of the delimiter, so that is found here.
 """
 
 import csv
@@ -9,14 +10,14 @@ import io
 import re
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import replace
 from itertools import chain, islice
 
 import numpy as np
 import polars as pl
 
 from unalike.core.errors import InputError
-from unalike.data.io.header import LAST_ROWS, LOOKED_AT, ExpectedHeader, find_header, refuse_total
+from unalike.data.io.content import TableFile
+from unalike.data.io.header import LAST_ROWS, LOOKED_AT, find_header, refuse_total
 from unalike.data.table import limits
 from unalike.data.table.table import Ints, Origin, Part, Table, packed
 
@@ -43,8 +44,9 @@ class _OpenQuote(InputError):
     pass
 
 
-def read_delimited(content: bytes, source: str, expected: ExpectedHeader) -> Table:
+def read_delimited(file: TableFile) -> Table:
     """The rows of UTF-8 text. Each has a cell for every named column, and no value beyond them."""
+    content, source = file.utf8, file.name
     if (nul := content.find(b"\0")) >= 0:
         line = content.count(b"\n", 0, nul) + 1
         raise InputError(
@@ -57,20 +59,21 @@ def read_delimited(content: bytes, source: str, expected: ExpectedHeader) -> Tab
     # SQL shells and SAP draw lines of dashes around the header.
     ruled = any(map(_RULE.fullmatch, start[:10]))
     start = [line for line in start if not (ruled and _RULE.fullmatch(line))]
+    if ruled:
+        file.notices.append(f"Skipped the lines of dashes in {source}.")
     declared = _DECLARED.fullmatch(start[0]) if start else None
-    delimiter = declared[1] if declared and declared[1] != '"' else _delimiter(start)
+    delimiter = declared[1] if declared and declared[1] != '"' else _sniff_delimiter(start)
 
     def read(quotes: bool) -> Table:
         records: _Records = islice(
-            _records(content, delimiter, source, quotes), bool(declared), None
+            _split_records(content, delimiter, source, quotes), bool(declared), None
         )
         if ruled:
             records = (r for r in records if not _RULE.fullmatch(r[1].replace("\0", "|")))
         if quotes and _has_row_names(start, delimiter):
             line, names = next(records)
             records = chain([(line, "\0" + names)], records)
-        table = _table(records, delimiter, source, expected)
-        return table.noting(f"Skipped the lines of dashes in {source}.") if ruled else table
+        return _read_records(file, records, delimiter)
 
     try:
         return read(quotes=delimiter != _COLONS)
@@ -94,72 +97,58 @@ def _has_row_names(lines: list[str], delimiter: str) -> bool:
     return wider and set(header) == {"q"} and (counted or any(row[-1].strip() for row in whole))
 
 
-def _table(records: _Records, delimiter: str, source: str, expected: ExpectedHeader) -> Table:
+def _read_records(file: TableFile, records: _Records, delimiter: str) -> Table:
     first = list(islice(records, LOOKED_AT))
-    limits.check_shape(source, 1, max((text.count("\0") + 1 for _, text in first), default=0))
+    limits.check_shape(file.name, 1, max((text.count("\0") + 1 for _, text in first), default=0))
     rows = [[cell.strip() for cell in text.split("\0")] for _, text in first]
     if not any(map(any, rows)):
-        raise InputError(f"{source} is empty. It needs a line of column names, then the rows.")
-    header = find_header(rows, [f"{source}, line {line}" for line, _ in first], expected)
-    body = _Body(source, header.names)
-    for lines, block in _blocks(chain(first[header.start :], records), len(header.names) == 1):
-        body.add(lines, block)
-
-    origin = Origin(source, np.concatenate(body.lines), "line")
-    table = Table.of(replace(origin, commas=delimiter == ","), header.names, body.columns)
-    refuse_total(table, body.last)
-    return table.noting(*header.notices)
-
-
-class _Body:
-    """The rows below the header, gathered block by block."""
-
-    def __init__(self, source: str, names: list[str]) -> None:
-        self.source, self.names = source, names
-        self.lines: list[Ints] = [np.empty(0, np.int64)]
-        self.columns: list[list[Part]] = [[pl.Series(dtype=pl.String)] for _ in names]
-        self.last: list[list[str]] = []
-
-    def add(self, lines: Ints, records: pl.Series) -> None:
-        self._check(lines, records)
-        self.lines.append(lines)
-        self.last = [record.split("\0") for record in records.tail(LAST_ROWS)]
-        cells = records.str.split_exact("\0", len(self.names) - 1).struct.unnest().fill_null("")
-        for parts, column in zip(self.columns, cells):
+        raise InputError(f"{file.name} is empty. It needs a line of column names, then the rows.")
+    names, start = find_header(file, rows, [f"{file.name}, line {line}" for line, _ in first])
+    lines, last = [np.empty(0, np.int64)], []
+    columns: list[list[Part]] = [[pl.Series(dtype=pl.String)] for _ in names]
+    for numbers, block in _blocks(chain(first[start:], records), len(names) == 1):
+        _check_rows(file.name, names, numbers, block)
+        lines.append(numbers)
+        last = [record.split("\0") for record in block.tail(LAST_ROWS)]
+        cells = block.str.split_exact("\0", len(names) - 1).struct.unnest().fill_null("")
+        for parts, column in zip(columns, cells):
             parts.append(packed(column) if len(column) >= _PACKED_FROM else column)
+    origin = Origin(file.name, np.concatenate(lines), "line", commas=delimiter == ",")
+    table = Table.of(origin, names, columns)
+    refuse_total(table, last)
+    return table
 
-    def _check(self, lines: Ints, records: pl.Series) -> None:
-        width = len(self.names)
-        named = max((number for number, name in enumerate(self.names, 1) if name), default=1)
-        widths = records.str.count_matches("\0", literal=True) + 1
-        for row in (records.str.len_bytes() > limits.CELL_LENGTH).arg_true():
-            longest = max(map(len, records[row].split("\0")))
-            place = f"A cell of {self.source}, line {lines[row]}"
-            limits.check(longest, limits.CELL_LENGTH, place, "characters", "Shorten it.")
-        if width > 1 and len(again := (records == "\0".join(self.names)).arg_true()):
-            raise InputError(
-                f"{self.source}, line {lines[again[0]]} repeats the header. Remove it."
-            )
-        if (widths == width).all():
-            return
-        used = records.str.strip_chars_end("\0 \t").str.count_matches("\0", literal=True) + 1
-        # A row that is longer than the rest was cut at a delimiter inside one of its values.
-        odd = (used > width) | (widths < named) | (widths > max(width, widths.mode().min()))  # type: ignore[type-var]
-        if len(ragged := (odd & records.str.contains(r"[^\x00\s]")).arg_true()):
-            raise InputError(
-                f"{self.source}, line {lines[ragged[0]]} has {widths[ragged[0]]} cells, but there "
-                f"are {named} column names. Give each row a cell for each, and put quotes around "
-                "values that hold the delimiter."
-                + " If rows start with a row name, start the header with one more delimiter."
-                * bool((widths == width + 1).all())
-            )
+
+def _check_rows(source: str, names: list[str], lines: Ints, records: pl.Series) -> None:
+    width = len(names)
+    named = max((number for number, name in enumerate(names, 1) if name), default=1)
+    widths = records.str.count_matches("\0", literal=True) + 1
+    for row in (records.str.len_bytes() > limits.CELL_LENGTH).arg_true():
+        longest = max(map(len, records[row].split("\0")))
+        place = f"A cell of {source}, line {lines[row]}"
+        limits.check(longest, limits.CELL_LENGTH, place, "characters", "Shorten it.")
+    if width > 1 and len(again := (records == "\0".join(names)).arg_true()):
+        raise InputError(f"{source}, line {lines[again[0]]} repeats the header. Remove it.")
+    if (widths == width).all():
+        return
+    used = records.str.strip_chars_end("\0 \t").str.count_matches("\0", literal=True) + 1
+    # A row that is longer than the rest was cut at a delimiter inside one of its values.
+    odd = (used > width) | (widths < named) | (widths > max(width, widths.mode().min()))  # type: ignore[type-var]
+    if len(ragged := (odd & records.str.contains(r"[^\x00\s]")).arg_true()):
+        raise InputError(
+            f"{source}, line {lines[ragged[0]]} has {widths[ragged[0]]} cells, but there "
+            f"are {named} column names. Give each row a cell for each, and put quotes around "
+            "values that hold the delimiter."
+            + " If rows start with a row name, start the header with one more delimiter."
+            * bool((widths == width + 1).all())
+        )
 
 
 def _lines(content: bytes) -> io.TextIOWrapper:
     return io.TextIOWrapper(io.BytesIO(content), "utf-8")
 
 
-def _delimiter(lines: list[str]) -> str:
+def _sniff_delimiter(lines: list[str]) -> str:
     """The mark that cuts the most lines into equally many cells."""
     if lines and _R_NAMES.fullmatch(lines[0]):
         return " "
@@ -173,15 +162,13 @@ def _delimiter(lines: list[str]) -> str:
     best = max(_DELIMITERS, key=merit)
     if _COLONS in bare[0] and merit(_COLONS) > merit(best):
         best = _COLONS
-    return best if 2 * merit(best) >= sum(bool(line.strip()) for line in bare) else _fallback(bare)
+    if 2 * merit(best) >= sum(bool(line.strip()) for line in bare):
+        return best
+    # For ragged rows, long titles and single columns: the most frequent mark.
+    return max(reversed(_DELIMITERS), key="".join(bare).count)
 
 
-def _fallback(lines: list[str]) -> str:
-    """For ragged rows, long titles and single columns: the most frequent mark."""
-    return max(reversed(_DELIMITERS), key="".join(lines).count)
-
-
-def _records(content: bytes, delimiter: str, source: str, quotes: bool) -> _Records:
+def _split_records(content: bytes, delimiter: str, source: str, quotes: bool) -> _Records:
     lines = enumerate(_lines(content), 1)
     for number, line in lines:
         if not quotes or '"' not in line:

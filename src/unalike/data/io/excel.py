@@ -6,13 +6,12 @@ import zipfile
 from functools import cache
 from typing import Any
 
-import fastexcel
 import numpy as np
 import polars as pl
 
 from unalike.core.errors import InputError, listed, quoted, suggestion
-from unalike.data.io.content import DAMAGED, ZIP
-from unalike.data.io.header import LAST_ROWS, LOOKED_AT, ExpectedHeader, find_header, refuse_total
+from unalike.data.io.content import DAMAGED, ZIP, TableFile
+from unalike.data.io.header import LAST_ROWS, LOOKED_AT, count_wanted, find_header, refuse_total
 from unalike.data.table import limits
 from unalike.data.table.table import Origin, Table, certain
 
@@ -23,15 +22,15 @@ _LONGEST = 10_000
 """Days in a duration."""
 
 
-def read_workbook(
-    content: bytes, source: str, expected: ExpectedHeader, sheet: str | None
-) -> Table:
-    """The named sheet; or else the only one that has the wanted columns."""
+def read_workbook(file: TableFile) -> Table:
+    """The sheet of `data.sheet`; or else the only one that has the wanted columns."""
+    import fastexcel
+
+    source = file.name
     try:
-        _check_extent(content, source)
-        book = fastexcel.read_excel(content)
-        name = _choose(book, source, expected, sheet)
-        cells = _cells(book, name)
+        _check_extent(file.content, source)
+        book = fastexcel.read_excel(file.content)
+        cells = _load_cells(book, _choose_sheet(book, file))
     except InputError:
         raise
     except (fastexcel.FastExcelError, pl.exceptions.PanicException, *DAMAGED):
@@ -43,16 +42,15 @@ def read_workbook(
     cells = cells[int(used[0]) : int(used[-1]) + 1]
     lines = np.arange(len(cells)) + used[0] + 1
     rows = [list(row) for row in cells.head(LOOKED_AT).rows()]
-    header = find_header(rows, [f"{source}, row {line}" for line in lines[:LOOKED_AT]], expected)
-    if len(header.names) != cells.width:
+    names, start = find_header(file, rows, [f"{source}, row {line}" for line in lines[:LOOKED_AT]])
+    if len(names) != cells.width:
         raise InputError(
-            f"{source} has {cells.width} columns, and data.columns names {len(header.names)}. "
+            f"{source} has {cells.width} columns, and data.columns names {len(names)}. "
             "Name each of them."
         )
-    origin = Origin(source, lines[header.start :])
-    table = Table.of(origin, header.names, ([column] for column in cells[header.start :]))
+    table = Table.of(Origin(source, lines[start:]), names, ([column] for column in cells[start:]))
     refuse_total(table, cells.tail(LAST_ROWS).rows())
-    return table.noting(*header.notices)
+    return table
 
 
 def _check_extent(content: bytes, source: str) -> None:
@@ -67,9 +65,9 @@ def _check_extent(content: bytes, source: str) -> None:
                     limits.check(width * int(extent[2]), limits.SHEET, source, "cells", advice)
 
 
-def _choose(book: Any, source: str, expected: ExpectedHeader, sheet: str | None) -> str:
-    if len(book.sheet_names) == 1:
-        sheet = None  # The key is for another site's workbook.
+def _choose_sheet(book: Any, file: TableFile) -> str:
+    # Where there is only one sheet, the key is for another site's workbook.
+    source, sheet = file.name, file.settings.sheet if len(book.sheet_names) > 1 else None
     if sheet is not None and sheet not in book.sheet_names:
         hint = suggestion(sheet, book.sheet_names)
         raise InputError(f"{source} has no sheet {quoted(sheet)} (data.sheet). {hint}")
@@ -78,7 +76,7 @@ def _choose(book: Any, source: str, expected: ExpectedHeader, sheet: str | None)
         start = book.load_sheet(name, header_row=None, n_rows=LOOKED_AT, dtypes="string")
         rows = [[(cell or "").strip() for cell in row] for row in start.to_polars().rows()]
         if any(map(any, rows)):
-            merits[name] = start.visible == "visible", max(map(expected.hits, rows))
+            merits[name] = start.visible == "visible", max(count_wanted(file, row) for row in rows)
     if not merits:
         raise InputError(f"{source} is empty. It needs a row of column names, then the rows.")
     best = [name for name, merit in merits.items() if merit == max(merits.values())]
@@ -87,7 +85,7 @@ def _choose(book: Any, source: str, expected: ExpectedHeader, sheet: str | None)
     return best[0]
 
 
-def _cells(book: Any, sheet: str) -> pl.DataFrame:
+def _load_cells(book: Any, sheet: str) -> pl.DataFrame:
     """Every cell as text. The reader's own text rounds numbers, so those are loaded apart."""
 
     @cache

@@ -4,14 +4,11 @@ from pathlib import Path
 
 from unalike.core.errors import InputError, listed, printable, quoted, suggestion
 from unalike.data.config.settings import NAMED
+from unalike.data.io.content import stem
+from unalike.data.io.formats import FORMATS
 from unalike.data.table.names import natural
 
-_ENDINGS = (
-    *(".csv", ".tsv", ".xlsx", ".xlsm", ".xlsb", ".xls", ".ods"),
-    *(".parquet", ".pq", ".jsonl", ".ndjson", ".npz"),
-    *(".dta", ".sav", ".zsav", ".por", ".sas7bdat", ".xpt"),
-    *(".txt", ".tab", ".psv", ".dat", ".data"),
-)
+_ENDINGS = tuple(ending for own in FORMATS for ending in own.endings.split())
 _NOTES = ("readme", "license", "licence", "notes")
 
 
@@ -42,10 +39,6 @@ def holds_tables(source: Path, target: str | None) -> bool:
         raise InputError(f"Cannot read {quoted(source, 300)}: {reason}. Check the path.") from None
     flat = not any(entry.is_dir() for entry in entries)
     return any(map(_is_table, entries)) and (flat or target is not None)
-
-
-def stem(file: Path) -> str:
-    return (file.with_suffix("") if file.suffix.lower() == ".gz" else file).stem
 
 
 def visible(folder: Path) -> list[Path]:

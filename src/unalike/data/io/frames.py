@@ -1,12 +1,17 @@
-"""pandas and polars frames as tables."""
+"""Frames of pandas and polars, arrays and NumPy's files, as tables."""
 
+import io
+from collections.abc import Mapping
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import polars as pl
+from numpy.typing import NDArray
 
-from unalike.core.errors import InputError, listed
+from unalike.core.errors import InputError, listed, printable
+from unalike.data.io.content import read_content
 from unalike.data.table.table import Origin, Table, certain
 
 
@@ -34,7 +39,7 @@ def from_frame(frame: Any, source: str, first: int = 0) -> Table:
     frame = frame.drop(odd).with_columns(pl.col(pl.Duration).dt.total_microseconds() / 1e6)
     table = Table.of(origin, frame.columns, ([column] for column in frame))
     if odd:
-        return table.noting(
+        return table.with_notices(
             f"Not read from {source}, as they hold lists or objects: {listed(odd)}."
         )
     return table
@@ -55,3 +60,48 @@ def _from_pandas(column: Any) -> pl.Series:
         return pl.Series(column.dt.total_seconds().to_numpy())
     cells = zip(column.tolist(), column.isna().tolist())
     return from_values([None if absent else cell for cell, absent in cells])
+
+
+def from_arrays(arrays: Mapping[str, NDArray[Any]], place: str, rows: int | None = None) -> Table:
+    """Arrays of one value a row, as columns."""
+    rows = max(map(len, arrays.values()), default=0) if rows is None else rows
+    columns = []
+    for name, array in arrays.items():
+        if array.shape not in ((rows,), (rows, 1)):
+            raise InputError(
+                f"{place} has {rows:,} rows, and {printable(name)} has shape {array.shape}. "
+                "Give one label or number for each row."
+            )
+        columns.append(_from_array(array.reshape(-1)))
+    return Table.of(Origin(place, np.arange(rows)), list(arrays), ([column] for column in columns))
+
+
+def _from_array(array: NDArray[Any]) -> pl.Series:
+    if array.dtype.kind == "f":
+        # 1.0 in an array is the label 1: nobody wrote the ".0".
+        whole = (array == np.floor(array)) & (np.abs(array) < np.float64(2**53))
+        return pl.Series(array.astype(np.int64 if whole.all() else np.float64))
+    if array.dtype.kind in "iu":
+        return pl.Series(array.astype(array.dtype.newbyteorder("=")))
+    if array.dtype.kind == "S":
+        array = np.char.decode(array, errors="backslashreplace")
+    return from_values((array.astype(str) if array.dtype.kind == "M" else array).tolist())
+
+
+def is_array_file(path: Path) -> bool:
+    return path.name.lower().removesuffix(".gz").endswith((".npy", ".npz"))
+
+
+def load_arrays(path: Path) -> dict[str, NDArray[Any]]:
+    """The arrays of a .npz file by name, or that of a .npy file as `x`."""
+    content = read_content(path)
+    try:
+        found = np.load(io.BytesIO(content), allow_pickle=False)
+        if isinstance(found, np.ndarray):
+            return {"x": found}
+        return {name: np.asarray(found[name]) for name in found}
+    except Exception:  # numpy's parser of headers raises all kinds.
+        raise InputError(
+            f"Cannot read {printable(path.name)}: it is damaged, or holds pickled objects. "
+            "Save arrays of numbers or text with numpy.savez."
+        ) from None

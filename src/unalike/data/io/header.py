@@ -2,11 +2,11 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import polars as pl
 
 from unalike.core.errors import InputError, quoted
+from unalike.data.io.content import TableFile
 from unalike.data.table.names import heading, is_number
 from unalike.data.table.parsing import DATE, parse
 from unalike.data.table.table import Table
@@ -23,58 +23,45 @@ _TOTAL = re.compile(
 )
 
 
-@dataclass(frozen=True)
-class ExpectedHeader:
-    """`wanted` names tell the header from a title. `columns` stand in for a header that is absent.
+def count_wanted(file: TableFile, row: Sequence[str]) -> int:
+    """How many of the column names that the file should have are in this row."""
+    return len({*map(heading, row)} & {*map(heading, [*file.wanted, *file.settings.columns])})
 
-    With `numbered`, a first row of numbers (other than 0, 1, 2, ...) is a row, not a header.
+
+def find_header(
+    file: TableFile, rows: list[list[str]], places: Sequence[str]
+) -> tuple[list[str], int]:
+    """The column names, and the index of the first row of values.
+
+    `rows` are the file's first, stripped, and one of them is not empty.
     """
-
-    wanted: Sequence[str] = ()
-    columns: Sequence[str] = ()
-    numbered: bool = False
-
-    def hits(self, row: Sequence[str]) -> int:
-        return len({*map(heading, row)} & {*map(heading, [*self.wanted, *self.columns])})
-
-
-@dataclass(frozen=True)
-class Header:
-    """`start` is the index of the first row of values."""
-
-    names: list[str]
-    start: int
-    notices: tuple[str, ...] = ()
-
-
-def find_header(rows: list[list[str]], places: Sequence[str], expected: ExpectedHeader) -> Header:
-    """The header among a file's first rows, which are stripped, and of which one is not empty."""
     filled = [sum(map(bool, row)) for row in rows]
-    hits = [expected.hits(row) if count > 1 else 0 for row, count in zip(rows, filled)]
+    hits = [count_wanted(file, row) if count > 1 else 0 for row, count in zip(rows, filled)]
     if max(hits):
-        reach = [max((n for n, cell in enumerate(row) if cell), default=0) for row in rows]
-        at = max(range(len(rows)), key=lambda index: (hits[index], reach[index]))
+        widths = [max((n for n, cell in enumerate(row) if cell), default=0) for row in rows]
+        at = max(range(len(rows)), key=lambda index: (hits[index], widths[index]))
     else:
         at = next(index for index, count in enumerate(filled) if 2 * count > max(filled))
     names, start = rows[at], at + 1
     counting = [str(index) for index in range(len(names))]
-    if expected.columns and 2 * expected.hits(names) <= filled[at]:
-        names = list(expected.columns)
+    if file.settings.columns and 2 * count_wanted(file, names) <= filled[at]:
+        names = list(file.settings.columns)
         at = start = next(
             index
             for index, row in enumerate(rows)
-            if filled[index] == max(filled) or any(row[1:]) or _numbers(row)
+            if filled[index] == max(filled) or any(row[1:]) or _count_numbers(row)
         )
-    elif expected.numbered and names != counting and _numbers(names) == len(names):
+    elif file.numbered and names != counting and _count_numbers(names) == len(names):
         names, start = counting, at
     above = [index for index in range(at) if filled[index]]
     for index in above:
-        if filled[index] >= filled[at] and 2 * _numbers(rows[index]) >= filled[index] > 2:
+        if filled[index] >= filled[at] and 2 * _count_numbers(rows[index]) >= filled[index] > 2:
             raise InputError(
                 f"{places[index]} holds values, above the header. Put the header first."
             )
-    skipped = f"Skipped what stands above the table, which starts at {places[at]}."
-    return Header(names, start, (skipped,) if above else ())
+    if above:
+        file.notices.append(f"Skipped what stands above the table, which starts at {places[at]}.")
+    return names, start
 
 
 def refuse_total(table: Table, last: Sequence[Sequence[str]]) -> None:
@@ -111,5 +98,5 @@ def refuse_row_as_header(table: Table, target: str) -> None:
             )
 
 
-def _numbers(row: Sequence[str]) -> int:
+def _count_numbers(row: Sequence[str]) -> int:
     return sum(map(is_number, row))

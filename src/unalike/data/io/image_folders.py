@@ -77,9 +77,9 @@ class ImageFolder:
         """
         ends, colours = [], []
         for row in rows.tolist():
-            with _opened(self.root / self.files[row]) as image:
+            with _open(self.root / self.files[row]) as image:
                 if _is_deep(image):
-                    ends.append(((values := _values(image)).min(), values.max()))
+                    ends.append(((values := _read_values(image)).min(), values.max()))
                 elif image.mode.startswith("RGB") and ";16" in str(image.tile):
                     colours.append(np.asarray(image.convert("RGB")).max())
         # Pillow reads only their upper 8 bits.
@@ -104,11 +104,11 @@ class ImageFolder:
         channels, height, width = shape
         pixels = np.empty((len(self), *shape), np.float32 if levels else np.uint8)
         for file, out in zip(self.files, pixels):
-            with _opened(self.root / file) as image:
+            with _open(self.root / file) as image:
                 if _is_deep(image):
-                    plain = _scaled(_values(image), levels)
+                    plain = _scale(_read_values(image), levels)
                 else:
-                    plain = _on_white(ImageOps.exif_transpose(image))
+                    plain = _put_on_white(ImageOps.exif_transpose(image))
                     plain = plain.convert("L" if channels == 1 else "RGB")
                 sized = plain.resize((width, height), Image.Resampling.BILINEAR)
             out[:] = np.atleast_3d(np.asarray(sized)).transpose(2, 0, 1)
@@ -123,7 +123,7 @@ class ImageFolder:
     def _shapes(self) -> list[tuple[int, int, int]]:
         shapes = []
         for file in self.files:
-            with _opened(self.root / file) as image:
+            with _open(self.root / file) as image:
                 grey = Image.getmodebase(image.mode) == "L"
                 # Asking a PNG that has no EXIF ahead of its pixels would decode all of it.
                 tagged = image.format != "PNG" or "exif" in image.info
@@ -136,17 +136,17 @@ class ImageFolder:
 
 def find_images(source: Path, notices: list[str]) -> ImageFolder | None:
     """The images below a folder, or one image file."""
-    if _is_picture(source):
+    if _is_image(source):
         return ImageFolder(source.parent, [Path(source.name)])
     found = list(_walk(source, _DEEPEST)) if source.is_dir() else []
-    if not (files := [file.relative_to(source) for file in found if _is_picture(file)]):
+    if not (files := [file.relative_to(source) for file in found if _is_image(file)]):
         return None
-    if others := [file.relative_to(source) for file in found if not _is_picture(file)]:
+    if others := [file.relative_to(source) for file in found if not _is_image(file)]:
         notices.append(f"Not read, as they do not seem to be images: {listed(others)}.")
     return ImageFolder(source, files)
 
 
-def _is_picture(file: Path) -> bool:
+def _is_image(file: Path) -> bool:
     return file.suffix.lower() in _ENDINGS and file.is_file()
 
 
@@ -156,7 +156,7 @@ def _walk(folder: Path, depth: int) -> Iterator[Path]:
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[ImageFile.ImageFile]:
+def _open(path: Path) -> Iterator[ImageFile.ImageFile]:
     name = printable(str(path))
     try:
         # Given a path, Pillow maps an uncompressed TIFF to memory, and scrambles a turned one.
@@ -185,12 +185,12 @@ def _is_deep(image: Image.Image) -> bool:
     return image.mode.startswith("I") or signed
 
 
-def _values(deep: Image.Image) -> NDArray[Any]:
+def _read_values(deep: Image.Image) -> NDArray[Any]:
     values = np.asarray(ImageOps.exif_transpose(deep))
     return values.view(np.int8) if values.dtype == np.uint8 else values
 
 
-def _scaled(values: NDArray[Any], levels: Sequence[int] | None) -> Image.Image:
+def _scale(values: NDArray[Any], levels: Sequence[int] | None) -> Image.Image:
     """Pillow's own conversion clips at 255."""
     if not levels:
         return Image.fromarray((values / 257).round().clip(0, 255).astype(np.uint8))
@@ -200,7 +200,7 @@ def _scaled(values: NDArray[Any], levels: Sequence[int] | None) -> Image.Image:
     return Image.fromarray((255 * shares.clip(-1, 2)).astype(np.float32))
 
 
-def _on_white(image: Image.Image) -> Image.Image:
+def _put_on_white(image: Image.Image) -> Image.Image:
     """Pillow's own conversion shows what lies under transparent pixels."""
     if image.has_transparency_data:
         return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from unalike.core.errors import InputError, listed
+from unalike.data.io.content import TableFile
 from unalike.data.io.frames import from_values
 from unalike.data.table import limits
 from unalike.data.table.table import Origin, Part, Table, packed
@@ -15,8 +16,9 @@ from unalike.data.table.table import Origin, Part, Table, packed
 _BLOCK = 20_000
 
 
-def read_records(content: bytes, source: str) -> Table:
+def read_json(file: TableFile) -> Table:
     """A row for each object. `{"a": {"b": 1}}` has the column `a.b`; an absent key is missing."""
+    content, source = file.utf8, file.name
     whole = content.lstrip()[:1] == b"["
     unit = "object" if whole else "line"
     lines: list[int] = []
@@ -35,26 +37,26 @@ def read_records(content: bytes, source: str) -> Table:
             parts.append(packed(cells) if len(block) == _BLOCK else cells)
         block.clear()
 
-    for number, record in _parsed(content, source, whole):
+    for number, record in _parse(content, source, whole):
         if not isinstance(record, dict):
             raise InputError(
                 f'{source}, {unit} {number} is not an object. Write each row like {{"age": 63}}.'
             )
         lines.append(number)
-        block.append(dict(_flat(record, "", lists)))
+        block.append(dict(_flatten(record, "", lists)))
         if len(block) == _BLOCK:
             flush()
     flush()
-    table = Table.of(Origin(source, np.array(lines, np.int64), unit), [*columns], columns.values())
-    notice = f"Not read from {source}, as they hold lists: {listed(sorted(lists))}."
-    return table.noting(notice) if lists else table
+    if lists:
+        file.notices.append(f"Not read from {source}, as they hold lists: {listed(sorted(lists))}.")
+    return Table.of(Origin(source, np.array(lines, np.int64), unit), [*columns], columns.values())
 
 
-def _parsed(content: bytes, source: str, whole: bool) -> Iterator[tuple[int, Any]]:
+def _parse(content: bytes, source: str, whole: bool) -> Iterator[tuple[int, Any]]:
     lines = io.TextIOWrapper(io.BytesIO(content), "utf-8")
     for number, text in [(1, lines.read())] if whole else enumerate(lines, 1):
         try:
-            value = json.loads(text, object_pairs_hook=_object) if text.strip() else ...
+            value = json.loads(text, object_pairs_hook=_make_object) if text.strip() else ...
             if "\\ud" in text.lower():
                 json.dumps(value, ensure_ascii=False).encode()  # Refuses half a surrogate pair.
         except (ValueError, RecursionError) as error:
@@ -69,16 +71,16 @@ def _parsed(content: bytes, source: str, whole: bool) -> Iterator[tuple[int, Any
             yield from enumerate(value, 1) if whole else [(number, value)]
 
 
-def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _make_object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     if len(found := dict(pairs)) < len(pairs):
         raise InputError("a key comes twice")
     return found
 
 
-def _flat(record: dict[str, Any], prefix: str, lists: set[str]) -> Iterator[tuple[str, Any]]:
+def _flatten(record: dict[str, Any], prefix: str, lists: set[str]) -> Iterator[tuple[str, Any]]:
     for key, value in record.items():
         if isinstance(value, dict):
-            yield from _flat(value, f"{prefix}{key}.", lists)
+            yield from _flatten(value, f"{prefix}{key}.", lists)
         elif isinstance(value, list):
             lists.add(prefix + key)
         else:

@@ -13,7 +13,7 @@ from subprocess import DEVNULL, PIPE, Popen
 import polars as pl
 
 from unalike.core.errors import InputError, printable
-from unalike.data.io.content import DAMAGED, GZIP, read_content
+from unalike.data.io.content import DAMAGED, GZIP, TableFile, read_content
 from unalike.data.io.frames import from_frame
 from unalike.data.table import limits
 from unalike.data.table.table import Table
@@ -35,7 +35,8 @@ def is_parquet(start: bytes) -> bool:
     return start.startswith(b"PAR1") and b"\0" in start[:4096]
 
 
-def read_parquet(content: bytes, source: str) -> Table:
+def read_parquet(file: TableFile) -> Table:
+    source, content = file.name, file.content
     _try_apart([(source, content)])
     try:
         scan = pl.scan_parquet(io.BytesIO(content))

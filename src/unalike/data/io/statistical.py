@@ -11,8 +11,7 @@ from typing import Any
 import polars as pl
 
 from unalike.core.errors import InputError, printable, require
-from unalike.data.io.content import read_content
-from unalike.data.io.files import stem
+from unalike.data.io.content import TableFile, read_content, stem
 from unalike.data.io.frames import from_frame
 from unalike.data.table import limits
 from unalike.data.table.table import Table, certain
@@ -53,23 +52,24 @@ _PERIODS = {"w": (52, 7, "d"), "m": (12, 1, "mo"), "q": (4, 3, "mo"), "h": (2, 6
 _NO_ANSWER = re.compile(r"9*[7-9]|7+|8+")
 
 
-def statistical_format(content: bytes) -> str | None:
+def find_program_format(content: bytes) -> str | None:
     return next((kind for kind, start in _STARTS.items() if start.match(content)), None)
 
 
-def read_statistical(content: bytes, kind: str, path: Path, charset: str | None) -> Table:
+def read_statistical(file: TableFile) -> Table:
     """Labels stand for their codes, dates are dates, and every kind of missing value is blank."""
-    source, program = printable(path.name), _PROGRAMS[kind]
+    content, kind = file.content, find_program_format(file.content) or ""
+    source, program, charset = file.name, _PROGRAMS[kind], file.settings.charset
     require("stats", f"{source} is a file of {program}, which", "pyreadstat")
     if kind == "xport" and len(content) % _XPORT_RECORD:
         raise InputError(f"{source} is cut short. Copy it again.")
     # The other formats say what their encoding is.
     unnamed = kind == "xport" or (kind == "dta" and not content.startswith(b"<"))
-    parsed = partial(_parsed, content, kind, source, **({"encoding": charset} if unnamed else {}))
+    parsed = partial(_parse, content, kind, source, **({"encoding": charset} if unnamed else {}))
     about = parsed(metadataonly=True)[1]
     limits.check_shape(source, about.number_rows or 1, about.number_columns)
     cells, about = parsed(disable_datetime_conversion=True)
-    catalogue = _catalogue(path) if program == "SAS" else {}
+    catalogue = _read_catalogue(file.path) if program == "SAS" else {}
     columns = []
     for name, values in cells.items():
         stored = about.readstat_variable_types[name]
@@ -77,12 +77,12 @@ def read_statistical(content: bytes, kind: str, path: Path, charset: str | None)
         column = pl.Series(name, values, dtype, strict=False)
         shown = about.original_variable_types.get(name) or ""
         labels = about.variable_value_labels.get(name) or catalogue.get(_bare(shown), {})
-        dates = None if stored == "string" else _dates(column, program, shown)
-        columns.append(_labelled(column, labels) if dates is None else dates.alias(name))
+        dates = None if stored == "string" else _to_dates(column, program, shown)
+        columns.append(_apply_labels(column, labels) if dates is None else dates.alias(name))
     return from_frame(pl.DataFrame(columns), source, first=1)
 
 
-def _parsed(content: bytes, kind: str, source: str, **options: Any) -> tuple[Any, Any]:
+def _parse(content: bytes, kind: str, source: str, **options: Any) -> tuple[Any, Any]:
     import pyreadstat
 
     read = getattr(pyreadstat, f"read_{kind}")
@@ -100,11 +100,11 @@ def _parsed(content: bytes, kind: str, source: str, **options: Any) -> tuple[Any
         ) from None
 
 
-def _catalogue(path: Path) -> dict[str, dict[Any, str]]:
+def _read_catalogue(path: Path) -> dict[str, dict[Any, str]]:
     """SAS keeps value labels in another file, by the names of their formats."""
     for name in (stem(path), "formats"):
         if (file := path.with_name(f"{name}.sas7bcat")).is_file():
-            about = _parsed(read_content(file), "sas7bcat", printable(file.name))[1]
+            about = _parse(read_content(file), "sas7bcat", printable(file.name))[1]
             return {_bare(shown): labels for shown, labels in about.value_labels.items()}
     return {}
 
@@ -113,10 +113,10 @@ def _bare(shown: str) -> str:
     return shown.upper().rstrip("0123456789.")
 
 
-def _dates(numbers: pl.Series, program: str, shown: str) -> pl.Series | None:
+def _to_dates(numbers: pl.Series, program: str, shown: str) -> pl.Series | None:
     """The dates that the format shows, if it does. A time without a date is its seconds."""
     if _STATA_CLOCK.fullmatch(shown):
-        return _labelled(numbers / 1000 % _DAY, {})
+        return _apply_labels(numbers / 1000 % _DAY, {})
     if period := _STATA_PERIOD.fullmatch(shown):
         in_a_year, length, unit = _PERIODS[period[1]]
         count = (
@@ -136,14 +136,14 @@ def _dates(numbers: pl.Series, program: str, shown: str) -> pl.Series | None:
     return None
 
 
-def _labelled(column: pl.Series, labels: Mapping[Any, str]) -> pl.Series:
+def _apply_labels(column: pl.Series, labels: Mapping[Any, str]) -> pl.Series:
     textual = column.dtype == pl.String
     labels = {c: word for c, word in labels.items() if word and isinstance(c, str) == textual}
     if textual:
         return column.replace(labels) if labels else column
     column = column.fill_nan(None)
     text = certain(column).str.strip_suffix(".0")
-    if labels := _meant(labels, set(column.drop_nulls().unique()) if labels else set()):
+    if labels := _keep_meant(labels, set(column.drop_nulls().unique()) if labels else set()):
         words = column.cast(pl.Float64).replace_strict(
             {float(code): word for code, word in labels.items()}, default=None
         )
@@ -151,7 +151,7 @@ def _labelled(column: pl.Series, labels: Mapping[Any, str]) -> pl.Series:
     return text
 
 
-def _meant(labels: Mapping[float, str], values: set[float]) -> Mapping[float, str]:
+def _keep_meant(labels: Mapping[float, str], values: set[float]) -> Mapping[float, str]:
     """On a scale, such as 0 "no pain" to 10 "worst", labels only describe the numbers.
 
     A code beyond the scale, such as -1 or 99 "refused", keeps its label: it is no measurement.

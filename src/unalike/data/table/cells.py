@@ -4,12 +4,12 @@ import unicodedata
 import zlib
 from collections.abc import Collection, Iterator, Sequence
 from functools import cached_property
+from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from unalike.core.errors import InputError, listed, quoted
-from unalike.data.config.settings import DataSettings
 from unalike.data.table.parsing import (
     BLANK,
     DATE,
@@ -30,7 +30,7 @@ SERIAL_DATES = (
     "The dates seem to have been saved as serial numbers, as Excel, SAS and Stata keep them. "
     "Convert the file so that they read like 2024-01-31"
 )
-_DOUBTS = {
+_UNSETTLED = {
     NUMBER: 'whether that mark is decimal or marks thousands. Set data.decimal to "." or ",", '
     "or write numbers like 1234.5 in a file with commas between cells.",
     DATE: 'whether the day or the month comes first. Set data.dates to "day-first" or '
@@ -38,23 +38,36 @@ _DOUBTS = {
 }
 
 
+class CellSettings(Protocol):
+    """The keys of `[data]` that say how cells are written."""
+
+    @property
+    def missing(self) -> list[str]: ...
+    @property
+    def decimal(self) -> str | None: ...
+    @property
+    def dates(self) -> str | None: ...
+    @property
+    def guarded(self) -> bool: ...
+
+
 class Cells:
     """Some columns of a table, parsed once.
 
     `kinds` and `values` are (columns, rows). A value is NaN for words and missing cells. Columns
     in `textual` are used as text, so their numbers and dates neither need a form nor show one.
-    `witnesses` are further columns, which only show the file's form.
+    `hints` are further columns, which only show the file's form.
     """
 
     def __init__(
         self,
         table: Table,
         columns: Sequence[str],
-        settings: DataSettings,
+        settings: CellSettings,
         textual: Collection[str] = (),
-        witnesses: Sequence[str] = (),
+        hints: Sequence[str] = (),
     ) -> None:
-        self.table, self.columns, self.notices = table, [*columns, *witnesses], list[str]()
+        self.table, self.columns, self.notices = table, [*columns, *hints], list[str]()
         self._settings, self._textual = settings, textual
         self._headings = Headings(columns)
         self._index = {name: index for index, name in enumerate(columns)}
@@ -64,20 +77,20 @@ class Cells:
         self._forms = np.zeros_like(self.kinds)
         self._distinct: dict[int, tuple[list[str], Ints]] = {}
         others = [self._parse(index, name) for index, name in enumerate(columns)]
-        for index, name in enumerate(witnesses, len(columns)):
+        for index, name in enumerate(hints, len(columns)):
             parsed = parse(table.text(name), settings.missing)
             self.kinds[index], self._forms[index] = parsed.kinds, parsed.forms
             self.values[index] = parsed.values
-        self._doubts = [
+        self._ambiguities = [
             (index, kind)
             for index, values in enumerate(others)
             if len(values)
-            for kind in _DOUBTS
-            if self._holds(index, kind, slice(None)) and len(self._doubtful(index, kind))
+            for kind in _UNSETTLED
+            if self._holds(index, kind, slice(None)) and len(self._find_ambiguous(index, kind))
         ]
         self._chosen = list(self._judge(slice(None)))
-        for (index, kind), chosen in zip(self._doubts, self._chosen):
-            rows = self._doubtful(index, kind)
+        for (index, kind), chosen in zip(self._ambiguities, self._chosen):
+            rows = self._find_ambiguous(index, kind)
             forms = chosen[table.origin_of(rows)]
             self._refuse(index, kind, rows[forms == 0])
             swapped = rows[forms == SECOND]
@@ -89,9 +102,11 @@ class Cells:
 
     def confirm(self, train: Ints) -> None:
         """Refuse a form that held-out rows chose against what training rows alone would give."""
-        for (index, kind), chosen, alone in zip(self._doubts, self._chosen, self._judge(train)):
+        for (index, kind), chosen, alone in zip(
+            self._ambiguities, self._chosen, self._judge(train)
+        ):
             if (differs := (alone != chosen) & (alone > 0)).any():
-                rows = self._doubtful(index, kind)
+                rows = self._find_ambiguous(index, kind)
                 self._refuse(index, kind, rows[differs[self.table.origin_of(rows)]])
 
     def index(self, column: str) -> int:
@@ -131,6 +146,14 @@ class Cells:
                 f"Mend it, or list {quoted(word)} in data.missing{otherwise}."
             )
         return self.values[index, rows]
+
+    def as_matrix(self, least: int, complaint: str, largest: float = np.inf) -> Floats:
+        """As (rows, columns). A cell of a kind below `least` is refused with the `complaint`."""
+        values = self.values[:-1].T
+        if len(faults := np.argwhere((least > self.kinds[:-1].T) | (np.abs(values) > largest))):
+            row, column = faults[0].tolist()
+            raise InputError(f"{self.describe(self.columns[column], row)}, {complaint}")
+        return values
 
     def as_numbers(self, columns: Sequence[str], rows: Ints) -> Floats:
         """As (columns, rows), NaN where missing. A word gets a number that is the same anywhere."""
@@ -183,11 +206,11 @@ class Cells:
         kinds = self.kinds[index, rows]
         return bool(2 * np.count_nonzero(_are(kinds, kind)) > np.count_nonzero(kinds >= WORD))
 
-    def _doubtful(self, index: int, kind: int) -> Ints:
+    def _find_ambiguous(self, index: int, kind: int) -> Ints:
         return np.flatnonzero((self._forms[index] == EITHER) & (self.kinds[index] == kind))
 
     def _judge(self, rows: Ints | slice) -> Iterator[Ints]:
-        """For each doubt, the form in each file by what `rows` show, or 0 where nothing settles it.
+        """For each ambiguity, each file's form by what `rows` show, or 0 where nothing settles it.
 
         The column's own cells come first, then the file's other columns, then the user's key.
         """
@@ -195,11 +218,11 @@ class Cells:
         origin = self.table.origin_of(np.arange(len(self.table))[rows])
         shown = {
             kind: np.array([self._shown(i, kind, rows, origin) for i in range(len(self.columns))])
-            for kind in {kind for _, kind in self._doubts}
+            for kind in {kind for _, kind in self._ambiguities}
         }
         in_file = {kind: np.bitwise_or.reduce(forms) for kind, forms in shown.items()}
         commas = np.array([FIRST * origin.commas for origin in origins])
-        for index, kind in self._doubts:
+        for index, kind in self._ambiguities:
             own = shown[kind][index]
             key = _KEYS[self._settings.decimal if kind == NUMBER else self._settings.dates]
             seen = np.where(own > 0, own, in_file[kind]) % EITHER
@@ -217,7 +240,7 @@ class Cells:
     def _refuse(self, index: int, kind: int, rows: Ints) -> None:
         if len(rows):
             cell = self.table.describe(self.columns[index], int(rows[0]))
-            raise InputError(f"{cell}, and the file does not settle {_DOUBTS[kind]}")
+            raise InputError(f"{cell}, and the file does not settle {_UNSETTLED[kind]}")
 
 
 def _are(kinds: NDArray[np.uint8], kind: int) -> NDArray[np.bool_]:

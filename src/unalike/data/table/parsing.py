@@ -7,9 +7,8 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from unalike.data.table.dates import read_dates
 from unalike.data.table.names import DOTS, MISSING, TRUTH, is_number
-from unalike.data.table.numerals import read_numerals
+from unalike.data.table.notation import read_dates, read_numerals
 from unalike.data.table.table import DOUBTFUL, Ints, factorised
 
 Floats = NDArray[np.float64]

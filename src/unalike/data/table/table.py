@@ -67,7 +67,7 @@ class Table:
             index = name == "X" and not named and len(names) > 3 and _counts_rows(parts)
             if not (index or _UNNAMED.fullmatch(name)):
                 named[name] = parts
-            elif (_text(parts) != "").any():
+            elif (_join_text(parts) != "").any():
                 unnamed[f"column_{number}"] = parts
         if not named:
             raise InputError(f"{origin.name} has no column names. {NO_HEADER}")
@@ -116,20 +116,27 @@ class Table:
     def lacks_header(self) -> bool:
         return _is_a_row(self.parts.items())
 
-    def noting(self, *notices: str) -> Self:
+    def with_notices(self, *notices: str) -> Self:
         return replace(self, notices=(*self.notices, *notices))
 
     def without(self, names: Iterable[str]) -> Self:
         dropped = {self.headings.find(name) for name in names}
         return replace(self, parts={n: p for n, p in self.parts.items() if n not in dropped})
 
+    def only(self, names: Iterable[str]) -> Self:
+        return self.without(set(self.parts).difference(names))
+
     def text(self, column: str) -> pl.Series:
         """A column's cells without surrounding spaces. Typed numbers are marked `certain`."""
-        return _text(self.parts[column] if column in self.parts else self.unnamed[column])
+        return _join_text(self.parts[column] if column in self.parts else self.unnamed[column])
 
     def written(self, column: str) -> pl.Series:
         """`text` for people to read."""
         return self.text(column).str.replace(f"^({DOUBTFUL})e0$", "$1").alias(column)
+
+    def written_except(self, names: Iterable[str]) -> list[pl.Series]:
+        """The other columns, unnamed ones first, to go beside predictions."""
+        return [self.written(name) for name in [*self.unnamed, *self.without(names).parts]]
 
     def origin_of(self, rows: Ints) -> Ints:
         return np.searchsorted(self.edges, rows, side="right") - 1
@@ -150,6 +157,17 @@ class Table:
         headless = not mistyped(column, self.columns) and self.lacks_header
         remedy = NO_HEADER if headless else suggestion(column, self.columns)
         raise InputError(f"{self.name} has no column {quoted(column)} ({why}). {remedy}")
+
+    def find_all(self, names: Iterable[str]) -> list[str]:
+        """The table's own spellings of those of these columns that it has."""
+        return [own for name in names if (own := self.headings.find(name))]
+
+    def require_everywhere(self, column: str, why: str, remedy: str = "Add it.") -> str:
+        """`require`, for a column that each of the files must have."""
+        own = self.require(column, why)
+        for origin in (origin for origin in self.origins if own not in origin.columns):
+            raise InputError(f"{origin.name} has no column {quoted(own)} ({why}). {remedy}")
+        return own
 
     def distinct(self, column: str) -> tuple[list[str], Ints]:
         """A column's different texts, sorted, and each row's index among them."""
@@ -201,11 +219,11 @@ def packed(cells: pl.Series) -> bytes:
     )
 
 
-def _text(parts: list[Part]) -> pl.Series:
-    return pl.concat(map(_unpacked, parts), rechunk=True).fill_null("").str.strip_chars()
+def _join_text(parts: list[Part]) -> pl.Series:
+    return pl.concat(map(_unpack, parts), rechunk=True).fill_null("").str.strip_chars()
 
 
-def _unpacked(part: Part) -> pl.Series:
+def _unpack(part: Part) -> pl.Series:
     if isinstance(part, bytes):
         return pl.read_ipc(part).to_series().str.split("\0")[0]
     if part.dtype.is_float():
@@ -214,7 +232,7 @@ def _unpacked(part: Part) -> pl.Series:
 
 
 def _counts_rows(parts: list[Part]) -> bool:
-    numbers = _text(parts).cast(pl.Float64, strict=False).to_numpy()
+    numbers = _join_text(parts).cast(pl.Float64, strict=False).to_numpy()
     return len(numbers) > 3 and any(
         np.array_equal(numbers, np.arange(len(numbers)) + first) for first in (0, 1)
     )
@@ -226,5 +244,5 @@ def _is_a_row(columns: Iterable[tuple[str, list[Part]]]) -> bool:
     numbers = [float(name) for name, _ in named if is_number(name)]
     if len(numbers) > 5 and all(a < b for a, b in pairwise(numbers)):
         return False  # Such as years, or wavelengths.
-    values = sum(bool(_VALUE.fullmatch(n) or (_text(parts) == n).any()) for n, parts in named)
+    values = sum(bool(_VALUE.fullmatch(n) or (_join_text(parts) == n).any()) for n, parts in named)
     return 3 * values > len(named)

@@ -1,23 +1,25 @@
 """From a long table to its windows. Its rows are split first, so no window spans two splits."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from typing import Self
 
 import numpy as np
 import polars as pl
+from numpy.typing import NDArray
 from pydantic import JsonValue
 
 from unalike.core.errors import InputError, listed, quoted
 from unalike.core.forms.form import DataForm
 from unalike.data.config.settings import DataSettings
-from unalike.data.forms.windows.channels import find
-from unalike.data.forms.windows.cutting import Timeline
 from unalike.data.rows import SPLITS
 from unalike.data.sources import Source
-from unalike.data.splitting.assignment import hold
+from unalike.data.splitting.assignment import hold, read_times
 from unalike.data.splitting.partitions import read_names
 from unalike.data.splitting.periods import in_periods
 from unalike.data.splitting.row_order import OUT_OF_TIME
+from unalike.data.table import limits
 from unalike.data.table.cells import Cells
 from unalike.data.table.parsing import WORD, Floats
 from unalike.data.table.table import Ints, Table
@@ -28,7 +30,81 @@ Values = Callable[[Cells, Ints], Floats]
 _TIME = "@time"
 
 
-def facts(settings: DataSettings) -> dict[str, JsonValue]:
+@dataclass(frozen=True)
+class Timeline:
+    """`rows` series after series, each in the order of time. `fresh` marks where a stretch starts.
+
+    `pauses` are the rows that come after one.
+    """
+
+    rows: Ints
+    fresh: NDArray[np.bool_]
+    pauses: Ints
+
+    @classmethod
+    def of(cls, cells: Cells, time: str, rows: Ints, series: Sequence[Ints], pause: float) -> Self:
+        """Each of `series` has a code for every row of the table. Equal codes make a series."""
+        times = read_times(cells, time, rows, "data.windows")
+        rows = rows[np.lexsort([times[rows], *(codes[rows] for codes in reversed(series))])]
+        fresh = _find_changes(rows, series)
+        steps = np.diff(times[rows], prepend=np.nan)
+        if len(again := np.flatnonzero(~fresh & (steps == 0))):
+            first, second = sorted(rows[again[0] - 1 : again[0] + 1].tolist())
+            raise InputError(
+                f"{cells.describe(time, second)}, as at {cells.table.place(first)}, so their order "
+                "is in doubt. If they are of two series, name the column that says which in "
+                "data.windows.series. Otherwise use a finer time, or a count of the rows."
+            )
+        paused = np.zeros_like(fresh)
+        for start, stop in pairwise([*np.flatnonzero(fresh).tolist(), len(rows)]):
+            if len(own := steps[start + 1 : stop]):
+                # The lower median is a step that occurs. Rounding must not decide a tie.
+                usual = np.quantile(own, 0.5, method="lower")
+                paused[start + 1 : stop] = own > pause * usual * (1 - 1e-3)
+        return cls(rows, fresh | paused, rows[paused])
+
+    def parted(self, codes: Sequence[Ints]) -> "Timeline":
+        """A stretch also ends wherever one of these changes."""
+        return Timeline(self.rows, self.fresh | _find_changes(self.rows, codes), self.pauses)
+
+    @property
+    def ages(self) -> Ints:
+        """For each place, how many rows of its stretch come before it."""
+        places = np.arange(len(self.rows))
+        return places - np.maximum.accumulate(places * self.fresh)
+
+    def ends(self, labelled: NDArray[np.bool_], length: int, strides: Ints) -> Ints:
+        """The places at which whole windows end: at labelled rows, as early as strides allow."""
+        possible = np.flatnonzero(labelled & (self.ages >= length - 1))
+        stretch = np.cumsum(self.fresh)[possible]
+        following = np.minimum(
+            possible.searchsorted(possible + strides[possible]),
+            stretch.searchsorted(stretch, "right"),
+        )
+        chosen, at = [], 0
+        while at < len(possible):
+            chosen.append(at)
+            at = following[at]
+        return possible[chosen]
+
+    def windows(self, values: Floats, ends: Ints, length: int) -> Floats:
+        """As (ends, channels, length). A stretch's first row stands in for those before it."""
+        advice = "Raise data.windows.stride, or give fewer rows."
+        cells = len(ends) * length * values.shape[1]
+        limits.check(cells, limits.CELLS // 8, "The set of windows", "values", advice)
+        places = ends[:, None] - np.minimum(np.arange(length)[::-1], self.ages[ends, None])
+        return values[places].transpose(0, 2, 1)
+
+
+def _find_changes(rows: Ints, codes: Sequence[Ints]) -> NDArray[np.bool_]:
+    """Whether each row is the first, or differs from the one before in some code."""
+    changed = np.arange(len(rows)) == 0
+    for own in codes:
+        changed[1:] |= np.diff(own[rows]) != 0
+    return changed
+
+
+def describe_windows(settings: DataSettings) -> dict[str, JsonValue]:
     """All that it takes to cut new rows."""
     keys = settings.windows
     assert keys is not None
@@ -42,19 +118,7 @@ def facts(settings: DataSettings) -> dict[str, JsonValue]:
     return {"length": keys.length, "time": time, "series": series, "pause": keys.pause}
 
 
-def overlap(settings: DataSettings) -> bool:
-    keys = settings.windows
-    return bool(keys and keys.stride and keys.stride < keys.length)
-
-
-def marking_columns(form_facts: dict[str, JsonValue]) -> list[str]:
-    """That of time, and then those that tell series apart."""
-    series = form_facts["series"]
-    assert isinstance(series, list)
-    return [str(form_facts["time"]), *map(str, series)]
-
-
-def cut(
+def cut_windows(
     source: Source,
     form: DataForm,
     values: Values,
@@ -66,10 +130,10 @@ def cut(
     """A source with a row for each window. All but its inputs are those of its last row."""
     keys, table, roles = settings.windows, source.table, source.roles
     assert keys is not None
-    time, *series = (table.require(name, "data.windows") for name in marking_columns(form.facts))
+    time, *series = (table.require(name, "data.windows") for name in form.order_columns)
     in_time = {} if roles.keys() & {"split", "group"} else {"time": time}
-    used = {*roles.values(), time, *find(table, channels_of(form))}
-    steps = replace(source, table=table.without(set(table.columns) - used), roles=in_time | roles)
+    used = {*roles.values(), time, *table.find_all(form.names("channels"))}
+    steps = replace(source, table=table.only(used), roles=in_time | roles)
     # What there is to say of targets and clients is said again of the windows.
     plain = settings.model_copy(update={"schema": None})
     said: list[str] = []
@@ -85,7 +149,7 @@ def cut(
     clients, place = len(layout.names), np.zeros(len(table), np.int64)
     place[layout.order] = np.repeat(np.arange(3 * clients), np.diff(layout.bounds).ravel())
     split, owner = np.divmod(place, clients)
-    codes = [owner, *(_codes(table, name, layout.order) for name in series)]
+    codes = [owner, *(_code_names(table, name, layout.order) for name in series)]
     line = Timeline.of(cells, time, layout.order, codes, keys.pause).parted([split, period])
     _report_pauses(table, line, notices)
     # Held-out windows do not overlap each other either, or a row would be scored many times.
@@ -101,7 +165,7 @@ def cut(
     kept = {role: name for role, name in roles.items() if role in ("target", "client")}
     if settings.periods:
         kept["periods.column"] = roles.get("periods.column") or roles["time"]
-    picked = _picked(table, list(kept.values()), last)
+    picked = _pick_rows(table, list(kept.values()), last)
     if settings.guarded and (traits.times is not None or traits.groups is None):
         # As numbers: a few of the dates might not show whether the day or the month comes first.
         kept["time"], times = _TIME, pl.Series(cells.values[cells.index(time), last])
@@ -120,16 +184,14 @@ def cut(
     )
 
 
-def new_windows(
+def cut_new_windows(
     cells: Cells, form: DataForm, values: Values, client: str | None, notices: list[str]
 ) -> tuple[Floats, pl.Series]:
     """For each row the window that ends there, and how many rows that is made of."""
     table, rows = cells.table, np.arange(len(cells.table))
-    length, pause = form.facts["length"], form.facts["pause"]
-    assert isinstance(length, int)
-    assert isinstance(pause, int | float)
-    time, *series = marking_columns(form.facts)
-    codes = [_codes(table, name, rows) for name in find(table, [client or "", *series])]
+    length, pause = form.channel_shape[1], float(str(form.facts["pause"]))
+    time, *series = form.order_columns
+    codes = [_code_names(table, name, rows) for name in table.find_all([client or "", *series])]
     line = Timeline.of(cells, table.require(time, "it puts the rows in order"), rows, codes, pause)
     _report_pauses(table, line, notices)
     ends = np.argsort(line.rows)
@@ -142,13 +204,7 @@ def new_windows(
     return line.windows(values(cells, line.rows), ends, length), pl.Series("window_rows", sizes)
 
 
-def channels_of(form: DataForm) -> list[str]:
-    channels = form.facts["channels"]
-    assert isinstance(channels, list)
-    return list(map(str, channels))
-
-
-def _codes(table: Table, column: str, rows: Ints) -> Ints:
+def _code_names(table: Table, column: str, rows: Ints) -> Ints:
     codes = np.zeros(len(table), np.int64)
     codes[rows] = read_names(table, column, rows)[1]
     return codes
@@ -177,7 +233,7 @@ def _check_counts(
             )
 
 
-def _picked(table: Table, columns: Sequence[str], rows: Ints) -> Table:
+def _pick_rows(table: Table, columns: Sequence[str], rows: Ints) -> Table:
     """`rows` come origin after origin."""
     own = np.split(rows, table.origin_of(rows).searchsorted(np.arange(1, len(table.origins))))
     origins = [

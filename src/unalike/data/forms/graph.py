@@ -9,46 +9,52 @@ import polars as pl
 import torch
 from numpy.typing import NDArray
 
-from unalike.core.errors import InputError, listed, quoted, suggestion
+from unalike.core.errors import InputError, listed, printable, quoted, suggestion
 from unalike.core.forms.form import DataForm
 from unalike.core.forms.graph import KEY_COLUMNS, as_rows, located
 from unalike.core.forms.registry import GraphKeys
 from unalike.core.messages import Tensors
 from unalike.data.config.settings import DataSettings
-from unalike.data.forms.graph import nodes, subgraphs
-from unalike.data.forms.graph.edges import EdgeTable, read_links
-from unalike.data.forms.graph.subgraphs import Subgraph, Subgraphs
-from unalike.data.io.arrays import Array, as_inputs, is_array_file, load_arrays
+from unalike.data.forms.edges import (
+    EdgeTable,
+    Subgraph,
+    Subgraphs,
+    deal_communities,
+    key_nodes,
+    read_edges,
+)
+from unalike.data.io.arrays import Array, as_inputs
 from unalike.data.io.files import find_files
-from unalike.data.io.formats import read_table
-from unalike.data.io.frames import from_frame, is_frame
+from unalike.data.io.formats import open_table
+from unalike.data.io.frames import from_arrays, is_array_file, load_arrays
 from unalike.data.sources import Source, read_plain
 from unalike.data.splitting.partitions import read_names
+from unalike.data.table.cells import Cells
 from unalike.data.table.names import canonical, heading, natural
+from unalike.data.table.parsing import YES_NO
 from unalike.data.table.table import Ints, Table
 
+_LARGEST = float(np.finfo(np.float32).max)
 _COMMUNITY = "@community"
 
 
 def read(
     given: object, settings: DataSettings, seed: int, notices: list[str], site: str | None
 ) -> Source:
-    graph = _checked(settings)
+    graph = _check_keys(settings)
     source = read_plain(given, settings, notices, site)
-    keys, features, columns = _nodes(given, source, graph, settings, notices)
+    keys, features, columns = _read_nodes(given, source, graph, settings, notices)
     _check_schema(settings, graph, features.shape[1], columns)
     # In the order of the keys, nothing depends on the order of the files' rows.
     order = keys.argsort()
-    links = read_links(graph, settings, keys[order], notices, site is not None)
-    table = source.table.without(set(source.table.columns) - set(source.roles.values()))
-    source = replace(source, table=table)
+    edges = read_edges(graph, settings, keys[order], notices, site is not None)
     if site is None and graph.communities:
-        source = _dealt(source, order, links, graph.communities, seed)
-    names, owner = _owners(source, site)
+        source = _deal_nodes(source, order, edges, graph.communities, seed)
+    names, owner = _find_owners(source, site)
     held = [name for name in names if site is None or canonical(name) == canonical(site)]
-    shares = _rewiring(graph, held, notices, site)
+    shares = _find_rewiring(graph, held, notices, site)
     owner = owner[order]
-    at = owner[links.ends]
+    at = owner[edges.ends]
     if between := np.count_nonzero(at[0] != at[1]):
         notices.append(f"Dropped the edges between clients: {between:,} of {at.shape[1]:,}.")
     clients = {}
@@ -57,25 +63,24 @@ def read(
         clients[name] = Subgraph(
             keys[order[places]],
             features[order[places]],
-            places.searchsorted(links.ends[:, inside]),
-            links.spans[:, inside],
+            places.searchsorted(edges.ends[:, inside]),
+            edges.spans[:, inside],
             shares.get(name, 0.0),
             (seed, "rewire", name),
         )
-    x = as_rows(features, keys)
-    return replace(source, x=x, form=_form(columns), contexts=Subgraphs(clients))
+    return source.with_inputs(as_rows(features, keys), _make_form(columns), Subgraphs(clients))
 
 
-def declared(settings: DataSettings) -> DataForm:
-    return _form(_checked(settings).features)
+def declare(settings: DataSettings) -> DataForm:
+    return _make_form(_check_keys(settings).features)
 
 
-def new_rows(
+def read_new(
     given: object, form: DataForm, settings: DataSettings, context: Tensors, notices: list[str]
 ) -> tuple[Array, list[pl.Series]]:
     """A node of the client's graph needs only its name. Any other needs its features."""
-    table, node, features, used = _new_nodes(given, form, settings, notices)
-    keys = nodes.named(table, node)
+    table, node, features, used = _read_new_nodes(given, form, settings, notices)
+    keys = key_nodes(table, node)
     known = np.zeros(len(keys), dtype=bool)
     if context:
         found, places = located(torch.from_numpy(keys), context["keys"])
@@ -93,16 +98,15 @@ def new_rows(
         first = table.describe(node, int(known.argmin())) if len(keys) else f"{table.name} is empty"
         raise InputError(f"{first}, {lack}. Give the nodes' features too.")
     if context and not known.all():
+        strangers = listed(table.written(node).filter(pl.Series(~known)), 3)
         notices.append(
             f"Scored with no neighbours, as they are not in this client's graph: "
-            f"{np.sum(~known):,} of {len(known):,} nodes, {nodes.first_few(table, node, ~known)}."
+            f"{np.sum(~known):,} of {len(known):,} nodes, {strangers}."
         )
-    roles = [name for key, name in settings.roles.items() if key in ("target", "client", "split")]
-    kept = table.without([*used, *roles])
-    return as_rows(features, keys), [kept.written(name) for name in [*kept.unnamed, *kept.parts]]
+    return as_rows(features, keys), table.written_except([*used, *settings.label_columns])
 
 
-def _checked(settings: DataSettings) -> GraphKeys:
+def _check_keys(settings: DataSettings) -> GraphKeys:
     graph = settings.graph
     assert graph is not None
     if settings.partition:
@@ -133,12 +137,12 @@ def _check_schema(
         )
 
 
-def _form(columns: Sequence[str] | None) -> DataForm:
+def _make_form(columns: Sequence[str] | None) -> DataForm:
     names = sorted(map(heading, columns or ()), key=natural)
     return DataForm(kind="graph", facts={"features": [*names]}, linked=True)
 
 
-def _nodes(
+def _read_nodes(
     given: object, source: Source, graph: GraphKeys, settings: DataSettings, notices: list[str]
 ) -> tuple[Ints, NDArray[np.float32], list[str] | None]:
     """Each row's key and features, and the features' columns where they have names."""
@@ -152,8 +156,8 @@ def _nodes(
         if graph.features:
             raise InputError(f'{table.name} has its features in "x". Remove data.graph.features.')
         files = zip(find_files(str(given), []), np.diff(table.edges).tolist())
-        names = Table.joined([nodes.names_in(file, graph.node, rows) for file, rows in files])
-        return nodes.named_once(names, graph.node), nodes.flat(source.x, table.name), None
+        names = Table.joined([_read_names(file, graph.node, rows) for file, rows in files])
+        return _key_once(names, graph.node), _check_features(source.x, table.name), None
     if heading(graph.node) in map(heading, settings.ignore):
         raise InputError(f"{quoted(graph.node)} is in data.ignore, and names the nodes. Remove it.")
     node = table.require(graph.node, "data.graph.node")
@@ -163,18 +167,18 @@ def _nodes(
         raise InputError(f"{table.name} has no features. Add a column of numbers, such as degree.")
     if len(set(map(heading, columns))) < len(columns):
         raise InputError(f"Two of the features of {table.name} have one name. Rename or drop one.")
-    return nodes.named_once(table, node), nodes.numbers(table, columns, settings, notices), columns
+    return _key_once(table, node), _read_features(table, columns, settings, notices), columns
 
 
-def _dealt(source: Source, order: Ints, links: EdgeTable, clients: int, seed: int) -> Source:
+def _deal_nodes(source: Source, order: Ints, edges: EdgeTable, clients: int, seed: int) -> Source:
     if source.clients or "client" in source.roles:
         raise InputError("This data has clients of its own. Remove data.graph.communities.")
-    owner = subgraphs.deal(len(order), links.ends, clients, seed)[order.argsort()]
+    owner = deal_communities(len(order), edges.ends, clients, seed)[order.argsort()]
     table = replace(source.table, parts=source.table.parts | {_COMMUNITY: [pl.Series(owner)]})
     return replace(source, table=table, roles=source.roles | {"client": _COMMUNITY})
 
 
-def _owners(source: Source, site: str | None) -> tuple[list[str], Ints]:
+def _find_owners(source: Source, site: str | None) -> tuple[list[str], Ints]:
     """The clients, and that of every node, whether or not it has a label."""
     table, rows = source.table, np.arange(len(source.table))
     if "client" in source.roles:
@@ -189,7 +193,7 @@ def _owners(source: Source, site: str | None) -> tuple[list[str], Ints]:
     )
 
 
-def _rewiring(
+def _find_rewiring(
     graph: GraphKeys, names: list[str], notices: list[str], site: str | None
 ) -> dict[str, float]:
     """The share of each client, by its canonical name."""
@@ -207,30 +211,68 @@ def _rewiring(
     return shares
 
 
-def _new_nodes(
+def _read_new_nodes(
     given: object, form: DataForm, settings: DataSettings, notices: list[str]
 ) -> tuple[Table, str, NDArray[np.float32] | None, list[str]]:
     """The table, its column of names, and the features with their columns, if it has any."""
-    name, wanted = _checked(settings).node, form.facts["features"]
-    assert isinstance(wanted, list)
+    name, columns = _check_keys(settings).node, form.names("features")
     if isinstance(given, Path) and is_array_file(given):
-        if wanted:
+        if columns:
             raise InputError("This model was trained on a table. Give a file of one, or a frame.")
         x, place = load_arrays(given).get("x"), quoted(given.name)
-        features = None if x is None else nodes.flat(as_inputs(x, f"{place}: x"), place)
+        features = None if x is None else _check_features(as_inputs(x, f"{place}: x"), place)
         rows = None if features is None else len(features)
-        return nodes.names_in(given, name, rows), name, features, []
-    if isinstance(given, Path):
-        table = read_table(given, settings, [name])
-    elif is_frame(given):
-        table = from_frame(given, "the frame")
-    else:
-        raise InputError(f"This model takes nodes. Give a table with the column {quoted(name)}.")
-    notices += table.notices
-    node, columns = table.require(name, "data.graph.node"), list(map(str, wanted))
+        return _read_names(given, name, rows), name, features, []
+    refusal = f"This model takes nodes. Give a table with the column {quoted(name)}."
+    table = open_table(given, settings, [name], notices, refusal)
+    node = table.require(name, "data.graph.node")
     if not any(map(table.headings.find, columns)):
         return table, node, None, []
     if lacking := [column for column in columns if not table.headings.find(column)]:
         raise InputError(f"{table.name} lacks {listed(lacking)}. Give all the features, or none.")
     columns = [table.headings.find(column) or column for column in columns]
-    return table, node, nodes.numbers(table, columns, settings, notices), columns
+    return table, node, _read_features(table, columns, settings, notices), columns
+
+
+def _key_once(table: Table, column: str) -> Ints:
+    keys = key_nodes(table, column)
+    _, first, which = np.unique(keys, return_index=True, return_inverse=True)
+    if len(again := np.flatnonzero(first[which] != np.arange(len(keys)))):
+        raise InputError(
+            f"{table.describe(column, int(again[0]))}, as at "
+            f"{table.place(int(first[which[again[0]]]))}. Give each node one row, and a name that "
+            "no other has, at any client and in any letter case."
+        )
+    return keys
+
+
+def _read_names(file: Path, node: str, rows: int | None = None) -> Table:
+    """The array of names in a .npz file, as a table."""
+    arrays, name = load_arrays(file), printable(file.name)
+    found = next((key for key in arrays if heading(key) == heading(node)), None)
+    if found is None:
+        hint = suggestion(node, arrays)
+        raise InputError(f"{name} has no array {quoted(node)} (data.graph.node). {hint}")
+    return from_arrays({node: arrays[found]}, name, rows)
+
+
+def _read_features(
+    table: Table, columns: Sequence[str], settings: DataSettings, notices: list[str]
+) -> NDArray[np.float32]:
+    """The features as they are written: nothing is scaled or filled in."""
+    cells = Cells(table, columns, settings)
+    notices += cells.notices
+    complaint = (
+        "and a node's features must be numbers that float32 holds. Mend it, or leave the column "
+        "out of the run with data.ignore."
+    )
+    return cells.as_matrix(YES_NO, complaint, _LARGEST).astype(np.float32)
+
+
+def _check_features(x: Array, place: str) -> NDArray[np.float32]:
+    if x.ndim != 2 or (x.dtype.itemsize > 4 and np.abs(x).max(initial=0) > _LARGEST):
+        raise InputError(
+            f"{place}: x is {x.dtype} {x.shape}. Give a row for each node, of numbers that "
+            "float32 holds."
+        )
+    return x.astype(np.float32, copy=False)

@@ -1,1 +1,0 @@
-"""Inputs of several kinds, of which a client may hold only some."""

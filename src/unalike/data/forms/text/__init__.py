@@ -1,1 +1,0 @@
-"""Sentences, as the tokens of a pretrained encoder."""

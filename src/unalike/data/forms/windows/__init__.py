@@ -1,1 +1,0 @@
-"""Windows of a long table with a time column."""
