@@ -67,7 +67,7 @@ def test_accents_have_one_spelling(read):
         (b"a,b,\n1,2,\n1,2,5,\n", "line 3 has 4 cells"),
         (b"a,b,c\n1,2,3\n1,2,5,\n1,2,3\n", "line 3 has 4 cells"),
         (b"a,b\nx,1\ny,2\nTotal,3\n", "line 4.*row of sums"),
-        ("a,b\n1,男性\n".encode("shift_jis"), r"line 2 is not UTF-8.*data\.charset"),
+        (b"a,b\n1,\x81\n", r"line 2 is not GB18030.*data\.charset"),
         ("a,b\n1,Köln\n2,".encode() + b"\xe9", "line 3 is not UTF-8"),
         (b"PK\x03\x04rest", "damaged"),
         (b'{"a": 1}\n{"a": 1, "a": 2}', "line 2.*a key comes twice"),

@@ -14,6 +14,7 @@ import torch
 from unalike.core.errors import InputError
 from unalike.data.config.settings import DataSettings
 from unalike.data.io.formats import read_table
+from unalike.data.new_rows import read_new_rows
 
 WRITERS = {
     "dta": pyreadstat.write_dta,
@@ -58,8 +59,11 @@ def test_a_folder_of_them_trains_and_predicts_as_its_csv_files_do(ready, people,
     assert found.rows.names == list("01234") and found.encoding.classes == expected.encoding.classes
     assert torch.equal(found.rows.y, expected.rows.y)
     torch.testing.assert_close(found.rows.x, expected.rows.x)
-    inputs = expected.encoding.inputs
-    assert torch.equal(inputs(tmp_path / "0.dta"), inputs(clean / "0.csv"))
+    stata, text = (
+        read_new_rows(file, expected.encoding, DataSettings(), torch.float32).x
+        for file in (tmp_path / "0.dta", clean / "0.csv")
+    )
+    assert torch.equal(stata, text)
 
 
 @pytest.mark.parametrize("version", [114, 117, 118])

@@ -52,16 +52,19 @@ def to_utf8(content: bytes, name: str, notices: list[str], charset: str | None =
     found = chardet.detect(
         content,
         max_bytes=len(content) + 1,
-        include_encodings=_UNICODE if charset else _UNICODE + _LEGACY,
-        no_match_encoding=None,
+        include_encodings=_UNICODE + _LEGACY,
+        no_match_encoding="gb18030",  # chardet rules it out for files with few letters.
         compat_names=False,
     )["encoding"]
     # chardet has checked every byte, but it lets pass a last character that is cut short.
     if found in ("ascii", "utf-8") and content[-1:].isascii():
         return content
-    if found in _LEGACY:
-        notices.append(f"{name} is read as {found} text. If that is wrong, set data.charset.")
-    encoding = found or charset or "utf-8"
+    encoding = found if found in _UNICODE else charset or found or "utf-8"
+    if found in _LEGACY and not charset and not content.isascii():
+        notices.append(
+            f"{name} is read as {found} text, which is a guess. If its letters come out wrong, "
+            'set data.charset, such as "cp1252" in western Europe or "gb18030" in China.'
+        )
     try:
         return content.decode(encoding).encode()
     except UnicodeError as error:
