@@ -9,7 +9,7 @@ from torch import nn
 
 from unalike.api.audit import audit
 from unalike.auditing.matched_rows import paired
-from unalike.cli.auditing import show_audit
+from unalike.cli.printing import print_audit
 from unalike.core.errors import InputError
 from unalike.data.config.settings import DataSettings
 from unalike.data.prepare import prepare
@@ -53,7 +53,7 @@ def test_an_overfitted_run_leaks(go, capsys):
     assert column["excess_interval"][0] > 0 and abs(column["held_out"] - 0.5) < 0.1
     assert inverted["views"] == {"sent": {"error": pytest.approx(0, abs=1e-4), "picked": 1}}
     assert inverted["baseline_error"] == pytest.approx(1, abs=0.15)
-    show_audit(json.loads(json.dumps(found, allow_nan=False)))
+    print_audit(json.loads(json.dumps(found, allow_nan=False)))
     shown = " ".join(capsys.readouterr().out.split())
     assert "tells training rows from others" in shown and "gives its input away" in shown
 
@@ -197,7 +197,7 @@ def test_a_sites_log_lists_all_that_left_it(sides, capsys):
         "holds": None,
     }
     assert '"ask train", which this version does not declare' in found["findings"][1]
-    show_audit(found)
+    print_audit(found)
     assert "update (100)" in capsys.readouterr().out
     found = audit(sides[0])
     assert [found["sent"]["sites"]["a"][key] for key in ("replies", "rejected")] == [1, 1]

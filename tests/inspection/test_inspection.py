@@ -9,7 +9,7 @@ from scipy import stats
 from scipy.spatial.distance import jensenshannon
 
 from unalike.api.inspect import inspect
-from unalike.cli.inspection import show_inspection
+from unalike.cli.printing import print_inspection
 from unalike.core.channels import UndeclaredUpload
 from unalike.data.config.settings import DataSettings
 from unalike.data.prepare import prepare
@@ -148,7 +148,7 @@ X = np.random.default_rng(0).normal(size=(600, 200))
 def test_odd_federations_give_plain_json_and_print(look, given, keys):
     found = look(given, disclosure_control=False, **keys)
     json.dumps(found, allow_nan=False)
-    show_inspection(found)
+    print_inspection(found)
     assert not found["shifts"]["concept"]["found"]
 
 
@@ -156,12 +156,12 @@ def test_findings_come_first_and_names_cannot_steer_the_terminal(look, visits, c
     table = visits.with_columns(
         pl.col("site").replace("a", "a\x1b[2J"), pl.col("ill").alias("copy\x1b[2J")
     )
-    show_inspection(look(table, **KEYS))
+    print_inspection(look(table, **KEYS))
     out = capsys.readouterr().out
     assert out.startswith("No label, feature or concept shift") and "\x1b" not in out
     assert out.index("may leak the target") < out.index("read as") < out.index("entropy")
 
 
 def test_many_clients_print_in_a_page(look, capsys):
-    show_inspection(look(source="synthetic", synthetic={"clients": 200, "rows": 10}))
+    print_inspection(look(source="synthetic", synthetic={"clients": 200, "rows": 10}))
     assert len(capsys.readouterr().out.splitlines()) < 50

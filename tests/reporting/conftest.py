@@ -1,44 +1,69 @@
-"""Made-up run directories, in the form that `compare` writes, of any size and without training."""
+"""One real comparison, whose directory each test copies, may alter, and reports on again."""
 
 import json
+import shutil
 from html.parser import HTMLParser
 
 import numpy as np
+import polars as pl
 import pytest
 
-from unalike.core.metrics import METRICS
-from unalike.engine.server.diagnostics import due
+import unalike
 from unalike.engine.storage.directory import RunDirectory
+from unalike.kit import Averaging
 from unalike.reporting import write_report
-from unalike.study.evaluation.summaries import spread
-from unalike.study.evaluation.verdict import judged, verdict
 
-HOSTILE = "<b>=1+1"
-AUC = METRICS["auc"]
-COURSE = {"lr": 0.1, "rounds": 12, "kept_round": 10, "own_rounds": 0, "validation": 0.8}
-COURSE |= {"improving": False, "unstable": False, "diverged": False, "out_of_time": False}
+# A user's text must stay text everywhere, so all of it here tries to be something else.
+NAMES = ("%{x} &amp; <!--<script>", "</script><img src=x>", "<b>=1+1", "=1+1")
+WORD = "@<i>_{{7*7}}"
 
 
-class MadeUp:
-    """`word` goes wherever a user's text can, other than in the clients' `names`."""
+@pytest.fixture(scope="session")
+def comparison(tmp_path_factory):
+    """It has every section but those of trees and periods. `WORD` is a method, column and class."""
+    draw = np.random.default_rng(0)
+    site, x = np.resize(NAMES, 800), draw.normal(size=(800, 6))
+    x[site == NAMES[0], 5] += 3
+    job = draw.choice([WORD, "other"], 800)
+    ill = x[:, :5].sum(1) + (job == WORD) + draw.normal(size=800) > 0.5
+    rows = pl.DataFrame(x).with_columns(site=site, ill=np.where(ill, WORD, "well"))
 
-    def __init__(self, path, names, word="ward"):
-        self.directory, self.names, self.word = RunDirectory(path), list(names), word
-        self._draw = np.random.default_rng(0)
-        self.logs = {"fedavg": "methods/0.jsonl", word: "methods/1.jsonl"}
-        self.logs |= {name: f"baselines/{name}.jsonl" for name in ("alone", "pooled")}
-        for place, (name, log) in enumerate(self.logs.items()):
-            lines = [self._line(n, place, name in ("alone", "pooled")) for n in range(1, 13)]
-            self.write(log, *lines)
-        self.write("rounds.jsonl", *self.lines("methods/1.jsonl"))
-        settings = {"seed": 0, "data": {"target": word}}
-        manifest = {"format": 1, "kind": "comparison", "versions": {"unalike": "0.1.0"}}
-        self.write("run.json", manifest | {"experiment": settings})
-        counts = {name: self._draw.integers(1, 90, 2).tolist() for name in self.names}
-        rows = {name: sum(own) for name, own in counts.items()}
-        self.write("labels.json", {"classes": ["well", word], "rows": rows, "clients": counts})
-        self.write("inspection.json", {"findings": [f"Feature shift: it is largest in {word}."]})
-        self.results = self._results()
+    def own_method():
+        return Averaging()
+
+    own_method.__name__ = WORD
+    out = tmp_path_factory.mktemp("comparison")
+    unalike.compare(
+        rows.with_columns(pl.Series(WORD, job)),
+        out,
+        data={"target": "ill", "client": "site", "report_by": [WORD], "positive": WORD},
+        methods=["fedavg", own_method],
+        compare={"trials": 1, "seeds": 2, "cross_fit": False, "sweep": {"train.epochs": [1, 2]}},
+        model="mlp-8",
+        trees=False,
+        rounds=6,
+        train={"lr": 0.1},
+        clock={"speed": 100},
+        gate={"worst": 0.1},
+        workers=1,
+        progress=False,
+    )
+    return out
+
+
+class StoredRun:
+    """A copy of the comparison, without its report. `logs` has each method's file."""
+
+    names, word = NAMES, WORD
+
+    def __init__(self, comparison, path):
+        unread = shutil.ignore_patterns("report.html", "tables", "models", "repeats", "welcome")
+        self.directory = RunDirectory(shutil.copytree(comparison, path, ignore=unread))
+        self.results = self.read("results.json")
+        self.logs = {name: own["log"] for name, own in self.results["methods"].items()}
+
+    def read(self, file):
+        return json.loads((self.directory.path / file).read_text())
 
     def write(self, file, *values):
         (path := self.directory.path / file).parent.mkdir(parents=True, exist_ok=True)
@@ -53,109 +78,33 @@ class MadeUp:
         write_report(self.directory, True, tensorboard)
         return Page(self.directory.report)
 
-    def _line(self, number, place, baseline):
-        draw, left = self._draw, 1 / (number + 1)
-        score = 0.84 - (0.03, 0, 0.06, 0.01)[place] - 0.3 * left
-        line = {"round": number, "seconds": 0.5, "bytes_up": 1000, "bytes_down": 3000}
-        line |= {"screened": {}, "validation": {"score": score, "loss": 1.2 - score, "failed": 0}}
-        line |= {} if baseline else self._ledger(number)
-        if baseline or not due(number):
-            return line
-        drift = {n: [left * draw.uniform(1, 2), draw.uniform(-0.2, 0.8)] for n in self.names[:256]}
-        features = {
-            name: [[y * number / 3 + draw.normal(), draw.normal(), y] for y in [0, 1] * 10]
-            for name in self.names[:12]
-        }
-        return line | {"loss": 1.1 - score, "drift": drift, "feature_means": features}
+    def rename(self, names):
+        """Give it these clients in place of its own, whose entries are dealt to them in turn."""
 
-    def _ledger(self, number):
-        """Of a crowd, a twelfth is asked in each round. One is late, and one lost."""
-        asked = self.names[number - 1 :: 12] if len(self.names) > 100 else self.names
-        turn = number % len(asked)
-        order = asked[turn:] + asked[:turn]
-        return {
-            "clock": 30.0 * number,
-            "answered": order[2:],
-            "late": order[:1],
-            "lost": dict.fromkeys(order[1:2], f"it declined: {self.word}"),
-            "bytes": {name: [250, 750] for name in asked},
-            "ledger": {name: {"seconds": 20.0, "error": 0.25} for name in asked},
-        }
+        def dealt(value, most):
+            if not isinstance(value, dict | list):
+                return value
+            if value and all(own in NAMES for own in value):
+                new = {name: NAMES[place % 4] for place, name in enumerate(names[:most])}
+                new = {name: old for name, old in new.items() if old in value}
+                return list(new) if isinstance(value, list) else {n: value[new[n]] for n in new}
+            if isinstance(value, list):
+                return [dealt(own, most) for own in value]
+            sampled = {"drift": 256, "feature_means": 12}
+            return {key: dealt(own, sampled.get(key, most)) for key, own in value.items()}
 
-    def _client(self):
-        alone, gain = self._draw.uniform(0.7, 0.85), self._draw.normal(0.04, 0.035)
-        width, share = self._draw.uniform(0.015, 0.04), round(self._draw.random(), 3)
-        joint = [gain - 1.3 * width, gain + 1.3 * width]
-        return {
-            "rows": {"train": 600, "validation": 200, "test": 200},
-            "model": self.word,
-            "rounds": 12,
-            "score": alone + gain,
-            "alone": alone,
-            "pooled": alone + 0.04,
-            "gain": gain,
-            "gain_interval": [gain - width, gain + width],
-            "joint_interval": joint,
-            "verdict": judged(joint),
-            "bytes_up": 3000,
-            "bytes_down": 9000,
-            "metrics": {"auc": alone + gain, "log-loss": 1.2 - alone},
-            "choice": {self.word: share, "alone": 1 - share},
-            "methods": dict.fromkeys(self.logs, alone),
-        }
-
-    def _results(self):
-        clients, word = {name: self._client() for name in self.names}, self.word
-        owns, sizes = clients.values(), [200] * len(clients)
-        summary = spread([own["score"] for own in owns], sizes, AUC)
-        summary |= {k: float(np.mean([o[k] for o in owns])) for k in ("alone", "pooled", "gain")}
-        summary |= {k: sum(own[k] for own in owns) for k in ("bytes_up", "bytes_down")}
-        summary["gain_interval"] = [summary["gain"] - 0.012, summary["gain"] + 0.012]
-        summary["pooled_gain_interval"] = None
-        summary["metrics"] = {
-            name: spread([own["metrics"][name] for own in owns], sizes, METRICS[name])
-            for name in ("auc", "log-loss")
-        }
-        group = {"rows": 400, "score": 0.8, "alone": 0.75, "metrics": {"auc": 0.8}}
-        groups = {
-            name: group | {"tpr": rate, "tpr_interval": [rate - 0.05, rate + 0.05]}
-            for name, rate in ((word, 0.6), ("other", 0.75))
-        }
-
-        def point(alpha):
-            def figures(score):
-                return {
-                    "by_seed": [score - 0.01, score + 0.01],
-                    "weighted": score,
-                    "weighted_sd": 0.014,
-                }
-
-            methods = {name: figures(0.7 + alpha * i / 400) for i, name in enumerate(self.logs)}
-            return {"settings": {word: alpha}, "choice": figures(0.8), "methods": methods}
-
-        added = {n: {"added": o["gain"] / 9, "share": 1 / len(owns)} for n, o in clients.items()}
-        results = {
-            "format": 1,
-            "metric": "auc",
-            "method": word,
-            "winner": word,
-            "trials": 6,
-            "clients": clients,
-            "summary": summary,
-            "groups": [{"column": word, "groups": groups, "tpr_gap": 0.15, "too_small": 0}],
-            "privacy": None,
-            "training": dict(COURSE),
-            "baselines": {"alone": dict(COURSE), "pooled": dict(COURSE)},
-            "methods": {
-                name: summary | {"chosen": 0.25, "training": dict(COURSE), "log": log}
-                for name, log in self.logs.items()
-            },
-            "contributions": {"method": word, "loss": "log-loss", "clients": added},
-            "series": [point(alpha) for alpha in (0.1, 1, 10)],
-            "gate": {"passed": True, "failures": [], "unjudged": []},
-            "notices": [f"The column {word} has gaps."],
-        }
-        return results | {"verdict": verdict(results, AUC)}
+        self.results = dealt(self.results, None)
+        self.write("labels.json", dealt(self.read("labels.json"), None))
+        for log in ("fedavg", WORD):
+            self.write(self.logs[log], *dealt(self.lines(self.logs[log]), 1000))
+        # So that no two have the same gain.
+        shifts = np.random.default_rng(0).normal(0, 0.02, len(names))
+        for (name, own), shift in zip(list(self.results["clients"].items()), shifts.tolist()):
+            own = own | own.get("evidence", {})
+            moved = {"gain": own["gain"] + shift, "evidence": None}
+            moved["gain_interval"] = [end + shift for end in own["gain_interval"]]
+            self.results["clients"][name] = own | moved
+        return self
 
 
 class Page(HTMLParser):
@@ -183,11 +132,8 @@ class Page(HTMLParser):
 
 
 @pytest.fixture
-def made_up(tmp_path):
-    def made_up(names=("north", "south", "east", "west"), word="ward"):
-        return MadeUp(tmp_path / "study", names, word)
-
-    return made_up
+def stored(comparison, tmp_path):
+    return StoredRun(comparison, tmp_path / "study")
 
 
 @pytest.fixture
@@ -195,14 +141,8 @@ def read_page():
     return Page
 
 
-@pytest.fixture
-def hostile(made_up):
-    names = [HOSTILE, "=1+1", "</script><img src=x>", "%{x} &amp; <!--<script>"]
-    return made_up(names, word="@<i>_{{7*7}}")
-
-
 @pytest.fixture(scope="session")
-def crowd(tmp_path_factory):
-    """The page of 10,000 clients."""
-    names = [HOSTILE, *(f"device-{number:05}" for number in range(1, 10_000))]
-    return MadeUp(tmp_path_factory.mktemp("crowd"), names).report()
+def crowd(comparison, tmp_path_factory):
+    """The page of 10,000 clients. To train so many would take minutes, so they are copies."""
+    names = ["<b>=1+1", *(f"device-{number:05}" for number in range(1, 10_000))]
+    return StoredRun(comparison, tmp_path_factory.mktemp("crowd") / "study").rename(names).report()

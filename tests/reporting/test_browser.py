@@ -74,25 +74,25 @@ def hovered(page, mark):
     return mark.locator("xpath=ancestor::figure").locator(".hovertext").text_content()
 
 
-def test_four_clients_are_readable_and_their_names_stay_text(browser, hostile):
-    with visit(browser, hostile.report().path) as page:
+def test_four_clients_are_readable_and_their_names_stay_text(browser, stored):
+    with visit(browser, stored.report().path) as page:
         check_readable(page)
         assert (
             page.locator("main :is(b, i, img), tspan[style*=bold], tspan[style*=ital]").count() == 0
         )
         gains = page.locator("figure").first
-        assert set(hostile.names) < set(gains.locator(".ytick text").all_text_contents())
-        assert {*hostile.names, hostile.word} < set(page.locator(".legendtext").all_text_contents())
-        assert set(hostile.names) < set(page.locator("td").all_text_contents())
+        assert set(stored.names) < set(gains.locator(".ytick text").all_text_contents())
+        assert {*stored.names, stored.word} < set(page.locator(".legendtext").all_text_contents())
+        assert set(stored.names) < set(page.locator("td").all_text_contents())
 
         cells = page.locator("figure", has_text="Label map").locator(".hm image")
-        assert hovered(page, cells).startswith("<b>=1+1well")
+        assert hovered(page, cells).startswith(stored.names[0] + "well")
         blends = page.locator("figure", has_text="Each client's blend").locator(".point path")
-        assert hovered(page, blends.first).startswith(hostile.word)
+        assert hovered(page, blends.first).startswith(tuple(stored.logs))
 
         dot = page.locator("figure", has_text="By class").locator(".scatterlayer .point").first
         last = dot.get_attribute("transform")
-        assert page.locator(".slider output").text_content() == "Round 12"
+        assert page.locator(".slider output").text_content() == "Round 6"
         page.get_by_role("slider").press("Home")
         assert page.locator(".slider output").text_content() == "Round 1"
         assert dot.get_attribute("transform") != last

@@ -4,8 +4,8 @@ import pytest
 
 from unalike import InputError
 from unalike.reporting import ledger
+from unalike.reporting.table import format_bytes
 
-LOG = "methods/1.jsonl"
 EVENTS = ("clock", "late", "lost", "ledger")
 
 
@@ -35,35 +35,41 @@ def test_a_runs_ledger_has_a_row_for_each_client_and_round(go, clouds, read_page
     assert page.traces("Score against the clock")[0]["x"] == pytest.approx([0.06, 0.12, 0.18])
 
 
-def test_the_page_adds_up_each_clients_rounds_and_the_csv_is_one_table(made_up, monkeypatch):
+def test_the_page_adds_up_each_clients_rounds_and_the_csv_is_one_table(stored, monkeypatch):
     monkeypatch.setattr(ledger, "_ROWS_AT_A_TIME", 5)
-    run = made_up(["=1+1", "b", "c", "d"])
-    lines = run.lines(LOG)
-    lines[0] |= {"answered": ["b"], "late": [], "lost": {}, "outvoted": ["b"], "offline": ["e"]}
-    run.write(LOG, lines[0] | {"note": "Too few."}, *lines[1:])
+    run = stored.rename(["=1+1", "b", "c", "d"])
+    run.results["winner"], log = "fedavg", run.logs["fedavg"]
+    first, second, *rest = run.lines(log)
+    first |= {"answered": ["b"], "outvoted": ["b"], "offline": ["e"], "note": "Too few."}
+    second |= {"answered": ["c", "d"], "late": ["b"], "lost": {"=1+1": "it declined"}}
+    run.write(log, first, second, *rest)
     page, found = run.report(), rows(run.directory.path)
-    assert "22 used, 1 outvoted, 3 unused, 11 late, 11 lost, 1 offline" in page.text
-    assert "b 6 1 0 2 3 0 3 kB 9 kB 240.0 25.0%" in page.text
-    assert len(found) == 49 and [(r["client"], r["outcome"], r["reason"]) for r in found[:2]] == [
+    assert "18 used, 1 outvoted, 3 unused, 1 late, 1 lost, 1 offline" in page.text
+    up, down = (format_bytes(6 * size) for size in first["bytes"]["b"])
+    busy = sum(line["ledger"]["b"]["seconds"] for line in run.lines(log))
+    assert f"b 4 1 0 1 0 0 {up} {down} {busy:.3f}" in page.text
+    assert len(found) == 25 and [(r["client"], r["outcome"], r["reason"]) for r in found[:2]] == [
         ("'=1+1", "unused", "Too few."),
         ("b", "outvoted", ""),
     ]
 
 
-def test_there_is_none_where_all_answered_or_where_cohorts_are_secret(made_up):
-    run = made_up()
-    run.report()
-    run.results["privacy"] = {"level": "client", "epsilon": 8.0, "delta": 1e-5}
-    page = run.report()
+def test_there_is_none_where_all_answered_or_where_cohorts_are_secret(stored):
+    stored.report()
+    stored.results["privacy"] = {"level": "client", "epsilon": 8.0, "delta": 1e-5}
+    page = stored.report()
     assert "who took part is not shown" in page.text and "What became" not in page.text
-    assert not (run.directory.tables / "ledger.csv").exists()
-    run.results["privacy"] = None
-    run.write(LOG, *({k: v for k, v in own.items() if k not in EVENTS} for own in run.lines(LOG)))
-    assert "ledger" not in run.report().text
+    assert not (stored.directory.tables / "ledger.csv").exists()
+    stored.results["privacy"] = None
+    for log in stored.logs.values():
+        lines = stored.lines(log)
+        stored.write(log, *({k: v for k, v in own.items() if k not in EVENTS} for own in lines))
+    assert "ledger" not in stored.report().text
 
 
-def test_a_damaged_ledger_is_put_down_to_its_log(made_up):
-    run = made_up()
-    run.write(LOG, *(own | {"ledger": {"east": {"seconds": "long"}}} for own in run.lines(LOG)))
+def test_a_damaged_ledger_is_put_down_to_its_log(stored):
+    stored.results["winner"], log = stored.word, stored.logs[stored.word]
+    damage = {"ledger": {"=1+1": {"seconds": "long"}}}
+    stored.write(log, *(own | damage for own in stored.lines(log)))
     with pytest.raises(InputError, match=r"1\.jsonl is missing or damaged"):
-        run.report()
+        stored.report()

@@ -144,19 +144,21 @@ def test_a_stored_notice_quotes_no_cell(notice):
     assert not re.search("secret|8642", without_cells(notice))
 
 
-def test_the_rebuilt_page_of_an_earlier_run_leaves_out_the_rows_in_its_files(made_up):
-    run = made_up()
-    for log in run.logs.values():
+def test_the_rebuilt_page_of_an_earlier_run_leaves_out_the_rows_in_its_files(stored):
+    for log in stored.logs.values():
         rows = {"features": {"north": [[0.5, 1.5, 7.531], [2.5, 0.5, 1.0]]}, "feature_means": {}}
-        run.write(log, *(line | rows for line in run.lines(log)))
+        stored.write(log, *(line | rows for line in stored.lines(log)))
     counts = {"north": [1, 0], "south": [20, 30]}
-    run.write("labels.json", {"classes": ["7531 to 8000", "8000 to 8642"], "clients": counts})
-    run.results |= {"metric": "rmse", "notices": ['t.csv, line 9: "kg" is "8642k", so it is text.']}
-    (way,) = run.results["groups"]
+    stored.write("labels.json", {"classes": ["7531 to 8000", "8000 to 8642"], "clients": counts})
+    stored.results |= {
+        "metric": "rmse",
+        "notices": ['t.csv, line 9: "kg" is "8642k", so it is text.'],
+    }
+    (way,) = stored.results["groups"]
     del way["too_small"]
     way["groups"]["Zanzibar"] = way["groups"]["other"] | {"rows": 1}
-    page = run.report()
-    for path in (page.path, *run.directory.tables.iterdir()):
+    page = stored.report()
+    for path in (page.path, *stored.directory.tables.iterdir()):
         text = path.read_text("utf-8").partition("</footer>")[0]
         assert not re.search(r"(?<![\d.])(7\.?531|8642)|Zanzibar", text), path
     assert page.traces("Label map")[0]["z"] == [[None, None], [0.4, 0.6]]

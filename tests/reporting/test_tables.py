@@ -3,7 +3,7 @@ import csv
 import pytest
 
 from unalike.engine.storage.directory import TABLES
-from unalike.reporting.table import ReportColumn, ReportTable
+from unalike.reporting.table import ReportTable
 
 
 def rows(run, name):
@@ -11,44 +11,45 @@ def rows(run, name):
         return list(csv.DictReader(file))
 
 
-def test_the_csv_has_the_results_unrounded(made_up):
-    run = made_up()
+def test_the_csv_has_the_results_unrounded(stored):
+    run = stored.rename(["north", "south", "east", "west"])
     run.results["clients"]["east"] |= {"gain": None, "joint_interval": None}
     run.report()
     found, own = (
         {row["client"]: row for row in rows(run, "clients")},
         run.results["clients"]["west"],
     )
-    assert list(found) == run.names and found["east"]["joint_interval_low"] == ""
-    assert float(found["west"]["gain"]) == own["gain"] and found["west"]["rows.test"] == "200"
+    assert list(found) == list(run.results["clients"]) and found["east"]["joint_interval_low"] == ""
+    assert float(found["west"]["gain"]) == own["gain"] and found["west"]["rows.test"] == "40"
     assert float(found["west"]["joint_interval_high"]) == own["joint_interval"][1]
     assert float(found["west"]["metrics.log-loss"]) == own["metrics"]["log-loss"]
 
 
-def test_tables_that_a_run_no_longer_has_are_removed_and_users_files_stay(made_up):
-    run = made_up()
-    run.report()
+def test_tables_that_a_run_no_longer_has_are_removed_and_users_files_stay(stored):
+    stored.report()
     every = {f"{name}.{kind}" for name in TABLES for kind in ("csv", "tex")} - {"ledger.tex"}
-    assert {path.name for path in run.directory.tables.iterdir()} == every
-    (run.directory.tables / "mine.csv").touch()
-    del run.results["series"]
-    run.report()
-    left = {path.name for path in run.directory.tables.iterdir()}
+    every -= {"periods.csv", "periods.tex"}
+    assert {path.name for path in stored.directory.tables.iterdir()} == every
+    (stored.directory.tables / "mine.csv").touch()
+    (stored.directory.tables / "periods.csv").touch()
+    del stored.results["series"]
+    stored.report()
+    left = {path.name for path in stored.directory.tables.iterdir()}
     assert left ^ every == {"series.csv", "series.tex", "mine.csv"}
 
 
-def test_no_cell_is_a_formula(hostile):
-    hostile.report()
-    assert [row["client"] for row in rows(hostile, "clients")][:2] == ["<b>=1+1", "'=1+1"]
-    for name in TABLES:
-        for row in rows(hostile, name):
+def test_no_cell_is_a_formula(stored):
+    stored.report()
+    assert [row["client"] for row in rows(stored, "clients")][2:] == ["<b>=1+1", "'=1+1"]
+    for path in stored.directory.tables.glob("*.csv"):
+        for row in rows(stored, path.stem):
             assert not any(cell.startswith(("=", "@", "+")) for cell in [*row, *row.values()])
 
 
-def test_a_name_that_is_not_unicode_is_spelled_out(made_up):
-    run = made_up(["caf\udce9", 'two\nlines, "quoted"'])
+def test_a_name_that_is_not_unicode_is_spelled_out(stored):
+    run = stored.rename(["caf\udce9", 'two\nlines, "quoted"'])
     run.report()
-    assert [row["client"] for row in rows(run, "clients")] == [r"caf\udce9", run.names[1]]
+    assert [row["client"] for row in rows(run, "clients")] == [r"caf\udce9", 'two\nlines, "quoted"']
 
 
 @pytest.mark.parametrize(
@@ -63,11 +64,9 @@ def test_a_name_that_is_not_unicode_is_spelled_out(made_up):
     ],
 )
 def test_latex_gets_names_as_text_and_real_minus_signs(name, written):
-    columns = [
-        ReportColumn("client", "Client", "text", [name]),
-        ReportColumn("gain", "Gain", "gain", [-0.25]),
-    ]
-    assert rf"{written} & $-$0.25 \\" in ReportTable("clients", columns).tex().splitlines()
+    columns = {"client": ("Client", "text"), "gain": ("Gain", "gain")}
+    table = ReportTable("clients", columns, [{"client": name, "gain": -0.25}])
+    assert rf"{written} & $-$0.25 \\" in table.tex().splitlines()
 
 
 @pytest.mark.parametrize(
@@ -81,4 +80,5 @@ def test_latex_gets_names_as_text_and_real_minus_signs(name, written):
     ],
 )
 def test_a_column_is_rounded_to_suit_its_figures(kind, values, cells):
-    assert ReportColumn("figure", "Figure", kind, values).cells == cells
+    table = ReportTable("figures", {"figure": ("Figure", kind)}, [{"figure": v} for v in values])
+    assert table.cells("figure") == cells

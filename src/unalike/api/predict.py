@@ -20,7 +20,7 @@ from unalike.engine.storage.directory import RunDirectory
 from unalike.engine.storage.files import replace_file
 from unalike.engine.storage.records import is_record
 from unalike.inference.stored import encoding_of, load, predictions
-from unalike.reporting.escapes import inert
+from unalike.reporting.escapes import csv_text
 
 _FORM_KEYS = ("columns", "sheet", "charset", "decimal", "dates", "missing", "confirm")
 _LONGEST_HEADER = 1 << 22
@@ -134,9 +134,7 @@ def _holds_predictions(path: Path) -> bool:
 
 
 def _write(frame: pl.DataFrame, path: Path) -> None:
-    header = inert(pl.Series(frame.columns)).to_frame().transpose()
-    cells = pl.DataFrame([inert(c) if c.dtype == pl.String else c for c in frame])
-    content = "".join(part.write_csv(include_header=False) for part in (header, cells)).encode()
+    content = csv_text(frame.to_dict()).encode()
     try:
         if path.exists() and not path.is_file():
             path.write_bytes(content)  # A pipe or a device, such as /dev/stdout.

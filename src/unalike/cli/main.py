@@ -1,26 +1,20 @@
-"""The commands. Each imports what it needs as it runs, so `--help` does not wait for torch."""
+"""The commands. The library loads on first use, so that `--help` does not wait for torch."""
 
 import json
+import os
+import shlex
+import signal
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from importlib import resources
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, NoReturn
 
 import typer
 
-from unalike.cli import sites
-from unalike.cli.options import (
-    Clients,
-    Directory,
-    Input,
-    Json,
-    Moved,
-    Out,
-    Overrides,
-    Overwrite,
-    Target,
-    Workers,
-)
-from unalike.cli.outcome import fail, show, training
+import unalike
+from unalike.cli import printing
 from unalike.core.errors import InputError, printable
 
 app = typer.Typer(
@@ -30,7 +24,25 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 
-_Form = Annotated[
+Directory = Annotated[Path, typer.Argument(metavar="DIR", help="The run directory.")]
+Input = Annotated[
+    str, typer.Argument(metavar="INPUT", help="An experiment file, or data with --target.")
+]
+Out = Annotated[Path, typer.Option(metavar="DIR", help="Where the run is written.")]
+Target = Annotated[str | None, typer.Option(help="The column to predict.")]
+Clients = Annotated[str | None, typer.Option(help="The column that names the clients.")]
+Overrides = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="KEY=VALUE", help="Override a key, as in train.lr=0.01."),
+]
+Moved = Annotated[
+    str | None, typer.Option(metavar="FILE.py:NAME", help="Where your own code for it is now.")
+]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Workers = Annotated[int | None, typer.Option(help="Worker processes. Default: the usable cores.")]
+Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace a run that is in --out.")]
+Name = Annotated[str, typer.Argument(metavar="NAME", help="The site.")]
+Form = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="KEY=VALUE", help="FILE's form, as in data.dates=day-first."),
 ]
@@ -43,10 +55,8 @@ def demo(
     overwrite: Overwrite = False,
 ) -> None:
     """Run pFedES on built-in data, offline."""
-    with training(out):
-        from unalike.api import demo as demonstration
-
-        show(demonstration.demo(out, workers=workers, overwrite=overwrite), out)
+    with _training(out):
+        _finish(unalike.demo(out, workers=workers, overwrite=overwrite), out)
 
 
 @app.command()
@@ -60,13 +70,10 @@ def run(
     overwrite: Overwrite = False,
 ) -> None:
     """Train one method, and score every client beside training alone."""
-    with training(out):
-        from unalike.api import run as running
-        from unalike.config.reading import assignments
-
-        own: dict[str, Any] = {"workers": workers, "overwrite": overwrite}
-        settings = assignments(overrides or [])
-        show(running.run(source, out, target=target, client=client, **own, **settings), out)
+    with _training(out):
+        options = _settings(overrides)
+        options |= {"workers": workers, "overwrite": overwrite}
+        _finish(unalike.run(source, out, target=target, client=client, **options), out)
 
 
 @app.command()
@@ -92,14 +99,11 @@ def compare(
     overwrite: Overwrite = False,
 ) -> None:
     """Tune and compare methods, choose a model for each client, and say whether to federate."""
-    with training(out):
-        from unalike.api import run as running
-        from unalike.config.reading import assignments, merged, swept
-
-        own: dict[str, Any] = {"methods": methods, "seeds": seeds, "budget": budget}
-        own |= {"workers": workers, "overwrite": overwrite}
-        settings = merged(assignments(overrides or []), swept(sweeps or []))
-        show(running.compare(source, out, target=target, client=client, **own, **settings), out)
+    with _training(out):
+        options = _settings(overrides, sweeps)
+        options |= {"workers": workers, "overwrite": overwrite}
+        options |= {"methods": methods, "seeds": seeds, "budget": budget}
+        _finish(unalike.compare(source, out, target=target, client=client, **options), out)
 
 
 @app.command()
@@ -111,24 +115,15 @@ def inspect(
     as_json: Json = False,
 ) -> None:
     """Say how the data was read, and how the clients differ."""
-    from unalike.api import inspect as inspecting
-    from unalike.cli.inspection import show_inspection
-    from unalike.config.reading import assignments
-
-    found = inspecting.inspect(source, target=target, client=client, **assignments(overrides or []))
-    if as_json:
-        print(json.dumps(found, indent=1))
-    else:
-        show_inspection(found)
+    found = unalike.inspect(source, target=target, client=client, **_settings(overrides))
+    _print(found, as_json, printing.print_inspection)
 
 
 @app.command()
 def resume(directory: Directory, workers: Workers = None) -> None:
     """Go on after a stop or a crash."""
-    with training(directory):
-        from unalike.api import run as running
-
-        show(running.resume(directory, workers=workers), directory)
+    with _training(directory):
+        _finish(unalike.resume(directory, workers=workers), directory)
 
 
 @app.command()
@@ -139,9 +134,7 @@ def report(
     ] = False,
 ) -> None:
     """Write report.html and its tables again."""
-    from unalike.api import report as reporting
-
-    print(printable(str(reporting.report(directory, tensorboard=tensorboard))))
+    print(printable(str(unalike.report(directory, tensorboard=tensorboard))))
 
 
 @app.command()
@@ -152,7 +145,7 @@ def predict(
     out: Annotated[Path, typer.Option(metavar="CSV", help="Where the predictions go.")],
     model: Moved = None,
     method: Moved = None,
-    overrides: _Form = None,
+    overrides: Form = None,
     overwrite: Annotated[
         bool, typer.Option("--overwrite", help="Replace a file that is not earlier predictions.")
     ] = False,
@@ -161,13 +154,9 @@ def predict(
     ] = False,
 ) -> None:
     """Predict with one client's model, a row for each input row."""
-    from unalike.api import predict as predicting
-
-    form = _data_keys("predict", overrides)
-    own: dict[str, Any] = {"model": model, "method": method, "overwrite": overwrite}
-    predicting.predict(
-        directory, file, client, out=out, data=form, trust_inputs=trust_inputs, **own
-    )
+    options: dict[str, Any] = {"model": model, "method": method, "overwrite": overwrite}
+    options |= {"data": _data_keys("predict", overrides), "trust_inputs": trust_inputs}
+    unalike.predict(directory, file, client, out=out, **options)
 
 
 @app.command()
@@ -187,12 +176,8 @@ def export(
     ] = None,
 ) -> None:
     """Write one client's model and its encoding, for use without unalike."""
-    from unalike.api import export as exporting
-
     code = {"model": model, "method": method}
-    exporting.export(
-        directory, client, out, onnx=onnx, overwrite=overwrite, include=include, **code
-    )
+    unalike.export(directory, client, out, onnx=onnx, overwrite=overwrite, include=include, **code)
 
 
 @app.command()
@@ -207,17 +192,16 @@ def onboard(
         str | None, typer.Option(metavar="NAME", help="Its model. Default: the run's first.")
     ] = None,
     method: Moved = None,
-    overrides: _Form = None,
+    overrides: Form = None,
     overwrite: Overwrite = False,
 ) -> None:
     """Give a client that never took part a model of its own, from a few rows."""
-    with training(None):
-        from unalike.api import onboard as onboarding
-        from unalike.cli.results import show_newcomer
+    with _training(None):
+        from unalike.cli.results import print_newcomer
 
-        own: dict[str, Any] = {"model": model, "method": method, "overwrite": overwrite}
+        options: dict[str, Any] = {"model": model, "method": method, "overwrite": overwrite}
         form = _data_keys("onboard", overrides)
-        show_newcomer(onboarding.onboard(directory, file, client, out, data=form, **own))
+        print_newcomer(unalike.onboard(directory, file, client, out, data=form, **options))
 
 
 @app.command()
@@ -235,20 +219,15 @@ def methods(
     ] = None,
 ) -> None:
     """List the methods and their options, or check one."""
-    from unalike.cli.results import show_methods
-    from unalike.methods import catalogue
-    from unalike.testing import check as contract
+    if check is None:
+        return _print(unalike.methods(), as_json, printing.print_methods)
+    from unalike import kit
 
-    if check is not None:
-        clauses = contract.check(check)
-        lines = (printable(str(clause)) for clause in clauses)
-        print(json.dumps(list(map(vars, clauses)), indent=1) if as_json else "\n".join(lines))
-        if any(clause.failed for clause in clauses):
-            fail("The method breaks the contract.", 1)
-    elif as_json:
-        print(json.dumps(catalogue(), indent=1))
-    else:
-        show_methods(catalogue())
+    clauses = kit.check(check)
+    lines = (printable(str(clause)) for clause in clauses)
+    print(json.dumps(list(map(vars, clauses)), indent=1) if as_json else "\n".join(lines))
+    if any(clause.failed for clause in clauses):
+        _fail("The method breaks the contract.", 1)
 
 
 @app.command()
@@ -262,33 +241,191 @@ def audit(
     as_json: Json = False,
 ) -> None:
     """Check the log's chain, list what left each client, and measure what the run reveals."""
-    from unalike.api import audit as auditing
-    from unalike.cli.auditing import show_audit
-
-    found = auditing.audit(directory, witness=witness, model=model, method=method)
-    if as_json:
-        print(json.dumps(found, indent=1))
-    else:
-        show_audit(found)
+    found = unalike.audit(directory, witness=witness, model=model, method=method)
+    _print(found, as_json, printing.print_audit)
 
 
-app.add_typer(sites.app)
+@app.command()
+def serve(
+    source: Annotated[
+        str, typer.Argument(metavar="INPUT", help="An experiment file. Its data.source is ignored.")
+    ],
+    out: Out,
+    clients: Annotated[str, typer.Option(metavar="A,B", help="The sites to invite.")],
+    listen: Annotated[str, typer.Option(metavar="HOST:PORT")] = "127.0.0.1:8443",
+    public_url: Annotated[
+        str | None, typer.Option(metavar="URL", help="The address that the invites give.")
+    ] = None,
+    certificate: Annotated[
+        Path | None, typer.Option(metavar="PEM", help="Your own, in place of one that is made.")
+    ] = None,
+    key: Annotated[Path | None, typer.Option(metavar="PEM", help="That certificate's key.")] = None,
+    trust: Annotated[
+        Path | None, typer.Option(metavar="PEM", help="The authority that sites are to trust.")
+    ] = None,
+    compare: Annotated[
+        bool, typer.Option("--compare", help="Compare methods, and give each site its verdict.")
+    ] = False,
+    methods: Annotated[str | None, typer.Option(metavar="A,B", help="Those to compare.")] = None,
+    target: Target = None,
+    overrides: Overrides = None,
+    overwrite: Overwrite = False,
+) -> None:
+    """Coordinate real sites, over HTTPS."""
+    with _training(out):
+        settings = _settings(overrides)
+        keys = settings.pop("compare", {})
+        if methods and not compare:
+            raise InputError("--methods is for a comparison. Add --compare, or set method.name.")
+        if not isinstance(keys, dict) or (keys and not compare):
+            raise InputError("--set compare.KEY=VALUE is for a comparison, which --compare starts.")
+        keys |= {"methods": [name.strip() for name in methods.split(",")]} if methods else {}
+        options: dict[str, Any] = {"certificate": certificate, "key": key, "trust": trust}
+        options |= {
+            "clients": clients,
+            "listen": listen,
+            "public_url": public_url,
+            "target": target,
+        }
+        options |= {"compare": keys if compare else False, "overwrite": overwrite}
+        _finish(unalike.serve(source, out, **options, **settings), out)
 
 
-def _data_keys(command: str, overrides: list[str] | None) -> dict[str, Any]:
-    from unalike.config.reading import assignments
+@app.command()
+def join(
+    invite: Annotated[Path, typer.Argument(metavar="INVITE", help="The coordinator's file.")],
+    data: Annotated[str, typer.Option(metavar="FILE", help="This site's rows.")],
+    out: Annotated[Path | None, typer.Option(metavar="DIR", help="Where its run is kept.")] = None,
+    yes: Annotated[bool, typer.Option("--yes", help="Agree to what will be sent.")] = False,
+    check: Annotated[
+        bool, typer.Option("--check", help="Read the data, say what would leave, and send nothing.")
+    ] = False,
+    policy: Annotated[Path | None, typer.Option(metavar="TOML", help="This site's rules.")] = None,
+    share_scores: Annotated[
+        bool, typer.Option("--share-scores", help="Let the coordinator see its test scores.")
+    ] = False,
+    model: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Its private model, if the method allows.")
+    ] = None,
+    code: Annotated[
+        list[Path] | None,
+        typer.Option(metavar="FILE.py", help="Your copy of a model's or a method's file."),
+    ] = None,
+    overrides: Annotated[
+        list[str] | None,
+        typer.Option("--set", metavar="KEY=VALUE", help="FILE's form, as in data.decimal=,"),
+    ] = None,
+    overwrite: Overwrite = False,
+) -> None:
+    """Take part as one site."""
 
-    settings = assignments(overrides or [])
-    form = settings.pop("data", {})
-    if settings or not isinstance(form, dict):
-        raise InputError(
-            f"{command} takes only keys of [data], such as data.dates. Remove the rest."
-        )
-    return form
+    def agrees(shown: dict[str, Any]) -> bool:
+        print(printing.describe_disclosure(shown), file=sys.stderr)
+        return yes or (sys.stdin.isatty() and typer.confirm("Send this?", err=True))
+
+    with _training(out):
+        options: dict[str, Any] = {"policy": policy, "share_scores": share_scores, "model": model}
+        options |= {
+            "code": code or [],
+            "data": _data_keys("join", overrides),
+            "overwrite": overwrite,
+        }
+        found = unalike.join(invite, data, out, yes=agrees, check=check, **options)
+        if check:
+            print(printing.describe_disclosure(found) + "\nNothing was sent.")
+        else:
+            _finish(found, out)
+
+
+@app.command()
+def status(directory: Directory, as_json: Json = False) -> None:
+    """Say where a coordinator's run is, and whom it waits for."""
+    _print(unalike.status(directory), as_json, printing.print_status)
+
+
+@app.command()
+def invite(directory: Directory, name: Name) -> None:
+    """Invite one more site to a run."""
+    print(printable(str(unalike.invite(directory, name))))
+
+
+@app.command()
+def revoke(directory: Directory, name: Name) -> None:
+    """End a site's invite."""
+    unalike.revoke(directory, name)
+
+
+@app.command()
+def drop(directory: Directory, name: Name) -> None:
+    """Stop waiting for a site, until it is back."""
+    unalike.drop(directory, name)
 
 
 def main() -> None:
     try:
         app(prog_name="unalike")
     except InputError as error:
-        fail(f"Error: {error}", 2)
+        _fail(f"Error: {error}", 2)
+
+
+def _settings(overrides: list[str] | None, sweeps: list[str] | None = None) -> dict[str, Any]:
+    from unalike.config.reading import assignments, merged, swept
+
+    return merged(assignments(overrides or []), swept(sweeps or []))
+
+
+def _data_keys(command: str, overrides: list[str] | None) -> dict[str, Any]:
+    settings = _settings(overrides)
+    form = settings.pop("data", {})
+    if settings or not isinstance(form, dict):
+        rest = "The coordinator sets the rest" if command == "join" else "Remove the rest"
+        raise InputError(f"{command} takes only keys of [data], such as data.dates. {rest}.")
+    return form
+
+
+def _print(found: Any, as_json: bool, in_words: Callable[[Any], None]) -> None:
+    if as_json:
+        print(json.dumps(found, indent=1))
+    else:
+        in_words(found)
+
+
+def _finish(results: dict[str, Any], directory: Path | None) -> None:
+    from unalike.cli.results import print_results
+
+    print_results(results)
+    if directory is not None and (page := directory.expanduser() / "report.html").exists():
+        print(printable(f"The report is {page}."))
+    if (gate := results.get("gate")) and not gate["passed"]:
+        reasons = " ".join(failure["text"] for failure in gate["failures"])
+        _fail(f"The admission gate failed. {reasons}", 3)
+
+
+@contextmanager
+def _training(directory: Path | None) -> Iterator[None]:
+    """Whatever stops a run from outside, say how to go on."""
+
+    def hint() -> str:
+        if directory is None or not os.path.exists(directory / "run.json"):  # noqa: PTH110
+            return ""
+        return f" Go on with: unalike resume {shlex.quote(str(directory))}"
+
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        from unalike.engine.system import keep_freed_memory
+
+        keep_freed_memory()
+        yield
+    except KeyboardInterrupt:
+        _fail(f"Stopped.{hint()}", 1)
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        _fail(f"Error: {str(error).rstrip('.')}.{hint()}", 1)
+    finally:
+        signal.signal(signal.SIGTERM, before)
+
+
+def _fail(message: str, status: int) -> NoReturn:
+    print(printable(message), file=sys.stderr)
+    sys.exit(status)

@@ -1,8 +1,7 @@
-"""Users' text, made to stay text in a spreadsheet, a chart, a script and LaTeX."""
+"""Users' text, made to stay text in a spreadsheet, a chart and LaTeX."""
 
-import json
 import re
-from typing import Any
+from collections.abc import Mapping
 
 import polars as pl
 
@@ -23,10 +22,18 @@ _LATEX = str.maketrans(
 )
 
 
-def inert(text: pl.Series) -> pl.Series:
+def csv_text(columns: Mapping[str, pl.Series], header: bool = True) -> str:
+    """CSV in which no cell and no heading is a formula."""
+    headings = _inert(pl.Series(list(columns))).to_frame().transpose()
+    cells = [_inert(own) if own.dtype == pl.String else own for own in columns.values()]
+    body = pl.DataFrame({str(place): own for place, own in enumerate(cells)})
+    return "".join(part.write_csv(include_header=False) for part in [headings] * header + [body])
+
+
+def _inert(text: pl.Series) -> pl.Series:
     """A spreadsheet would run text such as =1+1. Text such as -1 is only a number."""
     formula = text.str.contains(r"(?s)^[=+\-@\t\r].") & ~text.str.contains(r"^[-+][0-9.,]+$")
-    return ("'" + text).zip_with(formula.fill_null(False), text).alias(text.name)
+    return ("'" + text).zip_with(formula.fill_null(False), text)
 
 
 def clipped(text: str, limit: int) -> str:
@@ -39,12 +46,6 @@ def clipped(text: str, limit: int) -> str:
 def label(text: str, limit: int = 28) -> str:
     """For plotly, which reads tags, entities and %{fields} in its labels and hovers."""
     return clipped(text, limit).translate(_PLOTLY)
-
-
-def scripted(value: Any) -> str:
-    """JSON that cannot end its <script>, or start a comment there."""
-    text = json.dumps(value, ensure_ascii=False, allow_nan=False, separators=(",", ":"))
-    return text.replace("<", r"\u003c")
 
 
 def latex(text: str) -> str:

@@ -4,27 +4,33 @@ import json
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from itertools import islice
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-from unalike.engine.storage.files import replaced
-from unalike.reporting.table import Kind, ReportColumn, ReportTable
+from unalike.reporting.table import Columns, ReportTable
 
 OUTCOMES = ("used", "outvoted", "screened", "unused", "late", "lost", "offline")
 
-_SUMS = ("bytes_up", "bytes_down", "seconds", "waited", "retries")
-_FIGURES = (*_SUMS, "staleness", "error", "norm", "effort")
-_KINDS: dict[str, Kind] = {"round": "count", "clock": "score"}
-_KINDS |= dict.fromkeys(("client", "outcome", "reason"), "text")
-_KINDS |= dict.fromkeys(_FIGURES, "score")
+FIGURES: Columns = {
+    "bytes_up": ("Up", "bytes"),
+    "bytes_down": ("Down", "bytes"),
+    "seconds": ("Busy, s", "score"),
+    "waited": ("Waited, s", "score"),
+    "retries": ("Retries", "count"),
+    "staleness": ("Staleness", "score"),
+    "error": ("Error", "share"),
+    "norm": ("Norm", "score"),
+    "effort": ("Effort", "share"),
+}
+_MEANS = ("staleness", "error", "norm", "effort")
+_CSV: Columns = {
+    "round": (None, "count"),
+    "clock": (None, "score"),
+    **dict.fromkeys(("client", "outcome", "reason"), (None, "text")),
+    **FIGURES,
+}
 _ROWS_AT_A_TIME = 20_000
-
-
-class LedgerEntry(NamedTuple):
-    client: str
-    outcome: str
-    reason: str | None
-    figures: Mapping[str, float]
 
 
 @dataclass
@@ -39,68 +45,56 @@ class Account:
     def used(self) -> float:
         return self.outcomes["used"] / self.outcomes.total()
 
-    def figure(self, key: str) -> float | None:
+    @property
+    def figures(self) -> dict[str, float]:
         """A total where that means something, and else the mean over its rounds."""
-        if key not in self.sums:
-            return None
-        return self.sums[key] if key in _SUMS else self.sums[key] / self.counts[key]
+        return {k: own / self.counts[k] if k in _MEANS else own for k, own in self.sums.items()}
 
 
+@dataclass
 class Ledger:
     """`rounds` counts the outcomes by round, and `clock` has the time at which each ended."""
 
-    def __init__(self, log: Path) -> None:
-        self._log = log
-        self.accounts: dict[str, Account] = defaultdict(Account)
-        self.rounds: dict[int, Counter[str]] = {}
-        self.clock: dict[int, float] = {}
-        self.reasons = Counter[str]()
-        for line in self._lines():
-            number = int(line["round"])
-            self.rounds[number] = counts = Counter[str]()
-            if "clock" in line:
-                self.clock[number] = float(line["clock"])
-            for entry in _entries(line):
-                own = self.accounts[entry.client]
-                own.outcomes[entry.outcome] += 1
-                counts[entry.outcome] += 1
-                if entry.reason:
-                    self.reasons[entry.reason] += 1
-                for key, value in entry.figures.items():
-                    own.sums[key] = own.sums.get(key, 0) + value
-                    own.counts[key] += 1
+    log: Path
+    accounts: dict[str, Account] = field(default_factory=lambda: defaultdict(Account))
+    rounds: dict[int, Counter[str]] = field(default_factory=dict)
+    clock: dict[int, float] = field(default_factory=dict)
+    reasons: Counter[str] = field(default_factory=Counter)
 
-    def write_csv(self, path: Path) -> None:
-        """Whole or absent, and in pieces: 10,000 clients make millions of rows."""
-        with replaced(path, durable=False) as file:
-            file.writelines(piece.encode() for piece in self._pieces())
-
-    def _pieces(self) -> Iterator[str]:
-        rows: list[tuple[Any, ...]] = []
-        header = True
-        for line in self._lines():
-            for entry in _entries(line):
-                if len(rows) == _ROWS_AT_A_TIME:
-                    yield _table(rows).csv(header)
-                    rows, header = [], False
-                figures = map(entry.figures.get, _FIGURES)
-                rows.append((line["round"], line.get("clock"), *entry[:3], *figures))
-        if rows:
-            yield _table(rows).csv(header)
-
-    def _lines(self) -> Iterator[dict[str, Any]]:
-        with self._log.open("rb") as file:
-            yield from map(json.loads, file)
+    def csv_pieces(self) -> Iterator[bytes]:
+        """A row for each client and round. 10,000 clients make millions, so it comes in pieces."""
+        entries, header = (own for line in read_lines(self.log) for own in _entries(line)), True
+        while piece := list(islice(entries, _ROWS_AT_A_TIME)):
+            yield ReportTable("ledger", _CSV, piece).csv(header).encode()
+            header = False
 
 
-def _table(rows: list[tuple[Any, ...]]) -> ReportTable:
-    columns = zip(_KINDS.items(), zip(*rows), strict=True)
-    return ReportTable(
-        "ledger", [ReportColumn(name, None, kind, own) for (name, kind), own in columns]
-    )
+def read_ledger(log: Path) -> Ledger:
+    ledger = Ledger(log)
+    for line in read_lines(log):
+        number = int(line["round"])
+        ledger.rounds[number] = counts = Counter[str]()
+        if "clock" in line:
+            ledger.clock[number] = float(line["clock"])
+        for entry in _entries(line):
+            account = ledger.accounts[entry["client"]]
+            account.outcomes[entry["outcome"]] += 1
+            counts[entry["outcome"]] += 1
+            if entry["reason"]:
+                ledger.reasons[entry["reason"]] += 1
+            for key in entry.keys() & FIGURES.keys():
+                account.sums[key] = account.sums.get(key, 0) + entry[key]
+                account.counts[key] += 1
+    return ledger
 
 
-def _entries(line: Mapping[str, Any]) -> Iterator[LedgerEntry]:
+def read_lines(log: Path) -> Iterator[dict[str, Any]]:
+    """A line at a time: with many clients, a log can be larger than the memory."""
+    with log.open("rb") as file:
+        yield from map(json.loads, file)
+
+
+def _entries(line: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
     """Under `async` a client may reply twice in a round. The better outcome then stands."""
     lost, screened, figures = line.get("lost", {}), line["screened"], line.get("ledger", {})
     traffic = line.get("bytes", {})
@@ -115,6 +109,7 @@ def _entries(line: Mapping[str, Any]) -> Iterator[LedgerEntry]:
         outcomes |= dict.fromkeys(names, outcome)
     outcomes |= dict.fromkeys(line.get("outvoted", ()), "outvoted")
     for name, outcome in sorted(outcomes.items()):
-        reason = screened.get(name) or lost.get(name)
-        own = dict(zip(_SUMS, traffic.get(name, ()))) | figures.get(name, {})
-        yield LedgerEntry(name, outcome, line.get("note") if outcome == "unused" else reason, own)
+        reason = line.get("note") if outcome == "unused" else screened.get(name) or lost.get(name)
+        entry = {"round": line["round"], "clock": line.get("clock"), "client": name}
+        entry |= zip(("bytes_up", "bytes_down"), traffic.get(name, ()))
+        yield entry | {"outcome": outcome, "reason": reason} | figures.get(name, {})

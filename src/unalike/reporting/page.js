@@ -11,6 +11,8 @@ const TEMPLATE = {
     font: { family: getComputedStyle(document.body).fontFamily, size: 12, color: "#5a6673" },
     margin: { l: 10, r: 16, t: 12, b: 10, pad: 4 },
     legend: { orientation: "h", x: 0, y: 1.02, yanchor: "bottom", traceorder: "normal" },
+    barmode: "stack",
+    bargap: 0.35,
     hovermode: "closest",
     hoverlabel: { bgcolor: "#fff", bordercolor: "#c5cdd6", font: { color: "#1f2933" } },
     xaxis: AXIS,

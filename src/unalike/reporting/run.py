@@ -1,30 +1,134 @@
-"""A finished run, as its files tell it."""
+"""What a report is made from: the files of a finished run, of this release or an earlier one."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from unalike.config.experiment import BASELINES
-from unalike.core.baselines import baseline_of
+from unalike.core.baselines import Baseline, baseline_of
 from unalike.core.errors import InputError
-from unalike.core.figures import as_judged
-from unalike.core.metrics import METRICS, Array
+from unalike.core.metrics import METRICS, Array, Metric
+from unalike.core.results import Results, TrainingSummary
 from unalike.disclosure.minimums import MIN_PEOPLE, suppressed
 from unalike.engine.storage.directory import RunDirectory
 from unalike.engine.storage.files import damaged, read_json
-from unalike.reporting.logs import Log, read_log
+from unalike.reporting.ledger import Ledger, read_ledger, read_lines
+from unalike.reporting.table import ReportTable
+from unalike.reporting.tables import all_tables
+
+_EVENTS = ("ledger", "late", "lost", "screened", "offline", "outvoted")
 
 
-class Labels(NamedTuple):
+class LoggedRound(NamedTuple):
+    """`seconds` and `bytes` are totals so far. `loss` is on training rows."""
+
+    number: int
+    seconds: float
+    bytes: int
+    loss: float | None
+    score: float | None
+    validation_loss: float | None
+    test: float | None
+    screened: int
+    failed: int
+
+
+@dataclass
+class TrainingLog:
+    """One method's log, and its entry `training` in the results.
+
+    By round and client, `drift` has an update's length and cosine, and `features` has means as
+    x, y and label. The single rows that earlier releases logged as "features" are never read.
+    `ledger` is the log's path, if it has more to say of clients than that all answered.
+    """
+
+    name: str
+    training: TrainingSummary
+    rounds: list[LoggedRound] = field(default_factory=list)
+    drift: dict[int, dict[str, tuple[float | None, float | None]]] = field(default_factory=dict)
+    features: dict[int, dict[str, Array]] = field(default_factory=dict)
+    ledger: Path | None = None
+
+    def having(self, key: str) -> list[LoggedRound]:
+        return [own for own in self.rounds if getattr(own, key) is not None]
+
+
+class LabelCounts(NamedTuple):
     """`counts` has a row for each client, and a column for each class. NaN is withheld."""
 
     classes: list[str]
     clients: list[str]
     counts: Array
     totals: Array
+
+
+@dataclass(frozen=True)
+class FinishedRun:
+    """`leader` is the winner's log, or else that of the federated method that validated best."""
+
+    name: str
+    seed: int
+    version: str
+    target: str | None
+    results: Results
+    metric: Metric
+    tables: dict[str, ReportTable]
+    logs: list[TrainingLog]
+    leader: TrainingLog | None
+    ledger: Ledger | None
+    labels: LabelCounts | None
+    findings: list[str]
+
+    @property
+    def numeric(self) -> bool:
+        return self.metric.name in ("rmse", "mae")
+
+    @property
+    def early(self) -> bool:
+        """Whether it was stored by a release that gave no verdicts, and logged no diagnostics."""
+        return self.results.verdict is None
+
+    @property
+    def rounds(self) -> int:
+        return max(len(log.rounds) for log in self.logs)
+
+
+def read_run(directory: RunDirectory) -> FinishedRun:
+    manifest = directory.read_manifest()
+    with blamed(directory.manifest):
+        settings, version = manifest["experiment"], str(manifest["versions"]["unalike"])
+        seed, target = int(settings["seed"]), settings["data"].get("target")
+    with blamed(directory.results):
+        results = Results.model_validate(read_json(directory.results))
+        for grouping in results.groups:
+            _drop_small_groups(grouping)
+        metric, logs = METRICS[results.metric], list(_read_logs(directory, results))
+        leader, ledger = _find_leader(logs, metric, results.winner), None
+        if leader and leader.ledger and not hides_cohorts(results):
+            with blamed(leader.ledger):
+                ledger = read_ledger(leader.ledger)
+        return FinishedRun(
+            name=directory.path.name,
+            seed=seed,
+            version=version,
+            target=target,
+            results=results,
+            metric=metric,
+            tables=all_tables(results),
+            logs=logs,
+            leader=leader,
+            ledger=ledger,
+            labels=_read_labels(directory.labels, metric.name in ("rmse", "mae")),
+            findings=_read_findings(directory.inspection),
+        )
+
+
+def hides_cohorts(results: Results) -> bool:
+    """Privacy for clients counts on nobody but the operator knowing who was sampled."""
+    return (results.privacy or {}).get("level") == "client"
 
 
 @contextmanager
@@ -38,72 +142,76 @@ def blamed(path: Path) -> Iterator[None]:
         raise damaged(path) from error
 
 
-class FinishedRun:
-    """An `early` run was stored by a release that gave no verdicts and took no glimpses."""
+def _read_logs(directory: RunDirectory, results: Results) -> Iterator[TrainingLog]:
+    for name, own in results.methods.items():
+        folder = directory.baselines if baseline_of(name) else directory.methods
+        yield _read_log(name, own.training, folder / Path(own.log).name)
+    if not results.methods:
+        yield _read_log(results.method, results.training, directory.rounds)
+        for name in Baseline:
+            # A baseline that is the run's own method has no log of its own.
+            if name != results.method and (training := results.baselines.get(name)):
+                yield _read_log(name.value, training, directory.baselines / f"{name}.jsonl")
 
-    def __init__(self, directory: RunDirectory) -> None:
-        self.name, manifest = directory.path.name, directory.read_manifest()
-        with blamed(directory.manifest):
-            settings = manifest["experiment"]
-            self.seed, self.version = int(settings["seed"]), str(manifest["versions"]["unalike"])
-            self.target: str | None = settings["data"].get("target")
-        with blamed(directory.results):
-            self.results: dict[str, Any] = read_json(directory.results)
-            self.clients = {name: as_judged(own) for name, own in self.results["clients"].items()}
-            self.summary = as_judged(self.results["summary"])
-            self.methods: dict[str, Any] = self.results.get("methods", {})
-            for way in self.results.get("groups", []):
-                _drop_small_groups(way)
-            self.metric = METRICS[self.results["metric"]]
-            self.logs = list(self._logs(directory))
-            self.leader = self._leader()
-        self.early = "verdict" not in self.results
-        self.score = self.metric.title
-        self.numeric = self.metric.name in ("rmse", "mae")
-        self.labels = _labels(directory.labels, self.numeric)
-        self.findings = _findings(directory.inspection)
 
-    def _logs(self, directory: RunDirectory) -> Iterator[Log]:
-        places: dict[str, tuple[Mapping[str, Any], Path]] = {}
-        for name, own in self.methods.items():
-            folder = directory.baselines if baseline_of(name) else directory.methods
-            places[name] = own["training"], folder / Path(own["log"]).name
-        if not places:
-            places[self.results["method"]] = self.results["training"], directory.rounds
-            for name in BASELINES:
-                course, path = self.results["baselines"].get(name), directory.baselines / name
-                # A baseline that is the run's own method has no log of its own.
-                if course and name not in places:
-                    places[name] = course, path.with_suffix(".jsonl")
-        for name, (course, path) in places.items():
-            with blamed(path):
-                log = read_log(name, course, path)
-            yield log
-
-    def _leader(self) -> Log | None:
-        """The winner, or else the federated method that did best on validation rows."""
-
-        def merit(log: Log) -> tuple[bool, float]:
-            key, sign = (
-                ("validation_loss", -1) if self.metric.fickle else ("score", self.metric.sign)
+def _read_log(name: str, training: TrainingSummary, path: Path) -> TrainingLog:
+    log, seconds, sent = TrainingLog(name, training), 0.0, 0
+    with blamed(path):
+        for line in read_lines(path):
+            number, validation = int(line["round"]), line.get("validation", {})
+            seconds += line["seconds"]
+            sent += line["bytes_up"] + line["bytes_down"]
+            entry = LoggedRound(
+                number,
+                seconds,
+                sent,
+                loss=_finite(line.get("loss")),
+                score=_finite(validation.get("score")),
+                validation_loss=_finite(validation.get("loss")),
+                test=_finite(line.get("test")),
+                screened=len(line["screened"]),
+                failed=int(validation.get("failed", 0)),
             )
-            best = max((sign * getattr(own, key) for own in log.having(key)), default=-np.inf)
-            return log.name == self.results.get("winner"), best
+            log.rounds.append(entry)
+            if any(map(line.get, _EVENTS)):
+                log.ledger = path
+            if drift := line.get("drift"):
+                log.drift[number] = {c: (_finite(a), _finite(b)) for c, (a, b) in drift.items()}
+            points = {
+                client: np.array(rows, float).reshape(len(rows), 3)
+                for client, rows in line.get("feature_means", {}).items()
+            }
+            if points and all(np.isfinite(own).all() for own in points.values()):
+                log.features[number] = points
+    return log
 
-        return max((log for log in self.logs if not baseline_of(log.name)), key=merit, default=None)
+
+def _finite(value: float | None) -> float | None:
+    return float(value) if value is not None and np.isfinite(value) else None
 
 
-def _drop_small_groups(way: dict[str, Any]) -> None:
+def _find_leader(logs: list[TrainingLog], metric: Metric, winner: str | None) -> TrainingLog | None:
+    key, sign = ("validation_loss", -1) if metric.fickle else ("score", metric.sign)
+
+    def merit(log: TrainingLog) -> tuple[bool, float]:
+        best = max((sign * getattr(own, key) for own in log.having(key)), default=-np.inf)
+        return log.name == winner, best
+
+    return max((log for log in logs if not baseline_of(log.name)), key=merit, default=None)
+
+
+def _drop_small_groups(grouping: dict[str, Any]) -> None:
     """Earlier releases stored a group of any size."""
-    if "too_small" in way or way["column"] is None:
+    if "too_small" in grouping or grouping["column"] is None:
         return
-    kept = {name: own for name, own in way["groups"].items() if own["rows"] >= MIN_PEOPLE}
+    kept = {name: own for name, own in grouping["groups"].items() if own["rows"] >= MIN_PEOPLE}
     rates = [own["tpr"] for own in kept.values() if own["tpr"] is not None]
     gap = max(rates) - min(rates) if len(rates) > 1 else None
-    way |= {"groups": kept, "tpr_gap": gap, "too_small": len(way["groups"]) - len(kept)}
+    too_small = len(grouping["groups"]) - len(kept)
+    grouping |= {"groups": kept, "tpr_gap": gap, "too_small": too_small}
 
 
-def _labels(path: Path, numeric: bool) -> Labels | None:
+def _read_labels(path: Path, numeric: bool) -> LabelCounts | None:
     if not path.exists():
         return None
     with blamed(path):
@@ -112,7 +220,7 @@ def _labels(path: Path, numeric: bool) -> Labels | None:
         counts = np.array(list(clients.values()), float).reshape(len(clients), len(classes))
         if "rows" in found:
             totals = np.array([found["rows"][name] for name in clients], float)
-            return Labels(classes, list(clients), counts, totals)
+            return LabelCounts(classes, list(clients), counts, totals)
         # Earlier releases stored every count, and named the bins by single rows' targets.
         totals = counts.sum(1)
         for own in counts:
@@ -120,9 +228,9 @@ def _labels(path: Path, numeric: bool) -> Labels | None:
             own[suppressed(cells, np.arange(len(cells)), len(classes))] = np.nan
         if numeric:
             classes = [f"bin {n} of {len(classes)}" for n in range(1, len(classes) + 1)]
-        return Labels(classes, list(clients), counts, totals)
+        return LabelCounts(classes, list(clients), counts, totals)
 
 
-def _findings(path: Path) -> list[str]:
+def _read_findings(path: Path) -> list[str]:
     with blamed(path):
         return list(map(str, read_json(path)["findings"])) if path.exists() else []

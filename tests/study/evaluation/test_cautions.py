@@ -1,6 +1,6 @@
 import pytest
 
-from unalike.cli.results import show_results
+from unalike.cli.results import print_results
 
 
 @pytest.mark.parametrize(
@@ -23,5 +23,5 @@ def test_a_doubtful_gain_is_called_so(go, clouds, sizes, settings, said):
 def test_a_baseline_that_blew_up_gives_no_verdict(go, sites, cost, capsys):
     run = go(sites, data=cost, baselines=["alone"], model="linear", train={"lr": 3.0, "epochs": 2})
     assert any("worse than a constant" in text for text in run.results["notices"])
-    show_results(run.results)
+    print_results(run.results)
     assert not {"gains", "loses"} & set(capsys.readouterr().out.split())

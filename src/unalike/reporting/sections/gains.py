@@ -5,38 +5,27 @@ from typing import Any
 
 import numpy as np
 
-from unalike.reporting.chart import (
-    BLUE,
-    FEW,
-    GREY,
-    INK,
-    Chart,
-    Trace,
-    axis,
-    height_for,
-    histogram,
-    named_axis,
-    short,
-    thinned,
-    whiskers,
-)
+from unalike.core.baselines import ALONE
+from unalike.core.results import CANNOT_TELL, GAINS, LOSES
+from unalike.reporting import charts
+from unalike.reporting.charts import BLUE, FEW, GREY, INK
 from unalike.reporting.escapes import label
 from unalike.reporting.run import FinishedRun
-from unalike.reporting.section import Section
+from unalike.reporting.sections import Section
 
-_COLOURS = {"gains": "#1b9078", "cannot tell": GREY, "loses": "#c0452a", "not judged": BLUE}
+_COLOURS = {GAINS: "#1b9078", CANNOT_TELL: GREY, LOSES: "#c0452a", "not judged": BLUE}
 _MOST_RANKS = 140
 _ZERO = {"zeroline": True, "zerolinecolor": INK, "rangemode": "tozero"}
 
-Client = tuple[str, Mapping[str, Any]]
+Record = Mapping[str, Any]
 
 
-def gains(run: FinishedRun) -> Section:
+def build(run: FinishedRun) -> Section:
     ranked = _ranked(run, "gain", 1)
     if not ranked:
         return _scores(run)
     text = [
-        f"A gain is how much better a client's test {run.score} is than if it trains alone. "
+        f"A gain is how much better a client's test {run.metric.title} is than if it trains alone. "
         "Above zero, joining is better."
     ]
     if run.early:
@@ -47,116 +36,90 @@ def gains(run: FinishedRun) -> Section:
             "clients, so that at most about 5% are false. Some lean on the other clients' gains: "
             "the table of clients says which."
         )
-    if undefined := len(run.clients) - len(ranked):
-        text.append(f"Clients not drawn, since their {run.score} is undefined: {undefined:,}.")
+    if undefined := len(run.results.clients) - len(ranked):
+        text.append(
+            f"Clients not drawn, since their {run.metric.title} is undefined: {undefined:,}."
+        )
     if len(ranked) <= FEW:
-        return Section("Gain by client", text, [_forest(run, ranked)])
-    ahead = sum(own["gain"] > 0 for _, own in ranked)
+        return Section("Gain by client", text, [_forest_plot(run, ranked)])
+    ahead = sum(own["gain"] > 0 for own in ranked)
     text.append(f"Clearly or not, {ahead:,} of {len(ranked):,} clients score better than alone.")
-    parts = [
-        (word, colour, [own["gain"] for _, own in ranked if _verdict(own) == word])
-        for word, colour in _COLOURS.items()
-    ]
-    spread = histogram("How the gains are spread", f"gain in {run.score}", parts)
-    return Section("Gain by client", text, [spread, _ranks(run, ranked[::-1])])
-
-
-def _ranked(run: FinishedRun, key: str, sign: int) -> list[Client]:
-    known = [(name, own) for name, own in run.clients.items() if own[key] is not None]
-    return sorted(known, key=lambda pair: -sign * pair[1][key])
-
-
-def _verdict(own: Mapping[str, Any]) -> str:
-    return own.get("verdict", "not judged")
-
-
-def _forest(run: FinishedRun, ranked: Sequence[Client]) -> Chart:
-    data, names = _marks(ranked, range(len(ranked)), upright=False), [name for name, _ in ranked]
-    if run.summary["gain"] is not None:
-        data.append(
-            whiskers([len(names)], [run.summary["gain_interval"]], {"color": INK, "width": 4})
-        )
-        data.append(
-            {
-                "mode": "markers",
-                "x": [run.summary["gain"]],
-                "y": [len(names)],
-                "marker": {"color": INK, "size": 13, "symbol": "diamond"},
-                "hovertemplate": "All, weighted by test rows: %{x:+.3g}<extra></extra>",
-                "showlegend": False,
-            }
-        )
-        names.append("All, weighted")
-    title = "Gain, with its 95% interval"
-    layout = {"xaxis": axis(f"gain in {run.score}", **_ZERO), "yaxis": named_axis(names)}
-    return Chart(title, data, layout | {"showlegend": not run.early}, height_for(len(names)))
-
-
-def _ranks(run: FinishedRun, ranked: Sequence[Client]) -> Chart:
-    places = thinned(range(1, len(ranked) + 1), _MOST_RANKS)
-    data = _marks([ranked[place - 1] for place in places], places, upright=True)
-    # The intervals of a few tiny clients would flatten everything else, so they run off the chart.
-    ends = [end for _, own in ranked for end in own["gain_interval"] or ()] or [0]
-    seen = [0, ranked[0][1]["gain"], ranked[-1][1]["gain"], *np.quantile(ends, [0.05, 0.95])]
-    room = 0.06 * (max(seen) - min(seen)) or 1
-    which = "Every client" if len(places) == len(ranked) else f"{len(places)} clients at even ranks"
-    layout = {
-        "xaxis": axis("rank, from the lowest gain", showgrid=False, tickformat=",d"),
-        "yaxis": axis(f"gain in {run.score}", range=[min(seen) - room, max(seen) + room], **_ZERO),
+    parts = {
+        verdict: (colour, [own["gain"] for own in ranked if _verdict(own) == verdict])
+        for verdict, colour in _COLOURS.items()
     }
-    return Chart(f"{which}, with intervals", data, layout, half=True)
+    spread = charts.histogram("How the gains are spread", f"gain in {run.metric.title}", parts)
+    return Section("Gain by client", text, [spread, _rank_plot(run, ranked[::-1])])
 
 
-def _marks(clients: Sequence[Client], places: Sequence[int], upright: bool) -> list[Trace]:
+def _ranked(run: FinishedRun, key: str, sign: int) -> list[Record]:
+    known = [own for own in run.tables["clients"].records if own[key] is not None]
+    return sorted(known, key=lambda own: -sign * own[key])
+
+
+def _verdict(client: Record) -> str:
+    return client.get("verdict", "not judged")
+
+
+def _forest_plot(run: FinishedRun, ranked: Sequence[Record]) -> charts.Chart:
+    data, names = _marks(dict(enumerate(ranked)), upright=False), [own["client"] for own in ranked]
+    summary = run.results.summary.judged
+    if (gain := summary.gain) is not None:
+        row, hover = [len(names)], "All, weighted by test rows: %{x:+.3g}"
+        diamond = charts.dots("", INK, 13, hover, x=[gain], y=row, showlegend=False)
+        diamond["marker"]["symbol"] = "diamond"
+        data += [charts.whiskers(row, [summary.gain_interval], color=INK, width=4), diamond]
+        names.append("All, weighted")
+    x = charts.axis(f"gain in {run.metric.title}", **_ZERO)
+    return charts.by_name("Gain, with its 95% interval", data, x, names)
+
+
+def _rank_plot(run: FinishedRun, ranked: Sequence[Record]) -> charts.Chart:
+    shown = dict(charts.thinned(list(enumerate(ranked, 1)), _MOST_RANKS))
+    # The intervals of a few tiny clients would flatten everything else, so they run off the chart.
+    ends = [end for own in ranked for end in own["gain_interval"] or ()] or [0]
+    seen = [0, ranked[0]["gain"], ranked[-1]["gain"], *np.quantile(ends, [0.05, 0.95])]
+    room = 0.06 * (max(seen) - min(seen)) or 1
+    which = "Every client" if len(shown) == len(ranked) else f"{len(shown)} clients at even ranks"
+    x = charts.axis("rank, from the lowest gain", showgrid=False, tickformat=",d")
+    y = charts.axis(
+        f"gain in {run.metric.title}", range=[min(seen) - room, max(seen) + room], **_ZERO
+    )
+    return charts.Chart(f"{which}, with intervals", _marks(shown, upright=True), x, y)
+
+
+def _marks(clients: Mapping[int, Record], upright: bool) -> list[charts.Trace]:
+    """Each client's gain and interval, at its place and in the colour of its verdict."""
+    width, opacity, size = (1.2, 0.5, 4) if upright else (3, 1, 11)
     lines, dots = [], []
-    for word, colour in _COLOURS.items():
-        found = [
-            (at, *client) for at, client in zip(places, clients) if _verdict(client[1]) == word
-        ]
-        if not found:
-            continue
-        at, names, owns = zip(*found)
-        look = {"color": colour, "width": 1.2 if upright else 3}
-        line = whiskers(at, [own["gain_interval"] for own in owns], look, upright)
-        lines.append(line | {"legendgroup": word, "opacity": 0.5 if upright else 1})
-        values = short(own["gain"] for own in owns)
-        dots.append(
-            {
-                "mode": "markers",
-                "name": word,
-                "legendgroup": word,
-                "x": at if upright else values,
-                "y": values if upright else at,
-                "marker": {"color": colour, "size": 4 if upright else 11},
-                "hovertext": list(map(_said, names, owns)),
-                "hoverinfo": "text",
-            }
-        )
+    for verdict, colour in _COLOURS.items():
+        if found := {at: own for at, own in clients.items() if _verdict(own) == verdict}:
+            places, intervals = list(found), [own["gain_interval"] for own in found.values()]
+            line = charts.whiskers(places, intervals, upright, color=colour, width=width)
+            lines.append(line | {"legendgroup": verdict, "opacity": opacity})
+            gains = charts.short(own["gain"] for own in found.values())
+            x, y = (places, gains) if upright else (gains, places)
+            dot = charts.dots(verdict, colour, size, "%{text}", x=x, y=y, legendgroup=verdict)
+            dots.append(dot | {"text": list(map(_hover_text, found.values()))})
     return lines + dots
 
 
-def _said(name: str, own: Mapping[str, Any]) -> str:
-    scores = f"{own['score']:.4g}, against {own['alone']:.4g} alone"
-    return (
-        f"{label(name, 80)}<br>{scores}<br>{own.get('test_rows', own['rows']['test']):,} test rows"
-    )
+def _hover_text(own: Record) -> str:
+    scores = f"{own['score']:.4g}, against {own[ALONE]:.4g} alone"
+    rows = own.get("test_rows", own["rows"]["test"])
+    return f"{label(own['client'], 80)}<br>{scores}<br>{rows:,} test rows"
 
 
 def _scores(run: FinishedRun) -> Section:
     if not (ranked := _ranked(run, "score", run.metric.sign)):
-        return Section("Gain by client", left_out=f"No client has a test {run.score}.")
-    names, scores = [name for name, _ in ranked], short(own["score"] for _, own in ranked)
-    title, of = "Each client's score", f"test {run.score}"
+        return Section("Gain by client", left_out=f"No client has a test {run.metric.title}.")
+    names, scores = [own["client"] for own in ranked], [own["score"] for own in ranked]
+    title, of = "Each client's score", f"test {run.metric.title}"
     if len(ranked) > FEW:
-        chart = histogram(title, of, [("clients", BLUE, [own["score"] for _, own in ranked])])
+        chart = charts.histogram(title, of, {"clients": (BLUE, scores)})
     else:
-        dots = {"mode": "markers", "x": scores, "y": list(range(len(names)))}
+        dots = charts.dots("", BLUE, 10, "%{text}: %{x}", x=charts.short(scores))
         dots |= {"text": [label(name, 80) for name in names]}
-        look = {
-            "marker": {"color": BLUE, "size": 10},
-            "hovertemplate": "%{text}: %{x}<extra></extra>",
-        }
-        layout = {"xaxis": axis(of), "yaxis": named_axis(names) | {"showgrid": True}}
-        chart = Chart(title, [dots | look], layout, height_for(len(names)))
+        chart = charts.by_name(title, [dots], charts.axis(of), names, showgrid=True)
     text = "There is no score from training alone to compare with, so there are no gains to show."
     return Section("Score by client", [text], [chart])

@@ -1,62 +1,39 @@
 """The ledger in brief: whose replies were used, and what became of the others."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from unalike.core.errors import quoted
-from unalike.reporting.chart import (
-    BLUE,
-    COLOURS,
-    FEW,
-    GREY,
-    Chart,
-    Trace,
-    axis,
-    height_for,
-    histogram,
-    hover,
-    named_axis,
-    short,
-    thinned,
-)
-from unalike.reporting.ledger import OUTCOMES, Ledger
-from unalike.reporting.run import FinishedRun
-from unalike.reporting.section import Section
-from unalike.reporting.sections.curves import round_axis
-from unalike.reporting.table import Kind, ReportColumn, ReportTable
+from unalike.reporting import charts
+from unalike.reporting.charts import BLUE, COLOURS, GREY
+from unalike.reporting.ledger import FIGURES, OUTCOMES, Account, Ledger
+from unalike.reporting.run import FinishedRun, hides_cohorts
+from unalike.reporting.sections import Section
+from unalike.reporting.table import Columns, ReportTable
 
 _TITLE = "The ledger"
 _MOST_BARS, _MOST_REASONS = 100, 5
 _COLOURS = dict(zip(OUTCOMES, (BLUE, *(COLOURS[i] for i in (4, 3, 5, 1, 6)), GREY), strict=True))
-_FIGURES: list[tuple[str, str, Kind]] = [
-    ("bytes_up", "Up", "bytes"),
-    ("bytes_down", "Down", "bytes"),
-    ("seconds", "Busy, s", "score"),
-    ("waited", "Waited, s", "score"),
-    ("retries", "Retries", "count"),
-    ("staleness", "Staleness", "score"),
-    ("error", "Error", "share"),
-    ("norm", "Norm", "score"),
-    ("effort", "Effort", "share"),
-]
 
 
-def hides_cohorts(run: FinishedRun) -> bool:
-    """Privacy for clients counts on nobody but the operator knowing who was sampled."""
-    return (run.results.get("privacy") or {}).get("level") == "client"
-
-
-def participation(run: FinishedRun, ledger: Ledger | None) -> Section | None:
-    if hides_cohorts(run):
+def build(run: FinishedRun) -> Section | None:
+    if hides_cohorts(run.results):
         return Section(_TITLE, left_out="Under privacy for clients, who took part is not shown.")
-    if ledger is None or run.leader is None:
+    if (ledger := run.ledger) is None or run.leader is None:
         return None
-    names = sorted(ledger.accounts, key=lambda name: (ledger.accounts[name].used, name))
-    charts = [_by_round(run, ledger), _by_client(ledger, names), *_by_clock(run, ledger)]
+    accounts = dict(sorted(ledger.accounts.items(), key=lambda pair: (pair[1].used, pair[0])))
+    drawn = [_by_round(run, ledger), _by_client(accounts)]
+    scored = [own for own in run.leader.having("score") if own.number in ledger.clock]
+    if rounds := charts.thinned(scored, 400):
+        times, scores = zip(*((ledger.clock[own.number], own.score) for own in rounds))
+        line = charts.line("", times, scores, color=BLUE)
+        x = charts.axis("seconds on the federation's clock", rangemode="tozero")
+        y = charts.axis(f"validation {run.metric.title}")
+        drawn.append(charts.Chart("Score against the clock", [line], x, y))
     caption = "By client, the least used first. Staleness, error, norm and effort are means"
-    text = _text(run.leader.name, ledger)
-    return Section(_TITLE, text, charts, [(caption, _table(ledger, names))])
+    return Section(_TITLE, _text(run.leader.name, ledger), drawn, {caption: _table(accounts)})
 
 
 def _text(method: str, ledger: Ledger) -> list[str]:
@@ -72,72 +49,38 @@ def _text(method: str, ledger: Ledger) -> list[str]:
     return [" ".join(text)]
 
 
-def _bars(counts: Sequence[Counter[str]], along: str, **more: Any) -> list[Trace]:
+def _bars(counts: Sequence[Counter[str]], along: str, **more: Any) -> list[charts.Trace]:
     return [
-        {
-            "type": "bar",
-            "name": outcome,
-            along: [own[outcome] for own in counts],
-            "marker": {"color": _COLOURS[outcome]},
-            "hovertemplate": hover(outcome, f"%{{{along}:,}}"),
-            **more,
-        }
+        charts.bars(outcome, _COLOURS[outcome], f"%{{{along}:,}}", **{along: heights}, **more)
         for outcome in OUTCOMES
-        if any(own[outcome] for own in counts)
+        if any(heights := [own[outcome] for own in counts])
     ]
 
 
-def _by_round(run: FinishedRun, ledger: Ledger) -> Chart:
+def _by_round(run: FinishedRun, ledger: Ledger) -> charts.Chart:
     step = -(-len(ledger.rounds) // _MOST_BARS)
     rounds = list(ledger.rounds)[::step]
-    layout = {"xaxis": round_axis(run), "yaxis": axis("clients"), "bargap": 0.1}
-    return Chart(
-        "What became of the replies, by round" + f" (one in {step})" * (step > 1),
-        _bars([ledger.rounds[number] for number in rounds], "y", x=rounds),
-        layout | {"barmode": "stack", "showlegend": True},
-        half=True,
-    )
+    title = "What became of the replies, by round" + f" (one in {step})" * (step > 1)
+    bars = _bars([ledger.rounds[number] for number in rounds], "y", x=rounds)
+    x, y = charts.round_axis(run.rounds), charts.axis("clients")
+    return charts.Chart(title, bars, x, y, layout={"bargap": 0.1})
 
 
-def _by_client(ledger: Ledger, names: Sequence[str]) -> Chart:
-    title, owns = "What became of the replies, by client", [ledger.accounts[n] for n in names]
-    if len(names) > FEW:
-        shares = [("clients", BLUE, [own.used for own in owns])]
-        return histogram(title, "share of its turns in which a client was used", shares)
-    layout = {"xaxis": axis("rounds"), "yaxis": named_axis(names), "bargap": 0.3}
-    return Chart(
-        title,
-        _bars([own.outcomes for own in owns], "x", y=list(range(len(names))), orientation="h"),
-        layout | {"barmode": "stack", "showlegend": True},
-        max(height_for(len(names)), 320),
-        half=True,
-    )
+def _by_client(accounts: Mapping[str, Account]) -> charts.Chart:
+    title = "What became of the replies, by client"
+    if len(accounts) > charts.FEW:
+        shares = {"clients": (BLUE, [own.used for own in accounts.values()])}
+        return charts.histogram(title, "share of its turns in which a client was used", shares)
+    bars = _bars([own.outcomes for own in accounts.values()], "x")
+    chart = charts.by_name(title, bars, charts.axis("rounds"), list(accounts))
+    return replace(chart, height=max(chart.height, 320), wide=False)
 
 
-def _by_clock(run: FinishedRun, ledger: Ledger) -> list[Chart]:
-    scored = run.leader.having("score") if run.leader else []
-    if not (rounds := thinned([own for own in scored if own.number in ledger.clock], 400)):
-        return []
-    line = {
-        "mode": "lines+markers" if len(rounds) < 16 else "lines",
-        "x": short(ledger.clock[own.number] for own in rounds),
-        "y": short(own.score for own in rounds),
-        "line": {"color": BLUE, "width": 1.8},
-        "hovertemplate": "%{y:.4g} at %{x}<extra></extra>",
-    }
-    layout = {
-        "xaxis": axis("seconds on the federation's clock", rangemode="tozero"),
-        "yaxis": axis(f"validation {run.score}"),
-    }
-    return [Chart("Score against the clock", [line], layout, half=True)]
-
-
-def _table(ledger: Ledger, names: Sequence[str]) -> ReportTable:
-    owns = [ledger.accounts[name] for name in names]
-    columns = [ReportColumn("client", "Client", "text", names)]
-    for outcome in OUTCOMES:
-        if any(counts := [own.outcomes[outcome] for own in owns]):
-            columns.append(ReportColumn(outcome, outcome.capitalize(), "count", counts))
-    for key, heading, kind in _FIGURES:
-        columns.append(ReportColumn(key, heading, kind, [own.figure(key) for own in owns]))
-    return ReportTable("ledger", columns)
+def _table(accounts: Mapping[str, Account]) -> ReportTable:
+    seen = [key for key in OUTCOMES if any(own.outcomes[key] for own in accounts.values())]
+    counts: Columns = {outcome: (outcome.capitalize(), "count") for outcome in seen}
+    records = [
+        {"client": name, **{outcome: own.outcomes[outcome] for outcome in seen}, **own.figures}
+        for name, own in accounts.items()
+    ]
+    return ReportTable("ledger", {"client": ("Client", "text"), **counts, **FIGURES}, records)

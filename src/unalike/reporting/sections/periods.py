@@ -6,19 +6,16 @@ from typing import Any
 
 from unalike.core.errors import quoted
 from unalike.engine.client.replay_memory import CHANGES
-from unalike.reporting.chart import COLOURS, Chart, Trace, axis, hover, method_line, short, thinned
+from unalike.reporting import charts
 from unalike.reporting.escapes import label
 from unalike.reporting.run import FinishedRun
-from unalike.reporting.section import Section
-from unalike.reporting.table import ReportTable
+from unalike.reporting.sections import Section
 
-_MOST_POINTS, _MOST_PERIODS = 200, len(COLOURS)
-
-Points = Sequence[tuple[int, float | None]]
+_MOST_POINTS, _MOST_PERIODS = 200, len(charts.COLOURS)
 
 
-def periods(run: FinishedRun, tables: Mapping[str, ReportTable]) -> Section | None:
-    if (found := run.results.get("periods")) is None:
+def build(run: FinishedRun) -> Section | None:
+    if (found := run.results.periods) is None:
         return None
     main, clients = found["method"], found["clients"].values()
     text = [
@@ -33,77 +30,63 @@ def periods(run: FinishedRun, tables: Mapping[str, ReportTable]) -> Section | No
     ]
     if forgotten:
         text.append(
-            f"Forgetting is how much worse the {run.score} on an earlier period's test rows is at "
-            f"the end than when that period ended: {', '.join(forgotten)}. Where labels changed "
-            "their meaning, it is right to forget."
+            f"Forgetting is how much worse the {run.metric.title} on an earlier period's test rows "
+            f"is at the end than when that period ended: {', '.join(forgotten)}. Where labels "
+            "changed their meaning, it is right to forget."
         )
-    charts = [*_over_time(run, found), _at_the_end(run, found), *_alarms(found)]
-    return Section("Over time", text, charts, [("Each client", tables["periods"])])
+    drawn = [*_over_time(run, found), _at_the_end(run, found), *_alarms(found)]
+    return Section("Over time", text, drawn, {"Each client": run.tables["periods"]})
 
 
-def _over_time(run: FinishedRun, found: Mapping[str, Any]) -> list[Chart]:
+def _over_time(run: FinishedRun, found: Mapping[str, Any]) -> list[charts.Chart]:
     names, starts = list(found["methods"]), found["starts"]
     if not (curve := found["methods"][found["method"]]["curve"]):
         return []
     present = [
-        _line(name, [(at["round"], at["scores"][-1]) for at in own["curve"]])
-        | {"line": method_line(name, names)}
+        _line(name, own["curve"], -1, **charts.method_style(name, names))
         for name, own in found["methods"].items()
     ]
     each = [
-        _line(
-            f"from {starts[period]}",
-            [(at["round"], at["scores"][period]) for at in curve if period < len(at["scores"])],
-        )
-        | {"line": {"color": colour}}
-        for period, colour in zip(thinned(range(len(starts)), _MOST_PERIODS), COLOURS)
+        _line(f"from {starts[period]}", curve, period, color=colour)
+        for period, colour in zip(charts.thinned(range(len(starts)), _MOST_PERIODS), charts.COLOURS)
     ]
-    layout = {"xaxis": _rounds(found), "yaxis": axis(run.score), "showlegend": True}
+    axes = _round_axis(found), charts.axis(run.metric.title)
     return [
-        Chart(f"Test {run.score} on the present period", present, layout, half=True),
-        Chart(f"Test {run.score} on each period, as later ones come", each, layout, half=True),
+        charts.Chart(f"Test {run.metric.title} on the present period", present, *axes),
+        charts.Chart(f"Test {run.metric.title} on each period, as later ones come", each, *axes),
     ]
 
 
-def _at_the_end(run: FinishedRun, found: Mapping[str, Any]) -> Chart:
-    names, starts = list(found["methods"]), found["starts"]
+def _line(name: str, curve: Sequence[Any], period: int, **style: Any) -> charts.Trace:
+    points = charts.thinned([at for at in curve if period < len(at["scores"])], _MOST_POINTS)
+    scores = (at["scores"][period] for at in points)
+    return charts.line(name, (at["round"] for at in points), scores, **style)
+
+
+def _at_the_end(run: FinishedRun, found: Mapping[str, Any]) -> charts.Chart:
+    names, numbers = list(found["methods"]), range(1, len(found["starts"]) + 1)
     data = [
-        _line(name, list(enumerate(own["final"], 1))) | {"line": method_line(name, names)}
+        charts.line(name, numbers, own["final"], **charts.method_style(name, names))
         for name, own in found["methods"].items()
     ]
-    ticks = thinned(range(1, len(starts) + 1), _MOST_PERIODS)
-    words = [label(str(starts[tick - 1])) for tick in ticks]
-    across = axis("period", tickvals=[int(tick) for tick in ticks], ticktext=words)
-    layout = {"xaxis": across, "yaxis": axis(run.score), "showlegend": True}
-    return Chart(f"The last model's test {run.score} on each period", data, layout, half=True)
+    ticks = charts.thinned(numbers, _MOST_PERIODS)
+    words = [label(str(found["starts"][tick - 1])) for tick in ticks]
+    x, y = charts.axis("period", tickvals=ticks, ticktext=words), charts.axis(run.metric.title)
+    return charts.Chart(f"The last model's test {run.metric.title} on each period", data, x, y)
 
 
-def _alarms(found: Mapping[str, Any]) -> list[Chart]:
+def _alarms(found: Mapping[str, Any]) -> list[charts.Chart]:
     raised = [alarm for own in found["clients"].values() for alarm in own["alarms"]]
     bars = [
-        {"type": "bar", "name": f"{change} changed", "x": list(counts), "y": list(counts.values())}
-        | {"width": 0.8, "marker": {"color": colour}}
-        for change, colour in zip(CHANGES, COLOURS)
-        if (counts := Counter(alarm["round"] for alarm in raised if alarm["change"] == change))
+        charts.bars(f"{change} changed", colour, "%{y}", x=[*own], y=[*own.values()], width=0.8)
+        for change, colour in zip(CHANGES, charts.COLOURS)
+        if (own := Counter(alarm["round"] for alarm in raised if alarm["change"] == change))
     ]
-    axes = {"xaxis": _rounds(found), "yaxis": axis("clients")}
-    layout = {**axes, "barmode": "stack", "showlegend": True}
-    return [Chart("Alarms", bars, layout, half=True)] if bars else []
+    return [charts.Chart("Alarms", bars, _round_axis(found), charts.axis("clients"))] * bool(bars)
 
 
-def _rounds(found: Mapping[str, Any]) -> dict[str, Any]:
+def _round_axis(found: Mapping[str, Any]) -> charts.Axis:
     """With a line at each period's first round."""
     last = found["rounds"] * len(found["starts"])
     firsts = range(1, last + 1, found["rounds"] * -(-len(found["starts"]) // _MOST_PERIODS))
-    return axis("round", tickvals=list(firsts), range=[0.5, last + 0.5], showgrid=True)
-
-
-def _line(name: str, points: Points) -> Trace:
-    points = thinned(points, _MOST_POINTS)
-    return {
-        "mode": "lines+markers" if len(points) < 16 else "lines",
-        "name": label(name),
-        "x": [x for x, _ in points],
-        "y": short(y for _, y in points),
-        "hovertemplate": hover(name, "%{y:.4g} at %{x}"),
-    }
+    return charts.axis("round", tickvals=list(firsts), range=[0.5, last + 0.5], showgrid=True)

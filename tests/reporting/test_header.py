@@ -1,19 +1,20 @@
 import pytest
 
 from unalike.core.metrics import METRICS
-from unalike.reporting.alarms import alarms
-from unalike.reporting.logs import Log, Round
+from unalike.core.results import TrainingSummary
+from unalike.reporting.header import find_alarms
+from unalike.reporting.run import LoggedRound, TrainingLog
 
 FALLING, RISING = [0.7, 0.6, 0.5, 0.4, 0.3, 0.2], [0.5, 0.6, 0.7, 0.75, 0.8, 0.85]
 
 
 def said(losses, scores, metric="accuracy", held_out=(0.5,) * 6, screened=0, failed=0):
     rounds = [
-        Round(number, 0, 0, loss, score, other, None, screened, failed)
+        LoggedRound(number, 0, 0, loss, score, other, None, screened, failed)
         for number, loss, score, other in zip((1, 2, 4, 6, 8, 12), losses, scores, held_out)
     ]
-    log = Log("fedavg", {"diverged": False, "unstable": False}, rounds)
-    return " ".join(alarms(log, METRICS[metric]))
+    log = TrainingLog("fedavg", TrainingSummary(), rounds)
+    return " ".join(find_alarms(log, METRICS[metric]))
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,263 @@
+"""Tables and paragraphs for a terminal, and what the commands that train nothing print with them.
+
+Users' text in them cannot steer the terminal.
+"""
+
+import json
+import textwrap
+from collections.abc import Container, Mapping, Sequence
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from unalike.core.errors import listed, printable, quoted
+
+_MOST_CLIENTS, _MOST_COLUMNS, _MOST_SHARES, _MOST_ATTRIBUTES = 30, 60, 10, 5
+_SHIFTS = ("label", "feature", "concept")
+
+
+def print_table(
+    header: Sequence[str],
+    rows: Sequence[Sequence[str]],
+    right: Container[int] = (),
+    total: bool = False,
+) -> None:
+    """After an empty line, and never cut to the terminal's width. A `total` is the last row."""
+    if not rows:
+        return
+    table = Table(box=box.HORIZONTALS, show_edge=False, padding=(0, 1, 0, 0))
+    for place, heading in enumerate(header):
+        table.add_column(printable(heading), justify="right" if place in right else "left")
+    for number, row in enumerate(rows, 1):
+        table.add_row(*map(printable, row), end_section=total and number == len(rows) - 1)
+    console = Console(width=10_000, markup=False, emoji=False, force_jupyter=False)
+    with console.capture() as captured:
+        console.print(table)
+    print("", *map(str.rstrip, captured.get().splitlines()), sep="\n")
+
+
+def print_text(text: str, indent: str = "") -> None:
+    print(textwrap.fill(printable(text), 100, subsequent_indent=indent, break_on_hyphens=False))
+
+
+def print_methods(methods: Sequence[Mapping[str, Any]]) -> None:
+    for method in methods:
+        options = [
+            name if default is None else f"{name} = {json.dumps(default, default=repr)}"
+            for name, default in method["options"].items()
+        ]
+        details = [
+            f"{key.title()} {method[key]}." for key in ("sends", "keeps", "shows") if method[key]
+        ]
+        details += ["Models may differ."] * method.get("models_may_differ", False)
+        lists = {
+            "Needs": method.get("needs"),
+            "Takes": method.get("combines_with"),
+            "Options:": options,
+        }
+        details += [f"{title} {', '.join(words)}." for title, words in lists.items() if words]
+        print_text(f"{method['name']:<11} {method['summary']}", " " * 12)
+        print_text(" " * 12 + " ".join(details), " " * 12)
+
+
+def print_inspection(found: Mapping[str, Any]) -> None:
+    """The findings in words, then the columns, then the clients."""
+    inputs, target = found["inputs"], found["target"]
+    shape = " x ".join(map(str, inputs["shape"]))
+    classes = f"{len(target['classes']):,} classes" if target["classes"] else "a number"
+    for finding in found["findings"]:
+        print_text(finding, "  ")
+    print()
+    print_text(
+        f"Clients: {len(found['clients']):,}. Training rows: {found['rows']:,}. "
+        f"Inputs: {shape} ({inputs['kind']}). Target: {quoted(target['name'])}, {classes}."
+    )
+    if found["columns"]:
+        _print_columns(found["columns"])
+    _print_clients(found)
+    if found["notices"]:
+        print()
+    for notice in found["notices"]:
+        print_text(notice, "  ")
+
+
+def _print_columns(columns: Sequence[Mapping[str, Any]]) -> None:
+    lines = [[column["name"], column["kind"], _details(column)] for column in columns]
+    print_table(["column", "read as", ""], lines[:_MOST_COLUMNS])
+    if len(lines) > _MOST_COLUMNS:
+        print_text(f"These are the first {_MOST_COLUMNS} of {len(lines):,} columns: see --json.")
+
+
+def _details(column: Mapping[str, Any]) -> str:
+    if "missing" not in column:
+        return column.get("why", "").partition(" (")[0]
+    if column["kind"] == "category":
+        details = listed(column["values"], 4)
+    elif column["kind"] == "yes-no":
+        details = f"{column['mean']:.0%} yes"
+    elif column["kind"] == "date":
+        details = f"spread {column['spread']:.4g} days"
+    else:
+        details = f"mean {column['mean']:.5g}, spread {column['spread']:.5g}"
+    return details + "; some missing" * column["missing"]
+
+
+def _print_clients(found: Mapping[str, Any]) -> None:
+    target, clients = found["target"], found["clients"]
+    names = list(clients)
+    if len(names) > _MOST_CLIENTS:
+        named = [name for shift in found["shifts"].values() for name in shift["clients"][:5]]
+        names.sort(key=lambda name: -clients[name]["rows"])
+        names = list(dict.fromkeys([*named, *names]))[:_MOST_CLIENTS]
+    moments = [] if target["classes"] else ["mean", "spread"]
+
+    def line(name: str, figures: Mapping[str, Any]) -> list[str]:
+        if not figures["rows"]:
+            return [name, "0"]
+        numbers = [figures.get(key) for key in ("entropy", "jensen_shannon", "wasserstein")]
+        numbers += [figures["shifts"][kind] for kind in _SHIFTS]
+        return [
+            name,
+            str(figures["rows"]),
+            *(f"{figures[key]:.5g}" for key in moments),
+            *("-" if number is None else f"{number:.2f}" for number in numbers),
+            _shares(figures["shares"], target["classes"]),
+        ]
+
+    sizes = {kind: s["size"] if s["found"] else None for kind, s in found["shifts"].items()}
+    header = ["client", "rows", *moments, "entropy", "JS", "W", *_SHIFTS, "shares, %"]
+    overall = line("all", target | {"rows": found["rows"], "shifts": sizes})
+    lines = [line(name, clients[name]) for name in names]
+    print_table(header, [*lines, overall], right=range(1, len(header) - 1))
+    notes = [
+        "Training rows only. Entropy is in bits. JS and W are the Jensen-Shannon and Wasserstein"
+        " distances from all clients' targets. The next three are sizes of shifts, where one was"
+        " found."
+    ]
+    if not target["classes"]:
+        notes.append(f"Bins end at {', '.join(f'{edge:.4g}' for edge in target['edges'])}.")
+    elif len(target["classes"]) <= _MOST_SHARES:
+        notes.append(f"The classes are {listed(target['classes'], _MOST_SHARES)}.")
+    if len(clients) > len(names):
+        notes.append("These are the clients named above and the largest: --json has them all.")
+    print_text(" ".join(notes))
+
+
+def _shares(shares: Sequence[float], classes: Sequence[str] | None) -> str:
+    if classes is None or len(classes) <= _MOST_SHARES:
+        return " ".join(f"{100 * share:3.0f}" for share in shares)
+    largest = sorted(zip(shares, classes), key=lambda pair: -pair[0])[:3]
+    return ", ".join(f"{quoted(name, 20)} {100 * share:.0f}" for share, name in largest if share)
+
+
+def print_audit(found: Mapping[str, Any]) -> None:
+    """The findings in words, then what left the clients, then the attacks."""
+    for sentence in (*found["findings"], *found["not_measured"]):
+        print_text(sentence, "  ")
+    if "sites" in found["sent"]:
+        _print_sites(found["sent"]["sites"])
+    else:
+        _print_simulation(found["sent"])
+    if found["leakage"] and found["leakage"]["models"]:
+        _print_attacks(found["leakage"]["models"], found["confidence"])
+
+
+def _print_sites(sites: Mapping[str, Any]) -> None:
+    lines = []
+    for name, site in sites.items():
+        for own in site["messages"]:
+            held = ", ".join(f"{c} ({size['numbers']:,})" for c, size in own["channels"].items())
+            rounds = "{} to {}".format(*own["rounds"]) if own["rounds"] else ""
+            counts = [f"{own[key]:,}" for key in ("replies", "bytes_up")]
+            lines.append([name, f"{own['kind']} {own['op']}", rounds, *counts, held or "none"])
+        if site["rejected"]:
+            lines.append([name, "(replies not taken)", "", f"{site['rejected']:,}"])
+        elif not site["messages"]:
+            lines.append([name, "(nothing)"])
+    header = ["site", "asked for", "rounds", "replies", "bytes", "channels (numbers in all)"]
+    print_table(header, lines, right=(2, 3, 4))
+    kinds: dict[str, dict[str, None]] = {}
+    for own in (own for site in sites.values() for own in site["messages"] if own["holds"]):
+        kinds.setdefault(own["holds"], {})[f"{own['kind']} {own['op']}".strip()] = None
+    for holds, names in kinds.items():
+        print_text(f"{', '.join(names)}: {holds}", "  ")
+
+
+def _print_simulation(sent: Mapping[str, Any]) -> None:
+    keys, lines = ["method", "model", "op", "channel"], []
+    for own in sent["channels"]:
+        seen = "a secure sum" if own["masked"] else "each reply"
+        size = "any" if own["tensors"] is None else f"{own['numbers']:,}"
+        names = [own[key] for key in keys]
+        lines.append([*names, seen, size, listed(own["tensors"], 3) if own["tensors"] else ""])
+    print_table([*keys, "seen as", "numbers", "tensors"], lines, right=(5,))
+    lines = []
+    for name, own in sent["beside"].items():
+        size = "" if own["bytes_up"] is None else f"{own['bytes_up']:,}"
+        lines.append([name, f"{own['times']:,}", size, own["holds"]])
+    print_table(["beside training", "times", "bytes", "holding"], lines, right=(1, 2))
+    clients = sorted(sent["clients"].items(), key=lambda item: -item[1]["bytes_up"])
+    lines = []
+    for name, own in clients[:_MOST_CLIENTS]:
+        counts = [f"{own[key]:,}" for key in ("asked", "rounds", "bytes_up")]
+        lines.append([name, own["model"] or "", *counts])
+    print_table(["client", "model", "asked", "accepted", "bytes"], lines, right=(2, 3, 4))
+    if len(clients) > _MOST_CLIENTS:
+        print_text(f"These {_MOST_CLIENTS} of the {len(clients):,} clients sent the most.")
+
+
+def _print_attacks(models: Mapping[str, Any], confidence: float) -> None:
+    members, columns = [], []
+    for name, own in models.items():
+        attack, allowed = own["membership"], own["epsilon_allowed"]
+        figures = [_within(attack, "auc"), _within(attack, "advantage")]
+        bounds = [f"{attack['epsilon_at_least']:.2f}", "-" if allowed is None else f"{allowed:.2f}"]
+        members.append([name, f"{attack['pairs']:,}", *figures, *bounds])
+        for column in own["attributes"][:_MOST_ATTRIBUTES]:
+            shares = [f"{column[key]:.2f}" for key in ("members", "held_out")]
+            columns.append([name, column["column"], *shares, _within(column, "excess")])
+    header = ["membership", "pairs", "AUC", "advantage", "epsilon at least", "allowed"]
+    print_table(header, members, right=range(1, 6))
+    print_table(
+        ["attributes", "column", "right: members", "held-out", "excess"], columns, (2, 3, 4)
+    )
+    print_text(f"Intervals are at {100 * confidence:g}%. A stronger attack may find more.")
+
+
+def _within(figures: Mapping[str, Any], key: str) -> str:
+    return "{:.2f} ({:.2f} to {:.2f})".format(figures[key], *figures[f"{key}_interval"])
+
+
+def describe_disclosure(shown: dict[str, Any]) -> str:
+    rows = shown["rows"]
+    lines = [
+        f"{shown['site']} has {rows['train']:,} training, {rows['validation']:,} validation and "
+        f"{rows['test']:,} test rows.",
+        f"Its rows stay here. This will go to {shown['coordinator']}:",
+        *(f"  - {line}" for line in shown["leaves"]),
+    ]
+    if shown["people"] != rows:
+        lines[0] += f" The training rows are of {shown['people']['train']:,} people."
+    if values := {name: own for name, own in shown["values"].items() if own}:
+        lines.append(
+            "Only these text values can leave, an input's only if another site has it too:"
+        )
+        lines += [f"  - {name}: {listed(own, 100)}" for name, own in values.items()]
+    lines += [f"Note: {notice}" for notice in shown["notices"]]
+    return "\n".join(map(printable, lines))
+
+
+def print_status(found: dict[str, Any]) -> None:
+    stage = "finished" if found["finished"] else found["stage"] or "starting"
+    waiting = f" Waiting for {listed(found['waiting'])}." * bool(found["waiting"])
+    round = f", round {found['round']}" * bool(found["round"])
+    print_text(f"Stage: {stage}{round}.{waiting}")
+    lines = []
+    for own in found["sites"]:
+        figures = (f"{own[key]:,}" for key in ("tasks", "bytes_up", "bytes_down"))
+        lines.append([own["name"], own["state"], "yes" if own["present"] else "no", *figures])
+    print_table(
+        ["site", "state", "in touch", "open tasks", "bytes up", "bytes down"], lines, (3, 4, 5)
+    )
