@@ -22,7 +22,7 @@ from unalike.engine.storage.records import CHAIN, set_aside
 FORMAT = 1
 RUN, COMPARISON, COORDINATOR, SITE = "run", "comparison", "coordinator", "site"
 NEWCOMER = "newcomer"
-TABLES = ("clients", "metrics", "methods", "groups", "contributions", "series", "ledger")
+TABLES = ("clients", "metrics", "methods", "groups", "contributions", "series", "periods", "ledger")
 
 _BASELINES = [name for parts in PARTS.values() for name in parts]
 # Users keep files of their own in a run's folders, so those are never removed whole.
