@@ -84,41 +84,31 @@ _ADDED_EXACTLY = ("float64", "int64")
 
 @dataclass
 class _Total:
+    """One name's weighted sum in float64. Where slices are sent, each entry has its own weight."""
+
     dtype: torch.dtype
     value: Tensor
     weight: float = 0.0
     step: float | None = None
+    entry_weights: Tensor | None = None
 
     def add(self, tensor: Tensor, factor: float) -> None:
-        self._add_to(self.value, tensor, factor)
-        self.weight += factor
-
-    def _add_to(self, total: Tensor, tensor: Tensor, factor: float) -> None:
+        total = self.value
+        if self.entry_weights is not None:
+            shape = list(map(max, total.shape, tensor.shape))
+            self.value, self.entry_weights = padded(total, shape), padded(self.entry_weights, shape)
+            leading(self.entry_weights, tensor.shape).add_(factor)
+            total = leading(self.value, tensor.shape)
         if self.step is None:
             total.add_(tensor, alpha=factor)
         else:
             total.add_((tensor.double() * (factor / self.step)).round_(), alpha=self.step)
-
-    def mean(self) -> Tensor:
-        return _as(self.value / self.weight, self.dtype)
-
-
-class _SlicedTotal(_Total):
-    """It grows to hold each slice. An entry that nobody sent has a mean of 0."""
-
-    _weights: Tensor | None = None
-
-    def add(self, tensor: Tensor, factor: float) -> None:
-        shape = list(map(max, self.value.shape, tensor.shape))
-        self.value = padded(self.value, shape)
-        self._weights = padded(self.value * 0 if self._weights is None else self._weights, shape)
-        self._add_to(leading(self.value, tensor.shape), tensor, factor)
-        leading(self._weights, tensor.shape).add_(factor)
         self.weight += factor
 
     def mean(self) -> Tensor:
-        assert self._weights is not None
-        return _as(self.value / self._weights.clamp(min=1e-300), self.dtype)
+        """An entry that nobody sent has a mean of 0."""
+        weight = self.weight if self.entry_weights is None else self.entry_weights.clamp(min=1e-300)
+        return _as(self.value / weight, self.dtype)
 
 
 def leading(tensor: Tensor, shape: Sequence[int]) -> Tensor:
@@ -168,7 +158,8 @@ class Inbox:
             for name, tensor in tensors.items():
                 if name not in totals:
                     zero = tensor.new_zeros(tensor.shape).double()
-                    totals[name] = (_SlicedTotal if declared.sliced else _Total)(tensor.dtype, zero)
+                    weights = zero.clone() if declared.sliced else None
+                    totals[name] = _Total(tensor.dtype, zero, entry_weights=weights)
                     if declared.reduce != "sum" or dtype_name(tensor) not in _ADDED_EXACTLY:
                         totals[name].step = self.step
                 share = 1.0 if declared.weights is None else float(reply[declared.weights][name])

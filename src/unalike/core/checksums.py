@@ -3,10 +3,11 @@
 It has a fixed place, so a file is checked with no parsing. It covers all but that place.
 """
 
-import json
 import zlib
 from collections.abc import Sequence
 from pathlib import Path
+
+from safetensors import SafetensorError, safe_open
 
 Bytes = bytes | bytearray | memoryview
 
@@ -46,26 +47,20 @@ def verified(content: bytearray) -> memoryview:
 
 
 def is_sound(path: str | Path) -> bool:
-    """Whether the file is there and matches its checksum. Without one, only its start is judged."""
+    """Whether the file is there and matches its checksum. Without one, only its form is judged."""
     try:
         with open(path, "rb") as file:  # noqa: PTH123
             start = file.read(_COVERED)
             length, crc = int.from_bytes(start[:8], "little"), zlib.crc32(start[:8])
             if not start.startswith(_OPENING, 8):
-                return _is_header(start[8:] + file.read(min(max(length - _ADDED - 1, 0), 1 << 26)))
+                with safe_open(path, "numpy") as older:
+                    return older.metadata() is None
             while block := file.read(1 << 20):
                 crc = zlib.crc32(block, crc)
-    except FileNotFoundError:
+    except (FileNotFoundError, SafetensorError):
         return False
     return length > _ADDED and _matches(start, crc)
 
 
 def _matches(start: Bytes, crc: int) -> bool:
     return start[8:] in (_FIELD % (crc, b","), _FIELD % (crc, b" "))
-
-
-def _is_header(text: bytes) -> bool:
-    try:
-        return all("dtype" in entry for entry in json.loads(text).values())
-    except (ValueError, AttributeError, TypeError):
-        return False
