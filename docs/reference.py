@@ -13,8 +13,7 @@ import unalike
 from unalike import kit, light
 from unalike.cli.main import app
 from unalike.config.experiment import CommonOptions, Experiment
-from unalike.models.architectures.catalogue import MODELS
-from unalike.models.architectures.families import HOMES
+from unalike.models.architectures.catalogue import FAMILIES, MODELS
 
 DOCS = Path(__file__).parent
 SCHEMA = DOCS.parent / "src/unalike/config/schema.json"
@@ -112,7 +111,7 @@ def experiment() -> tuple[str, str]:
         default = f"`{json.dumps(node['default'])}`" if node.get("default", []) != [] else ""
         link = f"[{row.heading}](../{row.page.name}#{anchor(row.heading)})"
         lines.append(f"| `{key}` | {_takes(node)} | {default} | {link} |\n")
-    named = {"model": [*MODELS, *HOMES], "method": [own["name"] for own in unalike.methods()]}
+    named = {"model": [*MODELS, *FAMILIES], "method": [own["name"] for own in unalike.methods()]}
     for table, names in named.items():
         name = tables[table]["properties"]["name"]
         name["examples"] = names

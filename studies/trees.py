@@ -20,7 +20,7 @@ import unalike
 from unalike.data.config.settings import DataSettings
 from unalike.data.prepare import prepare
 from unalike.inference.stored import load
-from unalike.learners.trees.binning import table_of
+from unalike.learners.trees.binning import find_spans
 from unalike.learners.trees.forest import SHARED, Forest
 
 
@@ -31,7 +31,7 @@ def shown(options: argparse.Namespace) -> None:
     ((_, model),) = load(out, next(iter(found["clients"])), None, None)
     data = prepare(DataSettings(source=str(source), target="disease"), 0)
     x = data.rows.x[: data.rows.bounds[0, -1]].numpy()
-    bins = table_of(data.encoding.task).binned(x, model.tensors["edges"].numpy())
+    bins = find_spans(data.encoding.task).bin_rows(x, model.tensors["edges"].numpy())
     forest, alone = Forest.of(model.tensors, SHARED), np.zeros(bins.shape, bool)
     left = np.unpackbits(forest.left, 1, bitorder="little")
     waiting = [(root, np.arange(len(x))) for root in forest.size.cumsum() - forest.size]

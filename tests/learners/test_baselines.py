@@ -18,7 +18,7 @@ from unalike.data.encoding.encoding import Encoding
 from unalike.data.prepare import prepare
 from unalike.learners import linear
 from unalike.learners.trees import local
-from unalike.learners.trees.binning import masses, own_edges, table_of
+from unalike.learners.trees.binning import find_own_edges, find_spans, weigh_rows
 from unalike.learners.trees.forest import Trees
 
 KEYS = {"target": "y", "client": "site", "split": "part"}
@@ -36,10 +36,10 @@ def test_a_converted_forest_scores_as_lightgbm_does_for_each_client(kind, monkey
     task, owners = data.encoding.task, np.repeat([0, 1], data.rows.counts("train"))
     x, y = data.rows.x[: len(owners)], data.rows.y[: len(owners)]
     y = y + 2 * torch.from_numpy(owners) if kind == "number" else y
-    seen, tuned = [], local._tuned
-    monkeypatch.setattr(local, "_tuned", lambda *own: seen.extend([own, tuned(*own)]) or seen[1])
+    seen, tuned = [], local._tune
+    monkeypatch.setattr(local, "_tune", lambda *own: seen.extend([own, tuned(*own)]) or seen[1])
     rng, people = np.random.default_rng(0), lambda: np.arange(len(y))
-    whole = local.fitted(SimpleNamespace(task=task, x=x, y=y, rng=rng, people=people), owners)
+    whole = local.fit_rows(SimpleNamespace(task=task, x=x, y=y, rng=rng, people=people), owners)
     models = [Trees(task).initial | local.for_client(whole, number) for number in (0, 1)]
     (_, matrix, start, _), boosters = seen
     theirs = np.mean([own.predict(matrix, raw_score=True) for own in boosters], 0)
@@ -50,14 +50,16 @@ def test_a_converted_forest_scores_as_lightgbm_does_for_each_client(kind, monkey
 
 def test_a_clients_own_edges_part_common_values_and_single_out_nobody():
     x = np.column_stack([np.arange(300) % 3, np.random.default_rng(0).normal(size=300)])
-    columns, x = table_of(Task((2,), None)), x.astype(np.float32)
-    bins = columns.binned(x, own_edges(columns, x, np.arange(300) // 2, 128))
+    columns, x = find_spans(Task((2,), None)), x.astype(np.float32)
+    bins = columns.bin_rows(x, find_own_edges(columns, x, np.arange(300) // 2, 128))
     few, many = (np.unique(own, return_counts=True)[1] for own in bins.T)
     assert len(few) == 3 and len(many) > 20 and many.min() >= 10
 
 
 def test_people_may_have_thousands_of_rows():
-    assert masses(np.zeros(5000)).sum() == pytest.approx(masses(np.zeros(1)).sum(), rel=0.01)
+    assert weigh_rows(np.zeros(5000)).sum() == pytest.approx(
+        weigh_rows(np.zeros(1)).sum(), rel=0.01
+    )
 
 
 @pytest.mark.parametrize("classes", [None, 3])
@@ -66,7 +68,7 @@ def test_the_linear_fits_are_scikit_learns(classes):
     x = draw.normal(size=(2000, 4))
     scores = x @ draw.normal(size=(4, 3)) + draw.normal(size=(2000, 3))
     y, place = scores.argmax(1) if classes else scores[:, 0], linear._PENALTIES.index(30)
-    weight, bias = next(linear._path(Task((4,), classes), x, y, place))
+    weight, bias = next(linear._fit_path(Task((4,), classes), x, y, place))
     peer = (LogisticRegression(C=1 / 30) if classes else Ridge(30)).fit(x, y)
     np.testing.assert_allclose(weight, np.atleast_2d(peer.coef_), atol=0.03 if classes else 1e-9)
     centred = bias - bias.mean() * bool(classes)

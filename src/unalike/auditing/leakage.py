@@ -14,7 +14,7 @@ from unalike.core.errors import said
 from unalike.core.seeds import stream
 from unalike.data.prepared import PreparedData
 from unalike.engine.client import record_privacy
-from unalike.training.private.dp_sgd import Unaccounted, sealed
+from unalike.training.private.sealed_client import Unaccounted, sealed
 
 
 def leakage(

@@ -15,7 +15,8 @@ from unalike.core.messages import Tensors
 from unalike.core.phase import FitResult, Phase
 from unalike.engine.client import record_privacy
 from unalike.training.fit_job import TrainContext
-from unalike.training.private.dp_sgd import PrivacyPlan, PrivateTrainer, SealedClient
+from unalike.training.private.dp_sgd import PrivacyPlan, PrivateTrainer
+from unalike.training.private.sealed_client import SealedClient
 from unalike.training.trainer import StackingTrainer
 
 _LAVISH = 1e3

@@ -15,7 +15,7 @@ from unalike.core.registry import Momentum, Positive
 from unalike.core.settings import Settings
 from unalike.data.config.settings import DataSettings
 from unalike.methods.base.server_step import Optimizer
-from unalike.models.architectures.families import HOMES
+from unalike.models.architectures.catalogue import FAMILIES
 from unalike.models.factory import label
 
 
@@ -76,7 +76,7 @@ class ModelSettings(Settings):
 
     @model_validator(mode="after")
     def _hidden_has_a_use(self) -> Self:
-        takers = {"mlp", "mlp-bn", *HOMES}.intersection(map(str.lower, self.in_use))
+        takers = {"mlp", "mlp-bn", *FAMILIES}.intersection(map(str.lower, self.in_use))
         if self.hidden is not None and self.names and not takers:
             raise ValueError(
                 'model.hidden gives the widths of "mlp", which no client has. Remove it'

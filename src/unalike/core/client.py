@@ -124,7 +124,8 @@ class Client:
     def public_rows(self) -> tuple[Tensor, Tensor]:
         """The rows that every client has, for a method that needs them. Their labels are all 0."""
         assert self.public is not None, "the method does not declare that it needs PUBLIC_ROWS"
-        return self.public, self.y.new_zeros(len(self.public))
+        dtype = torch.int64 if self.task.classes else self.layout.dtype
+        return self.public, torch.zeros(len(self.public), dtype=dtype)
 
     def notice(self, text: str) -> None:
         """Tell this client's own operator. The server does not see it."""

@@ -1,9 +1,4 @@
-"""A notice may quote cells on the user's own terminal. In a stored file it names only the place.
-
-Libraries that only some users install.
-
-The one error that users are meant to read, and the words that go into it.
-"""
+"""The one error that users are meant to read, and the words that go into messages and notices."""
 
 import difflib
 import json
@@ -87,7 +82,10 @@ _CELLS = [
 
 
 def without_cells(notice: str) -> str:
-    """A notice that quotes cells must do so in one of the forms above."""
+    """A notice as it is stored. Only on the user's own terminal may it quote cells.
+
+    A notice that quotes cells must do so in one of the forms above.
+    """
     for pattern, replacement in _CELLS:
         notice = re.sub(pattern, replacement, notice)
     return notice

@@ -1,25 +1,25 @@
 """Which options cannot work together, each with the reason and a remedy.
 
-Every refusal follows from what a method declares, and none from its name.
-
-How likely a secure sum is to fail, which privacy for clients must count.
+Every refusal follows from what a method declares, and none from its name. A rule is a function of
+the plan, the method's uploads and the number of clients, which yields its reasons to refuse.
 """
 
 from collections.abc import Iterator, Sequence
 
 from scipy.stats import binom
 
-from unalike.aggregation import robust as guard
+from unalike.aggregation import robust
 from unalike.aggregation.compression.packing import is_difference
 from unalike.aggregation.privacy import accounting
 from unalike.config.conditions import KEYS_OF
-from unalike.config.experiment import Experiment
 from unalike.core.channels import Channel
 from unalike.core.errors import InputError, quoted
 from unalike.core.parts import Layout
 from unalike.engine.plan import Plan
 from unalike.engine.recipes import refusal
 from unalike.engine.schedule import CohortSizes
+
+_Uploads = dict[str, Channel]
 
 
 def chance_of_failed_sum(plan: Plan, clients: int, real: bool) -> float:
@@ -37,40 +37,19 @@ def chance_of_short_cohort(plan: Plan, clients: int) -> float:
     return min(float(binom.cdf(fewest - 1, clients, rate)) * plan.rounds, 1.0)
 
 
-_Uploads = dict[str, Channel]
-
-
 def check(plan: Plan, layouts: Sequence[Layout], clients: int) -> None:
     """Raise InputError for the first thing that is unsound or meaningless with that many."""
-    uploads = _uploads(plan, layouts)
-    if not layouts[0].parameters:
-        _check_without_parameters(plan.experiment)
+    uploads = _list_uploads(plan, layouts)
     masks = [_secure_sum] * (plan.experiment.uplink.secure is True)
-    for reasons in (_anything, _schedule, _compression, _robustness, *masks, _privacy):
-        for reason in reasons(plan, uploads, clients):
+    gradients = [_gradient_options] * (not layouts[0].parameters)
+    for rule in (*gradients, _idle_options, _schedule, _compression, _robustness, *masks, _privacy):
+        for reason in rule(plan, uploads, clients):
             raise refusal(plan.experiment.method, InputError(reason))
-
-
-def _check_without_parameters(experiment: Experiment) -> None:
-    for key, given in {
-        "uplink.privacy": experiment.uplink.privacy,
-        "uplink.compress": experiment.uplink.compress,
-        "uplink.robust": experiment.uplink.robust,
-        "downlink.compress": experiment.downlink.compress,
-        "faults.corrupt": experiment.faults.corrupt,
-        "schedule.adapt": experiment.schedule.adapt,
-        "data.periods": experiment.data.periods,
-    }.items():
-        if given:
-            reason = (
-                f"{key} is for models that gradient descent trains. Remove it, or use a network."
-            )
-            raise refusal(experiment.method, InputError(reason))
 
 
 def allows_masks(plan: Plan, layouts: Sequence[Layout], clients: int) -> bool:
     """Whether masks would hide each client's replies, and leave the training as it is."""
-    uploads, sizes = _uploads(plan, layouts), CohortSizes.of(plan, clients)
+    uploads, sizes = _list_uploads(plan, layouts), CohortSizes.of(plan, clients)
     # A deadline is there to go on without some clients.
     if plan.schedule == "deadline" and sizes.least < plan.experiment.uplink.fewest:
         return False
@@ -91,7 +70,7 @@ def allows_masks(plan: Plan, layouts: Sequence[Layout], clients: int) -> bool:
     return not (selective or any(_secure_sum(plan, uploads, clients)))
 
 
-def _uploads(plan: Plan, layouts: Sequence[Layout]) -> _Uploads:
+def _list_uploads(plan: Plan, layouts: Sequence[Layout]) -> _Uploads:
     return {
         name: channel
         for op in plan.method.ops
@@ -101,15 +80,27 @@ def _uploads(plan: Plan, layouts: Sequence[Layout]) -> _Uploads:
     }
 
 
-def _apart(uploads: _Uploads) -> str | None:
-    return next((quoted(name) for name, own in uploads.items() if own.reduce == "each"), None)
+def _find_channel(uploads: _Uploads, trait: str) -> str | None:
+    """The quoted name of the first channel that has this `reduce` or `kind`."""
+    return next((quoted(n) for n, own in uploads.items() if trait in (own.reduce, own.kind)), None)
 
 
-def _ledger(uploads: _Uploads) -> str | None:
-    return next((quoted(name) for name, own in uploads.items() if own.kind == "ledger"), None)
+def _gradient_options(plan: Plan, uploads: _Uploads, clients: int) -> Iterator[str]:
+    experiment = plan.experiment
+    for key, given in {
+        "uplink.privacy": experiment.uplink.privacy,
+        "uplink.compress": experiment.uplink.compress,
+        "uplink.robust": experiment.uplink.robust,
+        "downlink.compress": experiment.downlink.compress,
+        "faults.corrupt": experiment.faults.corrupt,
+        "schedule.adapt": experiment.schedule.adapt,
+        "data.periods": experiment.data.periods,
+    }.items():
+        if given:
+            yield f"{key} is for models that gradient descent trains. Remove it, or use a network."
 
 
-def _anything(plan: Plan, uploads: _Uploads, clients: int) -> Iterator[str]:
+def _idle_options(plan: Plan, uploads: _Uploads, clients: int) -> Iterator[str]:
     experiment, schedule = plan.experiment, plan.experiment.schedule
     given = {f"uplink.{key}": value for key, value in experiment.uplink if key != "secure"} | {
         "downlink.compress": experiment.downlink.compress,
@@ -169,32 +160,32 @@ def _compression(plan: Plan, uploads: _Uploads, clients: int) -> Iterator[str]:
 
 
 def _robustness(plan: Plan, uploads: _Uploads, clients: int) -> Iterator[str]:
-    if (robust := plan.experiment.uplink.robust) is None:
+    if (settings := plan.experiment.uplink.robust) is None:
         return
-    if (ledger := _ledger(uploads)) and (robust.rule != "mean" or robust.clip):
+    if (ledger := _find_channel(uploads, "ledger")) and (settings.rule != "mean" or settings.clip):
         yield (
             f"both sides keep a total of {ledger}, and a robust rule or a clip would set the two "
             "apart. Use uplink.robust.screen alone, which rejects whole replies."
         )
-    if (apart := _apart(uploads)) and robust.rule not in ("mean", "multi-krum"):
+    if (apart := _find_channel(uploads, "each")) and settings.rule not in ("mean", "multi-krum"):
         yield (
-            f"it uses each client's {apart} apart, and {robust.rule} stands in for a mean. Use "
+            f"it uses each client's {apart} apart, and {settings.rule} stands in for a mean. Use "
             'uplink.robust.rule = "multi-krum", or screen.'
         )
-    summed = [quoted(name) for name, own in uploads.items() if own.reduce == "sum"]
-    if summed and robust.rule in ("median", "trimmed-mean", "geometric-median"):
+    summed = _find_channel(uploads, "sum")
+    if summed and settings.rule in ("median", "trimmed-mean", "geometric-median"):
         yield (
-            f"it adds up {summed[0]}, and {robust.rule} guards only a mean. Use "
+            f"it adds up {summed}, and {settings.rule} guards only a mean. Use "
             'uplink.robust.rule = "multi-krum", or screen.'
         )
     awaited = CohortSizes.of(plan, clients).awaited
     # A value is clipped toward the replies' median, so even a fixed clip compares them.
     by_values = all(channel.kind == "value" for channel in uploads.values())
-    if awaited < (needed := max(guard.needed(robust, awaited), 3 * by_values)):
+    if awaited < (needed := max(robust.needed(settings, awaited), 3 * by_values)):
         key = {"sync": "fraction", "deadline": "fraction or quorum", "async": "buffer"}
         yield (
             f"uplink.robust needs {needed} replies at a time to outvote "
-            f"{guard.corrupt_in(robust, awaited)}, and gets {awaited}. Raise "
+            f"{robust.corrupt_in(settings, awaited)}, and gets {awaited}. Raise "
             f"schedule.{key[plan.schedule]}, or add clients"
             f"{'' if by_values else '; or give uplink.robust only a fixed clip'}."
         )
@@ -202,7 +193,7 @@ def _robustness(plan: Plan, uploads: _Uploads, clients: int) -> Iterator[str]:
 
 def _secure_sum(plan: Plan, uploads: _Uploads, clients: int) -> Iterator[str]:
     settings = plan.experiment.uplink
-    if apart := _apart(uploads):
+    if apart := _find_channel(uploads, "each"):
         yield (
             f"its server needs each client's {apart}, which a secure sum hides. Set "
             "uplink.secure = false, or use a method that only takes means."
@@ -251,7 +242,7 @@ def _privacy(plan: Plan, uploads: _Uploads, clients: int) -> Iterator[str]:
     accounting.noise_for(privacy.epsilon, privacy.delta, 1.0, 1)
     if experiment.data.balance:
         yield "data.balance needs each class's count, which is outside the accounting. Remove it."
-    if ledger := _ledger(uploads):
+    if ledger := _find_channel(uploads, "ledger"):
         yield (
             f"both sides keep a weighted total of {ledger}, which noise would set apart. Use a "
             'method without one, and method.correction = "prox" or none.'

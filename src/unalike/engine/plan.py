@@ -1,4 +1,4 @@
-"""An experiment made concrete: its method, and a blueprint for each architecture."""
+"""An experiment made concrete: its method, and a `FunctionalModel` for each architecture."""
 
 from collections.abc import Mapping, Sequence
 from functools import cached_property
@@ -27,7 +27,7 @@ BLIND_ROUNDS = 50
 class Plan:
     """Any process makes the same plan from the same settings, which name a method and a model.
 
-    A `tuned` plan's modules run faster, but only through their blueprints.
+    A `tuned` plan's modules take the fast paths, and must run through their `FunctionalModel`.
     """
 
     def __init__(

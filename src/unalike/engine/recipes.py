@@ -29,8 +29,8 @@ def make_method(settings: MethodSettings, objects: Mapping[str, Any]) -> tuple[M
         its = {k: v for k, v in settings.options.items() if k in entry.options.model_fields}
         rest = {key: value for key, value in settings.options.items() if key not in its}
         common = validated(CommonOptions, rest, "method.")
-        method = _made(entry, dict(validated(entry.options, its, "method.")))
-        return _varied(method, correction, common), common.weighting
+        method = _call_recipe(entry, dict(validated(entry.options, its, "method.")))
+        return _apply_common_options(method, correction, common), common.weighting
     except InputError as error:
         raise refusal(settings, error) from None
 
@@ -67,7 +67,7 @@ def refusal(settings: MethodSettings, reason: InputError) -> InputError:
     return InputError(f"The method {quoted(label(settings.name or ''))} cannot run: {reason}")
 
 
-def _made(entry: registry.RegisteredMethod, options: dict[str, Any]) -> Method:
+def _call_recipe(entry: registry.RegisteredMethod, options: dict[str, Any]) -> Method:
     try:
         method = entry.recipe(**options)
     except InputError:
@@ -82,7 +82,7 @@ def _made(entry: registry.RegisteredMethod, options: dict[str, Any]) -> Method:
     return method
 
 
-def _varied(method: Method, correction: str | None, common: CommonOptions) -> Method:
+def _apply_common_options(method: Method, correction: str | None, common: CommonOptions) -> Method:
     given = common.model_dump(exclude_none=True)
     if step := {k.removeprefix("server_"): v for k, v in given.items() if k.startswith("server_")}:
         method = method.with_server_step(**step)
@@ -91,8 +91,4 @@ def _varied(method: Method, correction: str | None, common: CommonOptions) -> Me
         correction and "mu" in inspect.signature(CORRECTIONS[correction]).parameters
     ):
         raise InputError('method.correction_mu is for the corrections "prox" and "dyn". Remove it.')
-    return (
-        method
-        if correction is None
-        else method.with_correction(CORRECTIONS[correction](**strength))
-    )
+    return method.with_correction(CORRECTIONS[correction](**strength)) if correction else method

@@ -47,20 +47,20 @@ class Linear(Model):
         return nn.Sequential(nn.Hardtanh(-_FARTHEST, _FARTHEST), layer)
 
 
-def fitted(client: Client, owners: Array | None = None) -> Tensors:
+def fit_rows(client: Client, owners: Array | None = None) -> Tensors:
     """The tensors of `Linear`; or with each row's client in `owners`, what `for_client` takes."""
     task, y, inputs = client.task, client.y.numpy(), client.task.shape[0]
     clients = np.zeros(0, np.int64) if owners is None else np.unique(owners[owners >= 0])
     marks = np.zeros((len(y), 0)) if owners is None else 1.0 * (owners[:, None] == clients)
     x = np.hstack([client.x.numpy().clip(-_FARTHEST, _FARTHEST), marks])
     inside, best, least = folds(client.people(), client.rng), 0, np.inf
-    paths = [_path(task, x[train], y[train]) for train, _ in inside]
+    paths = [_fit_path(task, x[train], y[train]) for train, _ in inside]
     for place, fits in enumerate(zip(*paths)):
         loss = sum(_loss(task, x[held], y[held], *fit) for (_, held), fit in zip(inside, fits))
         best, least = (place, loss) if loss < least else (best, least)
         if place > best + 1:
             break
-    weight, bias = next(_path(task, x, y, best))
+    weight, bias = next(_fit_path(task, x, y, best))
     arrays = {"weight": weight[:, :inputs], "bias": bias, "offsets": weight[:, inputs:].T}
     found = {
         name: torch.tensor(own, dtype=client.x.dtype).contiguous() for name, own in arrays.items()
@@ -74,7 +74,7 @@ def for_client(tensors: Tensors, number: int) -> Tensors:
     return {"weight": tensors["weight"], "bias": tensors["bias"] + offset}
 
 
-def _path(task: Task, x: Array, y: Array, first: int = 0) -> Iterator[tuple[Array, Array]]:
+def _fit_path(task: Task, x: Array, y: Array, first: int = 0) -> Iterator[tuple[Array, Array]]:
     """The weights and the bias under each penalty in turn."""
     if task.classes is None:
         centre, mean = x.mean(0), y.mean(dtype=np.float64)

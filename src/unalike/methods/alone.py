@@ -25,7 +25,7 @@ def alone_trees() -> Method:
     """
     from unalike.learners.trees import forest, local  # LightGBM takes a while to import.
 
-    return FitAlone(forest.Trees, local.fitted)
+    return FitAlone(forest.Trees, local.fit_rows)
 
 
 @method("alone-boosting", Learner("boosting", rounds=1, own_values=True))
@@ -36,7 +36,7 @@ def alone_boosting() -> Method:
     """
     from unalike.learners.trees import forest, personal  # Numba takes a while to import.
 
-    return FitAlone(forest.Trees, personal.fitted)
+    return FitAlone(forest.Trees, personal.fit_rows)
 
 
 @method("alone-linear", Learner("ridge", rounds=1, own_values=True))
@@ -47,7 +47,7 @@ def alone_linear() -> Method:
     """
     from unalike.learners import linear
 
-    return FitAlone(linear.Linear, linear.fitted)
+    return FitAlone(linear.Linear, linear.fit_rows)
 
 
 _unshared = partial(pfedes, share=False)

@@ -52,7 +52,7 @@ def pooled_trees() -> Method:
     """
     from unalike.learners.trees import forest, local  # LightGBM takes a while to import.
 
-    return FitPooled(forest.Trees, local.fitted, local.for_client)
+    return FitPooled(forest.Trees, local.fit_rows, local.for_client)
 
 
 @method("pooled-linear", Learner("ridge", rounds=1, own_values=True))
@@ -63,4 +63,4 @@ def pooled_linear() -> Method:
     """
     from unalike.learners import linear
 
-    return FitPooled(linear.Linear, linear.fitted, linear.for_client)
+    return FitPooled(linear.Linear, linear.fit_rows, linear.for_client)

@@ -1,7 +1,6 @@
-"""From a model's name to a seeded, checked blueprint."""
+"""From a model's name to a seeded, checked `FunctionalModel`."""
 
 import math
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -17,14 +16,10 @@ from unalike.core.method import Method, Model
 from unalike.core.phase import mark_head
 from unalike.core.seeds import derive
 from unalike.core.task import Task
-from unalike.models import rng
-from unalike.models import user_models as own
-from unalike.models.architectures import catalogue, families
-from unalike.models.functional import FunctionalModel
-from unalike.models.heads import find_head
-from unalike.models.probe import Probe, made_up, probe, rehearse
-from unalike.models.raw_scores import give_raw_scores
-from unalike.models.wrapped import Wrapped
+from unalike.models import rng, user_checks, user_models
+from unalike.models.architectures import catalogue
+from unalike.models.functional import FunctionalModel, Wrapped
+from unalike.models.probe import Probe, made_up, probe
 
 GIVEN = "python:"
 """Starts the name that stands, in stored settings, for an object given from Python."""
@@ -50,7 +45,7 @@ def _embedder(task: Task) -> str | None:
 
 def _embeds(name: str, task: Task) -> bool:
     usual = _embedder(task)
-    return usual is not None and families.family_of(name) is families.family_of(usual)
+    return usual is not None and catalogue.find_family(name) is catalogue.find_family(usual)
 
 
 @dataclass
@@ -82,13 +77,13 @@ class ModelFactory:
             built = method.build(self)
             module = Wrapped(built) if isinstance(built, Model) else built.to("cpu", self.dtype)
             shown = self.shown or label(self.name)
-            functional_model = FunctionalModel(shown, module, self._models, self.task, self.dtype)
-        functional_model.own_code = self._own_code
-        if not (functional_model.layout.parameters or functional_model.model):
+            made = FunctionalModel(shown, module, self._models, self.task, self.dtype)
+        made.own_code = self._own_code
+        if not (made.layout.parameters or isinstance(built, Model)):
             raise InputError(
                 f"The model {quoted(label(self.name))} has no parameter to train. Unfreeze one."
             )
-        return functional_model
+        return made
 
     def model(self, shape: tuple[int, ...] | None = None) -> nn.Module:
         name = self.name
@@ -102,7 +97,7 @@ class ModelFactory:
         self._check_scores(found.output)
         if self._is_own(name) and not self.gives_scores:
             with _seeded(self.seed, "ending"):
-                give_raw_scores(label(name), model, found, made_up(shape, self.dtype), self.task)
+                user_checks.give_raw_scores(label(name), model, found, self.task)
         self._models[model] = found
         return model
 
@@ -120,11 +115,10 @@ class ModelFactory:
         with _seeded(self.seed, "model", label(name)):
             module = self._build(name, shape, outputs).to("cpu", self.dtype)
             # Lazy layers draw their first values here.
-            found = probe(label(name), module, shape, self.dtype)
+            found = probe(label(name), module, made_up(shape, self.dtype))
             if self._is_own(name):
                 self._own_code = True
-                found = replace(found, feeding=rehearse(label(name), module, shape, self.dtype))
-                found = replace(found, head=find_head(label(name), module, found))
+                found = user_checks.examine(label(name), module, found)
         if found.head is not None and found.head in found.layers:
             mark_head(module, found.head)
         return module, found
@@ -134,23 +128,21 @@ class ModelFactory:
 
     def _build(self, name: str, shape: tuple[int, ...], outputs: int) -> nn.Module:
         if name in self.objects:
-            return own.instantiate(label(name), self.objects[name], shape, outputs)
+            return user_models.instantiate(label(name), self.objects[name], shape, outputs)
         if name.startswith(GIVEN):
             raise InputError(
                 f"The run was given {quoted(label(name))} from Python, and stores no code. "
                 "Pass it again as you did to `run`."
             )
         if ".py:" in name:
-            return own.instantiate(label(name), own.from_file(name), shape, outputs)
+            return user_models.instantiate(label(name), user_models.from_file(name), shape, outputs)
         if name.endswith(".py"):
             raise InputError(f"Name the function or class that builds the model: {name}:build.")
-        if family := families.family_of(name):
+        if family := catalogue.find_family(name):
             form = self.task.form
             form = form and form.model_copy(update={"facts": {**form.facts, **self.local}})
             return family.build(name, replace(self.task, form=form), shape, outputs, self.hidden)
         try:
-            if re.fullmatch(r"mlp(-[1-9]\d*)+", name):
-                return catalogue.build("mlp", shape, outputs, [int(n) for n in name.split("-")[1:]])
             return catalogue.build(name, shape, outputs, self.hidden)
         except (MemoryError, RuntimeError) as error:
             raise InputError(

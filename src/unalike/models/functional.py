@@ -1,7 +1,7 @@
 """One live module that serves every client of an architecture, bound to each one's tensors."""
 
 from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from typing import Any
 
 import torch
@@ -12,9 +12,22 @@ from unalike.core.method import Model
 from unalike.core.parts import Layout
 from unalike.core.task import Task
 from unalike.models.probe import Probe, made_up, probe
-from unalike.models.wrapped import Wrapped
 
 _Slot = tuple[dict[str, Any], str]
+
+
+class Wrapped(nn.Module):
+    """A `Model` as a module. Its tensors are frozen, so no part of a layout picks them."""
+
+    def __init__(self, model: Model) -> None:
+        super().__init__()
+        self.model = model
+        for name, tensor in model.initial.items():
+            self.register_parameter(name, nn.Parameter(tensor, requires_grad=False))
+
+    def forward(self, x: Tensor) -> Tensor:
+        tensors = {name: own.cpu() for name, own in self.named_parameters(remove_duplicate=False)}
+        return self.model.scores(tensors, x.cpu()).to(x)
 
 
 class FunctionalModel:
@@ -29,7 +42,7 @@ class FunctionalModel:
         dtype: torch.dtype,
     ) -> None:
         self.module, self.task, self.dtype = module, task, dtype
-        self.probe = probe(name, module, task.shape, dtype)
+        self.probe = probe(name, module, made_up(task.shape, dtype))
         self._slots: dict[str, list[_Slot]] = {}
         self._norms: dict[nn.Module, set[str]] = {}
         self._mode: object = None
@@ -41,6 +54,11 @@ class FunctionalModel:
         self.scope: Callable[[], Any] = nullcontext
         """Every run of the module is inside this context."""
         self.layout = self._lay_out(name, models)
+        saved = _find_saved(module)
+        linears = (layer for layer in module.modules() if isinstance(layer, nn.Linear))
+        weights = (dict(layer.named_buffers(recurse=False)).get("weight") for layer in linears)
+        self.has_base = any(own is not None and id(own) not in saved for own in weights)
+        """Whether it computes with pretrained layers that are in no layout, and so in no run."""
 
     @property
     def model(self) -> Model | None:
@@ -51,14 +69,12 @@ class FunctionalModel:
     def normalises_batches(self) -> bool:
         return bool(self._norms)
 
-    @property
-    def has_base(self) -> bool:
-        """Whether it computes with pretrained layers that are in no layout, and so in no run."""
-        layers = (layer for layer in self.module.modules() if isinstance(layer, nn.Linear))
-        return any("weight" in layer._non_persistent_buffers_set for layer in layers)
-
     def bind(self, weights: Mapping[str, Tensor]) -> None:
-        """Make the module compute with these very tensors."""
+        """Make the module compute with these very tensors.
+
+        They go straight into its private tables. `setattr` takes only an `nn.Parameter`, and
+        `torch.func.functional_call` swaps all tensors in and out again at every step.
+        """
         for name, tensor in weights.items():
             for holder, leaf in self._slots[name]:
                 holder[leaf] = tensor
@@ -66,8 +82,9 @@ class FunctionalModel:
     def lend(self, weights: Tensors, device: torch.device) -> None:
         """Bind `weights` so that running the module cannot change them."""
         if device != self._device:
-            for buffers in (module._buffers for module in self.module.modules()):
-                buffers.update({n: b.to(device) for n, b in buffers.items() if b is not None})
+            for layer in self.module.modules():
+                for leaf, buffer in layer.named_buffers(recurse=False, remove_duplicate=False):
+                    setattr(layer, leaf, buffer.to(device))
             self._device = device
         self.bind({n: self.placed(w, device, n in self._copied) for n, w in weights.items()})
 
@@ -97,16 +114,16 @@ class FunctionalModel:
             self._mode = False
 
     def _lay_out(self, model: str, models: Mapping[nn.Module, Probe]) -> Layout:
-        heads = dict(_heads(self.module, models))
+        heads = dict(_rename_heads(self.module, models))
         names: dict[int, str] = {}
         initial: Tensors = {}
         parameters, buffers, head, norms = set(), set(), set(), set()
         # Heads are named first, so that a tensor tied to one is the head's.
-        for path, _, holder, leaf in _tensors(self.module):
+        for path, _, holder, leaf in _list_tensors(self.module):
             for actual, renamed in heads.items():
                 if path.startswith(actual):
                     head.add(names.setdefault(id(holder[leaf]), renamed + path[len(actual) :]))
-        for path, owner, holder, leaf in _tensors(self.module):
+        for path, owner, holder, leaf in _list_tensors(self.module):
             tensor = holder[leaf]
             name = names.setdefault(id(tensor), f"{path}'" if path in head else path)
             initial[name] = tensor.detach()
@@ -118,7 +135,7 @@ class FunctionalModel:
                 self._copied.add(name)
                 statistics.add(name)
                 # A buffer that holds infinities is a mask, and not something to average.
-                if not _frozen_norm(owner) and tensor.isfinite().all():
+                if not _is_frozen_norm(owner) and tensor.isfinite().all():
                     buffers.add(name)
             elif tensor.requires_grad:
                 parameters.add(name)
@@ -126,30 +143,33 @@ class FunctionalModel:
             model,
             self.task,
             self.dtype,
-            _outline(self.module),
+            _list_layers(self.module),
             initial,
             frozenset(parameters),
             frozenset(buffers),
             frozenset(head),
             frozenset(norms),
-            next((_width(own, found) for own, found in models.items()), None),
+            next((_find_width(own, found) for own, found in models.items()), None),
             self._runs,
         )
 
-    def _runs(self, weights: Tensors) -> bool:
+    def run_probe(self, weights: Tensors) -> Tensor:
+        """Its output for the probe's rows, with `weights` in place of some initial ones."""
         self.lend(self.layout.initial | weights, torch.device("cpu"))
         self.evaluate()
         try:
             with torch.no_grad(), self.scope():
-                output = self.module(made_up(self.task.shape, self.dtype))
-        except (IndexError, RuntimeError, ValueError):
-            return False
+                return self.module(self.probe.x.clone())
         finally:
             self.lend(self.layout.initial, torch.device("cpu"))
-        return output.shape == self.probe.output.shape
+
+    def _runs(self, weights: Tensors) -> bool:
+        with suppress(IndexError, RuntimeError, ValueError):
+            return self.run_probe(weights).shape == self.probe.output.shape
+        return False
 
 
-def _width(model: nn.Module, found: Probe) -> int | None:
+def _find_width(model: nn.Module, found: Probe) -> int | None:
     if not isinstance(found.head, nn.Linear) or found.head not in found.layers:
         return None
     own = set(map(id, found.head.parameters()))
@@ -157,22 +177,30 @@ def _width(model: nn.Module, found: Probe) -> int | None:
     return found.head.in_features if has_body else None
 
 
-def _outline(module: nn.Module) -> tuple[str, ...]:
-    kinds = (type(inner).__name__ for inner in module.modules() if not inner._modules)
+def _list_layers(module: nn.Module) -> tuple[str, ...]:
+    kinds = (type(inner).__name__ for inner in module.modules() if not list(inner.children()))
     return tuple(kind for kind in kinds if "Dropout" not in kind and kind != "Identity")
 
 
-def _tensors(module: nn.Module) -> Iterator[tuple[str, nn.Module, dict[str, Any], str]]:
+def _find_saved(module: nn.Module) -> set[int]:
+    """The ids of its parameters and persistent buffers."""
+    return set(map(id, [*module.parameters(), *module.state_dict(keep_vars=True).values()]))
+
+
+def _list_tensors(module: nn.Module) -> Iterator[tuple[str, nn.Module, dict[str, Any], str]]:
     """Each place that `state_dict` would save: its path, its owner, and where that holds it."""
+    saved = _find_saved(module)
     for path, owner in module.named_modules():
         holders: tuple[dict[str, Any], ...] = (owner._parameters, owner._buffers)
         for holder in holders:
             for leaf, tensor in holder.items():
-                if tensor is not None and leaf not in owner._non_persistent_buffers_set:
+                if tensor is not None and id(tensor) in saved:
                     yield _prefix(path) + leaf, owner, holder, leaf
 
 
-def _heads(module: nn.Module, models: Mapping[nn.Module, Probe]) -> Iterator[tuple[str, str]]:
+def _rename_heads(
+    module: nn.Module, models: Mapping[nn.Module, Probe]
+) -> Iterator[tuple[str, str]]:
     """For each model, its output layer's prefix, and the prefix that the layout gives it."""
     paths = {inner: path for path, inner in module.named_modules()}
     for model, found in models.items():
@@ -188,6 +216,6 @@ def _is_norm(module: nn.Module) -> bool:
     return hasattr(module, "track_running_stats")
 
 
-def _frozen_norm(module: nn.Module) -> bool:
+def _is_frozen_norm(module: nn.Module) -> bool:
     own = list(module.parameters(recurse=False))
     return _is_norm(module) and bool(own) and not any(p.requires_grad for p in own)

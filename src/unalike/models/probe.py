@@ -2,9 +2,8 @@
 
 import math
 import re
-from collections import deque
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 
 import torch
@@ -12,17 +11,19 @@ from torch import Tensor, nn
 
 from unalike.core.errors import InputError, quoted, said
 
+_INSTANCE_NORMS = (nn.InstanceNorm1d, nn.InstanceNorm2d, nn.InstanceNorm3d)
 _LAYERS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
 _ROWS = 3
 
 
 @dataclass(frozen=True)
 class Probe:
-    """`layers` ran in that order, and `cost` is their multiplications for one row.
+    """On the rows `x`, `layers` ran in that order. `cost` is their multiplications for one row.
 
     In a user's model, the output depends on the parameters `feeding`, the nearest first.
     """
 
+    x: Tensor
     output: Tensor
     layers: Sequence[nn.Module]
     head: nn.Module | None
@@ -37,7 +38,11 @@ def made_up(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     return (steps * steps % 1009 / 1009).view(_ROWS, *shape).to(dtype)
 
 
-def probe(name: str, module: nn.Module, shape: tuple[int, ...], dtype: torch.dtype) -> Probe:
+def is_batch_norm(layer: nn.Module) -> bool:
+    return hasattr(layer, "track_running_stats") and not isinstance(layer, _INSTANCE_NORMS)
+
+
+def probe(name: str, module: nn.Module, x: Tensor) -> Probe:
     """Run `module` once, in evaluation mode. Raises InputError if it cannot take such rows."""
     ran: list[tuple[nn.Module, int]] = []
 
@@ -46,125 +51,24 @@ def probe(name: str, module: nn.Module, shape: tuple[int, ...], dtype: torch.dty
         assert isinstance(weight, Tensor)
         ran.append((layer, output.numel() * weight[0].numel() // _ROWS))
 
-    hooks = [m.register_forward_hook(record) for m in module.modules() if isinstance(m, _LAYERS)]
     try:
-        with torch.no_grad():
-            output = module.eval()(made_up(shape, dtype))
+        with ExitStack() as hooks, torch.no_grad():
+            for layer in module.modules():
+                if isinstance(layer, _LAYERS):
+                    hooks.enter_context(layer.register_forward_hook(record))
+            output = module.eval()(x.clone())
     except Exception as error:
         raise InputError(
-            f"The model {quoted(name)} cannot take rows of shape {shape}: "
-            f"{said(error)}. {_remedy(error, dtype)}"
+            f"The model {quoted(name)} cannot take rows of shape {tuple(x.shape[1:])}: "
+            f"{said(error)}. {_suggest_remedy(error, x.dtype)}"
         ) from error
-    finally:
-        for hook in hooks:
-            hook.remove()
-    _check_output(name, output)
+    check_output(name, output)
     layers, cost = [layer for layer, _ in ran], sum(cost for _, cost in ran)
     convolves = any(not isinstance(layer, nn.Linear) for layer in layers)
-    return Probe(output, layers, layers[-1] if layers else None, cost, convolves)
+    return Probe(x, output, layers, layers[-1] if layers else None, cost, convolves)
 
 
-def rehearse(
-    name: str, module: nn.Module, shape: tuple[int, ...], dtype: torch.dtype
-) -> list[nn.Parameter]:
-    """Run `module` in training mode on other tensors than its own, as training will.
-
-    Returns the parameters that its output depends on, frozen or not, the nearest first.
-    """
-    _check_one_row(name, module, shape, dtype)
-    output, originals = _trained_once(name, module, shape, dtype, thawed=False)
-    for leaf in _leaves(output):
-        if isinstance(leaf, nn.Parameter) and id(leaf) not in originals:
-            raise InputError(
-                f"The model {quoted(name)} reaches a parameter of shape {tuple(leaf.shape)} "
-                "through a plain list, dict or closure, where it would never train. Hold it in an "
-                "attribute, an nn.ModuleList or an nn.ParameterList, and use it from there."
-            )
-    if not all(parameter.requires_grad for parameter in module.parameters()):
-        # A frozen part need not bear a gradient, as where it goes through NumPy.
-        with suppress(InputError):
-            output, originals = _trained_once(name, module, shape, dtype, thawed=True)
-    return [originals[id(leaf)] for leaf in _leaves(output) if id(leaf) in originals]
-
-
-def _trained_once(
-    name: str, module: nn.Module, shape: tuple[int, ...], dtype: torch.dtype, thawed: bool
-) -> tuple[Tensor, dict[int, nn.Parameter]]:
-    """The output, and the parameter behind each stand-in for one that has a gradient, by its id."""
-    lent = {key: buffer.detach().clone() for key, buffer in module.named_buffers()}
-    originals, leaves = {}, []
-    for key, own in module.named_parameters():
-        lent[key] = own.detach().clone()
-        if own.requires_grad or (thawed and own.is_floating_point()):
-            originals[id(lent[key])] = own
-            leaves.append(lent[key].requires_grad_())
-    try:
-        with torch.enable_grad():
-            output = call_with(module.train(), lent, made_up(shape, dtype))
-            _check_output(name, output)
-            slopes: Sequence[Tensor | None] = ()
-            if output.requires_grad and leaves and not thawed:
-                slopes = torch.autograd.grad(output.sum(), leaves, allow_unused=True)
-    except InputError:
-        raise
-    except Exception as error:
-        raise InputError(
-            f"The model {quoted(name)} fails in training mode on {_ROWS} rows: "
-            f"{said(error)}. Mend its forward."
-        ) from error
-    if any(slope is not None and slope.is_sparse for slope in slopes):
-        raise InputError(
-            f"The model {quoted(name)} has sparse gradients. Remove `sparse=True` from its forward."
-        )
-    return output, originals
-
-
-def call_with(module: nn.Module, tensors: dict[str, Tensor], x: Tensor) -> Tensor:
-    """`functional_call`, which by itself leaves its tensors in a layer that is used twice."""
-    own = [
-        *module.named_parameters(remove_duplicate=False),
-        *module.named_buffers(remove_duplicate=False),
-    ]
-    try:
-        output: Tensor = torch.func.functional_call(module, tensors, x)
-        return output
-    finally:
-        for key, tensor in own:
-            path, _, name = key.rpartition(".")
-            if getattr(layer := module.get_submodule(path), name) is not tensor:
-                setattr(layer, name, tensor)
-
-
-def _leaves(output: Tensor) -> Iterator[Tensor]:
-    """The tensors that `output` has a gradient for, breadth first."""
-    seen, waiting = set(), deque([output.grad_fn])
-    while waiting:
-        if (node := waiting.popleft()) is None or node in seen:
-            continue
-        seen.add(node)
-        waiting += [parent for parent, _ in node.next_functions]
-        if (leaf := getattr(node, "variable", None)) is not None:
-            yield leaf
-
-
-def _check_one_row(
-    name: str, module: nn.Module, shape: tuple[int, ...], dtype: torch.dtype
-) -> None:
-    norms = (m for m in module.modules() if isinstance(m, nn.modules.batchnorm._BatchNorm))
-    if all(norm.running_mean is not None for norm in norms):
-        return
-    try:
-        with torch.no_grad():
-            module.eval()(made_up(shape, dtype)[:1])
-    except Exception as error:
-        raise InputError(
-            f"The model {quoted(name)} has a BatchNorm without running statistics, and cannot "
-            f"score a single row ({said(error)}). Remove track_running_stats=False, or use "
-            "nn.LayerNorm."
-        ) from error
-
-
-def _remedy(error: Exception, dtype: torch.dtype) -> str:
+def _suggest_remedy(error: Exception, dtype: torch.dtype) -> str:
     """For a model that fails on made-up rows, by what torch says is wrong."""
     text, precision = str(error).casefold(), str(dtype).removeprefix("torch.")
     if re.search(r"indices|index tensor", text) and re.search(r"\b(long|int)", text):
@@ -187,7 +91,7 @@ def _remedy(error: Exception, dtype: torch.dtype) -> str:
     return "Mend its forward, which is given one tensor: a batch of rows."
 
 
-def _check_output(name: str, output: object) -> None:
+def check_output(name: str, output: object) -> None:
     if not isinstance(output, Tensor) or output.shape[:1] != (_ROWS,):
         found = tuple(output.shape) if isinstance(output, Tensor) else type(output).__name__
         raise InputError(

@@ -49,7 +49,7 @@ def instantiate(name: str, own: Any, shape: tuple[int, ...], outputs: int) -> nn
     A builder is given those of `shape`, `inputs` (values in a row) and `outputs` that it names.
     """
     if isinstance(own, nn.Module):
-        return _adapted(name, _copied(name, own))
+        return _adapt(name, _copy(name, own))
     offered = {"shape": shape, "inputs": math.prod(shape), "outputs": outputs}
     signature = inspect.signature(own)
     arguments = {key: value for key, value in offered.items() if key in signature.parameters}
@@ -73,10 +73,10 @@ def instantiate(name: str, own: Any, shape: tuple[int, ...], outputs: int) -> nn
     # A builder may use a module from outside, such as a pretrained backbone. That one is not ours.
     fresh = set(map(id, made))
     ours = fresh.issuperset(map(id, module.parameters()))
-    return _adapted(name, module if ours else _copied(name, module))
+    return _adapt(name, module if ours else _copy(name, module))
 
 
-def _adapted(name: str, module: nn.Module) -> nn.Module:
+def _adapt(name: str, module: nn.Module) -> nn.Module:
     """`module`, without those ways of running that do not suit the engine. Its results stay."""
     module = module.module if isinstance(module, nn.DataParallel) else module
     if isinstance(module, torch.jit.ScriptModule):
@@ -92,7 +92,7 @@ def _adapted(name: str, module: nn.Module) -> nn.Module:
             layer.sparse = False
         for key, buffer in layer.named_buffers(recurse=False):
             if buffer.layout != torch.strided:
-                layer._non_persistent_buffers_set.add(key)
+                layer.register_buffer(key, buffer, persistent=False)
     for key, parameter in module.named_parameters():
         if parameter.layout != torch.strided:
             raise InputError(
@@ -102,7 +102,7 @@ def _adapted(name: str, module: nn.Module) -> nn.Module:
     return module
 
 
-def _copied(name: str, module: nn.Module) -> nn.Module:
+def _copy(name: str, module: nn.Module) -> nn.Module:
     # A tensor that a hook derives from parameters, as `weight_norm` does, refuses to be copied.
     attributes = [value for inner in module.modules() for value in vars(inner).values()]
     derived = [value for value in attributes if isinstance(value, Tensor) and not value.is_leaf]

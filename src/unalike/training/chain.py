@@ -25,16 +25,15 @@ Backward = Callable[[Tensor, bool], Sequence[Tensor]]
 Forward = Callable[[Tensor], tuple[Tensor, Backward]]
 
 
-def layers(functional_model: FunctionalModel) -> list[nn.Module] | None:
+def layers(model: FunctionalModel) -> list[nn.Module] | None:
     """The module's layers in order, if it is nested `nn.Sequential`s of those known here."""
-    modules = list(_flattened(functional_model.module))
+    modules = list(_flattened(model.module))
     tensors = [id(tensor) for module in modules for tensor in module.parameters(recurse=False)]
-    if len(set(tensors)) < len(tensors) or functional_model.probe.output.shape[1:] != (
-        functional_model.task.outputs,
-    ):
+    if len(set(tensors)) < len(tensors) or model.probe.output.shape[1:] != (model.task.outputs,):
         return None
-    found, axes = [], len(functional_model.task.shape)
+    found, axes = [], len(model.task.shape)
     for module in modules:
+        # torch has no public way to ask whether a module has hooks, which a chain would skip.
         hooks = [value for name, value in vars(module).items() if name.endswith("_hooks")]
         if any(hooks) or "forward" in vars(module) or not _is_known(module, axes):
             return None
@@ -50,11 +49,7 @@ class LayerChain:
     """
 
     def __init__(
-        self,
-        layers: Sequence[Any],
-        trained: Sequence[Tensor],
-        task: Task,
-        stacked: bool = False,
+        self, layers: Sequence[Any], trained: Sequence[Tensor], task: Task, stacked: bool = False
     ) -> None:
         links = _STACKED_LINKS if stacked else _LINKS
         places = {id(tensor): place for place, tensor in enumerate(trained)}
@@ -100,15 +95,15 @@ def _flattened(module: nn.Module) -> Iterator[nn.Module]:
 
 
 def _is_known(layer: Any, axes: int) -> bool:
-    kind = type(layer)
-    if set(layer._parameters) - {"weight", "bias"} or layer._buffers:
+    kind, own = type(layer), dict(layer.named_parameters(recurse=False))
+    if set(own) - {"weight", "bias"} or list(layer.buffers(recurse=False)):
         return False
     if kind is nn.Conv2d:
         return axes == 3 and layer.padding_mode == "zeros" and not isinstance(layer.padding, str)
     if kind is nn.Flatten:
         return (layer.start_dim, layer.end_dim) == (1, -1)
     needs = {nn.Linear: 1, nn.MaxPool2d: 3, nn.ReLU: axes}
-    return axes == needs.get(kind) or (kind is nn.Sequential and not layer._parameters)
+    return axes == needs.get(kind) or (kind is nn.Sequential and not own)
 
 
 def _linear(layer: Any) -> Forward:

@@ -1,7 +1,4 @@
-"""One call of `fit`, with its batches drawn, so that the loop and the stack see the same ones.
-
-What the loop and the stack both train with.
-"""
+"""What every trainer works from: its context, and one call of `fit` with the batches drawn."""
 
 import math
 from collections.abc import Iterator
@@ -17,11 +14,14 @@ from torch import Tensor, nn
 from unalike.config.experiment import TrainSettings
 from unalike.core.client import Client
 from unalike.core.phase import Phase, task_loss
+from unalike.models import rng
 from unalike.models.functional import FunctionalModel
 
 
 @dataclass(frozen=True)
 class TrainContext:
+    """The architecture, the settings and the device that some clients train with."""
+
     functional_model: FunctionalModel
     train: TrainSettings
     device: torch.device
@@ -31,6 +31,12 @@ class TrainContext:
         """The layers, where this phase can do without autograd."""
         plain = phase.loss is task_loss and phase.step is None and phase.extra is None
         return self.functional_model.chain if plain and not self.mixed_precision else None
+
+    def seed(self, value: int) -> None:
+        """Seed whatever the module may draw from, as its dropout does."""
+        rng.seed(value, self.functional_model.own_code)
+        if self.device.type == "cuda":
+            torch.cuda.manual_seed_all(value)
 
     def forward(self) -> AbstractContextManager[Any]:
         """Surrounds one training step's loss. Weights and updates keep their own precision."""
@@ -43,7 +49,7 @@ class TrainContext:
             yield
 
 
-def columns_of(client: Client, phase: Phase) -> tuple[Tensor, ...]:
+def pick_columns(client: Client, phase: Phase) -> tuple[Tensor, ...]:
     """The x and y that the phase runs on, and its `extra` if it has one."""
     return (*(phase.rows or (client.x, client.y)), *([] if phase.extra is None else [phase.extra]))
 
@@ -62,7 +68,7 @@ class FitJob:
 
     @classmethod
     def draw(cls, client: Client, phase: Phase, train: TrainSettings) -> "FitJob":
-        rows = len(columns_of(client, phase)[0])
+        rows = len(pick_columns(client, phase)[0])
         steps = -(-rows // train.batch_size)
         epochs, most = (train.epochs, train.steps) if phase.epochs is None else (phase.epochs, None)
         if most is not None:
@@ -77,7 +83,7 @@ class FitJob:
 
     @property
     def columns(self) -> tuple[Tensor, ...]:
-        return columns_of(self.client, self.phase)
+        return pick_columns(self.client, self.phase)
 
     @property
     def moving(self) -> tuple[str, ...]:

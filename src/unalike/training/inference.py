@@ -16,52 +16,49 @@ _VALUES_A_BATCH = 1 << 16
 _CPU = torch.device("cpu")
 
 
-def outputs(
-    functional_model: FunctionalModel, weights: Tensors, x: Tensor, device: torch.device
-) -> Tensor:
+def outputs(model: FunctionalModel, weights: Tensors, x: Tensor, device: torch.device) -> Tensor:
     """The module's scores, as (rows, outputs)."""
     if not len(x):
-        return torch.empty(0, functional_model.task.outputs)
-    if functional_model.model:
-        return functional_model.task.scores(functional_model.model.scores(weights, x))
-    scores = computed(
-        functional_model, weights, lambda x: _rows(functional_model.module(x), len(x)), [x], device
-    )
-    return functional_model.task.scores(scores)
+        return torch.empty(0, model.task.outputs)
+    if model.model:
+        return model.task.scores(model.model.scores(weights, x))
+    # A module that ends in `squeeze()` drops the axis of a single row.
+    scores = computed(model, weights, lambda x: model.module(x).reshape(len(x), -1), [x], device)
+    return model.task.scores(scores)
 
 
 def computed(
-    functional_model: FunctionalModel,
+    model: FunctionalModel,
     weights: Tensors,
     function: Callable[..., Tensor],
     columns: Sequence[Tensor],
     device: torch.device,
 ) -> Tensor:
     """`function` of a few rows of `columns` at a time, with the module set to evaluate."""
-    functional_model.lend(weights, device)
-    functional_model.evaluate()
+    model.lend(weights, device)
+    model.evaluate()
     size = max(_VALUES_A_BATCH // math.prod(columns[0].shape[1:]), 16)
     batches = zip(*(c.split(size) for c in columns)) if len(columns[0]) > size else [columns]
-    with torch.no_grad(), functional_model.scope():
+    with torch.no_grad(), model.scope():
         # Each is copied, since a module may change its input, and the rows are shared.
         found = [function(*(part.to(device, copy=True) for part in batch)) for batch in batches]
     return torch.cat(found).cpu()
 
 
 def exact_outputs(
-    functional_model: FunctionalModel, weights: Tensors, x: Tensor, device: torch.device
+    model: FunctionalModel, weights: Tensors, x: Tensor, device: torch.device
 ) -> Tensor:
     """As `outputs`, but a table's row scores the same whichever rows it comes with.
 
     In float32 it need not, and equal rows would then rank apart by rounding, which moves AUC.
     """
-    if x.dim() == 2 and x.dtype != torch.float64 and not functional_model.has_base:
+    if x.dim() == 2 and x.dtype != torch.float64 and not model.has_base:
         wide = {n: w.double() if w.is_floating_point() else w for n, w in weights.items()}
         try:
-            return outputs(functional_model, wide, x.double(), _CPU)
+            return outputs(model, wide, x.double(), _CPU)
         except RuntimeError:
             pass  # The module fixes its own precision.
-    return outputs(functional_model, weights, x, device)
+    return outputs(model, weights, x, device)
 
 
 def predictions(scores: Tensor, encoding: Encoding) -> Array:
@@ -84,8 +81,3 @@ def targets(y: Tensor, encoding: Encoding) -> Array:
     if encoding.classes is None:
         return y.double().numpy() * encoding.target_scale + encoding.target_mean
     return y.numpy()
-
-
-def _rows(output: Tensor, count: int) -> Tensor:
-    """A module that ends in `squeeze()` drops the axis of a single row."""
-    return output.reshape(count, -1)

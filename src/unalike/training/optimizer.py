@@ -12,7 +12,7 @@ from torch import Tensor
 
 from unalike.config.experiment import TrainSettings
 from unalike.core.messages import Tensors
-from unalike.core.phase import Phase
+from unalike.core.phase import FitResult, Phase
 
 _BETAS, _EPSILON = (0.9, 0.999), 1e-8
 
@@ -28,9 +28,9 @@ class Optimizer:
         self.raw = {n: torch.zeros_like(p) for n, p in parameters.items() if n in phase.raw}
         self.steered = {n: torch.zeros_like(p) for n, p in parameters.items() if n in phase.steered}
         self._steps, self._clip = 0, train.clip or phase.clip
-        self._slots = [self._slot(name, p, phase) for name, p in parameters.items()]
+        self._slots = [self._make_slot(name, p, phase) for name, p in parameters.items()]
 
-    def _slot(self, name: str, parameter: Tensor, phase: Phase) -> "_Slot":
+    def _make_slot(self, name: str, parameter: Tensor, phase: Phase) -> "_Slot":
         slot = _Slot(parameter=parameter)
         for steer in phase.steers:
             if name in steer.shift:
@@ -51,6 +51,11 @@ class Optimizer:
         slot.plain = len(slot) == 1 and not self._train.weight_decay
         return slot
 
+    def report(self, steps: int, given: Tensors) -> FitResult:
+        """What one client's phase gets back. Without a step, it gets no sums."""
+        raw, steered = (self.raw, self.steered) if steps else ({}, {})
+        return FitResult(steps, self.lr, self._train.momentum, *map(to_cpu, (raw, steered, given)))
+
     def narrow(self, clients: int) -> None:
         """From now on, only the first `clients` of the stack step."""
         for slot in self._slots:
@@ -59,7 +64,7 @@ class Optimizer:
     def step(self, gradients: Sequence[Tensor]) -> None:
         """`gradients` are left as they are: autograd may hand out one tensor twice."""
         self._steps += 1
-        scale = 1.0 if self._clip is None else self._clipping(gradients, self._clip)
+        scale = 1.0 if self._clip is None else self._find_clip_factor(gradients, self._clip)
         for slot, gradient in zip(self._slots, gradients, strict=True):
             if isinstance(scale, Tensor):
                 self._move(slot, gradient * scale.view(-1, *[1] * (gradient.dim() - 1)))
@@ -68,7 +73,7 @@ class Optimizer:
             else:
                 self._move(slot, gradient if scale == 1 else gradient * scale)
 
-    def _clipping(self, gradients: Sequence[Tensor], limit: float) -> float | Tensor:
+    def _find_clip_factor(self, gradients: Sequence[Tensor], limit: float) -> float | Tensor:
         """What clipping multiplies the gradients by: in a stack, a factor for each client."""
         if self._stacked:
             squares = [
@@ -81,7 +86,7 @@ class Optimizer:
         return 1.0 if norm <= limit else limit / norm
 
     def _move(self, slot: "_Slot", gradient: Tensor) -> None:
-        train, parameter, gradient = self._train, slot["parameter"], _steered(slot, gradient)
+        train, parameter, gradient = self._train, slot["parameter"], _steer(slot, gradient)
         if train.weight_decay and train.optimizer == "adamw":
             parameter.mul_(1 - self.lr * train.weight_decay)
         elif train.weight_decay:
@@ -109,7 +114,11 @@ class _Slot(dict[str, Tensor]):
     plain = False
 
 
-def _steered(slot: _Slot, gradient: Tensor) -> Tensor:
+def to_cpu(tensors: Tensors) -> Tensors:
+    return {name: tensor.cpu().contiguous() for name, tensor in tensors.items()}
+
+
+def _steer(slot: _Slot, gradient: Tensor) -> Tensor:
     if "raw" in slot:
         slot["raw"].add_(gradient)
     if "shift" in slot:

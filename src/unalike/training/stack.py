@@ -16,10 +16,9 @@ from unalike.core.messages import Tensors
 from unalike.core.phase import Batch, FitResult, Phase, Steer
 from unalike.models import rng
 from unalike.models.functional import FunctionalModel
-from unalike.models.probe import made_up
 from unalike.training.chain import LayerChain
 from unalike.training.fit_job import FitJob, TrainContext
-from unalike.training.optimizer import Optimizer
+from unalike.training.optimizer import Optimizer, to_cpu
 
 # Past these sizes arithmetic outweighs overhead, and the loop is as fast. The choice is a rule,
 # and never a timing, so that results repeat.
@@ -30,24 +29,22 @@ FEWEST_CLIENTS = 3
 _UNBATCHED = (nn.RNNBase, nn.RNNCellBase, nn.MultiheadAttention)
 
 
-def suits(functional_model: FunctionalModel) -> bool:
+def suits(model: FunctionalModel) -> bool:
     """Whether the module is small, has no moving buffers, and treats each row on its own."""
-    layout = functional_model.layout
-    if functional_model.model:
-        return False
-    if functional_model.probe.convolves or functional_model.normalises_batches or layout.buffers:
+    layout = model.layout
+    if model.model or model.probe.convolves or model.normalises_batches or layout.buffers:
         return False
     # vmap has no rule for recurrent layers or attention, and would loop over them slowly.
-    if any(isinstance(layer, _UNBATCHED) for layer in functional_model.module.modules()):
+    if any(isinstance(layer, _UNBATCHED) for layer in model.module.modules()):
         return False
     if sum(tensor.numel() for tensor in layout.initial.values()) > MOST_WEIGHTS:
         return False
-    if any(_is_special_embedding(layer) for layer in functional_model.module.modules()):
+    if any(_is_special_embedding(layer) for layer in model.module.modules()):
         return False
     drawn = rng.others()
     try:
         # vmap refuses torch's randomness, which a stack could not draw as the loop does.
-        return _agrees_with_the_loop(functional_model) and rng.others() == drawn
+        return _agrees_with_the_loop(model) and rng.others() == drawn
     except Exception:
         return False
 
@@ -60,19 +57,16 @@ def _is_special_embedding(layer: nn.Module) -> bool:
     )
 
 
-def _agrees_with_the_loop(functional_model: FunctionalModel) -> bool:
+def _agrees_with_the_loop(model: FunctionalModel) -> bool:
     """Whether the second of two clients gets the gradient of one row, whatever rows are with it."""
-    layout, rows = (
-        functional_model.layout,
-        made_up(functional_model.task.shape, functional_model.dtype),
-    )
+    layout, rows = model.layout, model.probe.x
 
     def first_row(weights: Tensors, x: Tensor) -> Tensor:
-        functional_model.bind(weights)
-        return functional_model.module(x)[0].sin().sum()
+        model.bind(weights)
+        return model.module(x)[0].sin().sum()
 
-    functional_model.lend(layout.initial, torch.device("cpu"))
-    functional_model.train(())
+    model.lend(layout.initial, torch.device("cpu"))
+    model.train(())
     one = {name: layout.initial[name].clone().requires_grad_() for name in layout.parameters}
     two = {name: torch.stack([tensor.detach(), tensor]) for name, tensor in one.items()}
     with torch.enable_grad():
@@ -84,7 +78,7 @@ def _agrees_with_the_loop(functional_model: FunctionalModel) -> bool:
 
 
 def kind(job: FitJob) -> Hashable:
-    """Equal for lessons that can stack."""
+    """Equal for jobs that can stack."""
     phase = job.phase
     steers = tuple((tuple(s.shift), tuple(s.anchor), s.pull) for s in phase.steers)
     given = tuple((name, tensor.shape) for name, tensor in phase.given.items())
@@ -96,61 +90,56 @@ def kind(job: FitJob) -> Hashable:
 
 
 def fit(jobs: Sequence[FitJob], context: TrainContext) -> list[FitResult]:
-    """Train lessons of one kind. If this raises, no client has changed."""
-    functional_model, device = context.functional_model, context.device
+    """Train jobs of one kind. If this raises, no client has changed."""
+    model, device = context.functional_model, context.device
     steps = [len(job.batches) for job in jobs]
     ranked = sorted(range(len(jobs)), key=lambda i: -steps[i])
     ordered = [jobs[i] for i in ranked]
     first, trained = ordered[0], ordered[0].trained
-    weights = _stacked([job.client.weights for job in ordered], device)
-    parameters = {name: _own_copy(weights[name]) for name in trained}
-    phase = _stacked_phase([job.phase for job in ordered], device)
+    weights = _stack([job.client.weights for job in ordered], device)
+    parameters = {name: _copy_for_steps(weights[name]) for name in trained}
+    phase = _stack_phases([job.phase for job in ordered], device)
     optimizer = Optimizer(context.train, phase, parameters, stacked=True)
     columns = [torch.cat(own).to(device) for own in zip(*(job.columns for job in ordered))]
-    rows, shares = _timetable(ordered)
-    rows, shares = rows.to(device), shares.to(device, functional_model.dtype)
+    rows, shares = _align_batches(ordered)
+    rows, shares = rows.to(device), shares.to(device, model.dtype)
 
-    functional_model.lend(first.client.weights, device)
-    functional_model.train(first.moving)
+    model.lend(first.client.weights, device)
+    model.train(first.moving)
     done = 0
     for until in sorted(set(steps)):
         active = sum(count >= until for count in steps)
         optimizer.narrow(active)
         bound = {name: tensor[:active] for name, tensor in (weights | parameters).items()}
-        gradients = _gradients(context, phase, bound, trained, active)
+        gradients = _prepare_gradients(context, phase, bound, trained, active)
         for batch, share in zip(rows[done:until, :active], shares[done:until, :active]):
             optimizer.step(gradients(*(_pick(column, batch) for column in columns), shares=share))
         done = until
 
     fits = {}
-    apart = (_apart(t, len(ordered)) for t in (parameters, optimizer.raw, optimizer.steered))
+    apart = (_unstack(t, len(ordered)) for t in (parameters, optimizer.raw, optimizer.steered))
     for i, own, raw, steered in zip(ranked, *apart):
         jobs[i].client.load(own)
-        fits[i] = FitResult(
-            steps[i], optimizer.lr, context.train.momentum, raw, steered, jobs[i].phase.given
-        )
+        given = jobs[i].phase.given
+        fits[i] = FitResult(steps[i], optimizer.lr, context.train.momentum, raw, steered, given)
     return [fits[i] for i in range(len(jobs))]
 
 
-def _gradients(
+def _prepare_gradients(
     context: TrainContext, phase: Phase, weights: Tensors, trained: Sequence[str], active: int
 ) -> Callable[..., Sequence[Tensor]]:
     """From the active clients' rows, labels and shares, the gradients of the `trained` weights."""
-    functional_model = context.functional_model
+    model = context.functional_model
     if (layers := context.chain(phase)) and LayerChain.stacks(layers):
-        functional_model.bind(weights)
-        return LayerChain(
-            layers, [weights[n] for n in trained], functional_model.task, stacked=True
-        ).gradients
+        model.bind(weights)
+        return LayerChain(layers, [weights[n] for n in trained], model.task, stacked=True).gradients
     leaves = {name: weights[name].detach().requires_grad_() for name in trained}
     given = {name: tensor[:active] for name, tensor in phase.given.items()}
 
     @torch.vmap
     def losses(weights: Tensors, given: Tensors, x: Tensor, y: Tensor, *extra: Tensor) -> Tensor:
-        functional_model.bind(weights)
-        return phase.loss(
-            functional_model.module, Batch(x, y, given, functional_model.task, *extra)
-        )
+        model.bind(weights)
+        return phase.loss(model.module, Batch(x, y, given, model.task, *extra))
 
     def gradients(*columns: Tensor, shares: Tensor) -> Sequence[Tensor]:
         with torch.enable_grad():
@@ -165,7 +154,7 @@ def _gradients(
 
 
 def outputs(
-    functional_model: FunctionalModel,
+    model: FunctionalModel,
     weights: Sequence[Tensors],
     rows: Sequence[Tensor],
     device: torch.device,
@@ -173,18 +162,18 @@ def outputs(
     """Each client's scores for its `rows`, one client after another."""
 
     def scores(weights: Tensors, x: Tensor) -> Tensor:
-        functional_model.bind(weights)
-        return functional_model.task.scores(functional_model.module(x).reshape(len(x), -1))
+        model.bind(weights)
+        return model.task.scores(model.module(x).reshape(len(x), -1))
 
-    functional_model.lend(weights[0], device)
-    functional_model.evaluate()
+    model.lend(weights[0], device)
+    model.evaluate()
     padded = pad_sequence(list(rows), batch_first=True)
     real = torch.arange(padded.shape[1]) < torch.tensor([[len(own)] for own in rows])
     with torch.no_grad():
-        return torch.vmap(scores)(_stacked(weights, device), padded.to(device)).cpu()[real]
+        return torch.vmap(scores)(_stack(weights, device), padded.to(device)).cpu()[real]
 
 
-def _timetable(jobs: Sequence[FitJob]) -> tuple[Tensor, Tensor]:
+def _align_batches(jobs: Sequence[FitJob]) -> tuple[Tensor, Tensor]:
     """By step, client and place in the batch: which row it is, and its share of the mean loss."""
     steps, size = np.max([job.batches.shape for job in jobs], axis=0)
     rows = np.full((steps, len(jobs), size), -1)
@@ -197,7 +186,7 @@ def _timetable(jobs: Sequence[FitJob]) -> tuple[Tensor, Tensor]:
     return torch.from_numpy(picked), torch.from_numpy(shares)
 
 
-def _own_copy(stacked: Tensor) -> Tensor:
+def _copy_for_steps(stacked: Tensor) -> Tensor:
     """Matrices are held transposed, as their gradients arrive, so that a step is a plain pass."""
     if stacked.dim() == 3:
         return stacked.mT.clone(memory_format=torch.contiguous_format).mT
@@ -208,19 +197,19 @@ def _pick(values: Tensor, rows: Tensor) -> Tensor:
     return values.index_select(0, rows.reshape(-1)).unflatten(0, rows.shape)
 
 
-def _stacked_phase(phases: Sequence[Phase], device: torch.device) -> Phase:
+def _stack_phases(phases: Sequence[Phase], device: torch.device) -> Phase:
     steers = tuple(
         Steer(
-            _stacked([steer.shift for steer in alike], device),
-            _stacked([steer.anchor for steer in alike], device),
+            _stack([steer.shift for steer in alike], device),
+            _stack([steer.anchor for steer in alike], device),
             alike[0].pull,
         )
         for alike in zip(*(phase.steers for phase in phases))
     )
-    return replace(phases[0], given=_stacked([p.given for p in phases], device), steers=steers)
+    return replace(phases[0], given=_stack([p.given for p in phases], device), steers=steers)
 
 
-def _stacked(each: Sequence[Tensors], device: torch.device) -> Tensors:
+def _stack(each: Sequence[Tensors], device: torch.device) -> Tensors:
     stacked = {}
     for name, first in each[0].items():
         tensors = [own[name] for own in each]
@@ -231,6 +220,6 @@ def _stacked(each: Sequence[Tensors], device: torch.device) -> Tensors:
     return stacked
 
 
-def _apart(stacked: Tensors, clients: int) -> list[Tensors]:
-    columns = {name: tensor.cpu().contiguous().unbind() for name, tensor in stacked.items()}
+def _unstack(stacked: Tensors, clients: int) -> list[Tensors]:
+    columns = {name: tensor.unbind() for name, tensor in to_cpu(stacked).items()}
     return [{name: column[i] for name, column in columns.items()} for i in range(clients)]

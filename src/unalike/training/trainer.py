@@ -1,7 +1,7 @@
 """Run client code, and gather the calls to `fit` that can share a stack.
 
 A method's client half is straight-line code for one client. To stack, each client runs in a
-greenlet that pauses in `fit`. When all have paused or ended, like lessons train together.
+greenlet that pauses in `fit`. When all have paused or ended, like jobs train together.
 """
 
 from collections.abc import Callable, Hashable, Sequence
@@ -16,7 +16,7 @@ from unalike.core.client import Client
 from unalike.core.messages import Tensors
 from unalike.core.phase import Batch, FitResult, Phase
 from unalike.training import inference, loop, stack
-from unalike.training.fit_job import FitJob, TrainContext, columns_of
+from unalike.training.fit_job import FitJob, TrainContext, pick_columns
 
 _Result = TypeVar("_Result")
 
@@ -35,14 +35,12 @@ class StackingTrainer:
         return loop.fit(job, self._context)
 
     def compute(self, client: Client, phase: Phase, weights: Tensors) -> Tensor:
-        functional_model, device = self._context.functional_model, self._context.device
+        model, device = self._context.functional_model, self._context.device
 
         def function(x: Tensor, y: Tensor) -> Tensor:
-            return phase.loss(functional_model.module, Batch(x, y, {}, functional_model.task))
+            return phase.loss(model.module, Batch(x, y, {}, model.task))
 
-        return inference.computed(
-            functional_model, weights, function, columns_of(client, phase), device
-        )
+        return inference.computed(model, weights, function, pick_columns(client, phase), device)
 
     def run(self, halves: Sequence[Callable[[], _Result]]) -> list[_Result]:
         """The result of each client's half."""
@@ -61,14 +59,12 @@ class StackingTrainer:
 
     def outputs(self, clients: Sequence[Client], rows: Sequence[Tensor]) -> Tensor:
         """Each client's scores for its `rows`, one client after another."""
-        functional_model, device = self._context.functional_model, self._context.device
+        model, device = self._context.functional_model, self._context.device
         weights = [client.weights for client in clients]
         if self._stacking and max(map(len, rows)) <= stack.MOST_ROWS:
             with suppress(RuntimeError):
-                return stack.outputs(functional_model, weights, rows, device)
-        return torch.cat(
-            [inference.outputs(functional_model, *own, device) for own in zip(weights, rows)]
-        )
+                return stack.outputs(model, weights, rows, device)
+        return torch.cat([inference.outputs(model, *own, device) for own in zip(weights, rows)])
 
     def _fit(self, jobs: list[FitJob]) -> list[FitResult]:
         if len(jobs) >= stack.FEWEST_CLIENTS:

@@ -26,13 +26,9 @@ from unalike.engine.recipes import refusal
 from unalike.engine.requests import SPENT, WEIGHT, ClientReply
 from unalike.models import rng as generators
 from unalike.training.fit_job import TrainContext
-from unalike.training.private.dp_sgd import (
-    PrivacyPlan,
-    PrivateTrainer,
-    SealedClient,
-    Unaccounted,
-    rehearse,
-)
+from unalike.training.private.dp_sgd import PrivacyPlan, PrivateTrainer
+from unalike.training.private.rehearsal import rehearse
+from unalike.training.private.sealed_client import SealedClient, Unaccounted
 
 _CLIP = 1.0
 

@@ -44,64 +44,68 @@ class ColumnSpans:
         numbers = np.where(self.binary, 3, bins + 1)
         return np.where(self.values > 0, np.minimum(self.values + 2, MOST_BINS), numbers)
 
-    def binned(self, x: Array, edges: Array) -> Array:
-        return _binned(x, self.starts, self.values, self.gaps, edges.astype(np.float64))
+    def bin_rows(self, x: Array, edges: Array) -> Array:
+        return _bin_rows(x, self.starts, self.values, self.gaps, edges.astype(np.float64))
+
+    def count_people(self, x: Array, edges: Array, people: Array) -> Array:
+        """For each column of numbers, the mass in each bin but that of the gaps."""
+        return (
+            _count_mass(self.bin_rows(x, edges), weigh_rows(people))[:, 1:]
+            * (self.values == 0)[:, None]
+        )
 
 
-def columns_of(task: Task) -> tuple[InputColumn, ...]:
+def list_columns(task: Task) -> tuple[InputColumn, ...]:
     """The inputs of a plain array are numbers."""
     return task.columns or tuple(InputColumn(f"x{at}", at) for at in range(task.shape[0]))
 
 
 @lru_cache(maxsize=16)
-def table_of(task: Task) -> ColumnSpans:
-    columns = columns_of(task)
+def find_spans(task: Task) -> ColumnSpans:
+    columns = list_columns(task)
     facts = [(c.start, c.values, c.start + max(c.values, 1) if c.gaps else -1) for c in columns]
     starts, values, gaps = np.array(facts, np.int64).T.copy()
     return ColumnSpans(starts, values, gaps, np.array([column.binary for column in columns]))
 
 
-def masses(people: Array) -> Array:
+def weigh_rows(people: Array) -> Array:
     """Their sum over any rows is at most `MASS` times the people among those."""
     _, person, rows = np.unique(people, return_inverse=True, return_counts=True)
     return np.maximum(MASS // rows[person], 1)
 
 
-def counted(bins: Array, mass: Array) -> Array:
-    """For each column, the mass in each bin but that of the gaps."""
-    return _counted(bins, mass)[:, 1:]
+def start_candidates(spans: ColumnSpans) -> Array:
+    return _pad([_FIRST_EDGES[: 0 if values else None] for values in spans.values], CANDIDATES)
 
 
-def first_candidates(table: ColumnSpans) -> Array:
-    return _padded([_FIRST_EDGES[: 0 if values else None] for values in table.values], CANDIDATES)
-
-
-def refined(candidates: Array, counts: Array, bins: int, fewest: int) -> Array:
+def refine_edges(candidates: Array, counts: Array, bins: int, fewest: int) -> Array:
     """The next edges to count at. Only a cell with twice the `fewest` people is looked into."""
     found = []
     for edges, cells in zip(candidates, counts):
         edges = edges[edges < NO_EDGE]
         heavy = np.flatnonzero(cells[1 : len(edges)] >= max(2 * fewest * MASS, cells.sum() / bins))
-        kept = np.union1d(_merged(edges, cells, bins, fewest), edges[[*heavy, *heavy + 1]])
+        kept = np.union1d(_merge_cells(edges, cells, bins, fewest), edges[[*heavy, *heavy + 1]])
         parts = min((CANDIDATES - len(kept)) // max(len(heavy), 1) + 1, _MOST_PARTS)
         inner = np.linspace(edges[heavy], edges[heavy + 1], max(parts, 1), endpoint=False)[1:]
         found.append(np.union1d(kept, inner.astype(np.float32))[:CANDIDATES])
-    return _padded(found, CANDIDATES)
+    return _pad(found, CANDIDATES)
 
 
-def agreed(table: ColumnSpans, candidates: Array, counts: Array, bins: int, fewest: int) -> Array:
+def choose_edges(
+    spans: ColumnSpans, candidates: Array, counts: Array, bins: int, fewest: int
+) -> Array:
     """Edges between bins of about equal mass, of which none has under `fewest` people."""
-    each = zip(candidates, counts, np.where(table.binary, 2, bins))
-    return _padded([_merged(e[e < NO_EDGE], c, most, fewest) for e, c, most in each], bins - 1)
+    each = zip(candidates, counts, np.where(spans.binary, 2, bins))
+    return _pad([_merge_cells(e[e < NO_EDGE], c, most, fewest) for e, c, most in each], bins - 1)
 
 
-def own_edges(table: ColumnSpans, x: Array, people: Array, bins: int) -> Array:
+def find_own_edges(spans: ColumnSpans, x: Array, people: Array, bins: int) -> Array:
     """At quantiles of one client's rows.
 
     A model is exported, so each bin has several people, and an edge is a round number in its gap.
     """
     found = []
-    for start, values, gaps in zip(table.starts, table.values, table.gaps):
+    for start, values, gaps in zip(spans.starts, spans.values, spans.gaps):
         numbers = x[:, start] if gaps < 0 else x[x[:, gaps] <= 0.5, start]
         numbers = np.sort(numbers[: 0 if values else None]).astype(np.float64)
         distinct = np.unique(numbers)
@@ -112,13 +116,14 @@ def own_edges(table: ColumnSpans, x: Array, people: Array, bins: int) -> Array:
         low, high = distinct[places], distinct[places + 1]
         step = 2.0 ** np.floor(np.log2((high - low) / 2))
         found.append(np.round((low + high) / 2 / step) * step)
-    candidates = _padded(found, CANDIDATES)
-    counts = counted(table.binned(x, candidates), masses(people)) * (table.values == 0)[:, None]
-    edges = agreed(table, candidates, counts, bins, MIN_PEOPLE)
+    candidates = _pad(found, CANDIDATES)
+    edges = choose_edges(
+        spans, candidates, spans.count_people(x, candidates, people), bins, MIN_PEOPLE
+    )
     return edges[:, : max(int((edges < NO_EDGE).sum(1).max()), 1)].copy()
 
 
-def _merged(edges: Array, cells: Array, bins: int, fewest: int) -> Array:
+def _merge_cells(edges: Array, cells: Array, bins: int, fewest: int) -> Array:
     """A cell that fills a bin by itself gets its own, and leaves more bins to the rest."""
     cells = cells[: len(edges) + 1]
     chosen: list[int] = []
@@ -134,7 +139,7 @@ def _merged(edges: Array, cells: Array, bins: int, fewest: int) -> Array:
     return edges[chosen]
 
 
-def _padded(edges: list[Array], width: int) -> Array:
+def _pad(edges: list[Array], width: int) -> Array:
     padded = np.full((len(edges), width), NO_EDGE, np.float32)
     for row, own in zip(padded, edges):
         row[: len(own)] = own
@@ -142,7 +147,7 @@ def _padded(edges: list[Array], width: int) -> Array:
 
 
 @njit(cache=True)
-def _binned(x: Array, starts: Array, values: Array, gaps: Array, edges: Array) -> Array:
+def _bin_rows(x: Array, starts: Array, values: Array, gaps: Array, edges: Array) -> Array:
     bins = np.zeros((len(x), len(starts)), np.uint8)
     for row in range(len(x)):
         for column in range(len(starts)):
@@ -165,7 +170,7 @@ def _binned(x: Array, starts: Array, values: Array, gaps: Array, edges: Array) -
 
 
 @njit(cache=True)
-def _counted(bins: Array, mass: Array) -> Array:
+def _count_mass(bins: Array, mass: Array) -> Array:
     counts = np.zeros((bins.shape[1], MOST_BINS), np.int64)
     for row in range(len(bins)):
         for column in range(bins.shape[1]):

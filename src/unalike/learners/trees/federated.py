@@ -16,21 +16,21 @@ from unalike.core.parts import Layout
 from unalike.core.phase import Phase
 from unalike.core.task import Task
 from unalike.learners.trees import binning
-from unalike.learners.trees.binning import MOST_BINS, Array, table_of
+from unalike.learners.trees.binning import MOST_BINS, Array, find_spans
 from unalike.learners.trees.forest import (
     OWN,
     SHARED,
     Forest,
     Trees,
-    constant,
-    flattened,
-    joined,
+    count_outputs,
+    flatten,
+    join,
     log_shares,
-    outputs_of,
+    make_constant,
 )
-from unalike.learners.trees.personal import DEPTH, personal_trees
+from unalike.learners.trees.personal import DEPTH, boost_personal
 from unalike.learners.trees.rows import BinnedRows, malformed
-from unalike.learners.trees.splitting import SplitRules, Tree, seedling, split_level, with_siblings
+from unalike.learners.trees.splitting import SplitRules, Tree, add_siblings, split_level, start_tree
 
 _REFINEMENTS = 4
 
@@ -61,44 +61,45 @@ class Boosting(Method):
     def uploads(self, op: str, layout: Layout) -> Channels:
         task, zero = layout.task, torch.zeros((), dtype=torch.int64)
         if op == "bins":
-            counts = zero.expand(len(table_of(task).starts), MOST_BINS - 1)
-            return {
-                "bins": Channel({"people": counts, "classes": zero.expand(task.outputs)}, "sum")
-            }
+            counts = zero.expand(len(find_spans(task).starts), MOST_BINS - 1)
+            classes = zero.expand(task.outputs)
+            return {"bins": Channel({"people": counts, "classes": classes}, "sum")}
         pairs = max(1 << int(op.removeprefix("level-")) >> 1, 1)
-        like = zero.expand(outputs_of(task), pairs, int(table_of(task).widths(self.bins).sum()), 3)
+        like = zero.expand(
+            count_outputs(task), pairs, int(find_spans(task).widths(self.bins).sum()), 3
+        )
         return {"histograms": Channel({"sums": like}, "sum")}
 
     def round(self, federation: Federation, state: Message) -> Message:
         if not (state := state or self._start(federation)):
             return state
         task, members = federation.layouts[0].task, list(federation.cohort)
-        rules = self._rules(task, max(self.min_leaf, federation.min_count))
+        rules = self._make_rules(task, max(self.min_leaf, federation.min_count))
         gain, grown = state["gain"]["columns"].numpy().copy(), list[Tree]()
         # The first question brings the forest so far, which clients keep for the round.
         opening: Message = {"model": state["model"]}
         for _ in range(self.trees_a_round):
-            new = {"new": flattened(grown, outputs_of(task)).tensors()}
+            new = {"new": flatten(grown, count_outputs(task)).tensors()}
             trees, members = self._grow(federation, members, opening, new, rules)
             grown, opening = [*grown, *trees], {}
             if not members:
                 break
         for tree in grown:
             np.add.at(gain, tree.column.clip(0), tree.gain)
-        whole = joined([Forest.of(state["model"], SHARED), flattened(grown, outputs_of(task))])
+        whole = join([Forest.of(state["model"], SHARED), flatten(grown, count_outputs(task))])
         model = state["model"] | whole.tensors(SHARED)
         return {"model": model, "gain": {"columns": torch.from_numpy(gain)}}
 
     def client(self, op: str, client: Client, message: Message) -> Message:
         if op == "bins":
-            return {"bins": _counts(client, message["bins"]["edges"].numpy())}
+            return {"bins": _count_bins(client, message["bins"]["edges"].numpy())}
         if "model" in message:
             client.state["model"] = message["model"]
         model, growing = client.state["model"], message["growing"]
         rows = BinnedRows.of(client, model["edges"].numpy())
-        rows.follow(joined([Forest.of(model, SHARED), Forest.of(message["new"])]))
+        rows.follow(join([Forest.of(model, SHARED), Forest.of(message["new"])]))
         column, left, wanted = (growing[key].numpy() for key in ("column", "left", "wanted"))
-        offsets = self._rules(client.task, 1).offsets
+        offsets = self._make_rules(client.task, 1).offsets
         _check_growing(int(op.removeprefix("level-")), rows, column, left, wanted, offsets)
         sums = rows.histograms(column, np.unpackbits(left, 2, bitorder="little"), wanted, offsets)
         return {"histograms": {"sums": torch.from_numpy(sums)}}
@@ -110,8 +111,8 @@ class Boosting(Method):
         if model and self.personal and len(client.y):
             rows = BinnedRows.of(client, model["edges"].numpy())
             rows.follow(Forest.of(model, SHARED))
-            rules, depth = self._rules(client.task, self.min_leaf), min(self.depth, DEPTH)
-            client.load(personal_trees(rows, client.people(), rules, depth).tensors(OWN))
+            rules, depth = self._make_rules(client.task, self.min_leaf), min(self.depth, DEPTH)
+            client.load(boost_personal(rows, client.people(), rules, depth).tensors(OWN))
 
     def arrive(self, client: Client, welcome: Message) -> Sequence[Phase]:
         self.predictor(client, welcome)
@@ -121,29 +122,31 @@ class Boosting(Method):
         if not state:
             return {}
         gain = state["gain"]["columns"].numpy()
-        shares = zip(binning.columns_of(task), (gain / (gain.sum() or 1)).tolist())
-        trees = len(state["model"][f"{SHARED}size"]) - outputs_of(task)
+        shares = zip(binning.list_columns(task), (gain / (gain.sum() or 1)).tolist())
+        trees = len(state["model"][f"{SHARED}size"]) - count_outputs(task)
         return {"trees": trees, "importance": {own.name: share for own, share in shares}}
 
-    def _rules(self, task: Task, fewest: int) -> SplitRules:
-        table = table_of(task)
-        offsets = np.concatenate([[0], table.widths(self.bins).cumsum()])
+    def _make_rules(self, task: Task, fewest: int) -> SplitRules:
+        spans = find_spans(task)
+        offsets = np.concatenate([[0], spans.widths(self.bins).cumsum()])
         rate, penalty = float(self.learning_rate), float(self.penalty)
-        return SplitRules(offsets, table.values > 0, fewest, penalty, rate)
+        return SplitRules(offsets, spans.values > 0, fewest, penalty, rate)
 
     def _start(self, federation: Federation) -> Message:
         """The bins, and a forest that predicts the classes' shares. Nothing if too few answer."""
         task, fewest = federation.layouts[0].task, federation.min_count
-        candidates = binning.first_candidates(table := table_of(task))
+        candidates = binning.start_candidates(spans := find_spans(task))
         for step in range(_REFINEMENTS + 1):
             message = {"bins": {"edges": torch.from_numpy(candidates)}}
             if not (sums := _ask_all(federation, "bins", message).sum("bins")):
                 return {}
             if step < _REFINEMENTS:
-                candidates = binning.refined(candidates, sums["people"].numpy(), self.bins, fewest)
-        edges = binning.agreed(table, candidates, sums["people"].numpy(), self.bins, fewest)
+                candidates = binning.refine_edges(
+                    candidates, sums["people"].numpy(), self.bins, fewest
+                )
+        edges = binning.choose_edges(spans, candidates, sums["people"].numpy(), self.bins, fewest)
         start = log_shares(task, sums["classes"].numpy())
-        model = {"edges": torch.from_numpy(edges)} | constant(start).tensors(SHARED)
+        model = {"edges": torch.from_numpy(edges)} | make_constant(start).tensors(SHARED)
         return {"model": model, "gain": {"columns": torch.zeros(len(edges), dtype=torch.float64)}}
 
     def _grow(
@@ -155,20 +158,20 @@ class Boosting(Method):
         rules: SplitRules,
     ) -> tuple[list[Tree], list[Member]]:
         """A tree for each output, and who is left. One that leaves ends them at that level."""
-        columns, outputs = len(rules.categorical), outputs_of(federation.layouts[0].task)
+        columns, outputs = len(rules.categorical), count_outputs(federation.layouts[0].task)
         count = max(round(self.column_share * columns), 1)
         usable = [np.sort(federation.rng.permutation(columns)[:count]) for _ in range(outputs)]
-        trees, wanted = [seedling(self.depth) for _ in usable], np.zeros((outputs, 1), np.int32)
+        trees, wanted = [start_tree(self.depth) for _ in usable], np.zeros((outputs, 1), np.int32)
         levels: list[Array] = []
         for level in range(self.depth):
-            message = (new if level else new | opening) | _growing(trees, level, wanted)
+            message = (new if level else new | opening) | _encode_level(trees, level, wanted)
             inbox = _ask_all(federation, f"level-{level}", message, members)
             asked, members = len(members), [own for own in members if own.name in inbox.weights]
             if not members or (level and len(members) < asked):
                 # A sibling's histogram is a difference, which holds only over the same rows.
                 return trees if level else [], members
             built = list(inbox.sum("histograms")["sums"].numpy())
-            levels = list(map(with_siblings, levels, wanted, built)) if level else built
+            levels = list(map(add_siblings, levels, wanted, built)) if level else built
             wanted = np.stack([split_level(*own, rules) for own in zip(trees, levels, usable)])
             if (wanted < 0).all():
                 break
@@ -181,7 +184,7 @@ def _ask_all(
     return federation.ask(op, lambda member: message, to, additive=True)
 
 
-def _growing(trees: Sequence[Tree], level: int, wanted: Array) -> Message:
+def _encode_level(trees: Sequence[Tree], level: int, wanted: Array) -> Message:
     above = (1 << level) - 1
     arrays = {
         "column": np.stack([tree.column[:above] for tree in trees]),
@@ -191,28 +194,23 @@ def _growing(trees: Sequence[Tree], level: int, wanted: Array) -> Message:
     return {"growing": {name: torch.from_numpy(own) for name, own in arrays.items()}}
 
 
-def _counts(client: Client, edges: Array) -> Tensors:
+def _count_bins(client: Client, edges: Array) -> Tensors:
     """People between the `edges` of each column of numbers, and rows by class."""
-    table = table_of(client.task)
-    if edges.shape != (len(table.starts), binning.CANDIDATES):
+    spans = find_spans(client.task)
+    if edges.shape != (len(spans.starts), binning.CANDIDATES):
         raise malformed()
-    bins = table.binned(client.x.contiguous().numpy(), edges)
-    people = binning.counted(bins, binning.masses(client.people())) * (table.values == 0)[:, None]
+    people = spans.count_people(client.x.contiguous().numpy(), edges, client.people())
     labels = client.y if client.task.classes else torch.zeros(0, dtype=torch.int64)
     classes = labels.bincount(minlength=client.task.outputs)
     return {"people": torch.from_numpy(people), "classes": classes}
-
-
-def _check_bins(rows: BinnedRows, offsets: Array) -> None:
-    if (rows.highest >= np.diff(offsets)).any():
-        raise malformed()
 
 
 def _check_growing(
     level: int, rows: BinnedRows, column: Array, left: Array, wanted: Array, offsets: Array
 ) -> None:
     """Compiled code checks no index."""
-    _check_bins(rows, offsets)
+    if (rows.highest >= np.diff(offsets)).any():
+        raise malformed()
     above, outputs = (1 << level) - 1, rows.scores.shape[1]
     shapes = [(outputs, above), (outputs, above, MOST_BINS // 8), (outputs, (above + 2) >> 1)]
     if [own.shape for own in (column, left, wanted)] != shapes or column.dtype != np.int16:

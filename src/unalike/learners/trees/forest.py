@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from unalike.core.messages import Tensors
 from unalike.core.method import Model
 from unalike.core.task import Task
-from unalike.learners.trees.binning import MOST_BINS, NO_EDGE, Array, table_of
+from unalike.learners.trees.binning import MOST_BINS, NO_EDGE, Array, find_spans
 from unalike.learners.trees.splitting import Tree
 from unalike.learners.trees.traced import Traced
 
@@ -56,7 +56,7 @@ class Forest(NamedTuple):
 _TYPES = (np.int32, np.int16, np.int16, np.int32, np.uint8, np.float32)
 
 
-def forest(*arrays: Sequence[float] | Array) -> Forest:
+def make_forest(*arrays: Sequence[float] | Array) -> Forest:
     """From `Forest`'s fields, of any types. `left` has a truth value for each bin."""
     size, output, column, child, left, value = arrays
     packed = np.packbits(np.reshape(left, (len(value), MOST_BINS)).astype(bool), 1, "little")
@@ -64,10 +64,12 @@ def forest(*arrays: Sequence[float] | Array) -> Forest:
     return Forest(*(np.asarray(own, kind) for own, kind in zip(fields, _TYPES)))
 
 
-def constant(values: Sequence[float] | Array) -> Forest:
+def make_constant(values: Sequence[float] | Array) -> Forest:
     """A leaf for each output."""
     zeros = np.zeros(count := len(values))
-    return forest(zeros + 1, np.arange(count), zeros, zeros, np.zeros((count, MOST_BINS)), values)
+    return make_forest(
+        zeros + 1, np.arange(count), zeros, zeros, np.zeros((count, MOST_BINS)), values
+    )
 
 
 def starting_scores(task: Task, y: Array) -> Array:
@@ -82,14 +84,14 @@ def log_shares(task: Task, counts: Array) -> Array:
     return np.asarray(logs[1:] - logs[0] if task.classes == 2 else logs - logs.mean())
 
 
-def joined(forests: Iterable[Forest]) -> Forest:
-    return Forest(*map(np.concatenate, zip(constant([]), *forests)))
+def join(forests: Iterable[Forest]) -> Forest:
+    return Forest(*map(np.concatenate, zip(make_constant([]), *forests)))
 
 
-def flattened(trees: Sequence[Tree], outputs: int) -> Forest:
+def flatten(trees: Sequence[Tree], outputs: int) -> Forest:
     """The trees take turns among the outputs."""
     if not trees:
-        return constant([])
+        return make_constant([])
     column, left, value = (np.stack([tree[field] for tree in trees]) for field in range(3))
     return from_heaps(column, left, value, outputs)
 
@@ -104,10 +106,10 @@ def from_heaps(column: Array, left: Array, value: Array, outputs: int) -> Forest
     child = np.where(split, places[tree, np.where(split, 2 * node + 1, 0)] - places[tree, node], 0)
     bits = left[tree, node * split] * split[:, None]
     output, used = np.arange(len(column)) % outputs, column[tree, node].clip(0)
-    return forest(exists.sum(1), output, used, child, bits, value[tree, node] * ~split)
+    return make_forest(exists.sum(1), output, used, child, bits, value[tree, node] * ~split)
 
 
-def outputs_of(task: Task) -> int:
+def count_outputs(task: Task) -> int:
     """One logit stands for two classes."""
     return 1 if task.outputs == 2 else task.outputs
 
@@ -116,22 +118,22 @@ class Trees(Model):
     """The sum of a shared forest and a client's own, on the bins between the same `edges`."""
 
     def __init__(self, task: Task) -> None:
-        self._table, self._outputs = table_of(task), outputs_of(task)
+        self._spans, self._outputs = find_spans(task), count_outputs(task)
 
     @property
     def initial(self) -> Tensors:
-        edges = torch.full((len(self._table.starts), 1), float(NO_EDGE))
-        return {"edges": edges} | constant([]).tensors(SHARED) | constant([]).tensors(OWN)
+        edges = torch.full((len(self._spans.starts), 1), float(NO_EDGE))
+        return {"edges": edges} | make_constant([]).tensors(SHARED) | make_constant([]).tensors(OWN)
 
     def scores(self, tensors: Tensors, x: Tensor) -> Tensor:
-        bins = self._table.binned(x.contiguous().numpy(), tensors["edges"].numpy())
+        bins = self._spans.bin_rows(x.contiguous().numpy(), tensors["edges"].numpy())
         scores = np.zeros((len(x), self._outputs))
         for prefix in (SHARED, OWN):
             Forest.of(tensors, prefix).add_to(scores, bins)
         return torch.from_numpy(scores)
 
     def accepts(self, tensors: Tensors) -> bool:
-        columns, initial = len(self._table.starts), self.initial
+        columns, initial = len(self._spans.starts), self.initial
         if {n: t.dim() for n, t in tensors.items()} != {n: t.dim() for n, t in initial.items()}:
             return False
         forests = (Forest.of(tensors, prefix) for prefix in (SHARED, OWN))
@@ -139,8 +141,8 @@ class Trees(Model):
         return fits and all(is_sound(own, columns, self._outputs) for own in forests)
 
     def traceable(self, tensors: Tensors) -> nn.Module:
-        whole = joined([constant(np.zeros(1)), *(Forest.of(tensors, p) for p in (SHARED, OWN))])
-        return Traced(self._table, tensors["edges"].numpy(), self._outputs, *whole)
+        whole = join([make_constant(np.zeros(1)), *(Forest.of(tensors, p) for p in (SHARED, OWN))])
+        return Traced(self._spans, tensors["edges"].numpy(), self._outputs, *whole)
 
 
 def is_sound(own: Forest, columns: int, outputs: int) -> bool:

@@ -10,8 +10,15 @@ import torch
 from unalike.core.client import Client
 from unalike.core.messages import Tensors
 from unalike.learners.folds import folds
-from unalike.learners.trees.binning import MOST_BINS, Array, ColumnSpans, own_edges, table_of
-from unalike.learners.trees.forest import OWN, Forest, constant, forest, joined, starting_scores
+from unalike.learners.trees.binning import MOST_BINS, Array, ColumnSpans, find_own_edges, find_spans
+from unalike.learners.trees.forest import (
+    OWN,
+    Forest,
+    join,
+    make_constant,
+    make_forest,
+    starting_scores,
+)
 
 # Leaves, and the fewest rows in one. Larger trees are tried for as long as that pays.
 _SIZES = ((4, 5), (15, 5), (63, 10))
@@ -40,22 +47,24 @@ class Feature(NamedTuple):
     value: int | None = None
 
 
-def fitted(client: Client, owners: Array | None = None) -> Tensors:
+def fit_rows(client: Client, owners: Array | None = None) -> Tensors:
     """A forest for `Trees`; or with each row's client in `owners`, what `for_client` takes."""
     task, x, y = client.task, client.x.contiguous().numpy(), client.y.numpy()
-    table = table_of(task)
-    edges = own_edges(table, x, client.people(), MOST_BINS - 1)
-    features, matrix = _features(table, table.binned(x, edges), owners)
+    spans = find_spans(task)
+    edges = find_own_edges(spans, x, client.people(), MOST_BINS - 1)
+    features, matrix = _make_features(spans, spans.bin_rows(x, edges), owners)
     inside = folds(client.people(), client.rng)
     start = starting_scores(task, y)
     trees: list[dict[str, Any]] = []
     share = 1.0
     if features and inside and len(np.unique(y)) > 1:
-        boosters = _tuned(client, matrix, start, inside)
+        boosters = _tune(client, matrix, start, inside)
         trees = [tree for own in boosters for tree in own.dump_model()["tree_info"]]
         share = 1 / len(boosters)
-    own, asks = _converted([tree["tree_structure"] for tree in trees], features, len(start), share)
-    found = {"edges": torch.from_numpy(edges)} | joined([constant(start), own]).tensors(OWN)
+    own, asks = _convert_trees(
+        [tree["tree_structure"] for tree in trees], features, len(start), share
+    )
+    found = {"edges": torch.from_numpy(edges)} | join([make_constant(start), own]).tensors(OWN)
     asks = np.concatenate([np.full(len(start), -1), asks])
     return found if owners is None else found | {"asks": torch.from_numpy(asks)}
 
@@ -66,13 +75,15 @@ def for_client(tensors: Tensors, number: int) -> Tensors:
     return found | {f"{OWN}left": found[f"{OWN}left"] * (tensors["asks"] != number).unsqueeze(1)}
 
 
-def _features(table: ColumnSpans, bins: Array, owners: Array | None) -> tuple[list[Feature], Array]:
+def _make_features(
+    spans: ColumnSpans, bins: Array, owners: Array | None
+) -> tuple[list[Feature], Array]:
     features, columns = list[Feature](), list[Array]()
     every = [*enumerate(bins.T), *([] if owners is None else [(-1, owners)])]
     for column, own in every:
         if len(values := np.unique(own).tolist()) < 2:
             continue
-        if column < 0 or table.values[column]:
+        if column < 0 or spans.values[column]:
             values = [value for value in values if value >= 0]
             features += [Feature(column, value) for value in values]
             columns += [own == value for value in values]
@@ -82,7 +93,7 @@ def _features(table: ColumnSpans, bins: Array, owners: Array | None) -> tuple[li
     return features, np.array(columns, np.float32).T
 
 
-def _tuned(
+def _tune(
     client: Client, matrix: Array, start: Array, inside: Sequence[tuple[Array, Array]]
 ) -> list[lightgbm.Booster]:
     """Models whose mean predicts: those of the folds, or one of all rows where there are many."""
@@ -91,9 +102,7 @@ def _tuned(
     given = _PARAMETERS | {"objective": objective, "num_class": len(start)}
     given |= {"seed": int(client.rng.integers(2**31)), "boost_from_average": False}
     weight = np.take(task.weights, y) if task.weights else None
-    scores = (
-        np.tile(start, (len(y), 1)).squeeze(1) if len(start) == 1 else np.tile(start, (len(y), 1))
-    )
+    scores = np.tile(start, (len(y), 1)) if len(start) > 1 else np.full(len(y), start[0])
     data = lightgbm.Dataset(matrix, y, weight=weight, init_score=scores, params=given)
     stop: list[Any] = [lightgbm.early_stopping(_PATIENCE, verbose=False)]
     tried = []
@@ -114,7 +123,7 @@ def _tuned(
     return several.boosters
 
 
-def _converted(
+def _convert_trees(
     roots: Sequence[dict[str, Any]], features: Sequence[Feature], outputs: int, share: float
 ) -> tuple[Forest, Array]:
     """The trees, and for each node the client that it asks for, or -1."""
@@ -136,5 +145,5 @@ def _converted(
     bins = np.arange(MOST_BINS, dtype=np.uint8)
     left = np.where(kind[:, None] < 0, bins <= threshold[:, None], bins != kind[:, None])
     left[kind < 0, 0], left[column < 0] = gaps[kind < 0], True
-    own = forest(sizes, np.arange(len(sizes)) % outputs, column.clip(0), child, left, value)
+    own = make_forest(sizes, np.arange(len(sizes)) % outputs, column.clip(0), child, left, value)
     return own, np.where(column < 0, kind, -1).astype(np.int64)

@@ -6,11 +6,18 @@ from numba import njit
 
 from unalike.core.client import Client
 from unalike.core.messages import Tensors
-from unalike.learners.trees.binning import MASS, MOST_BINS, Array, own_edges, table_of
-from unalike.learners.trees.forest import OWN, Forest, constant, from_heaps, joined, starting_scores
+from unalike.learners.trees.binning import MASS, MOST_BINS, Array, find_own_edges, find_spans
+from unalike.learners.trees.forest import (
+    OWN,
+    Forest,
+    from_heaps,
+    join,
+    make_constant,
+    starting_scores,
+)
 from unalike.learners.trees.histogram import ONE, gradients, histograms, route
 from unalike.learners.trees.rows import BinnedRows
-from unalike.learners.trees.splitting import SplitRules, Tree, seedling, split_level, with_siblings
+from unalike.learners.trees.splitting import SplitRules, Tree, add_siblings, split_level, start_tree
 
 DEPTH = 4
 _FOLDS, _MOST_TREES, _PATIENCE = 3, 300, 8
@@ -19,30 +26,32 @@ _FEWEST_PEOPLE = 6
 _OFFSET_PENALTY, _OFFSET_STEPS = 3.0, 3
 
 
-def fitted(client: Client, owners: Array | None = None) -> Tensors:
+def fit_rows(client: Client, owners: Array | None = None) -> Tensors:
     """What `trees`, with its default options, gives a client that has no shared forest."""
-    table = table_of(client.task)
-    rows = BinnedRows(client, own_edges(table, client.x.contiguous().numpy(), client.people(), 64))
-    rows.follow(start := constant(starting_scores(client.task, rows.y)))
-    rules = SplitRules(np.zeros(1, np.int64), table.values > 0, 10, 1.0, 0.1)
-    own = joined([start, personal_trees(rows, client.people(), rules, DEPTH)])
+    spans = find_spans(client.task)
+    rows = BinnedRows(
+        client, find_own_edges(spans, client.x.contiguous().numpy(), client.people(), 64)
+    )
+    rows.follow(start := make_constant(starting_scores(client.task, rows.y)))
+    rules = SplitRules(np.zeros(1, np.int64), spans.values > 0, 10, 1.0, 0.1)
+    own = join([start, boost_personal(rows, client.people(), rules, DEPTH)])
     return {"edges": torch.from_numpy(rows.edges)} | own.tensors(OWN)
 
 
-def personal_trees(rows: BinnedRows, people: Array, rules: SplitRules, depth: int) -> Forest:
+def boost_personal(rows: BinnedRows, people: Array, rules: SplitRules, depth: int) -> Forest:
     """An offset and some trees; or only the offset, or nothing. `rows` follow the shared forest."""
     distinct, person = np.unique(people, return_inverse=True)
     if len(distinct) < _FEWEST_PEOPLE:
-        return constant([])
+        return make_constant([])
     # Shallower for fewer people: a leaf should have about 30.
     depth = int(np.clip(np.log2(len(distinct) / 30), 1, depth))
     rules = rules._replace(offsets=np.append(0, (rows.highest.astype(np.int64) + 1).cumsum()))
     data = rows.bins, rows.y, rows.weights, rows.mass
-    steps = _best_length(*data, rows.scores, person % _FOLDS, rules, depth)
+    steps = _choose_length(*data, rows.scores, person % _FOLDS, rules, depth)
     if not steps:
-        return constant([])
-    offset, column, left, value = _boosted(*data, rows.scores.copy(), steps - 1, rules, depth)
-    return joined([constant(offset), from_heaps(column, left, value, len(offset))])
+        return make_constant([])
+    offset, column, left, value = _boost(*data, rows.scores.copy(), steps - 1, rules, depth)
+    return join([make_constant(offset), from_heaps(column, left, value, len(offset))])
 
 
 @njit(cache=True)
@@ -69,15 +78,15 @@ def _slopes(scores: Array, y: Array, weights: Array, mass: Array, sums: Array) -
 
 
 @njit(cache=True)
-def _grown(bins: Array, sums: Array, scores: Array, rules: SplitRules, depth: int) -> Tree:
+def _grow_tree(bins: Array, sums: Array, scores: Array, rules: SplitRules, depth: int) -> Tree:
     """One tree, which is added to `scores`."""
-    tree, nodes = seedling(depth), np.zeros(len(bins), np.uint16)
+    tree, nodes = start_tree(depth), np.zeros(len(bins), np.uint16)
     usable, wanted = np.arange(bins.shape[1]), np.zeros(1, np.int32)
     level = np.zeros((1, rules.offsets[-1], 3), np.int64)
     for step in range(depth):
         built = np.zeros((len(wanted), rules.offsets[-1], 3), np.int64)
         histograms(bins, sums, nodes, wanted, rules.offsets, built)
-        level = with_siblings(level, wanted, built) if step else built
+        level = add_siblings(level, wanted, built) if step else built
         wanted = split_level(tree, level, usable, rules)
         route(bins, nodes, tree.column, tree.left, 1)
     value = tree.value.copy()
@@ -90,7 +99,7 @@ def _grown(bins: Array, sums: Array, scores: Array, rules: SplitRules, depth: in
 
 
 @njit(cache=True)
-def _best_length(
+def _choose_length(
     bins: Array,
     y: Array,
     weights: Array,
@@ -113,7 +122,7 @@ def _best_length(
             else:
                 _slopes(scores[fold], y, weights, inside, sums)
                 for k in range(outputs):
-                    _grown(bins, sums[k], scores[fold][:, k], rules, depth)
+                    _grow_tree(bins, sums[k], scores[fold][:, k], rules, depth)
             for row in range(len(y)):
                 if folds[row] == fold:
                     held[row] = scores[fold][row]
@@ -127,7 +136,7 @@ def _best_length(
 
 
 @njit(cache=True)
-def _boosted(
+def _boost(
     bins: Array,
     y: Array,
     weights: Array,
@@ -146,6 +155,6 @@ def _boosted(
     for at in range(steps * outputs):
         if not at % outputs:
             gradients(scores, y, weights, mass, sums)
-        tree = _grown(bins, sums[at % outputs], scores[:, at % outputs], rules, depth)
+        tree = _grow_tree(bins, sums[at % outputs], scores[:, at % outputs], rules, depth)
         column[at], left[at], value[at] = tree.column, tree.left, tree.value
     return offset, column, left, value

@@ -5,8 +5,8 @@ import numpy as np
 from unalike.core.client import Client
 from unalike.core.errors import InputError
 from unalike.learners.trees import histogram
-from unalike.learners.trees.binning import Array, masses, table_of
-from unalike.learners.trees.forest import Forest, constant, is_sound, outputs_of
+from unalike.learners.trees.binning import Array, find_spans, weigh_rows
+from unalike.learners.trees.forest import Forest, count_outputs, is_sound, make_constant
 
 
 class BinnedRows:
@@ -14,11 +14,14 @@ class BinnedRows:
 
     def __init__(self, client: Client, edges: Array) -> None:
         task = client.task
-        self.edges, self.bins = edges, table_of(task).binned(client.x.contiguous().numpy(), edges)
-        self.y, self.mass = client.y.double().numpy(), masses(client.people())
+        self.edges, self.bins = (
+            edges,
+            find_spans(task).bin_rows(client.x.contiguous().numpy(), edges),
+        )
+        self.y, self.mass = client.y.double().numpy(), weigh_rows(client.people())
         self.weights = np.array(task.weights or [1.0] * (task.classes or 0), np.float64)
-        self.scores = np.zeros((len(self.y), outputs_of(task)))
-        self._forest, self.highest = constant([]), self.bins.max(0, initial=0)
+        self.scores = np.zeros((len(self.y), count_outputs(task)))
+        self._forest, self.highest = make_constant([]), self.bins.max(0, initial=0)
         self._sums: Array = np.zeros(0)
         self._nodes: Array = np.zeros(0)
         self._above: Array = np.zeros(0)
@@ -27,7 +30,11 @@ class BinnedRows:
     def of(cls, client: Client, edges: Array) -> "BinnedRows":
         known = client.cache.get("rows")
         if known is None or not np.array_equal(known.edges, edges):
-            if edges.ndim != 2 or len(edges) != len(table_of(client.task).starts) or not edges.size:
+            if (
+                edges.ndim != 2
+                or len(edges) != len(find_spans(client.task).starts)
+                or not edges.size
+            ):
                 raise malformed()
             known = client.cache["rows"] = cls(client, edges)
         return known
@@ -35,7 +42,7 @@ class BinnedRows:
     def follow(self, forest: Forest) -> None:
         """Make `scores` those of this forest."""
         if not forest.starts_with(self._forest):
-            self._forest, self.scores[:], self._sums = constant([]), 0, np.zeros(0)
+            self._forest, self.scores[:], self._sums = make_constant([]), 0, np.zeros(0)
         if len((new := forest.after(len(self._forest.size))).size):
             if not is_sound(new, self.bins.shape[1], self.scores.shape[1]):
                 raise malformed()

@@ -34,14 +34,14 @@ class Tree(NamedTuple):
 
 
 @njit(cache=True)
-def seedling(depth: int) -> Tree:
+def start_tree(depth: int) -> Tree:
     size = (2 << depth) - 1
     left = np.ones((size >> 1, MOST_BINS), np.uint8)
     return Tree(np.full(size, -1, np.int16), left, np.zeros(size), np.zeros(size))
 
 
 @njit(cache=True)
-def with_siblings(parents: Array, wanted: Array, built: Array) -> Array:
+def add_siblings(parents: Array, wanted: Array, built: Array) -> Array:
     """A level's histograms: those `built` for the `wanted` children, and the rest by difference."""
     whole = np.zeros((2 * len(parents), *parents.shape[1:]), np.int64)
     for pair in range(len(parents)):

@@ -10,7 +10,7 @@ from unalike.learners.trees.binning import MOST_BINS, Array, ColumnSpans
 class Traced(nn.Module):
     """The arrays after `outputs` are a `Forest`'s."""
 
-    def __init__(self, table: ColumnSpans, edges: Array, outputs: int, *forest: Array) -> None:
+    def __init__(self, spans: ColumnSpans, edges: Array, outputs: int, *forest: Array) -> None:
         super().__init__()
         size, output, column, child, left, value = forest
         roots, reached, self._depth = size.cumsum() - size, size.cumsum() - size, 0
@@ -18,17 +18,16 @@ class Traced(nn.Module):
             reached = (reached + child[reached])[:, None] + np.arange(2)
             reached, self._depth = reached.ravel(), self._depth + 1
         # A category's bin is a linear function of its inputs, of which at most one is 1.
-        inputs = int(np.maximum(table.starts + table.values.clip(1), table.gaps + 1).max())
-        places = np.zeros((inputs, len(table.starts)), np.float32)
-        for at, (start, count) in enumerate(
-            zip(table.starts, table.values.clip(max=MOST_BINS - 2))
-        ):
+        inputs = int(np.maximum(spans.starts + spans.values.clip(1), spans.gaps + 1).max())
+        places = np.zeros((inputs, len(spans.starts)), np.float32)
+        counts = spans.values.clip(max=MOST_BINS - 2)
+        for at, (start, count) in enumerate(zip(spans.starts, counts)):
             places[start : start + count, at] = 1 + np.arange(count)
         self._constants = {
-            "starts": table.starts,
-            "gaps": table.gaps.clip(0),
-            "has_gaps": table.gaps >= 0,
-            "edges": np.where(table.values[:, None] > 0, np.inf, edges).astype(np.float32),
+            "starts": spans.starts,
+            "gaps": spans.gaps.clip(0),
+            "has_gaps": spans.gaps >= 0,
+            "edges": np.where(spans.values[:, None] > 0, np.inf, edges).astype(np.float32),
             "places": places,
             "roots": roots.astype(np.int64),
             "column": column.astype(np.int64),

@@ -1,11 +1,17 @@
-"""The small CNNs of the federated-learning papers, and the parts that the deep ones share."""
+"""The small CNNs of the federated-learning papers, and ResNet, MobileNetV2 and VGG."""
 
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 
-from torch import nn
+from torch import Tensor, nn
 
-from unalike.models.architectures.dense import classifier, hidden_layers
+from unalike.models.architectures.dense import classifier, hidden_layers, with_normal_linears
+
+_RESNET_WIDTHS = (64, 128, 256, 512)
+_VGG_STAGES = ((64,), (128,), (256, 256), (512, 512), (512, 512))
+# MobileNetV2's Table 2: each stage's expansion, width and number of blocks.
+_V2_STAGES = ((1, 16, 1), (6, 24, 2), (6, 32, 3), (6, 64, 4), (6, 96, 3), (6, 160, 3), (6, 320, 1))
+_V2_FEATURES = 1280
 
 
 def cnn(
@@ -40,12 +46,12 @@ def _side_left(side: int, convolutions: int, padding: int) -> int:
     return side
 
 
-def is_small(shape: tuple[int, ...]) -> bool:
+def _is_small(shape: tuple[int, ...]) -> bool:
     """Whether the image has too few pixels for the early downsampling meant for ImageNet."""
     return max(shape[1:]) <= 64
 
 
-def fitted_strides(shape: tuple[int, ...], strides: Iterable[int]) -> list[int]:
+def _fit_strides(shape: tuple[int, ...], strides: Iterable[int]) -> list[int]:
     """`strides`, applied in turn, with 1 for each that would leave a single pixel.
 
     Batch normalisation cannot train on one value, and a client's last batch may be one row.
@@ -57,7 +63,7 @@ def fitted_strides(shape: tuple[int, ...], strides: Iterable[int]) -> list[int]:
     return fitted
 
 
-def normed_conv(
+def _normed_conv(
     inputs: int,
     outputs: int,
     kernel: int,
@@ -72,3 +78,108 @@ def normed_conv(
     if activation is not None:
         layers["activation"] = activation()
     return nn.Sequential(layers)
+
+
+class BasicBlock(nn.Module):
+    """Two 3x3 convolutions, added to their input, which is projected where the shapes differ."""
+
+    def __init__(self, inputs: int, outputs: int, stride: int) -> None:
+        super().__init__()
+        self.first = _normed_conv(inputs, outputs, 3, stride)
+        self.second = _normed_conv(outputs, outputs, 3, activation=None)
+        self.shortcut = (
+            nn.Identity()
+            if (inputs, stride) == (outputs, 1)
+            else _normed_conv(inputs, outputs, 1, stride, activation=None)
+        )
+
+    def forward(self, maps: Tensor) -> Tensor:
+        return (self.second(self.first(maps)) + self.shortcut(maps)).relu()
+
+
+def resnet(shape: tuple[int, ...], outputs: int, depths: Sequence[int]) -> nn.Sequential:
+    """Four stages of blocks (He et al., 2016). A small image's 3x3 stem keeps every pixel."""
+    body: OrderedDict[str, nn.Module] = OrderedDict()
+    inputs = _RESNET_WIDTHS[0]
+    if _is_small(shape):
+        body["stem"] = _normed_conv(shape[0], inputs, 3)
+        strides = _fit_strides(shape, (1, 2, 2, 2))
+    else:
+        body["stem"] = _normed_conv(shape[0], inputs, 7, stride=2)
+        body["stem_pool"] = nn.MaxPool2d(3, stride=2, padding=1)
+        strides = [1, 2, 2, 2]
+    for number, (width, depth, stride) in enumerate(zip(_RESNET_WIDTHS, depths, strides), 1):
+        body[f"stage{number}"] = nn.Sequential(
+            BasicBlock(inputs, width, stride),
+            *(BasicBlock(width, width, 1) for _ in range(depth - 1)),
+        )
+        inputs = width
+    body.update(pool=nn.AdaptiveAvgPool2d(1), flatten=nn.Flatten())
+    return classifier(body, inputs, outputs)
+
+
+class InvertedResidual(nn.Module):
+    """Widen, filter each channel, narrow; the input is added where the shapes agree."""
+
+    def __init__(self, inputs: int, outputs: int, expansion: int, stride: int) -> None:
+        super().__init__()
+        wide = inputs * expansion
+        self.expand = (
+            _normed_conv(inputs, wide, 1, activation=nn.ReLU6) if expansion > 1 else nn.Identity()
+        )
+        self.depthwise = _normed_conv(wide, wide, 3, stride, groups=wide, activation=nn.ReLU6)
+        self.project = _normed_conv(wide, outputs, 1, activation=None)
+        self.residual = (inputs, stride) == (outputs, 1)
+
+    def forward(self, maps: Tensor) -> Tensor:
+        branch = self.project(self.depthwise(self.expand(maps)))
+        return maps + branch if self.residual else branch
+
+
+def mobilenet_v2(shape: tuple[int, ...], outputs: int) -> nn.Sequential:
+    """At width 1, without dropout (Sandler et al., 2018). A small image skips two halvings."""
+    # The stem's stride, then each stage's.
+    usual = (1, 1, 1, 2, 2, 1, 2, 1) if _is_small(shape) else (2, 1, 2, 2, 2, 1, 2, 1)
+    stem_stride, *strides = _fit_strides(shape, usual)
+    inputs = 32
+    body: OrderedDict[str, nn.Module] = OrderedDict(
+        stem=_normed_conv(shape[0], inputs, 3, stem_stride, activation=nn.ReLU6)
+    )
+    for number, ((expansion, width, depth), stride) in enumerate(zip(_V2_STAGES, strides), 1):
+        body[f"stage{number}"] = nn.Sequential(
+            InvertedResidual(inputs, width, expansion, stride),
+            *(InvertedResidual(width, width, expansion, 1) for _ in range(depth - 1)),
+        )
+        inputs = width
+    body.update(
+        expand=_normed_conv(inputs, _V2_FEATURES, 1, activation=nn.ReLU6),
+        pool=nn.AdaptiveAvgPool2d(1),
+        flatten=nn.Flatten(),
+    )
+    return with_normal_linears(classifier(body, _V2_FEATURES, outputs), std=0.01)
+
+
+def vgg11(shape: tuple[int, ...], outputs: int) -> nn.Sequential:
+    """Eight convolutions; then an average for a small image, or else dense layers.
+
+    It is Simonyan and Zisserman's (2015), with batch normalisation, which would cancel biases.
+    """
+    body: OrderedDict[str, nn.Module] = OrderedDict()
+    inputs = shape[0]
+    strides = _fit_strides(shape, [2] * len(_VGG_STAGES))
+    # No normalisation follows the last pool, so it may leave a single pixel.
+    strides[-1] = 2
+    for number, (widths, stride) in enumerate(zip(_VGG_STAGES, strides), 1):
+        body[f"stage{number}"] = nn.Sequential(
+            *(_normed_conv(before, after, 3) for before, after in zip([inputs, *widths], widths))
+        )
+        if stride > 1:
+            # Rounding up keeps the short side of a narrow image from vanishing.
+            body[f"stage{number}_pool"] = nn.MaxPool2d(stride, ceil_mode=True)
+        inputs = widths[-1]
+
+    grid, hidden = (1, []) if _is_small(shape) else (7, [4096, 4096])
+    body["pool"] = nn.AdaptiveAvgPool2d(grid)
+    inputs *= grid * grid
+    body.update(hidden_layers(inputs, hidden, dropout=0.5))
+    return with_normal_linears(classifier(body, [inputs, *hidden][-1], outputs), std=0.01)

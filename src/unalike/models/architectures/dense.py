@@ -1,8 +1,9 @@
-"""Models of fully connected layers. They take rows of any shape, and flatten them."""
+"""The multilayer perceptron, and the parts that all built-in models are put together from."""
 
 import math
 from collections import OrderedDict
 from collections.abc import Sequence
+from itertools import pairwise
 
 from torch import nn
 
@@ -17,16 +18,23 @@ def classifier(body: OrderedDict[str, nn.Module], width: int, outputs: int) -> n
 
 
 def hidden_layers(
-    inputs: int, hidden: Sequence[int], norm: bool = False
+    inputs: int, hidden: Sequence[int], norm: bool = False, dropout: float = 0.0
 ) -> OrderedDict[str, nn.Module]:
     """Flatten, then `fc1`, `fc2` and so on, each followed by a ReLU."""
     layers: OrderedDict[str, nn.Module] = OrderedDict(flatten=nn.Flatten())
-    for number, (before, after) in enumerate(zip([inputs, *hidden], hidden), 1):
+    for number, (before, after) in enumerate(pairwise([inputs, *hidden]), 1):
         layers[f"fc{number}"] = nn.Linear(before, after)
         if norm:
             layers[f"fc{number}_norm"] = nn.BatchNorm1d(after)
         layers[f"fc{number}_relu"] = nn.ReLU()
+        if dropout:
+            layers[f"fc{number}_dropout"] = nn.Dropout(dropout)
     return layers
+
+
+def numbered_layers(widths: Sequence[int]) -> nn.Sequential:
+    """A linear layer and a ReLU from each width to the next, stored under their numbers."""
+    return nn.Sequential(*(m for pair in pairwise(widths) for m in (nn.Linear(*pair), nn.ReLU())))
 
 
 def mlp(

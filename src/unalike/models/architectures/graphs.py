@@ -6,7 +6,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor, nn
 
-from unalike.core.errors import InputError, quoted, require
+from unalike.core.errors import quoted, require
 from unalike.core.forms.graph import KEY_COLUMNS, keys_in, located
 from unalike.core.task import Task
 
@@ -17,22 +17,10 @@ _DROPOUT = 0.5
 def build(
     name: str, task: Task, shape: tuple[int, ...], outputs: int, hidden: Sequence[int] | None
 ) -> nn.Module:
-    model = f"The model {quoted(name)}"
-    if ":" in name:
-        raise InputError(f'{model} takes no options in its name. Use "gcn" or "sage".')
-    if task.form is None or task.form.kind != "graph":
-        raise InputError(f'{model} takes the nodes of a graph. Set data.graph, or use "mlp".')
-    if shape != task.shape:
-        raise InputError(
-            f'{model} takes nodes, and the method gives it other inputs. Use "mlp", or another '
-            "method."
-        )
-    if hidden is not None and not hidden:
-        raise InputError(f"{model} has a layer for each width in model.hidden. Give one or more.")
-    require("graph", model, "torch_geometric")
+    require("graph", f"The model {quoted(name)}", "torch_geometric")
     from torch_geometric.nn import GCNConv, SAGEConv
 
-    layer = GCNConv if name.casefold() == "gcn" else SAGEConv
+    layer = GCNConv if name == "gcn" else SAGEConv
     widths = [shape[0] - KEY_COLUMNS, *(hidden or _HIDDEN)]
     return GraphNetwork([layer(*pair) for pair in pairwise(widths)], widths, outputs)
 

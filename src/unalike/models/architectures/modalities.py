@@ -6,7 +6,6 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from unalike.core.errors import InputError, quoted
 from unalike.core.task import Task
 from unalike.models.architectures import sequences
 from unalike.models.architectures.dense import classifier, hidden_layers
@@ -17,16 +16,7 @@ _HIDDEN = (64, 64)
 def build(
     name: str, task: Task, shape: tuple[int, ...], outputs: int, hidden: Sequence[int] | None
 ) -> nn.Module:
-    sequences.check(name, hidden)
-    if task.form is None or task.form.kind != "modalities":
-        raise InputError(
-            f'The model {quoted(name)} takes modalities. Set data.modalities, or use "mlp".'
-        )
-    if shape != task.shape:
-        raise InputError(
-            f"The model {quoted(name)} takes modalities, and the method gives it other inputs. Use "
-            '"mlp", or another method.'
-        )
+    assert task.form is not None
     sizes = task.form.facts["sizes"]
     assert isinstance(sizes, list)
     fusion = Fusion([int(str(size)) for size in sizes], shape[1:], hidden)

@@ -2,14 +2,14 @@
 
 import math
 from collections.abc import Sequence
-from itertools import pairwise
 
 import torch
 from torch import Tensor, nn
 
-from unalike.core.errors import InputError, quoted
+from unalike.core.errors import InputError
 from unalike.core.forms.ratings import ITEM, USER, EmbeddingSizes, tables_of
 from unalike.core.task import Task
+from unalike.models.architectures.dense import numbered_layers
 
 _HIDDEN = (4, 16)
 _SPREAD = 0.1
@@ -19,21 +19,13 @@ _MOST_GAIN = 4.0
 def build(
     name: str, task: Task, shape: tuple[int, ...], outputs: int, hidden: Sequence[int] | None
 ) -> nn.Module:
-    model, deep = f"The model {quoted(name)}", name.casefold() == "ncf"
-    if ":" in name:
-        raise InputError(f'{model} takes no options in its name. Use "mf" or "ncf".')
-    if (tables := tables_of(task.form)) is None:
-        raise InputError(f'{model} takes users and items. Set data.ratings, or use "mlp".')
-    if shape != task.shape:
-        raise InputError(
-            f"{model} takes users and items, and the method gives it other inputs. Use another "
-            'method, such as "fedrec".'
-        )
+    deep, tables = name == "ncf", tables_of(task.form)
+    assert tables is not None
     factors, *widths = _HIDDEN if hidden is None else hidden or [0]
     if deep and not widths:
         raise InputError(
-            f"{model} needs the embeddings' width and then its layers' in model.hidden, such as "
-            "[8, 16]. Give two or more."
+            "The model \"ncf\" needs the embeddings' width and then its layers' in model.hidden, "
+            "such as [8, 16]. Give two or more."
         )
     return Recommender(tables, factors, widths if deep else [], outputs)
 
@@ -54,8 +46,7 @@ class Recommender(nn.Module):
         items = torch.randn(tables.items, 1 + factors) * _SPREAD / _MOST_GAIN
         items[:, 0] = 0
         self.items = nn.Embedding.from_pretrained(items, freeze=False)
-        pairs = pairwise([2 + 2 * factors, *widths])
-        self.body = nn.Sequential(*(m for p in pairs for m in (nn.Linear(*p), nn.ReLU())))
+        self.body = numbered_layers([2 + 2 * factors, *widths])
         self.head = nn.Linear(2 + factors + sum(widths[-1:]), outputs)
         self.users = nn.Embedding.from_pretrained(torch.zeros(tables.users, 1 + factors), False)
         if tables.users > 1:

@@ -22,25 +22,13 @@ _MOST_TOKENS = 16
 def build(
     name: str, task: Task, shape: tuple[int, ...], outputs: int, hidden: Sequence[int] | None
 ) -> nn.Module:
-    check(name, hidden)
     if len(shape) != 2:
         remedy = "Set data.windows" if shape == task.shape else "Use another method or option"
         raise InputError(
             f"The model {quoted(name)} takes rows of (channels, steps), and is given {shape}. "
             f'{remedy}, or use "mlp".'
         )
-    return classifier(*body(name.casefold(), shape, hidden), outputs)
-
-
-def check(name: str, hidden: Sequence[int] | None) -> None:
-    if ":" in name:
-        raise InputError(
-            f"The model {quoted(name)} takes no options in its name. Use model.hidden."
-        )
-    if hidden is not None and not hidden:
-        raise InputError(
-            f"The model {quoted(name)} has a layer for each width in model.hidden. Give some."
-        )
+    return classifier(*body(name, shape, hidden), outputs)
 
 
 def body(name: str, shape: tuple[int, ...], hidden: Sequence[int] | None) -> tuple[Layers, int]:

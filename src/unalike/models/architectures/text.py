@@ -1,16 +1,14 @@
 """`hf`: a pretrained encoder with LoRA adapters, its tokens' mean, and a head.
 
-A pretrained encoder, loaded once a process, and copies of it that differ in their adapters.
-
-Its weights become buffers that no `state_dict` has. So they are in no layout, message or stored
-model, and yet move with the module to its device.
+The encoder is loaded once a process, and its copies differ only in their adapters. Its weights
+become buffers that no `state_dict` has. So they are in no layout, message or stored model, and yet
+move with the module to its device.
 """
 
 import copy
 import re
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
-from itertools import pairwise
 from typing import Any, Self
 
 import torch
@@ -19,16 +17,23 @@ from torch import Tensor, nn
 from unalike.core.errors import InputError, listed, quoted
 from unalike.core.forms.pretrained import Pretrained, find
 from unalike.core.task import Task
+from unalike.models.architectures.dense import numbered_layers
+
+_OPTION = re.compile(r"(rank|layers)-([1-9][0-9]{0,3})")
+_DEFAULTS = {"rank": 8, "layers": 3}
+# One more pass costs about as much as this many tokens of padding.
+_PADDING_A_PASS = 48
+_TOKENS_A_PASS = 4096
 
 
-def adapted(files: Pretrained, tokens: int, rank: int, layers: int) -> tuple[nn.Module, int]:
+def _add_adapters(files: Pretrained, tokens: int, rank: int, layers: int) -> tuple[nn.Module, int]:
     """The encoder with adapters on each linear map of its top `layers`, and its output's width."""
     from peft import LoraConfig, inject_adapter_in_model
 
-    base, name = _base(files), quoted(files.name, 300)
+    base, name = _load_encoder(files), quoted(files.name, 300)
     if tokens > (most := getattr(base.config, "max_position_embeddings", tokens)):
         raise InputError(f"The encoder {name} takes {most} tokens at most. Lower data.text.tokens.")
-    targets = _top(base, layers)
+    targets = _find_top_layers(base, layers)
     if not targets:
         raise InputError(f"The encoder {name} has no stack of linear layers. Give one like BERT.")
     if rank > (most := min(min(layer.weight.shape) for layer in targets.values())):
@@ -42,15 +47,14 @@ def adapted(files: Pretrained, tokens: int, rank: int, layers: int) -> tuple[nn.
         if "lora_A" in path:
             nn.init.orthogonal_(factor)  # As `fedlora` leaves it after every round.
     for layer in encoder.modules():
-        for leaf, weight in list(layer.named_parameters(recurse=False)):
-            if id(weight) in frozen:
-                delattr(layer, leaf)
-                layer.register_buffer(leaf, weight.detach())
-        layer._non_persistent_buffers_set.update(layer._buffers)
+        weights = [own for own in layer.named_parameters(recurse=False) if id(own[1]) in frozen]
+        for leaf, tensor in [*weights, *layer.named_buffers(recurse=False, remove_duplicate=False)]:
+            delattr(layer, leaf)
+            layer.register_buffer(leaf, tensor.detach(), persistent=False)
     return encoder.eval(), base.config.hidden_size
 
 
-def _top(base: Any, layers: int) -> dict[str, nn.Linear]:
+def _find_top_layers(base: Any, layers: int) -> dict[str, nn.Linear]:
     stacks = [(p, m) for p, m in base.named_modules() if isinstance(m, nn.ModuleList) and len(m)]
     if not stacks:
         return {}
@@ -64,7 +68,7 @@ def _top(base: Any, layers: int) -> dict[str, nn.Linear]:
 
 
 @lru_cache(maxsize=2)
-def _base(files: Pretrained) -> Any:
+def _load_encoder(files: Pretrained) -> Any:
     from transformers import AutoModel
 
     # Whether it is loaded already must not change what the adapters draw.
@@ -90,32 +94,24 @@ def _base(files: Pretrained) -> Any:
     return base.requires_grad_(False).eval()
 
 
-_OPTION = re.compile(r"(rank|layers)-([1-9][0-9]{0,3})")
-_DEFAULTS = {"rank": 8, "layers": 3}
-# One more pass costs about as much as this many tokens of padding.
-_PADDING_A_PASS = 48
-_TOKENS_A_PASS = 4096
-
-
 def build(
     name: str, task: Task, shape: tuple[int, ...], outputs: int, hidden: Sequence[int] | None
 ) -> nn.Module:
-    options = [_OPTION.fullmatch(part) for part in name.lower().split(":")[1:]]
+    options = [_OPTION.fullmatch(part) for part in name.split(":")[1:]]
     given = {option[1]: int(option[2]) for option in options if option}
     if len(given) < len(options):
         raise InputError(
             f'There is no model {quoted(name)}. Write "hf", "hf:rank-4" or "hf:rank-4:layers-2", '
             "and name the encoder in data.text.encoder."
         )
-    if task.form is None or task.form.kind != "text":
-        raise InputError(f"The model {quoted(name)} reads text. Name its column in [data.text].")
+    assert task.form is not None
     files = find(str(task.form.facts["encoder"]))
     if files.digest != task.form.facts["digest"]:
         raise InputError(
             f"The encoder {quoted(files.name, 300)} is not the run's: its weights, settings or "
             "tokenizer differ. Give the very files that the run began with."
         )
-    encoder, width = adapted(files, shape[0], **_DEFAULTS | given)
+    encoder, width = _add_adapters(files, shape[0], **_DEFAULTS | given)
     return Classifier(encoder, [width, *(hidden or ())], outputs)
 
 
@@ -125,9 +121,7 @@ class Classifier(nn.Module):
     def __init__(self, encoder: nn.Module, widths: Sequence[int], outputs: int) -> None:
         super().__init__()
         self.encoder = encoder
-        self.hidden = nn.Sequential(
-            *(layer for pair in pairwise(widths) for layer in (nn.Linear(*pair), nn.ReLU()))
-        )
+        self.hidden = numbered_layers(widths)
         self.head = nn.Linear(widths[-1], outputs)
 
     def train(self, mode: bool = True) -> Self:
@@ -137,7 +131,7 @@ class Classifier(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         lengths = (x >= 0).sum(1).clamp(min=1).tolist()
-        groups = list(_groups(lengths))
+        groups = list(_group_by_length(lengths))
         means = [self._mean(x[rows, : max(lengths[row] for row in rows)]) for rows in groups]
         places = torch.tensor([row for rows in groups for row in rows]).argsort()
         return self.head(self.hidden(torch.cat(means)[places]))
@@ -149,7 +143,7 @@ class Classifier(nn.Module):
         return (states * mask.unsqueeze(2)).sum(1) / mask.sum(1, keepdim=True)
 
 
-def _groups(lengths: Sequence[int]) -> Iterator[list[int]]:
+def _group_by_length(lengths: Sequence[int]) -> Iterator[list[int]]:
     """Rows of like length, so that little is spent on padding.
 
     Each group keeps the batch's order: record-level privacy matches rows across layers by place.

@@ -11,7 +11,7 @@ from unalike.aggregation.privacy.accounting import require
 from unalike.core.client import Client
 from unalike.core.errors import InputError, quoted, said
 from unalike.core.phase import Batch, Phase
-from unalike.models.probe import made_up
+from unalike.models.probe import is_batch_norm
 from unalike.training.fit_job import TrainContext
 
 _VALUES_AT_ONCE = 1 << 23
@@ -28,46 +28,42 @@ class RowGradients:
         require()
         from opacus import GradSampleModule
 
-        self._functional_model, self._device, self._phase = (
-            context.functional_model,
-            context.device,
-            phase,
-        )
-        functional_model, layout = context.functional_model, client.layout
+        self._model, self._device, self._phase = context.functional_model, context.device, phase
+        model, layout = context.functional_model, client.layout
         self.moving = layout.names(phase.part)
         self.parameters = {
-            name: functional_model.placed(client.weights[name], context.device, True)
+            name: model.placed(client.weights[name], context.device, True)
             for name in self.moving
             if name in layout.parameters
         }
         self._rest = {n: w for n, w in client.weights.items() if n not in self.parameters}
         self._given = {name: tensor.to(context.device) for name, tensor in phase.given.items()}
         self.ready()
-        _validate(functional_model.module, layout.model)
+        _validate(model.module, layout.model)
         self._samplers = GradSampleModule.GRAD_SAMPLERS
-        self.layers = [layer for layer in functional_model.module.modules() if _trains(layer)]
+        self.layers = [layer for layer in model.module.modules() if _trains(layer)]
         # Opacus's way with layers that it has no formula for copies them, and fails on a parameter
         # that the loss uses itself. One row at a time is slower, and always right.
         self.batched = all(type(layer) in self._samplers for layer in self.layers)
 
     def ready(self) -> None:
         """Set the module to train. Its buffers are fresh, so that no earlier row shows in them."""
-        self._functional_model.lend(self._rest, self._device)
+        self._model.lend(self._rest, self._device)
         # Fresh too, since cuDNN's recurrent layers move theirs away from `parameters`.
         self._leaves = {n: p.detach().requires_grad_() for n, p in self.parameters.items()}
-        self._functional_model.bind(self._leaves)
-        self._functional_model.train(self.moving)
+        self._model.bind(self._leaves)
+        self._model.train(self.moving)
 
     def check(self) -> None:
         """Raise InputError if a made-up row fails here: that fault is no person's."""
-        task, dtype = self._functional_model.task, self._functional_model.dtype
+        task, dtype = self._model.task, self._model.dtype
         y = torch.zeros(1, dtype=torch.int64 if task.classes else dtype)
         try:
             self.ready()
-            self.summed(made_up(task.shape, dtype)[:1], y)
+            self.summed(self._model.probe.x[:1], y)
         except Exception as error:
             raise InputError(
-                f"The model {quoted(self._functional_model.layout.model)} gives no gradient on "
+                f"The model {quoted(self._model.layout.model)} gives no gradient on "
                 f"{self._device}, even for a made-up row ({said(error)}), so private training "
                 "stopped. Mend that, or choose another engine.device."
             ) from error
@@ -124,9 +120,9 @@ class RowGradients:
         # Copies, since a module or a loss may change what it is given.
         given = {name: tensor.clone() for name, tensor in self._given.items()}
         x, y = (rows.to(self._device, copy=True) for rows in (x, y))
-        with torch.enable_grad(), self._functional_model.scope():
-            batch = Batch(x, y, given, self._functional_model.task)
-            total = self._phase.loss(self._functional_model.module, batch).sum()
+        with torch.enable_grad(), self._model.scope():
+            batch = Batch(x, y, given, self._model.task)
+            total = self._phase.loss(self._model.module, batch).sum()
         return torch.autograd.grad(total, at(), materialize_grads=True) if at() else ()
 
     def _whatever_works(self, x: Tensor, y: Tensor) -> list[list[Tensor]]:
@@ -161,9 +157,7 @@ def _validate(module: nn.Module, model: str) -> None:
 
     # Opacus looks only at layers whose parameters train, and a norm mixes rows without any.
     for layer in module.modules():
-        mixes = isinstance(layer, nn.modules.batchnorm._BatchNorm) and (
-            layer.training or layer.running_mean is None
-        )
+        mixes = is_batch_norm(layer) and (layer.training or layer.running_mean is None)
         if mixes or (layer.training and getattr(layer, "track_running_stats", False)):
             raise InputError(
                 f"the model {quoted(model)} has a {type(layer).__name__}, whose statistics mix "

@@ -1,15 +1,19 @@
-"""What a method's client half holds in place of its rows, under record-level privacy."""
+"""What a method's client half holds under record-level privacy: no rows, and a strict trainer."""
 
+from abc import ABC, abstractmethod
 from dataclasses import fields
-from typing import Any, NoReturn, Protocol, Self, cast
+from functools import cached_property
+from typing import Any, NoReturn, Self, cast
 
-import torch
 from torch import Tensor
 
 from unalike.core.client import Client, LocalTrainer
-from unalike.core.phase import Phase
-
-READS_ROWS = "it reads its training rows outside a noised step"
+from unalike.core.messages import Tensors
+from unalike.core.phase import FitResult, Phase
+from unalike.training.fit_job import TrainContext
+from unalike.training.optimizer import Optimizer, to_cpu
+from unalike.training.private.gradients import RowGradients
+from unalike.training.trainer import StackingTrainer
 
 
 class Unaccounted(Exception):
@@ -17,7 +21,7 @@ class Unaccounted(Exception):
 
 
 def _refuse(*_: object, **__: object) -> NoReturn:
-    raise Unaccounted(READS_ROWS)
+    raise Unaccounted("it reads its training rows outside a noised step")
 
 
 class _Sealed:
@@ -42,9 +46,44 @@ def sealed() -> Any:
     return _Sealed()
 
 
-class _Counting(Protocol):
-    @property
-    def label_counts(self) -> Tensor: ...
+class SealedTrainer(ABC):
+    """It allows anything on public rows, and on the client's own only what DP-SGD can serve."""
+
+    def __init__(self, context: TrainContext) -> None:
+        self._context, self._plain = context, StackingTrainer(context, stacking=False)
+
+    @cached_property
+    def label_counts(self) -> Tensor:
+        classes = self._context.functional_model.task.classes
+        return self._count_labels(classes) if classes else _refuse()
+
+    def compute(self, client: Client, phase: Phase, weights: Tensors) -> Tensor:
+        return _refuse() if phase.rows is None else self._plain.compute(client, phase, weights)
+
+    def fit(self, client: Client, phase: Phase) -> FitResult:
+        if phase.step is not None:
+            raise Unaccounted("it takes steps of its own, which are not clipped and noised")
+        if phase.rows is not None:
+            return self._plain.fit(client, phase)
+        if phase.extra is not None:
+            raise Unaccounted("it holds a value for each training row, outside a noised step")
+        gradients = RowGradients(self._context, client, phase)
+        optimizer = Optimizer(self._context.train, phase, gradients.parameters, stacked=False)
+        steps = self._train(client, phase, gradients, optimizer) if gradients.parameters else 0
+        if steps:
+            self._context.functional_model.lend(client.weights, self._context.device)
+            client.load(to_cpu(gradients.parameters))
+        return optimizer.report(steps, phase.given)
+
+    @abstractmethod
+    def _count_labels(self, classes: int) -> Tensor:
+        """A count for each class that may be shown."""
+
+    @abstractmethod
+    def _train(
+        self, client: Client, phase: Phase, gradients: RowGradients, optimizer: Optimizer
+    ) -> int:
+        """Step `optimizer`, and return how often."""
 
 
 class SealedClient(Client):
@@ -60,18 +99,4 @@ class SealedClient(Client):
     @property
     def log_counts(self) -> Tensor:
         """From noised counts, which the trainer pays for."""
-        return cast(_Counting, self.trainer).label_counts.log().to(self.layout.dtype)
-
-    @property
-    def public_rows(self) -> tuple[Tensor, Tensor]:
-        assert self.public is not None, "the method does not declare that it needs PUBLIC_ROWS"
-        dtype = torch.int64 if self.task.classes else self.layout.dtype
-        return self.public, torch.zeros(len(self.public), dtype=dtype)
-
-
-def refuse_unaccounted(phase: Phase) -> None:
-    """Raise Unaccounted unless this phase runs on public rows, or DP-SGD can stand in for it."""
-    if phase.step is not None:
-        raise Unaccounted("it takes steps of its own, which are not clipped and noised")
-    if phase.extra is not None and phase.rows is None:
-        raise Unaccounted("it holds a value for each training row, outside a noised step")
+        return cast(SealedTrainer, self.trainer).label_counts.log().to(self.layout.dtype)
