@@ -15,6 +15,12 @@ def test_a_file_from_notepad_is_read_with_paths_from_its_folder(tmp_path, encodi
     assert experiment.model.names == ["mlp", str(tmp_path / "nets.py:build")]
 
 
+def test_a_no_break_space_from_a_web_page_is_named(tmp_path):
+    (tmp_path / "e.toml").write_text("rounds =\xa03\n", encoding="utf-8")
+    with pytest.raises(InputError, match=r"line 1.*no-break spaces"):
+        read_file(tmp_path / "e.toml")
+
+
 def test_set_takes_toml_or_else_text():
     pairs = [
         "train.lr=1e-2",

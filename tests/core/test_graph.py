@@ -2,7 +2,14 @@ import numpy as np
 import pytest
 import torch
 
-from unalike.core.forms.graph import as_rows, change, keys_in, keys_of, rewired, simple
+from unalike.core.forms.graph import (
+    append_keys,
+    hash_names,
+    keys_in,
+    measure_change,
+    rewire_edges,
+    simplify,
+)
 
 
 def pairs(edges):
@@ -10,26 +17,26 @@ def pairs(edges):
 
 
 def test_edges_lose_their_direction_repeats_and_loops():
-    assert simple(np.array([[3, 1, 2, 0], [1, 3, 2, 4]])).T.tolist() == [[0, 4], [1, 3]]
+    assert simplify(np.array([[3, 1, 2, 0], [1, 3, 2, 4]])).T.tolist() == [[0, 4], [1, 3]]
 
 
 def test_rewiring_moves_its_share_and_change_is_the_jaccard_distance():
     draw = np.random.default_rng(0)
-    before = simple(draw.integers(500, size=(2, 2000)))
-    after = rewired(before, 500, 0.25, draw)
+    before = simplify(draw.integers(500, size=(2, 2000)))
+    after = rewire_edges(before, 500, 0.25, draw)
     old, new = pairs(before), pairs(after)
     assert len(new) == len(old) == after.shape[1] and {len(pair) for pair in new} == {2}
     assert len(old - new) / len(old) == pytest.approx(0.25, abs=0.03)
-    assert change(before, after) == pytest.approx(len(old ^ new) / len(old | new))
+    assert measure_change(before, after) == pytest.approx(len(old ^ new) / len(old | new))
 
 
 def test_a_graph_without_edges_does_not_change():
     none = np.zeros((2, 0), np.int64)
-    assert change(none, rewired(none, 1, 1.0, np.random.default_rng(0))) == 0
+    assert measure_change(none, rewire_edges(none, 1, 1.0, np.random.default_rng(0))) == 0
 
 
 def test_a_row_carries_its_nodes_key_exactly_and_all_but_unseen():
-    keys = keys_of(map(str, range(1000)))
-    rows = torch.from_numpy(as_rows(np.zeros((1000, 2), np.float32), keys))
+    keys = hash_names(map(str, range(1000)))
+    rows = torch.from_numpy(append_keys(np.zeros((1000, 2), np.float32), keys))
     assert keys_in(rows).tolist() == keys_in(rows.double()).tolist() == keys.tolist()
     assert rows.max() < 1e-6

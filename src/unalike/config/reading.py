@@ -26,14 +26,16 @@ def read_file(path: Path) -> dict[str, Any]:
         content = path.read_bytes()
     except OSError as error:
         raise InputError(f"{path} cannot be read: {error.strerror}. Check the path.") from None
-    # A wrong guess at a legacy encoding garbles a name, which is then not found.
-    text = b"\n".join(to_utf8(content, str(path), []).splitlines()).decode()
+    # No key can name this file's encoding. A wrong one garbles a name, which is then not found.
+    text = b"\n".join(to_utf8(content, str(path), [], "cp1252").splitlines()).decode()
     try:
         values = tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
         raise InputError(
             f"{path} is not valid TOML: {error}. Text goes in straight quotes, and a path with "
             "backslashes in single ones."
+            + " Retype the no-break spaces, which come with pasted text."
+            * ("\xa0" in text)
         ) from None
     return anchored(values, path.absolute().parent)
 

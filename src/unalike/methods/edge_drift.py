@@ -7,7 +7,7 @@ from pydantic import Field
 
 from unalike.core.channels import Channel, Channels
 from unalike.core.client import Client
-from unalike.core.forms.graph import change, rewired
+from unalike.core.forms.graph import measure_change, rewire_edges
 from unalike.core.messages import Message
 from unalike.core.method import Method
 from unalike.core.parts import Layout
@@ -43,7 +43,7 @@ class Perturbed(Averaging):
         true = {name: client.weights[name] for name in names if self.perturb}
         for name, edges in true.items():
             nodes = len(client.context["keys"])
-            moved = rewired(edges.numpy(), nodes, self.perturb, client.rng)
+            moved = rewire_edges(edges.numpy(), nodes, self.perturb, client.rng)
             client.load({name: torch.from_numpy(moved)})
         yield Phase()
         client.load(true)
@@ -60,7 +60,7 @@ class Weighed(Perturbed):
     def client(self, op: str, client: Client, message: Message) -> Message:
         reply, changed = super().client(op, client, message), 0.0
         if (edges := client.context.get("edges")) is not None:
-            changed = change(
+            changed = measure_change(
                 client.state.get("last", client.context)["edges"].numpy(), edges.numpy()
             )
             client.state["last"] = {"edges": edges}

@@ -9,7 +9,7 @@ import unalike
 from unalike import InputError
 from unalike.aggregation.compression import sparse
 from unalike.aggregation.compression.bits import DecodeError
-from unalike.core.forms.ratings import items_of
+from unalike.core.forms.ratings import list_items
 from unalike.core.metrics import METRICS
 
 INLINE = {"engine": {"executor": "inline"}, "model": "mf"}
@@ -34,7 +34,7 @@ def keys(client="user", **more):
 def test_a_row_is_the_place_of_its_item(ready):
     rows = ratings()
     data = ready(rows, **keys())
-    items = items_of(data.encoding.task.form)
+    items = list_items(data.encoding.task.form)
     assert [items[int(p) - 1] for p in data.rows.x[:, 0]] == [
         str(film) for film in rows["film"][data.rows.origin]
     ]
@@ -45,13 +45,13 @@ def test_a_file_with_double_colons_keeps_its_items_leading_zeros(ready, tmp_path
     (tmp_path / "ratings.dat").write_text("\n".join(lines))
     own = keys() | {"split": [0.6, 0.2, 0.2], "columns": ["user", "film", "stars", "time"]}
     data = ready(source=str(tmp_path / "ratings.dat"), **own)
-    assert items_of(data.encoding.task.form) == [f"00{n}1" for n in range(7)]
+    assert list_items(data.encoding.task.form) == [f"00{n}1" for n in range(7)]
 
 
 @pytest.mark.parametrize("client", ["user", "shop"])
 def test_only_the_items_that_a_client_rated_travel(go, ready, traffic, client):
     rows = ratings(films=2000)
-    items = items_of(ready(rows, **keys(client)).encoding.task.form)
+    items = list_items(ready(rows, **keys(client)).encoding.task.form)
     go(rows, data=keys(client), method="fedrec", rounds=1, **INLINE)
     assert len(traffic) == rows[client].n_unique()
     for _, name, down, up in traffic:

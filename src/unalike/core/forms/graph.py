@@ -4,7 +4,7 @@ The key follows from the node's name alone, so it is the same at a site, in a si
 pool. It is spelled in numbers that float32 holds exactly, and that are under a millionth, so a
 model that knows no graphs sees only the features.
 
-A client's edges: a (2, edges) array of its nodes' places, each edge once, lower end first.
+A client's edges are a (2, edges) array of its nodes' places, each edge once, lower end first.
 """
 
 import hashlib
@@ -18,13 +18,13 @@ from torch import Tensor
 Edges = NDArray[np.int64]
 
 
-def simple(ends: Edges) -> Edges:
+def simplify(ends: Edges) -> Edges:
     """Sorted, with no direction, no repeat and no loop."""
     codes = np.unique(_codes(np.sort(ends[:, ends[0] != ends[1]], axis=0)))
     return np.stack([codes >> 32, codes & 0xFFFFFFFF])
 
 
-def rewired(edges: Edges, nodes: int, share: float, draw: np.random.Generator) -> Edges:
+def rewire_edges(edges: Edges, nodes: int, share: float, draw: np.random.Generator) -> Edges:
     """Each edge, with the chance `share`, has one end moved to any node.
 
     It stays where it was if it would become a loop or a repeat, so the edges keep their number.
@@ -36,10 +36,10 @@ def rewired(edges: Edges, nodes: int, share: float, draw: np.random.Generator) -
     fresh = first[~np.isin(codes, _codes(edges)) & (moved[0, first] != moved[1, first])]
     found = edges.copy()
     found[:, chosen[fresh]] = moved[:, fresh]
-    return simple(found)
+    return simplify(found)
 
 
-def change(before: Edges, after: Edges) -> float:
+def measure_change(before: Edges, after: Edges) -> float:
     """Of the edges that either has, the share that only one has: the Jaccard distance."""
     common = len(np.intersect1d(_codes(before), _codes(after), assume_unique=True))
     either = before.shape[1] + after.shape[1] - common
@@ -55,13 +55,13 @@ _BITS, _UNIT = 21, 2.0**-41
 _MOST = (1 << _BITS) - 1
 
 
-def keys_of(names: Iterable[str]) -> NDArray[np.int64]:
+def hash_names(names: Iterable[str]) -> NDArray[np.int64]:
     """63 bits for each name."""
     digests = b"".join(hashlib.blake2b(name.encode(), digest_size=8).digest() for name in names)
     return (np.frombuffer(digests, "<u8") >> 1).astype(np.int64)
 
 
-def as_rows(features: NDArray[np.float32], keys: NDArray[np.int64]) -> NDArray[np.float32]:
+def append_keys(features: NDArray[np.float32], keys: NDArray[np.int64]) -> NDArray[np.float32]:
     digits = keys[:, None] >> _BITS * np.arange(KEY_COLUMNS) & _MOST
     return np.concatenate([features, digits * _UNIT], axis=1, dtype=np.float32)
 

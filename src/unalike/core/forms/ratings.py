@@ -21,14 +21,14 @@ class EmbeddingSizes(NamedTuple):
     users: int
 
 
-def form_of(items: list[str], users: int) -> DataForm:
+def make_form(items: list[str], users: int) -> DataForm:
     # One text, and not a list: every client of a survey parses it.
     facts: dict[str, JsonValue] = {"items": "\n".join(items), "users": users}
     # A platform's new user may take another's place in the table.
     return DataForm(kind="ratings", facts=facts, shifting=users > 0)
 
 
-def items_of(form: DataForm) -> list[str]:
+def list_items(form: DataForm) -> list[str]:
     """The catalogue, from place 1 on."""
     return str(form.facts["items"]).split("\n")
 

@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 
 from unalike.core.errors import InputError, listed, quoted, require
-from unalike.core.forms.graph import Edges, keys_of, rewired, simple
+from unalike.core.forms.graph import Edges, hash_names, rewire_edges, simplify
 from unalike.core.forms.registry import GraphKeys
 from unalike.core.messages import Tensors
 from unalike.core.seeds import derive, stream
@@ -37,7 +37,7 @@ def key_nodes(table: Table, column: str) -> Ints:
     if words and not words[0]:
         place = table.place(int(codes.argmin()))
         raise InputError(f"{place}: {quoted(column)} is empty. Name a node, or remove the row.")
-    return keys_of(map(canonical, words))[codes]
+    return hash_names(map(canonical, words))[codes]
 
 
 def read_edges(
@@ -109,7 +109,7 @@ def _read_file(
     try:
         table = read_table(file, settings, names)
         bare = len(table.columns) == len(names) == 2 and not table.unnamed
-        bare = bare and bool(np.isin(keys_of(map(canonical, table.columns)), keys).any())
+        bare = bare and bool(np.isin(hash_names(map(canonical, table.columns)), keys).any())
         if bare and not all(map(table.headings.find, names)):
             table = read_table(file, settings.model_copy(update={"columns": names}), names)
     except InputError as error:
@@ -148,7 +148,7 @@ def deal_communities(nodes: int, ends: Edges, clients: int, seed: int) -> Ints:
     import networkx  # type: ignore[import-untyped]
 
     graph = networkx.empty_graph(nodes)
-    graph.add_edges_from(simple(ends).T.tolist())
+    graph.add_edges_from(simplify(ends).T.tolist())
     found = networkx.community.louvain_communities(graph, seed=derive(seed, "communities"))
     if len(found) < clients:
         raise InputError(
@@ -179,12 +179,12 @@ class Subgraph:
     def edges(self, round: int) -> Edges:
         round = max(round, 1)
         if not self.rewire:
-            return simple(self.ends[:, (self.spans[0] <= round) & (round <= self.spans[1])])
+            return simplify(self.ends[:, (self.spans[0] <= round) & (round <= self.spans[1])])
         if self._latest is None or self._latest[0] > round:
-            self._latest = 1, simple(self.ends)
+            self._latest = 1, simplify(self.ends)
         done, edges = self._latest
         for later in range(done + 1, round + 1):
-            edges = rewired(edges, len(self.keys), self.rewire, stream(*self.seed, later))
+            edges = rewire_edges(edges, len(self.keys), self.rewire, stream(*self.seed, later))
         self._latest = round, edges
         return edges
 
@@ -220,4 +220,4 @@ class Subgraphs:
         order = keys.argsort()
         ends = np.concatenate([own.keys[own.edges(round)] for own in parts], axis=1)
         features = np.concatenate([own.features for own in parts])[order]
-        return keys[order], features, simple(keys[order].searchsorted(ends))
+        return keys[order], features, simplify(keys[order].searchsorted(ends))

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from unalike.core.errors import InputError, listed, printable, quoted, suggestion
 from unalike.core.forms.form import DataForm
-from unalike.core.forms.graph import KEY_COLUMNS, as_rows, located
+from unalike.core.forms.graph import KEY_COLUMNS, append_keys, located
 from unalike.core.forms.registry import GraphKeys
 from unalike.core.messages import Tensors
 from unalike.data.config.settings import DataSettings
@@ -68,7 +68,7 @@ def read(
             shares.get(name, 0.0),
             (seed, "rewire", name),
         )
-    return source.with_inputs(as_rows(features, keys), _make_form(columns), Subgraphs(clients))
+    return source.with_inputs(append_keys(features, keys), _make_form(columns), Subgraphs(clients))
 
 
 def declare(settings: DataSettings) -> DataForm:
@@ -103,7 +103,7 @@ def read_new(
             f"Scored with no neighbours, as they are not in this client's graph: "
             f"{np.sum(~known):,} of {len(known):,} nodes, {strangers}."
         )
-    return as_rows(features, keys), table.written_except([*used, *settings.label_columns])
+    return append_keys(features, keys), table.written_except([*used, *settings.label_columns])
 
 
 def _check_keys(settings: DataSettings) -> GraphKeys:
@@ -226,12 +226,11 @@ def _read_new_nodes(
     refusal = f"This model takes nodes. Give a table with the column {quoted(name)}."
     table = open_table(given, settings, [name], notices, refusal)
     node = table.require(name, "data.graph.node")
-    if not any(map(table.headings.find, columns)):
+    if not (found := table.find_all(columns)):
         return table, node, None, []
     if lacking := [column for column in columns if not table.headings.find(column)]:
         raise InputError(f"{table.name} lacks {listed(lacking)}. Give all the features, or none.")
-    columns = [table.headings.find(column) or column for column in columns]
-    return table, node, _read_features(table, columns, settings, notices), columns
+    return table, node, _read_features(table, found, settings, notices), found
 
 
 def _key_once(table: Table, column: str) -> Ints:

@@ -12,8 +12,8 @@ import torch
 
 from unalike.core.errors import InputError, listed, quoted
 from unalike.core.forms.form import DataForm
-from unalike.core.forms.graph import keys_of
-from unalike.core.forms.ratings import ITEM, USER, form_of, items_of
+from unalike.core.forms.graph import hash_names
+from unalike.core.forms.ratings import ITEM, USER, list_items, make_form
 from unalike.core.forms.registry import MOST_PLACES, RatingKeys
 from unalike.core.messages import Tensors
 from unalike.data.config.settings import DataSettings
@@ -60,15 +60,10 @@ def read(
     if site is not None and _has_platforms(settings) and keys.users is None:
         raise InputError(f"All clients must have a table of users of one size. {_BOUND}")
     source = read_plain(given, settings, notices, site)
-    table, item = (
-        source.require_table("data.ratings"),
-        _require_column(source, keys.item, "item", settings),
-    )
-    user = (
-        _require_column(source, keys.user or "", "user", settings)
-        if _has_platforms(settings)
-        else None
-    )
+    table, user = source.require_table("data.ratings"), None
+    item = _require_column(source, keys.item, "item", settings)
+    if keys.user and _has_platforms(settings):
+        user = _require_column(source, keys.user, "user", settings)
     if others := table.without([item, user or item, *source.roles.values()]).columns:
         notices.append(f"Not used, as the model reads only users and items: {listed(others)}.")
     clients, owner, rows = _find_owners(source, site)
@@ -84,11 +79,11 @@ def read(
             "data.ratings.catalogue. Name the items alike in both."
         )
     if user is None:
-        source = source.with_inputs(x, form_of(items, 0))
+        source = source.with_inputs(x, make_form(items, 0))
     else:
         names, codes = read_names(table, user, rows)
         users, x[rows, USER] = _place_users(clients, owner, names, codes, keys.users)
-        source = source.with_inputs(x, form_of(items, users.size), users)
+        source = source.with_inputs(x, make_form(items, users.size), users)
     return replace(source, users=x[:, USER].astype(np.int64))
 
 
@@ -96,12 +91,12 @@ def declare(settings: DataSettings) -> DataForm:
     keys = _check_keys(settings)
     if _has_platforms(settings) and keys.users is None:
         raise InputError(f"Under data.schema the size of the table of users is public. {_BOUND}")
-    return form_of(_read_catalogue(keys, settings), keys.users or 0)
+    return make_form(_read_catalogue(keys, settings), keys.users or 0)
 
 
 def adapt(settings: DataSettings, form: DataForm, folder: Path) -> DataSettings:
     keys, path = _check_keys(settings), folder / "catalogue.parquet"
-    pl.DataFrame({keys.item: items_of(form)}).write_parquet(path)
+    pl.DataFrame({keys.item: list_items(form)}).write_parquet(path)
     keys = keys.model_copy(update={"catalogue": str(path), "users": form.facts["users"] or None})
     return settings.model_copy(update={"ratings": keys})
 
@@ -117,7 +112,7 @@ def read_new(
     item, *user = (table.require(name, "the model was trained with it") for name in wanted)
     rows = np.flatnonzero(_is_filled(table, [item, *user]))
     x = np.zeros((len(table), 2), np.float32)
-    x[rows, ITEM] = _place_items(table, item, rows, items_of(form), notices)
+    x[rows, ITEM] = _place_items(table, item, rows, list_items(form), notices)
     if user:
         x[rows, USER] = _find_users(table, user[0], rows, context, notices)
     return x, table.written_except(settings.label_columns)
@@ -193,7 +188,7 @@ def _find_users(
         notices.append("Every user is scored as a new one, as the model holds no list of users.")
         return np.zeros_like(rows)
     place_of = {key: place for place, key in enumerate(context["users"].tolist()) if key}
-    keys = keys_of(map(canonical, names)).tolist()
+    keys = hash_names(map(canonical, names)).tolist()
     places = np.array([place_of.get(key, 0) for key in keys], np.int64)[user]
     if len(strangers := rows[places == 0]):
         notices.append(
@@ -223,9 +218,9 @@ def _place_users(
                     f"The client {quoted(clients[number])} has {len(names):,} users, and "
                     f"data.ratings.users is {bound:,}. Raise it."
                 )
-            wishes = keys_of(f"{client}\n{canonical(name)}" for name in names) % bound
+            wishes = hash_names(f"{client}\n{canonical(name)}" for name in names) % bound
             places[start:stop] = 1 + _spread(wishes, bound)
-        held[client] = keys_of(map(canonical, names)), places[start:stop]
+        held[client] = hash_names(map(canonical, names)), places[start:stop]
     return Users(bound or len(pairs), held), places[which]
 
 
