@@ -56,20 +56,22 @@ def read_new_rows(
     dtype: torch.dtype,
     context: Tensors | None = None,
 ) -> NewRows:
-    """One encoded row for each row of `source`, in order. `settings` settle forms in doubt."""
+    """One encoded row for each row of `source`, in order. `settings` settle 1.234 and 1/2/24."""
     source = Path(source) if isinstance(source, str) else source
-    if isinstance(encoding.features, ArrayInputs) and (form := encoding.features.form):
-        notices: list[str] = []
+    features, notices = encoding.features, list[str]()
+    if isinstance(features, TableInputs):
+        table = open_table(source, settings, [column.name for column in features.columns], [])
+        return _encode_table(table, features, encoding.target.name, settings, dtype)
+    name = printable(source.name) if isinstance(source, Path) else "x"
+    name = "the frame" if is_frame(source) else name
+    if form := features.form:
         x, kept = load_reader(form.kind).read_new(source, form, settings, context or {}, notices)
-        return NewRows(encode_array(encoding.features, x, np.arange(len(x)), dtype), kept, notices)
-    if isinstance(encoding.features, ArrayInputs):
-        return _read_arrays(source, encoding.features, settings, dtype)
-    features = encoding.features
-    table = open_table(source, settings, [column.name for column in features.columns], [])
-    return _read_table_rows(table, features, encoding.target.name, settings, dtype)
+    else:
+        x, kept = _read_arrays(source, name, features, settings, notices)
+    return NewRows(encode_array(features, x, np.arange(len(x)), dtype), kept, notices, name)
 
 
-def _read_table_rows(
+def _encode_table(
     whole: Table, features: TableInputs, target: str, settings: DataSettings, dtype: torch.dtype
 ) -> NewRows:
     roles = [name for role, name in settings.roles.items() if role in ("client", "split")]
@@ -81,11 +83,11 @@ def _read_table_rows(
     categories = {name: c for name, c in zip(names, present) if isinstance(c, Category)}
     # An encoding lists the usual words first. Without those, the rest are the user's own.
     usual = len(MISSING) if tuple(features.missing[: len(MISSING)]) == MISSING else 0
-    reading = settings.model_copy(update={"missing": features.missing[usual:] + settings.missing})
+    with_missing = settings.model_copy(update={"missing": features.missing[usual:] + settings.missing})
     # The columns that showed a file's form in training show it here too, inputs or not.
     numeric = [name for name in names if name not in categories]
-    mute = [*numeric, *roles, *settings.ignore, *settings.categories, settings.group or ""]
-    cells = Cells(whole, names, reading, categories, whole.without(mute).columns)
+    silent = [*numeric, *roles, *settings.ignore, *settings.categories, settings.group or ""]
+    cells = Cells(whole, names, with_missing, categories, whole.without(silent).columns)
     rows = np.arange(len(table))
     blank = {
         c.name: np.isnan(read_numbers(c, cells, rows))
@@ -107,37 +109,25 @@ def _read_table_rows(
 
 
 def _read_arrays(
-    source: object, features: ArrayInputs, settings: DataSettings, dtype: torch.dtype
-) -> NewRows:
-    shape, name = tuple(features.shape), "x"
-    kept: list[pl.Series] = []
-    notices: list[str] = []
-    if isinstance(source, Path):
-        name = printable(source.name)
-        if images := find_images(source, notices):
-            if features.pixel_max != 255 or len(shape) != 3 or shape[0] not in (1, 3):
-                raise InputError(
-                    f"This model takes rows of {shape}, not image files. Give an array."
-                )
-            kept = [pl.Series("file", [printable(file.as_posix()) for file in images.files])]
-            pixels = images.pixels(shape, features.levels)
-            x = encode_array(features, pixels, np.arange(len(pixels)), dtype)
-            return NewRows(x, kept, notices, name)
-        elif is_array_file(source):
-            arrays = {key.lower(): array for key, array in load_arrays(source).items()}
-            if (source := arrays.get("x")) is None:
-                raise InputError(f'{name} has no array "x". Save it with numpy.savez(file, x=x).')
-        else:
-            source, kept = _from_columns(
-                read_table(source, settings, numbered=True), shape, settings
-            )
+    source: object, name: str, features: ArrayInputs, settings: DataSettings, notices: list[str]
+) -> tuple[Array, list[pl.Series]]:
+    shape, kept = tuple(features.shape), list[pl.Series]()
+    if isinstance(source, Path) and (images := find_images(source, notices)):
+        if features.pixel_max != 255 or len(shape) != 3 or shape[0] not in (1, 3):
+            raise InputError(f"This model takes rows of {shape}, not image files. Give an array.")
+        files = pl.Series("file", [printable(file.as_posix()) for file in images.files])
+        return images.pixels(shape, features.levels), [files]
+    if isinstance(source, Path) and is_array_file(source):
+        arrays = {key.lower(): array for key, array in load_arrays(source).items()}
+        if (source := arrays.get("x")) is None:
+            raise InputError(f'{name} has no array "x". Save it with numpy.savez(file, x=x).')
+    elif isinstance(source, Path):
+        source, kept = _from_columns(read_table(source, settings, numbered=True), shape, settings)
     elif is_frame(source):
-        name = "the frame"
         source, kept = _from_columns(from_frame(source, name), shape, settings)
     elif isinstance(source, Dataset):
         source = from_dataset(source, name)[0]
-    array = shaped(as_inputs(source, name), features, name)
-    return NewRows(encode_array(features, array, np.arange(len(array)), dtype), kept, notices, name)
+    return shaped(as_inputs(source, name), features, name), kept
 
 
 def shaped(array: Array, features: ArrayInputs, name: str) -> Array:

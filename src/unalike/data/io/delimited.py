@@ -52,7 +52,7 @@ def read_delimited(file: TableFile) -> Table:
         raise InputError(
             f"{source}, line {line} holds a NUL, so this is not a table of text. Save it as CSV."
         )
-    content = content.replace(b"\r\r\n", b"\n")
+    content = content.replace(b"\r\r\n", b"\n") if b"\r" in content else content
     if footer := _ROW_COUNT.search(content, max(len(content) - 200, 0)):
         content = content[: footer.start() + 1]
     start = list(islice(_lines(content), LOOKED_AT))
