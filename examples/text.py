@@ -8,7 +8,7 @@ import polars as pl
 from _common import Table, options
 
 import unalike
-from unalike.core.forms.pretrained import find
+from unalike.core.forms.pretrained import find_pretrained
 
 ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 ROWS = {"train": 100, "validation": 50, "test": 400}
@@ -76,7 +76,7 @@ def main():
     with options(__doc__) as given:
         encoder = ENCODER if given.data else str(given.out.absolute() / "encoder")
         every = reviews(given.data / "sentiment") if given.data else made_up(given.out / "encoder")
-        size = (find(encoder).folder / "model.safetensors").stat().st_size
+        size = (find_pretrained(encoder).folder / "model.safetensors").stat().st_size
         table = Table()
         for seed in given.seeds:
             for number, (name, settings) in enumerate(RUNS.items()):

@@ -4,8 +4,8 @@ import torch
 
 from unalike.core.forms.graph import (
     append_keys,
+    extract_keys,
     hash_names,
-    keys_in,
     measure_change,
     rewire_edges,
     simplify,
@@ -38,5 +38,5 @@ def test_a_graph_without_edges_does_not_change():
 def test_a_row_carries_its_nodes_key_exactly_and_all_but_unseen():
     keys = hash_names(map(str, range(1000)))
     rows = torch.from_numpy(append_keys(np.zeros((1000, 2), np.float32), keys))
-    assert keys_in(rows).tolist() == keys_in(rows.double()).tolist() == keys.tolist()
+    assert extract_keys(rows).tolist() == extract_keys(rows.double()).tolist() == keys.tolist()
     assert rows.max() < 1e-6

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from unalike.core.errors import InputError, listed, quoted, suggestion
-from unalike.core.forms.ratings import tables_of
+from unalike.core.forms.ratings import count_embeddings
 from unalike.core.task import Task
 
 Array = NDArray[Any]
@@ -153,7 +153,7 @@ def _concordance_terms(predicted: Array, y: Array) -> list[Array]:
 
 def _is_one_users(task: Task) -> bool:
     """A ranking is for one user, and a metric sees all of a client's rows as one list."""
-    tables = tables_of(task.form)
+    tables = count_embeddings(task.form)
     return not task.classes and tables is not None and tables.users == 1
 
 

@@ -3,7 +3,7 @@ from dataclasses import dataclass, replace
 from unalike.core.channels import Channel, Channels, Inbox
 from unalike.core.client import Client
 from unalike.core.federation import Federation
-from unalike.core.forms.ratings import ITEM, tables_of
+from unalike.core.forms.ratings import ITEM, count_embeddings
 from unalike.core.messages import Message
 from unalike.core.method import Method
 from unalike.core.parts import HEAD, Layout, under
@@ -29,7 +29,7 @@ def fedrec(by_item: bool = True, damping: Positive = 3.0) -> Method:
 
 
 def _has_table(layout: Layout) -> bool:
-    tables = tables_of(layout.task.form)
+    tables = count_embeddings(layout.task.form)
     trains = tables is not None and _TABLE in layout.parameters
     return trains and layout.initial[_TABLE].shape[:-1] == (tables and tables.items,)
 

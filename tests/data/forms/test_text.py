@@ -11,7 +11,7 @@ import torch
 
 import unalike
 from unalike import InputError
-from unalike.core.forms.pretrained import find
+from unalike.core.forms.pretrained import find_pretrained
 
 pytestmark = pytest.mark.slow
 WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "bad", "good", "the", "food", "film"]
@@ -141,13 +141,13 @@ def test_what_cannot_read_tokens_is_refused(go, encoder, settings, message):
 def test_a_missing_extra_names_its_install_command(monkeypatch, encoder):
     monkeypatch.setitem(sys.modules, "peft", None)
     with pytest.raises(InputError, match=r"pip install .*\[text\]"):
-        find(str(encoder))
+        find_pretrained(str(encoder))
 
 
 def test_minilm_tells_reviews_apart_and_sends_under_a_hundredth_of_itself(go):
     name = "sentence-transformers/all-MiniLM-L6-v2"
     try:
-        size = (find(name).folder / "model.safetensors").stat().st_size
+        size = (find_pretrained(name).folder / "model.safetensors").stat().st_size
     except InputError as error:
         pytest.skip(str(error))
     moods = ["awful dreadful terrible poor boring horrible", "great superb lovely good fine best"]

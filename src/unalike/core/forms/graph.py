@@ -66,12 +66,12 @@ def append_keys(features: NDArray[np.float32], keys: NDArray[np.int64]) -> NDArr
     return np.concatenate([features, digits * _UNIT], axis=1, dtype=np.float32)
 
 
-def keys_in(rows: Tensor) -> Tensor:
+def extract_keys(rows: Tensor) -> Tensor:
     digits = (rows[:, -KEY_COLUMNS:] / _UNIT).clamp(0, _MOST).long()
     return (digits << _BITS * torch.arange(KEY_COLUMNS, device=rows.device)).sum(1)
 
 
-def located(keys: Tensor, known: Tensor) -> tuple[Tensor, Tensor]:
+def locate(keys: Tensor, known: Tensor) -> tuple[Tensor, Tensor]:
     """Whether each key is among the sorted `known`, and if so at which place."""
     places = torch.searchsorted(known, keys)
     return torch.cat([known, known.new_full((1,), -1)])[places] == keys, places

@@ -57,7 +57,7 @@ def is_folder(name: str) -> bool:
     return name.startswith((".", "~", "/")) or Path(name).is_absolute()
 
 
-def find(name: str, fetch: bool = True) -> Pretrained:
+def find_pretrained(name: str, fetch: bool = True) -> Pretrained:
     """A folder, or a name on the Hub. A copy in the Hub's cache is used without asking again."""
     require("text", "data.text", "transformers", "peft")
     folder = Path(name).expanduser() if is_folder(name) else _from_hub(name, fetch)

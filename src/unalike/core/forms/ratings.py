@@ -33,7 +33,7 @@ def list_items(form: DataForm) -> list[str]:
     return str(form.facts["items"]).split("\n")
 
 
-def tables_of(form: DataForm | None) -> EmbeddingSizes | None:
+def count_embeddings(form: DataForm | None) -> EmbeddingSizes | None:
     """None for other data than ratings."""
     if form is None or form.kind != "ratings":
         return None

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from unalike.core.errors import InputError, listed, printable, quoted, suggestion
 from unalike.core.forms.form import DataForm
-from unalike.core.forms.graph import KEY_COLUMNS, append_keys, located
+from unalike.core.forms.graph import KEY_COLUMNS, append_keys, locate
 from unalike.core.forms.registry import GraphKeys
 from unalike.core.messages import Tensors
 from unalike.data.config.settings import DataSettings
@@ -83,7 +83,7 @@ def read_new(
     keys = key_nodes(table, node)
     known = np.zeros(len(keys), dtype=bool)
     if context:
-        found, places = located(torch.from_numpy(keys), context["keys"])
+        found, places = locate(torch.from_numpy(keys), context["keys"])
         known, stored = found.numpy(), context["features"][places[found]].float().numpy()
         if features is None and known.all():
             features = stored

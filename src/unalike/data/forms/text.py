@@ -10,7 +10,7 @@ import polars as pl
 
 from unalike.core.errors import InputError, listed, printable, quoted
 from unalike.core.forms.form import DataForm
-from unalike.core.forms.pretrained import Pretrained, find
+from unalike.core.forms.pretrained import Pretrained, find_pretrained
 from unalike.core.forms.registry import TextKeys
 from unalike.core.messages import Tensors
 from unalike.data.config.settings import FEATURE_SHIFTS, DataSettings
@@ -38,7 +38,7 @@ def read(
         raise InputError(f"{quoted(column)} is in data.target and data.text.column. Choose one.")
     if others := table.without([column, *roles.values()]).columns:
         notices.append(f"Not used, as the model reads only {quoted(column)}: {listed(others)}.")
-    encoder = find(keys.encoder, fetch=site is None)
+    encoder = find_pretrained(keys.encoder, fetch=site is None)
     if site is not None:
         notices.append(f"Texts are read by this machine's copy of {quoted(keys.encoder, 300)}.")
     return source.with_inputs(
@@ -52,7 +52,7 @@ def declare(settings: DataSettings) -> DataForm:
         raise InputError(
             f"A row has {keys.tokens} tokens. Set data.schema.shape = [{keys.tokens}]."
         )
-    return _make_form(find(keys.encoder))
+    return _make_form(find_pretrained(keys.encoder))
 
 
 def read_new(
@@ -65,7 +65,7 @@ def read_new(
     lines = _read_lines(given, settings, notices) if isinstance(given, Path) else None
     table = lines or open_table(given, settings, [keys.column], notices, refusal)
     column = table.require(keys.column, "the model was trained with it")
-    x = _tokenise(table, column, find(keys.encoder), keys.tokens, notices)
+    x = _tokenise(table, column, find_pretrained(keys.encoder), keys.tokens, notices)
     return x, table.written_except([column, *settings.label_columns])
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from unalike.core.errors import quoted, require
-from unalike.core.forms.graph import KEY_COLUMNS, keys_in, located
+from unalike.core.forms.graph import KEY_COLUMNS, extract_keys, locate
 from unalike.core.task import Task
 
 _HIDDEN = (64, 64)
@@ -41,7 +41,7 @@ class GraphNetwork(nn.Module):
         self.head = nn.Linear(widths[-1], outputs)
 
     def forward(self, x: Tensor) -> Tensor:
-        known, places = located(keys_in(x), self.context_keys)
+        known, places = locate(extract_keys(x), self.context_keys)
         nodes = self.context_features.to(x.dtype)
         if not known.all():
             places = torch.where(known, places, len(nodes) + (~known).cumsum(0) - 1)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from unalike.core.errors import InputError
-from unalike.core.forms.ratings import ITEM, USER, EmbeddingSizes, tables_of
+from unalike.core.forms.ratings import ITEM, USER, EmbeddingSizes, count_embeddings
 from unalike.core.task import Task
 from unalike.models.architectures.dense import numbered_layers
 
@@ -19,7 +19,7 @@ _MOST_GAIN = 4.0
 def build(
     name: str, task: Task, shape: tuple[int, ...], outputs: int, hidden: Sequence[int] | None
 ) -> nn.Module:
-    deep, tables = name == "ncf", tables_of(task.form)
+    deep, tables = name == "ncf", count_embeddings(task.form)
     assert tables is not None
     factors, *widths = _HIDDEN if hidden is None else hidden or [0]
     if deep and not widths:

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from unalike.core.errors import InputError, listed, quoted
-from unalike.core.forms.pretrained import Pretrained, find
+from unalike.core.forms.pretrained import Pretrained, find_pretrained
 from unalike.core.task import Task
 from unalike.models.architectures.dense import numbered_layers
 
@@ -105,7 +105,7 @@ def build(
             "and name the encoder in data.text.encoder."
         )
     assert task.form is not None
-    files = find(str(task.form.facts["encoder"]))
+    files = find_pretrained(str(task.form.facts["encoder"]))
     if files.digest != task.form.facts["digest"]:
         raise InputError(
             f"The encoder {quoted(files.name, 300)} is not the run's: its weights, settings or "
