@@ -83,11 +83,11 @@ def _encode_table(
     categories = {name: c for name, c in zip(names, present) if isinstance(c, Category)}
     # An encoding lists the usual words first. Without those, the rest are the user's own.
     usual = len(MISSING) if tuple(features.missing[: len(MISSING)]) == MISSING else 0
-    with_missing = settings.model_copy(update={"missing": features.missing[usual:] + settings.missing})
+    extended = settings.model_copy(update={"missing": features.missing[usual:] + settings.missing})
     # The columns that showed a file's form in training show it here too, inputs or not.
     numeric = [name for name in names if name not in categories]
     silent = [*numeric, *roles, *settings.ignore, *settings.categories, settings.group or ""]
-    cells = Cells(whole, names, with_missing, categories, whole.without(silent).columns)
+    cells = Cells(whole, names, extended, categories, whole.without(silent).columns)
     rows = np.arange(len(table))
     blank = {
         c.name: np.isnan(read_numbers(c, cells, rows))
