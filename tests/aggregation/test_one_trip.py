@@ -1,5 +1,7 @@
 """The masked sum that needs every client's vector."""
 
+import hashlib
+import json
 import math
 from fractions import Fraction
 
@@ -7,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 
-from unalike.aggregation.secure import specs
+from unalike.aggregation.secure import ciphers, specs
 from unalike.aggregation.secure.server import OneTripSum, TooFew
 from unalike.aggregation.secure.site_key import PRIME, SiteKey
 from unalike.aggregation.secure.vector import terms_of
@@ -39,6 +41,18 @@ def masked(key, group, values, weight=1.0):
 def test_the_prime_is_that_of_rfc_7919():
     e = sum(Fraction(1, math.factorial(n)) for n in range(450))
     assert 2**3072 - 2**3008 + (math.floor(2**2942 * e) + 2625351) * 2**64 - 1 == PRIME
+
+
+def test_both_kinds_of_mask_keep_their_bytes(tmp_path, keys):
+    for seed, name in enumerate("abc"):
+        (tmp_path / name).write_text(json.dumps({"format": 1, "seed": f"{seed:064x}"}))
+    group = {"sum": "label", "key": keys["a"].public, "neighbours": [keys[n].public for n in "bc"]}
+    group["entries"] = [["update", "w", "float32", [20_000], "mean", False]]
+    vector = keys["a"].masked([], 2.0, group, 3)
+    assert hashlib.sha256(vector).hexdigest().startswith("2a9bf3915b8950ef")
+    ciphers.add_own_mask(vector, bytes(16), 1)
+    ciphers.add_pair_mask(vector, bytes(32), 1, 0)
+    assert hashlib.sha256(vector).hexdigest().startswith("4ea70a707c8abf71")
 
 
 def test_it_is_the_weighted_mean_and_nothing_without_one_of_the_vectors(keys):
