@@ -4,7 +4,7 @@ import torch
 from scipy.optimize import minimize
 from scipy.stats import trim_mean
 
-from unalike.aggregation.robust import CONTRARY, TOO_LONG, DecodedReply, judge
+from unalike.aggregation.robust import CONTRARY, TOO_LONG, DecodedReply, aggregate
 from unalike.config.uplink import Robust
 from unalike.core.channels import Channel
 
@@ -18,7 +18,7 @@ def ruled(rows, weights=None, awaited=None, kind="update", **settings):
         DecodedReply(str(i), int(size), float(size), {"c": {"w": torch.tensor(row)}}, channels)
         for i, (row, size) in enumerate(zip(rows, sizes))
     ]
-    return judge(Robust(**settings), entries, awaited or len(rows))
+    return aggregate(Robust(**settings), entries, awaited or len(rows))
 
 
 def centre(*arguments, **settings):
@@ -87,9 +87,9 @@ def test_clipping_on_paper():
 @pytest.mark.parametrize(("rule", "fewest"), [("multi-krum", 7), ("trimmed-mean", 5)])
 def test_the_count_is_checked_again_after_dropouts(rule, fewest):
     rows = np.random.default_rng(0).normal(size=(fewest, 3))
-    assert ruled(rows, awaited=10, rule=rule).short is None
+    assert ruled(rows, awaited=10, rule=rule).shortfall is None
     short = ruled(rows[1:], awaited=10, rule=rule)
-    assert f"needs {fewest} replies, and had {fewest - 1}" in short.short
+    assert f"needs {fewest} replies, and had {fewest - 1}" in short.shortfall
     assert short.inbox.clients == []
 
 

@@ -1,6 +1,6 @@
-"""Robust aggregation of one question's replies: screen, then clip, then reduce by the rule.
+"""Robust aggregation of one question's replies: `aggregate` screens, clips, and reduces by a rule.
 
-The arithmetic of the robust rules. Each takes a matrix with a row for each client.
+The functions of `rows` are the rules' arithmetic. They take a matrix with a row for each client.
 """
 
 import math
@@ -62,8 +62,8 @@ def geometric_shares(rows: Tensor, weights: Tensor) -> Tensor:
     floor = 1e-6 * squares.median().sqrt() + 1e-150
     for _ in range(_WEISZFELD_STEPS):
         # The distances to a mean of the rows follow from the distances among them.
-        reach = squares @ shares
-        pulls = weights / (reach - shares @ reach / 2).clamp(min=0).sqrt().maximum(floor)
+        to_mean = squares @ shares
+        pulls = weights / (to_mean - shares @ to_mean / 2).clamp(min=0).sqrt().maximum(floor)
         shares = pulls / pulls.sum()
     return shares
 
@@ -98,92 +98,92 @@ class DecodedReply(NamedTuple):
 
 @dataclass
 class RobustDecision:
-    """A `screened` reply is rejected. One that is `outvoted` stands, and had next to no say.
+    """A `screened` reply is rejected. An `outvoted` one is accepted, and has next to no weight.
 
-    `short` says why nothing could be reduced.
+    `shortfall` says why nothing could be reduced.
     """
 
     inbox: Inbox = field(default_factory=Inbox)
     norms: dict[str, float] = field(default_factory=dict)
     screened: dict[str, str] = field(default_factory=dict)
     outvoted: list[str] = field(default_factory=list)
-    short: str | None = None
+    shortfall: str | None = None
 
 
-def corrupt_in(settings: Robust, count: int) -> int:
+def count_corrupt(settings: Robust, count: int) -> int:
     return math.ceil(settings.fraction * count - 1e-9)
 
 
-def fewest(settings: Robust, corrupt: int) -> int:
+def _count_to_outvote(settings: Robust, corrupt: int) -> int:
     """The replies that the rule needs in order to outvote that many."""
     if settings.rule == "mean":
         return 1
     return 2 * corrupt + (3 if "krum" in settings.rule else 1)
 
 
-def needed(settings: Robust, count: int) -> int:
-    """The replies that all its parts need, when `count` are awaited. Of two, neither is odd."""
+def count_needed(settings: Robust, count: int) -> int:
+    """The replies that all its parts need, when `count` are awaited. Comparing takes three."""
     compares = settings.screen is not None or settings.clip == "adaptive"
-    return max(fewest(settings, corrupt_in(settings, count)), 3 * compares)
+    return max(_count_to_outvote(settings, count_corrupt(settings, count)), 3 * compares)
 
 
-def judge(settings: Robust, entries: list[DecodedReply], awaited: int) -> RobustDecision:
+def aggregate(settings: Robust, replies: list[DecodedReply], awaited: int) -> RobustDecision:
     """Those who did not answer may all be honest, so the corrupt are a share of the `awaited`."""
-    ruling = RobustDecision()
-    table = _Table(entries)
-    if not table.columns:
-        for entry in entries:
-            ruling.inbox.put(entry.name, entry.weight, entry.reply, entry.channels)
-        return ruling
-    norms = torch.linalg.vector_norm(table.offsets, dim=1, dtype=torch.float64)
-    ruling.norms = {entry.name: norm for entry, norm in zip(entries, norms.tolist())}
-    ruling.screened = _screen(settings, entries, table, norms)
-    kept = [i for i, entry in enumerate(entries) if entry.name not in ruling.screened]
-    corrupt = max(corrupt_in(settings, max(awaited, len(entries))) - len(ruling.screened), 0)
-    if len(kept) < (least := fewest(settings, corrupt)):
-        ruling.short = f"{settings.rule} needs {least} replies, and had {len(kept)}"
-        return ruling
-    rows, entries = table.offsets[kept], [entries[i] for i in kept]
+    decision = RobustDecision()
+    matrix = _UpdateMatrix(replies)
+    if not matrix.columns:
+        for sent in replies:
+            decision.inbox.put(sent.name, sent.weight, sent.reply, sent.channels)
+        return decision
+    norms = torch.linalg.vector_norm(matrix.offsets, dim=1, dtype=torch.float64)
+    decision.norms = {sent.name: norm for sent, norm in zip(replies, norms.tolist())}
+    decision.screened = _screen(settings, replies, matrix, norms)
+    kept = [i for i, sent in enumerate(replies) if sent.name not in decision.screened]
+    corrupt = max(count_corrupt(settings, max(awaited, len(replies))) - len(decision.screened), 0)
+    if len(kept) < (least := _count_to_outvote(settings, corrupt)):
+        decision.shortfall = f"{settings.rule} needs {least} replies, and had {len(kept)}"
+        return decision
+    rows, replies = matrix.offsets[kept], [replies[i] for i in kept]
     if settings.clip is not None:
         limit = norms[kept].quantile(0.5) if settings.clip == "adaptive" else settings.clip
         factors = (limit / norms[kept]).nan_to_num(1).clamp(max=1)
         rows = rows * factors.unsqueeze(1).to(rows)
         for i in (factors < 1).nonzero().flatten().tolist():
-            entries[i] = table.moved(entries[i], rows[i])
-    weights = torch.tensor([entry.weight for entry in entries], dtype=torch.float64)
-    weights, outvoted = _votes(settings.rule, rows, weights, corrupt)
-    ruling.outvoted = [entry.name for entry, out in zip(entries, outvoted.tolist()) if out]
-    for entry, weight in zip(entries, weights.tolist()):
+            replies[i] = matrix.replace_update(replies[i], rows[i])
+    weights = torch.tensor([sent.weight for sent in replies], dtype=torch.float64)
+    weights, outvoted = _weigh(settings.rule, rows, weights, corrupt)
+    decision.outvoted = [sent.name for sent, out in zip(replies, outvoted.tolist()) if out]
+    for sent, weight in zip(replies, weights.tolist()):
         if weight:
-            ruling.inbox.put(entry.name, weight, entry.reply, entry.channels)
+            decision.inbox.put(sent.name, weight, sent.reply, sent.channels)
     if settings.rule in ("median", "trimmed-mean"):
-        _by_coordinate(ruling.inbox, entries, len(kept) if settings.rule == "median" else corrupt)
-    return ruling
+        _by_coordinate(decision.inbox, replies, len(kept) if settings.rule == "median" else corrupt)
+    return decision
 
 
 def _screen(
-    settings: Robust, entries: Sequence[DecodedReply], table: "_Table", norms: Tensor
+    settings: Robust, replies: Sequence[DecodedReply], matrix: "_UpdateMatrix", norms: Tensor
 ) -> dict[str, str]:
     found: dict[str, str] = {}
     # Of two, neither is the odd one.
-    if settings.screen is None or len(entries) < 3:
+    if settings.screen is None or len(replies) < 3:
         return found
     if settings.screen.cosine is not None:
-        rows = table.offsets + table.origin
+        rows = matrix.offsets + matrix.origin
         units = torch.nn.functional.normalize(rows, dim=1, eps=1e-30)
         # Each has one vote in the direction, however long its update, and none in its own.
         cosines = torch.cosine_similarity(units, units.sum(0) - units, dim=1)
-        for i in cosines.argsort(stable=True)[: (len(entries) - 1) // 2].tolist():
+        for i in cosines.argsort(stable=True)[: (len(replies) - 1) // 2].tolist():
             if cosines[i] < settings.screen.cosine:
-                found[entries[i].name] = CONTRARY
+                found[replies[i].name] = CONTRARY
     if settings.screen.norm is not None:
-        usual = usual_norms(norms, torch.tensor([entry.rows for entry in entries]))
+        usual = usual_norms(norms, torch.tensor([sent.rows for sent in replies]))
         for i in (norms > settings.screen.norm * usual).nonzero().flatten().tolist():
-            found[entries[i].name] = TOO_LONG
+            found[replies[i].name] = TOO_LONG
     return found
 
 
-def _votes(rule: str, rows: Tensor, weights: Tensor, corrupt: int) -> tuple[Tensor, Tensor]:
+def _weigh(rule: str, rows: Tensor, weights: Tensor, corrupt: int) -> tuple[Tensor, Tensor]:
     """Each reply's weight under the rule, and whether it was outvoted."""
     count = len(rows)
     if "krum" in rule:
@@ -199,43 +199,43 @@ def _votes(rule: str, rows: Tensor, weights: Tensor, corrupt: int) -> tuple[Tens
     return weights, torch.zeros(count, dtype=torch.bool)
 
 
-def _by_coordinate(inbox: Inbox, entries: Sequence[DecodedReply], trim: int) -> None:
+def _by_coordinate(inbox: Inbox, replies: Sequence[DecodedReply], trim: int) -> None:
     """Every mean, side values and buffers too. Weights play no part: they are only claims."""
-    sent: dict[str, dict[str, list[Tensor]]] = {}
-    for entry in entries:
-        for channel, tensors in entry.reply.items():
-            if entry.channels[channel].reduce == "mean":
+    by_channel: dict[str, dict[str, list[Tensor]]] = {}
+    for sent in replies:
+        for channel, tensors in sent.reply.items():
+            if sent.channels[channel].reduce == "mean":
                 for name, tensor in tensors.items():
-                    sent.setdefault(channel, {}).setdefault(name, []).append(tensor)
-    for channel, by_name in sent.items():
+                    by_channel.setdefault(channel, {}).setdefault(name, []).append(tensor)
+    for channel, by_name in by_channel.items():
         reduced: Tensors = {}
         for name, every in by_name.items():
-            shape, dtype = _largest(every), every[0].dtype
-            middle = trimmed_mean(_stacked(every, shape), trim).view(shape)
+            shape, dtype = _largest_shape(every), every[0].dtype
+            middle = trimmed_mean(_stack(every, shape), trim).view(shape)
             reduced[name] = (middle if dtype.is_floating_point else middle.round()).to(dtype)
         inbox.settle(channel, reduced)
 
 
-class _Table:
-    """The replies' substance, a row for each. `offsets` are from `origin`.
+class _UpdateMatrix:
+    """What the clients have learned, a row for each. `offsets` are from `origin`.
 
     That is zero for a difference, and the median for a value. What a client left out lies there.
     """
 
-    def __init__(self, entries: Sequence[DecodedReply]) -> None:
+    def __init__(self, replies: Sequence[DecodedReply]) -> None:
         self.columns: dict[tuple[str, str], tuple[list[int], slice]] = {}
         blocks, origins, start = [], [], 0
         kinds = {
-            (channel, name): entry.channels[channel].kind
-            for entry in entries
-            for channel in substance(entry.channels)
-            for name, tensor in entry.reply.get(channel, {}).items()
+            (channel, name): sent.channels[channel].kind
+            for sent in replies
+            for channel in substance(sent.channels)
+            for name, tensor in sent.reply.get(channel, {}).items()
             if tensor.is_floating_point()
         }
         for (channel, name), kind in sorted(kinds.items()):
-            tensors = [entry.reply.get(channel, {}).get(name) for entry in entries]
-            shape = _largest([tensor for tensor in tensors if tensor is not None])
-            block = _stacked(tensors, shape)
+            tensors = [sent.reply.get(channel, {}).get(name) for sent in replies]
+            shape = _largest_shape([tensor for tensor in tensors if tensor is not None])
+            block = _stack(tensors, shape)
             origin = median(block).to(block) if kind == "value" else block.new_zeros(1)
             blocks.append((block - origin).nan_to_num(0))
             origins.append(origin.expand(block.shape[1]))
@@ -243,22 +243,22 @@ class _Table:
         if blocks:
             self.offsets, self.origin = torch.cat(blocks, 1), torch.cat(origins)
 
-    def moved(self, entry: DecodedReply, offset: Tensor) -> DecodedReply:
+    def replace_update(self, sent: DecodedReply, offset: Tensor) -> DecodedReply:
         reply, row = (
-            {channel: dict(own) for channel, own in entry.reply.items()},
+            {channel: dict(own) for channel, own in sent.reply.items()},
             offset + self.origin,
         )
         for (channel, name), (shape, span) in self.columns.items():
             if (old := reply.get(channel, {}).get(name)) is not None:
                 reply[channel][name] = leading(row[span].view(shape), old.shape).to(old.dtype)
-        return entry._replace(reply=reply)
+        return sent._replace(reply=reply)
 
 
-def _largest(tensors: Sequence[Tensor]) -> list[int]:
+def _largest_shape(tensors: Sequence[Tensor]) -> list[int]:
     return [max(sizes) for sizes in zip(*(tensor.shape for tensor in tensors))]
 
 
-def _stacked(tensors: Sequence[Tensor | None], shape: list[int]) -> Tensor:
+def _stack(tensors: Sequence[Tensor | None], shape: list[int]) -> Tensor:
     """A flat row for each tensor, with NaN where it is absent or only a slice."""
     singles = all(tensor is None or tensor.dtype == torch.float32 for tensor in tensors)
     dtype = torch.float32 if singles else torch.float64

@@ -181,11 +181,11 @@ def _robustness(plan: Plan, uploads: _Uploads, clients: int) -> Iterator[str]:
     awaited = CohortSizes.of(plan, clients).awaited
     # A value is clipped toward the replies' median, so even a fixed clip compares them.
     by_values = all(channel.kind == "value" for channel in uploads.values())
-    if awaited < (needed := max(robust.needed(settings, awaited), 3 * by_values)):
+    if awaited < (needed := max(robust.count_needed(settings, awaited), 3 * by_values)):
         key = {"sync": "fraction", "deadline": "fraction or quorum", "async": "buffer"}
         yield (
             f"uplink.robust needs {needed} replies at a time to outvote "
-            f"{robust.corrupt_in(settings, awaited)}, and gets {awaited}. Raise "
+            f"{robust.count_corrupt(settings, awaited)}, and gets {awaited}. Raise "
             f"schedule.{key[plan.schedule]}, or add clients"
             f"{'' if by_values else '; or give uplink.robust only a fixed clip'}."
         )

@@ -37,7 +37,7 @@ class CohortSizes:
             if plan.experiment.uplink.secure is True:
                 usual = max(usual, plan.experiment.uplink.fewest)
             rule = plan.experiment.uplink.robust
-            while rule and usual < min(robust.needed(rule, usual), cohort):
+            while rule and usual < min(robust.count_needed(rule, usual), cohort):
                 usual += 1
             return cls(cohort, cohort, min(settings.buffer or usual, cohort), 0)
         if plan.schedule == "sync":

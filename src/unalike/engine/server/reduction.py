@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from itertools import chain, islice
 
 from unalike.aggregation.compression.bits import DecodeError
-from unalike.aggregation.robust import DecodedReply, judge
+from unalike.aggregation.robust import DecodedReply, aggregate
 from unalike.aggregation.secure.fixed_point import NARROW
 from unalike.aggregation.secure.server import TooFew, require_clients
 from unalike.aggregation.update_channels import updates_times
@@ -58,13 +58,13 @@ class Reduction:
         self, results: Iterable[ClientResult], settings: Robust, awaited: int
     ) -> Inbox:
         arrived = list(self._decode(results))
-        ruling = judge(settings, [entry for _, entry in arrived], awaited)
+        ruling = aggregate(settings, [entry for _, entry in arrived], awaited)
         self.record.screened |= ruling.screened
         self.record.outvoted |= dict.fromkeys(ruling.outvoted)
-        self.record.void = ruling.short or self.record.void
+        self.record.void = ruling.shortfall or self.record.void
         for result, entry in arrived:
             self.record.peak(entry.name, norm=ruling.norms.get(entry.name))
-            if ruling.short or entry.name in ruling.screened:
+            if ruling.shortfall or entry.name in ruling.screened:
                 self._reject(result)
             else:
                 self._accept(result, ruling.inbox.weights.get(entry.name, 0.0))
