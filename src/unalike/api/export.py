@@ -161,7 +161,7 @@ class _Predictor(nn.Module):
         encoding = encoding_of(blend)
         self.places = [stored.encoding.places_in(encoding) for _, stored in blend]
         self.task, self.dtype = encoding.task, dtype
-        units = torch.tensor([encoding.target_scale, encoding.target_mean], dtype=torch.float64)
+        units = torch.tensor([encoding.target.scale, encoding.target.mean], dtype=torch.float64)
         self.units = nn.Parameter(units, requires_grad=False)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -196,7 +196,7 @@ def _onnx(blend: Blend) -> bytes:
     for dtype in [torch.float64] * precise + [torch.float32]:
         try:
             content = _traced(_Predictor(blend, dtype).eval(), x[:3])
-            _compare(content, x, expected, 1e-4 * encoding.target_scale)
+            _compare(content, x, expected, 1e-4 * encoding.target.scale)
             return content
         except Exception as error:  # The exporter and the runtime share no base class.
             fault = error.__cause__ or error

@@ -21,11 +21,11 @@ def label_counts(prepared: PreparedData) -> dict[str, Any]:
     train = slice(0, int(rows.bounds[0, -1]))
     labels, classes = rows.y[train].numpy(), encoding.classes
     if classes is None:
-        values = labels.astype(np.float64) * encoding.target_scale + encoding.target_mean
-        edges = _edges(values, rows.people(train), rows.min_people, encoding.target_scale)
+        values = labels.astype(np.float64) * encoding.target.scale + encoding.target.mean
+        edges = _edges(values, rows.people(train), rows.min_people, encoding.target.scale)
         classes = _bin_names(edges)
         # Encoding may have moved a value that lies on an edge to just below it.
-        labels = np.searchsorted(edges, values + 1e-5 * encoding.target_scale, "right")
+        labels = np.searchsorted(edges, values + 1e-5 * encoding.target.scale, "right")
     return {
         "classes": classes,
         "rows": dict(zip(rows.names, rows.counts("train").tolist())),

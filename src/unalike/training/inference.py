@@ -79,5 +79,5 @@ def blended(parts: Sequence[tuple[float, Array]]) -> Array:
 def targets(y: Tensor, encoding: Encoding) -> Array:
     """Class indices, or numbers in the target's units."""
     if encoding.classes is None:
-        return y.double().numpy() * encoding.target_scale + encoding.target_mean
+        return y.double().numpy() * encoding.target.scale + encoding.target.mean
     return y.numpy()

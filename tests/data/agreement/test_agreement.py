@@ -219,8 +219,8 @@ def test_the_task_and_the_order_of_classes(ready, people, keys, labels, more, cl
 def test_a_numeric_target_is_standardised_on_training_rows(ready, people, keys):
     prepared = ready(people, dtype=torch.float64, **keys | {"target": "age"})
     encoding, ages = prepared.encoding, people.filter(~HELD_OUT)["age"].to_numpy()
-    assert (encoding.target_mean, encoding.target_scale) == pytest.approx((ages.mean(), ages.std()))
-    restored = prepared.rows.y.numpy() * encoding.target_scale + encoding.target_mean
+    assert (encoding.target.mean, encoding.target.scale) == pytest.approx((ages.mean(), ages.std()))
+    restored = prepared.rows.y.numpy() * encoding.target.scale + encoding.target.mean
     np.testing.assert_allclose(restored, people["age"][prepared.rows.origin])
 
 

@@ -219,14 +219,6 @@ class Encoding(Settings):
     def classes(self) -> list[str] | None:
         return self.target.classes
 
-    @property
-    def target_mean(self) -> float:
-        return self.target.mean
-
-    @property
-    def target_scale(self) -> float:
-        return self.target.scale
-
     def widened(self, values: OwnValues) -> Self:
         """With these values after each column's shared ones, and any further columns at the end."""
         if not values or not isinstance(self.features, TableInputs):
