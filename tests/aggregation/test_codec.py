@@ -39,14 +39,14 @@ def test_numbers_and_positions_come_back_in_about_their_entropy():
     draw = np.random.default_rng(0)
     for width, count in itertools.product(range(1, 9), (0, 1, 13)):
         values = draw.integers(2**width, size=count)
-        assert len(packed := bits.numbers(values, width)) == math.ceil(count * width / 8)
-        assert BitReader(packed).numbers(count, width).tolist() == values.tolist()
+        assert len(packed := bits.pack_numbers(values, width)) == math.ceil(count * width / 8)
+        assert BitReader(packed).read_numbers(count, width).tolist() == values.tolist()
     for among in (1, 7, 1000, 50_000):
         for share in (0.001, 0.01, 0.1, 0.3, 0.5):
             count = math.ceil(share * among)
             chosen = np.sort(draw.choice(among, count, replace=False))
-            reader = BitReader(packed := bits.positions(chosen, among))
-            assert reader.positions(count, among).tolist() == chosen.tolist()
+            reader = BitReader(packed := bits.pack_positions(chosen, among))
+            assert reader.read_positions(count, among).tolist() == chosen.tolist()
             reader.end()
             assert 8 * len(packed) <= math.log2(math.comb(among, count)) + 0.7 * count + 24
 

@@ -1,1 +1,1 @@
-"""A reply's way to the mean: clipping, compression, masks, robust rules and noise."""
+"""What is done to replies on their way to the mean. `uplink` has the steps in their order."""

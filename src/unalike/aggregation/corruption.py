@@ -7,9 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from unalike.aggregation.update_channels import substance
 from unalike.config.conditions import Corruption
-from unalike.core.channels import Channels
+from unalike.core.channels import Channels, learned_channels
 from unalike.core.messages import Message
 from unalike.core.seeds import derive
 from unalike.core.task import Task
@@ -36,7 +35,7 @@ def corrupted(
     if settings.kind == "label-flip":
         return reply
     found, factor = dict(reply), settings.factor or _FACTORS.get(settings.kind, math.nan)
-    for channel in substance(channels):
+    for channel in learned_channels(channels):
         own = {n: t for n, t in reply.get(channel, {}).items() if t.is_floating_point()}
         if settings.kind == "noise" and own:
             spread = factor * math.sqrt(squared_norm(own) / sum(t.numel() for t in own.values()))

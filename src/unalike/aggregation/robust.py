@@ -12,9 +12,8 @@ import torch
 from scipy.stats import theilslopes
 from torch import Tensor
 
-from unalike.aggregation.update_channels import substance
 from unalike.config.uplink import Robust
-from unalike.core.channels import Channels, Inbox, leading
+from unalike.core.channels import Channels, Inbox, leading, learned_channels
 from unalike.core.messages import Message, Tensors
 
 _WEISZFELD_STEPS = 100
@@ -228,7 +227,7 @@ class _UpdateMatrix:
         kinds = {
             (channel, name): sent.channels[channel].kind
             for sent in replies
-            for channel in substance(sent.channels)
+            for channel in learned_channels(sent.channels)
             for name, tensor in sent.reply.get(channel, {}).items()
             if tensor.is_floating_point()
         }

@@ -49,6 +49,11 @@ class Channel:
     sparse: bool = False
     selective: bool = False
 
+    @property
+    def is_difference(self) -> bool:
+        """Whether it is an update or a ledger of declared shapes, and so can be compressed."""
+        return self.kind != "value" and self.like is not None
+
     def admits(self, declared: Tensor, tensor: Tensor) -> bool:
         if tensor.dtype != declared.dtype or tensor.ndim != declared.ndim:
             return False
@@ -77,6 +82,21 @@ def check_reply(reply: AnyMessage, channels: Channels) -> None:
                     f"{name!r} on channel {channel!r} is {tensor.dtype} {tuple(tensor.shape)}, "
                     f"and was declared {declared.dtype} {tuple(declared.shape)}"
                 )
+
+
+def learned_channels(channels: Channels) -> list[str]:
+    """Those with what a client has learned: the differences, or else the values but weights."""
+    weights = {channel.weights for channel in channels.values()}
+    differences = [name for name, channel in channels.items() if channel.kind != "value"]
+    return differences or [name for name in channels if name not in weights and name != "buffers"]
+
+
+def scale_updates(reply: Message, channels: Channels, factor: float) -> Message:
+    """A ledger stays as it is, since both sides have added it to their totals."""
+    if factor == 1:
+        return reply
+    updates = [name for name in reply if name in channels and channels[name].kind == "update"]
+    return reply | {name: {n: t * factor for n, t in reply[name].items()} for name in updates}
 
 
 _ADDED_EXACTLY = ("float64", "int64")

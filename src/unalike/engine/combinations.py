@@ -9,7 +9,6 @@ from collections.abc import Iterator, Sequence
 from scipy.stats import binom
 
 from unalike.aggregation import robust
-from unalike.aggregation.compression.packing import is_difference
 from unalike.aggregation.privacy import accounting
 from unalike.config.conditions import KEYS_OF
 from unalike.core.channels import Channel
@@ -152,7 +151,9 @@ def _schedule(plan: Plan, uploads: _Uploads, clients: int) -> Iterator[str]:
 
 
 def _compression(plan: Plan, uploads: _Uploads, clients: int) -> Iterator[str]:
-    if plan.experiment.uplink.compress and not any(map(is_difference, uploads.values())):
+    if plan.experiment.uplink.compress and not any(
+        channel.is_difference for channel in uploads.values()
+    ):
         yield (
             "it sends values and not updates, and what compression drops from a value is never "
             "made up. Remove uplink.compress."

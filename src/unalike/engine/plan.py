@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from unalike.aggregation.compression.downlink import Downlink
+from unalike.aggregation.downlink import Downlink
 from unalike.aggregation.pipeline import Uplink
 from unalike.config.experiment import EngineSettings, Experiment
 from unalike.core.errors import InputError, quoted, suggestion

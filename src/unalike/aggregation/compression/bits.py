@@ -25,7 +25,7 @@ class BitReader:
         if len(self._rest):
             raise DecodeError("it is too long")
 
-    def numbers(self, count: int, width: int) -> Ints:
+    def read_numbers(self, count: int, width: int) -> Ints:
         content = self.take(-(-count * width // 8))
         if width == 8:
             return content.astype(np.int64)
@@ -35,21 +35,21 @@ class BitReader:
             found = found << 1 | column
         return found
 
-    def positions(self, count: int, among: int) -> Ints:
+    def read_positions(self, count: int, among: int) -> Ints:
         if _is_dense(count, among):
-            found = np.flatnonzero(self.numbers(among, 1))
+            found = np.flatnonzero(self.read_numbers(among, 1))
         else:
             low = _low_bits(count, among)
-            ends = np.flatnonzero(self.numbers(count + (among >> low), 1))
+            ends = np.flatnonzero(self.read_numbers(count + (among >> low), 1))
             if len(ends) != count:
                 raise DecodeError("it has the wrong number of positions")
-            found = (ends - np.arange(count)) << low | self.numbers(count, low)
+            found = (ends - np.arange(count)) << low | self.read_numbers(count, low)
         if len(found) != count or (np.diff(found) <= 0).any() or (found >= among).any():
             raise DecodeError("its positions are out of order or out of range")
         return found
 
 
-def numbers(values: NDArray[np.integer], width: int) -> Octets:
+def pack_numbers(values: NDArray[np.integer], width: int) -> Octets:
     """Each value in `width` bits, the highest first."""
     if width == 8:
         return values.astype(np.uint8)
@@ -59,14 +59,14 @@ def numbers(values: NDArray[np.integer], width: int) -> Octets:
     return np.packbits(bits)
 
 
-def positions(ascending: Ints, among: int) -> Octets:
+def pack_positions(ascending: Ints, among: int) -> Octets:
     """Elias and Fano's code, about 2 + log2(among / count) bits each; or a bitmap, if shorter."""
     count = len(ascending)
     if _is_dense(count, among):
         return _bitmap(ascending, among)
     low = _low_bits(count, among)
     highs = _bitmap((ascending >> low) + np.arange(count), count + (among >> low))
-    return np.concatenate([highs, numbers(ascending & (1 << low) - 1, low)])
+    return np.concatenate([highs, pack_numbers(ascending & (1 << low) - 1, low)])
 
 
 def _bitmap(ones: Ints, length: int) -> Octets:

@@ -20,6 +20,9 @@ from unalike.config.uplink import Compression
 from unalike.core.messages import Tensors
 from unalike.core.vectors import squared_norm
 
+PACKED = "@packed"
+"""The name under which a channel's string of bytes travels."""
+
 _BLOCK, _REFITS = 256, 4
 _SHRINKS = (0.7, 0.5, 0.35, 0.25, 0.1, 0.03, 0.01, 0.001, 0.0)
 
@@ -41,62 +44,62 @@ class Codec:
 
     def pack(self, tensors: Tensors) -> Tensor:
         names = [name for name in self.names if name in tensors]
-        parts = [bits.numbers(np.array([name in tensors for name in self.names], np.uint8), 1)]
+        parts = [bits.pack_numbers(np.array([name in tensors for name in self.names], np.uint8), 1)]
         if self.sliced:
             sizes = [size for name in names for size in tensors[name].shape]
             parts.append(np.array(sizes, "<u4").view(np.uint8))
-        pieces = [self._picked(name, self._factored(tensors[name])) for name in names]
+        pieces = [self._pick(name, self._factorise(tensors[name])) for name in names]
         values = torch.cat([torch.zeros(0, dtype=self._dtype), *pieces]).to(self._dtype).numpy()
         if (kept := _share(self.settings.top_k, len(values))) < len(values):
             chosen = np.sort(np.argpartition(-np.abs(values), kept - 1)[:kept])
-            parts.append(bits.positions(chosen, len(values)))
+            parts.append(bits.pack_positions(chosen, len(values)))
             values = values[chosen]
 
-        def encoded(factor: float) -> Tensor:
+        def encode(factor: float) -> Tensor:
             own, width = values * factor, self.settings.bits
-            rest = _quantised(own, width) if width else [own.view(np.uint8)]
+            rest = _quantise(own, width) if width else [own.view(np.uint8)]
             return torch.from_numpy(np.concatenate([*parts, *rest]))
 
         def error(packed: Tensor) -> float:
             return squared_norm({n: t - tensors[n] for n, t in self.unpack(packed).items()})
 
-        packed = encoded(1.0)
+        packed = encode(1.0)
         # Coarse factors can multiply to more error than was sent, and feedback would then diverge.
         if self.settings.rank and error(packed) > squared_norm({n: tensors[n] for n in names}):
-            return min(map(encoded, _SHRINKS), key=error)
+            return min(map(encode, _SHRINKS), key=error)
         return packed
 
     def unpack(self, packed: Tensor) -> Tensors:
-        """Raises Garbled for bytes that `pack` cannot have written."""
+        """Raises DecodeError for bytes that `pack` cannot have written."""
         if packed.dtype != torch.uint8 or packed.dim() != 1:
             raise DecodeError("it is not a string of bytes")
         reader = BitReader(packed.numpy())
-        shapes = self._shapes(reader)
+        shapes = self._read_shapes(reader)
         sizes = [_share(self.settings.random_k, self._size(shape)) for shape in shapes.values()]
         total = sum(sizes)
         kept = _share(self.settings.top_k, total)
-        chosen = reader.positions(kept, total) if kept < total else slice(None)
+        chosen = reader.read_positions(kept, total) if kept < total else slice(None)
         values = torch.zeros(total, dtype=self._dtype).numpy()
         if self.settings.bits:
-            values[chosen] = _dequantised(reader, kept, self.settings.bits)
+            values[chosen] = _dequantise(reader, kept, self.settings.bits)
         else:
             values[chosen] = reader.take(kept * values.itemsize).copy().view(values.dtype)
         reader.end()
         return {
-            name: self._whole(self._spread(name, piece, self._size(shape)), shape).to(
+            name: self._multiply_out(self._spread(name, piece, self._size(shape)), shape).to(
                 self.like[name].dtype, copy=True
             )
             for (name, shape), piece in zip(shapes.items(), torch.from_numpy(values).split(sizes))
         }
 
-    def thinned(self, tensors: Mapping[str, Tensor]) -> Tensors:
+    def thin(self, tensors: Mapping[str, Tensor]) -> Tensors:
         """Random-k alone, and unpacked, so that clients' encodings can be added up."""
         return {
-            name: self._picked(name, tensor.reshape(-1)) if tensor.is_floating_point() else tensor
+            name: self._pick(name, tensor.reshape(-1)) if tensor.is_floating_point() else tensor
             for name, tensor in tensors.items()
         }
 
-    def restored(self, thinned: Tensors) -> Tensors:
+    def unthin(self, thinned: Tensors) -> Tensors:
         return {
             name: self._spread(name, own, self.like[name].numel()).view(self.like[name].shape)
             if own.is_floating_point()
@@ -109,9 +112,9 @@ class Codec:
         doubles = any(tensor.dtype == torch.float64 for tensor in self.like.values())
         return torch.float64 if doubles else torch.float32
 
-    def _shapes(self, reader: BitReader) -> _Shapes:
+    def _read_shapes(self, reader: BitReader) -> _Shapes:
         shapes: _Shapes = {}
-        for name, there in zip(self.names, reader.numbers(len(self.names), 1)):
+        for name, there in zip(self.names, reader.read_numbers(len(self.names), 1)):
             if there:
                 shapes[name] = whole = tuple(self.like[name].shape)
                 if self.sliced:
@@ -127,7 +130,7 @@ class Codec:
             return whole
         return min(whole, self.settings.rank * (shape[0] + math.prod(shape[1:])))
 
-    def _factored(self, tensor: Tensor) -> Tensor:
+    def _factorise(self, tensor: Tensor) -> Tensor:
         if self._size(tensor.shape) == tensor.numel():
             return tensor.reshape(-1)
         matrix, rank = tensor.flatten(1).double(), self.settings.rank or 0
@@ -138,25 +141,25 @@ class Codec:
         roots = values[:rank].sqrt()
         return (torch.cat([left[:, :rank], right[:, :rank]]) * roots).T.reshape(-1)
 
-    def _whole(self, values: Tensor, shape: tuple[int, ...]) -> Tensor:
+    def _multiply_out(self, values: Tensor, shape: tuple[int, ...]) -> Tensor:
         if len(values) == math.prod(shape):
             return values.view(shape)
         factors = values.view(self.settings.rank or 0, -1).double()
         return (factors[:, : shape[0]].T @ factors[:, shape[0] :]).view(shape)
 
-    def _picked(self, name: str, values: Tensor) -> Tensor:
-        return values[self._drawn(name, len(values))] if self.settings.random_k else values
+    def _pick(self, name: str, values: Tensor) -> Tensor:
+        return values[self._draw_positions(name, len(values))] if self.settings.random_k else values
 
     def _spread(self, name: str, picked: Tensor, size: int) -> Tensor:
         if not self.settings.random_k:
             return picked
-        return picked.new_zeros(size).index_copy_(0, self._drawn(name, size), picked)
+        return picked.new_zeros(size).index_copy_(0, self._draw_positions(name, size), picked)
 
-    def _drawn(self, name: str, size: int) -> Tensor:
+    def _draw_positions(self, name: str, size: int) -> Tensor:
         # From a hash, since NumPy does not promise the same stream in every version.
-        lots = hashlib.shake_128(json.dumps([*self.key, name]).encode()).digest(8 * size)
+        ranks = hashlib.shake_128(json.dumps([*self.key, name]).encode()).digest(8 * size)
         count = _share(self.settings.random_k, size)
-        drawn = np.argpartition(np.frombuffer(lots, "<u8"), max(count - 1, 0))[:count]
+        drawn = np.argpartition(np.frombuffer(ranks, "<u8"), max(count - 1, 0))[:count]
         return torch.from_numpy(np.sort(drawn))
 
 
@@ -164,7 +167,7 @@ def _share(share: float | None, count: int) -> int:
     return count if share is None else min(count, max(1, math.ceil(share * count - 1e-9)))
 
 
-def _quantised(values: np.ndarray, width: int) -> list[Octets]:
+def _quantise(values: np.ndarray, width: int) -> list[Octets]:
     """Each block's scale is its least-squares one, so the error is never longer than the block.
 
     Error feedback needs that. One bit is a sign; more are levels on both sides of an exact zero.
@@ -183,12 +186,12 @@ def _quantised(values: np.ndarray, width: int) -> list[Octets]:
         scales = (blocks * levels).sum(1, keepdims=True) / squares.clip(1)
     codes = (levels > 0 if width == 1 else levels + top).reshape(-1)[:count].astype(np.uint8)
     with np.errstate(over="ignore"):
-        return [scales.astype("<f4").reshape(-1).view(np.uint8), bits.numbers(codes, width)]
+        return [scales.astype("<f4").reshape(-1).view(np.uint8), bits.pack_numbers(codes, width)]
 
 
-def _dequantised(reader: BitReader, count: int, width: int) -> np.ndarray:
+def _dequantise(reader: BitReader, count: int, width: int) -> np.ndarray:
     scales = reader.take(4 * -(-count // _BLOCK)).copy().view("<f4")
-    codes = reader.numbers(count, width)
+    codes = reader.read_numbers(count, width)
     levels = 2 * codes - 1 if width == 1 else codes - (2 ** (width - 1) - 1)
     with np.errstate(all="ignore"):
         return (levels * scales.repeat(_BLOCK)[:count]).astype(np.float32)

@@ -15,7 +15,7 @@ ROWS = "@rows."
 _IN_THE_HEADER = 128
 
 
-def thinned(tensors: Tensors) -> Tensors:
+def pack_rows(tensors: Tensors) -> Tensors:
     """A tensor that would be no shorter stays whole."""
     found = dict(tensors)
     for name, tensor in tensors.items():
@@ -30,8 +30,8 @@ def thinned(tensors: Tensors) -> Tensors:
     return found
 
 
-def restored(tensors: Tensors, like: Mapping[str, Tensor]) -> Tensors:
-    """Raises Garbled for what `thinned` cannot have given."""
+def unpack_rows(tensors: Tensors, like: Mapping[str, Tensor]) -> Tensors:
+    """Raises DecodeError for what `pack_rows` cannot have given."""
     found = {name: tensor for name, tensor in tensors.items() if not name.startswith(ROWS)}
     for key in tensors.keys() - found.keys():
         name, positions = key.removeprefix(ROWS), tensors[key]

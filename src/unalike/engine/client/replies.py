@@ -3,8 +3,8 @@
 from unalike.aggregation.corruption import corrupted
 from unalike.aggregation.pipeline import Uplink
 from unalike.aggregation.secure.masker import Masker
-from unalike.aggregation.update_channels import updates_times
 from unalike.config.uplink import UplinkSettings
+from unalike.core.channels import scale_updates
 from unalike.core.client import Client
 from unalike.core.messages import Bytes, Message, decode, encode, finite
 from unalike.core.seeds import stream
@@ -102,7 +102,7 @@ def to_summand(
     """What a client adds to a secure sum, and the weight, which its reply may give itself."""
     message = decode(content)
     weight = float(message.pop(WEIGHT)["score"]) if WEIGHT in message else weight
-    return updates_times(message, uplink.summed, discount), weight
+    return scale_updates(message, uplink.summed, discount), weight
 
 
 def make_masker(

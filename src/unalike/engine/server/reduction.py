@@ -11,9 +11,8 @@ from unalike.aggregation.compression.bits import DecodeError
 from unalike.aggregation.robust import DecodedReply, aggregate
 from unalike.aggregation.secure.fixed_point import NARROW
 from unalike.aggregation.secure.server import TooFew, require_clients
-from unalike.aggregation.update_channels import updates_times
 from unalike.config.uplink import Robust
-from unalike.core.channels import Channel, Inbox
+from unalike.core.channels import Channel, Inbox, scale_updates
 from unalike.core.federation import Member
 from unalike.core.messages import Message, decode, finite
 from unalike.engine.requests import NOT_FINITE, WEIGHT
@@ -133,7 +132,7 @@ class Reduction:
                 self.record.screened[member.name] = fault
                 self._reject(result)
                 continue
-            reply = updates_times(uplink.bounded(reply), uplink.declared, result.discount)
+            reply = scale_updates(uplink.bounded(reply), uplink.declared, result.discount)
             if self.drift is not None:
                 self.drift.note(member, weight, reply)
             yield result, DecodedReply(member.name, member.rows, weight, reply, uplink.declared)

@@ -9,8 +9,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from unalike.aggregation.compression.codec import Codec
-from unalike.aggregation.compression.packing import PACKED
+from unalike.aggregation.compression.codec import PACKED, Codec
 from unalike.config.uplink import Compression
 from unalike.core.messages import Message, Tensors
 from unalike.core.parts import Layout
@@ -49,11 +48,11 @@ class Downlink:
             if PACKED in tensors:
                 moved = self._codec(channel, known).unpack(tensors[PACKED])
                 own |= {name: known[name] + step for name, step in moved.items()}
-            if mirrored := {n: t for n, t in own.items() if self._bears_error(n, t)}:
+            if mirrored := {n: t for n, t in own.items() if self._tolerates_error(n, t)}:
                 mirror[MIRROR + channel] = known | mirrored
         return message
 
-    def _bears_error(self, name: str, tensor: Tensor) -> bool:
+    def _tolerates_error(self, name: str, tensor: Tensor) -> bool:
         """Not a setting, nor a statistic such as a variance, which must stay above zero."""
         is_buffer = any(f".{name}".endswith(f".{buffer}") for buffer in self.layout.buffers)
         return tensor.is_floating_point() and tensor.dim() > 0 and not is_buffer

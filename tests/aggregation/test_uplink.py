@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 import torch
 
-from unalike.aggregation.compression.downlink import Downlink
 from unalike.aggregation.corruption import corrupt_among, corrupted, flipped
+from unalike.aggregation.downlink import Downlink
 from unalike.aggregation.pipeline import Uplink
 from unalike.config.conditions import Corruption
 from unalike.config.uplink import Compression, UplinkSettings
