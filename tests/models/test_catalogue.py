@@ -6,12 +6,18 @@ from torch import nn
 from torch.nn import functional
 
 from unalike.core.errors import InputError
-from unalike.models.architectures.catalogue import MODELS, build, canonical
+from unalike.core.forms.form import DataForm
+from unalike.core.task import Task
+from unalike.models.architectures.catalogue import MODELS, build, canonical, find_family
 from unalike.models.architectures.vit import ATTENTION_HEADS, WIDTH, EncoderBlock
 
 Shape = tuple[int, ...]
 MNIST, CIFAR, IMAGENET = (1, 28, 28), (3, 32, 32), (3, 224, 224)
 IMAGE_MODELS = [name for name in MODELS if name not in ("linear", "mlp", "mlp-bn")]
+# The others are these with other widths or depths, which the tests of sizes and layouts hold.
+DISTINCT = [
+    name for name in MODELS if name not in ("cnn-1", "cnn-2", "cnn-3", "cnn-4", "resnet-34")
+]
 
 
 def outline(name: str, shape: Shape, outputs: int = 10) -> nn.Module:
@@ -63,7 +69,7 @@ def test_hidden_shapes_the_mlp_alone() -> None:
 
 
 # On one row, the trainer has mlp-bn's norm layers use their running statistics.
-@pytest.mark.parametrize("name", [name for name in MODELS if name != "mlp-bn"])
+@pytest.mark.parametrize("name", [name for name in DISTINCT if name != "mlp-bn"])
 @pytest.mark.parametrize("shape", [(1, 4, 4), (2, 9, 30), (5, 65, 8)])
 def test_one_row_of_any_shape_gives_scores_while_training(name: str, shape: Shape) -> None:
     model = outline(name, shape, 3)
@@ -92,7 +98,7 @@ def test_deep_nets_downsample_as_published(name: str, small: int, large: int) ->
     assert sides == [small, large]
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", DISTINCT)
 def test_every_parameter_gets_a_gradient_from_channels_last_images(name: str) -> None:
     torch.manual_seed(0)
     model = build(name, (3, 8, 8), 4)
@@ -187,3 +193,19 @@ def test_image_models_refuse_tables_and_tiny_images(name: str, shape: Shape) -> 
         build(name, shape, 10)
     for words in (f'"{name}"', str(shape), '"linear" or "mlp"'):
         assert words in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    ("name", "form", "shape", "hidden", "words"),
+    [
+        ("gcn", None, (9,), None, "Set data.graph"),
+        ("hf:rank-4", "graph", (9,), None, "Set data.text"),
+        ("mf", "ratings", (5,), None, "the method gives it other inputs"),
+        ("sage", "graph", (9,), [], "a layer for each width"),
+        ("gru:2", None, (3, 3), None, "no options in its name"),
+    ],
+)
+def test_a_model_for_one_form_refuses_other_rows_and_options(name, form, shape, hidden, words):
+    task = Task((9,), 3, form=form and DataForm(kind=form, facts={}))
+    with pytest.raises(InputError, match=f'"{name}".*{words}'):
+        find_family(name).build(name, task, shape, 3, hidden)

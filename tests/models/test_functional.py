@@ -141,7 +141,14 @@ def test_a_model_that_cannot_work_is_refused(go, clouds, model, said):
         go(clouds(), model=model)
 
 
-@pytest.mark.parametrize("model", ["resnet-18", "mobilenet-v2", "vgg-11", "vit"])
+@pytest.mark.parametrize(
+    "model",
+    [
+        "mobilenet-v2",
+        "vit",
+        *(pytest.param(m, marks=pytest.mark.slow) for m in ("resnet-18", "vgg-11")),
+    ],
+)
 def test_the_deep_models_run_through_the_engine(go, clouds, model):
     method, train = {"name": "fedper", "correction": "spc"}, {"lr": 0.001, "batch_size": 4}
     given, data = clouds((5, 3), (3, 8, 8), held_out=0), {"disclosure_control": False}

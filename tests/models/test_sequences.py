@@ -9,7 +9,7 @@ import unalike
 from unalike.core.errors import InputError
 from unalike.core.forms.form import DataForm
 from unalike.core.task import Task
-from unalike.models.architectures import modalities, sequences
+from unalike.models.architectures import sequences
 
 MODELS = ["cnn-1d", "gru", "transformer"]
 WINDOWS = {"target": "fast", "time": "t", "windows": {"length": 8}}
@@ -26,7 +26,7 @@ def waves(seed, rows=640):
 
 def fusion(shape):
     task = Task(shape, 3, form=DataForm(kind="modalities", facts={"sizes": [2, 1]}))
-    return modalities.build("fusion", task, shape, 3, None)
+    return sequences.build_fusion("fusion", task, shape, 3, None)
 
 
 @pytest.mark.parametrize("name", MODELS)

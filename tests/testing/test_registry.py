@@ -3,17 +3,16 @@ import pytest
 import unalike
 from unalike.testing.check import check
 
-# Buffers keep a model from stacking, `pooled` has one seat, and only modules are stacked.
+# Buffers keep a model from stacking, `pooled` trains only one pool, and only modules are stacked.
 LOOPED = {"fedbn", "fedem", "fedproto", "pooled", "trees"}
 LOOPED |= {"alone-trees", "alone-boosting", "alone-linear", "pooled-trees", "pooled-linear"}
+# One method on each of the bases that the others share. The rest run with the slow tests.
+QUICK = {"fedavg", "scaffold", "ditto", "cfl", "fedproto", "pfedes"}
+NAMES = [own["name"] for own in unalike.methods()]
 
 
 @pytest.mark.parametrize(
-    "name",
-    [
-        pytest.param(m["name"], marks=[pytest.mark.slow] * ("a table" in m["needs"]))
-        for m in unalike.methods()
-    ],
+    "name", [pytest.param(name, marks=[pytest.mark.slow] * (name not in QUICK)) for name in NAMES]
 )
 def test_every_method_keeps_the_contract(name):
     excused = {"stacked is close to looped": "not applicable"} if name in LOOPED else {}
@@ -21,5 +20,6 @@ def test_every_method_keeps_the_contract(name):
     assert {v.clause: v.status for v in rulings} == excused, "\n".join(map(str, rulings))
 
 
+@pytest.mark.slow
 def test_the_papers_form_of_pfedes_keeps_the_contract():
     assert [str(ruling) for ruling in check("pfedes", form="enhance") if ruling.failed] == []

@@ -19,7 +19,7 @@ from torch import nn
 
 from unalike.deploy.https.audit_log import verify
 from unalike.engine.storage import models as kept_models
-from unalike.methods.pfedes.embed import _extractor
+from unalike.methods.pfedes import _build_embedder
 
 pytestmark = pytest.mark.slow
 
@@ -110,7 +110,7 @@ np.savez(record, **seen)
 
 
 @pytest.mark.skipif(not find_spec("keras") and not os.environ.get("CI"), reason="needs Keras")
-def test_a_keras_site_learns_beside_pytorch_sites_and_shares_their_extractor(
+def test_a_keras_site_learns_beside_pytorch_sites_and_shares_their_build_embedder(
     federation, start, tmp_path
 ):
     x, y = load_digits(return_X_y=True)
@@ -141,7 +141,7 @@ def test_a_keras_site_learns_beside_pytorch_sites_and_shares_their_extractor(
     weights = kept_models.read(
         models, json.loads((models / "index.json").read_text())["clients"]["a"]
     )
-    extractor = nn.Sequential(_extractor((1, 8, 8), 128), nn.LayerNorm(128))
+    extractor = nn.Sequential(_build_embedder((1, 8, 8), 128), nn.LayerNorm(128))
     extractor.load_state_dict(
         {
             key.removeprefix("extractor."): own

@@ -12,7 +12,7 @@ from torch import nn
 
 from unalike.core.errors import InputError, quoted, suggestion
 from unalike.core.task import Task
-from unalike.models.architectures import graphs, modalities, recommenders, sequences, text
+from unalike.models.architectures import graphs, recommenders, sequences, text
 from unalike.models.architectures.convolutional import cnn, mobilenet_v2, resnet, vgg11
 from unalike.models.architectures.dense import mlp
 from unalike.models.architectures.vit import vit
@@ -95,7 +95,7 @@ class Family:
 FAMILIES = {
     "hf": Family(text.build, "text", "text", layered=False, has_options=True),
     **dict.fromkeys(("cnn-1d", "gru", "transformer"), Family(sequences.build)),
-    "fusion": Family(modalities.build, "modalities", "modalities"),
+    "fusion": Family(sequences.build_fusion, "modalities", "modalities"),
     **dict.fromkeys(("mf", "ncf"), Family(recommenders.build, "ratings", "users and items", False)),
     **dict.fromkeys(("gcn", "sage"), Family(graphs.build, "graph", "the nodes of a graph")),
 }

@@ -1,4 +1,7 @@
-"""Models of rows shaped (channels, steps). By default each gives its head 64 features."""
+"""Models of rows shaped (channels, steps), and the fusion of several modalities.
+
+By default each gives its head 64 features.
+"""
 
 import math
 from collections import OrderedDict
@@ -10,13 +13,14 @@ from torch import Tensor, nn
 
 from unalike.core.errors import InputError, quoted
 from unalike.core.task import Task
-from unalike.models.architectures.dense import classifier
+from unalike.models.architectures.dense import classifier, hidden_layers
 from unalike.models.architectures.vit import EncoderBlock
 
 Layers = OrderedDict[str, nn.Module]
 
 _WIDTH = 32
 _MOST_TOKENS = 16
+_FUSION_HIDDEN = (64, 64)
 
 
 def build(
@@ -28,10 +32,12 @@ def build(
             f"The model {quoted(name)} takes rows of (channels, steps), and is given {shape}. "
             f'{remedy}, or use "mlp".'
         )
-    return classifier(*body(name, shape, hidden), outputs)
+    return classifier(*_build_body(name, shape, hidden), outputs)
 
 
-def body(name: str, shape: tuple[int, ...], hidden: Sequence[int] | None) -> tuple[Layers, int]:
+def _build_body(
+    name: str, shape: tuple[int, ...], hidden: Sequence[int] | None
+) -> tuple[Layers, int]:
     """The layers under a head, and the number of features that they give."""
     make, depth = _BODIES[name]
     widths = hidden or [_WIDTH] * depth
@@ -128,3 +134,38 @@ class MeanAndLast(nn.Module):
 
     def forward(self, tokens: Tensor) -> Tensor:
         return torch.cat([tokens.mean(1), tokens[:, -1]], dim=1)
+
+
+def build_fusion(
+    name: str, task: Task, shape: tuple[int, ...], outputs: int, hidden: Sequence[int] | None
+) -> nn.Module:
+    assert task.form is not None
+    sizes = task.form.facts["sizes"]
+    assert isinstance(sizes, list)
+    fusion = Fusion([int(str(size)) for size in sizes], shape[1:], hidden)
+    return classifier(OrderedDict(fusion=fusion), fusion.width, outputs)
+
+
+class Fusion(nn.Module):
+    """An extractor for each modality, and the mean of the vectors of those that a row holds."""
+
+    def __init__(
+        self, sizes: Sequence[int], steps: tuple[int, ...], hidden: Sequence[int] | None
+    ) -> None:
+        super().__init__()
+        self.sizes, self.extractors = list(sizes), nn.ModuleList()
+        for size in sizes:
+            if steps:
+                layers, self.width = _build_body("cnn-1d", (size, *steps), hidden)
+            else:
+                widths = hidden or _FUSION_HIDDEN
+                layers, self.width = hidden_layers(size, widths), widths[-1]
+            self.extractors.append(nn.Sequential(layers))
+
+    def forward(self, x: Tensor) -> Tensor:
+        *parts, marks = x.split([*self.sizes, len(self.sizes)], dim=1)
+        # A method that computes rows of its own may give marks of any sign.
+        held = marks.abs() if marks.dim() == 2 else marks.abs().amax(2)
+        shares = held / held.sum(1, keepdim=True).clamp(min=1e-6)
+        vectors = torch.stack([own(part) for own, part in zip(self.extractors, parts)], dim=1)
+        return (shares.unsqueeze(2) * vectors).sum(1)
