@@ -11,7 +11,7 @@ from unalike.data.agreement import questions
 from unalike.data.agreement.server import agree
 from unalike.data.config.settings import DataSettings
 from unalike.data.prepare import prepare
-from unalike.data.site_dataset import SiteDataset
+from unalike.data.site_dataset import read_site
 from unalike.data.table.names import natural
 
 
@@ -21,7 +21,7 @@ class Sites:
     def __init__(self, settings, sources, seed=0):
         self.settings, self.log = settings, []
         names = sorted(sources, key=natural)
-        self.holdings = {name: SiteDataset(settings, seed, name, sources[name]) for name in names}
+        self.holdings = {name: read_site(settings, seed, name, sources[name]) for name in names}
         self.secrets = {name: hashlib.sha256(name.encode()).digest() for name in names}
 
     def ask(self, op, message, each=None):
@@ -40,7 +40,9 @@ class Sites:
 
     def agree(self):
         first = next(iter(self.holdings.values()))
-        self.encoding, self.notices = agree(self.ask, self.settings, first.target, first.pictures)
+        self.encoding, self.notices, _ = agree(
+            self.ask, self.settings, first.target, first.pictures
+        )
         return self
 
     def sent(self, site=None):

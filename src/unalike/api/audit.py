@@ -19,7 +19,8 @@ from unalike.config.uplink import Privacy
 from unalike.core.baselines import baseline_of
 from unalike.core.errors import InputError
 from unalike.core.parts import Layout
-from unalike.data.prepare import PreparedData, prepare
+from unalike.data.prepare import prepare
+from unalike.data.prepared import PreparedData
 from unalike.disclosure.minimums import MIN_PEOPLE
 from unalike.engine.executors.selection import repeatable
 from unalike.engine.plan import Plan

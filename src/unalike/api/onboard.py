@@ -15,7 +15,7 @@ from unalike.core.errors import InputError, quoted
 from unalike.data.checks.ranges import measure_ranges
 from unalike.data.forms.readers import adapt_settings
 from unalike.data.prepared import PreparedData
-from unalike.data.site_dataset import SiteDataset
+from unalike.data.site_dataset import read_site
 from unalike.data.sources import read_plain
 from unalike.engine.executors.selection import repeatable
 from unalike.engine.storage import models, reference_outputs
@@ -151,7 +151,7 @@ def _rows(
         column = settings.split if isinstance(settings.split, str) else None
         if not (column and read_plain(source, whole, [], name).table.headings.find(column)):
             settings = whole
-    data = SiteDataset(settings, seed, name, source, dtype).prepared(welcomes.encoding)
+    data = read_site(settings, seed, name, source, dtype).prepared(welcomes.encoding)
     if (count := int(data.rows.bounds[1, -1])) < FEWEST_ROWS:
         raise InputError(
             f"{quoted(name)} has {count} row to learn from, and cross-validation needs "

@@ -58,13 +58,13 @@ def predict(
         _check_free(Path(out).expanduser(), RunDirectory(Path(directory)), source, overwrite)
     with repeatable():
         blend = load(directory, client, model, method)
-        plan, ranges, encoding = blend[0][1].plan, blend[0][1].ranges, encoding_of(blend)
+        plan, encoding = blend[0][1].plan, encoding_of(blend)
+        ranges = next(own.ranges for _, own in blend if own.encoding == encoding)
         reading = _reading(plan.experiment.data, data)
         rows = read_new_rows(source, encoding, reading, plan.dtype, blend[0][1].context)
         if not trust_inputs:
-            refuse_unlike(
-                rows, encoding, ranges, reading.confirm if "confirm" in (data or {}) else []
-            )
+            trusted = reading.confirm if "confirm" in (data or {}) else []
+            refuse_unlike(rows.x, rows.blank, rows.name, encoding, ranges, trusted)
         predicted = predictions(blend, rows.x, plan.device(0))
     for notice in rows.notices:
         logging.getLogger("unalike").warning(notice)

@@ -1,29 +1,19 @@
-"""Columns that identify someone, judged by their names and by one client's cells."""
+"""What may say whose each row is: a table's columns, or the names of image files."""
 
 import re
-from functools import lru_cache
+from collections.abc import Sequence
+from pathlib import Path
 
 import numpy as np
+import polars as pl
 
 from unalike.data.config.settings import DataSettings
 from unalike.data.table.names import DOTS, MISSING, TRUTH, heading
-from unalike.data.table.parsing import NUMBER, WORD, YES_NO, Bytes, Floats
 from unalike.data.table.table import Table, factorised
-from unalike.disclosure.persons import (
-    FRACTION,
-    HANDFUL,
-    ID,
-    Identifier,
-    is_personal,
-    rank_of,
-)
+from unalike.disclosure.persons import FRACTION, WHO, Identifier, NameRank, rank_of
 
-SERIAL = re.compile(
-    r"(.*[ _.-])?(no|nr|num|number|index|idx|key|code|#)\.?|row|record|patient|case|account"
-    r"|(?-i:.*[a-z](No|Nr|Number))|.*(nummer|nr\.?|编号|序号)|n°.*|obs|row(names?|num)|level_0",
-    re.IGNORECASE,
-)
 _NOBODY = [*(word.lower() for word in MISSING), *DOTS, *TRUTH]
+_NUMBERED = re.compile(r"([^\W\d_]+?)(?:[ _-]?id)?[ _-]?([0-9]+)")
 
 
 def read_identifiers(table: Table, settings: DataSettings) -> dict[str, Identifier]:
@@ -46,23 +36,18 @@ def read_identifiers(table: Table, settings: DataSettings) -> dict[str, Identifi
     return found
 
 
-@lru_cache(maxsize=1 << 18)
-def may_identify(name: str) -> bool:
-    return bool(is_personal(name) or ID.fullmatch(name) or SERIAL.fullmatch(name))
+def read_file_identifiers(files: Sequence[Path], settings: DataSettings) -> dict[str, Identifier]:
+    """The person in names such as `patient12_slice3.png` or `sub-12_T1.png`."""
+    found = pl.Series(
+        [_person_in(file.stem) for file in files if settings.guarded], dtype=pl.String
+    )
+    if not (named := (found != "").to_numpy()).any():
+        return {}
+    (words, codes), name = factorised(found), "file name's person number"
+    codes = np.where(named, codes, -1)
+    return {name: Identifier(name, NameRank.CERTAIN, words.to_list(), codes, named)}
 
 
-def identifies(name: str, kinds: Bytes, values: Floats, distinct: int, ordinary: bool) -> bool:
-    """Whether one client's cells of this column, with so many different texts, are identifiers.
-
-    `ordinary` says that they hold kinds of people, whatever the name suggests.
-    """
-    filled, numbers = np.count_nonzero(kinds >= WORD), values[kinds >= NUMBER]
-    answers = np.count_nonzero(kinds == YES_NO) + np.count_nonzero((numbers == 0) | (numbers == 1))
-    whole = np.count_nonzero(numbers == np.floor(numbers))
-    if answers == filled or (len(numbers) == filled and whole < filled):
-        return False
-    if is_personal(name) and not ordinary:
-        return True
-    if ID.fullmatch(name):
-        return bool(whole == filled or distinct > HANDFUL)
-    return bool(SERIAL.fullmatch(name) and whole == filled == distinct >= HANDFUL)
+def _person_in(stem: str) -> str:
+    found = _NUMBERED.findall(stem.lower())
+    return next((word + number for word, number in found if re.fullmatch(f"sub|{WHO}", word)), "")

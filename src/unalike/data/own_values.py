@@ -8,13 +8,13 @@ import torch
 
 from unalike.data.encoding.encoding import UNKNOWN, Category, Encoding, OwnValues, TableInputs
 from unalike.data.encoding.tensors import read_positions
-from unalike.data.identifiers import may_identify
 from unalike.data.rows import SPLITS, Rows, Unshared
 from unalike.data.table.cells import Cells
 from unalike.data.table.names import canonical, heading
 from unalike.data.table.parsing import WORD
 from unalike.data.table.table import Ints
 from unalike.data.table.value_counts import count_holders
+from unalike.disclosure.persons import may_identify
 
 # Each value takes an input, so only the commonest are read.
 _MOST_VALUES, _MOST_CELLS = 500, 50_000_000

@@ -1,24 +1,54 @@
-"""Encoded rows, with what was found on the way to them."""
+"""The last step of preparing data: split rows are checked against an encoding, and encoded."""
 
 import hashlib
 import json
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field, replace
 
+import numpy as np
 import torch
+from torch import Tensor
 
+from unalike.core.errors import InputError, listed, quoted
 from unalike.core.messages import digest
-from unalike.data.encoding.encoding import Encoding
+from unalike.data.agreement.client import SchemaClient
+from unalike.data.agreement.server import FOR_RARE_VALUES
+from unalike.data.agreement.targets import MOST_LEFT_OUT, too_many_left_out
+from unalike.data.checks.conventions import refuse_misfits, refuse_unscaled
+from unalike.data.encoding.declared import UNDECLARED
+from unalike.data.encoding.encoding import UNKNOWN, Category, Encoding, TableInputs
+from unalike.data.encoding.tensors import (
+    encode_array,
+    encode_table,
+    encode_target,
+    read_positions,
+)
+from unalike.data.io.arrays import is_pixels
+from unalike.data.io.image_folders import ImageFolder
+from unalike.data.new_rows import shaped
+from unalike.data.own_values import find_unshared
 from unalike.data.rows import Rows
+from unalike.data.splitting.assignment import (
+    SplitDataset,
+    refuse_partition_by_label,
+    undeclared_columns,
+)
+from unalike.data.table.names import heading, label_key
+from unalike.data.table.parsing import NUMBER, WORD
 from unalike.data.table.strata import Strata
-from unalike.data.table.table import Ints
+from unalike.data.table.table import Headings, Ints
+from unalike.data.table.value_counts import count_holders
+from unalike.disclosure.minimums import MIN_PEOPLE
+
+_FAR = 100
 
 
 @dataclass(frozen=True)
 class PreparedData:
-    """`fingerprint` changes with any value, label, client or split. Bytes are the exchange's.
+    """`fingerprint` changes with any value, label, client or split. Bytes are the agreement's.
 
-    `aside` has the columns that the agreement did not use, each with the reason.
+    `aside` has the columns that are not used, each with the reason. `drawn` says that the splits
+    were drawn by lot, so that `data.fold` can draw others.
     """
 
     rows: Rows
@@ -29,6 +59,51 @@ class PreparedData:
     bytes_down: int = 0
     aside: dict[str, str] = field(default_factory=dict)
     strata: Strata = field(default_factory=dict)
+    drawn: bool = False
+
+
+def encode_dataset(
+    dataset: SplitDataset,
+    encoding: Encoding,
+    dtype: torch.dtype,
+    notices: list[str],
+    finish: Callable[[Rows], Rows] = lambda rows: rows,
+) -> PreparedData:
+    """The same for a simulation and a real site. `finish` may change the rows last of all.
+
+    Under disclosure control a notice gives a cell's place and not its text, since notices go into
+    reports.
+    """
+    dataset = _without_rare_labels(dataset, encoding, notices)
+    source, settings, layout = dataset.source, dataset.settings, dataset.layout
+    order, table = layout.order, source.table
+    y = _encode_targets(dataset, encoding, dtype, notices)
+    x = _encode_inputs(dataset, encoding, dtype, notices)
+    origin = order - table.edges[table.origin_of(order)]
+    # What a real site's minimum counts go by is not the coordinator's to waive.
+    independent = settings.group is False and dataset.site is None and not settings.spec.has_users
+    rows = Rows(
+        *(layout.names, x, y, layout.bounds),
+        origin=origin if source.positions is None else source.positions[order],
+        contexts=source.contexts,
+        periods=dataset.periods,
+        groups=None if dataset.people.numbers is None or independent else dataset.people.of(order),
+        min_people=max(MIN_PEOPLE, settings.min_count),
+        min_count=dataset.min_count,
+        left_out=dataset.left_out,
+        in_time_order=settings.guarded and dataset.keys.times is not None,
+    )
+    if isinstance(features := encoding.features, TableInputs) and not settings.schema:
+        columns = table.without(source.roles.values()).columns
+        rows = replace(
+            rows, unshared=[*find_unshared(dataset.cells, columns, features, rows, order)]
+        )
+    rows = finish(rows)
+    texts = [dataset.target] * bool(encoding.classes) + [c.name for c in _categories(encoding)]
+    mark = fingerprint(rows, encoding, map(dataset.cells.distinct, texts))
+    aside = dict.fromkeys(undeclared_columns(source, settings), UNDECLARED)
+    strata = {name: (words, codes[order]) for name, (words, codes) in source.strata.items()}
+    return PreparedData(rows, encoding, mark, notices, 0, 0, aside, strata, layout.drawn)
 
 
 def fingerprint(
@@ -46,3 +121,209 @@ def fingerprint(
     for words, codes in texts:
         summed.update(json.dumps(words).encode() + codes.tobytes())
     return summed.hexdigest()
+
+
+def refuse_other_form(dataset: SplitDataset, encoding: Encoding) -> None:
+    """Refuse an encoding that does not fit, where these rows had no say in it."""
+    features, x, table = encoding.features, dataset.source.x, dataset.source.table
+    if isinstance(features, TableInputs) != (x is None):
+        found, wanted = ("a table", "arrays or images")[:: 1 if x is None else -1]
+        remedy = "Give data in that form" + ", or mend data.schema" * bool(dataset.settings.schema)
+        raise InputError(f"{table.name} holds {found}, and the run takes {wanted}. {remedy}.")
+    if isinstance(features, TableInputs):
+        _check_columns(dataset, features)
+    elif isinstance(x, ImageFolder):
+        if features.pixel_max != 255 or len(features.shape) != 3 or features.shape[0] not in (1, 3):
+            raise InputError(
+                f"{table.name} holds images, and the run does not take them. Give arrays, or "
+                "set data.schema's pixel_max to 255 and its shape to [1 or 3, height, width]."
+            )
+        train, undeclared = dataset.layout.train, dataset.settings.schema and not features.levels
+        if undeclared and x.usual_levels(train, train, 1) not in (None, [0, 65535]):
+            raise InputError(
+                f"{table.name} has images of more than 8 bits. Give their black and white in "
+                "data.schema.levels, such as [0, 4095]."
+            )
+    elif x is not None:
+        if features.form != dataset.source.form:
+            raise InputError(
+                f"{table.name} is not read as the run's rows are. Give every client the same "
+                f"data.{dataset.settings.form or 'source'}, and the same files that it names."
+            )
+        if is_pixels(x) and not features.pixel_max:
+            raise InputError(
+                f"{table.name} holds pixels (uint8), and the run takes values as they are. "
+                "Give floating-point values, or set data.schema.pixel_max = 255."
+            )
+        shaped(x, features, table.name)
+
+
+def _check_columns(dataset: SplitDataset, features: TableInputs) -> None:
+    why = "data.schema.columns has it" if dataset.settings.schema else "the run trains with it"
+    required = [column.name for column in features.columns if not column.optional]
+    for name in required:
+        dataset.source.table.require(name, why)
+    for origin in dataset.source.table.origins:
+        own = Headings(origin.columns)
+        if lacking := [name for name in required if not own.find(name)]:
+            raise InputError(
+                f"{origin.name} has no column {quoted(lacking[0])} ({why}). Add it, with "
+                "empty cells if its values are not known."
+            )
+
+
+def _without_rare_labels(
+    dataset: SplitDataset, encoding: Encoding, notices: list[str]
+) -> SplitDataset:
+    """Without the training rows whose label is no class, and too rare to leave their client."""
+    layout, cells, classes = dataset.layout, dataset.cells, encoding.classes
+    if dataset.min_count == 1 or dataset.settings.schema or classes is None:
+        return dataset
+    target = encoding.target.model_copy(update={"name": dataset.target})
+    places = np.flatnonzero(encode_target(target, cells, layout.train, torch.float32).numpy() < 0)
+    if not len(places):
+        return dataset
+    left_out = np.diff(places.searchsorted(layout.bounds[0]))
+    key, strays = label_key(classes), layout.order[places]
+    words, codes = cells.distinct(target.name)
+    # A common label would have been a class, had its client had a say.
+    for client, own in enumerate(np.split(strays, left_out.cumsum()[:-1])):
+        labels = SchemaClient(dataset, client, None).labels() if len(own) else {}
+        if common := set(map(key, labels)) - set(map(key, classes)):
+            raise _stray(dataset, min(r for r in own if key(words[codes[r]]) in common), classes)
+    if dataset.site is None and len(strays) > MOST_LEFT_OUT * len(layout.train):
+        raise too_many_left_out(target.name, dataset.settings)
+    notices.append(
+        f"Left out training rows whose {quoted(target.name)} is not among the classes, as "
+        f"fewer than {dataset.min_count} people have it at their client (data.min_count): "
+        f"{len(strays):,}, the first at {cells.table.place(int(strays.min()))}. If it is "
+        "another spelling of a class, say so in data.labels."
+    )
+    bounds = layout.bounds - places.searchsorted(layout.bounds)
+    layout = replace(layout, order=np.delete(layout.order, places), bounds=bounds)
+    periods = None if dataset.periods is None else np.delete(dataset.periods, places)
+    return replace(dataset, layout=layout, periods=periods, left_out=left_out)
+
+
+def _encode_targets(
+    dataset: SplitDataset, encoding: Encoding, dtype: torch.dtype, notices: list[str]
+) -> Tensor:
+    order, train = dataset.layout.order, dataset.layout.train
+    target = encoding.target.model_copy(update={"name": dataset.target})
+    y = encode_target(target, dataset.cells, order, dtype)
+    if encoding.classes is None:
+        refuse_partition_by_label(dataset.settings, target.name)
+    elif len(strays := train[y.numpy()[: len(train)] < 0]):
+        raise _stray(dataset, int(strays.min()), encoding.classes)
+    elif len(unseen := order[y.numpy() < 0]):
+        has = "is no class" if dataset.settings.controlled else "no training row has"
+        notices.append(
+            f"Held-out rows with a label that {has} count as wrong: "
+            f"{len(unseen):,}, {_examples(dataset, target.name, unseen, 8)}."
+        )
+    return y
+
+
+def _encode_inputs(
+    dataset: SplitDataset, encoding: Encoding, dtype: torch.dtype, notices: list[str]
+) -> Tensor:
+    features, x, layout = encoding.features, dataset.source.x, dataset.layout
+    if isinstance(features, TableInputs):
+        inputs = encode_table(features, dataset.cells, layout.order, dtype)
+        refuse_misfits(dataset.cells, features, layout.train_by_client, dataset.settings)
+        notices += _odd_values(dataset, _categories(encoding))
+        notices += _far_values(dataset, features, inputs[: len(layout.train)])
+        return inputs
+    assert x is not None
+    if isinstance(x, ImageFolder):
+        notices += x.changes(features.shape)
+        x = x.pixels(features.shape, features.levels)
+    elif dataset.settings.schema:
+        refuse_unscaled(x, features, layout.train_by_client, dataset.settings)
+    return encode_array(features, x.reshape(len(x), *features.shape), layout.order, dtype)
+
+
+def _stray(dataset: SplitDataset, row: int, classes: list[str]) -> InputError:
+    add = ", add it to data.schema.classes" * bool(dataset.settings.schema)
+    return InputError(
+        f"{dataset.cells.describe(dataset.target, int(row))}, which is not among the classes "
+        f"{listed(classes)}. Mend it{add}, or name its class in data.labels."
+    )
+
+
+def _examples(dataset: SplitDataset, column: str, rows: Ints, most: int) -> str:
+    if dataset.settings.controlled:
+        return f"the first at {dataset.cells.table.place(int(rows.min()))}"
+    return f"with {listed(dataset.cells.tally(column, rows), most)}"
+
+
+def _odd_values(dataset: SplitDataset, categories: list[Category]) -> Iterator[str]:
+    cells, settings = dataset.cells, dataset.settings
+    if not settings.schema:
+        forced = set(map(heading, settings.categories))
+        yield from _stray_words(dataset, [c for c in categories if heading(c.name) not in forced])
+    rows = dataset.layout.order if settings.schema else dataset.layout.train
+    for column in categories if settings.schema or settings.controlled else ():
+        if not len(others := rows[read_positions(column, cells, rows) == UNKNOWN]):
+            continue
+        name, examples = quoted(column.name), _examples(dataset, column.name, others, 3)
+        if settings.schema:
+            yield (
+                f"{name} has values that data.schema does not list, read as no category in "
+                f"{len(others):,} rows, {examples}."
+            )
+        else:
+            advice = "If other clients spell them otherwise, spell them alike."
+            if _are_mostly_rare(dataset, column.name, others):
+                advice = f"Most are that rare at their client. To keep them, {FOR_RARE_VALUES}."
+            yield (
+                f"{name} has values that stay at their client, as no two clients have them for "
+                f"data.min_count people each. They are read as no category in {len(others):,} "
+                f"training rows, {examples}. {advice}"
+            )
+
+
+def _are_mostly_rare(dataset: SplitDataset, column: str, rows: Ints) -> bool:
+    """Whether most of these training rows have a value that few at their client have."""
+    words, codes = dataset.cells.distinct(column)
+    client = np.zeros(len(codes), np.int64)
+    client[dataset.layout.order] = dataset.layout.splits_and_owners[1]
+    values = np.unique(client[rows] * len(words) + codes[rows], return_inverse=True)[1]
+    rare = count_holders(values, dataset.people.of(rows))[values] < dataset.min_count
+    return bool(2 * rare.sum() > len(rows))
+
+
+def _far_values(dataset: SplitDataset, features: TableInputs, x: Tensor) -> Iterator[str]:
+    """Rare values have no say in a column's spread, so nothing bounds their inputs."""
+    if dataset.min_count == 1 or dataset.settings.schema or not len(x):
+        return
+    largest = torch.maximum(x.amax(0), -x.amin(0)).tolist()
+    for column, at in features.placed:
+        if largest[at.start] > max(_FAR, len(x) ** 0.5):
+            place = dataset.cells.table.place(
+                int(dataset.layout.train[x[:, at.start].abs().argmax()])
+            )
+            yield (
+                f"{place}: {quoted(column.name)} is over {_FAR} spreads from its mean, which "
+                "can upset training. If the value is not real, list it in data.missing."
+            )
+
+
+def _stray_words(dataset: SplitDataset, categories: list[Category]) -> Iterator[str]:
+    cells, rows = dataset.cells, dataset.layout.order
+    for name in (column.name for column in categories):
+        kinds = cells.kinds[cells.index(name), rows]
+        words = rows[(kinds >= WORD) & (kinds < NUMBER)]
+        if 0 < len(words) < np.count_nonzero(kinds >= NUMBER):
+            cell = cells.describe(name, row := int(words.min()))
+            if dataset.settings.controlled:
+                cell = f"{cells.table.place(row)}: {quoted(name)} is not a number"
+            yield (
+                f"{cell}, so the column is read as categories. "
+                "If it is a number, mend such cells or list them in data.missing."
+            )
+
+
+def _categories(encoding: Encoding) -> list[Category]:
+    columns = encoding.features.columns if isinstance(encoding.features, TableInputs) else []
+    return [column for column in columns if isinstance(column, Category)]

@@ -1,7 +1,6 @@
 """One real site's data, prepared in two steps: it answers questions, and then gets an encoding."""
 
 from collections.abc import Iterable
-from dataclasses import replace
 
 import numpy as np
 import torch
@@ -9,16 +8,22 @@ import torch
 from unalike.core.errors import InputError, quoted
 from unalike.core.messages import Message
 from unalike.data.agreement.blinding import Blinder
+from unalike.data.agreement.client import (
+    SchemaClient,
+    describe_scales,
+    make_schema_clients,
+    refuse_too_few,
+)
 from unalike.data.agreement.exchange import LocalSurvey
 from unalike.data.agreement.questions import FEW_NUMBERS, unpack
 from unalike.data.agreement.server import agree
 from unalike.data.config.settings import DataSettings
-from unalike.data.dataset import SplitDataset
-from unalike.data.encoding.declared import UNDECLARED, declared
+from unalike.data.encoding.declared import declared
 from unalike.data.encoding.encoding import Category, Encoding, TableInputs
-from unalike.data.forms.readers import read
 from unalike.data.io.image_folders import ImageFolder
-from unalike.data.prepared import PreparedData, fingerprint
+from unalike.data.prepare import read_dataset
+from unalike.data.prepared import PreparedData, encode_dataset, refuse_other_form
+from unalike.data.splitting.assignment import SplitDataset
 from unalike.data.table.parsing import NUMBER, WORD
 from unalike.data.table.table import Headings
 from unalike.disclosure.questions import QUESTIONS
@@ -28,39 +33,37 @@ _ANEW = "After any change to a file, have the coordinator stopped and resumed, a
 _REFUSAL = "Check that the coordinator runs the experiment that this site agreed to."
 
 
-class SiteDataset:
-    """`source`, a path or data from Python, read and split as the one client `name`.
+def read_site(
+    settings: DataSettings, seed: int, name: str, given: object, dtype: torch.dtype = torch.float32
+) -> "SiteDataset":
+    """A path or data from Python, read and split as the one client `name`."""
+    settings = settings.model_copy(update=dict.fromkeys(("source", "partition", "public")))
+    notices: list[str] = []
+    dataset = read_dataset(given, settings, seed, notices, name)
+    client = make_schema_clients(dataset)[name]
+    if settings.schema:
+        refuse_other_form(dataset, declared(settings))
+    elif client.visible.too_few and (person := dataset.people.columns.get(name)):
+        notices.append(
+            f"This site has no say in the encoding: counted by {quoted(person)}, its training "
+            "rows have fewer than data.min_count people."
+        )
+    return SiteDataset(dataset, client, dtype, notices)
 
-    `target` and `pictures` are what `agree` needs to know of such data. `counts` has the rows of
+
+class SiteDataset:
+    """`target` and `pictures` are what `agree` needs to know of such data. `counts` has the rows of
     each split, and `people` the people. No figure that leaves rests on fewer than `min_count`.
     """
 
     def __init__(
-        self,
-        settings: DataSettings,
-        seed: int,
-        name: str,
-        source: object,
-        dtype: torch.dtype = torch.float32,
+        self, dataset: SplitDataset, client: SchemaClient, dtype: torch.dtype, notices: list[str]
     ) -> None:
-        settings = settings.model_copy(update=dict.fromkeys(("source", "partition", "public")))
-        self._settings, self._dtype, self._notices = settings, dtype, list[str]()
-        found = read(source, settings, seed, self._notices, name)
-        self._dataset = SplitDataset(found, settings, seed, self._notices, name)
-        self._schema_client = self._dataset.schema_clients()[name]
-        self.target, self.pictures = self._dataset.target, isinstance(found.x, ImageFolder)
-        train, validation, test = self._dataset.people
-        self.counts, self.people = self._dataset.counts, (train, validation, test)
-        self.min_count = self._dataset.min_count
-        if settings.schema:
-            self._dataset.check(declared(settings))
-        elif self._schema_client.visible.too_few and (
-            person := self._schema_client.visible.rules.person
-        ):
-            self._notices.append(
-                f"This site has no say in the encoding: counted by {quoted(person)}, its training "
-                "rows have fewer than data.min_count people."
-            )
+        self._dataset, self._client, self._dtype, self._notices = dataset, client, dtype, notices
+        self._settings, self.min_count = dataset.settings, dataset.min_count
+        self.target, self.pictures = dataset.target, isinstance(dataset.source.x, ImageFolder)
+        splits = np.split(dataset.layout.order, dataset.layout.bounds[1:, 0])
+        self.counts, self.people = [*map(len, splits)], tuple(map(dataset.people.count, splits))
 
     def answer(self, op: str, message: Message, secret: bytes) -> Message:
         """The reply to a question of the agreement, unless the run has no cause to ask it.
@@ -78,9 +81,7 @@ class SiteDataset:
                     'here. If it is a class, set data.task = "classification".'
                 )
             try:
-                return replace(self._schema_client, blinder=Blinder(bytes(secret))).answer(
-                    op, message
-                )
+                return self._client.answer(op, message, Blinder(bytes(secret)))
             except InputError as error:
                 raise InputError(f"{error} {_ANEW}") from None
         except InputError:
@@ -96,10 +97,10 @@ class SiteDataset:
         if self._settings.schema:
             encoding = declared(self._settings)
             return encoding, self.prepared(encoding).notices, {}
-        own = self._schema_client
-        self._dataset.refuse_too_few([own])
+        own = self._client
+        refuse_too_few([own], self._dataset)
         ask = LocalSurvey({"": own}).ask
-        encoding, notices = agree(ask, self._settings, self.target, self.pictures, holders=1)
+        encoding, notices, _ = agree(ask, self._settings, self.target, self.pictures, holders=1)
         inputs = encoding.features.columns if isinstance(encoding.features, TableInputs) else []
         texts = {column.name for column in inputs if isinstance(column, Category)}
         cells, rows = own.visible.cells, own.visible.rows
@@ -111,20 +112,11 @@ class SiteDataset:
 
     def prepared(self, encoding: Encoding) -> PreparedData:
         """This client's rows. It need not have answered any question."""
-        dataset, notices = self._dataset, list(self._notices)
         if isinstance(encoding.features, TableInputs):
             self._refuse_others((c.name for c in encoding.features.columns), target_too=True)
-        dataset.check(encoding)
-        dataset = dataset.without_rare_labels(encoding, notices)
-        rows = dataset.encoded(encoding, self._dtype, notices)
-        notices += [
-            f"{quoted(column)} may be in other units here: its numbers are about {ratio:.3g} times "
-            "the other clients'. If so, convert them."
-            for column, ratio in self._schema_client.scales.items()
-        ]
-        mark = fingerprint(rows, encoding, dataset.texts(encoding))
-        aside = dict.fromkeys(dataset.undeclared, UNDECLARED)
-        return PreparedData(rows, encoding, mark, notices, aside=aside, strata=dataset.strata)
+        refuse_other_form(self._dataset, encoding)
+        notices = [*self._notices, *describe_scales([self._client])]
+        return encode_dataset(self._dataset, encoding, self._dtype, notices)
 
     def _refuse_others(self, columns: Iterable[str], target_too: bool) -> None:
         """Refuse columns that are not inputs. One that this site lacks gives nothing away."""
@@ -143,7 +135,7 @@ class SiteDataset:
         """Listing a measured target's values, as classes are listed, would give away every one."""
         if self._settings.task:
             return self._settings.task == "regression"
-        cells, rows = self._schema_client.visible.cells, self._schema_client.visible.rows
+        cells, rows = self._client.visible.cells, self._client.visible.rows
         index = cells.index(self.target)
         if op == "target" or (cells.kinds[index, rows] < NUMBER).any():
             return False

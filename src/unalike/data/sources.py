@@ -12,7 +12,7 @@ from torch.utils.data import Dataset
 from unalike.core.errors import InputError, listed, printable, quoted, suggestion
 from unalike.core.forms.form import DataForm
 from unalike.data.config.settings import DataSettings
-from unalike.data.identifiers import read_identifiers
+from unalike.data.identifiers import read_file_identifiers, read_identifiers
 from unalike.data.io.arrays import (
     Array,
     as_array,
@@ -44,6 +44,7 @@ class Source:
     is a client. `splits` is there where the user gave the splits apart. `positions` has each row's
     place in its origin, where the table keeps only some of the origin's rows. `groups` has each
     row's, where the table no longer does, and `identifiers` the columns that may stand in for that.
+    `whole` has the ignored columns too.
     `users` numbers each row's person within its client; all are 0 where a client is one person.
     """
 
@@ -58,6 +59,7 @@ class Source:
     positions: Ints | None = None
     groups: Ints | None = None
     identifiers: dict[str, Identifier] = field(default_factory=dict)
+    whole: Table | None = None
     users: Ints | None = None
 
     def require_table(self, key: str, remedy: str = "Give a table, or remove it") -> Table:
@@ -202,7 +204,7 @@ def _from_tables(
     roles = {key: name for name, key in taken.items() if key in settings.roles}
     used = whole.without(name for name, key in taken.items() if key == "ignore")
     strata, identifiers = read_strata(whole, settings.report_by), read_identifiers(whole, settings)
-    return Source(used, roles, clients, strata=strata, identifiers=identifiers)
+    return Source(used, roles, clients, strata=strata, identifiers=identifiers, whole=whole)
 
 
 def _from_images(images: ImageFolder, settings: DataSettings) -> Source:
@@ -214,7 +216,8 @@ def _from_images(images: ImageFolder, settings: DataSettings) -> Source:
     origin = Origin(images.name, np.arange(len(images)) + 1, "image")
     table = Table.of(origin, names, ([pl.Series(images.folders(n))] for n in range(len(roles))))
     used = {role: name for role, name in zip(roles, names) if role != "split"}
-    return Source(table.without(["split"]), used, x=images, splits=splits)
+    people = read_file_identifiers(images.files, settings)
+    return Source(table.without(["split"]), used, x=images, splits=splits, identifiers=people)
 
 
 def _from_array_file(file: Path, settings: DataSettings, alone: bool, site: bool) -> Source:

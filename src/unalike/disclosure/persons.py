@@ -5,6 +5,7 @@ import unicodedata
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from enum import IntEnum, auto
+from functools import lru_cache
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,17 +21,22 @@ ID = re.compile(
     r"(?i:(.*[ _.-]|patient|subject|customer|user|record|row|case)?(id|uuid|guid|mrn))"
     r"|.*[a-z](Id|ID)|(?i:id[ _.-].*)"
 )
+SERIAL = re.compile(
+    r"(.*[ _.-])?(no|nr|num|number|index|idx|key|code|#)\.?|row|record|patient|case|account"
+    r"|(?-i:.*[a-z](No|Nr|Number))|.*(nummer|nr\.?|编号|序号)|n°.*|obs|row(names?|num)|level_0",
+    re.IGNORECASE,
+)
 FRACTION = r"^-?[0-9]*[.,][0-9]+(e0)?$"
 """A cell that is a measurement, and so names nobody."""
 
 _PATIENT = "patient|paciente|paziente|patiente|patiënt|pacient|pacjent|пациент|患者|病人|환자"
-_WHO = (
+WHO = (
     f"{_PATIENT}|patienten|pat|person|participant|subject|subj|individual|respondent|customer|user"
     "|member|student|pupil|employee|donor|proband|teilnehmer|kunde|sujet|personne|participante"
     "|sujeto|persona|soggetto|deelnemer|hasta"
 )
 _OWNER = (
-    f"{_WHO}|pt|bene|beneficiary|enrol|enrollee|personen|probanden|kunden|versicherten|pacjenta"
+    f"{WHO}|pt|bene|beneficiary|enrol|enrollee|personen|probanden|kunden|versicherten|pacjenta"
     "|пациента|受试者|被験者"
 )
 _NUMBER = (
@@ -46,15 +52,17 @@ _PERSON = re.compile(
 )
 _LIKELY = re.compile(f"{_PATIENT}|participant|person")
 _MAYBE = re.compile(
-    rf"{_WHO}|(full_?)?name|e_?mail|pid|(case|record|study|redcap)_?(id|uuid|guid)|pseudonym"
+    rf"{WHO}|(full_?)?name|e_?mail|pid|(case|record|study|redcap)_?(id|uuid|guid)|pseudonym"
     r"|(record|hospital|screening|rand|fall)_?(no|nr|number|nummer)|record|eid|rid|ipp|nhc|dni|cpf"
 )
-_NOT_A_SUBJECT = re.compile(
+_THING = (
     "(.*_)?(branch|product|item|sku|store|shop|merchant|ward|unit|department|dept|hospital|clinic"
     "|facility|site|cent(er|re)|school|region|district|county|city|state|country|category|type|plan"
     "|tariff|campaign|channel|source|disposition|diagnosis|drug|concept|doctor|physician|provider"
-    "|surgeon|nurse|teacher)_?id"
+    "|surgeon|nurse|teacher)"
 )
+_NOT_A_SUBJECT = re.compile(f"{_THING}_?id")
+_CATEGORY = re.compile(f"({_THING}|(.*_)?(zip|post(al)?|neighbou?rhood))(_?(id|code|no|name))?")
 _FIRST_NAME = re.compile(r"(.*_)?(first|given|fore)_?name")
 _CONTACT = re.compile(
     r"(.*_)?((first|last|given|family|sur|fore|full)_?name|e_?mail(_?address)?"
@@ -120,14 +128,14 @@ class Identifier:
         if shared and common_nouns and _OFTEN_A_KIND.fullmatch(plain):
             return True
         kinds = sum(bool(_KINDS.fullmatch(word)) for word in words)
-        return bool(re.fullmatch(_WHO, plain)) and 2 * kinds > len(words)
+        return bool(re.fullmatch(WHO, plain)) and 2 * kinds > len(words)
 
     def names_enough(self, train: Ints, min_count: int) -> bool:
         """Whether there are as many values as its name calls for, and not just 0 and 1."""
         used, plain = np.unique(self.codes[train]), _plain(self.name)
         used = used[used >= 0]
         marks = len(used) == 2 and {self.words[code] for code in used.tolist()} == {"0", "1"}
-        if marks and re.fullmatch(_WHO, plain):
+        if marks and re.fullmatch(WHO, plain):
             return False
         if self.rank is NameRank.OTHER_ID:
             return len(used) > HANDFUL
@@ -157,6 +165,17 @@ def is_personal(name: str) -> bool:
     return plain == "name" or any(own.fullmatch(plain) for own in (_PERSON, _LIKELY, _CONTACT))
 
 
+@lru_cache(maxsize=1 << 18)
+def may_identify(name: str) -> bool:
+    """Whether the name is that of an identifier, of people or of anything else."""
+    return bool(is_personal(name) or ID.fullmatch(name) or SERIAL.fullmatch(name))
+
+
+def names_things(name: str) -> bool:
+    """Whether the name says that the values are places, goods or the like, and not people."""
+    return bool(_CATEGORY.fullmatch(_plain(name)))
+
+
 def person_column(
     identifiers: Mapping[str, Identifier], train: Ints, rows: Ints, min_count: int
 ) -> str | None:
@@ -181,10 +200,14 @@ def person_column(
 
 def numbered(column: Identifier, rows: Ints) -> Ints:
     """For each of `rows`, the first of them that is the same person's."""
-    people, named = rows.copy(), column.codes[rows] >= 0
-    _, first, person = np.unique(column.codes[rows[named]], return_index=True, return_inverse=True)
-    people[named] = rows[named][first][person]
-    return people
+    codes = column.codes[rows]
+    return np.where(codes >= 0, rows[first_equal(codes)], rows)
+
+
+def first_equal(keys: NDArray[np.generic]) -> Ints:
+    """For each key, the place of the first that equals it."""
+    _, first, own = np.unique(keys, return_index=True, return_inverse=True)
+    return first[own]
 
 
 def _plain(name: str) -> str:

@@ -114,7 +114,8 @@ def _model(
     tensors = models.read(folder, entry)
     _check_shapes(plan, functional_model, tensors)
     reference_outputs.check(functional_model, folder, index["witnesses"][entry["model"]])
-    ranges = {name: Range(*own) for name, own in index.get("ranges", {}).items()}
+    measured = index.get("ranges", {}) | entry.get("ranges", {})
+    ranges = {name: Range(*own) for name, own in measured.items()}
     return StoredModel(plan, functional_model, tensors, encoding, own_values, ranges)
 
 

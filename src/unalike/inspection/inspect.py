@@ -16,7 +16,7 @@ from unalike.data.agreement.exchange import LocalSurvey
 from unalike.data.agreement.server import FREE_TEXT, IDENTIFIER
 from unalike.data.config.settings import DataSettings
 from unalike.data.encoding.encoding import Category, Encoding, Number, TableInputs
-from unalike.data.prepare import PreparedData
+from unalike.data.prepared import PreparedData
 from unalike.data.table.names import heading
 from unalike.inspection.client import InspectionClient
 from unalike.inspection.projection import RowProjection

@@ -20,7 +20,8 @@ from unalike.config.arguments import experiment_for
 from unalike.config.reading import merged
 from unalike.core.errors import InputError
 from unalike.core.seeds import stream
-from unalike.data.prepare import PreparedData, prepare
+from unalike.data.prepare import prepare
+from unalike.data.prepared import PreparedData
 from unalike.engine.recipes import make_method
 from unalike.testing.observed_run import NotApplicable, ObservedRun
 

@@ -19,7 +19,7 @@ from unalike.core.federation import Member
 from unalike.core.messages import Message, Tensors, decode
 from unalike.core.metrics import Array
 from unalike.core.parts import Layout
-from unalike.data.prepare import PreparedData
+from unalike.data.prepared import PreparedData
 from unalike.engine.client.runtime import ClientRuntime, is_stacked
 from unalike.engine.executors.selection import executor_for
 from unalike.engine.requests import Batch, ClientReply, ClientRequest, Executor, is_the_methods

@@ -18,7 +18,7 @@ from unalike.data.encoding.declared import declared
 from unalike.data.encoding.encoding import Encoding
 from unalike.data.prepare import prepare
 from unalike.data.rows import SPLITS
-from unalike.data.site_dataset import SiteDataset
+from unalike.data.site_dataset import read_site
 
 KEYS = tomllib.loads("""
 target = "ill"
@@ -169,13 +169,11 @@ def test_sites_of_arrays_and_images_get_the_simulations_rows(assert_as_simulated
 def test_a_latecomer_needs_the_columns_but_not_the_clients(people, keys):
     settings = settings_of(keys)
     encoding = prepare(settings, 0, people).encoding
-    assert (
-        len(SiteDataset(settings, 0, "new", people.drop("site")).prepared(encoding).rows.x) == 300
-    )
+    assert len(read_site(settings, 0, "new", people.drop("site")).prepared(encoding).rows.x) == 300
     with pytest.raises(InputError, match='no column "age"'):
-        SiteDataset(settings, 0, "2", people.drop("age")).prepared(encoding)
+        read_site(settings, 0, "2", people.drop("age")).prepared(encoding)
     with pytest.raises(InputError, match='where "site" is "new"'):
-        SiteDataset(settings, 0, "new", people)
+        read_site(settings, 0, "new", people)
 
 
 @pytest.mark.parametrize(
@@ -193,11 +191,9 @@ def test_a_latecomer_needs_the_columns_but_not_the_clients(people, keys):
 def test_a_site_refuses_questions_that_the_run_has_no_cause_for(people, op, question, words):
     settings = DataSettings(target="income", client="site", time="age", ignore=["job"])
     with pytest.raises(InputError, match=words):
-        SiteDataset(settings, 0, "2", people).answer(op, {"question": pack(question)}, bytes(32))
+        read_site(settings, 0, "2", people).answer(op, {"question": pack(question)}, bytes(32))
 
 
 def test_under_a_schema_a_site_answers_nothing():
     with pytest.raises(InputError, match="not one that this run asks"):
-        SiteDataset(settings_of(), 0, "a", FRAME).answer(
-            "columns", {"question": pack({})}, bytes(32)
-        )
+        read_site(settings_of(), 0, "a", FRAME).answer("columns", {"question": pack({})}, bytes(32))

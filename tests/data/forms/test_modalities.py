@@ -7,7 +7,7 @@ from pydantic import ValidationError
 
 from unalike.core.errors import InputError
 from unalike.data.config.settings import DataSettings
-from unalike.data.site_dataset import SiteDataset
+from unalike.data.site_dataset import read_site
 
 KEYS = {"target": "ill", "modalities": {"channels": {"motion": ["y", "x"], "heart": ["pulse"]}}}
 WINDOWS = {"time": "t", "windows": {"length": 4}, "disclosure_control": False}
@@ -48,7 +48,7 @@ def test_empty_cells_absent_columns_and_a_site_of_its_own_read_alike(ready, fram
     data = ready(frames, **KEYS, **more)
     one = pl.concat([f.with_columns(site=pl.lit(n)) for n, f in frames.items()], how="diagonal")
     assert torch.equal(ready(one, **KEYS, **more, client="site").rows.x, data.rows.x)
-    site = SiteDataset(DataSettings.model_validate(KEYS | more), 0, "strap", frames["strap"])
+    site = read_site(DataSettings.model_validate(KEYS | more), 0, "strap", frames["strap"])
     rows = site.prepared(data.encoding).rows
     assert torch.equal(rows.x[rows.span(0, "test")], data.rows.x[data.rows.span(1, "test")])
 

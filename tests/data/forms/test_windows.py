@@ -8,7 +8,7 @@ from unalike.core.errors import InputError
 from unalike.data.config.settings import DataSettings
 from unalike.data.new_rows import read_new_rows
 from unalike.data.rows import SPLITS
-from unalike.data.site_dataset import SiteDataset
+from unalike.data.site_dataset import read_site
 
 
 def long(rows=100, sites="ab"):
@@ -119,7 +119,7 @@ def test_a_missing_value_is_the_mean_and_is_reported(ready):
 def test_a_site_cuts_the_windows_that_the_simulation_does(ready):
     data, own = ready(long(), **keys({"stride": 2})), long().filter(site="b")
     own = own.select("state", pl.col("level").alias("Level"), "id", "t").reverse()
-    site = SiteDataset(DataSettings.model_validate(keys({"stride": 2})), 0, "b", own)
+    site = read_site(DataSettings.model_validate(keys({"stride": 2})), 0, "b", own)
     expected = torch.cat([data.rows.x[data.rows.span(1, split)] for split in SPLITS])
     assert torch.equal(site.prepared(data.encoding).rows.x, expected)
 

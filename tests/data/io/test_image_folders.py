@@ -106,10 +106,21 @@ def test_one_image_has_no_say_in_the_levels(tmp_path):
         ends = [[-1000, 3000]] if number else [[-30000, 30000]]
         save(Image.fromarray(np.array(ends, np.int32)), tmp_path / f"{number}.tif")
     pictures = find_images(tmp_path, [])
-    assert pictures.usual_levels(np.arange(6), 5) == [-1024, 4095]
-    assert pictures.usual_levels(np.arange(4), 5) is None
+    assert pictures.usual_levels(np.arange(6), np.arange(6), 5) == [-1024, 4095]
+    assert pictures.usual_levels(np.arange(4), np.arange(4), 5) is None
     pixels = pictures.pixels([1, 1, 2], [-1024, 4095]).reshape(6, 2)
     np.testing.assert_allclose(pixels[:2] / 255, [[-1, 2], [24 / 5119, 4024 / 5119]], rtol=1e-6)
+
+
+@pytest.mark.parametrize("name", ["patient{}_slice{}", "sub-{:02}_T{}", "CT_PatientID{}-{}"])
+def test_one_persons_many_images_have_no_say_in_the_levels_and_share_a_split(ready, tmp_path, name):
+    for number in range(120):
+        person, image = divmod(number, 6)
+        ends = np.array([[0, 30000 if person < 3 else 3000]], np.uint16)
+        save(Image.fromarray(ends), tmp_path / f"a/{person % 2}/{name.format(person, image)}.png")
+    data = ready(source=str(tmp_path))
+    assert data.encoding.features.levels == [0, 4095]
+    assert [data.rows.count_people(data.rows.span(0, s)) for s in ("train", "test")] == [12, 4]
 
 
 def test_colour_of_12_bits_is_refused(tmp_path):
@@ -121,7 +132,7 @@ def test_colour_of_12_bits_is_refused(tmp_path):
     chunks = b"".join(map(chunk, [head, data, b"IEND"]))
     (tmp_path / "a.png").write_bytes(b"\x89PNG\r\n\x1a\n" + chunks)
     with pytest.raises(InputError, match="colour images of 16 bits"):
-        find_images(tmp_path, []).usual_levels(np.arange(1), 1)
+        find_images(tmp_path, []).usual_levels(np.arange(1), np.arange(1), 1)
 
 
 @pytest.mark.parametrize(

@@ -115,8 +115,9 @@ def test_few_distinct_rows_and_far_classes_are_no_copies(ready):
         walks().rename({"when": "date"}).sample(fraction=1, shuffle=True, seed=0),
         walks(day=np.arange(300) % 150).drop("when"),
         walks().rename({"x": "ill", "ill": "x"}),
+        walks(5, shop=np.arange(1500) // 150 % 5).sample(fraction=1, shuffle=True, seed=0),
     ],
-    ids=["rising", "falling", "shops", "shuffled", "numbered", "inputs"],
+    ids=["rising", "falling", "shops", "shuffled", "numbered", "inputs", "shuffled-shops"],
 )
 def test_a_series_is_refused_until_the_user_chooses(ready, frame):
     (name,) = {"when", "date", "day"} & set(frame.columns)
@@ -165,3 +166,101 @@ def test_a_run_of_the_first_release_keeps_its_split(ready, tmp_path):
         ]
     ]
     assert found == ["4cb15071", "8bf55e70"]
+
+
+def claims(codes, effect=2.0, rows=480):
+    """Rows that are no near copies, whose label leans on an effect of each of `codes`."""
+    draw, own = np.random.default_rng(0), np.unique(codes, return_inverse=True)[1]
+    x = draw.normal(size=(3, rows))
+    ill = x[0] + effect * draw.normal(size=rows)[own] + draw.normal(size=rows) > 0
+    columns = {"site": np.array(["a", "b"])[np.arange(rows) // 6 % 2], "ill": ill}
+    return pl.DataFrame(columns | {f"x{n}": own for n, own in enumerate(x)} | {"holder": codes})
+
+
+NAMES = np.char.add("k", WHO.astype(str))
+
+
+@pytest.mark.parametrize(
+    "codes",
+    [NAMES, WHO + 1, 100003 + WHO**3, np.where(WHO < 24, "unknown", NAMES)],
+    ids=["text", "counted", "long", "placeholder"],
+)
+def test_people_under_any_name_are_refused_until_the_user_chooses(ready, joined, codes):
+    frame = claims(codes, effect=4)
+    remedy = r'data.group = "holder".*confirm = \["holder"\].*data.group = false'
+    for keys in ({}, {"ignore": ["holder"]}):
+        with pytest.raises(InputError, match=remedy):
+            ready(frame, **KEYS, **keys)
+    with pytest.raises(InputError, match=remedy):
+        joined({"a": frame}, **KEYS)
+    assert len(set(ready(frame, group="holder", **KEYS).rows.groups)) == len(set(codes))
+    for keys in ({"group": False}, {"confirm": ["holder"]}, {"categories": ["holder"]}):
+        assert ready(frame, **KEYS, **keys).rows.groups is None
+
+
+def test_people_are_found_at_tiny_clients_and_where_numbers_start_anew(ready):
+    tiny = claims(NAMES).with_columns(site=WHO // 5)
+    person = np.arange(1920) // 6
+    anew = claims(person, rows=1920).with_columns(site=person // 40, holder=person % 40)
+    for frame in (tiny, anew):
+        with pytest.raises(InputError, match=r'data.group = "holder"'):
+            ready(frame, **KEYS)
+
+
+def test_categories_and_measurements_are_not_taken_for_people(ready):
+    draw = np.random.default_rng(1)
+    many, age = draw.integers(30, size=2400).astype(str), draw.integers(20, 80, 480)
+    for frame in (
+        claims(NAMES, effect=0),
+        claims(NAMES).rename({"holder": "postcode"}),
+        claims(np.char.add("k", many), rows=2400).with_columns(site=np.arange(2400) % 8),
+        claims(age).with_columns(ill=(age - 50) ** 2 + draw.normal(size=480)),
+    ):
+        assert ready(frame, **KEYS).rows.groups is None
+
+
+def tariffs(plan, measured=True):
+    """Unrelated rows, whose inputs and target all follow from their `plan`."""
+    draw = np.random.default_rng(0)
+    terms = draw.normal(size=(6, plan.max() + 1)) if measured else draw.integers(5, size=(6, 80))
+    columns = {f"x{n}": own[plan] for n, own in enumerate(terms)}
+    price = draw.normal(size=plan.max() + 1)[plan]
+    return pl.DataFrame(columns | {"site": np.arange(len(plan)) % 2, "ill": price})
+
+
+@pytest.mark.parametrize(
+    "frame",
+    [
+        tariffs(np.arange(1500) // 50 * 2 + np.arange(1500) % 2),
+        tariffs(np.arange(480) // 12 * 2 + np.arange(480) % 2, measured=False),
+        tariffs(np.arange(480) // 12),
+    ],
+    ids=["large", "discrete", "at-other-clients"],
+)
+def test_rows_that_may_only_share_a_profile_are_not_grouped_unasked(ready, frame):
+    with pytest.raises(InputError, match=r"share a tariff.*data.group = false"):
+        ready(frame, **KEYS)
+    assert ready(frame, group=False, **KEYS).rows.groups is None
+
+
+def test_a_few_standard_cases_among_single_rows_are_no_people(ready):
+    row = np.arange(800)
+    assert ready(tariffs(np.where(row < 320, row // 80, row)), **KEYS).rows.groups is None
+
+
+@pytest.mark.parametrize("shuffled", [False, True])
+@pytest.mark.parametrize(
+    ("name", "times"),
+    [("arrival_date_num", 2016 + np.arange(150) / 365), ("day", np.arange(150)), ("n", range(150))],
+)
+def test_a_series_is_seen_under_any_name_and_in_any_order(ready, name, times, shuffled):
+    frame = walks(**{name: np.tile(times, 2)}).drop("when")
+    with pytest.raises(InputError, match=f'data.time = "{name}"'):
+        ready(frame.sample(fraction=1, shuffle=shuffled, seed=0), **KEYS)
+
+
+def test_a_file_sorted_by_an_input_or_by_its_target_is_no_series(ready):
+    draw, dose = np.random.default_rng(0), np.linspace(0, 3, 300)
+    frame = walks(dose=dose, ill=np.sin(2 * dose) + 0.2 * draw.normal(size=300)).drop("when")
+    for own in (frame, frame.sort("ill").with_row_index("row")):
+        assert not ready(own, **KEYS).rows.in_time_order

@@ -1,14 +1,14 @@
 """The client's half of agreeing on an encoding."""
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from unalike.core.errors import InputError, quoted
+from unalike.core.errors import InputError, listed, quoted
 from unalike.core.messages import Message, Tensors
 from unalike.data.agreement.blinding import Blinder
 from unalike.data.agreement.questions import (
@@ -20,43 +20,55 @@ from unalike.data.agreement.questions import (
     pack,
     unpack,
 )
+from unalike.data.agreement.targets import SMALLER_COUNTS
 from unalike.data.agreement.visible import VisibleCells
-from unalike.data.checks import units
-from unalike.data.checks.codings import other_values
+from unalike.data.checks import conventions
 from unalike.data.encoding.encoding import ArrayInputs
+from unalike.data.io.arrays import is_pixels
+from unalike.data.io.image_folders import ImageFolder
+from unalike.data.splitting.assignment import SplitDataset
+from unalike.data.splitting.people import explain_people
 from unalike.data.table import limits
 from unalike.data.table.cells import SERIAL_DATES
 from unalike.data.table.names import are_initials, canonical, heading, label_key
 from unalike.data.table.parsing import DATE, NA, NUMBER, PADDED, WORD, YES_NO, Floats
+from unalike.data.table.table import Ints
 from unalike.data.table.value_counts import ValueCounts
 
 _Sums = Iterator[Sequence[NDArray[Any] | float]]
 """For one column or a block of them at a time, the numbers that `SUMS` names."""
+_UNBLINDED = Blinder()
 
 
-@dataclass(frozen=True)
 class SchemaClient:
-    """One client. It answers from `visible`, its training cells, and looks at no other.
+    """One client of a dataset. It answers from `visible`, its training cells, and no others.
 
-    `columns` are the input columns that it has; or `array` describes its inputs. Classes come from
-    `labelled`, which has more rows where `visible` has only the first to arrive. It refuses to go
-    on where a question shows that it writes a column unlike the others, if it `doubts` that column.
-    `scales` is never sent: where its target is far from the others', it gets their ratio.
+    The encoding is agreed before round one, so those are of the first period; only the classes come
+    from all periods. It refuses to go on where a question shows that it writes a column unlike the
+    others. `scales` is never sent: where its target is far from the others', it gets their ratio.
     """
 
-    visible: VisibleCells
-    labelled: VisibleCells
-    columns: list[str]
-    array: ArrayInputs | None = None
-    name: str = ""
-    doubts: Callable[[str], bool] = lambda column: True
-    blinder: Blinder = field(default_factory=Blinder)
-    scales: dict[str, float] = field(default_factory=dict)
-    _common: dict[str, list[str]] = field(default_factory=dict)
-    _tallies: dict[str, ValueCounts] = field(default_factory=dict)
-    _summed: dict[tuple[str, ...], Floats] = field(default_factory=dict)
+    def __init__(self, dataset: SplitDataset, client: int, array: ArrayInputs | None) -> None:
+        self._dataset, self._array, self.name = dataset, array, dataset.layout.names[client]
+        channels = array.channels if array else []
+        rows, first = _training_rows(dataset, client)
+        self.visible = self._labelled = VisibleCells(dataset, self.name, rows, channels)
+        if dataset.periods is not None:
+            self.visible = VisibleCells(dataset, self.name, first, channels)
+        self.scales: dict[str, float] = {}
+        self._common: dict[str, list[str]] = {}
+        self._tallies: dict[str, ValueCounts] = {}
+        self._summed: dict[tuple[str, ...], Floats] = {}
 
-    def answer(self, op: str, message: Message) -> Message:
+    @cached_property
+    def columns(self) -> list[str]:
+        """The input columns that its own files have."""
+        table = self._dataset.source.table
+        origins = [table.origins[at] for at in np.unique(table.origin_of(self.visible.rows))]
+        held = {name for origin in origins for name in origin.columns if name in table.parts}
+        return sorted(held - set(self._dataset.source.roles.values()))
+
+    def answer(self, op: str, message: Message, blinder: Blinder = _UNBLINDED) -> Message:
         question = unpack(message["question"])
         columns = question.get("columns", [])
         match op:
@@ -67,14 +79,15 @@ class SchemaClient:
             case "target":
                 return {op: self._target()}
             case "blind":
-                return {op: pack([self.blinder.blind(c, self._offered(c)) for c in columns])}
+                return {op: pack([blinder.blind(c, self._offered(c, blinder)) for c in columns])}
             case "key":
-                return {op: pack(self.blinder.key(question["points"]))}
+                return {op: pack(blinder.key(question["points"]))}
             case "tokens":
-                return {op: pack(self.blinder.tokens(unpack(message["own"])))}
+                return {op: pack(blinder.tokens(unpack(message["own"])))}
             case "values":
                 labels = self.labels() if question["labels"] else {}
-                return {op: pack({"categories": self._values(columns, message), "labels": labels})}
+                values = self._values(columns, message, blinder)
+                return {op: pack({"categories": values, "labels": labels})}
             case "count":
                 sums = self._count(columns)
             case "variety":
@@ -96,23 +109,23 @@ class SchemaClient:
 
     def labels(self) -> dict[str, int]:
         """The labels that may leave, with their rows."""
-        return self._label_tally().counts(self.labelled.rules.floor)
+        return self._label_tally().counts(self._labelled.floor)
 
     def common(self, column: str) -> list[str]:
         """The values that may leave. One past the limit at most, which is enough to show that."""
         if column not in self._common:
-            rules, tally = self.visible.rules, self.visible.tally(column)
-            common = tally.common(rules.min_count, each_spelling=not rules.controlled)
+            visible, tally = self.visible, self.visible.tally(column)
+            least = visible.floor if visible.controlled else self._dataset.settings.min_count
+            common = tally.common(least, each_spelling=not visible.controlled)
             free = len(common) > FEW_WORDS or _seldom_repeat(tally, FEW_NUMBERS)
-            judged = rules.controlled and heading(column) not in rules.categories
+            judged = visible.controlled and heading(column) not in visible.categories
             self._common[column] = [] if judged and free else common[: limits.VALUES + 1]
             if not free:
                 self._tallies[column] = tally
         return self._common[column]
 
     def _columns(self) -> Tensors:
-        array = self.array and self.array.model_dump()
-        said = {"columns": sorted(self.columns), "array": array}
+        said = {"columns": self.columns, "array": self._array and self._array.model_dump()}
         return pack(None if self.visible.too_few else said)
 
     def _count(self, columns: list[str]) -> _Sums:
@@ -147,14 +160,14 @@ class SchemaClient:
 
     def _target(self) -> Tensors:
         """Where some values are too rare for a bucket, two judgements of all of them stand in."""
-        labelled, tally = self.labelled, self._label_tally()
-        target, floor = labelled.rules.target, labelled.rules.floor
+        labelled, tally = self._labelled, self._label_tally()
+        target, floor = self._dataset.target, labelled.floor
         rare = bool((tally.people < floor).any())
         crowded = rare and len(tally.keys) > FEW_NUMBERS
         unrepeated = len(tally.values) * (rare and _seldom_repeat(tally, floor))
         reply = {kind: torch.zeros(BUCKETS, dtype=torch.int32) for kind in ("numerals", "words")}
         # In a table, so many values settle the matter.
-        if not crowded or self.array:
+        if not crowded or self._array:
             labels = tally.counts(floor).keys()
             numerals = labels & labelled.cells.tally(target, labelled.rows, NUMBER).keys()
             for kind, found in (("numerals", numerals), ("words", labels - numerals)):
@@ -163,30 +176,33 @@ class SchemaClient:
 
     def _rarity(self, columns: list[str], classes: int) -> _Sums:
         """It is told only how many classes there are, so that no guess at a label can be tested."""
-        tally, floor = self._label_tally(), self.labelled.rules.floor
+        tally, floor = self._label_tally(), self._labelled.floor
         rare = tally.cells[tally.people < floor].sum() * (tally.rare_people(floor) >= floor)
         beyond = np.sort(tally.cells)[::-1][classes:].sum()
         for _ in columns:
             yield len(tally.values), rare * (beyond > 0), rare * (2 * beyond > rare)
 
     def _label_tally(self) -> ValueCounts:
-        target = self.labelled.rules.target
-        tally = self.labelled.tally(target, WORD)
+        target = self._dataset.target
+        tally = self._labelled.tally(target, WORD)
         key = label_key(tally.keys)
-        return tally if key is canonical else self.labelled.tally(target, WORD, key)
+        return tally if key is canonical else self._labelled.tally(target, WORD, key)
 
-    def _offered(self, column: str) -> list[str]:
-        return self.blinder.shuffled(column, self.common(column))
+    def _offered(self, column: str, blinder: Blinder) -> list[str]:
+        return blinder.shuffled(column, self.common(column))
 
-    def _values(self, columns: list[str], message: Message) -> dict[str, list[str]]:
-        if not (self.visible.rules.controlled and columns):
+    def _values(
+        self, columns: list[str], message: Message, blinder: Blinder
+    ) -> dict[str, list[str]]:
+        if not (self.visible.controlled and columns):
             return {name: self.common(name) for name in columns}
-        offered = zip(columns, map(self._offered, columns), unpack(message["own"]), strict=True)
-        return {name: sorted({own[place] for place in shared}) for name, own, shared in offered}
+        offered = (self._offered(name, blinder) for name in columns)
+        found = zip(columns, offered, unpack(message["own"]), strict=True)
+        return {name: sorted({own[place] for place in shared}) for name, own, shared in found}
 
     def _coverage(self, columns: list[str], values: list[list[str]]) -> _Sums:
         """Rare values count all together or not at all, so that no guess at one can be tested."""
-        floor = self.visible.rules.floor
+        floor = self.visible.floor
         for name, known in zip(columns, values):
             keys = set(map(canonical, known))
             tally = self._tallies.pop(name, None) or self.visible.tally(name)
@@ -209,14 +225,14 @@ class SchemaClient:
     def _numbers(self, columns: list[str]) -> Iterator[tuple[slice, Floats]]:
         """Not those of an identifier, even if it is kept as a category."""
         for some, _, values, _ in self.visible.blocks(columns):
-            if self.visible.rules.categories:
+            if self.visible.categories:
                 values[[self.visible.is_identifier(name) for name in columns[some]]] = np.nan
             yield some, values
 
     def _sums_of(self, columns: list[str]) -> Floats:
         if (key := tuple(columns)) not in self._summed:
             sums = _gathered(self._sum(columns))
-            self._summed[key] = np.vstack([sums, *units.levels(*sums[1:])])
+            self._summed[key] = np.vstack([sums, *conventions.level_sums(*sums[1:])])
         return self._summed[key]
 
     def _sum(self, columns: list[str]) -> _Sums:
@@ -234,38 +250,91 @@ class SchemaClient:
         sums, found = self._sums_of(columns), dict[str, float]()
         with np.errstate(all="ignore"):
             signed = np.abs(sums[0]) < 0.75 * sums[1] * np.exp(sums[2] / sums[1])
-        shifts = units.shifts(sums[1:], everyone, signed)
+        shifts = conventions.find_shifts(sums[1:], everyone, signed)
         for at in np.flatnonzero(shifts).tolist():
             name, shift = columns[at], float(shifts[at])
-            if len(self._values_of(name)) < units.FEWEST_VALUES or not self.doubts(name):
+            if len(
+                self._values_of(name)
+            ) < conventions.FEWEST_VALUES or not self._dataset.settings.doubts(name):
                 continue
-            if heading(name) != heading(self.visible.rules.target) or units.is_conversion(shift):
+            if heading(name) != heading(self._dataset.target) or conventions.is_conversion(shift):
                 found[name] = shift
             else:
                 self.scales[name] = float(np.exp(shift))
         if found:
-            raise units.other_units(self.name, found)
+            raise conventions.other_units(self.name, found)
 
     def _values_of(self, column: str) -> Floats:
         values = next(self._numbers([column]))[1]
         return np.unique(values[~np.isnan(values)])
 
     def _refuse_other_marks(self, columns: list[str]) -> None:
-        for name in filter(self.doubts, columns):
+        for name in filter(self._dataset.settings.doubts, columns):
             # Just what it has counted as recoded, so that a refusal tells nothing new.
             if (odd := set(self._values_of(name).tolist()) - {1}) in ({2}, {-1}):
                 pair = "1 and 2" if 2 in odd else "-1 and 1"
-                raise other_values(name, f"{pair} at {quoted(self.name)}, and 0 and 1 elsewhere")
+                raise conventions.other_values(
+                    name, f"{pair} at {quoted(self.name)}, and 0 and 1 elsewhere"
+                )
 
     def _refuse_serial_dates(self, columns: list[str]) -> None:
-        cells, rules = self.visible.cells, self.visible.rules
-        for name in (name for name in columns if heading(name) not in rules.categories):
+        cells, categories = self.visible.cells, self.visible.categories
+        for name in (name for name in columns if heading(name) not in categories):
             rows = self.visible.rows_of(name, WORD)
             if len(rows) and (cells.kinds[cells.index(name), rows] >= NUMBER).all():
                 raise InputError(
                     f"{cells.describe(name, int(rows.min()))}, and other clients have dates there. "
                     f"{SERIAL_DATES}, or list {quoted(name)} in data.ignore."
                 )
+
+
+def make_schema_clients(dataset: SplitDataset) -> dict[str, SchemaClient]:
+    """Each client's, by name. Image files are opened here, for their size and levels."""
+    return {
+        name: SchemaClient(dataset, client, _describe_arrays(dataset, client))
+        for client, name in enumerate(dataset.layout.names)
+    }
+
+
+def refuse_too_few(clients: Collection[SchemaClient], dataset: SplitDataset) -> None:
+    """Where no client may answer because of an identifier, only its holder can name that."""
+    columns = {dataset.people.columns.get(own.name) for own in clients if len(own.visible.rows)}
+    if (named := [*filter(None, columns)]) and all(own.visible.too_few for own in clients):
+        raise InputError(
+            f"No client has {dataset.min_count} people in its training rows, the fewest that a "
+            f"figure may rest on. {explain_people(named, dataset.settings)} Otherwise add people "
+            f"or {SMALLER_COUNTS}."
+        )
+
+
+def describe_scales(clients: Iterable[SchemaClient]) -> Iterator[str]:
+    """A notice of the clients whose target is far from the others', by no known factor."""
+    if found := {(own.name, name): ratio for own in clients for name, ratio in own.scales.items()}:
+        (client, target), ratio = max(found.items(), key=lambda item: abs(np.log(item[1])))
+        yield (
+            f"{quoted(target)} may be in other units at {listed([name for name, _ in found])}: at "
+            f"{quoted(client)} its numbers are about {ratio:.3g} times the other clients'. If so, "
+            "convert them."
+        )
+
+
+def _training_rows(dataset: SplitDataset, client: int) -> tuple[Ints, Ints]:
+    """All of a client's, and those of the first period."""
+    span = slice(*dataset.layout.bounds[0, client : client + 2])
+    rows = dataset.layout.order[span]
+    return rows, rows if dataset.periods is None else rows[dataset.periods[span] == 0]
+
+
+def _describe_arrays(dataset: SplitDataset, client: int) -> ArrayInputs | None:
+    if (x := dataset.source.x) is None:
+        return None
+    if isinstance(x, ImageFolder):
+        rows = _training_rows(dataset, client)[1]
+        shape = x.usual_shape(rows, dataset.settings.image_size)
+        levels = x.usual_levels(rows, dataset.people.of(rows), dataset.min_count)
+        return ArrayInputs(shape=shape, pixel_max=255, levels=levels)
+    pixel_max = 255 if is_pixels(x) else None
+    return ArrayInputs(shape=list(x.shape[1:]), pixel_max=pixel_max, form=dataset.source.form)
 
 
 def _seldom_repeat(tally: ValueCounts, few: int) -> bool:

@@ -2,9 +2,9 @@
 
 import math
 from collections import Counter
+from typing import NamedTuple
 
 from unalike.core.errors import InputError, listed, quoted
-from unalike.data.agreement.intersection import find_shared
 from unalike.data.agreement.questions import FEW_NUMBERS, FEW_WORDS
 from unalike.data.agreement.survey import Ask, ColumnSums, ColumnSurvey
 from unalike.data.agreement.targets import (
@@ -14,7 +14,7 @@ from unalike.data.agreement.targets import (
     quantity_of,
     refuse_rare_labels,
 )
-from unalike.data.checks.codings import are_spellings, codings, other_values
+from unalike.data.checks.conventions import are_spellings, codings, other_values
 from unalike.data.config.settings import DataSettings
 from unalike.data.encoding.encoding import (
     ArrayInputs,
@@ -24,7 +24,6 @@ from unalike.data.encoding.encoding import (
     TableInputs,
     with_pixel_range,
 )
-from unalike.data.identifiers import SERIAL
 from unalike.data.table import limits
 from unalike.data.table.names import (
     MISSING,
@@ -36,7 +35,7 @@ from unalike.data.table.names import (
     spellings,
 )
 from unalike.data.table.table import Headings
-from unalike.disclosure.persons import ID
+from unalike.disclosure.persons import ID, SERIAL
 
 _EMPTY = "no training row has a value"
 _CONSTANT = "the same in every training row"
@@ -51,28 +50,26 @@ FREE_TEXT = (
 )
 
 
+class Agreement(NamedTuple):
+    """`notices` say what was judged. `aside` has the columns that are not used, and why."""
+
+    encoding: Encoding
+    notices: list[str]
+    aside: dict[str, str]
+
+
 def agree(
-    ask: Ask,
-    settings: DataSettings,
-    target: str,
-    pictures: bool = False,
-    aside: dict[str, str] | None = None,
-    holders: int = 2,
-) -> tuple[Encoding, list[str]]:
-    """The encoding that the clients' training rows call for, and notices of what was judged.
+    ask: Ask, settings: DataSettings, target: str, pictures: bool = False, holders: int = 2
+) -> Agreement:
+    """The encoding that the clients' training rows call for.
 
-    With `pictures`, inputs are image files, so clients may differ in the shape they propose.
-    `aside` gets the columns that are not used, each with the reason. Under disclosure control, a
-    text value leaves its clients if it is common at as many as `holders`.
+    With `pictures`, inputs are image files, so clients may differ in the shape they propose. Under
+    disclosure control, a text value leaves its clients if it is common at as many as `holders`.
     """
-    agreement = _Agreement(ColumnSurvey(ask), settings, holders)
-    reached = agreement.reach(ColumnSums(target), pictures)
-    if aside is not None:
-        aside |= {name: why for why, names in agreement.aside.items() for name in names}
-    return reached
+    return _SchemaServer(ColumnSurvey(ask), settings, holders).run(ColumnSums(target), pictures)
 
 
-class _Agreement:
+class _SchemaServer:
     def __init__(self, survey: ColumnSurvey, settings: DataSettings, holders: int) -> None:
         self.survey, self.settings, self.holders = survey, settings, holders
         self.but_for_few = _BUT_FOR_FEW * (settings.controlled and settings.min_count > 1)
@@ -81,7 +78,7 @@ class _Agreement:
         self.notices: list[str] = []
         self.aside: dict[str, list[str]] = {}
 
-    def reach(self, target: ColumnSums, pictures: bool) -> tuple[Encoding, list[str]]:
+    def run(self, target: ColumnSums, pictures: bool) -> Agreement:
         survey, settings = self.survey, self.settings
         columns, array = self._layout(pictures)
         array = self._standardised(with_pixel_range(array, settings.pixels))
@@ -110,7 +107,8 @@ class _Agreement:
             features=array or self._table([c for c in columns if kinds[c.name]], kinds),
         )
         survey.put("adopt", encoding=encoding.to_json())
-        return encoding, self.notices
+        aside = {name: why for why, names in self.aside.items() for name in names}
+        return Agreement(encoding, self.notices, aside)
 
     def _layout(self, pictures: bool) -> tuple[list[ColumnSums], ArrayInputs | None]:
         replies = {client: reply for client, reply in self.survey.each("columns").items() if reply}
@@ -219,7 +217,7 @@ class _Agreement:
         if not (columns or labels):
             return {}
         controlled, names = self.settings.controlled, [column.name for column in columns]
-        shared = find_shared(self.survey, columns, self.holders) if controlled and names else None
+        shared = self.survey.find_shared(columns, self.holders) if controlled and names else None
         replies = self.survey.each("values", shared, columns=names, labels=labels)
         for column in columns:
             found = Counter(

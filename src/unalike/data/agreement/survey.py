@@ -1,8 +1,10 @@
 """What the server knows of each column, and its way of asking."""
 
 import math
+from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import Any
 
 from unalike.core.channels import Inbox
@@ -15,6 +17,10 @@ Ask = Callable[[str, Message, Mapping[str, Message] | None], Inbox]
 
 Given a mapping, it asks only the clients in that, each with its own message merged over the first.
 """
+
+
+_KEYS = 3
+"""How many clients hold a key. Only all of them together could test a guess against a token."""
 
 
 @dataclass
@@ -113,6 +119,34 @@ class ColumnSurvey:
                 )
             spread = math.sqrt(max(square - shift * shift, 0))
             column.mean, column.spread = mean + shift, spread if spread > 1e-14 * abs(mean) else 0.0
+
+    def find_shared(self, columns: list[ColumnSums], holders: int) -> dict[str, list[list[int]]]:
+        """For each client and column, the places of its common values that `holders` clients have.
+
+        This is the server's half of a private set intersection: it learns no value.
+        """
+        blinded = self.each("blind", columns=[column.name for column in columns])
+        offering = {client: own for client, own in blinded.items() if any(own)}
+        tokens = self._tokens(offering) if offering else {}
+        held = Counter(token for own in tokens.values() for some in own for token in set(some))
+        shared = {client: [list[int]() for _ in columns] for client in blinded}
+        for client, own in tokens.items():
+            for column, some, places in zip(columns, own, shared[client]):
+                places += [place for place, token in enumerate(some) if held[token] >= holders]
+                column.unshared += len(some) - len(places)
+        return shared
+
+    def _tokens(self, blinded: dict[str, list[list[str]]]) -> dict[str, list[list[str]]]:
+        """The token of each point. A client that has any holds a key, unless enough others do."""
+        points = [point for own in blinded.values() for some in own for point in some]
+        keyed = self.each("key", dict.fromkeys(islice(blinded, _KEYS)), points=points)
+        copies = [iter(copy) for copy in keyed.values()]
+        returned = {
+            client: [list(islice(copy, sum(map(len, own)))) for copy in copies]
+            for client, own in blinded.items()
+        }
+        tokens = {client: iter(own) for client, own in self.each("tokens", returned).items()}
+        return {c: [[*islice(tokens[c], len(some))] for some in own] for c, own in blinded.items()}
 
     def _sums(
         self, op: str, columns: list[ColumnSums], **question: object

@@ -3,14 +3,22 @@
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 
-from unalike.core.errors import InputError, listed, quoted, suggestion
+from unalike.core.errors import InputError, listed, quoted
 from unalike.data.agreement.questions import BUCKETS, FEW_NUMBERS, FEW_WORDS, bucket
 from unalike.data.agreement.survey import ColumnSums, ColumnSurvey
-from unalike.data.checks.codings import refuse_other_labels
+from unalike.data.checks.conventions import refuse_other_labels
 from unalike.data.config.settings import DataSettings
 from unalike.data.encoding.encoding import Target
 from unalike.data.table import limits
-from unalike.data.table.names import is_number, label_key, lookalikes, natural, polarity, spellings
+from unalike.data.table.names import (
+    is_number,
+    label_key,
+    lookalikes,
+    natural,
+    order_classes,
+    polarity,
+    spellings,
+)
 
 _DISTINCT = 'or, if they are different classes, set data.task = "classification".'
 SMALLER_COUNTS = "lower data.min_count; or, in a simulation, set data.disclosure_control = false"
@@ -175,29 +183,6 @@ def weights(counts: Sequence[int], settings: DataSettings) -> list[float] | None
         return None
     share = sum(counts) / sum(count > 0 for count in counts)
     return [share / max(count, 1) for count in counts]
-
-
-def order_classes(tally: Mapping[str, int], positive: str | None, target: str) -> list[str]:
-    """Labels in index order. Of two, the positive comes last: as given, or else the rarer."""
-    key = label_key(tally)
-    classes = sorted(tally, key=lambda label: natural(key(label)))
-    if all(is_number(key(label)) for label in classes):
-        classes.sort(key=lambda label: float(key(label)))
-    if positive is None:
-        swap = len(classes) == 2 and tally[classes[0]] < tally[classes[1]]
-    elif len(classes) != 2:
-        raise InputError(
-            f"data.positive is for two classes, and {quoted(target)} has {len(classes)}: "
-            f"{listed(classes)}. Remove data.positive, or merge labels with data.labels."
-        )
-    elif key(positive) not in map(key, classes):
-        raise InputError(
-            f"data.positive is {quoted(positive)}, which is not a class of {quoted(target)}. "
-            + suggestion(positive, classes)
-        )
-    else:
-        swap = key(positive) == key(classes[0])
-    return classes[::-1] if swap else classes
 
 
 def _positive(labels: Collection[str], settings: DataSettings) -> str | None:

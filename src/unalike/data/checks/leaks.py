@@ -1,31 +1,42 @@
 """An input that is the target in other words or units. Each client judges its own rows."""
 
 import math
-from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
 from unalike.core.errors import InputError, listed, quoted
-from unalike.data.agreement.questions import FEW_NUMBERS
-from unalike.data.table.cells import Cells
+from unalike.data.splitting.assignment import SplitDataset, input_columns
 from unalike.data.table.parsing import WORD, Floats
 from unalike.data.table.table import Ints
 
 _FEWEST_ROWS, _MOST_ROWS, _GOOD_TEST = 30, 400, 0.93
+_MOST_CLASSES = _FEWEST_STEPS = 20
 
 
-def refuse_leaks(cells: Cells, target: str, inputs: Sequence[str], clients: Sequence[Ints]) -> None:
-    """`clients` has each one's training rows, one a person."""
+def refuse_leaks(dataset: SplitDataset) -> None:
+    cells, target, settings, layout = (
+        dataset.cells,
+        dataset.target,
+        dataset.settings,
+        dataset.layout,
+    )
+    if not (
+        inputs := [c for c in input_columns(dataset.source, settings) if not settings.confirms(c)]
+    ):
+        return
+    # Clients too small to tell by themselves may do so together.
+    trained = [*layout.train_by_client.values(), *[layout.train] * (len(layout.names) > 1)]
+    clients = [*map(dataset.people.one_row_each, trained)]
     # So many in a row would be right by chance at hardly any client, if a test is a good one.
     streak = math.log(0.05 / len(clients)) / math.log(_GOOD_TEST)
-    for rows in (rows for rows in clients if len(rows) >= _FEWEST_ROWS and inputs):
+    for rows in (rows for rows in clients if len(rows) >= _FEWEST_ROWS):
         y = cells.as_numbers([target], rows)[0]
         order = np.argsort(y, kind="stable")
         rows, y = rows[order], y[order]
         starts = np.flatnonzero(np.diff(y, prepend=np.nan) != 0)
         sizes = np.diff(starts, append=len(y))
-        if len(starts) > FEW_NUMBERS and (cells.kinds[cells.index(target), rows] != WORD).all():
+        if len(starts) > _MOST_CLASSES and (cells.kinds[cells.index(target), rows] != WORD).all():
             some = starts[:: len(starts) // _MOST_ROWS + 1]
             leaking = _rise_together(cells.as_numbers(inputs, rows[some]), y[some])
         elif len(y) - sizes.max() >= 10 and len(y) - len(starts) >= 20:
@@ -52,7 +63,7 @@ def _rise_together(numbers: Floats, y: Floats) -> NDArray[np.bool_]:
     with np.errstate(all="ignore"):
         steps, known = np.diff(numbers, axis=1), ~np.isnan(numbers)
         up, down = (steps > 0).sum(1), (steps < 0).sum(1)
-        ordered = (np.maximum(up, down) >= FEW_NUMBERS) & (50 * np.minimum(up, down) <= up + down)
+        ordered = (np.maximum(up, down) >= _FEWEST_STEPS) & (50 * np.minimum(up, down) <= up + down)
         counts = known.sum(1, keepdims=True)
         ours, theirs = (
             np.where(known, own - np.where(known, own, 0).sum(1, keepdims=True) / counts, 0)
@@ -60,7 +71,7 @@ def _rise_together(numbers: Floats, y: Floats) -> NDArray[np.bool_]:
         )
         left = 1 - (ours * theirs).sum(1) ** 2 / (ours**2).sum(1) / (theirs**2).sum(1)
     # One wild row would make any two columns correlate.
-    return ordered | ((left < 1e-5) & (np.abs(up - down) >= FEW_NUMBERS))
+    return ordered | ((left < 1e-5) & (np.abs(up - down) >= _FEWEST_STEPS))
 
 
 def _follow_classes(numbers: Floats, label: Ints, streak: float) -> NDArray[np.bool_]:

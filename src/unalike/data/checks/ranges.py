@@ -1,7 +1,6 @@
 """What training saw of each column, and new rows that lie outside it."""
 
 import math
-import re
 from collections.abc import Collection, Iterator, Mapping
 from typing import NamedTuple
 
@@ -12,19 +11,15 @@ from scipy.special import bdtrc
 from torch import Tensor
 
 from unalike.core.errors import InputError, quoted
-from unalike.data.encoding.encoding import ArrayInputs, Category, Encoding, Number
-from unalike.data.new_rows import NewRows
+from unalike.data.encoding.encoding import ArrayInputs, Category, Encoding, Number, OwnValues
 from unalike.data.rows import Rows
+from unalike.data.splitting.series import CALENDAR_COLUMN
 from unalike.data.table.names import heading
 
 _ARRAY = "a row's largest value"
 _MARGIN, _WILD = 0.1, 1.5
 _FEWEST_TRAINING_PEOPLE, _FEWEST_NEW_ROWS = 20, 5
 _CHANCE = 1e-4
-_CLOCK = re.compile(
-    "(.*_)?(date|year|yr|quarter|qtr|month|week|period|vintage|cohort|season|jahr|monat|quartal"
-    "|année|mois|año|mes)(_?(no|num|number|index))?"
-)
 
 
 class Range(NamedTuple):
@@ -75,20 +70,41 @@ def measure_ranges(rows: Rows, encoding: Encoding) -> dict[str, Range]:
     return found
 
 
+def measure_own_ranges(
+    rows: Rows, encoding: Encoding, client: int, values: OwnValues
+) -> dict[str, Range]:
+    """Of the text columns in which a client's model reads its own `values` too."""
+    span, found = rows.span(client, "train"), {}
+    shared = {column.name: own for column, own in _columns(rows.x[span], encoding)}
+    for own in (own for own in rows.unshared if own.column in values and span.stop > span.start):
+        known = np.isin(own.codes[span], [*map(own.values.index, values[own.column])])
+        known |= shared.get(own.column, 0) == 1
+        found[own.column] = Range(blank=math.ceil(10 * np.mean(~known)) / 10)
+    return found
+
+
 def refuse_unlike(
-    new: NewRows, encoding: Encoding, ranges: Ranges, trusted: Collection[str]
+    x: Tensor,
+    blank: Mapping[str, NDArray[np.bool_]],
+    source: str,
+    encoding: Encoding,
+    ranges: Ranges,
+    trusted: Collection[str],
 ) -> None:
-    """Refuse rows where most of a column is unlike training's. Time is expected to move on."""
-    x, trusted = new.x, set(map(heading, trusted))
+    """Refuse rows where most of a column is unlike training's. Time is expected to move on.
+
+    `blank` marks the missing cells of each column of numbers.
+    """
+    trusted = set(map(heading, trusted))
     for column, values in _columns(x, encoding) if len(x) >= _FEWEST_NEW_ROWS else ():
-        if heading(column.name) in trusted or _is_a_clock(column):
+        if heading(column.name) in trusted or _is_a_time(column):
             continue
-        seen, name = ranges.get(column.name, Range()), f"{new.name}: {quoted(column.name)}"
+        seen, name = ranges.get(column.name, Range()), f"{source}: {quoted(column.name)}"
         remedy = (
             f"Mend the file. To score it as it is, set data.confirm = [{quoted(column.name)}], or "
             "pass --trust-inputs."
         )
-        missing = np.isnan(values) | new.blank.get(column.name, False)
+        missing = np.isnan(values) | blank.get(column.name, False)
         by_chance = bdtrc(missing.sum() - 1, len(x), max(seen.blank, 0.05))
         if missing.mean() > (1 + seen.blank) / 2 and by_chance < _CHANCE:
             what = "blank" + " or unknown to the model" * isinstance(column, Category)
@@ -125,7 +141,7 @@ def wild_columns(x: Tensor, encoding: Encoding, ranges: Ranges) -> list[str | No
     """For each row, the first column in which it lies far beyond every training row."""
     found = np.full(len(x), None, object)
     for column, values in reversed(list(_columns(x, encoding))):
-        if isinstance(column, Number) and not _is_a_clock(column):
+        if isinstance(column, Number) and not _is_a_time(column):
             seen = ranges.get(column.name, Range())
             raw, least = (own * column.scale + column.mean for own in (values, seen.low))
             wild = (np.abs(values) > seen.reach) | ((raw > least / 1e6) & (raw < least / 5))
@@ -153,8 +169,8 @@ def _columns(
             yield column, np.where(gaps, np.nan, x[:, at.start].double().numpy())
 
 
-def _is_a_clock(column: Number | Category) -> bool:
-    return column.kind == "date" or bool(_CLOCK.fullmatch(heading(column.name)))
+def _is_a_time(column: Number | Category) -> bool:
+    return column.kind == "date" or bool(CALENDAR_COLUMN.fullmatch(heading(column.name)))
 
 
 def _is_flag(values: NDArray[np.float64], column: Number) -> NDArray[np.bool_]:

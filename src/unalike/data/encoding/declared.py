@@ -5,7 +5,6 @@ from typing import Any
 
 from unalike.core.errors import InputError, listed
 from unalike.core.forms.form import DataForm
-from unalike.data.agreement.targets import order_classes
 from unalike.data.config.schema import Fact, Schema, days, kind_of
 from unalike.data.config.settings import DataSettings
 from unalike.data.encoding.encoding import (
@@ -18,7 +17,7 @@ from unalike.data.encoding.encoding import (
     with_pixel_range,
 )
 from unalike.data.forms.readers import load_reader
-from unalike.data.table.names import MISSING, heading, natural
+from unalike.data.table.names import MISSING, heading, natural, order_classes
 
 UNDECLARED = "not in data.schema.columns"
 

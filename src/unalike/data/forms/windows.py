@@ -15,10 +15,7 @@ from unalike.core.forms.form import DataForm
 from unalike.data.config.settings import DataSettings
 from unalike.data.rows import SPLITS
 from unalike.data.sources import Source
-from unalike.data.splitting.assignment import hold, read_times
-from unalike.data.splitting.partitions import read_names
-from unalike.data.splitting.periods import in_periods
-from unalike.data.splitting.row_order import OUT_OF_TIME
+from unalike.data.splitting.assignment import read_codes, read_times, split_dataset
 from unalike.data.table import limits
 from unalike.data.table.cells import Cells
 from unalike.data.table.parsing import WORD, Floats
@@ -134,22 +131,16 @@ def cut_windows(
     in_time = {} if roles.keys() & {"split", "group"} else {"time": time}
     used = {*roles.values(), time, *table.find_all(form.names("channels"))}
     steps = replace(source, table=table.only(used), roles=in_time | roles)
-    # What there is to say of targets and clients is said again of the windows.
     plain = settings.model_copy(update={"schema": None})
-    said: list[str] = []
-    cells, traits, layout, _ = hold(steps, plain, seed, said, site, unlabelled=True)
-    notices += [notice for notice in said if notice.startswith(OUT_OF_TIME)]
-    period = np.zeros(len(table), np.int64)
-    if settings.periods:
-        layout, arrived = in_periods(steps, cells, traits, layout, plain, seed)
-        period[layout.order] = arrived
-    cells.confirm(layout.order[: layout.bounds[0, -1]])
-    notices += cells.notices
+    dataset = split_dataset(steps, plain, seed, notices, site, steps=True)
+    cells, traits, layout = dataset.cells, dataset.keys, dataset.layout
+    split, owner, period = np.zeros((3, len(table)), np.int64)
+    split[layout.order], owner[layout.order] = layout.splits_and_owners
+    if dataset.periods is not None:
+        period[layout.order] = dataset.periods
 
-    clients, place = len(layout.names), np.zeros(len(table), np.int64)
-    place[layout.order] = np.repeat(np.arange(3 * clients), np.diff(layout.bounds).ravel())
-    split, owner = np.divmod(place, clients)
-    codes = [owner, *(_code_names(table, name, layout.order) for name in series)]
+    clients = len(layout.names)
+    codes = [owner, *(read_codes(table, name, layout.order) for name in series)]
     line = Timeline.of(cells, time, layout.order, codes, keys.pause).parted([split, period])
     _report_pauses(table, line, notices)
     # Held-out windows do not overlap each other either, or a row would be scored many times.
@@ -159,7 +150,9 @@ def cut_windows(
     ends = line.ends(labelled, keys.length, strides)
     ends = ends[np.argsort(table.origin_of(line.rows[ends]), kind="stable")]
     last = line.rows[ends]
-    counts = np.bincount(place[last], minlength=3 * clients).reshape(3, clients)
+    counts = np.bincount(split[last] * clients + owner[last], minlength=3 * clients).reshape(
+        3, clients
+    )
     _check_counts(table, counts, np.diff(layout.bounds), layout.names, keys.length, notices)
 
     kept = {role: name for role, name in roles.items() if role in ("target", "client")}
@@ -191,7 +184,7 @@ def cut_new_windows(
     table, rows = cells.table, np.arange(len(cells.table))
     length, pause = form.channel_shape[1], float(str(form.facts["pause"]))
     time, *series = form.order_columns
-    codes = [_code_names(table, name, rows) for name in table.find_all([client or "", *series])]
+    codes = [read_codes(table, name, rows) for name in table.find_all([client or "", *series])]
     line = Timeline.of(cells, table.require(time, "it puts the rows in order"), rows, codes, pause)
     _report_pauses(table, line, notices)
     ends = np.argsort(line.rows)
@@ -202,12 +195,6 @@ def cut_new_windows(
             f'{length:,} (see "window_rows"). The first row stands in for those before it.'
         )
     return line.windows(values(cells, line.rows), ends, length), pl.Series("window_rows", sizes)
-
-
-def _code_names(table: Table, column: str, rows: Ints) -> Ints:
-    codes = np.zeros(len(table), np.int64)
-    codes[rows] = read_names(table, column, rows)[1]
-    return codes
 
 
 def _report_pauses(table: Table, line: Timeline, notices: list[str]) -> None:

@@ -69,17 +69,19 @@ class ImageFolder:
             size = [max(1, round(side * min(1, _LONGEST_SIDE / max(usual)))) for side in usual]
         return [max(shape[0] for shape in shapes), *size]
 
-    def usual_levels(self, rows: Ints, fewest: int) -> list[int] | None:
+    def usual_levels(self, rows: Ints, people: Ints, fewest: int) -> list[int] | None:
         """Black and white in those of these images that have more than 8 bits.
 
-        They are the powers of two around the values that `fewest` images reach, so that they tell
-        nothing of any one image.
+        They are the powers of two around the values that `fewest` of the images' `people` reach, so
+        that they tell nothing of any one person.
         """
-        ends, colours = [], []
-        for row in rows.tolist():
+        ends, colours = dict[int, tuple[int, int]](), []
+        for row, person in zip(rows.tolist(), people.tolist()):
             with _open(self.root / self.files[row]) as image:
                 if _is_deep(image):
-                    ends.append(((values := _read_values(image)).min(), values.max()))
+                    values = _read_values(image)
+                    found = [values.min(), values.max(), *ends.get(person, ())]
+                    ends[person] = min(found), max(found)
                 elif image.mode.startswith("RGB") and ";16" in str(image.tile):
                     colours.append(np.asarray(image.convert("RGB")).max())
         # Pillow reads only their upper 8 bits.
@@ -90,7 +92,7 @@ class ImageFolder:
             )
         if len(ends) < fewest:
             return None
-        lows, highs = np.sort(ends, axis=0).T
+        lows, highs = np.sort([*ends.values()], axis=0).T
         low, high = int(lows[fewest - 1]), max(int(highs[-fewest]), 1)
         return [-(1 << (-low - 1).bit_length()) if low < 0 else 0, (1 << high.bit_length()) - 1]
 

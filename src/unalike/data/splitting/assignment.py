@@ -1,25 +1,20 @@
 """Which rows of a user's data are used, who holds each, and in which split."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 import polars as pl
 
 from unalike.core.errors import InputError, listed, quoted
+from unalike.data.config.periods import PeriodKeys
 from unalike.data.config.settings import DataSettings
-from unalike.data.identifiers import may_identify
 from unalike.data.io.image_folders import ImageFolder
 from unalike.data.sources import Source
-from unalike.data.splitting.duplicates import NearDuplicates
-from unalike.data.splitting.partitions import BY_LABEL, read_names
-from unalike.data.splitting.people import People, find_people
-from unalike.data.splitting.row_order import (
-    RowAssignment,
-    RowOrder,
-    SplitKeys,
-    lay_out,
-    partitioned,
-)
+from unalike.data.splitting.partitions import BY_LABEL, partition_rows, read_names
+from unalike.data.splitting.people import People, find_people, in_another_split
+from unalike.data.splitting.repeats import refuse_repeats
+from unalike.data.splitting.row_order import RowAssignment, RowOrder, SplitKeys, lay_out
 from unalike.data.splitting.series import refuse_series
 from unalike.data.splitting.splits import read_splits
 from unalike.data.table import limits
@@ -27,67 +22,136 @@ from unalike.data.table.cells import Cells
 from unalike.data.table.names import are_codes, canonical, heading, label_key, lookalikes
 from unalike.data.table.parsing import DATE, NA, NUMBER, PADDED, WORD, Floats
 from unalike.data.table.table import Ints, Table, factorised
+from unalike.disclosure.persons import may_identify
 
 
-def hold(
+@dataclass(frozen=True)
+class SplitDataset:
+    """Every simulated client's rows, or those of one real `site`, in the order of `layout`.
+
+    `periods` has the period of each row in that order. `left_out` counts each client's training
+    rows that were dropped for a rare label.
+    """
+
+    source: Source
+    settings: DataSettings
+    site: str | None
+    cells: Cells
+    keys: SplitKeys
+    layout: RowOrder
+    people: People
+    periods: Ints | None = None
+    left_out: Ints | None = None
+
+    @property
+    def target(self) -> str:
+        return self.source.roles["target"]
+
+    @cached_property
+    def min_count(self) -> int:
+        """The fewest people behind a figure that leaves a client.
+
+        One user's device has no other people to hide among.
+        """
+        one_user = self.source.users is not None and not self.source.users.any()
+        return self.settings.min_count if self.settings.controlled and not one_user else 1
+
+
+def split_dataset(
     source: Source,
     settings: DataSettings,
     seed: int,
     notices: list[str],
     site: str | None = None,
-    unlabelled: bool = False,
-) -> tuple[Cells, SplitKeys, RowOrder, People]:
+    steps: bool = False,
+) -> SplitDataset:
     """With `site`, that client alone: its rows where the data names clients, and else all.
 
-    With `unlabelled`, rows without a target are held too.
+    `steps` are rows that windows will be cut from. They need no target, and what there is to say
+    of targets and people is said later, of the windows.
     """
-    roles, target = source.roles, source.roles["target"]
-    table = _relabelled(source.table, target, settings, notices)
-    cells = _cells(table, roles, settings)
-    rows = _rows_with_a_target(cells, source, settings, notices)
-    rows = np.arange(len(table)) if unlabelled else rows
+    roles, target, remarks = source.roles, source.roles["target"], [] if steps else notices
+    table = _relabelled(source.table, target, settings, remarks)
+    cells = _parse(table, source, settings)
+    rows = _rows_with_a_target(cells, source, settings, remarks)
+    rows = np.arange(len(table)) if steps else rows
     if site is not None and "client" in roles:
         rows = _rows_of(site, table, roles["client"], rows)
-
-    groups, times = None, None
-    if "group" in roles:
-        groups = np.zeros(len(table), np.int64)
-        groups[rows] = read_names(table, roles["group"], rows)[1]
-    if "time" in roles:
-        times = read_times(cells, roles["time"], rows)
-    traits = SplitKeys(_label_codes(cells, target), groups, times)
+    keys = SplitKeys(
+        _label_codes(cells, target),
+        read_codes(table, roles["group"], rows) if "group" in roles else None,
+        read_times(cells, roles["time"], rows) if "time" in roles else None,
+    )
     splits = None if source.splits is None else source.splits[rows]
     if "split" in roles:
         splits = read_splits(table, roles["split"], rows)
+
     # A partition deals people whole, so they are found among all rows first.
-    dealt = site is None and settings.partition is not None
-    holders = RowAssignment([site or ""], rows, np.zeros_like(rows), splits)
-    if site is None and not dealt:
-        holders = _holders(source, traits, rows, splits, settings, seed, notices)
-    inputs = input_columns(source, settings)
-    tested = isinstance(settings.split, str) or settings.split[0] < 1
-    unordered = bool(settings.guarded and inputs and tested and times is None)
-    copies = NearDuplicates(cells, target, inputs) if unordered and settings.group is None else None
-    people = find_people(source, traits, holders, copies, settings, notices)
+    assignment = RowAssignment([site or ""], rows, np.zeros_like(rows), splits)
+    if site is None and not settings.partition:
+        assignment = _own_clients(source, assignment, remarks)
+    people = _find_dependence(source, cells, keys, assignment, settings, remarks)
     if people.groups is not None:
-        traits = replace(traits, groups=people.groups)
-    if unordered and splits is None and not settings.periods:
-        clients = (rows[places] for places in holders.places())
-        refuse_series(cells, target, inputs, clients, traits.groups, settings)
-    if dealt:
-        holders = _holders(source, traits, rows, splits, settings, seed, notices)
-    if groups is not None and holders.splits is not None:
-        _refuse_parted_groups(table, roles["group"], groups, holders)
-    if times is not None and holders.splits is not None and settings.steps == 1:
-        raise InputError("Both data.time and the partition's file give splits. Remove one.")
-    return cells, traits, lay_out(holders, traits, settings, seed, notices), people
+        keys = replace(keys, groups=people.groups)
+    if site is None and settings.partition:
+        _check_partition(source, keys.labels[rows], settings)
+        assignment = partition_rows(settings.partition, keys, rows, splits, seed)
+    _check_given_splits(source, keys, assignment, settings)
+
+    layout = lay_out(assignment, keys, settings, seed, notices)
+    dataset = SplitDataset(source, settings, site, cells, keys, layout, people)
+    if settings.periods:
+        dataset = _in_periods(dataset, settings.periods, seed)
+    cells.confirm(dataset.layout.train)
+    notices += cells.notices
+    return dataset
+
+
+def _find_dependence(
+    source: Source,
+    cells: Cells,
+    keys: SplitKeys,
+    assignment: RowAssignment,
+    settings: DataSettings,
+    notices: list[str],
+) -> People:
+    """Find the people, and refuse rows that depend on one another in a way that is in doubt."""
+    tested = isinstance(settings.split, str) or settings.split[0] < 1
+    inputs = input_columns(source, settings) if settings.guarded and tested else []
+    unordered, undecided = keys.times is None, settings.group is None
+    if source.users is not None:
+        # A rating's person is its user, whose place is told apart only within a client.
+        users = source.users * len(assignment.names)
+        users[assignment.rows] += assignment.owner
+        people = People(users)
+    elif keys.groups is not None or not (source.identifiers or (inputs and undecided)):
+        people = People(source.groups if keys.groups is None else keys.groups)
+    else:
+        compared = inputs if unordered and undecided else []
+        people = find_people(source, cells, assignment, compared, settings, notices)
+    if not inputs:
+        return people
+    clients = {
+        name: assignment.rows[own] for name, own in zip(assignment.names, assignment.places())
+    }
+    unnamed = [
+        people.one_row_each(rows)
+        for name, rows in clients.items()
+        if len(rows) and not people.are_named(name)
+    ]
+    if unnamed and undecided and (unordered or not settings.periods):
+        refuse_repeats(source, cells, unnamed, settings)
+    if unordered and assignment.splits is None and not settings.periods:
+        groups = people.groups if keys.groups is None else keys.groups
+        refuse_series(cells, source.roles["target"], inputs, [*clients.values()], groups, settings)
+    return people
 
 
 def input_columns(source: Source, settings: DataSettings) -> list[str]:
     """Those of a table that may be inputs, in an order that is the same at every site."""
     if source.x is not None or settings.form:
         return []
-    unused = [*source.roles.values(), *undeclared(source.table, source.roles, settings)]
+    unused = [*source.roles.values(), *undeclared_columns(source, settings)]
     names = source.table.without(unused).columns
     return sorted((name for name in names if not may_identify(name)), key=heading)
 
@@ -100,21 +164,27 @@ def refuse_partition_by_label(settings: DataSettings, target: str) -> None:
         )
 
 
-def undeclared(table: Table, roles: dict[str, str], settings: DataSettings) -> list[str]:
+def undeclared_columns(source: Source, settings: DataSettings) -> list[str]:
     """The columns that a schema leaves out."""
     if settings.schema is None:
         return []
-    return table.without([*settings.schema.columns, *roles.values()]).columns
+    return source.table.without([*settings.schema.columns, *source.roles.values()]).columns
 
 
-def _cells(table: Table, roles: dict[str, str], settings: DataSettings) -> Cells:
-    names = {name for role, name in roles.items() if role in ("client", "split", "group")}
+def read_codes(table: Table, column: str, rows: Ints) -> Ints:
+    """For every row of the table, a number for its cell. Those of `rows` may not be empty."""
+    codes = np.zeros(len(table), np.int64)
+    codes[rows] = read_names(table, column, rows)[1]
+    return codes
+
+
+def _parse(table: Table, source: Source, settings: DataSettings) -> Cells:
+    names = {name for role, name in source.roles.items() if role in ("client", "split", "group")}
     categories = settings.schema.categories if settings.schema else settings.categories
     textual = {table.headings.find(name) or name for name in categories}
     # Unused columns still show the file's form, as they will when new rows are read.
-    unused = undeclared(table, roles, settings)
-    names.update(unused)
-    columns = [name for name in table.columns if name not in names]
+    unused = undeclared_columns(source, settings)
+    columns = table.without([*names, *unused]).columns
     return Cells(table, columns, settings, textual, unused)
 
 
@@ -208,22 +278,8 @@ def _label_codes(cells: Cells, target: str) -> Ints:
     return factorised(keys)[1][codes]
 
 
-def _holders(
-    source: Source,
-    traits: SplitKeys,
-    rows: Ints,
-    splits: Ints | None,
-    settings: DataSettings,
-    seed: int,
-    notices: list[str],
-) -> RowAssignment:
-    table, roles = source.table, source.roles
-    if settings.partition:
-        if source.clients or "client" in roles:
-            raise InputError("This data has clients of its own. Remove data.partition.")
-        if settings.task == "regression" or len(np.unique(traits.labels[rows])) > limits.VALUES:
-            refuse_partition_by_label(settings, roles["target"])
-        return partitioned(settings.partition, traits, rows, splits, seed)
+def _own_clients(source: Source, whole: RowAssignment, notices: list[str]) -> RowAssignment:
+    table, roles, rows, splits = source.table, source.roles, whole.rows, whole.splits
     if source.clients:
         return RowAssignment(source.clients, rows, table.origin_of(rows), splits)
     if "client" in roles:
@@ -247,12 +303,80 @@ def _holders(
     )
 
 
-def _refuse_parted_groups(table: Table, column: str, groups: Ints, holders: RowAssignment) -> None:
-    assert holders.splits is not None
-    keys = groups[holders.rows] * len(holders.names) + holders.owner
-    _, first, unit = np.unique(keys, return_index=True, return_inverse=True)
-    if len(parted := holders.rows[holders.splits != holders.splits[first][unit]]):
+def _check_partition(source: Source, labels: Ints, settings: DataSettings) -> None:
+    if source.clients or "client" in source.roles:
+        raise InputError("This data has clients of its own. Remove data.partition.")
+    if settings.task == "regression" or len(np.unique(labels)) > limits.VALUES:
+        refuse_partition_by_label(settings, source.roles["target"])
+
+
+def _check_given_splits(
+    source: Source, keys: SplitKeys, assignment: RowAssignment, settings: DataSettings
+) -> None:
+    if assignment.splits is None:
+        return
+    if "group" in source.roles and keys.groups is not None:
+        people = keys.groups[assignment.rows] * len(assignment.names) + assignment.owner
+        if len(parted := assignment.rows[in_another_split(people, assignment.splits)]):
+            raise InputError(
+                f"{source.table.describe(source.roles['group'], int(parted[0]))}, which an earlier "
+                "row has in another split. Give a group's rows one split, or remove data.group."
+            )
+    if keys.times is not None and settings.steps == 1:
+        raise InputError("Both data.time and the partition's file give splits. Remove one.")
+
+
+def _in_periods(dataset: SplitDataset, wanted: PeriodKeys, seed: int) -> SplitDataset:
+    """With each client's split in the order of the periods, and drawn anew within each.
+
+    Splits that the user gave stay, and so do those by group, as a group may span periods.
+    """
+    source, settings, keys, layout = dataset.source, dataset.settings, dataset.keys, dataset.layout
+    # In the source's order, so that what is drawn here does not follow from the first draw.
+    back = np.argsort(layout.order)
+    rows, splits, owner = (own[back] for own in (layout.order, *layout.splits_and_owners))
+    periods = _read_periods(dataset, rows, wanted)
+    filed = settings.partition is not None and settings.partition.path is not None
+    given = filed or source.splits is not None or "split" in source.roles
+    if not given and keys.groups is None:
+        for period in np.unique(periods).tolist():
+            own = periods == period
+            names = [f"{name}, period {period}" for name in layout.names]
+            drawn = lay_out(RowAssignment(names, rows[own], owner[own]), keys, settings, seed, [])
+            splits[rows.searchsorted(drawn.order)] = drawn.splits_and_owners[0]
+    times = [keys.times[rows]] if settings.guarded and keys.times is not None else []
+    by_period = np.lexsort([*times, periods])
+    assignment = RowAssignment(layout.names, rows[by_period], owner[by_period], splits[by_period])
+    layout = lay_out(assignment, replace(keys, times=None), settings, seed, [])
+    trained = np.bincount(periods[splits == 0], minlength=len(wanted.starts))
+    if dataset.site is None and not trained.all():
         raise InputError(
-            f"{table.describe(column, int(parted[0]))}, which an earlier row has in another "
-            "split. Give a group's rows one split, or remove data.group."
+            f"{source.table.name} has no training row in the period that starts at "
+            f"{wanted.starts[int(trained.argmin())]}. Remove that from data.periods.starts."
         )
+    return replace(dataset, layout=layout, periods=periods[rows.searchsorted(layout.order)])
+
+
+def _read_periods(dataset: SplitDataset, rows: Ints, keys: PeriodKeys) -> Ints:
+    source, cells, settings = dataset.source, dataset.cells, dataset.settings
+    if (column := source.roles.get("periods.column") or source.roles.get("time")) is None:
+        raise InputError(
+            f"The rows of data.{settings.form} have no column that places them in time. "
+            "Remove data.periods."
+        )
+    kinds, values = cells.kinds[cells.index(column), rows], cells.values[cells.index(column), rows]
+    if len(odd := rows[~np.isin(kinds, [DATE] if keys.dated else [NUMBER, PADDED])]):
+        wanted = "a date such as 2024-01-31" if keys.dated else "a number"
+        blank = cells.kinds[cells.index(column), odd[0]] < WORD
+        remedy = "Fill it in, or remove the row" if blank else "Mend it, or those"
+        raise InputError(
+            f"{cells.describe(column, int(odd[0]))}, and data.periods.starts needs {wanted} "
+            f"there. {remedy}."
+        )
+    periods = np.searchsorted(keys.edges, values, "right") - 1
+    if len(early := rows[periods < 0]):
+        raise InputError(
+            f"{cells.describe(column, int(early[0]))}, which is before the first of "
+            f"data.periods.starts, {quoted(keys.starts[0])}. Start earlier, or remove the row."
+        )
+    return periods

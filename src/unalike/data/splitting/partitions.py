@@ -9,6 +9,13 @@ from unalike.core.errors import InputError, quoted
 from unalike.core.seeds import stream
 from unalike.data.config.settings import DataSettings, Partition
 from unalike.data.io.formats import read_table
+from unalike.data.splitting.row_order import (
+    RowAssignment,
+    RowOrder,
+    SplitKeys,
+    lay_out,
+    number_in_order,
+)
 from unalike.data.splitting.splits import read_splits
 from unalike.data.table.names import canonical, natural, spellings
 from unalike.data.table.table import Ints, Table
@@ -55,7 +62,7 @@ def deal(
     return [str(client) for client in range(clients)], owner
 
 
-def read_partition(path: Path, total: int, rows: Ints) -> tuple[list[str], Ints, Ints | None]:
+def _read_partition(path: Path, total: int, rows: Ints) -> tuple[list[str], Ints, Ints | None]:
     """Names, and the clients and splits of `rows`, from a file with a row for each of `total`."""
     table = read_table(path, DataSettings(), ["client", "split"])
     client, split = table.require("client", "data.partition.path"), table.headings.find("split")
@@ -144,3 +151,40 @@ def _fill_empty(owner: Ints, rows: Ints, clients: int) -> None:
         rows = rows[np.argsort(owner[rows], kind="stable")]
         rank = np.arange(len(rows)) - np.repeat(np.cumsum(sizes) - sizes, sizes)
         owner[rows[np.argsort(-rank, kind="stable")[: len(empty)]]] = empty
+
+
+def partition_rows(
+    partition: Partition, keys: SplitKeys, rows: Ints, splits: Ints | None, seed: int
+) -> RowAssignment:
+    """Deal `rows` to clients. A group is dealt whole, by its first row."""
+    labels = keys.labels
+    if partition.path is None:
+        first, unit = number_in_order(rows if keys.groups is None else keys.groups[rows])
+        names, owner = deal(
+            partition, labels[rows[first]], None if splits is None else splits[first], seed
+        )
+        owner = owner[unit]
+        return RowAssignment(names, rows[owner >= 0], owner[owner >= 0], splits)
+    names, owner, filed = _read_partition(Path(partition.path), len(labels), rows)
+    if filed is not None and splits is not None:
+        raise InputError("Both data.split and the partition's file give splits. Remove one.")
+    return RowAssignment(names, rows, owner, splits if filed is None else filed)
+
+
+def with_common_test(
+    labels: Ints, tests: int, settings: DataSettings, seed: int, notices: list[str]
+) -> RowOrder:
+    """The last `tests` rows are dealt evenly, whatever their labels. The rest are partitioned."""
+    partition, first = settings.partition or Partition(), len(labels) - tests
+    if partition.path is not None:
+        raise InputError("Both data.test and the partition's file say who tests. Remove one.")
+    assert not isinstance(settings.split, str)
+    train, validation, test = settings.split
+    settings = settings.model_copy(update={"split": [train + test, validation, 0.0]})
+    keys = SplitKeys(labels[:first])
+    assignment = partition_rows(partition, keys, np.arange(first), None, seed)
+    own = lay_out(assignment, keys, settings, seed, notices)
+    dealt = np.array_split(first + stream(seed, "common test").permutation(tests), len(own.names))
+    edges = len(own.order) + np.cumsum([0, *map(len, dealt)])
+    order = np.concatenate([own.order, *map(np.sort, dealt)])
+    return RowOrder(own.names, order, np.stack([*own.bounds[:2], edges]))

@@ -1,25 +1,20 @@
 """Who holds each row and in which split, and the order that this puts the rows in."""
 
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
 from unalike.core.errors import InputError, listed
-from unalike.core.seeds import stream
-from unalike.data.config.settings import DataSettings, Partition
-from unalike.data.splitting.partitions import deal, read_partition
+from unalike.data.config.settings import DataSettings
 from unalike.data.splitting.splits import (
-    check_fold,
+    count_folds,
     draw_fold,
     in_drawn_order,
     in_sequence,
     splits_in_time,
 )
 from unalike.data.table.table import Ints
-
-OUT_OF_TIME = "Left out rows so that"
 
 
 @dataclass(frozen=True)
@@ -48,57 +43,68 @@ class SplitKeys:
 
 @dataclass(frozen=True)
 class RowOrder:
-    """`order` lists the source's rows as `Rows` holds them, with the same `bounds`."""
+    """`order` lists the source's rows as `Rows` holds them, with the same `bounds`.
+
+    `drawn` says that the splits were drawn by lot, so that `data.fold` can draw others.
+    """
 
     names: list[str]
     order: Ints
     bounds: Ints
+    drawn: bool = False
 
+    @property
+    def train(self) -> Ints:
+        return self.order[: self.bounds[0, -1]]
 
-def partitioned(
-    partition: Partition, traits: SplitKeys, rows: Ints, splits: Ints | None, seed: int
-) -> RowAssignment:
-    """Holders for `rows`. A group is dealt whole, by its first row."""
-    labels = traits.labels
-    if partition.path is None:
-        first, unit = _units(rows if traits.groups is None else traits.groups[rows])
-        names, owner = deal(
-            partition, labels[rows[first]], None if splits is None else splits[first], seed
-        )
-        owner = owner[unit]
-        return RowAssignment(names, rows[owner >= 0], owner[owner >= 0], splits)
-    names, owner, filed = read_partition(Path(partition.path), len(labels), rows)
-    if filed is not None and splits is not None:
-        raise InputError("Both data.split and the partition's file give splits. Remove one.")
-    return RowAssignment(names, rows, owner, splits if filed is None else filed)
+    @property
+    def train_by_client(self) -> dict[str, Ints]:
+        return dict(zip(self.names, np.split(self.train, self.bounds[0, 1:-1])))
+
+    @property
+    def splits_and_owners(self) -> tuple[Ints, Ints]:
+        """For each row of `order`, its split and its client."""
+        clients = len(self.names)
+        return np.divmod(np.repeat(np.arange(3 * clients), np.diff(self.bounds).ravel()), clients)
 
 
 def lay_out(
-    holders: RowAssignment, traits: SplitKeys, settings: DataSettings, seed: int, notices: list[str]
+    assignment: RowAssignment,
+    keys: SplitKeys,
+    settings: DataSettings,
+    seed: int,
+    notices: list[str],
 ) -> RowOrder:
     """Draw the splits unless they are known, and leave out clients that hold nothing.
 
     Rows that have times come in their order.
     """
-    names, rows, owner, splits = holders.names, holders.rows, holders.owner, holders.splits
+    names, rows, owner, splits = (
+        assignment.names,
+        assignment.rows,
+        assignment.owner,
+        assignment.splits,
+    )
     held = np.bincount(owner, minlength=len(names)) > 0
     if not held.all():
         empty = [name for name, has in zip(names, held) if not has]
         notices.append(f"Left out these clients, which have no rows: {listed(empty)}.")
         names = [name for name, has in zip(names, held) if has]
         owner = (np.cumsum(held) - 1)[owner]
-    check_fold(settings, drawn=splits is None and traits.times is None)
+    drawn = splits is None and keys.times is None
+    _check_fold(settings, drawn)
     if splits is None:
         assert not isinstance(settings.split, str)
-        splits = _split(settings, RowAssignment(names, rows, owner), traits, seed)
-        if settings.guarded and settings.time and traits.groups is not None:
-            assert traits.times is not None
-            kept = in_sequence(settings.split, owner, splits, traits.times[rows])
+        splits = _split(settings, RowAssignment(names, rows, owner), keys, seed)
+        if settings.guarded and settings.time and keys.groups is not None:
+            assert keys.times is not None
+            kept = in_sequence(settings.split, owner, splits, keys.times[rows])
             if lost := len(rows) - np.count_nonzero(kept):
                 keep = "remove data.group" if settings.group else "set data.group = false"
                 notices.append(
-                    f"{OUT_OF_TIME} no group is in two splits, and no held-out row is earlier than "
-                    f"a training row: {lost:,} of {len(rows):,}. To split by time alone, {keep}."
+                    "Left out rows so that no group is in two splits, and no held-out row is "
+                    f"earlier than a training row: {lost:,} of {len(rows):,}. To split by time "
+                    f"alone, {keep}."
                 )
             rows, owner, splits = rows[kept], owner[kept], splits[kept]
     if splits.all():
@@ -106,57 +112,46 @@ def lay_out(
     key = splits * len(names) + owner
     edges = np.concatenate([[0], np.cumsum(np.bincount(key, minlength=3 * len(names)))])
     bounds = np.stack([edges[s * len(names) : (s + 1) * len(names) + 1] for s in range(3)])
-    if settings.guarded and traits.times is not None:
-        return RowOrder(names, rows[np.lexsort((traits.times[rows], key))], bounds)
-    return RowOrder(names, rows[np.argsort(key, kind="stable")], bounds)
+    times = [keys.times[rows]] if settings.guarded and keys.times is not None else []
+    return RowOrder(names, rows[np.lexsort([*times, key])], bounds, drawn)
 
 
-def with_common_test(
-    labels: Ints, tests: int, settings: DataSettings, seed: int, notices: list[str]
-) -> RowOrder:
-    """The last `tests` rows are dealt evenly, whatever their labels. The rest are partitioned."""
-    partition, first = settings.partition or Partition(), len(labels) - tests
-    if partition.path is not None:
-        raise InputError("Both data.test and the partition's file say who tests. Remove one.")
-    assert not isinstance(settings.split, str)
-    train, validation, test = settings.split
-    settings = settings.model_copy(update={"split": [train + test, validation, 0.0]})
-    traits = SplitKeys(labels[:first])
-    holders = partitioned(partition, traits, np.arange(first), None, seed)
-    own = lay_out(holders, traits, settings, seed, notices)
-    dealt = np.array_split(first + stream(seed, "common test").permutation(tests), len(own.names))
-    edges = len(own.order) + np.cumsum([0, *map(len, dealt)])
-    order = np.concatenate([own.order, *map(np.sort, dealt)])
-    return RowOrder(own.names, order, np.stack([*own.bounds[:2], edges]))
-
-
-def _split(settings: DataSettings, holders: RowAssignment, traits: SplitKeys, seed: int) -> Ints:
+def _split(settings: DataSettings, assignment: RowAssignment, keys: SplitKeys, seed: int) -> Ints:
     """A group is split as one row, with its highest label and its first time."""
-    shares, rows, owner = settings.split, holders.rows, holders.owner
+    shares, rows, owner = settings.split, assignment.rows, assignment.owner
     assert not isinstance(shares, str)
-    labels, unit = traits.labels[rows], None
-    times = None if traits.times is None else traits.times[rows]
-    if traits.groups is not None:
-        first, unit = _units(traits.groups[rows] * len(holders.names) + owner)
+    labels, unit = keys.labels[rows], None
+    times = None if keys.times is None else keys.times[rows]
+    if keys.groups is not None:
+        first, unit = number_in_order(keys.groups[rows] * len(assignment.names) + owner)
         owner, labels = owner[first], labels[first]
-        np.maximum.at(labels, unit, traits.labels[rows])
-        labels = in_drawn_order(labels, holders.names, owner, seed)
-        if traits.times is not None:
-            times = traits.times[rows[first]]
-            np.minimum.at(times, unit, traits.times[rows])
+        np.maximum.at(labels, unit, keys.labels[rows])
+        labels = in_drawn_order(labels, assignment.names, owner, seed)
+        if keys.times is not None:
+            times = keys.times[rows[first]]
+            np.minimum.at(times, unit, keys.times[rows])
             if settings.guarded:
                 # Groups that start together go by lot, or all of a panel would train.
-                lots = in_drawn_order(np.arange(len(first)), holders.names, owner, seed)
+                lots = in_drawn_order(np.arange(len(first)), assignment.names, owner, seed)
                 ranks = np.unique(times, return_inverse=True)[1]
                 times = ranks + (np.bincount(unit) > 1) * lots / len(first)
     if times is None:
-        splits = draw_fold(shares, holders.names, owner, labels, seed, settings.fold)
+        splits = draw_fold(shares, assignment.names, owner, labels, seed, settings.fold)
     else:
         splits = splits_in_time(shares, owner, times)
     return splits if unit is None else splits[unit]
 
 
-def _units(keys: Ints) -> tuple[Ints, Ints]:
-    """The first row of each key, in order of appearance, and each row's index among those."""
-    _, first, inverse = np.unique(keys, return_index=True, return_inverse=True)
+def number_in_order(groups: Ints) -> tuple[Ints, Ints]:
+    """The first row of each group, in order of appearance, and each row's index among those."""
+    _, first, inverse = np.unique(groups, return_index=True, return_inverse=True)
     return np.sort(first), np.argsort(np.argsort(first))[inverse]
+
+
+def _check_fold(settings: DataSettings, drawn: bool) -> None:
+    if not settings.fold:
+        return
+    if not drawn or isinstance(settings.split, str):
+        raise InputError("data.fold needs a split that is drawn, not given or by time. Remove it.")
+    if settings.fold >= (count := count_folds(settings.split)):
+        raise InputError(f"data.split has {count} folds, from 0. Lower data.fold.")

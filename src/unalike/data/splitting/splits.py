@@ -1,7 +1,4 @@
-"""Further splits of the same rows, so that each row is a test row in one of them.
-
-Which of a client's rows train, validate and test. A split is its index in `SPLITS`.
-"""
+"""Which of a client's rows train, validate and test. A split is its index in `SPLITS`."""
 
 from collections.abc import Sequence
 from functools import lru_cache
@@ -11,9 +8,10 @@ from numpy.typing import NDArray
 
 from unalike.core.errors import InputError, quoted
 from unalike.core.seeds import derive, stream
-from unalike.data.config.settings import DataSettings
 from unalike.data.table.names import split_named
 from unalike.data.table.table import Ints, Table
+
+_TEST = 2
 
 
 def read_splits(table: Table, column: str, rows: Ints) -> Ints:
@@ -119,20 +117,8 @@ def _pattern(rows: int, shares: tuple[float, ...]) -> Ints:
     return np.repeat(np.arange(3), sizes)[np.argsort(places, kind="stable")]
 
 
-_TEST = 2
-
-
 def count_folds(shares: Sequence[float]) -> int:
     return round(sum(shares) / shares[_TEST]) if shares[_TEST] else 1
-
-
-def check_fold(settings: DataSettings, drawn: bool) -> None:
-    if not settings.fold:
-        return
-    if not drawn or isinstance(settings.split, str):
-        raise InputError("data.fold needs a split that is drawn, not given or by time. Remove it.")
-    if settings.fold >= (count := count_folds(settings.split)):
-        raise InputError(f"data.split has {count} folds, from 0. Lower data.fold.")
 
 
 def draw_fold(

@@ -5,6 +5,8 @@ import unicodedata
 from collections.abc import Callable, Iterable, Mapping, Set
 from functools import lru_cache
 
+from unalike.core.errors import InputError, listed, quoted, suggestion
+
 _DIGITS = re.compile(r"([0-9]+)")
 _WHOLE = re.compile(r"(-?(?:0|[1-9][0-9]*))(?:\.0*|,00?)?")
 _FRACTION = re.compile(r"(-?[0-9]+)[.,]([0-9]+)(?:e0)?")
@@ -110,3 +112,26 @@ def split_named(word: str) -> int:
 
 def is_number(text: str) -> bool:
     return re.fullmatch(r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?", text) is not None
+
+
+def order_classes(tally: Mapping[str, int], positive: str | None, target: str) -> list[str]:
+    """Labels in index order. Of two, the positive comes last: as given, or else the rarer."""
+    key = label_key(tally)
+    classes = sorted(tally, key=lambda label: natural(key(label)))
+    if all(is_number(key(label)) for label in classes):
+        classes.sort(key=lambda label: float(key(label)))
+    if positive is None:
+        swap = len(classes) == 2 and tally[classes[0]] < tally[classes[1]]
+    elif len(classes) != 2:
+        raise InputError(
+            f"data.positive is for two classes, and {quoted(target)} has {len(classes)}: "
+            f"{listed(classes)}. Remove data.positive, or merge labels with data.labels."
+        )
+    elif key(positive) not in map(key, classes):
+        raise InputError(
+            f"data.positive is {quoted(positive)}, which is not a class of {quoted(target)}. "
+            + suggestion(positive, classes)
+        )
+    else:
+        swap = key(positive) == key(classes[0])
+    return classes[::-1] if swap else classes

@@ -137,7 +137,7 @@ class Enrolment:
                 if settings.schema:
                     encoding, notices = declared(settings), list[str]()
                 else:
-                    encoding, notices = agree(ask, settings, first["target"], first["pictures"])
+                    encoding, notices, _ = agree(ask, settings, first["target"], first["pictures"])
             except Absent as absent:
                 sites = absent.remain
             else:

@@ -9,7 +9,7 @@ from unalike.core.errors import InputError
 from unalike.core.messages import Message
 from unalike.data.encoding.encoding import Encoding
 from unalike.data.prepared import PreparedData
-from unalike.data.site_dataset import SiteDataset
+from unalike.data.site_dataset import SiteDataset, read_site
 from unalike.engine.storage.directory import RunDirectory
 from unalike.engine.storage.files import read_json, replace_file, write_json
 from unalike.engine.storage.state_store import file_content, read_file
@@ -19,7 +19,7 @@ def holding(experiment: Experiment, name: str, given: object = None) -> SiteData
     source, dtype = experiment.data.source, getattr(torch, experiment.train.dtype)
     if source is None and given is None:
         raise InputError("This site was given its data from Python. Pass it again as `source`.")
-    return SiteDataset(
+    return read_site(
         experiment.data, experiment.seed, name, source if given is None else given, dtype
     )
 
