@@ -4,8 +4,6 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
-from unalike.core.channels import UndeclaredUpload
-from unalike.core.errors import InputError
 from unalike.core.messages import Bytes
 
 VALIDATE, TEST, DIAGNOSE = "@validation", "@test", "@diagnostics"
@@ -18,9 +16,6 @@ WEIGHT = "@weight"
 NOT_FINITE, SPENT = "its numbers became NaN or infinite", "its privacy budget is spent"
 NO_ROWS_YET, NO_MEMORY = "its first rows had not arrived", "the model does not fit its memory"
 """Reasons for a missing reply that the server acts on. They are stored in logs, and sent."""
-
-KNOWN_ERRORS = (InputError, UndeclaredUpload, OSError)
-"""These keep their type on the way back from a worker."""
 
 Role = Literal["client", "pool", "server"]
 """Whose rows answer a request: one client's, all clients' pooled, or the server's public ones."""

@@ -2,13 +2,11 @@
 
 import json
 import os
-import shutil
 import socket
 import subprocess
 import sys
 import tempfile
 import threading
-from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, HTTPServer
@@ -27,8 +25,7 @@ from unalike.core.errors import InputError
 from unalike.core.registry import METHODS, RegisteredMethod
 from unalike.engine.executors import selection
 from unalike.engine.executors.processes import WorkerLost
-from unalike.engine.executors.ray import connection, scratch
-from unalike.engine.executors.ray.cache import StateCache, StateTransfer
+from unalike.engine.executors.ray import connection
 from unalike.engine.requests import Batch, ClientRequest
 
 if find_spec("ray"):
@@ -37,12 +34,13 @@ ray = pytest.importorskip("ray", reason='Ray is not installed: pip install "unal
 pytestmark = pytest.mark.slow
 
 CLIENTS, ROUNDS = 6, 6
+# The head is wide enough for a client's state to go through the object store.
 STATEFUL = f"""
 rounds = {ROUNDS}
 baselines = ["alone"]
 data.source = "digits"
 data.partition = {{ kind = "dirichlet", clients = {CLIENTS}, alpha = 1.0, samples = 60 }}
-model = {{ name = "mlp", hidden = [16] }}
+model = {{ name = "mlp", hidden = [3000] }}
 method = {{ name = "fedper", correction = "spc" }}
 train = {{ lr = 0.05 }}
 schedule = {{ fraction = 0.7 }}
@@ -67,7 +65,8 @@ class Swish(nn.Module):
         return x * x.sigmoid()
 """
 
-Sent = list[tuple[Batch, str, StateTransfer]]
+Sent = list[tuple[Batch, str, list[str]]]
+"""Each batch, the node that it went to, and the nodes that had copies of its clients' state."""
 
 
 def digests(results: dict[str, Any]) -> dict[str, Any]:
@@ -81,10 +80,6 @@ def run(file: Path, out: Path, address: str | None, **settings: Any) -> dict[str
     engine = {"executor": "ray"} | ({"address": address} if address else {})
     settings["engine"] = engine | settings.get("engine", {})
     return digests(unalike.run(file, out, progress=False, **settings))
-
-
-def scratch_of(node: str) -> list[Path]:
-    return list(Path(tempfile.gettempdir()).glob(f"unalike-ray-*-{node}"))
 
 
 @pytest.fixture(scope="module")
@@ -142,51 +137,40 @@ def kill_node(cluster: Any, node: Any) -> None:
 
 @pytest.fixture
 def watch(monkeypatch: pytest.MonkeyPatch) -> Callable[..., Sent]:
-    """Record each order that is sent, and call `then` with the record so far."""
+    """Record each batch before it is sent, and call `then` with the record, executor and slot."""
+    from unalike.engine.executors.ray.executor import RayExecutor
 
-    def start(then: Callable[[Sent], None] = lambda sent: None) -> Sent:
+    def start(then: Callable[..., None] = lambda *_: None) -> Sent:
         sent: Sent = []
-        pack = StateCache.parcel
 
-        def parcel(cache: StateCache, order: Batch, node: str) -> StateTransfer:
-            sent.append((order, node, pack(cache, order, node)))
-            then(sent)
-            return sent[-1][2]
+        def recorded(executor: Any, job: Any, slot: Any, *rest: Any) -> Any:
+            copies = filter(None, map(executor._find_copy, job.batch))
+            sent.append((job.batch, slot.node, [copy.node for copy in copies]))
+            then(sent, executor, slot)
+            return send(executor, job, slot, *rest)
 
-        monkeypatch.setattr(StateCache, "parcel", parcel)
+        monkeypatch.setattr(RayExecutor, "_send", recorded)
         return sent
 
+    send = RayExecutor._send
     return start
 
 
 def test_two_nodes_give_the_digests_of_processes_and_keep_state_near(
     cluster, file, expected, watch, tmp_path
 ):
-    copies = []
-
-    def count_copies(sent: Sent) -> None:
-        (folder,) = scratch_of(sent[-1][1])
-        copies.append(sum(path.name.isdecimal() for path in folder.iterdir()))
-
-    sent = watch(count_copies)
+    copies, scratch = [], set(Path(tempfile.gettempdir()).glob("unalike-ray-*"))
+    sent = watch(lambda sent, executor, slot: copies.append(len(executor._copies)))
     assert run(file, tmp_path / "out", cluster.address) == expected
-    nodes = {node for _, node, _ in sent}
-    assert len(nodes) == 2
+    assert len({node for _, node, _ in sent}) == 2
     assert not ray.is_initialized()
-    assert not any(scratch_of(node) for node in nodes)
+    assert set(Path(tempfile.gettempdir()).glob("unalike-ray-*")) <= scratch
     assert 0 < max(copies) <= CLIENTS
 
-    had, reads, moves = set(), 0, 0
-    for order, node, parcel in sent:
-        ((number, version),) = ((own.number, own.version) for own in order)
-        # The kept round's state may have made way for later ones.
-        if version and order[0].op != "@deliver":
-            assert bool(parcel.files) == ((order[0].folder, node, number, version) not in had)
-            reads, moves = reads + 1, moves + len(parcel.files)
-        had.add((order[0].folder, node, number, version))
-        if not order[0].op.startswith("@"):
-            had.add((order[0].folder, node, number, order[0].tick))
-    assert moves < reads / 2
+    # The kept round's state may have made way for later ones.
+    reads = [own for own in sent if own[0][0].version and own[0][0].op != "@deliver"]
+    assert all(homes for _, _, homes in reads)
+    assert sum(homes != [node] for _, node, homes in reads) < len(reads) / 2
 
     models = [
         {path.name: path.read_bytes() for path in (out / "models").glob("*.safetensors")}
@@ -217,10 +201,10 @@ def test_a_killed_node_changes_no_digest(cluster, file, expected, watch, tmp_pat
     (victim,) = cluster.worker_nodes
     doomed, moment = victim.node_id, []
 
-    def kill(sent: Sent) -> None:
-        order, node, parcel = sent[-1]
-        training = not order[0].op.startswith("@")
-        if not moment and node == doomed and training and order[0].round >= 3 and parcel.reads:
+    def kill(sent: Sent, *_: Any) -> None:
+        (request,), node, homes = sent[-1]
+        training = not request.op.startswith("@")
+        if not moment and [node] == homes == [doomed] and training and request.round >= 3:
             moment.append(len(sent))
             kill_node(cluster, victim)
 
@@ -230,62 +214,46 @@ def test_a_killed_node_changes_no_digest(cluster, file, expected, watch, tmp_pat
     finally:
         if moment:
             add_node(cluster)
-        for folder in scratch_of(doomed):
-            shutil.rmtree(folder)
     before, after = sent[: moment[0] - 1], sent[moment[0] :]
     lost = sent[moment[0] - 1][0]
     assert 3 <= lost[0].round < ROUNDS and "method" in lost[0].folder
-    assert any(node == doomed and order[0].round < lost[0].round for order, node, _ in before)
-    again = [node for order, node, _ in after if order is lost]
+    assert any(node == doomed and batch[0].round < lost[0].round for batch, node, _ in before)
+    again = [node for batch, node, _ in after if batch is lost]
     assert again and again[-1] != doomed
 
 
 def test_a_dead_worker_is_replaced_and_lost_copies_are_sent_again(
-    cluster, file, expected, watch, monkeypatch, tmp_path
+    cluster, file, expected, watch, tmp_path
 ):
-    from unalike.engine.executors.ray.executor import RayExecutor
+    lost = []
 
-    send, killed, wiped = RayExecutor._send, [], []
+    def kill(sent: Sent, executor: Any, slot: Any) -> None:
+        batch, _, homes = sent[-1]
+        if batch[0].round == 3 and homes and not lost:
+            lost.append(batch)
+            ray.kill(slot.actor)
 
-    def kill(executor: Any, job: Any, hand: Any, *rest: Any) -> Any:
-        if job.order[0].round == 2 and not killed:
-            killed.append(hand)
-            ray.kill(hand.actor)
-        return send(executor, job, hand, *rest)
-
-    def wipe(sent: Sent) -> None:
-        order, node, parcel = sent[-1]
-        if order[0].round == 4 and parcel.reads and not parcel.files and not wiped:
-            wiped.append(order)
-            shutil.rmtree(*scratch_of(node))
-
-    monkeypatch.setattr(RayExecutor, "_send", kill)
-    sent = watch(wipe)
+    sent = watch(kill)
     assert run(file, tmp_path / "out", cluster.address, workers=1) == expected
-    assert killed
-    assert [bool(parcel.files) for order, _, parcel in sent if order is wiped[0]] == [False, True]
+    assert [bool(homes) for batch, _, homes in sent if batch is lost[0]] == [True, False]
 
 
 def test_with_no_worker_left_a_run_stops_and_can_be_resumed(
-    cluster, file, expected, monkeypatch, tmp_path
+    cluster, file, expected, watch, monkeypatch, tmp_path
 ):
-    from unalike.engine.executors.ray import actor_pool as ray_crew
-    from unalike.engine.executors.ray.executor import RayExecutor
+    from unalike.engine.executors.ray import actor_pool
 
-    send = RayExecutor._send
-
-    def kill(executor: Any, job: Any, hand: Any, *rest: Any) -> Any:
-        if job.order[0].round == 3:
+    def kill(sent: Sent, executor: Any, slot: Any) -> None:
+        if sent[-1][0][0].round == 3:
             # The replacement asks for what no node has, as if the cluster had no room.
-            crew = executor._crew
-            crew._kind = ray.remote(ray_crew.Worker).options(resources={"absent": 1})
-            patch.setattr(ray_crew, "_SECONDS_WITHOUT_WORKERS", 0.5)
-            ray.kill(hand.actor)
-        return send(executor, job, hand, *rest)
+            executor._pool._actor = ray.remote(actor_pool.Worker).options(resources={"absent": 1})
+            patch.setattr(actor_pool, "_SECONDS_WITHOUT_WORKERS", 0.5)
+            ray.kill(slot.actor)
 
+    watch(kill)
     with monkeypatch.context() as patch, pytest.raises(WorkerLost, match="No Ray worker is left"):
-        patch.setattr(RayExecutor, "_send", kill)
         run(file, tmp_path / "out", cluster.address, workers=1)
+    watch()
     assert len((tmp_path / "out" / "rounds.jsonl").read_text().splitlines()) == 2
     assert digests(unalike.resume(tmp_path / "out", workers=1, progress=False)) == expected
 
@@ -324,28 +292,18 @@ def test_the_command_starts_a_ray_of_its_own(file, expected, tmp_path):
     assert digests(json.loads((tmp_path / "out" / "results.json").read_text())) == expected
 
 
-def test_an_order_goes_to_the_node_with_its_state_but_no_worker_waits():
+def test_a_batch_goes_to_the_node_with_its_state_but_no_worker_waits():
     from unalike.engine.executors.ray.actor_pool import ActorSlot
-    from unalike.engine.executors.ray.executor import RayExecutor, _Job
+    from unalike.engine.executors.ray.executor import RayExecutor, _Job, _state_path, _StateCopy
 
-    order = [ClientRequest("", "", "train", 1, 1, "a", b"", "", version=1)]
-    far, near = (_Job(order, [], Counter([node])) for node in ("there", "here"))
-    executor = RayExecutor.__new__(RayExecutor)
-    executor._crew = SimpleNamespace(
-        size=3, idle=[ActorSlot(None, "here"), ActorSlot(None, "here")]
-    )
-    waiting = [far, near]
+    pool = SimpleNamespace(size=3, idle=[ActorSlot(None, "here"), ActorSlot(None, "here")])
+    executor, waiting = RayExecutor(pool, None), []
+    for number, node in enumerate(("there", "here")):
+        request = ClientRequest("", "", "train", 1, 1, "a", b"", "", number, version=1)
+        executor._copies[number] = _StateCopy(_state_path(request, 1), node, None)
+        waiting.append(_Job([request], []))
+    far, near = waiting
     assert [executor._match(waiting)[0] for _ in range(2)] == [near, far]
-
-
-def test_a_killed_runs_scratch_folder_goes_and_a_living_ones_stays(monkeypatch, tmp_path):
-    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
-    living, dead = scratch.claim("living"), tmp_path / "unalike-ray-dead"
-    dead.mkdir()
-    for folder in (living, dead):
-        os.utime(folder, (0, 0))
-    new = scratch.claim("new")
-    assert set(tmp_path.iterdir()) == {living, new}
 
 
 def test_an_address_where_nothing_listens_is_refused():

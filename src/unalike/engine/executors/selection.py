@@ -10,6 +10,7 @@ from unalike.core.errors import InputError, quoted
 from unalike.engine.client.runtime import ClientRuntime
 from unalike.engine.executors.processes import ProcessPool
 from unalike.engine.executors.ray import connection
+from unalike.engine.executors.ray.code import CodePacker
 from unalike.engine.plan import devices
 from unalike.engine.requests import Executor
 from unalike.engine.system import usable_cores
@@ -33,34 +34,36 @@ def check(settings: EngineSettings) -> None:
 
 @contextmanager
 def executor_for(
-    host: ClientRuntime, settings: EngineSettings, workers: int | None
+    runtime: ClientRuntime, settings: EngineSettings, workers: int | None
 ) -> Iterator[Executor]:
     places = devices(settings)
     cuda = places[0].type == "cuda"
     if settings.executor == "ray":
-        with _on_ray(host, settings, workers, cuda) as executor:
+        with _on_ray(runtime, settings, workers, cuda) as executor:
             yield executor
         return
-    workers = min(workers or (len(places) if cuda else usable_cores()), len(host.rows.names))
+    workers = min(workers or (len(places) if cuda else usable_cores()), len(runtime.rows.names))
     inline = settings.executor == "inline" or workers == 1
-    with closing(host) if inline else ProcessPool(host, workers) as executor:
+    with closing(runtime) if inline else ProcessPool(runtime, workers) as executor:
         yield executor
 
 
 @contextmanager
 def _on_ray(
-    host: ClientRuntime, settings: EngineSettings, workers: int | None, cuda: bool
+    runtime: ClientRuntime, settings: EngineSettings, workers: int | None, cuda: bool
 ) -> Iterator[Executor]:
     check(settings)
+    connection.import_on_loopback()
+    from unalike.engine.executors.ray.actor_pool import ActorPool
     from unalike.engine.executors.ray.executor import RayExecutor
 
-    clients = len(host.rows.names)
+    clients = len(runtime.rows.names)
     most = min(workers or clients, clients)
     with (
         connection.connected(settings.address, cpus=min(workers or usable_cores(), clients)),
-        closing(RayExecutor(host, most, cuda)) as executor,
+        ActorPool(runtime, most, cuda) as pool,
+        closing(RayExecutor(pool, CodePacker(runtime.objects))) as executor,
     ):
-        executor.start()
         yield executor
 
 

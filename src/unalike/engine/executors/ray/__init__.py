@@ -1,1 +1,1 @@
-"""The Ray executor. Only `connection` can be imported without Ray."""
+"""The Ray executor. Only `connection` and `code` can be imported without Ray."""

@@ -19,14 +19,14 @@ _ON_EVERY_NODE = ("unalike", "torch", "ray", "cloudpickle")
 """These go by name even where they are installed from a working copy."""
 
 
-class PackedCode:
+class CodePacker:
     def __init__(self, objects: Mapping[str, Any]) -> None:
         self._objects = dict(objects)
 
     def pack(self, settings: str) -> bytes:
-        """All that a host needs for these settings, beyond installed packages."""
+        """All that a runtime needs for these settings, beyond installed packages."""
         experiment = json.loads(settings)
-        for name in _strings([experiment["model"], experiment["method"]]):
+        for name in _find_strings([experiment["model"], experiment["method"]]):
             if ".py:" in name and name not in self._objects:
                 self._objects[name] = user_models.from_file(name)
         name = experiment["method"]["name"]
@@ -43,7 +43,7 @@ class PackedCode:
 
 
 def unpack(packed: bytes) -> dict[str, Any]:
-    """Register the method, and return a host's `objects`."""
+    """Register the method, and return a runtime's `objects`."""
     try:
         objects, name, recipe = cloudpickle.loads(packed)
     except ImportError as error:
@@ -56,12 +56,12 @@ def unpack(packed: bytes) -> dict[str, Any]:
     return objects
 
 
-def _strings(value: Any) -> Iterator[str]:
+def _find_strings(value: Any) -> Iterator[str]:
     if isinstance(value, str):
         yield value
     elif isinstance(value, dict | list):
         for inner in value.values() if isinstance(value, dict) else value:
-            yield from _strings(inner)
+            yield from _find_strings(inner)
 
 
 @contextmanager

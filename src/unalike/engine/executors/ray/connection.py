@@ -21,13 +21,14 @@ _GREETING = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + b"\0\0\0\4\0\0\0\0\0"
 # At 0, on any system, this makes Ray take loopback as its address. Otherwise it asks for the route
 # to a public DNS server, and listens on every interface.
 _MULTI_NODE = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"
+# Workers hide the GPUs that they were not given by themselves. Unset, this draws a warning.
+_OWN_GPUS = {"RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0"}
 _CONFINED = {
+    **_OWN_GPUS,
     **telemetry.OFF,
     _MULTI_NODE: "0",
     "RAY_enable_metrics_collection": "0",
     "RAY_enable_open_telemetry": "0",
-    # Workers hide the GPUs that they were not given by themselves. Unset, this draws a warning.
-    "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",
     # Even with usage statistics off, Ray queries the clouds' metadata addresses, and has no setting
     # for that. It does so in plain HTTP with `requests`, which refuses a proxy without a host
     # before it looks anything up. HTTPS is left alone.
@@ -91,7 +92,8 @@ def connected(address: str | None, cpus: int) -> Iterator[None]:
                 )
         else:
             try:
-                ray.init(address=address, logging_level=logging.ERROR)
+                with _environment(_OWN_GPUS):
+                    ray.init(address=address, logging_level=logging.ERROR)
             except (ConnectionError, RuntimeError) as error:
                 raise _unreachable(address, error.__cause__ or error) from None
         yield
