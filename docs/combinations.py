@@ -20,7 +20,7 @@ from unalike.engine.executors.selection import repeatable
 from unalike.engine.server.rounds import Training
 from unalike.engine.server.stopping import StoppingRule
 from unalike.engine.simulation.backend import SimulationBackend
-from unalike.study.simulation_context import SimulationContext
+from unalike.study.context import SimulationContext, load_context
 
 PAGE = Path(__file__).with_suffix(".md")
 
@@ -145,7 +145,7 @@ def outcomes(methods=None, options=OPTIONS) -> dict[str, dict[str, str | None]]:
         data = _data(folder) | {"disclosure_control": False}  # The clients are tiny.
         common = {"data": data, "train": {"lr": 0.1, "batch_size": 6}}
         common |= {"engine": {"device": "cpu"}, "schedule": {"evaluate_every": 0}}
-        context = SimulationContext(experiment_from(common), None, {})
+        context = load_context(experiment_from(common), None, {})
         for name in methods or built_in():
             for model in _MODELS:
                 own = common | {"method": {"name": name}, "model": {"name": model}}

@@ -20,7 +20,7 @@ from runner import table
 import unalike
 from unalike.core.metrics import METRICS
 from unalike.study.evaluation import paired
-from unalike.study.evaluation.claims import claims as verdicts
+from unalike.study.evaluation.client_verdicts import judge_clients
 from unalike.study.evaluation.paired import Gain, Sample
 
 sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))
@@ -57,7 +57,10 @@ def claims(options: argparse.Namespace) -> None:
                 errors = np.exp(0.4 * draw.normal(size=clients))
                 gains = [Gain(t + e * draw.normal(), e * e, 1e6) for t, e in zip(truth, errors)]
                 said.append(
-                    [own["verdict"] == "gains" for own in verdicts(gains, [1] * clients, clients)]
+                    [
+                        own["verdict"] == "gains"
+                        for own in judge_clients(gains, [1] * clients, clients)
+                    ]
                 )
             found = np.array(said)
             shares = found.any(1).mean(), found.mean(), found[:, truth <= 0].sum() / found.sum()
@@ -127,7 +130,9 @@ def held_out(options: argparse.Namespace) -> None:
                 given = [each[:, -2:].to_numpy() for each in (ours, alone)], y
             if gain := paired.gain(metric, *given[0], Sample(given[1])):
                 sign = 1 if own["verdict"] == "gains" else -1
-                later.append((sign * gain.value > 0, sign * gain.value < -(gain.reach() or np.inf)))
+                later.append(
+                    (sign * gain.value > 0, sign * gain.value < -(gain.half_width() or np.inf))
+                )
         counts = len(found["clients"]), len(said), sum(own["borrowed"] for own in said)
         lines.append([path.stem, *counts, len(later), *np.sum(later, 0)])
     titles = ["scored later", "same sign", "clearly opposite"]

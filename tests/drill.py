@@ -18,7 +18,7 @@ from unalike.engine.server.rounds import Training
 from unalike.engine.server.stopping import StoppingRule
 from unalike.engine.simulation.backend import SimulationBackend
 from unalike.engine.storage import state_store
-from unalike.study.simulation_context import SimulationContext
+from unalike.study.context import SimulationContext, load_context
 
 NAMES = "abcdefghijklmnop"
 
@@ -89,7 +89,7 @@ def drill(tmp_path):
             usual["clock"]["trace"] = folder.with_suffix(".csv")
             usual["clock"]["trace"].write_text(trace)
         experiment, _, given = experiment_for(None, None, None, merged(usual, settings))
-        context = SimulationContext(experiment, data, given.objects)
+        context = load_context(experiment, data, given.objects)
         context.vet(experiment)
         return Drill(context, experiment, folder)
 

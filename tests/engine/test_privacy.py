@@ -23,10 +23,11 @@ from unalike.config.uplink import Privacy, UplinkSettings
 from unalike.core.channels import Channel, Inbox
 from unalike.core.errors import InputError
 from unalike.core.phase import Phase
+from unalike.core.results import Results
 from unalike.core.vectors import flat, scalar, squared_norm
 from unalike.engine.server.rounds import Training
 from unalike.methods.base.averaging import Averaging
-from unalike.study.evaluation.guarantee import qualified
+from unalike.study.guarantee import qualify_guarantee
 
 SCHEMA = {"schema": {"classes": ["0", "1", "2"], "shape": [6]}}
 LEVELS = ["client", "record"]
@@ -391,20 +392,21 @@ def test_class_weights_from_counts_are_refused(go):
 
 
 def test_results_say_what_the_guarantee_leaves_out():
+    bare = {"format": 1, "metric": "auc", "method": "fedavg", "clients": {"a": {}}, "summary": {}}
+
     def told(level, tuned, real, **more):
-        found = {"privacy": {"level": level}, "clients": {"a": {}}} | more
-        notices = " ".join(qualified(found, tuned, real))
-        privacy = found["privacy"]
-        return privacy["tuned_on_private_data"], " ".join(privacy["outside"]), notices
+        results = Results(**bare, privacy={"level": level}, sites=3 if real else None, **more)
+        privacy, notices = qualify_guarantee(results, tuned)
+        return privacy["tuned_on_private_data"], " ".join(privacy["outside"]), " ".join(notices)
 
     tuned, outside, notices = told("client", False, False)
     assert not tuned and "cohorts" in outside and "personal" in outside and "row counts" in outside
     assert "not counted" not in notices
     tuned, outside, notices = told("record", True, True)
     assert tuned and "not counted" in notices and "row counts" not in outside
-    tuned, outside, notices = told("record", False, False, methods={})
+    tuned, outside, notices = told("record", False, False, methods={"fedavg": {}})
     assert tuned and "contenders" in outside and "budget of its own" in notices
-    assert qualified({"privacy": None}, True, False) == []
+    assert qualify_guarantee(Results(**bare), True) == (None, [])
 
 
 @pytest.mark.parametrize("size", [3e38, math.inf, math.nan])

@@ -15,7 +15,7 @@ import unalike
 from unalike.engine.server import rounds
 from unalike.engine.storage import journal
 from unalike.engine.storage import state_store as store
-from unalike.study import conclusion
+from unalike.study import flow
 
 
 def noisy():
@@ -72,7 +72,7 @@ class Crash(BaseException):
         (rounds, "write_checked_json"),
         (journal.Journal, "append"),
         (store.StateStore, "sweep"),
-        (conclusion, "write_json"),
+        (flow, "write_json"),
     ],
 )
 def test_a_crash_beside_any_write_resumes_to_the_same_results(

@@ -27,7 +27,7 @@ from unalike.engine.plan import Plan
 from unalike.engine.storage.directory import FORMAT, RunDirectory
 from unalike.engine.storage.files import read_json
 from unalike.inference import stored
-from unalike.study.evaluation.guarantee import spend_of
+from unalike.study.guarantee import spend_of
 
 _COORDINATOR, _SITE = "coordinator", "site"
 

@@ -12,6 +12,7 @@ from unalike.config.arguments import PythonObjects
 from unalike.config.experiment import Experiment
 from unalike.config.reading import experiment_from, merged
 from unalike.core.errors import InputError, quoted
+from unalike.core.results import Results
 from unalike.data.checks.ranges import measure_ranges
 from unalike.data.forms.readers import adapt_settings
 from unalike.data.prepared import PreparedData
@@ -63,36 +64,41 @@ def onboard(
     if folder.resolve() in (place.path.resolve(), place.welcome.resolve()):
         raise InputError(f"{place.path} holds the run to start from. Choose another --out.")
     place.check_free(overwrite)
-    given, shown = (
-        PythonObjects({"model": model, "method": method, "data": data}),
-        Progress(progress),
-    )
+    given = PythonObjects({"model": model, "method": method, "data": data})
+    shown = Progress(progress)
     with repeatable():
-        welcomes = WarmStarts(folder)
-        experiments = [_as_given(own, given.settings) for own in welcomes.experiments]
-        onboarding = Onboarding(welcomes, experiments, given.objects, shown, model is not None)
+        warm_starts = WarmStarts.read(folder)
+        experiments = [_as_given(own, given.settings) for own in warm_starts.experiments]
+        onboarding = Onboarding.load(warm_starts, experiments, given.objects, model is not None)
         with TemporaryDirectory() as scratch:
             split = "split" in (data or {})
-            rows = _rows(experiments[0], welcomes, client, source, split, Path(scratch))
+            rows = _rows(experiments[0], warm_starts, client, source, split, Path(scratch))
         for notice in rows.notices:
             shown.notice(notice)
-        newcomer = onboarding.receive(rows.rows, 0)
-        chosen, figures = newcomer.chosen, onboarding.figures([newcomer])
+        newcomer = onboarding.receive(rows.rows, 0, shown)
+        chosen, scores = newcomer.chosen, onboarding.score([newcomer])
         if newcomer.alone.adaptation.best.error < chosen.adaptation.best.error:
             shown.notice(
                 "Training alone did better in cross-validation on these rows. That may be chance, "
                 "or this client may be unlike those of the run."
             )
         plan = chosen.adaptation.start.plan
-        found = {"format": FORMAT, "metric": plan.metric.name, "method": chosen.course["method"]}
-        found |= figures | {"notices": shown.notices}
         with place.locked():
             place.check_free(overwrite)
             experiment = plan.experiment.but(report={"html": False})
             place.start(experiment, {"data": rows.fingerprint}, NEWCOMER)
-            figures["clients"][client]["digest"] = _store(place, chosen, rows)
-            write_json(place.results, found)
-    return found
+            entry = scores.clients[client].but(digest=_store(place, chosen, rows))
+            results = Results(
+                format=FORMAT,
+                metric=plan.metric.name,
+                method=plan.experiment.method.label,
+                clients={client: entry},
+                summary=scores.summary,
+                methods=scores.methods,
+                notices=shown.notices,
+            ).plain()
+            write_json(place.results, results)
+    return results
 
 
 def _folder(directory: str | os.PathLike[str]) -> Path:
@@ -135,7 +141,7 @@ def _as_given(experiment: Experiment, given: Mapping[str, Any]) -> Experiment:
 
 def _rows(
     experiment: Experiment,
-    welcomes: WarmStarts,
+    warm_starts: WarmStarts,
     name: str,
     source: Any,
     split_given: bool,
@@ -145,13 +151,13 @@ def _rows(
     if isinstance(source, str | os.PathLike):
         source = Path(source).expanduser()
     dtype = getattr(torch, experiment.train.dtype)
-    settings = adapt_settings(experiment.data, welcomes.encoding.task.form, scratch)
+    settings = adapt_settings(experiment.data, warm_starts.encoding.task.form, scratch)
     if not split_given:
         whole = settings.model_copy(update={"split": _ALL_TRAIN})
         column = settings.split if isinstance(settings.split, str) else None
         if not (column and read_plain(source, whole, [], name).table.headings.find(column)):
             settings = whole
-    data = read_site(settings, seed, name, source, dtype).prepared(welcomes.encoding)
+    data = read_site(settings, seed, name, source, dtype).prepared(warm_starts.encoding)
     if (count := int(data.rows.bounds[1, -1])) < FEWEST_ROWS:
         raise InputError(
             f"{quoted(name)} has {count} row to learn from, and cross-validation needs "

@@ -1,21 +1,23 @@
 """`run`, `compare` and `resume`."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 from unalike.config.arguments import PythonObjects, experiment_for
+from unalike.config.experiment import Experiment
 from unalike.config.reading import merged
 from unalike.core.errors import InputError
+from unalike.core.results import Results
 from unalike.engine.executors.selection import repeatable
-from unalike.engine.storage.directory import COORDINATOR, SITE, RunDirectory
+from unalike.engine.storage.directory import COMPARISON, COORDINATOR, SITE, RunDirectory
 from unalike.engine.storage.files import read_json
 from unalike.engine.storage.recovery import recover
 from unalike.reporting import write_report
+from unalike.study import flow
 from unalike.study.progress import Progress
-from unalike.study.run import SimulatedRun, raise_if_diverged
-from unalike.study.series import ComparisonSeries
 
 
 def run(
@@ -39,7 +41,7 @@ def run(
 
     Raises `InputError` where the data or the settings are at fault.
     """
-    return _start(SimulatedRun, source, out, target, client, workers, overwrite, progress, settings)
+    return _start(flow.run, source, out, target, client, workers, overwrite, progress, settings)
 
 
 def compare(
@@ -66,9 +68,7 @@ def compare(
         methods = [name.strip() for name in methods.split(",")]
     own = {"methods": methods, "seeds": seeds, "budget": budget}
     settings = merged(settings, {"compare": {k: v for k, v in own.items() if v is not None}})
-    return _start(
-        ComparisonSeries, source, out, target, client, workers, overwrite, progress, settings
-    )
+    return _start(flow.compare, source, out, target, client, workers, overwrite, progress, settings)
 
 
 def resume(
@@ -90,11 +90,18 @@ def resume(
     _check_workers(workers)
     experiment = place.experiment()
     place.check_federated("resume")
+    kind = place.read_manifest()["kind"]
+    objects = PythonObjects({"model": model, "method": method}).objects
+
+    def reopen(_: Experiment, fingerprints: Mapping[str, str], kind: str) -> RunDirectory:
+        place.check_unchanged(fingerprints)
+        recover(place)
+        return place
+
     with place.locked(), repeatable():
-        if place.read_manifest()["kind"] in (COORDINATOR, SITE):
+        if kind in (COORDINATOR, SITE):
             from unalike.api.sites import resume_part
 
-            objects = PythonObjects({"model": model, "method": method}).objects
             return resume_part(place, source, objects, Progress(progress))
         if place.results.exists():
             place.tidy()
@@ -107,24 +114,18 @@ def resume(
                     if source is None
                     else f"The run in {place.path} reads {experiment.data.source}. Pass no source."
                 )
-            given = PythonObjects({"model": model, "method": method})
-            kind = (
-                ComparisonSeries
-                if place.read_manifest()["kind"] == ComparisonSeries.kind
-                else SimulatedRun
-            )
-            study = kind(experiment, source, given.objects)
-            place.check_unchanged(study.context.fingerprints)
-            recover(place)
-            found = study.carry_out(place, workers, Progress(progress))
+            command = flow.compare if kind == COMPARISON else flow.run
+            found = command(
+                experiment, source, objects, reopen, workers, Progress(progress)
+            ).plain()
         if not place.report.exists():
             write_report(place, experiment.report.html, experiment.report.tensorboard)
-    raise_if_diverged(found, place)
+    flow.raise_if_diverged(found, place)
     return found
 
 
 def _start(
-    kind: type[SimulatedRun | ComparisonSeries],
+    command: Callable[..., Results],
     source: Any,
     out: str | os.PathLike[str],
     target: str | None,
@@ -138,14 +139,17 @@ def _start(
     _check_workers(workers)
     directory.check_free(overwrite)
     experiment, data, given = experiment_for(source, target, client, settings)
-    with repeatable():
-        study = kind(experiment, data, given.objects)
-        with directory.locked():
+    with repeatable(), ExitStack() as held:
+
+        def start(settled: Experiment, fingerprints: Mapping[str, str], kind: str) -> RunDirectory:
+            held.enter_context(directory.locked())
             directory.check_free(overwrite)
-            directory.start(study.experiment, study.context.fingerprints, study.kind)
-            found = study.carry_out(directory, workers, Progress(progress))
-            write_report(directory, experiment.report.html, experiment.report.tensorboard)
-    raise_if_diverged(found, directory)
+            directory.start(settled, fingerprints, kind)
+            return directory
+
+        found = command(experiment, data, given.objects, start, workers, Progress(progress)).plain()
+        write_report(directory, experiment.report.html, experiment.report.tensorboard)
+    flow.raise_if_diverged(found, directory)
     return found
 
 

@@ -25,8 +25,8 @@ from unalike.engine.executors.selection import repeatable
 from unalike.engine.storage.directory import COORDINATOR, RunDirectory
 from unalike.engine.storage.files import read_json
 from unalike.reporting import write_report
+from unalike.study.flow import raise_if_diverged
 from unalike.study.progress import Progress
-from unalike.study.run import raise_if_diverged
 
 _Path = str | os.PathLike[str]
 

@@ -94,8 +94,11 @@ class TrainingSummary(Entry):
     method: dict[str, Any] = {}
     model: list[str] = []
     lr: float | None = None
+    weight_decay: float = 0.0
     rounds: int = 0
     kept_round: int = 0
+    own_rounds: int = 0
+    validation: float | None = None
     improving: bool = False
     unstable: bool = False
     diverged: bool = False

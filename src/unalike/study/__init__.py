@@ -1,1 +1,1 @@
-"""From a question to an answer: choosing settings, baselines, and statistics."""
+"""From a question to an answer: choose settings, train, and judge. Start reading at `flow`."""

@@ -1,89 +1,156 @@
-"""One comparison in simulation: a contest on one split, and each client's choice."""
+"""What `compare` trains, wherever the clients are: every contender, tuned and then in full."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from typing import Any
+import time
+from collections.abc import Iterable, Sequence
+from concurrent.futures import as_completed
+from dataclasses import replace
+
+import tomli_w
 
 from unalike.config.experiment import Experiment
-from unalike.core.baselines import baseline_of
+from unalike.core.baselines import ALONE, baseline_of
+from unalike.core.errors import InputError, listed
 from unalike.core.registry import learner_of
-from unalike.data.rows import Rows
-from unalike.engine.executors import selection
-from unalike.engine.executors.trial_pool import InlinePool, TrialPool, lanes
-from unalike.engine.plan import devices
-from unalike.engine.requests import Executor
-from unalike.engine.simulation.backend import SimulationBackend
-from unalike.engine.storage.directory import RunDirectory
-from unalike.engine.storage.files import write_json
-from unalike.engine.system import usable_cores
-from unalike.inspection.inspect import inspect_data
-from unalike.study.contest import Contest
-from unalike.study.evaluation.contributions import contributions
-from unalike.study.evaluation.results import TrainedMethod
-from unalike.study.leaderboard import settle
-from unalike.study.onboarding.held_out import members_and_newcomers, scored_as_newcomers
+from unalike.engine.executors.trial_pool import TrialJob, TrialPool
+from unalike.engine.storage.files import read_json, replace_file, write_json
+from unalike.study.context import RunContext
+from unalike.study.onboarding.warm_start import store_warm_starts
 from unalike.study.progress import Progress
-from unalike.study.simulation_context import SimulationContext
-from unalike.study.stored_inspection import without_small_cells
-from unalike.study.trainings import Trainings
+from unalike.study.trainings import Leaderboard, TrainedMethod, Trainings
+from unalike.study.tuning.contenders import list_contenders
+from unalike.study.tuning.spaces import SearchSpace
+from unalike.study.tuning.tuner import Tuner, tune
 
-# Unasked, contributions are measured only where that is quick.
-_FEW_CLIENTS, _LITTLE_WORK = 10, 2e11
+# Shares of the time that is left: for tuning, and then for training in full.
+_TUNING, _TRAINING = 0.5, 0.75
+# After so many trials, a log loss or an RMSE of so many times the trees' is hopeless.
+_FIRST_TRIALS, _FAR_BEHIND = 2, 1.07
 
 
-class Comparison:
-    """Making one reads the data and refuses what cannot work. It writes nothing."""
-
-    def __init__(self, experiment: Experiment, given: object, objects: Mapping[str, Any]) -> None:
-        self._newcomers: Rows | None = None
-        if experiment.compare.newcomers:
-            given, self._newcomers = members_and_newcomers(experiment, given)
-        self.context = SimulationContext(experiment, given, objects)
-        self._contest = Contest(self.context)
-
-    def carry_out(
-        self, directory: RunDirectory, workers: int | None, progress: Progress, end: float | None
-    ) -> dict[str, Any]:
-        """Do whatever `directory` still lacks, by the monotonic time `end`. Returns the results."""
-        context, experiment = self.context, self.context.experiment
-        context.open(directory, progress)
-        with self._places(workers) as (executor, places):
-            backend = SimulationBackend(context.runtime, executor)
-            trainings = Trainings(directory, backend, progress, context.traits)
-            standing = self._contest.train(directory, trainings, places, end)
-            found, _ = settle(context, directory, standing, trainings.store)
-            # Not the winner: a method that shields clients from a harmful one also hides the harm.
-            first = next(iter(standing.contenders.values()))
-            if not baseline_of(first.name) and self._wants_contributions(first):
-                found["contributions"] = contributions(context, trainings, places, first)
-        if self._newcomers is not None:
-            found |= scored_as_newcomers(context, self._newcomers, directory, progress)
-        if experiment.report.html:
-            inspected = inspect_data(context.data, experiment.data, experiment.seed)
-            write_json(directory.inspection, without_small_cells(inspected, context.data))
-        return found
-
-    @contextmanager
-    def _places(self, workers: int | None) -> Iterator[tuple[Executor, TrialPool]]:
-        """Trainings side by side, unless dividing their rounds would use the workers better."""
-        runtime, engine = self.context.runtime, self.context.experiment.engine
-        cores, count = workers or usable_cores(), len(self._contest.contenders)
-        local = engine.executor == "processes" and devices(engine)[0].type == "cpu"
-        if local and cores > 1 and (len(self.context.task.shape) == 1 or cores <= count):
-            with lanes(runtime, min(cores, count)) as several:
-                yield runtime, several
-        else:
-            with selection.executor_for(runtime, engine, workers) as executor:
-                yield executor, InlinePool(SimulationBackend(runtime, executor))
-
-    def _wants_contributions(self, trained: TrainedMethod) -> bool:
-        experiment, rows = self.context.experiment, self.context.rows
-        if experiment.report.contributions is not None:
-            return experiment.report.contributions
-        cost = (
-            max(contender.cost for contender in self._contest.contenders)
-            * trained.experiment.train.epochs
+def plan_comparison(context: RunContext) -> list[SearchSpace]:
+    """The contenders. Raises InputError for whatever cannot work."""
+    context.check_names()
+    if context.real and context.experiment.compare.newcomers:
+        raise InputError(
+            "compare.newcomers holds clients out of a simulation. Remove it: a real newcomer "
+            "runs `unalike onboard` once the run is over."
         )
-        work = len(rows.names) * trained.course["kept_round"] * rows.counts("train").sum() * cost
-        unhurried = experiment.compare.budget is None and not learner_of(trained.name)
-        return unhurried and len(rows.names) <= _FEW_CLIENTS and bool(work <= _LITTLE_WORK)
+    if not context.disclosed.validation.any():
+        raise InputError(
+            "compare tunes and chooses on validation rows, and there are none, or at no client "
+            "of data.min_count people. Give data.split a larger share of them, or use `run`."
+        )
+    return list_contenders(context)
+
+
+def train_comparison(
+    context: RunContext,
+    contenders: Sequence[SearchSpace],
+    trainings: Trainings,
+    pool: TrialPool,
+    deadline: float | None,
+) -> Leaderboard:
+    """`deadline` is a monotonic time. It also writes the winner's log and settings."""
+    with trainings.progress.stage("Tuning"):
+        tuned, trials = _tune(context, contenders, trainings, pool, deadline)
+    if ALONE in context.baselines:
+        tuned += {own.method.name: own for own in map(context.control, tuned) if own}.values()
+    trained = _train(tuned, trainings, pool, deadline)
+    kinds = {name: baseline_of(name) for name in trained}
+    offered = {name: trained[name] for name, own in kinds.items() if not (own and own.pools_rows)}
+    baselines = {name: own for name, own in trained.items() if kinds[name]}
+    federated = [own for name, own in trained.items() if not kinds[name]]
+
+    winner, directory = _best(offered.values()), trainings.directory
+    replace_file(directory.rounds, winner.job.log.read_bytes())
+    settings = winner.experiment.but(baselines=context.experiment.baselines).plain()
+    del settings["compare"]
+    replace_file(directory.best, tomli_w.dumps(settings).encode())
+    store_warm_starts(trainings, sorted(offered.values(), key=lambda own: own is not winner))
+    best_federated = _best(federated).name if federated else None
+    return Leaderboard(winner, baselines, offered, trained, trials, best_federated)
+
+
+def _tune(
+    context: RunContext,
+    contenders: Sequence[SearchSpace],
+    trainings: Trainings,
+    pool: TrialPool,
+    deadline: float | None,
+) -> tuple[list[Experiment], int]:
+    """Each contender's best settings, and the most trials that any of them had."""
+    tuners = [Tuner.for_contender(own, context.experiment.compare.trials) for own in contenders]
+    # Once full trainings have begun, a resumed comparison must not tune any further.
+    settled = trainings.folder("tuned") / "trials.json"
+    most = read_json(settled) if settled.exists() else None
+    seconds = _share(_TUNING, deadline) if most is None else None
+    if any(learner_of(tuner.space.name) and tuner.most for tuner in tuners):
+        start = time.monotonic()
+        first = _FIRST_TRIALS if most is None else min(most, _FIRST_TRIALS)
+        tune(tuners, trainings, pool, seconds, first)
+        seconds = seconds and max(seconds - (time.monotonic() - start), 1e-3)
+        tuners = _prune(context, tuners, trainings.progress)
+    count = tune(tuners, trainings, pool, seconds, most)
+    if most is None:
+        settled.parent.mkdir(parents=True, exist_ok=True)
+        write_json(settled, count)
+    if count < (wanted := max(tuner.most for tuner in tuners)):
+        trainings.progress.notice(f"The budget allowed each method {count} of its trials.")
+    return [tuner.best(count) for tuner in tuners], min(count, wanted)
+
+
+def _prune(context: RunContext, tuners: list[Tuner], progress: Progress) -> list[Tuner]:
+    """Default networks far behind the trees are tuned no further, and only the best stays.
+
+    Training alone always gets all its trials, since every gain is measured from it.
+    """
+    named = {*(context.experiment.compare.methods or ()), context.experiment.method.label}
+    margin = _FAR_BEHIND if context.task.classes else _FAR_BEHIND**2
+    bar = margin * min(t.least_loss for t in tuners if learner_of(t.space.name))
+    behind = [
+        tuner
+        for tuner in tuners
+        if tuner.tried and tuner.least_loss > bar and not tuner.space.exhaustive
+        if tuner.space.name not in named and tuner.space.name not in ALONE.parts
+    ]
+    for tuner in behind:
+        tuner.most = len(tuner.tried)
+    networks = [t for t in tuners if not (baseline_of(t.space.name) or learner_of(t.space.name))]
+    best = min(networks, key=lambda tuner: tuner.least_loss, default=None)
+    if dropped := [t for t in behind if t in networks and t is not best]:
+        progress.notice(
+            f"Left out of the comparison after {_FIRST_TRIALS} trials each, far behind the "
+            f"trees on validation rows: {listed(t.space.name for t in dropped)}."
+        )
+    return [tuner for tuner in tuners if tuner not in dropped]
+
+
+def _train(
+    tuned: Sequence[Experiment], trainings: Trainings, pool: TrialPool, deadline: float | None
+) -> dict[str, TrainedMethod]:
+    waves, left = -(-len(tuned) // pool.count), _share(_TRAINING, deadline)
+    directory, jobs = trainings.directory, dict[str, TrialJob]()
+    for number, experiment in enumerate(tuned):
+        name = experiment.method.label
+        log = directory.methods / f"{number}.jsonl"
+        if baseline_of(name):
+            log = directory.baselines / f"{name}.jsonl"
+        job = trainings.job(experiment, f"method-{number}", log, shown=not baseline_of(name))
+        jobs[name] = replace(job, horizon=replace(job.horizon, seconds=left and left / waves))
+    if pool.count > 1:
+        with trainings.progress.stage("Training"):
+            # Baselines first: `alone` waits for every client to stall, and takes longest.
+            started = [pool.start(job) for job in reversed(jobs.values())]
+            for count, done in enumerate(as_completed(started), 1):
+                done.result()
+                trainings.progress.advance(count, len(jobs), "", "method")
+    return {name: trainings.finish(job, None) for name, job in jobs.items()}
+
+
+def _best(trained: Iterable[TrainedMethod]) -> TrainedMethod:
+    """On validation rows, of those that did not diverge. In a tie, the first."""
+    return max(trained, key=lambda own: (not own.summary.diverged, own.merit))
+
+
+def _share(share: float, deadline: float | None) -> float | None:
+    return None if deadline is None else share * max(deadline - time.monotonic(), 1e-3)

@@ -1,31 +1,45 @@
-"""What is known of a federation without its rows, and the checks of settings against that."""
+"""What a run knows of its federation before round one, and the checks of settings against that."""
 
 import hashlib
 from collections.abc import Collection, Mapping
 from contextlib import suppress
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from unalike.config.conditions import FaultSettings, ScheduleSettings
-from unalike.config.experiment import BASELINES, Experiment, MethodSettings, ModelSettings
+from unalike.config.experiment import Experiment, MethodSettings, ModelSettings
 from unalike.config.uplink import DownlinkSettings, UplinkSettings
-from unalike.core.baselines import CONTROLS, PARTS
+from unalike.core.baselines import CONTROLS, Baseline
 from unalike.core.errors import InputError, listed, quoted, require, suggestion
 from unalike.core.messages import digest
-from unalike.core.metrics import metric_for
+from unalike.core.metrics import Array, metric_for
 from unalike.core.registry import METHODS, learner_of
+from unalike.data.checks.ranges import Ranges, measure_ranges
+from unalike.data.config.settings import NAMED
 from unalike.data.encoding.encoding import Encoding
+from unalike.data.prepare import prepare
+from unalike.data.prepared import PreparedData
+from unalike.data.rows import SPLITS
 from unalike.engine import combinations
 from unalike.engine.client import record_privacy
+from unalike.engine.client.runtime import ClientRuntime
+from unalike.engine.executors import selection
 from unalike.engine.plan import Plan
 from unalike.engine.recipes import refusal
+from unalike.engine.simulation.backend import census_of, disclosed_census
+from unalike.engine.simulation.clock import mean_labels
+from unalike.engine.simulation.traces import read_trace
+from unalike.engine.storage.directory import RunDirectory
+from unalike.engine.storage.files import json_line, replace_file
 from unalike.engine.transport import Census
 from unalike.methods import default_learners, reveals
 from unalike.models.factory import label, standing_alone
 from unalike.models.functional import FunctionalModel
-from unalike.study.tuning.search import with_model
+from unalike.study.progress import Progress
+from unalike.training.inference import targets
 
 
 def check_at_once(experiment: Experiment, public_encoding: bool) -> None:
@@ -40,8 +54,14 @@ def check_at_once(experiment: Experiment, public_encoding: bool) -> None:
         )
 
 
+def with_learners_model(experiment: Experiment) -> Experiment:
+    """With the model that its method brings, if it brings one."""
+    learner = learner_of(experiment.method.name)
+    return experiment.but(model=ModelSettings(name=learner.model)) if learner else experiment
+
+
 class RunContext:
-    """With `real` sites, rows cannot be pooled, and none can be set aside as public.
+    """It holds no rows. With `real` sites, rows cannot be pooled, or set aside as public.
 
     `masked` names the methods under which they mask, where `uplink.secure` leaves that open.
     `disclosed` is the census as the server is told it.
@@ -67,16 +87,16 @@ class RunContext:
             self.notices.append(f"Left out of training, for lack of training rows: {listed(idle)}.")
 
     @property
-    def baselines(self) -> tuple[str, ...]:
+    def baselines(self) -> list[Baseline]:
         """Those that can be trained here. Under privacy, a real site trains alone by itself."""
-        if not self.real:
-            return BASELINES
-        return () if self.experiment.uplink.privacy else ("alone",)
+        if self.real and self.experiment.uplink.privacy:
+            return []
+        return [own for own in Baseline if not (self.real and own.pools_rows)]
 
-    def parts(self, baseline: str) -> tuple[str, ...]:
-        if not self._with_trees:
-            return (baseline,)
-        return tuple(name for name in PARTS[baseline] if name not in CONTROLS.values())
+    def parts(self, baseline: str) -> list[str]:
+        """The methods that are trained for it: off tables, only its network."""
+        parts = [name for name in Baseline(baseline).parts if name not in CONTROLS.values()]
+        return parts if self._with_trees else parts[:1]
 
     def learners(self) -> list[Experiment]:
         """The default methods that bring their own model, where the user has named none."""
@@ -86,7 +106,9 @@ class RunContext:
         for name in default_learners():
             with suppress(InputError):
                 options = {} if experiment.method.name else experiment.method.model_dump()
-                own = with_model(experiment.but(method=MethodSettings(**options | {"name": name})))
+                own = with_learners_model(
+                    experiment.but(method=MethodSettings(**options | {"name": name}))
+                )
                 self.vet(own)
                 if name in default_learners(experiment.trees, self.real):
                     found.append(own)
@@ -196,3 +218,76 @@ class RunContext:
         else:
             return
         raise refusal(plan.experiment.method, InputError(reason))
+
+
+class SimulationContext(RunContext):
+    """One whose rows are at hand: every client's, or at a real site its own."""
+
+    def __init__(
+        self,
+        experiment: Experiment,
+        data: PreparedData,
+        objects: Mapping[str, Any],
+        trace: str = "",
+    ) -> None:
+        super().__init__(experiment, census_of(data.rows), data.encoding, objects, data.rows.public)
+        self.data, self.rows, self._trace = data, data.rows, trace
+        self.runtime = ClientRuntime(data.rows, data.encoding, objects)
+        self.disclosed = disclosed_census(data.rows, self.census.train)
+        self.notices[:0] = data.notices
+
+    @cached_property
+    def labels(self) -> Array:
+        """Each row's class, or its number in the target's own units."""
+        return targets(self.rows.y, self.data.encoding)
+
+    @property
+    def fingerprints(self) -> dict[str, str]:
+        found = {"data": self.data.fingerprint, "models": self.models.hexdigest()}
+        if self._trace:
+            found["trace"] = hashlib.sha256(self._trace.encode()).hexdigest()
+        return found
+
+    @cached_property
+    def ranges(self) -> Ranges:
+        return measure_ranges(self.rows, self.data.encoding)
+
+    def traits(self) -> dict[str, dict[str, float]]:
+        """What may set those who miss rounds apart from the others, beside their size."""
+        rows, means = self.rows, mean_labels(self.rows).tolist()
+        words = {None: "mean target", 2: "share of the positive class"}
+        trains = rows.counts("train").nonzero()[0].tolist()
+        own = {rows.names[i]: means[i] for i in trains}
+        return {words.get(self.task.classes, "mean class number"): own}
+
+    def begin(self, directory: RunDirectory, progress: Progress) -> None:
+        """Say what was noticed, and write what does not depend on training."""
+        rows = self.rows
+        for notice in self.notices:
+            progress.notice(notice)
+        directory.write_settings()
+        lines = (
+            json_line({"client": name} | {s: rows.origin[rows.span(i, s)].tolist() for s in SPLITS})
+            for i, name in enumerate(rows.names)
+        )
+        replace_file(directory.splits, b"".join(lines))
+        directory.models.mkdir(exist_ok=True)
+
+    def _check_rows(self, plan: Plan) -> None:
+        self.runtime.selector(plan)
+
+
+def load_context(
+    experiment: Experiment, given: object, objects: Mapping[str, Any]
+) -> SimulationContext:
+    """Read the data and let the clients agree on its encoding, unless `given` is `PreparedData`."""
+    selection.check(experiment.engine)
+    as_named = given is None or isinstance(given, PreparedData)
+    check_at_once(experiment, as_named and experiment.data.source in NAMED)
+    if not isinstance(given, PreparedData):
+        dtype = getattr(torch, experiment.train.dtype)
+        given = prepare(experiment.data, experiment.seed, given, dtype)
+    trace = ""
+    if experiment.clock and experiment.clock.trace:
+        trace = repr(sorted(read_trace(experiment.clock.trace, given.rows.names).items()))
+    return SimulationContext(experiment, given, objects, trace)

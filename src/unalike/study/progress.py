@@ -66,6 +66,9 @@ class Progress:
                 self._bar.stop()
 
     def advance(self, done: int, total: int, note: str, unit: str = "round") -> None:
+        """Of the open stage, if there is one."""
+        if not self._bar.task_ids:
+            return
         now = time.monotonic()
         self._start = since, before = self._start or (now, done)
         pause = _SECONDS_A_LINE if self._bar.disable else _SECONDS_A_FRAME

@@ -1,263 +1,226 @@
-"""Train candidates in a run directory: briefly to choose among them, and then one in full."""
+"""The trainings of one run directory, and how they ended."""
 
 import math
-import shutil
-from collections.abc import Callable, Mapping
-from dataclasses import asdict, replace
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from unalike.aggregation.corruption import corrupt_among
 from unalike.config.experiment import Experiment
-from unalike.core.metrics import metric_for
+from unalike.core.baselines import ALONE, Baseline
+from unalike.core.metrics import Array
 from unalike.core.registry import learner_of
-from unalike.core.seeds import derive
+from unalike.core.results import Section, TrainingSummary
 from unalike.engine.executors.trial_pool import TrialJob
-from unalike.engine.requests import NOT_FINITE
 from unalike.engine.server.coordinator import Validation
-from unalike.engine.server.rounds import Checkpoint, Training
+from unalike.engine.server.rounds import Training
 from unalike.engine.server.stopping import StoppingRule, merit
 from unalike.engine.storage.directory import RunDirectory
-from unalike.engine.storage.journal import Journal
 from unalike.engine.transport import Backend, FinalPredictions
 from unalike.models.factory import label
-from unalike.study.evaluation.client_health import ClientHealth
-from unalike.study.evaluation.guarantee import guarantee
-from unalike.study.evaluation.results import TrainedMethod
+from unalike.study.client_health import ClientHealth
+from unalike.study.guarantee import state_guarantee
 from unalike.study.progress import Progress
-from unalike.study.tuning.search import Search, Trial
 
-# A trial's length is bounded by a count of multiplications, and not by the clock, so that the
-# choice repeats. Each row costs some overhead too, here in multiplications.
-_WORK_A_TRIAL, _OVERHEAD_A_ROW, _SHORTEST_TRIAL = 2e11, 1e5, 3
 # A model whose loss is this many times a constant prediction's has blown up, though it is finite.
 _UNSTABLE = 10
 
 
+@dataclass(frozen=True)
+class TrainedMethod:
+    """One method's training. Lists are by client number, and `traffic` is rounds, up and down.
+
+    `predicted` is for test rows, and `validated` for validation rows. A blend has `choices`.
+    """
+
+    job: TrialJob
+    summary: TrainingSummary
+    models: list[str]
+    predicted: list[Array]
+    validated: list[Array]
+    stored: list[dict[str, str]]
+    traffic: Mapping[str, Sequence[int]]
+    merit: tuple[float, ...]
+    privacy: Section | None = None
+    choices: list[dict[str, float]] | None = None
+    alarms: Sequence[Sequence[Sequence[int]]] = ()
+
+    @property
+    def experiment(self) -> Experiment:
+        return self.job.experiment
+
+    @property
+    def name(self) -> str:
+        return self.experiment.method.label
+
+
+@dataclass(frozen=True)
+class Leaderboard:
+    """Clients choose among those `offered`, if any are. Only a comparison has `contenders`.
+
+    `baselines` has each of their parts, by its method's name. `best_federated` names the one on
+    offer that did best on validation rows, among those that share anything.
+    """
+
+    leader: TrainedMethod
+    baselines: Mapping[str, TrainedMethod]
+    offered: Mapping[str, TrainedMethod] = field(default_factory=dict)
+    contenders: Mapping[str, TrainedMethod] = field(default_factory=dict)
+    trials: int = 0
+    best_federated: str | None = None
+
+    @property
+    def choosing(self) -> Mapping[str, TrainedMethod]:
+        """Those that clients' validation sums are compared over: the offer, or `alone`'s parts."""
+        alone = parts_of(ALONE, self.baselines)
+        return self.offered or (alone if len(alone) > 1 else {})
+
+    @property
+    def trained(self) -> dict[str, TrainedMethod]:
+        """Each once, by the name of its folder."""
+        every = (self.leader, *self.baselines.values(), *self.contenders.values())
+        return {own.job.folder.name: own for own in every}
+
+
+def parts_of(baseline: Baseline, trained: Mapping[str, TrainedMethod]) -> dict[str, TrainedMethod]:
+    return {name: own for name, own in trained.items() if name in baseline.parts}
+
+
+@dataclass(frozen=True)
 class Trainings:
-    """`traits` are figures of each client that are at hand, by words that name them."""
+    """Trains in this process, and shows each round. With `start`, it is a `TrialPool` of one.
 
-    def __init__(
-        self,
-        directory: RunDirectory,
-        backend: Backend,
-        progress: Progress,
-        traits: Callable[[], Mapping[str, Mapping[str, float]]] = dict,
-    ) -> None:
-        self._directory, self.progress, self.backend, self._traits = (
-            directory,
-            progress,
-            backend,
-            traits,
-        )
-        self._validation_rows = int(backend.census.validation.sum())
-        self._validated = self._validation_rows > 0
-        self._trials = Journal(directory.trials)
-        self._tried = {repr(trial["settings"]): trial for trial in self._trials}
+    `traits` gives figures of each client that are at hand, by words that name them.
+    """
 
-    def choose(self, search: Search) -> Experiment:
-        if not search.open:
-            return search.candidates[0]
-        if not self._validated:
-            chosen = search.blind()
-            self.progress.notice(
-                "There are no validation rows to choose settings by, or at no client of "
-                f"data.min_count people, so {_describe(chosen)} is a guess. Set them, give "
-                "data.split a larger validation share, or lower data.min_count."
-            )
-            return chosen
-        return search.best(lambda candidate: self._attempt(candidate, search))
+    directory: RunDirectory
+    backend: Backend
+    progress: Progress
+    traits: Callable[[], Mapping[str, Mapping[str, float]]] = dict
+    count = 1
+
+    @property
+    def validation_rows(self) -> int:
+        return int(self.backend.census.validation.sum())
 
     def folder(self, role: str) -> Path:
-        return self._directory.work / role
+        return self.directory.work / role
 
     def job(self, experiment: Experiment, role: str, log: Path, shown: bool = True) -> TrialJob:
         """A training in full. The report draws more of one that is `shown`."""
-        report = experiment.report
-        horizon = StoppingRule.of(experiment, self._validated)
+        report, horizon = experiment.report, StoppingRule.of(experiment, self.validation_rows > 0)
         diagnosed = shown and (report.html or report.tensorboard) and not self.backend.real
         horizon = replace(horizon, diagnosed=diagnosed, followed=True)
+        log.parent.mkdir(exist_ok=True)
         return TrialJob(experiment, self.folder(role), log, horizon)
+
+    def start(self, job: TrialJob) -> Future[None]:
+        self._train(job, f"Trying {describe(job.experiment)}")
+        done: Future[None] = Future()
+        done.set_result(None)
+        return done
 
     def finish(self, job: TrialJob, models: Path | None) -> TrainedMethod:
         """Train to the end, and predict the held-out rows from the kept round."""
-        training, experiment = job.training(self.backend), job.experiment
-        self._run(training, job.horizon, _describe(experiment))
-        at = training.checkpoint
-        self.progress.say(f"{_describe(experiment)}: kept round {at.kept} of {at.round}.")
+        experiment, name = job.experiment, job.experiment.method.label
+        training = self._train(job, describe(experiment))
+        at, coordinator = training.checkpoint, training.coordinator
+        self.progress.say(f"{describe(experiment)}: kept round {at.kept} of {at.round}.")
         if at.out_of_time:
-            self.progress.notice(
-                f"The budget stopped {experiment.method.label} after round {at.round}."
-            )
+            self.progress.notice(f"The budget stopped {name} after round {at.round}.")
         if at.out_of_budget:
-            self.progress.notice(
-                f"The privacy budget stopped {experiment.method.label} after round {at.round}."
-            )
+            self.progress.notice(f"The privacy budget stopped {name} after round {at.round}.")
         # Real sites are given their models together, once all trainings are over.
         delivered = [] if self.backend.real else training.deliver(models)
-        # Predicting a constant gives at most log(classes), or half the variance of 1.
-        constant = math.log(self.backend.encoding.task.classes or math.e**0.5)
-        course = _choices(experiment) | {
-            "weight_decay": experiment.train.weight_decay or 0.0,
-            "rounds": at.round,
-            "kept_round": at.kept,
-            "own_rounds": len(at.own.departures),
-            "validation": at.best and at.best.score,
-            "improving": self._validated
-            and at.improved == at.round
-            and not experiment.data.periods,
-            "unstable": (at.best is not None and (at.best.loss or 0) > _UNSTABLE * constant)
-            or at.kept >= (at.collapsed or math.inf),
-            "diverged": at.diverged,
-            "out_of_time": at.out_of_time,
-        }
-        plan, layouts = training.coordinator.plan, {m.layout for m in training.coordinator.members}
-        channels = (plan.method.uploads(op, own) for op in plan.method.ops for own in layouts)
-        course["shares"] = any(c.like is None or c.like for own in channels for c in own.values())
-        course |= plan.method.summary(training.state(at.kept), plan.task) if at.kept else {}
-        if (seconds := training.coordinator.transport.now) is not None:
-            course["clock"] = seconds
+        health = ClientHealth(training.log)
+        traits = {"number of rows": self._sizes(), **self.traits()}
+        for notice in health.notices(name, self.corrupt(experiment), traits):
+            self.progress.notice(notice)
         return TrainedMethod(
             job,
-            course,
-            models=[member.layout.model for member in training.coordinator.members],
+            self._summarise(training, experiment),
+            models=[member.layout.model for member in coordinator.members],
             predicted=[own.predicted for own in delivered],
             validated=[own.validated for own in delivered],
             stored=[own.stored for own in delivered],
-            traffic=self._read_log(training),
-            merit=merit(at.best, training.coordinator.plan.metric) if at.best else (),
-            privacy=guarantee(training),
+            traffic=health.traffic,
+            merit=merit(at.best, coordinator.plan.metric) if at.best else (),
+            privacy=state_guarantee(training),
             alarms=[own.alarms for own in delivered],
         )
 
-    def baseline(self, name: str, search: Search, main: TrainedMethod) -> TrainedMethod:
-        """It is `main` itself, if that has just the settings that it would have."""
-        chosen, logs = self.choose(search), self._directory.baselines
-        logs.mkdir(exist_ok=True)
-        job = self.job(chosen, name, logs / f"{name}.jsonl", shown=False)
-        return main if chosen == main.experiment else self.finish(job, None)
+    def train_baseline(self, experiment: Experiment, main: TrainedMethod) -> TrainedMethod:
+        """It is `main` itself, if that has just these settings."""
+        name = experiment.method.label
+        job = self.job(experiment, name, self.directory.baselines / f"{name}.jsonl", shown=False)
+        return main if experiment == main.experiment else self.finish(job, None)
 
-    def deliveries(self, job: TrialJob, models: Path | None) -> list[FinalPredictions]:
+    def deliver(self, job: TrialJob, models: Path | None) -> list[FinalPredictions]:
         """Of a job that has ended."""
         return job.training(self.backend).deliver(models)
 
     def store(self, trained: TrainedMethod, models: Path) -> TrainedMethod:
-        return replace(trained, stored=[own.stored for own in self.deliveries(trained.job, models)])
+        return replace(trained, stored=[own.stored for own in self.deliver(trained.job, models)])
 
-    def trial(self, candidate: Experiment, cost: int) -> TrialJob:
-        """A short training. `cost` is the most multiplications of a row under any candidate."""
-        folder = self.folder(f"trial-{derive(repr(_key(candidate)))}")
-        return TrialJob(
-            candidate, folder, folder / "rounds.jsonl", self._trial_horizon(candidate, cost)
-        )
-
-    def known(self, candidate: Experiment) -> Trial | None:
-        """How its trial went, if it has had one."""
-        if (record := self._tried.get(repr(_key(candidate)))) is None:
-            return None
-        metric = metric_for(candidate.metric, self.backend.encoding.task)
-        validation = Validation(**record["validation"])
-        loss = math.inf if validation.loss is None else validation.loss
-        value = -loss if validation.score is None else metric.sign * validation.score
-        # Rough standard errors: of a share, and of the root of a mean square.
-        is_share = metric.higher_is_better and validation.score is not None
-        variance = max(value * (1 - value), 0) if is_share else value * value / 2
-        error = math.sqrt(variance / self._validation_rows) if math.isfinite(variance) else 0
-        telling = loss if metric.fickle else None
-        return Trial(value, error, record["kept_round"], record["unstable"], telling, loss)
-
-    def record(self, job: TrialJob) -> Trial:
-        """Note how a trial went, and clear it away."""
-        at, log = Checkpoint.read(job.folder), list(Journal(job.log))
-        assert at.best is not None
-        corrupt = self._corrupt(job.experiment)
-        record = {
-            "settings": _key(job.experiment),
-            "rounds": at.round,
-            "kept_round": at.kept,
-            "validation": asdict(at.best),
-            "unstable": any(
-                reason == NOT_FINITE and name not in corrupt
-                for line in log
-                for name, reason in line["screened"].items()
-            ),
-        }
-        for way in ("bytes_up", "bytes_down"):
-            record[way] = sum(r[way] + r.get("validation", {}).get(way, 0) for r in log)
-        self._trials.append(record)
-        self._tried[repr(record["settings"])] = record
-        shutil.rmtree(job.folder)
-        trial = self.known(job.experiment)
-        assert trial is not None
-        return trial
-
-    def _attempt(self, candidate: Experiment, search: Search) -> Trial:
-        if (trial := self.known(candidate)) is not None:
-            return trial
-        job = self.trial(candidate, search.cost)
-        training = job.training(self.backend)
-        self._run(training, job.horizon, f"Trying {_describe(candidate)}")
-        return self.record(job)
-
-    def _trial_horizon(self, experiment: Experiment, cost: int) -> StoppingRule:
-        rows = int(self.backend.census.train.sum()) * experiment.schedule.fraction
-        work = rows * experiment.train.epochs * (cost + _OVERHEAD_A_ROW)
-        horizon = StoppingRule.patient(experiment)
-        rounds = min(
-            experiment.rounds or horizon.rounds, max(_WORK_A_TRIAL / work, _SHORTEST_TRIAL)
-        )
-        if not experiment.schedule.evaluate_every:
-            return StoppingRule(
-                int(min(rounds, StoppingRule.of(experiment, self._validated).rounds))
-            )
-        return replace(horizon, rounds=int(rounds))
-
-    def _run(self, training: Training, horizon: StoppingRule, title: str) -> None:
-        metric = training.coordinator.plan.metric.name
-
-        def watch(done: int, total: int, best: Validation | None) -> None:
-            known = best is not None and best.score is not None
-            note = f", validation {metric} {best.score:.4g}" if best and known else ""
-            self.progress.advance(done, total, note)
-
-        with self.progress.stage(title):
-            training.run(horizon, watch)
+    def corrupt(self, experiment: Experiment) -> frozenset[str]:
+        """The clients whose faults are rehearsed, and so say nothing of the settings."""
+        return corrupt_among(experiment.faults.corrupt, list(self._sizes()), experiment.seed)
 
     def _sizes(self) -> dict[str, float]:
         census = self.backend.census
         return {name: rows for name, rows in zip(census.names, census.train.tolist()) if rows}
 
-    def _corrupt(self, experiment: Experiment) -> frozenset[str]:
-        """Those whose faults are rehearsed, and so say nothing of the settings."""
-        return corrupt_among(experiment.faults.corrupt, list(self._sizes()), experiment.seed)
+    def _train(self, job: TrialJob, title: str) -> Training:
+        training = job.training(self.backend)
+        metric = training.coordinator.plan.metric.name
 
-    def _read_log(self, training: Training) -> dict[str, list[int]]:
-        """Each client's rounds and bytes. What went wrong on the way becomes a notice."""
-        experiment = training.coordinator.plan.experiment
-        corrupt, sizes = self._corrupt(experiment), self._sizes()
-        health, traits = ClientHealth(training.log), {"number of rows": sizes, **self._traits()}
-        for notice in health.notices(experiment.method.label, corrupt, traits):
-            self.progress.notice(notice)
-        return health.traffic
+        def watch(done: int, total: int, best: Validation | None) -> None:
+            score = best.score if best else None
+            note = "" if score is None else f", validation {metric} {score:.4g}"
+            self.progress.advance(done, total, note)
+
+        with self.progress.stage(title):
+            training.run(job.horizon, watch)
+        return training
+
+    def _summarise(self, training: Training, experiment: Experiment) -> TrainingSummary:
+        at, coordinator, plan = training.checkpoint, training.coordinator, training.coordinator.plan
+        layouts = {member.layout for member in coordinator.members}
+        uploads = (plan.method.uploads(op, own) for op in plan.method.ops for own in layouts)
+        # Predicting a constant gives at most log(classes), or half the variance of 1.
+        constant = math.log(plan.task.classes) if plan.task.classes else 0.5
+        blew_up = at.best is not None and (at.best.loss or 0) > _UNSTABLE * constant
+        can_stall = self.validation_rows > 0 and not experiment.data.periods
+        summary = TrainingSummary(
+            **main_settings(experiment),
+            weight_decay=experiment.train.weight_decay or 0.0,
+            rounds=at.round,
+            kept_round=at.kept,
+            own_rounds=len(at.own.departures),
+            validation=at.best.score if at.best else None,
+            improving=can_stall and at.improved == at.round,
+            unstable=blew_up or at.kept >= (at.collapsed or math.inf),
+            diverged=at.diverged,
+            out_of_time=at.out_of_time,
+            shares=any(c.like is None or c.like for own in uploads for c in own.values()),
+        )
+        if at.kept:
+            summary = summary.but(**plan.method.summary(training.state(at.kept), plan.task))
+        seconds = coordinator.transport.now
+        return summary if seconds is None else summary.but(clock=seconds)
 
 
-def _choices(experiment: Experiment) -> dict[str, Any]:
+def main_settings(experiment: Experiment) -> dict[str, Any]:
     method = experiment.method.model_dump(exclude_none=True)
     lr = None if learner_of(experiment.method.name) else experiment.train.lr
     return {"method": method, "model": experiment.model.names, "lr": lr}
 
 
-def _key(candidate: Experiment) -> dict[str, Any]:
-    """What tells one trial from another."""
-    train = candidate.train.model_dump(exclude_defaults=True, exclude={"lr"})
-    train = {key: value for key, value in train.items() if value}
-    model = candidate.model.model_dump(exclude_defaults=True, exclude={"name"})
-    return _choices(candidate) | {"fraction": candidate.schedule.fraction} | train | model
-
-
-def _describe(experiment: Experiment) -> str:
+def describe(experiment: Experiment) -> str:
     method, models = experiment.method, experiment.model.in_use
-    model = label(min(models)) if len(models) == 1 else f"{len(models)} models"
     if learner_of(method.name):
         return method.label
+    model = label(min(models)) if len(models) == 1 else f"{len(models)} models"
     return f"{method.label} ({model}, lr {experiment.train.lr:g})"

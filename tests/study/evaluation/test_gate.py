@@ -2,8 +2,9 @@ import pytest
 
 from unalike.config.experiment import GateSettings
 from unalike.core.metrics import METRICS
-from unalike.study.evaluation.gate import gate
-from unalike.study.evaluation.summaries import spread
+from unalike.core.results import Scores
+from unalike.study.evaluation.scores import spread
+from unalike.study.evaluation.verdict import check_gate
 
 SCORES = {"a": (0.9, 0.1), "b": (0.85, -0.01), "c": (0.5, -0.2), "d": (None, None)}
 
@@ -11,7 +12,9 @@ SCORES = {"a": (0.9, 0.1), "b": (0.85, -0.01), "c": (0.5, -0.2), "d": (None, Non
 def judged(metric="auc", scores=SCORES, **limits):
     clients = {name: {"score": score, "gain": gain} for name, (score, gain) in scores.items()}
     summary = spread([own["score"] for own in clients.values()], [1] * 4, METRICS[metric])
-    return gate(GateSettings(**limits), {"clients": clients, "summary": summary}, METRICS[metric])
+    return check_gate(
+        GateSettings(**limits), Scores(clients=clients, summary=summary), METRICS[metric]
+    )
 
 
 @pytest.mark.parametrize(

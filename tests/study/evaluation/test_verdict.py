@@ -5,10 +5,11 @@ import pytest
 from scipy import stats
 
 from unalike.core.metrics import METRICS
-from unalike.study.evaluation.claims import claims
+from unalike.core.results import Results
+from unalike.study.evaluation.client_verdicts import judge_clients
 from unalike.study.evaluation.paired import Gain, Sample
-from unalike.study.evaluation.results import compared
-from unalike.study.evaluation.verdict import verdict
+from unalike.study.evaluation.scores import score_predictions
+from unalike.study.evaluation.verdict import give_verdict
 
 SIZES = [8, 15, 20, 30, 30, 45, 60, 90, 150, 300]
 STEADY = {"unstable": False, "diverged": False}
@@ -25,12 +26,16 @@ def predictions(name, rows, draw, lead):
     return np.c_[-ours, ours], np.c_[-theirs, theirs], y
 
 
+def verdict(found, metric):
+    return give_verdict(Results(**found), metric).plain()
+
+
 def study(name, draw, lead=0.0, sizes=SIZES, pooled=None):
     ours, alone, y = zip(*(predictions(name, rows, draw, lead) for rows in sizes))
     others = {"alone": alone} | ({"pooled": pooled(ours)} if pooled else {})
-    clients, summary = compared(METRICS[name], ours, others, list(map(Sample, y)))
-    found = {"clients": dict(enumerate(clients)), "summary": summary, "training": STEADY}
-    found["method"] = "fedavg"
+    tests = {str(number): Sample(own) for number, own in enumerate(y)}
+    found = score_predictions(METRICS[name], ours, others, tests).plain()
+    found |= {"format": 1, "metric": name, "method": "fedavg", "training": STEADY}
     found["baselines"] = dict.fromkeys(others, STEADY)
     return found | {"verdict": verdict(found, METRICS[name])}
 
@@ -93,7 +98,7 @@ def test_it_says_when_pooling_would_be_far_better(factor, said):
 
 def test_one_client_that_gains_does_not_outweigh_a_clear_loss():
     found = study("rmse", np.random.default_rng(0), -0.2)
-    found["clients"][0]["verdict"] = "gains"
+    found["clients"]["0"]["verdict"] = "gains"
     assert verdict(found, METRICS["rmse"])["federate"] is False
 
 
@@ -101,7 +106,7 @@ def claimed(draw, truth):
     """Each client's verdict, where `truth` is its gain in a typical client's standard errors."""
     errors = np.exp(0.4 * draw.normal(size=len(truth)))
     gains = [Gain(t + e * draw.normal(), e * e, 1e6) for t, e in zip(truth, errors)]
-    return claims(gains, [50] * len(truth), len(truth)), gains
+    return judge_clients(gains, [50] * len(truth), len(truth)), gains
 
 
 def test_among_fifty_clients_without_a_gain_few_studies_claim_any():
@@ -129,15 +134,15 @@ def test_own_verdicts_are_benjamini_and_hochbergs_and_the_rest_say_that_they_lea
 
 
 def test_the_rows_needed_would_find_the_gain_four_times_in_five():
-    (found,) = claims([Gain(1.0, 1.0, 1e6)], [100], 1)
+    (found,) = judge_clients([Gain(1.0, 1.0, 1e6)], [100], 1)
     error = (100 / (100 + found["rows_needed"])) ** 0.5
     assert stats.norm.sf(1.96 - 1 / error) == pytest.approx(0.8, abs=0.01)
 
 
 def test_a_site_has_one_verdict_in_all_its_words():
-    found = study("rmse", np.random.default_rng(0), sizes=[300]) | {"site": 0, "sites": 20}
+    found = study("rmse", np.random.default_rng(0), sizes=[300]) | {"site": "0", "sites": 20}
     figures = {"gain": 0.1, "gain_interval": [0.01, 0.19], "verdict": "cannot tell"}
-    found |= {"summary": found["summary"] | figures, "clients": {0: figures}}
+    found |= {"summary": found["summary"] | figures, "clients": {"0": figures}}
     said = verdict(found, METRICS["rmse"])
     assert (said["federate"], said["overall"]) == (False, "cannot tell")
     assert "Among 20 sites" in " ".join(said["text"])
@@ -146,6 +151,6 @@ def test_a_site_has_one_verdict_in_all_its_words():
 def test_a_real_but_tiny_gain_is_called_that():
     found = study("rmse", np.random.default_rng(0))
     found["summary"] |= {"gain": 0.002, "gain_interval": [0.0014, 0.0025]}
-    found["clients"][0] |= {"verdict": "gains", "gain": 0.05}
+    found["clients"]["0"] |= {"verdict": "gains", "gain": 0.05}
     said = verdict(found, METRICS["rmse"])
     assert said["overall"] == "gains" and "real, but tiny" in said["text"][0]

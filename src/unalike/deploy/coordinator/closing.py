@@ -16,11 +16,9 @@ from unalike.engine.storage.directory import RunDirectory
 from unalike.engine.storage.files import read_json, write_json
 from unalike.engine.storage.journal import Journal
 from unalike.models.factory import label
+from unalike.study.delivery import places_of_alone
 from unalike.study.evaluation import blending
-from unalike.study.evaluation.results import TrainedMethod
-from unalike.study.leaderboard import Leaderboard
-from unalike.study.stored_models import places_of_alone
-from unalike.study.trainings import Trainings
+from unalike.study.trainings import Leaderboard, TrainedMethod, Trainings
 
 _LISTS, _TABLES = (
     ("asked", "answered", "late", "outvoted", "offline", "withheld"),
@@ -31,8 +29,10 @@ _LISTS, _TABLES = (
 class Closing:
     """A site's last reply is on the disk before it is accepted, so the site may then leave."""
 
-    def __init__(self, directory: RunDirectory, sites: SitesBackend, standing: Leaderboard) -> None:
-        self._directory, self._sites, self._standing = directory, sites, standing
+    def __init__(
+        self, directory: RunDirectory, sites: SitesBackend, leaderboard: Leaderboard
+    ) -> None:
+        self._directory, self._sites, self._leaderboard = directory, sites, leaderboard
         self._post, self._names = sites.post, sites.enrolment.census().names
         self._folder = directory.work / "closing"
         self._folder.mkdir(parents=True, exist_ok=True)
@@ -42,13 +42,13 @@ class Closing:
         sites, post = self._sites, self._post
         sites.unserved = {name for name in post.board.active if name in self._names}
         sites.unserved -= {name for name in self._names if self._file(name).exists()}
-        for own in self._standing.trained.values():
-            trainings.deliveries(own.job, self._directory.models)
+        for own in self._leaderboard.trained.values():
+            trainings.deliver(own.job, self._directory.models)
         post.board.show(stage="closing")
         served = [name for name in self._names if name in sites.unserved]
-        chooses = bool(self._standing.choosing) and sites.census.validation.any()
+        chooses = bool(self._leaderboard.choosing) and sites.census.validation.any()
         terms = self._terms(served) if chooses else None
-        logs = {role: list(Journal(own.job.log)) for role, own in self._standing.trained.items()}
+        logs = {role: list(Journal(own.job.log)) for role, own in self._leaderboard.trained.items()}
         tasks = {}
         for name in served if terms or not chooses else ():
             own_logs = {
@@ -73,7 +73,7 @@ class Closing:
         write_json(self._file(name), parsed(Closed, head).model_dump())
 
     def _terms(self, names: Sequence[str]) -> blending.BlendTerms | None:
-        path, offered = self._folder / "terms.json", _roles(self._standing.choosing)
+        path, offered = self._folder / "terms.json", _roles(self._leaderboard.choosing)
 
         def ask(op: str, terms: blending.BlendTerms | None, among: Sequence[str]) -> Tensors:
             head = {"kind": "choose", "op": op, "offered": offered, "terms": terms}
@@ -88,7 +88,7 @@ class Closing:
         return blending.BlendTerms(*read_json(path)) if path.exists() else None
 
     def _head(self, name: str, terms: blending.BlendTerms | None) -> dict[str, Any]:
-        standing, number = self._standing, self._names.index(name)
+        leaderboard, number = self._leaderboard, self._names.index(name)
 
         def trained(own: TrainedMethod) -> dict[str, Any]:
             settings = portable(own.experiment)
@@ -96,7 +96,8 @@ class Closing:
             return {
                 "settings": settings,
                 "model": label(model) if ".py:" in model else model,
-                "course": own.course | {"method": settings["method"], "model": [label(model)]},
+                "course": own.summary.plain()
+                | {"method": settings["method"], "model": [label(model)]},
                 "log": own.job.log.relative_to(self._directory.path).as_posix(),
                 "traffic": list(own.traffic.get(name, (0, 0, 0))),
                 "privacy": own.privacy,
@@ -104,13 +105,13 @@ class Closing:
 
         return {
             "kind": "close",
-            "trained": {role: trained(own) for role, own in standing.trained.items()},
-            "leader": standing.leader.job.folder.name,
-            "baselines": _roles(standing.baselines),
-            "offered": _roles(standing.offered),
-            "contenders": _roles(standing.contenders),
-            "trials": standing.trials,
-            "best_federated": standing.best_federated,
+            "trained": {role: trained(own) for role, own in leaderboard.trained.items()},
+            "leader": leaderboard.leader.job.folder.name,
+            "baselines": _roles(leaderboard.baselines),
+            "offered": _roles(leaderboard.offered),
+            "contenders": _roles(leaderboard.contenders),
+            "trials": leaderboard.trials,
+            "best_federated": leaderboard.best_federated,
             "terms": terms,
             "sites": len(self._names),
         }

@@ -2,79 +2,81 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
 
-from unalike.core.baselines import PARTS, baseline_of
+from unalike.core.baselines import Baseline, baseline_of
 from unalike.core.metrics import Metric
+from unalike.core.results import ClientScores, Evidence, Results, Scores, Section
 from unalike.deploy.protocol.tasks import Score, Shared
 from unalike.engine.storage.directory import RunDirectory
 from unalike.engine.storage.journal import Journal
 from unalike.engine.transport import Census
 from unalike.models.factory import label
-from unalike.study.evaluation.evidence import described
 from unalike.study.evaluation.paired import Gain
-from unalike.study.evaluation.results import TrainedMethod, entries, headed, summarised
-from unalike.study.leaderboard import Leaderboard, Scored, add_contenders
+from unalike.study.evaluation.results import assemble, with_traffic
+from unalike.study.evaluation.scores import client_scores, summarise
+from unalike.study.trainings import Leaderboard, TrainedMethod
 
 
-def results(
+def gather_results(
     directory: RunDirectory,
     metric: Metric,
     census: Census,
-    standing: Leaderboard,
+    leaderboard: Leaderboard,
     closed: Mapping[str, Shared | None],
-) -> dict[str, Any]:
-    shared = [closed.get(name) for name in census.names]
-    sizes = [own.test if own else 0 for own in shared]
+) -> Results:
+    """`closed` has each site that was reached at the end, with None if it kept its scores."""
+    nothing, among = Shared(final=Score(), test=0), len(census.names)
+    shared = {name: closed.get(name) or nothing for name in census.names}
 
-    def scored(trained: TrainedMethod, scores: list[Score], evidence: bool = False) -> Scored:
-        figures = [
-            _figures(own if size else Score(), len(sizes)) for own, size in zip(scores, sizes)
-        ]
-        for entry, own in zip(figures, shared) if evidence else ():
-            if own and own.evidence:
-                entry["evidence"] = _figures(own.evidence, len(sizes))
-                entry["evidence"]["method"] = standing.best_federated
-        summary = summarised(metric, figures, [None] * len(sizes), sizes, len(sizes))
+    def scores_of(score: Score) -> ClientScores:
+        spread = score.variance, score.degrees, score.doubt, score.blocks
+        gain = None if score.gain is None else Gain(score.gain, *spread)
+        return client_scores(score.score, score.alone, None, gain, among)
+
+    def sum_up(trained: TrainedMethod, clients: Mapping[str, ClientScores]) -> Scores:
+        scores = summarise(metric, clients, [own.test for own in shared.values()], among)
         models = [label(trained.experiment.model.of(*own)) for own in enumerate(census.names)]
-        return entries(census, replace(trained, models=models), figures, summary), summary
+        return with_traffic(scores, census, replace(trained, models=models))
 
-    def by_itself(trained: TrainedMethod) -> Scored:
-        return scored(
-            trained, [own.methods.get(trained.name, Score()) if own else Score() for own in shared]
-        )
+    def by_itself(trained: TrainedMethod) -> Scores:
+        said = {n: own.methods.get(trained.name) if own.test else None for n, own in shared.items()}
+        return sum_up(trained, {name: scores_of(own or Score()) for name, own in said.items()})
 
-    clients, summary = scored(
-        standing.leader, [own.final if own else Score() for own in shared], evidence=True
+    clients = {}
+    for name, own in shared.items():
+        client = scores_of(own.final if own.test else Score()).but(digest=own.digest)
+        if own.evidence:
+            figures = scores_of(own.evidence).plain()
+            client = client.but(evidence=Evidence(**figures, method=leaderboard.best_federated))
+        if own.choice and own.choice.keys() <= leaderboard.offered.keys():
+            client = client.but(choice=own.choice)
+        clients[name] = client
+    scores = sum_up(leaderboard.leader, clients)
+    clients = {
+        name: own.but(rows=own.rows | {"test": shared[name].test}) if closed.get(name) else own
+        for name, own in scores.clients.items()
+    }
+    return assemble(
+        metric,
+        directory,
+        leaderboard,
+        leaderboard.leader,
+        scores.but(clients=clients),
+        by_itself,
+        groups=[],
+        baselines={n: own.summary for n, own in leaderboard.baselines.items() if n in [*Baseline]},
+        sites=among,
+        withheld=[name for name, own in closed.items() if own is None],
+        left={name: _departure(name, leaderboard) for name in census.names if name not in closed},
     )
-    found = {name: dict(entry) for name, entry in clients.items()}
-    for entry, own in zip(found.values(), shared):
-        entry["digest"] = own and own.digest
-        entry["rows"] = entry["rows"] | ({"test": own.test} if own else {})
-        if own and own.choice and own.choice.keys() <= standing.offered.keys():
-            entry["choice"] = own.choice
-    figures = {"clients": found, "summary": summary, "groups": [], "sites": len(found)}
-    figures["withheld"] = [name for name, own in closed.items() if own is None]
-    figures["left"] = {n: _departure(n, standing) for n in census.names if n not in closed}
-    baselines = {name: own for name, own in standing.baselines.items() if name in PARTS}
-    whole = headed(metric, standing.leader, baselines, figures)
-    add_contenders(whole, directory, standing, by_itself)
-    return whole
 
 
-def _figures(own: Score, clients: int) -> dict[str, Any]:
-    spread = own.variance, own.degrees, own.doubt, own.blocks
-    gain = None if own.gain is None else Gain(own.gain, *spread)
-    scores = {"score": own.score, "alone": own.alone, "pooled": None}
-    return scores | described(gain) | {"joint_interval": gain and gain.interval(clients)}
-
-
-def _departure(name: str, standing: Leaderboard) -> dict[str, Any]:
+def _departure(name: str, leaderboard: Leaderboard) -> Section:
     """Of a site that was gone at the end: its last round, and whether a model has its updates."""
     last, in_model = None, False
-    for own in (*standing.offered.values(), standing.leader):
+    for own in (*leaderboard.offered.values(), leaderboard.leader):
         rounds = [line["round"] for line in Journal(own.job.log) if name in line["answered"]]
         if rounds and not baseline_of(own.name):
             last = {"method": own.name, "round": rounds[-1]}
-            in_model |= rounds[0] <= own.course["kept_round"]
+            in_model |= rounds[0] <= own.summary.kept_round
     return {"last_update": last, "in_model": in_model}

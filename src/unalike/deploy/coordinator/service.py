@@ -15,16 +15,16 @@ import torch
 
 from unalike.config.experiment import Experiment, ModelSettings
 from unalike.config.reading import flattened
-from unalike.core.baselines import baseline_of
+from unalike.core.baselines import ALONE, baseline_of
 from unalike.core.errors import InputError, listed, quoted
 from unalike.core.registry import learner_of
 from unalike.data.encoding.declared import declared
 from unalike.data.encoding.encoding import ArrayInputs, Encoding, Target
-from unalike.deploy.coordinator import results
 from unalike.deploy.coordinator.backend import SitesBackend, StateLost
 from unalike.deploy.coordinator.closing import Closing
 from unalike.deploy.coordinator.dispatcher import TaskDispatcher, TaskQueue
 from unalike.deploy.coordinator.enrolment import Enrolment
+from unalike.deploy.coordinator.results import gather_results
 from unalike.deploy.protocol.offer import Offer, across_sites, portable
 from unalike.deploy.protocol.tasks import parsed
 from unalike.engine.executors.trial_pool import InlinePool
@@ -35,14 +35,13 @@ from unalike.engine.storage.recovery import recover, restart
 from unalike.engine.transport import Census
 from unalike.methods import candidates, contenders, default_learners
 from unalike.models.factory import label
-from unalike.study.conclusion import judged
-from unalike.study.contest import Contest
-from unalike.study.context import RunContext, check_at_once
+from unalike.study.comparison import plan_comparison, train_comparison
+from unalike.study.context import RunContext, check_at_once, with_learners_model
+from unalike.study.evaluation.verdict import judge
 from unalike.study.progress import Progress
-from unalike.study.run import SingleMethodRun
+from unalike.study.single_method import RunPlan, plan_run, train_run
 from unalike.study.trainings import Trainings
-from unalike.study.tuning.contenders import under
-from unalike.study.tuning.search import with_model
+from unalike.study.tuning.contenders import under_method
 
 _M_MMAP_THRESHOLD, _M_MMAP_MAX = -3, -4
 _STAND_INS = (
@@ -75,7 +74,7 @@ class CoordinatorService:
         census = Census(list(sites), rows, rows, rows)
         for stand_in in self._stand_ins(census):
             try:
-                (Contest if self._compare else SingleMethodRun)(stand_in(real=True))
+                (plan_comparison if self._compare else plan_run)(stand_in(real=True))
                 break
             except InputError as refusal:
                 refusals.append(refusal)
@@ -107,7 +106,7 @@ class CoordinatorService:
             learners = default_learners(experiment.trees, real=True)
             learners = [n for n in learners if self._allows_masks(census, n) is not None]
             tried += [name for name in learners if name not in tried]
-        masked = self._maskable(census, [*names_given, *learners, "alone"])
+        masked = self._maskable(census, [*names_given, *learners, ALONE.value])
         if self._compare and not experiment.compare.methods and set(masked) & set(tried):
             kept = {*masked, *(_portable_method(name)[0] for name in named)}
             tried = [name for name in tried if name in kept]
@@ -143,9 +142,9 @@ class CoordinatorService:
             for stand_in in self._stand_ins(census) if model.in_use else ():
                 with suppress(InputError):
                     context = stand_in()
-                    candidate = under(context, experiment.but(model=model), name)
+                    candidate = under_method(context, experiment.but(model=model), name)
                     if learner_of(name):
-                        context.vet(candidate := with_model(candidate))
+                        context.vet(candidate := with_learners_model(candidate))
                     return context.allows_masks(with_defaults(candidate, self._objects))
         return None
 
@@ -186,7 +185,9 @@ class CoordinatorService:
             progress.notice(notice)
         post = TaskDispatcher(board, experiment, self.waits_for_all(), progress)
         offer = parsed(Offer, directory.read_manifest()["coordinator"]["offer"])
-        enrolment = Enrolment(post, experiment, directory.wire / "sites.json", offer.masks("alone"))
+        enrolment = Enrolment(
+            post, experiment, directory.wire / "sites.json", offer.masks(ALONE.value)
+        )
         sites, public = SitesBackend(post, enrolment, self._objects, offer.masked), enrolment.public
         if enrolment.has_light_sites:
             # They can train only the one model that they bring.
@@ -195,20 +196,20 @@ class CoordinatorService:
             experiment, sites.census, sites.encoding, self._objects, public, True, offer.masked
         )
         _check_enough(sites.census, offer, experiment.uplink.fewest)
-        plan = Contest(context) if self._compare else SingleMethodRun(context)
+        plan = plan_comparison(context) if self._compare else plan_run(context)
         for notice in (*enrolment.notices, *context.notices):
             progress.notice(notice)
         trainings = Trainings(directory, sites, progress)
-        if isinstance(plan, Contest):
-            budget = experiment.compare.budget
-            end = budget and time.monotonic() + budget
-            standing = plan.train(directory, trainings, InlinePool(sites), end)
+        if isinstance(plan, RunPlan):
+            leaderboard = train_run(context, plan, trainings)
         else:
-            standing = plan.train(directory, trainings)
-        closed = Closing(directory, sites, standing).carry_out(trainings)
-        found = results.results(directory, context.metric, enrolment.census(), standing, closed)
-        found["encoding"] = enrolment.traffic
-        write_json(directory.results, judged(context, found, progress, tuned=False))
+            budget = experiment.compare.budget
+            deadline = budget and time.monotonic() + budget
+            leaderboard = train_comparison(context, plan, trainings, InlinePool(sites), deadline)
+        closed = Closing(directory, sites, leaderboard).carry_out(trainings)
+        results = gather_results(directory, context.metric, enrolment.census(), leaderboard, closed)
+        found = judge(context, results.but(encoding=enrolment.traffic), progress, False).plain()
+        write_json(directory.results, found)
         directory.tidy()
         return found
 

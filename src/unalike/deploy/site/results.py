@@ -6,9 +6,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from unalike.core.baselines import ALONE
 from unalike.core.errors import InputError
 from unalike.core.messages import Message, decode
 from unalike.core.registry import learner_of
+from unalike.core.results import ClientScores, Figures, TrainingSummary
 from unalike.data.agreement.questions import unpack
 from unalike.deploy.protocol.tasks import Choose, Close, Closed, Score, Shared, Trained
 from unalike.deploy.site.consent import Consent
@@ -21,21 +23,20 @@ from unalike.engine.storage import models
 from unalike.engine.storage.directory import RunDirectory
 from unalike.engine.storage.files import flush, json_line, read_json, replace_file, write_json
 from unalike.engine.storage.state_store import file_content, read_file
-from unalike.inspection.label_counts import label_counts
 from unalike.models.factory import label
-from unalike.study.conclusion import judged
+from unalike.study.context import SimulationContext
+from unalike.study.delivery import deliver_models, places_of_alone
 from unalike.study.evaluation.blending import BlendClient
-from unalike.study.evaluation.evidence import gain_in
-from unalike.study.evaluation.guarantee import spend_of
 from unalike.study.evaluation.paired import BLOCKS, Sample
-from unalike.study.evaluation.results import TrainedMethod, scored
-from unalike.study.leaderboard import Leaderboard, settle
+from unalike.study.evaluation.results import build_results, score_method
+from unalike.study.evaluation.scores import gain_in
+from unalike.study.evaluation.verdict import judge
+from unalike.study.flow import write_results
+from unalike.study.guarantee import spend_of
 from unalike.study.progress import Progress
-from unalike.study.simulation_context import SimulationContext
-from unalike.study.stored_models import places_of_alone
-from unalike.study.trainings import Trainings
-from unalike.study.tuning.search import Search
-from unalike.training.inference import targets
+from unalike.study.trainings import Leaderboard, TrainedMethod, Trainings
+from unalike.study.tuning.spaces import search_spaces
+from unalike.study.tuning.tuner import choose_settings
 
 
 class SiteResults:
@@ -47,7 +48,7 @@ class SiteResults:
         progress: Progress,
     ) -> None:
         self._directory, self._consent, self._context = directory, consent, context
-        self._progress, self._labels = progress, targets(context.rows.y, context.data.encoding)
+        self._progress = progress
         self.budgets = directory.path / "privacy" / consent.offer.run
 
     def folder(self, role: str) -> Path:
@@ -63,7 +64,7 @@ class SiteResults:
         replace_file(folder / "predicted.safetensors", file_content({"predicted": predicted}))
 
     def choose(self, task: Choose) -> Message:
-        context, y = self._context, self._labels[self._context.rows.span(0, "validation")]
+        context, y = self._context, self._context.labels[self._context.rows.span(0, "validation")]
         predicted = [self._predicted(role)["validation"].numpy() for role in task.offered.values()]
         untrained = [] if context.census.train[0] else places_of_alone(task.offered)
         chooser = BlendClient(predicted, y, untrained, silent=not context.disclosed.validation[0])
@@ -80,9 +81,9 @@ class SiteResults:
             return {name: trained[role] for name, role in roles.items()}
 
         leader, baselines = trained[task.leader], named(task.baselines)
-        if self._trains_alone_by_itself(baselines.get("alone")):
+        if self._trains_alone_by_itself(baselines.get(ALONE)):
             baselines |= self._alone(leader)
-        standing = Leaderboard(
+        leaderboard = Leaderboard(
             leader,
             baselines,
             named(task.offered),
@@ -92,22 +93,24 @@ class SiteResults:
         )
         if leader.job.log != directory.rounds:
             replace_file(directory.rounds, leader.job.log.read_bytes())
-        found, blends = settle(context, directory, standing, self._store, task.terms, task.sites)
-        found |= {"site": self._consent.name, "sites": task.sites}
-        found["encoding"] = {"bytes_up": None, "bytes_down": None}
-        if context.experiment.report.html:
-            write_json(directory.labels, label_counts(context.data))
-        write_json(directory.results, judged(context, found, self._progress, tuned=False))
-        return Closed(
-            shared=self._shared(found, standing, blends) if self._consent.shares_scores else None
+        delivered, blends = deliver_models(context, directory, leaderboard, self._store, task.terms)
+        results = build_results(context, directory, leaderboard, delivered, blends, task.sites)
+        results = results.but(
+            site=self._consent.name,
+            sites=task.sites,
+            encoding=dict.fromkeys(results.encoding or ()),
         )
+        write_results(context, directory, judge(context, results, self._progress, tuned=False))
+        if not self._consent.shares_scores:
+            return Closed(shared=None)
+        return Closed(shared=self._shared(results.clients[self._consent.name], leaderboard, blends))
 
     def _trains_alone_by_itself(self, led: TrainedMethod | None) -> bool:
         """The coordinator leads training alone too, so a site that is away misses rounds of it."""
         if not self._consent.validates:
-            return "alone" in self._context.experiment.baselines
+            return ALONE in self._context.experiment.baselines
         done = led.traffic[self._consent.name][0] if led else 0
-        return bool(led and self._context.census.train[0] and done < led.course["rounds"])
+        return bool(led and self._context.census.train[0] and done < led.summary.rounds)
 
     def _predicted(self, role: str) -> dict[str, Any]:
         if not (path := self.folder(role) / "predicted.safetensors").exists():
@@ -127,7 +130,7 @@ class SiteResults:
             privacy |= {"delta": budget.delta, "budget": budget.epsilon}
         return TrainedMethod(
             TrialJob(experiment, self.folder(role), log, StoppingRule(0)),
-            own.course | {"model": [model]},
+            TrainingSummary.model_validate(own.course | {"model": [model]}),
             models=[model],
             predicted=[predicted["test"].numpy()],
             validated=[predicted["validation"].numpy()],
@@ -150,7 +153,7 @@ class SiteResults:
         """With no word to anyone, so it chooses its own settings."""
         context, runtime, found = self._context, self._context.runtime, {}
         trainings = Trainings(self._directory, SimulationBackend(runtime, runtime), self._progress)
-        parts = [*map(context.baseline, context.parts("alone")), context.control(leader.experiment)]
+        parts = [*map(context.baseline, context.parts(ALONE)), context.control(leader.experiment)]
         for own in filter(None, parts):
             name = own.method.label
             if (
@@ -159,41 +162,45 @@ class SiteResults:
                 and (self._consent.model or own.model.name)
             ):
                 own = own.but(model={"name": leader.experiment.model.of(0, self._consent.name)})
-            search = Search.over(own, context.task, context.check)
-            found[name] = trainings.baseline(name, search, leader)
+            spaces = search_spaces(own, context.task, context.check)
+            found[name] = trainings.train_baseline(choose_settings(spaces, trainings), leader)
         return found
 
     def _shared(
-        self,
-        found: Mapping[str, Any],
-        standing: Leaderboard,
-        baselines: Mapping[str, TrainedMethod],
+        self, entry: ClientScores, leaderboard: Leaderboard, baselines: Mapping[str, TrainedMethod]
     ) -> Shared:
-        entry, rows = found["clients"][self._consent.name], self._context.rows
-        test, span = Sample.of(rows, self._labels, 0), rows.span(0, "test")
-        choice = entry.get("choice") if self._context.disclosed.validation[0] else None
+        rows = self._context.rows
+        test, span = Sample.of(rows, self._context.labels, 0), rows.span(0, "test")
+        choice = (entry.choice or None) if self._context.disclosed.validation[0] else None
         if rows.count_people(span) < rows.min_count:
-            return Shared(final=Score(), test=0, digest=entry["digest"], choice=choice)
+            return Shared(final=Score(), test=0, digest=entry.digest, choice=choice)
         least = min(rows.count_people(span, test.blocks == block) for block in range(BLOCKS))
 
-        def score(figures: Mapping[str, Any]) -> Score:
-            gain = gain_in(figures)
-            spread = {} if gain is None else vars(gain).copy()
-            spread["gain"] = spread.pop("value", None)
-            if least < rows.min_count:
-                spread["blocks"] = None
-            return Score(score=figures["score"], alone=entry["alone"], **spread)
+        def score(figures: Figures) -> Score:
+            if (gain := gain_in(figures)) is None:
+                return Score(score=figures.score, alone=entry.alone)
+            return Score(
+                score=figures.score,
+                alone=entry.alone,
+                gain=gain.value,
+                variance=gain.variance,
+                degrees=gain.degrees,
+                doubt=gain.adjustment,
+                blocks=list(gain.blocks) if gain.blocks and least >= rows.min_count else None,
+            )
 
         def by_itself(trained: TrainedMethod) -> Score:
-            return score(scored(self._context, trained, baselines)[0][self._consent.name])
+            return score(
+                score_method(self._context, trained, baselines).clients[self._consent.name]
+            )
 
         return Shared(
             final=score(entry),
-            evidence=score(entry["evidence"]) if choice and "evidence" in entry else None,
+            evidence=score(entry.evidence) if choice and entry.evidence else None,
             test=len(test.y),
-            digest=entry["digest"],
+            digest=entry.digest,
             choice=choice,
-            methods={name: by_itself(own) for name, own in standing.contenders.items()},
+            methods={name: by_itself(own) for name, own in leaderboard.contenders.items()},
         )
 
 

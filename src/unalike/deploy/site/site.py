@@ -55,9 +55,9 @@ from unalike.engine.storage import state_store
 from unalike.engine.storage.directory import RunDirectory
 from unalike.engine.storage.files import flush, write_json
 from unalike.engine.storage.recovery import can_restart
+from unalike.study.context import SimulationContext, load_context
 from unalike.study.evaluation import blending
 from unalike.study.progress import Progress
-from unalike.study.simulation_context import SimulationContext
 
 
 class Site:
@@ -70,7 +70,7 @@ class Site:
         self.gate, fewest = DisclosureGate(consent.scope()), self._experiment.uplink.fewest
         self._masks = SiteMasks(directory.work / "joined", consent.name, fewest)
         if site_rows.has_adopted(directory):
-            self._context.open(directory, progress)
+            self._context.begin(directory, progress)
 
     def answer(self, task: Mapping[str, Any], body: Bytes) -> Reply:
         """The reply as it leaves. Raises InputError for what this site has not agreed to."""
@@ -103,7 +103,7 @@ class Site:
     @cached_property
     def _context(self) -> SimulationContext:
         data = site_rows.prepared(self._directory, self._rows)
-        return SimulationContext(self._experiment, data, self._consent.code.objects)
+        return load_context(self._experiment, data, self._consent.code.objects)
 
     @cached_property
     def _ending(self) -> SiteResults:
@@ -130,7 +130,7 @@ class Site:
         for name in ("_grounds", "_ending"):
             vars(self).pop(name, None)
         self._settings = None
-        self._context.open(self._directory, self._progress)
+        self._context.begin(self._directory, self._progress)
         train = int(self._context.disclosed.train[0])
         train = min(train, 1) if self._experiment.uplink.privacy else train
         return {"train": train, "key": self._masks.key.public}

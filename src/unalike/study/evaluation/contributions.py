@@ -2,28 +2,43 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import Any
 
 import numpy as np
 
+from unalike.core.baselines import baseline_of
 from unalike.core.errors import InputError
 from unalike.core.metrics import Array, misses
+from unalike.core.registry import learner_of
+from unalike.core.results import Section
 from unalike.engine.executors.trial_pool import TrialJob, TrialPool
 from unalike.engine.server.stopping import StoppingRule
+from unalike.study.context import SimulationContext
 from unalike.study.evaluation import paired
 from unalike.study.evaluation.paired import Gain, Sample
-from unalike.study.evaluation.results import TrainedMethod
-from unalike.study.simulation_context import SimulationContext
-from unalike.study.trainings import Trainings
-from unalike.training.inference import targets
+from unalike.study.trainings import TrainedMethod, Trainings
 
 _WIDEST = 0.25
 """Shares are given only if each is known to within this much of the whole."""
+# Unasked, a comparison measures them only where that is quick.
+_FEW_CLIENTS, _LITTLE_WORK = 10, 2e11
 
 
-def contributions(
-    context: SimulationContext, trainings: Trainings, lanes: TrialPool, main: TrainedMethod
-) -> dict[str, Any] | None:
+def are_wanted(context: SimulationContext, trained: TrainedMethod, cost: int) -> bool:
+    """In a comparison whose dearest model takes `cost` multiplications a row."""
+    experiment, rows = context.experiment, context.rows
+    if baseline_of(trained.name):
+        return False
+    if experiment.report.contributions is not None:
+        return experiment.report.contributions
+    passes = len(rows.names) * trained.summary.kept_round * trained.experiment.train.epochs
+    quick = passes * int(rows.counts("train").sum()) * cost <= _LITTLE_WORK
+    unhurried = experiment.compare.budget is None and not learner_of(trained.name)
+    return unhurried and len(rows.names) <= _FEW_CLIENTS and quick
+
+
+def measure(
+    context: SimulationContext, trainings: Trainings, pool: TrialPool, main: TrainedMethod
+) -> Section | None:
     """`main` is trained again to its kept round, with all clients and then without each."""
     rows, absent = context.rows, main.experiment.schedule.absent
     leavers = [i for i in rows.counts("train").nonzero()[0].tolist() if rows.names[i] not in absent]
@@ -33,13 +48,13 @@ def contributions(
     def job(role: str, away: list[str]) -> TrialJob:
         schedule = {"absent": [*absent, *away], "evaluate_every": 0, "test_every": 0}
         folder = trainings.folder(f"without-{role}")
-        horizon = StoppingRule(max(main.course["kept_round"], 1))
+        horizon = StoppingRule(max(main.summary.kept_round, 1))
         return TrialJob(
             main.experiment.but(schedule=schedule), folder, folder / "rounds.jsonl", horizon
         )
 
     jobs = [job("none", []), *(job(str(i), [rows.names[i]]) for i in leavers)]
-    added, every = dict[str, Gain | None](), _trained(context, trainings, lanes, jobs)
+    added, every = dict[str, Gain | None](), _trained(context, trainings, pool, jobs)
     with trainings.progress.stage("Leaving each client out"):
         with_all = next(every)
         for number, without in zip(leavers, every):
@@ -50,7 +65,7 @@ def contributions(
     total = sum(max(own.value, 0) for own in added.values() if own)
     # Shares of a total that is mostly noise would change with the seed.
     supported = all(
-        own and (own.reach() or 0) < _WIDEST * total and own.variance is not None
+        own and (own.half_width() or 0) < _WIDEST * total and own.variance is not None
         for own in added.values()
     )
     return {
@@ -68,14 +83,14 @@ def contributions(
 
 
 def _trained(
-    context: SimulationContext, trainings: Trainings, lanes: TrialPool, jobs: list[TrialJob]
+    context: SimulationContext, trainings: Trainings, pool: TrialPool, jobs: list[TrialJob]
 ) -> Iterator[list[Array] | None]:
     """Each job's errors in turn, or None where its clients are too few to train."""
-    for first in range(0, len(jobs), 4 * lanes.count):
-        batch, started = jobs[first : first + 4 * lanes.count], {}
+    for first in range(0, len(jobs), 4 * pool.count):
+        batch, started = jobs[first : first + 4 * pool.count], {}
         for job in batch:
             with suppress(InputError):
-                started[job.folder] = lanes.start(job)
+                started[job.folder] = pool.start(job)
         for job in batch:
             errors = None
             with suppress(InputError):
@@ -90,10 +105,11 @@ def _errors(context: SimulationContext, trainings: Trainings, job: TrialJob) -> 
 
     The log loss has no bound, so one client with odd labels would decide everyone's contribution.
     """
-    labels = targets(context.rows.y, context.data.encoding)
     return [
-        np.square(misses(own.validated, labels[context.rows.span(number, "validation")])).sum(1)
-        for number, own in enumerate(trainings.deliveries(job, None))
+        np.square(
+            misses(own.validated, context.labels[context.rows.span(number, "validation")])
+        ).sum(1)
+        for number, own in enumerate(trainings.deliver(job, None))
     ]
 
 

@@ -44,28 +44,28 @@ class Sample(NamedTuple):
 class Gain:
     """`variance` has so many `degrees` of freedom. It is None where the rows show no spread.
 
-    `doubt` is added to it for a share, since a few rows that agree do not show that all would.
-    A series has each block's pull on the value in `blocks`.
+    For a share, a small-sample `adjustment` is added to it, since a few rows that agree do not show
+    that all would. For a series, `blocks` has each block's part in the value's error.
     """
 
     value: float
     variance: float | None
     degrees: float = 1.0
-    doubt: float = 0.0
+    adjustment: float = 0.0
     blocks: Sequence[float] | None = None
 
-    def reach(self, among: int = 1) -> float | None:
+    def half_width(self, among: int = 1) -> float | None:
         if self.variance is None:
             return None
         quantile = float(stdtrit(self.degrees, 1 - _TAIL / among))
-        return quantile * math.sqrt(self.variance + self.doubt)
+        return quantile * math.sqrt(self.variance + self.adjustment)
 
     def interval(self, among: int = 1) -> list[float] | None:
         """One of `among` that hold together, after Bonferroni."""
-        if (reach := self.reach(among)) is None:
+        if (half_width := self.half_width(among)) is None:
             return None
-        most = 1.0 if self.doubt else math.inf
-        return [max(self.value - reach, -most), min(self.value + reach, most)]
+        most = 1.0 if self.adjustment else math.inf
+        return [max(self.value - half_width, -most), min(self.value + half_width, most)]
 
 
 def gain(metric: Metric, ours: Array, theirs: Array, sample: Sample) -> Gain | None:
@@ -90,10 +90,10 @@ def of_terms(
     if not sample.in_time_order:
         return found
     by_time = _clustered(value, terms, [sample.blocks[kind] for kind in kinds], metric, BLOCKS)
-    reaches = [own.reach() or math.inf for own in (found, by_time)]
+    widths = [own.half_width() or math.inf for own in (found, by_time)]
     return (
         replace(found, blocks=by_time.blocks)
-        if sample.people is not None and reaches[0] > reaches[1]
+        if sample.people is not None and widths[0] > widths[1]
         else by_time
     )
 
@@ -109,7 +109,7 @@ def _clustered(
     places = np.concatenate(units)
     places = places if blocks else np.unique(places, return_inverse=True)[1]
     size, edges = blocks or int(places.max()) + 1, np.cumsum([len(own) for own in units])[:-1]
-    pulls, parts, doubt = np.zeros(size), [], 0.0
+    pulls, parts, adjustment = np.zeros(size), [], 0.0
     for own, place in zip(terms, np.split(places, edges)):
         shares = np.bincount(place, minlength=size) / len(own)
         if shares.max() == 1:
@@ -119,17 +119,19 @@ def _clustered(
         variance, clusters = float(pull @ pull), 1 / float(shares @ shares)
         pulls, degrees = pulls + pull, max(clusters - 1, 1.0)
         if metric and metric.doubt:
-            # As many independent rows would vary as much. The doubt stands in for their t.
+            # As many independent rows would vary as much. The adjustment replaces their t.
             rows = float(
                 np.clip(own.var() / variance + 1 if variance > 1e-20 else 0, degrees + 1, len(own))
             )
-            doubt += metric.doubt(rows) / (rows * (rows - 1))
+            adjustment += metric.doubt(rows) / (rows * (rows - 1))
             degrees = 1 / max(1 / degrees - 1 / (rows - 1), 1 / _NORMAL)
         parts.append((variance, degrees))
     # Where the two classes share their clusters, their degrees of freedom do not add up.
     shared = len(units) > 1 and len(np.intersect1d(units[0], units[1]))
     degrees = min(own for _, own in parts) if shared else _welch(parts)
-    return Gain(value, float(pulls @ pulls), degrees, doubt, pulls.tolist() if blocks else None)
+    return Gain(
+        value, float(pulls @ pulls), degrees, adjustment, pulls.tolist() if blocks else None
+    )
 
 
 def _drift_factor(terms: Array) -> float:
@@ -171,8 +173,8 @@ def weighted(found: Sequence[Gain | None], rows: Sequence[int]) -> Gain | None:
             (float(pulls @ pulls) + max(theirs, 0), series[0] if len(series) == 1 else BLOCKS - 1)
         )
     # Half a row for each model, once: for every client, it would swamp many small ones.
-    doubt = max(share**2 * each.doubt for share, each in zip(shares, gains))
-    return Gain(value, sum(part for part, _ in parts), _welch(parts), doubt)
+    adjustment = max(share**2 * each.adjustment for share, each in zip(shares, gains))
+    return Gain(value, sum(part for part, _ in parts), _welch(parts), adjustment)
 
 
 def cross_fitted(folds: Sequence[Gain | None], rows: Sequence[int]) -> Gain | None:

@@ -1,204 +1,154 @@
-"""`results.json`: each client's test score beside the baselines', and a summary."""
+"""Build a run's `Results`: each client's test scores beside the baselines', and their summaries."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from statistics import fmean
 from typing import Any
 
 import numpy as np
 
-from unalike.config.experiment import Experiment
-from unalike.core.baselines import baseline_of
-from unalike.core.metrics import METRICS, Array, Metric, metrics_of
+from unalike.core.baselines import ALONE, Baseline, baseline_of
+from unalike.core.metrics import Metric, metrics_of
+from unalike.core.results import Results, Scores, TrainingSummary
 from unalike.data.rows import SPLITS
-from unalike.engine.executors.trial_pool import TrialJob
-from unalike.engine.storage.directory import FORMAT
+from unalike.engine.storage.directory import FORMAT, RunDirectory
 from unalike.engine.transport import Census
 from unalike.models.factory import label
-from unalike.study.evaluation import paired
-from unalike.study.evaluation.evidence import described, gain_in, judge
-from unalike.study.evaluation.groups import groups
+from unalike.study.context import SimulationContext
+from unalike.study.evaluation.breakdowns import score_groups, score_periods
 from unalike.study.evaluation.paired import Sample
-from unalike.study.evaluation.summaries import spread, weighted
-from unalike.study.simulation_context import SimulationContext
-from unalike.training.inference import targets
+from unalike.study.evaluation.scores import score_predictions, spread, with_stand_in, with_verdicts
+from unalike.study.trainings import Leaderboard, TrainedMethod, parts_of
 
 
-@dataclass(frozen=True)
-class TrainedMethod:
-    """One method's training. Lists are by client number, and `traffic` is rounds, up and down.
-
-    `predicted` is for test rows, and `validated` for validation rows. A blend has `choices`.
-    """
-
-    job: TrialJob
-    course: dict[str, Any]
-    models: list[str]
-    predicted: list[Array]
-    validated: list[Array]
-    stored: list[dict[str, str]]
-    traffic: Mapping[str, Sequence[int]]
-    merit: tuple[float, ...]
-    privacy: dict[str, Any] | None = None
-    choices: list[dict[str, float]] | None = None
-    alarms: Sequence[Sequence[Sequence[int]]] = ()
-
-    @property
-    def experiment(self) -> Experiment:
-        return self.job.experiment
-
-    @property
-    def name(self) -> str:
-        return self.experiment.method.label
-
-
-def results(
+def build_results(
     context: SimulationContext,
-    main: TrainedMethod,
+    directory: RunDirectory,
+    leaderboard: Leaderboard,
+    delivered: TrainedMethod,
     baselines: Mapping[str, TrainedMethod],
     among: int | None = None,
-    best_federated: TrainedMethod | None = None,
-) -> dict[str, Any]:
-    """`among` is the number of clients in all, where these are only some.
+) -> Results:
+    """From rows that are at hand. A real site is one `among` several clients."""
 
-    A client that chose only its own models is judged by `best_federated`, and not against itself.
-    """
-    rows, metric = context.rows, context.metric
-    clients, summary = scored(context, main, baselines, among)
-    metrics = metrics_of(context.task).values()
-    labels = targets(rows.y, context.data.encoding)
-    for number, client in enumerate(clients.values()):
-        y, ours = labels[rows.span(number, "test")], main.predicted[number]
-        client["metrics"] = {each.name: each.score(ours, y) for each in metrics}
-        client["digest"] = main.stored[number]["digest"]
-        if main.choices is not None:
-            client["choice"] = main.choices[number]
-    sizes = rows.counts("test").tolist()
-    home = [own for own in clients if all(map(baseline_of, clients[own].get("choice", [None])))]
-    if home and best_federated:
-        theirs = scored(context, best_federated, baselines, among)[0]
-        for name in home:
-            figures = {key: theirs[name][key] for key in ("score", *described(None))}
-            clients[name]["evidence"] = figures | {"method": best_federated.name}
-        judge(list(clients.values()), summary, sizes, among or len(sizes))
-    summary["metrics"] = {
-        each.name: spread([c["metrics"][each.name] for c in clients.values()], sizes, each)
-        for each in metrics
+    def score(trained: TrainedMethod) -> Scores:
+        return score_method(context, trained, baselines, among)
+
+    rows, scores, metrics = context.rows, score(delivered), metrics_of(context.task)
+    clients, sizes = dict(scores.clients), rows.counts("test").tolist()
+    for number, (name, client) in enumerate(scores.clients.items()):
+        y, ours = context.labels[rows.span(number, "test")], delivered.predicted[number]
+        clients[name] = client.but(
+            metrics={key: metric.score(ours, y) for key, metric in metrics.items()},
+            digest=delivered.stored[number]["digest"],
+            **{"choice": delivered.choices[number]} if delivered.choices else {},
+        )
+    spreads = {
+        key: spread([own.metrics[key] for own in clients.values()], sizes, metric)
+        for key, metric in metrics.items()
     }
-    alone = baselines["alone"].predicted if "alone" in baselines else None
-    figures = {"clients": clients, "summary": summary}
-    return headed(
-        metric, main, baselines, figures | {"groups": groups(context, main.predicted, alone)}
+    scores = Scores(clients=clients, summary=scores.summary.but(metrics=spreads))
+    at_home = [n for n, own in clients.items() if own.choice and all(map(baseline_of, own.choice))]
+    if at_home and (best := leaderboard.offered.get(leaderboard.best_federated or "")):
+        theirs = score(best).clients
+        clients |= {n: with_stand_in(clients[n], theirs[n], best.name) for n in at_home}
+        scores = with_verdicts(clients, scores.summary, sizes, among or len(sizes))
+    alone = baselines[ALONE].predicted if ALONE in baselines else None
+    sections: dict[str, Any] = {
+        "groups": score_groups(context, delivered.predicted, alone),
+        "encoding": {"bytes_up": context.data.bytes_up, "bytes_down": context.data.bytes_down},
+        "baselines": {
+            name: _summarise_baseline(context, own, parts_of(Baseline(name), leaderboard.baselines))
+            for name, own in baselines.items()
+        },
+    }
+    if context.experiment.data.periods:
+        every = {**leaderboard.contenders, **baselines}
+        sections["periods"] = score_periods(context, leaderboard.leader, every)
+    return assemble(context.metric, directory, leaderboard, delivered, scores, score, **sections)
+
+
+def assemble(
+    metric: Metric,
+    directory: RunDirectory,
+    leaderboard: Leaderboard,
+    delivered: TrainedMethod,
+    scores: Scores,
+    score: Callable[[TrainedMethod], Scores],
+    **sections: Any,
+) -> Results:
+    """`scores` are those of what was `delivered`, and `score` gives a contender's by itself."""
+    clients = scores.clients
+    if leaderboard.contenders:
+        choices = [own.choice for own in clients.values() if own.choice]
+        methods, by_client = {}, {name: dict[str, float | None]() for name in clients}
+        for method, trained in leaderboard.contenders.items():
+            theirs = score(trained)
+            for name, own in theirs.clients.items():
+                by_client[name][method] = own.score
+            methods[method] = theirs.summary.but(
+                chosen=sum(choice.get(method, 0) for choice in choices) / max(len(choices), 1),
+                training=trained.summary,
+                log=trained.job.log.relative_to(directory.path).as_posix(),
+            )
+        clients = {name: own.but(methods=by_client[name]) for name, own in clients.items()}
+        sections.update(winner=leaderboard.leader.name, trials=leaderboard.trials, methods=methods)
+    return Results(
+        format=FORMAT,
+        metric=metric.name,
+        method=label(delivered.experiment.method.name or ""),
+        clients=clients,
+        summary=scores.summary,
+        privacy=delivered.privacy,
+        training=delivered.summary,
+        **sections,
     )
 
 
-def headed(
-    metric: Metric,
-    main: TrainedMethod,
-    baselines: Mapping[str, TrainedMethod],
-    figures: dict[str, Any],
-) -> dict[str, Any]:
-    return {
-        "format": FORMAT,
-        "metric": metric.name,
-        "method": label(main.experiment.method.name or ""),
-        **figures,
-        "privacy": main.privacy,
-        "training": main.course,
-        "baselines": {key: baseline.course for key, baseline in baselines.items()},
-    }
-
-
-def scored(
+def score_method(
     context: SimulationContext,
-    main: TrainedMethod,
+    trained: TrainedMethod,
     baselines: Mapping[str, TrainedMethod],
     among: int | None = None,
-) -> tuple[dict[str, dict[str, Any]], dict[str, Any]]:
-    """Each client's entry and the summary, by the run's own metric."""
-    rows, labels = context.rows, targets(context.rows.y, context.data.encoding)
-    tests = [Sample.of(rows, labels, number) for number in range(len(rows.names))]
-    others = {key: baseline.predicted for key, baseline in baselines.items()}
-    if "alone" in others:
+) -> Scores:
+    """By the run's own metric."""
+    rows = context.rows
+    tests = {name: Sample.of(rows, context.labels, n) for n, name in enumerate(rows.names)}
+    theirs = {name: baseline.predicted for name, baseline in baselines.items()}
+    if ALONE in theirs:
         # Without training rows, a client has no model of its own to compare with.
         trains = rows.counts("train") > 0
-        others["alone"] = [
-            own if has else own * np.nan for own, has in zip(others["alone"], trains)
-        ]
-    scores, summary = compared(context.metric, main.predicted, others, tests, among)
-    return entries(context.census, main, scores, summary), summary
+        theirs[ALONE] = [own if has else own * np.nan for own, has in zip(theirs[ALONE], trains)]
+    scores = score_predictions(context.metric, trained.predicted, theirs, tests, among)
+    return with_traffic(scores, context.census, trained)
 
 
-def entries(
-    census: Census,
-    main: TrainedMethod,
-    scores: Sequence[Mapping[str, Any]],
-    summary: dict[str, Any],
-) -> dict[str, dict[str, Any]]:
-    """Each client's scores beside its rows and traffic. `summary` gets the traffic's totals."""
+def with_traffic(scores: Scores, census: Census, trained: TrainedMethod) -> Scores:
+    """With each client's rows, model, rounds and bytes, and the totals of the bytes."""
     counts, clients = {split: getattr(census, split).tolist() for split in SPLITS}, {}
     for number, name in enumerate(census.names):
-        answered, up, down = main.traffic.get(name, (0, 0, 0))
-        clients[name] = {
-            "rows": {split: counts[split][number] for split in SPLITS},
-            "model": main.models[number],
-            "rounds": answered,
-            **scores[number],
-            "bytes_up": up,
-            "bytes_down": down,
-        }
-    for way in ("bytes_up", "bytes_down"):
-        summary[way] = sum(client[way] for client in clients.values())
-    return clients
-
-
-def compared(
-    metric: Metric,
-    ours: Sequence[Array],
-    others: Mapping[str, Sequence[Array]],
-    tests: Sequence[Sample],
-    among: int | None = None,
-) -> tuple[list[dict[str, Any]], dict[str, Any]]:
-    """All the statistics, from each client's predictions and test rows."""
-    clients, behind, among = [], [], among or len(tests)
-    for number, (mine, test) in enumerate(zip(ours, tests)):
-        theirs = {key: predicted[number] for key, predicted in others.items()}
-        scores = _scores(metric, mine, theirs, test, among)
-        if scores["score"] is None and len(test.y) and mine.ndim == 2:
-            fallback = METRICS["accuracy"]
-            scores["fallback"] = {"metric": fallback.name}
-            scores["fallback"] |= _scores(fallback, mine, theirs, test, among)
-        clients.append(scores)
-        behind.append(
-            paired.gain(metric, theirs["pooled"], mine, test) if "pooled" in theirs else None
+        rounds, up, down = trained.traffic.get(name, (0, 0, 0))
+        rows = {split: counts[split][number] for split in SPLITS}
+        clients[name] = scores.clients[name].but(
+            rows=rows, model=trained.models[number], rounds=rounds, bytes_up=up, bytes_down=down
         )
-    return clients, summarised(metric, clients, behind, [len(own.y) for own in tests], among)
+    summary = scores.summary.but(
+        bytes_up=sum(own.bytes_up for own in clients.values()),
+        bytes_down=sum(own.bytes_down for own in clients.values()),
+    )
+    return Scores(clients=clients, summary=summary)
 
 
-def summarised(
-    metric: Metric,
-    clients: Sequence[dict[str, Any]],
-    behind: Sequence[paired.Gain | None],
-    sizes: Sequence[int],
-    among: int,
-) -> dict[str, Any]:
-    """The clients get their verdicts too. `behind` are the gains that pooling would bring."""
-    gap = paired.weighted(behind, sizes)
-    summary = spread([client["score"] for client in clients], sizes, metric) | {
-        **{
-            key: weighted([client[key] for client in clients], sizes) for key in ("alone", "pooled")
-        },
-        **described(paired.weighted(list(map(gain_in, clients)), sizes)),
-        "pooled_gain_interval": gap and gap.interval(),
+def _summarise_baseline(
+    context: SimulationContext, blend: TrainedMethod, parts: Mapping[str, TrainedMethod]
+) -> TrainingSummary:
+    if not blend.choices:
+        return blend.summary
+    entries = {
+        name: {
+            "model": part.summary.model,
+            "score": score_method(context, part, {}).summary.weighted,
+            "chosen": fmean(choice.get(name, 0) for choice in blend.choices),
+        }
+        for name, part in parts.items()
     }
-    judge(clients, summary, sizes, among)
-    return summary
-
-
-def _scores(
-    metric: Metric, ours: Array, others: Mapping[str, Array], test: Sample, clients: int
-) -> dict[str, Any]:
-    scores: dict[str, Any] = {"score": metric.score(ours, test.y)}
-    for key in ("alone", "pooled"):
-        scores[key] = metric.score(others[key], test.y) if key in others else None
-    gain = paired.gain(metric, ours, others["alone"], test) if "alone" in others else None
-    return scores | described(gain) | {"joint_interval": gain and gain.interval(clients)}
+    return blend.summary.but(parts=entries)

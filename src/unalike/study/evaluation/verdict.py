@@ -1,142 +1,163 @@
-"""Should these clients federate? The answer in plain words, from a run's results."""
+"""Judge a run's results: the answer in plain words, what to beware of, and the admission gate."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator, Mapping
 
-from unalike.core.baselines import baseline_of
+from unalike.config.experiment import GateSettings
+from unalike.core.baselines import ALONE, baseline_of
 from unalike.core.errors import listed, quoted
-from unalike.core.figures import as_judged
 from unalike.core.metrics import Metric
-from unalike.study.evaluation.claims import CANNOT_TELL, GAINS, LOSES
+from unalike.core.results import (
+    CANNOT_TELL,
+    GAINS,
+    LOSES,
+    Results,
+    Scores,
+    Section,
+    Summary,
+    TrainingSummary,
+    Verdict,
+)
+from unalike.study.context import RunContext
+from unalike.study.guarantee import qualify_guarantee
+from unalike.study.progress import Progress
 
 # For a score that is a share, a difference; for an error, a share of its size.
 _NEGLIGIBLE, _SLIGHT, _FAR = 0.005, 0.01, 0.02
 _FEWEST_FOR_PRIVACY = 5
 
+ByVerdict = Mapping[str, list[str]]
 
-def judged(interval: Sequence[float] | None) -> str:
-    low, high = interval or (0, 0)
+
+def judge(context: RunContext, results: Results, progress: Progress, tuned: bool) -> Results:
+    """`tuned` says whether validation rows chose any setting of the method."""
+    privacy, about_privacy = qualify_guarantee(results, tuned)
+    for caution in (*_cautions(results), *about_privacy):
+        progress.notice(caution)
+    return results.but(
+        privacy=privacy,
+        verdict=give_verdict(results, context.metric),
+        gate=check_gate(context.experiment.gate, results, context.metric),
+        notices=progress.notices,
+    )
+
+
+def give_verdict(results: Results, metric: Metric) -> Verdict:
+    """Should these clients federate?"""
+    summary, away = results.summary.judged, {*results.withheld, *results.left}
+    named = {
+        word: [n for n, own in results.clients.items() if own.verdict == word and n not in away]
+        for word in (GAINS, LOSES, CANNOT_TELL)
+    }
+    unit = 1.0 if metric.higher_is_better else abs(summary.alone or summary.weighted or 1.0)
+    federate, overall = None, CANNOT_TELL
+    if reason := _obstacle(results, metric, named):
+        text = [reason]
+    else:
+        overall = results.clients[results.site].verdict if results.site else _side_of(summary)
+        federate, headline = _headline(results, overall, unit, named)
+        text = [headline, _sizes(summary, metric), *_by_client(results, named)]
+        if results.withheld:
+            text.append(f"This leaves out those who kept their scores: {listed(results.withheld)}.")
+    text += [_departure(name, own) for name, own in results.left.items()]
+    if any(own.training.out_of_time for own in results.methods.values()):
+        text.append("The budget cut some training short, so more time could change this.")
+    if results.newcomers and results.newcomers.summary.gain_interval:
+        sizes = _sizes(results.newcomers.summary, metric)
+        text.append(f"For held-out clients with a few rows each, t{sizes[1:]}")
+    text += _asides(summary, results.parties, metric, unit)
+    counts = {word: len(names) for word, names in named.items()}
+    return Verdict(federate=federate, overall=overall, clients=counts, text=text)
+
+
+def _side_of(summary: Summary) -> str:
+    low, high = summary.gain_interval or (0, 0)
     return GAINS if low > 0 else LOSES if high < 0 else CANNOT_TELL
 
 
-def verdict(results: Mapping[str, Any], metric: Metric) -> dict[str, Any]:
-    """`federate` is None where there is nothing to judge by."""
-    away = {*results.get("withheld", ()), *results.get("left", ())}
-    summary = as_judged(results["summary"])
-    clients = {name: own for name, own in results["clients"].items() if name not in away}
-    named = {
-        word: [name for name, own in clients.items() if own["verdict"] == word]
-        for word in (GAINS, LOSES, CANNOT_TELL)
-    }
-    unit = 1.0 if metric.higher_is_better else abs(summary["alone"] or summary["weighted"] or 1.0)
-    federate, headline = _headline(results, metric, unit, named)
-    text = [headline]
-    if federate is not None:
-        text += [_sizes(summary, metric), *_by_client(clients, named, results)]
-        if withheld := results.get("withheld"):
-            text.append(f"This leaves out those who kept their scores: {listed(withheld)}.")
-    text += [_departure(name, own) for name, own in results.get("left", {}).items()]
-    if any(own["training"]["out_of_time"] for own in results.get("methods", {}).values()):
-        text.append("The budget cut some training short, so more time could change this.")
-    if (held_out := results.get("newcomers")) and held_out["summary"]["gain_interval"]:
-        sizes = _sizes(held_out["summary"], metric)
-        text.append(f"For held-out clients with a few rows each, t{sizes[1:]}")
-    text += _asides(summary, results.get("sites", len(results["clients"])), metric, unit)
-    overall = CANNOT_TELL if federate is None else judged(summary["gain_interval"])
-    if federate is not None and "site" in results:
-        overall = clients[results["site"]]["verdict"]
-    counts = {word: len(names) for word, names in named.items()}
-    return {"federate": federate, "overall": overall, "clients": counts, "text": text}
-
-
-def _headline(
-    results: Mapping[str, Any], metric: Metric, unit: float, named: Mapping[str, list[str]]
-) -> tuple[bool | None, str]:
-    summary, alone = as_judged(results["summary"]), results["baselines"].get("alone")
-    tried = {name: own["training"] for name, own in results.get("methods", {}).items()}
-    tried = tried or {results["method"]: results["training"]}
-    federated = [course for name, course in tried.items() if not baseline_of(name)]
+def _obstacle(results: Results, metric: Metric, named: ByVerdict) -> str | None:
+    """Why there is nothing to judge by, if so."""
+    summary, alone = results.summary.judged, results.baselines.get(ALONE)
+    tried = {name: own.training for name, own in results.methods.items()}
+    tried = tried or {results.method: results.training}
+    federated = [own for name, own in tried.items() if not baseline_of(name)]
     if not federated:
-        return None, "No verdict: no federated method was tried."
+        return "No verdict: no federated method was tried."
     if all(map(_blew_up, federated)) or (alone and _blew_up(alone)):
-        return None, "No verdict: training blew up, so the scores cannot be compared."
-    if not any(course.get("shares", True) for course in federated):
-        return None, "No verdict: the method shares nothing, so any gain is not from joining."
-    if results.get("withheld") and not any(named.values()):
-        return None, "No verdict here: the sites kept their scores, and each has its own verdict."
-    if alone is None and summary["alone"] is None:
-        return None, 'No verdict: nobody trained alone. Add "alone" to baselines.'
-    if summary["gain_interval"] is None:
-        return None, f"No verdict: there are too few test rows to compare by {metric.title}."
-    if results.get("sites", len(results["clients"])) == 1:
-        return None, "No verdict: there is only one client."
-    (low, high), whom = summary["gain_interval"], "on the whole"
-    overall = judged([low, high])
-    if "site" in results:
-        overall, whom = results["clients"][results["site"]]["verdict"], "at this site"
-    if overall == GAINS and summary["gain"] > _NEGLIGIBLE * unit:
+        return "No verdict: training blew up, so the scores cannot be compared."
+    if not any(own.shares for own in federated):
+        return "No verdict: the method shares nothing, so any gain is not from joining."
+    if results.withheld and not any(named.values()):
+        return "No verdict here: the sites kept their scores, and each has its own verdict."
+    if alone is None and summary.alone is None:
+        return f'No verdict: nobody trained alone. Add "{ALONE}" to baselines.'
+    if summary.gain_interval is None:
+        return f"No verdict: there are too few test rows to compare by {metric.title}."
+    return "No verdict: there is only one client." if results.parties == 1 else None
+
+
+def _blew_up(training: TrainingSummary) -> bool:
+    return training.unstable or training.diverged
+
+
+def _headline(results: Results, overall: str, unit: float, named: ByVerdict) -> tuple[bool, str]:
+    summary, whom = results.summary.judged, "at this site" if results.site else "on the whole"
+    assert summary.gain is not None and summary.gain_interval is not None
+    if overall == GAINS and summary.gain > _NEGLIGIBLE * unit:
         return True, f"Federate: {whom}, joining beats training alone."
     if overall == LOSES:
         return False, f"Do not federate: {whom}, training alone is better."
-    clients = [as_judged(results["clients"][name]) for name in named[GAINS]]
-    if any(own["gain"] > _NEGLIGIBLE * unit for own in clients):
+    if any((results.clients[name].judged.gain or 0) > _NEGLIGIBLE * unit for name in named[GAINS]):
         rest = "the gain is real, but tiny" if overall == GAINS else "it cannot tell"
         return True, f"Federate for the sake of some clients: on the whole {rest}."
     if overall == GAINS:
         return False, f"Do not federate: {whom}, the gain is real, but too small to matter."
-    if high < _SLIGHT * unit:
+    if summary.gain_interval[1] < _SLIGHT * unit:
         return False, "Do not federate: training alone is as good."
     return False, "Do not federate on this evidence: it cannot tell joining from training alone."
 
 
-def _blew_up(course: Mapping[str, Any]) -> bool:
-    return bool(course["unstable"] or course["diverged"])
-
-
-def _sizes(summary: Mapping[str, Any], metric: Metric) -> str:
-    low, high = summary["gain_interval"]
-    basis = f"Over {summary['folds']} folds, the" if "folds" in summary else "The"
-    stand_in = f" Where no client chose a federated model, that is by {summary.get('method')}."
+def _sizes(summary: Summary, metric: Metric) -> str:
+    (low, high), evidence = summary.gain_interval or (0, 0), summary.evidence
+    basis = f"Over {evidence.folds} folds, the" if evidence and evidence.folds else "The"
+    stand_in = f" Where no client chose a federated model, that is by {summary.stand_in}."
     return (
-        f"{basis} {metric.title} is {summary['weighted']:.4g}, against {summary['alone']:.4g} "
-        f"alone: a gain of {summary['gain']:+.2g} (95% interval {low:+.2g} to {high:+.2g})."
-    ) + stand_in * bool(summary.get("method"))
+        f"{basis} {metric.title} is {summary.weighted:.4g}, against {summary.alone:.4g} "
+        f"alone: a gain of {summary.gain:+.2g} (95% interval {low:+.2g} to {high:+.2g})."
+    ) + stand_in * bool(summary.stand_in)
 
 
-def _by_client(
-    clients: Mapping[str, Any], named: Mapping[str, list[str]], results: Mapping[str, Any]
-) -> Iterator[str]:
-    unsure = named[CANNOT_TELL]
-    needed = sorted(clients[name].get("rows_needed") or math.inf for name in unsure)
+def _by_client(results: Results, named: ByVerdict) -> Iterator[str]:
+    clients, unsure = results.clients, named[CANNOT_TELL]
+    needed = sorted(clients[name].rows_needed or math.inf for name in unsure)
     typical = needed[len(needed) // 2] if needed else math.inf
-    if "site" in results:
-        if unsure and judged(as_judged(results["summary"])["gain_interval"]) != CANNOT_TELL:
-            yield f"Among {results['sites']:,} sites, one may well be that far from 0 by chance."
+    if results.site:
+        if unsure and _side_of(results.summary.judged) != CANNOT_TELL:
+            yield f"Among {results.sites:,} sites, one may well be that far from 0 by chance."
         if typical < math.inf:
             yield f"About {typical:,} more test rows would settle it."
         return
     for word, title in ((GAINS, "Gaining"), (LOSES, "Losing, and better off alone")):
         for borrowed, basis in ((False, "by their own rows"), (True, "leaning on the others' too")):
-            if names := [n for n in named[word] if clients[n].get("borrowed", False) == borrowed]:
+            if names := [name for name in named[word] if clients[name].borrowed == borrowed]:
                 yield f"{title}, {basis}: {listed(names)}."
     if unsure:
-        yield f"For {len(unsure):,} of {len(clients):,} clients it cannot tell."
+        yield f"For {len(unsure):,} of {sum(map(len, named.values())):,} clients it cannot tell."
     if typical < math.inf:
         yield f"About {typical:,} more test rows each would settle half of those."
 
 
-def _departure(name: str, own: Mapping[str, Any]) -> str:
+def _departure(name: str, own: Section) -> str:
     last = own["last_update"]
     when = f"after round {last['round']} of {last['method']}" if last else "before any update"
     kept = "include its updates" if own["in_model"] else "have none of its updates"
     return f"{quoted(name)} left {when}, and has no score. The models {kept}."
 
 
-def _asides(summary: Mapping[str, Any], clients: int, metric: Metric, unit: float) -> Iterator[str]:
-    if (gap := summary["pooled_gain_interval"]) and gap[0] > 0 and sum(gap) / 2 > _FAR * unit:
+def _asides(summary: Summary, clients: int, metric: Metric, unit: float) -> Iterator[str]:
+    if (gap := summary.pooled_gain_interval) and gap[0] > 0 and sum(gap) / 2 > _FAR * unit:
         yield (
-            f"Pooling the rows would be far better: its {metric.title} is {summary['pooled']:.4g}. "
+            f"Pooling the rows would be far better: its {metric.title} is {summary.pooled:.4g}. "
             "If the rows may be shared, share them."
         )
     if 1 < clients < _FEWEST_FOR_PRIVACY:
@@ -144,3 +165,62 @@ def _asides(summary: Mapping[str, Any], clients: int, metric: Metric, unit: floa
             f"With only {clients} parties, averaging hides little: each can subtract its own part "
             "from the shared model, and learn much about the rest."
         )
+
+
+def _cautions(results: Results) -> Iterator[str]:
+    """What a reader must know before trusting the table."""
+    clients, alone = results.clients, results.baselines.get(ALONE)
+    for training in (results.training, *results.baselines.values()):
+        if training.unstable and not training.diverged:
+            yield (
+                f"Under {training.method['name']}, the models are far worse than a constant, so "
+                "no gain means anything. Lower train.lr, set train.clip, or scale the inputs."
+            )
+    if alone and alone.improving:
+        yield (
+            "Training alone was still improving in its last round, so part of a gain may be only "
+            "faster learning. Raise rounds, or leave it out."
+        )
+    if alone and results.parties == 1:
+        yield "There is one client, so a gain comes from the way of training, and not from joining."
+    if not (results.withheld or any(own.rows["test"] for own in clients.values())):
+        yield "There are no test rows, so nothing is scored. Give data.split a test share."
+    unasked = [name for name, own in clients.items() if own.rows["train"] and not own.rounds]
+    if 0 < len(unasked) < len(clients):
+        yield (
+            f"{listed(unasked)} took part in no round, so whatever is personal in their models is "
+            "untrained. Raise rounds or schedule.fraction."
+        )
+
+
+def check_gate(limits: GateSettings, results: Scores, metric: Metric) -> Section | None:
+    """Whether the federation meets the limits that were set for relying on it, if any were.
+
+    A gate that could judge no client has not been passed.
+    """
+    if limits == GateSettings():
+        return None
+    scores = {name: own.score for name, own in results.clients.items() if own.score is not None}
+    unjudged = [name for name in results.clients if name not in scores]
+    failures, summary = [], results.summary
+    worst_first = sorted(scores, key=lambda name: metric.sign * scores[name])
+
+    def fail(limit: str, clients: list[str], what: str) -> None:
+        text = f"gate.{limit}: {what} at {listed(clients, 30)}."
+        failures.append({"limit": limit, "clients": clients, "text": text})
+
+    if not scores:
+        fail("score", unjudged, f"no client has a test {metric.title}")
+    if limits.worst is not None:
+        side = "below" if metric.higher_is_better else "above"
+        if short := [n for n in worst_first if metric.sign * (scores[n] - limits.worst) < 0]:
+            fail("worst", short, f"the {metric.title} is {side} {limits.worst:g}")
+    if limits.spread is not None and (summary.std or 0) > limits.spread:
+        far = [n for n in worst_first if abs(scores[n] - (summary.mean or 0)) > limits.spread]
+        spread = f"the spread is {summary.std:.3g}, and the {metric.title}"
+        fail("spread", far, f"{spread} is over {limits.spread:g} from the mean")
+    if limits.loss is not None:
+        gains = {name: own.gain for name, own in results.clients.items() if own.gain is not None}
+        if losers := sorted((n for n in gains if -gains[n] > limits.loss), key=gains.__getitem__):
+            fail("loss", losers, f"the loss against training alone is over {limits.loss:g}")
+    return {"passed": not failures, "failures": failures, "unjudged": unjudged}

@@ -1,8 +1,9 @@
-"""Adapt a welcome to a few rows, as far as cross-validation on those rows says that it pays."""
+"""Adapt a warm start to a few rows, as far as cross-validation on those rows says that it pays."""
 
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -18,7 +19,7 @@ from unalike.core.seeds import stream
 from unalike.data.encoding.encoding import Encoding
 from unalike.engine.plan import Plan
 from unalike.models.functional import FunctionalModel
-from unalike.study.tuning.search import rates
+from unalike.study.tuning.spaces import learning_rates
 from unalike.training import inference
 from unalike.training.fit_job import TrainContext
 from unalike.training.trainer import StackingTrainer
@@ -32,17 +33,20 @@ _PATIENCE, _PROGRESS = 3, 0.005
 # Training that took this many stretches to peak would only be slower at a lower rate.
 _SLOW = 5
 
+Arrival = tuple[Client, Sequence[Phase]]
+"""A newcomer before any training, and the ways in which it may adapt."""
+
 
 @dataclass(frozen=True)
 class Start:
-    """What a newcomer may start from. Without a `welcome` it trains alone.
+    """What a newcomer may start from. Without a method's `message`, it trains alone.
 
-    `initial` stands in for the blueprint's first weights.
+    `initial` stands in for the model's first weights.
     """
 
     plan: Plan
     functional_model: FunctionalModel
-    welcome: Message = field(default_factory=dict)
+    message: Message = field(default_factory=dict)
     initial: Tensors = field(default_factory=dict)
 
 
@@ -71,31 +75,34 @@ class AdaptationTrial(NamedTuple):
 
 
 class Adaptation:
-    """Making one finds the `best` trial. Raises InputError if the welcome does not fit."""
+    """Its methods raise InputError if the start does not fit the newcomer's model."""
 
-    def __init__(self, start: Start, few: NewcomerRows) -> None:
-        self.start, self._few = start, few
-        experiment = start.plan.experiment
-        self._key = experiment.seed, few.name.casefold(), "newcomer"
+    def __init__(self, start: Start, rows: NewcomerRows) -> None:
+        self.start, self.rows = start, rows
+        self._key = start.plan.experiment.seed, rows.name.casefold(), "newcomer"
         # In the order of their targets, so that each fold has a like share of each.
-        order = stream(*self._key).permutation(len(few.y))
-        order = order[few.y.numpy()[order].argsort(kind="stable")]
+        order = stream(*self._key).permutation(len(rows.y))
+        order = order[rows.y.numpy()[order].argsort(kind="stable")]
         self._folds = torch.from_numpy(order.argsort() % _FOLDS)
-        self._arrived = [self._arrive(self._folds != fold) for fold in self._folds.unique()]
-        trials = [self._judged([client for client, _ in self._arrived])]
-        if not start.welcome:
+
+    @cached_property
+    def best(self) -> AdaptationTrial:
+        """Found by cross-validation. It is no training at all, unless some clearly does better."""
+        arrived = [self._arrive(self._folds != fold) for fold in self._folds.unique()]
+        trials = [self._judge([client for client, _ in arrived])]
+        if not self.start.message:
             # Weights that were never trained are no baseline.
             trials[0] = trials[0]._replace(error=math.inf)
-        for way in range(len(self._arrived[0][1])):
-            for lr in reversed(rates(experiment)[1::2]):
-                trials.append(min(self._course(way, lr), key=_error))
+        for way in range(len(arrived[0][1])):
+            for lr in reversed(learning_rates(self.start.plan.experiment)[1::2]):
+                trials.append(min(self._trials(arrived, way, lr), key=lambda own: own.error))
                 if trials[-1].stretches >= _SLOW:
                     break
-        best = min(trials, key=_error)
-        self.best = best if _clearly_beats(best, trials[0]) else trials[0]
+        best = min(trials, key=lambda own: own.error)
+        return best if _clearly_beats(best, trials[0]) else trials[0]
 
-    def arrival(self) -> tuple[Client, Sequence[Phase]]:
-        """The newcomer with all its rows, before any training, and the ways it may adapt."""
+    def arrival(self) -> Arrival:
+        """With all its rows."""
         return self._arrive(torch.ones_like(self._folds, dtype=torch.bool))
 
     def finish(self) -> tuple[Client, dict[str, object]]:
@@ -116,49 +123,49 @@ class Adaptation:
             TrainContext(self.start.functional_model, train, plan.device(0), False), stacking=False
         )
 
-    def _arrive(self, rows: Tensor) -> tuple[Client, Sequence[Phase]]:
-        start, few, plan = self.start, self._few, self.start.plan
+    def _arrive(self, among: Tensor) -> Arrival:
+        start, rows, plan = self.start, self.rows, self.start.plan
         layout, trainer = (
             start.functional_model.layout,
-            self._trainer(plan.experiment.train.lr or 0.0),
+            self._trainer(plan.experiment.train.lr or 0),
         )
-        own = few.x[rows], few.y[rows]
+        own = rows.x[among], rows.y[among]
         client = Client(
-            few.name, plan.task, layout, *own, {}, self._key, trainer, context=few.context
+            rows.name, plan.task, layout, *own, {}, self._key, trainer, context=rows.context
         )
         client.load({n: t for n, t in start.initial.items() if n not in layout.context})
-        return client, plan.method.arrive(client, start.welcome)
+        return client, plan.method.arrive(client, start.message)
 
     def _at(self, client: Client, lr: float) -> Client:
         copy = replace(client, trainer=self._trainer(lr), fits=[])
         copy.load(client.weights)
         return copy
 
-    def _course(self, way: int, lr: float) -> Iterator[AdaptationTrial]:
+    def _trials(self, arrived: Sequence[Arrival], way: int, lr: float) -> Iterator[AdaptationTrial]:
         """A trial after each stretch, until several in a row have brought nothing."""
-        clients = [self._at(client, lr) for client, _ in self._arrived]
+        clients = [self._at(client, lr) for client, _ in arrived]
         least, improved = math.inf, 0
         for count, epochs in enumerate(_STRETCHES, 1):
-            for client, (_, ways) in zip(clients, self._arrived):
+            for client, (_, ways) in zip(clients, arrived):
                 client.fit(replace(ways[way], epochs=epochs))
-            trial = self._judged(clients)._replace(way=way, lr=lr, stretches=count)
+            trial = self._judge(clients)._replace(way=way, lr=lr, stretches=count)
             yield trial
             if trial.error < least * (1 - _PROGRESS):
                 least, improved = trial.error, count
             if count - improved >= _PATIENCE or trial.error == math.inf:
                 return
 
-    def _judged(self, clients: Sequence[Client]) -> AdaptationTrial:
+    def _judge(self, clients: Sequence[Client]) -> AdaptationTrial:
         """By squared error, of chances too: one confident miss cannot outweigh all other rows."""
-        few, task = self._few, self.start.plan.task
-        scores = torch.empty(len(few.y), task.outputs, dtype=torch.float64)
+        rows, task = self.rows, self.start.plan.task
+        scores = torch.empty(len(rows.y), task.outputs, dtype=torch.float64)
         for fold, client in enumerate(clients):
             held = self._folds == fold
-            scores[held] = client.compute(task_scores, rows=(few.x[held], few.y[held])).double()
-        predicted = inference.predictions(scores, few.encoding)
-        squares = np.square(misses(predicted, inference.targets(few.y, few.encoding))).sum(1)
+            scores[held] = client.compute(task_scores, rows=(rows.x[held], rows.y[held])).double()
+        predicted = inference.predictions(scores, rows.encoding)
+        squares = np.square(misses(predicted, inference.targets(rows.y, rows.encoding))).sum(1)
         if task.weights:
-            weights = np.take(task.weights, few.y.numpy())
+            weights = np.take(task.weights, rows.y.numpy())
             squares = squares * weights / weights.mean()
         error = float(squares.mean())
         return AdaptationTrial(error if math.isfinite(error) else math.inf, squares, predicted)
@@ -170,7 +177,3 @@ def _clearly_beats(trial: AdaptationTrial, other: AdaptationTrial) -> bool:
         return True
     gains = other.errors - trial.errors
     return bool(gains.mean() > gains.std(ddof=1) / math.sqrt(len(gains)))
-
-
-def _error(trial: AdaptationTrial) -> float:
-    return trial.error

@@ -3,29 +3,29 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import numpy as np
 import torch
 
 from unalike.config.experiment import Experiment
 from unalike.core.errors import InputError, quoted, suggestion
+from unalike.core.results import Scores
 from unalike.core.seeds import derive, stream
 from unalike.data.prepare import prepare
 from unalike.data.prepared import PreparedData
 from unalike.data.rows import SPLITS, Rows
 from unalike.data.table.table import Ints
 from unalike.engine.storage.directory import RunDirectory
+from unalike.study.context import SimulationContext
 from unalike.study.onboarding.adaptation import FEWEST_ROWS
 from unalike.study.onboarding.newcomers import Onboarding
 from unalike.study.onboarding.warm_start import WarmStarts
 from unalike.study.progress import Progress
-from unalike.study.simulation_context import SimulationContext
 
 _USUAL_ROWS = 20
 
 
-def members_and_newcomers(experiment: Experiment, given: object) -> tuple[PreparedData, Rows]:
+def hold_out_newcomers(experiment: Experiment, given: object) -> tuple[PreparedData, Rows]:
     """The members' data, encoded as if they were all; and each newcomer's few rows and its tests.
 
     The fingerprint is of all clients' rows.
@@ -57,22 +57,22 @@ def members_and_newcomers(experiment: Experiment, given: object) -> tuple[Prepar
     return replace(data, rows=inside, strata=strata), _only(rows, newcomers)[0]
 
 
-def scored_as_newcomers(
+def score_newcomers(
     context: SimulationContext, rows: Rows, directory: RunDirectory, progress: Progress
-) -> dict[str, Any]:
-    """The key `newcomers` of the results: each is onboarded from what `directory` has stored."""
-    welcomes, engine = WarmStarts(directory.welcome), context.experiment.engine
-    experiments, newcomers = [own.but(engine=engine) for own in welcomes.experiments], []
+) -> Scores | None:
+    """Each is onboarded from what `directory` has stored."""
+    warm_starts, engine = WarmStarts.read(directory.welcome), context.experiment.engine
+    experiments, newcomers = [own.but(engine=engine) for own in warm_starts.experiments], []
     try:
-        onboarding = Onboarding(welcomes, experiments, context.objects, progress)
+        onboarding = Onboarding.load(warm_starts, experiments, context.objects)
         with progress.stage("Onboarding"):
             for number in range(len(rows.names)):
                 progress.advance(number, len(rows.names), "", "newcomer")
-                newcomers.append(onboarding.receive(rows, number))
+                newcomers.append(onboarding.receive(rows, number, progress))
     except InputError as error:
         progress.notice(f"The held-out clients have no scores. {error}")
-        return {}
-    return {"newcomers": onboarding.figures(newcomers)}
+        return None
+    return onboarding.score(newcomers)
 
 
 def _held_out(experiment: Experiment, names: Sequence[str]) -> frozenset[str]:

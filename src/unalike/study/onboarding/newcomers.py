@@ -1,22 +1,23 @@
 """A model for a client that never took part, beside the best that its few rows give alone."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import torch
 
 from unalike.config.experiment import Experiment, MethodSettings
+from unalike.core.baselines import ALONE
 from unalike.core.client import Client
 from unalike.core.errors import InputError, listed, quoted
-from unalike.core.metrics import Array, metric_for
+from unalike.core.metrics import Array
+from unalike.core.results import Figures, Scores, Section
 from unalike.data.encoding.encoding import Encoding
 from unalike.data.rows import Rows
 from unalike.engine.plan import Plan
 from unalike.models.factory import label
 from unalike.study.evaluation.paired import Sample
-from unalike.study.evaluation.results import compared
-from unalike.study.evaluation.summaries import weighted
+from unalike.study.evaluation.scores import score_predictions, weighted
 from unalike.study.onboarding.adaptation import Adaptation, NewcomerRows, Start
 from unalike.study.onboarding.warm_start import WarmStarts
 from unalike.study.progress import Progress
@@ -25,11 +26,11 @@ from unalike.training import inference
 
 @dataclass(frozen=True)
 class Adapted:
-    """`predicted` is for the test rows, as is `unadapted`, from before the `course` of training."""
+    """`predicted` is for the test rows, as is `unadapted`, from before its `training`."""
 
     adaptation: Adaptation
     client: Client
-    course: dict[str, Any]
+    training: Section
     predicted: Array
     unadapted: Array
 
@@ -38,7 +39,7 @@ class Adapted:
 class Newcomer:
     """`methods` has its model under each method, by label."""
 
-    few: NewcomerRows
+    rows: NewcomerRows
     tests: Sample
     methods: dict[str, Adapted]
     alone: Adapted
@@ -48,122 +49,120 @@ class Newcomer:
         return min(self.methods.values(), key=lambda own: own.adaptation.best.error)
 
 
+@dataclass(frozen=True)
 class Onboarding:
-    """`experiments` stand in for those of `welcomes`, and a newcomer has their first model.
+    """The `starts` that a run left, models to train `alone`, and why other methods do not serve."""
 
-    Unless it `keeps_model`, training alone may also use a linear one, as suits few rows.
-    """
+    encoding: Encoding
+    starts: list[Start]
+    alone: list[Start]
+    refusals: list[InputError]
 
-    def __init__(
-        self,
-        welcomes: WarmStarts,
+    @classmethod
+    def load(
+        cls,
+        warm_starts: WarmStarts,
         experiments: Sequence[Experiment],
         objects: Mapping[str, Any],
-        progress: Progress,
         keeps_model: bool = False,
-    ) -> None:
-        self._encoding, self._progress = welcomes.encoding, progress
-        self._starts, self._refusals = list[Start](), list[InputError]()
-        task = welcomes.encoding.task
-        self._metric = metric_for(experiments[0].metric, task)
-        for place in welcomes.offered:
-            own = _with_model(experiments[place], experiments[place].model.names[0])
-            try:
-                self._starts.append(welcomes.start(place, Plan(own, task, objects)))
-            except InputError as error:
-                self._refuse(own, error)
-        if not welcomes.offered:
+    ) -> Self:
+        """`experiments` stand in for the stored ones, and a newcomer has their first model.
+
+        Unless it `keeps_model`, training alone may also use a linear one, as suits few rows.
+        """
+        if not any(warm_starts.models):
             raise InputError(
                 f"Nothing that a newcomer can start from is left by "
                 f"{listed(own.method.label for own in experiments)}. Train a method that shares "
                 'weights, such as "fedavg" or "pfedes".'
             )
+        task, starts, alone, refusals = warm_starts.encoding.task, [], [], []
+        for experiment, models in zip(experiments, warm_starts.models):
+            try:
+                if models:
+                    own = _with_model(experiment, experiment.model.names[0])
+                    starts.append(warm_starts.read_start(models, Plan(own, task, objects)))
+            except InputError as error:
+                refusals.append(_refusal(experiment, error))
+        if not starts:
+            raise refusals[0]
         # Alone gets each method's model, and the one that the comparison tuned for it.
-        lone = [start.plan.experiment for start in self._starts]
-        lone += [own for own in experiments if own.method.name == "alone"]
+        lone = [start.plan.experiment for start in starts]
+        lone += [own for own in experiments if own.method.name == ALONE]
         if task.form is None and not keeps_model:
             lone.append(_with_model(experiments[0], "linear"))
         distinct = {(own.model.names[0], repr(own.model.hidden)): own for own in reversed(lone)}
-        self._lone: list[Start] = []
         for (model, _), own in distinct.items():
-            own = _with_model(own, model).but(method=MethodSettings(name="alone"))
+            own = _with_model(own, model).but(method=MethodSettings(name=ALONE.value))
             try:
                 plan = Plan(own, task, objects)
-                self._lone.append(Start(plan, plan.functional_model(model)))
+                alone.append(Start(plan, plan.functional_model(model)))
             except InputError as error:
                 # A model may take only what its method's extractor gives.
                 unfit = InputError(f"There is no model to train alone, for comparison: {error}")
-        if not (self._starts and self._lone):
-            raise unfit if self._starts else self._refusals[0]
+        if not alone:
+            raise unfit
+        return cls(warm_starts.encoding, starts, alone, refusals)
 
-    def receive(self, rows: Rows, number: int) -> Newcomer:
+    def receive(self, rows: Rows, number: int, progress: Progress) -> Newcomer:
         """The client `number` learns from its training and validation rows."""
-        name, encoding = rows.names[number], self._encoding
+        name, encoding = rows.names[number], self.encoding
         spans = [rows.span(number, split) for split in ("train", "validation")]
         x, y = (torch.cat([column[span] for span in spans]) for column in (rows.x, rows.y))
         if encoding.classes:
             x, y = x[y >= 0], y[y >= 0]  # No model has an output for the rest.
         few = NewcomerRows(name, x, y, rows.contexts.of(name, 0) if rows.contexts else {}, encoding)
-        tests = rows.span(number, "test")
-        methods = {
-            own.start.plan.experiment.method.label: _finished(own, rows.x[tests], encoding)
-            for own in self._adaptations(few)
-        }
+        tests, methods, refusals = rows.x[rows.span(number, "test")], {}, [*self.refusals]
+        for start in self.starts:
+            try:
+                methods[start.plan.experiment.method.label] = _adapt(Adaptation(start, few), tests)
+            except InputError as error:
+                refusals.append(_refusal(start.plan.experiment, error))
         if not methods:
-            raise self._refusals[0]
-        for refusal in self._refusals:
-            self._progress.notice(str(refusal))
-        best = min((Adaptation(start, few) for start in self._lone), key=lambda own: own.best.error)
-        alone = _finished(best, rows.x[tests], encoding)
+            raise refusals[0]
+        for refusal in refusals:
+            progress.notice(str(refusal))
+        best = min((Adaptation(start, few) for start in self.alone), key=lambda own: own.best.error)
         sample = Sample.of(rows, inference.targets(rows.y, encoding), number)
-        return Newcomer(few, sample, methods, alone)
+        return Newcomer(few, sample, methods, _adapt(best, tests))
 
-    def figures(self, newcomers: Sequence[Newcomer]) -> dict[str, Any]:
-        """`clients` and `summary` for the chosen models, and a summary for each of `methods`."""
-        metric, tests = self._metric, [own.tests.y for own in newcomers]
-        samples = [own.tests for own in newcomers]
-        alone = {"alone": [own.alone.predicted for own in newcomers]}
+    def score(self, newcomers: Sequence[Newcomer]) -> Scores:
+        """Those of the chosen models, and a summary for each method."""
+        metric, tests = self.starts[0].plan.metric, {own.rows.name: own.tests for own in newcomers}
+        alone: dict[str, list[Array]] = {ALONE: [own.alone.predicted for own in newcomers]}
 
-        def judged(models: Sequence[Adapted]) -> tuple[list[dict[str, Any]], dict[str, Any]]:
-            scores, summary = compared(metric, [own.predicted for own in models], alone, samples)
-            before = [metric.score(own.unadapted, y) for own, y in zip(models, tests)]
-            scores = [own | {"unadapted": score} for own, score in zip(scores, before)]
-            return scores, summary | {"unadapted": weighted(before, list(map(len, tests)))}
+        def score_all(models: Sequence[Adapted]) -> Scores:
+            scores = score_predictions(metric, [own.predicted for own in models], alone, tests)
+            before = [metric.score(own.unadapted, t.y) for own, t in zip(models, tests.values())]
+            overall = weighted(before, [len(test.y) for test in tests.values()])
+            return scores.but(summary=scores.summary.but(unadapted=overall))
 
-        scores, summary = judged([own.chosen for own in newcomers])
-        clients = {}
-        for own, score in zip(newcomers, scores):
-            y, chosen = inference.targets(own.few.y, self._encoding), own.chosen
-            clients[own.few.name] = {
-                "rows": {"train": len(y), "validation": 0, "test": len(own.tests.y)},
-                **score,
-                **chosen.course,
-                "cross_validated": {
-                    "score": metric.score(chosen.adaptation.best.predicted, y),
-                    "alone": metric.score(own.alone.adaptation.best.predicted, y),
-                },
-                "alone_training": own.alone.course,
-                "methods": {
-                    n: metric.score(a.predicted, own.tests.y) for n, a in own.methods.items()
-                },
-            }
+        scores, clients = score_all([own.chosen for own in newcomers]), {}
+        for own in newcomers:
+            y, chosen = inference.targets(own.rows.y, self.encoding), own.chosen
+            cross_validated = Figures(
+                score=metric.score(chosen.adaptation.best.predicted, y),
+                alone=metric.score(own.alone.adaptation.best.predicted, y),
+            )
+            clients[own.rows.name] = scores.clients[own.rows.name].but(
+                rows={"train": len(y), "validation": 0, "test": len(own.tests.y)},
+                unadapted=metric.score(chosen.unadapted, own.tests.y),
+                **chosen.training,
+                cross_validated=cross_validated.plain(),
+                alone_training=own.alone.training,
+                methods={n: metric.score(a.predicted, own.tests.y) for n, a in own.methods.items()},
+            )
         methods = {
-            name: judged([own.methods[name] for own in newcomers])[1]
+            name: score_all([own.methods[name] for own in newcomers]).summary
             for name in newcomers[0].methods
             if all(name in own.methods for own in newcomers)
         }
-        return {"clients": clients, "summary": summary, "methods": methods}
+        return Scores(clients=clients, summary=scores.summary, methods=methods)
 
-    def _adaptations(self, few: NewcomerRows) -> Iterator[Adaptation]:
-        for start in self._starts:
-            try:
-                yield Adaptation(start, few)
-            except InputError as error:
-                self._refuse(start.plan.experiment, error)
 
-    def _refuse(self, experiment: Experiment, reason: InputError) -> None:
-        method = quoted(experiment.method.label)
-        self._refusals.append(InputError(f"The method {method} cannot take a newcomer: {reason}"))
+def _refusal(experiment: Experiment, reason: InputError) -> InputError:
+    method = quoted(experiment.method.label)
+    return InputError(f"The method {method} cannot take a newcomer: {reason}")
 
 
 def _with_model(experiment: Experiment, model: str) -> Experiment:
@@ -171,14 +170,14 @@ def _with_model(experiment: Experiment, model: str) -> Experiment:
     return experiment.but(model={"name": model, "hidden": hidden})
 
 
-def _finished(adaptation: Adaptation, tests: torch.Tensor, encoding: Encoding) -> Adapted:
+def _adapt(adaptation: Adaptation, tests: torch.Tensor) -> Adapted:
     (client, training), plan = adaptation.finish(), adaptation.start.plan
-    functional_model = adaptation.start.functional_model
+    model = adaptation.start.functional_model
 
-    def predicted(own: Client) -> Array:
-        scores = inference.exact_outputs(functional_model, own.weights, tests, plan.device(0))
-        return inference.predictions(scores, encoding)
+    def predict(own: Client) -> Array:
+        scores = inference.exact_outputs(model, own.weights, tests, plan.device(0))
+        return inference.predictions(scores, adaptation.rows.encoding)
 
-    course = {"method": plan.experiment.method.label, "model": label(functional_model.layout.model)}
-    unadapted = predicted(adaptation.arrival()[0])
-    return Adapted(adaptation, client, course | training, predicted(client), unadapted)
+    named = {"method": plan.experiment.method.label, "model": label(model.layout.model)}
+    unadapted = predict(adaptation.arrival()[0])
+    return Adapted(adaptation, client, named | training, predict(client), unadapted)

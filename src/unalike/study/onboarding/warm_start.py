@@ -1,8 +1,9 @@
 """`welcome/`: all that a newcomer needs of a finished run. It holds no client's own model."""
 
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from unalike.config.experiment import Experiment
 from unalike.config.reading import stored_experiment
@@ -14,26 +15,25 @@ from unalike.engine.plan import Plan
 from unalike.engine.server.rounds import Training
 from unalike.engine.storage import models as kept_models
 from unalike.engine.storage import reference_outputs
-from unalike.engine.storage.directory import FORMAT, RunDirectory
+from unalike.engine.storage.directory import FORMAT
 from unalike.engine.storage.files import damaged, read_json, replace_file, write_json
 from unalike.engine.storage.state_store import read_file
-from unalike.engine.transport import Backend
 from unalike.models.client_data import without_client_data
 from unalike.models.factory import label
-from unalike.study.evaluation.results import TrainedMethod
 from unalike.study.onboarding.adaptation import Start
+from unalike.study.trainings import TrainedMethod, Trainings
 
 INDEX = "welcome.json"
 
 
-def leave(directory: RunDirectory, backend: Backend, trained: Iterable[TrainedMethod]) -> None:
+def store_warm_starts(trainings: Trainings, trained: Iterable[TrainedMethod]) -> None:
     """Store what each training's kept round has for a newcomer, by architecture."""
-    folder = directory.welcome
+    folder, backend = trainings.directory.welcome, trainings.backend
     folder.mkdir(exist_ok=True)
     entries = [
         {
             "experiment": _impersonal(own.experiment).plain(),
-            "models": {} if own.course["diverged"] else _stored(own.job.training(backend), folder),
+            "models": {} if own.summary.diverged else _stored(own.job.training(backend), folder),
         }
         for own in trained
     ]
@@ -41,50 +41,52 @@ def leave(directory: RunDirectory, backend: Backend, trained: Iterable[TrainedMe
     write_json(folder / INDEX, index)
 
 
+@dataclass(frozen=True)
 class WarmStarts:
-    """A `welcome/` folder, read. It has `experiments` that were trained, the best first."""
+    """The `experiments` that were trained, the best first, and the `models` that each has left."""
 
-    def __init__(self, folder: Path) -> None:
-        self._folder, index = folder, read_json(folder / INDEX)
+    folder: Path
+    encoding: Encoding
+    experiments: list[Experiment]
+    models: list[dict[str, Any]]
+
+    @classmethod
+    def read(cls, folder: Path) -> Self:
+        index = read_json(folder / INDEX)
         try:
             if index["format"] > FORMAT:
                 raise InputError(f"{folder} was written by a later unalike. Upgrade to open it.")
-            self.encoding = Encoding.from_json(index["encoding"])
-            self.experiments = [stored_experiment(own["experiment"]) for own in index["methods"]]
-            self._models = [own["models"] for own in index["methods"]]
+            experiments = [stored_experiment(own["experiment"]) for own in index["methods"]]
+            models = [own["models"] for own in index["methods"]]
+            return cls(folder, Encoding.from_json(index["encoding"]), experiments, models)
         except (KeyError, TypeError) as error:
             raise damaged(folder / INDEX) from error
 
-    @property
-    def offered(self) -> list[int]:
-        """The places of the experiments that left anything."""
-        return [place for place, models in enumerate(self._models) if models]
-
-    def start(self, place: int, plan: Plan) -> Start:
+    def read_start(self, models: Mapping[str, Any], plan: Plan) -> Start:
         """For the plan's one model. Where models may differ, it need not be one of the run's."""
-        models, name = self._models[place], plan.experiment.model.names[0]
-        functional_model = plan.functional_models(["a newcomer"])[name]
+        name = plan.experiment.model.names[0]
+        built = plan.functional_models(["a newcomer"])[name]
         namesakes = [own for model, own in models.items() if label(model) == label(name)]
-        shapes = {n: list(t.shape) for n, t in functional_model.layout.initial.items()}
+        shapes = {n: list(t.shape) for n, t in built.layout.initial.items()}
         for entry in [models[name]] if name in models else namesakes:
-            initial = kept_models.read(self._folder, entry["initial"]) if "initial" in entry else {}
+            initial = kept_models.read(self.folder, entry["initial"]) if "initial" in entry else {}
             if not initial or shapes == {n: list(t.shape) for n, t in initial.items()}:
-                reference_outputs.check(functional_model, self._folder, entry.get("witness"))
-                return Start(plan, functional_model, self._read(entry), initial)
+                reference_outputs.check(built, self.folder, entry.get("witness"))
+                return Start(plan, built, self._read(entry), initial)
         first = next(iter(models))
         if not plan.method.models_may_differ:
             raise InputError(
                 f"it needs the model that its clients trained, {quoted(label(first))}, as it was "
                 f"then. Give that, and not this {quoted(label(name))}."
             )
-        return Start(plan, functional_model, self._read(models[first]))
+        return Start(plan, built, self._read(models[first]))
 
     def _read(self, entry: Mapping[str, Any]) -> Message:
-        path = self._folder / Path(entry["file"]).name
-        welcome = read_file(path)
-        if _digest(welcome) != entry["digest"]:
+        path = self.folder / Path(entry["file"]).name
+        message = read_file(path)
+        if _digest(message) != entry["digest"]:
             raise damaged(path)
-        return welcome
+        return message
 
 
 def _stored(training: Training, folder: Path) -> dict[str, dict[str, Any]]:
@@ -94,24 +96,24 @@ def _stored(training: Training, folder: Path) -> dict[str, dict[str, Any]]:
         alike.setdefault(plan.model_of(member.number, member.name), []).append(member)
     entries = {}
     for model, members in alike.items():
-        functional_model = plan.functional_model(model)
-        welcome = {
-            key: without_client_data(own, functional_model.layout)
+        built = plan.functional_model(model)
+        message = {
+            key: without_client_data(own, built.layout)
             for key, own in plan.method.welcome(state, members).items()
             if own
         }
-        if not welcome:
+        if not message:
             continue
-        entry: dict[str, Any] = {"digest": _digest(welcome)}
-        entry["file"] = _write(folder, entry["digest"], welcome)
-        if functional_model.own_code:
+        entry: dict[str, Any] = {"digest": _digest(message)}
+        entry["file"] = _write(folder, entry["digest"], message)
+        if built.own_code:
             # The user's code may start from other weights next time, and may change.
-            initial = {"digest": digest(functional_model.layout.initial)}
-            tensors = {"common": functional_model.layout.initial}
+            initial = {"digest": digest(built.layout.initial)}
+            tensors = {"common": built.layout.initial}
             initial["common"] = _write(folder, initial["digest"], tensors)
             entry |= {
                 "initial": initial,
-                "witness": reference_outputs.take(functional_model, folder, initial),
+                "witness": reference_outputs.take(built, folder, initial),
             }
         entries[model] = entry
     return entries
@@ -124,8 +126,8 @@ def _write(folder: Path, mark: str, message: Message) -> str:
     return path.name
 
 
-def _digest(welcome: Message) -> str:
-    return digest({f"{key}/{n}": t for key, own in welcome.items() for n, t in own.items()})
+def _digest(message: Message) -> str:
+    return digest({f"{key}/{n}": t for key, own in message.items() for n, t in own.items()})
 
 
 def _impersonal(experiment: Experiment) -> Experiment:

@@ -1,9 +1,7 @@
 """The methods that a comparison tries, and the settings that each may be tuned over."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
-from itertools import product
 from typing import Any
 
 from unalike.config.experiment import CommonOptions, Experiment, MethodSettings
@@ -13,49 +11,19 @@ from unalike.core.errors import InputError, quoted
 from unalike.engine.recipes import entry_for, with_defaults
 from unalike.methods import contenders as usual_contenders
 from unalike.study.context import RunContext
-from unalike.study.tuning.search import Search, rates
-
-Point = dict[str, int]
-"""For each key that is tuned, a place among its values."""
+from unalike.study.tuning.spaces import LR, SearchSpace, learning_rates, search_spaces
 
 _WEIGHT_DECAYS = (0.0, 1e-3, 1e-2, 1e-1)
 _FACTORS = {"mu": (0.1, 10), "server_lr": (0.3, 3)}
 _TUNABLE = ("train.", "method.", "model.")
+_MOST_TRIAL_ROUNDS = 40
 
 
-@dataclass(frozen=True)
-class Contender:
-    """`space` has the values of each key that is open. An `exhaustive` one is the user's grid."""
-
-    experiment: Experiment
-    space: Mapping[str, Sequence[Any]]
-    first: Point
-    exhaustive: bool
-    cost: int
-
-    @property
-    def name(self) -> str:
-        return self.experiment.method.label
-
-    def at(self, point: Point) -> Experiment:
-        return overridden(self.experiment, {key: self.space[key][i] for key, i in point.items()})
-
-    def points(self) -> Iterator[Point]:
-        places = product(*(range(len(values)) for values in self.space.values()))
-        return (dict(zip(self.space, own)) for own in places)
-
-    def opening(self) -> list[Point]:
-        """The first trials: each model at the usual settings, and then at a lower rate."""
-        models = [{"model.name": i} for i in range(len(self.space.get("model.name", ())))]
-        lower = [{"train.lr": self.first["train.lr"] - 1}] if self.first.get("train.lr") else []
-        return [self.first | model | rate for rate in ({}, *lower) for model in models or [{}]]
-
-
-def contenders(context: RunContext) -> list[Contender]:
+def list_contenders(context: RunContext) -> list[SearchSpace]:
     """The federated ones, and then the baselines."""
     experiment, asked = context.experiment, context.experiment.compare.methods
     grid = _grid(experiment)
-    found: dict[str, Contender] = {}
+    found: dict[str, SearchSpace] = {}
 
     def add(candidate: Experiment) -> None:
         method = candidate.method
@@ -68,12 +36,12 @@ def contenders(context: RunContext) -> list[Contender]:
         experiment = experiment.but(model={"name": "mlp"})
     for name in asked or ([experiment.method.label] if experiment.method.name else []):
         if not baseline_of(name):
-            add(under(context, experiment, name))
+            add(under_method(context, experiment, name))
     unlike = len(experiment.model.in_use) > 1 or bool(experiment.model.clients)
     refusals, named = [], set(found)
     for name in () if asked else usual_contenders(context.task, unlike):
         try:
-            add(under(context, experiment, name))
+            add(under_method(context, experiment, name))
         except InputError as refusal:
             refusals.append(refusal)
     for candidate in () if asked or grid else context.learners():
@@ -92,7 +60,7 @@ def contenders(context: RunContext) -> list[Contender]:
     return list(found.values())
 
 
-def under(context: RunContext, experiment: Experiment, name: str) -> Experiment:
+def under_method(context: RunContext, experiment: Experiment, name: str) -> Experiment:
     """The experiment under `name`, such as "fedper+spc", with the options that are meant for it."""
     given = experiment.method
     if name == given.label:
@@ -112,51 +80,49 @@ def under(context: RunContext, experiment: Experiment, name: str) -> Experiment:
     return experiment.but(method=MethodSettings(name=base, correction=chosen, **options))
 
 
-def _contender(context: RunContext, experiment: Experiment, grid: Mapping[str, Any]) -> Contender:
-    search, given = (
-        Search.over(experiment, context.task, context.check),
+def _contender(context: RunContext, experiment: Experiment, grid: Mapping[str, Any]) -> SearchSpace:
+    """One space over all the candidate models, with more keys open than `run` has."""
+    candidates = search_spaces(experiment, context.task, context.check)
+    fixed, given = (
+        with_defaults(candidates[0].experiment, context.objects),
         experiment.method.options,
     )
-    fixed = with_defaults(search.candidates[0], context.objects)
     entry = entry_for(experiment.method.name or "", context.objects)
+    takes = {f"method.{key}" for key in entry.options.model_fields}
     space: dict[str, Sequence[Any]] = {}
+    first: dict[str, int] = {}
+    contender = SearchSpace(fixed, space, first, candidates[0].cost, bool(grid), _MOST_TRIAL_ROUNDS)
+
+    def open_key(key: str, values: Sequence[Any], place: int = 0) -> None:
+        space[key], first[key] = values, place
+
     if entry.learner:
-        ladders = {f"method.{k}": own for k, own in entry.learner.tunes.items() if k not in given}
-        takes = {f"method.{key}" for key in entry.options.model_fields}
-        space = {key: values for key, values in grid.items() if key in takes} if grid else ladders
-        first = {
-            k: 0 if grid else v.index(entry.defaults[k.removeprefix("method.")])
-            for k, v in space.items()
-        }
-        return Contender(fixed, space, first, bool(grid), search.cost)
-    if grid:
-        takes = {f"method.{key}" for key in entry.options.model_fields}
-        if not baseline_of(experiment.method.name):
-            takes |= {f"method.{key}" for key in ("correction", *CommonOptions.model_fields)}
-        space = {
-            k: values for k, values in grid.items() if k in takes or not k.startswith("method.")
-        }
+        for key in (key for key in grid if key in takes):
+            open_key(key, grid[key])
+        for key, values in () if grid else entry.learner.tunes.items():
+            if key not in given:
+                open_key(f"method.{key}", values, values.index(entry.defaults[key]))
+        return contender
+    if not baseline_of(experiment.method.name):
+        takes |= {f"method.{key}" for key in ("correction", *CommonOptions.model_fields)}
+    for key in (key for key in grid if key in takes or not key.startswith("method.")):
+        open_key(key, grid[key])
     if "model.name" in space:
         suits = [name for name in space["model.name"] if _runs(context, fixed, "model.name", name)]
         # Where none suits, the check below gives the reason.
-        space["model.name"] = suits or space["model.name"]
-    elif len(search.candidates) > 1:
-        space["model.name"] = [candidate.model.name for candidate in search.candidates]
-    first = dict.fromkeys(space, 0)
-    if experiment.train.lr is None and "train.lr" not in space:
+        open_key("model.name", suits or space["model.name"])
+    elif len(candidates) > 1:
+        open_key("model.name", [own.experiment.model.name for own in candidates])
+    if experiment.train.lr is None and LR not in space:
         # Under a grid every point is tried, so the ladder is cut to its likeliest rungs.
-        space["train.lr"] = rates(experiment)[2:5] if grid else rates(experiment)[1:]
-        first["train.lr"] = 2 if grid else 3
-    if not grid:
-        if (
-            experiment.train.weight_decay is None
-            and "train.weight_decay" not in experiment.compare.sweep
-        ):
-            space["train.weight_decay"], first["train.weight_decay"] = _WEIGHT_DECAYS, 0
-        for key, default in entry.defaults.items():
-            if key not in given and len(values := _ladder(context, fixed, key, default)) > 1:
-                space[f"method.{key}"], first[f"method.{key}"] = values, values.index(default)
-    contender = Contender(fixed, space, first, bool(grid), search.cost)
+        rates = learning_rates(experiment)
+        open_key(LR, rates[2:5] if grid else rates[1:], 2 if grid else 3)
+    swept = "train.weight_decay" in experiment.compare.sweep
+    if experiment.train.weight_decay is None and not (grid or swept):
+        open_key("train.weight_decay", _WEIGHT_DECAYS)
+    for key, default in () if grid else entry.defaults.items():
+        if key not in given and len(ladder := _ladder(context, fixed, key, default)) > 1:
+            open_key(f"method.{key}", ladder, ladder.index(default))
     for key in sorted(space.keys() & grid.keys()):
         for place in range(len(space[key])):
             context.vet(contender.at(first | {key: place}))
@@ -194,7 +160,7 @@ def _grid(experiment: Experiment) -> dict[str, list[Any]]:
 
 
 def _check_options(
-    context: RunContext, grid: Mapping[str, Any], found: Sequence[Contender]
+    context: RunContext, grid: Mapping[str, Any], found: Sequence[SearchSpace]
 ) -> None:
     given = context.experiment.method.options
     unused = [
@@ -203,10 +169,10 @@ def _check_options(
         if not any(key in c.experiment.method.options for c in found)
     ]
     for name in grid.get("model.name", ()):
-        if not any(name in contender.space.get("model.name", ()) for contender in found):
-            last = [contender for contender in found if "model.name" in contender.space][-1]
+        if not any(name in contender.values.get("model.name", ()) for contender in found):
+            last = [contender for contender in found if "model.name" in contender.values][-1]
             context.vet(last.at(last.first).but(model={"name": name}))
-    unused += [key for key in grid if not any(key in contender.space for contender in found)]
+    unused += [key for key in grid if not any(key in contender.values for contender in found)]
     if unused:
         raise InputError(
             f"None of the methods compared has the option {quoted(unused[0])}. Check its spelling, "

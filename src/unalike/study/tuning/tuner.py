@@ -1,143 +1,193 @@
-"""Tune every contender with the same number of trials: by optuna, or over the user's grid."""
+"""The tuning loop of `run` and `compare`: short trainings, judged on validation rows.
+
+Each trial is noted in `trials.jsonl`, and none that is there is trained again.
+"""
 
 import math
+import shutil
+import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
-from dataclasses import replace
-
-import optuna
+from dataclasses import asdict, replace
+from typing import Any, Self
 
 from unalike.config.experiment import Experiment
+from unalike.core.metrics import metric_for
 from unalike.core.registry import learner_of
 from unalike.core.seeds import derive
 from unalike.engine.executors.trial_pool import TrialJob, TrialPool
-from unalike.study.trainings import Trainings
-from unalike.study.tuning.contenders import Contender, Point
-from unalike.study.tuning.search import Trial
+from unalike.engine.requests import NOT_FINITE
+from unalike.engine.server.rounds import Checkpoint
+from unalike.engine.server.stopping import StoppingRule
+from unalike.engine.storage.journal import Journal
+from unalike.study.trainings import Trainings, describe, main_settings
+from unalike.study.tuning import samplers
+from unalike.study.tuning.samplers import Sampler, Trial, Tried
+from unalike.study.tuning.spaces import LR, Point, SearchSpace, is_open
 
-_MOST_TRIAL_ROUNDS = 40
-_TRIES_FOR_A_NEW_POINT = 30
+# A trial's length is bounded by a count of multiplications, and not by the clock, so that the
+# choice repeats. Each row costs some overhead too, here in multiplications.
+_WORK_A_TRIAL, _OVERHEAD_A_ROW, _SHORTEST_TRIAL = 2e11, 1e5, 3
+# By how many standard errors a less plain candidate has to win.
+_LESS_PLAIN = 1.0
 
 
 class Tuner:
-    """One contender's trials, in a sequence that follows from the seed and their outcomes."""
+    """The trials in one search space: at `most` so many, at the points that `sampler` proposes."""
 
-    def __init__(self, contender: Contender, trials: int) -> None:
-        self.contender, self.tried = contender, list[tuple[Point, Trial]]()
-        self._size = math.prod(map(len, contender.space.values()))
-        self.most = self._size if contender.exhaustive else min(trials, self._size)
-        self._opening = contender.opening()
-        if (learns := bool(learner_of(contender.experiment.method.name))) and self._size == 1:
-            self.most = 0
-        self._climbs = learns and not contender.exhaustive
-        optuna.logging.set_verbosity(optuna.logging.WARNING)
-        seed = derive(contender.experiment.seed, "tuning", contender.name) % 2**32
-        self._study = optuna.create_study(
-            sampler=optuna.samplers.TPESampler(n_startup_trials=2, seed=seed)
-        )
-        # Ladders are searched as whole numbers, so that neighbours inform each other.
-        self._axes: dict[str, optuna.distributions.BaseDistribution] = {
-            key: optuna.distributions.IntDistribution(0, len(values) - 1)
-            for key, values in contender.space.items()
-        }
+    def __init__(self, space: SearchSpace, sampler: Sampler, most: int = sys.maxsize) -> None:
+        self.space, self.most, self._sampler = space, most, sampler
+        self.tried: list[Tried] = []
+        self.proposal: Point | None = next(sampler)
+        self.chosen: Tried | None = None
+
+    @classmethod
+    def for_contender(cls, space: SearchSpace, trials: int) -> Self:
+        most = space.size if space.exhaustive else min(trials, space.size)
+        if not learner_of(space.experiment.method.name):
+            return cls(space, samplers.sample_by_tpe(space), most)
+        sample = samplers.sample_by_tpe if space.exhaustive else samplers.try_neighbours
+        return cls(space, sample(space), most if space.size > 1 else 0)
 
     @property
     def done(self) -> bool:
-        return len(self.tried) >= self.most or (self._climbs and self._next_step() is None)
-
-    def _next_step(self) -> Point | None:
-        """A point next to the best so far, the lower first. Few options, each dear to try."""
-        best, known = self._best(len(self.tried)), [point for point, _ in self.tried]
-        near = (
-            best | {key: best[key] + step}
-            for key, values in self.contender.space.items()
-            for step in (-1, 1)
-            if 0 <= best[key] + step < len(values)
-        )
-        return next((point for point in (best, *near) if point not in known), None)
+        return self.proposal is None or len(self.tried) >= self.most
 
     @property
-    def fit(self) -> float:
-        """Its least validation loss so far."""
-        return min((trial.fit for _, trial in self.tried if not trial.unstable), default=math.inf)
+    def least_loss(self) -> float:
+        return min((trial.loss for _, trial in self.tried if not trial.unstable), default=math.inf)
 
-    def propose(self) -> Point:
-        known = [point for point, _ in self.tried]
-        if self._climbs and (step := self._next_step()) is not None:
-            return step
-        for point in self._opening:
-            if point not in known:
-                return point
-        for _ in range(0 if self.contender.exhaustive else _TRIES_FOR_A_NEW_POINT):
-            trial = self._study.ask(self._axes)
-            self._study.tell(trial, state=optuna.trial.TrialState.FAIL)
-            # With so few trials, none can be spared for a rate far from the best so far.
-            near = (
-                abs(trial.params.get("train.lr", 0) - self._best(len(known)).get("train.lr", 0)) < 2
-            )
-            if near and trial.params not in known:
-                return trial.params
-        return next(point for point in self.contender.points() if point not in known)
-
-    def tell(self, point: Point, trial: Trial) -> None:
-        self.tried.append((point, trial))
-        self._study.add_trial(
-            optuna.trial.create_trial(params=point, distributions=self._axes, value=trial.badness)
-        )
+    def tell(self, trial: Trial) -> None:
+        """How the `proposal` did."""
+        assert self.proposal is not None
+        self.tried.append((self.proposal, trial))
+        try:
+            self.proposal = None if self.done else self._sampler.send(trial)
+        except StopIteration as end:
+            self.proposal, self.chosen = None, end.value
 
     def best(self, among: int) -> Experiment:
         """Of the first `among` trials."""
-        return self.contender.at(self._best(among))
-
-    def _best(self, among: int) -> Point:
         tried = self.tried[:among]
-        return min(tried, key=lambda pair: pair[1].badness)[0] if tried else self._opening[0]
+        return self.space.at(samplers.least_bad(tried)[0] if tried else self.space.first)
+
+
+def choose_settings(spaces: Sequence[SearchSpace], trainings: Trainings) -> Experiment:
+    """For `run`: the plainest candidate within a standard error of the best, each at its rate."""
+    if not is_open(spaces):
+        return spaces[0].experiment
+    if not trainings.validation_rows:
+        chosen = spaces[0].at({LR: 3} if spaces[0].first else {})
+        trainings.progress.notice(
+            "There are no validation rows to choose settings by, or at no client of "
+            f"data.min_count people, so {describe(chosen)} is a guess. Set them, give "
+            "data.split a larger validation share, or lower data.min_count."
+        )
+        return chosen
+    tuned: list[tuple[SearchSpace, Point, Trial]] = []
+    for space in spaces:
+        alike = [point for own, point, _ in tuned if own.experiment.model == space.experiment.model]
+        # What is personal trains on fewer rows, and so bears no higher rate than the first method.
+        start, directions = (alike[0], [-1]) if alike and space.first else (space.first, [1, -1])
+        tuner = Tuner(space, samplers.climb_rates(space, start, directions))
+        tune([tuner], trainings, trainings)
+        assert tuner.chosen is not None
+        tuned.append((space, *tuner.chosen))
+    top = max((trial for *_, trial in tuned), key=lambda own: (not own.unstable, own.merit))
+    return next(own.at(point) for own, point, trial in tuned if not top.beats(trial, _LESS_PLAIN))
 
 
 def tune(
     tuners: Sequence[Tuner],
     trainings: Trainings,
-    lanes: TrialPool,
-    seconds: float | None,
-    most: int | None,
+    pool: TrialPool,
+    seconds: float | None = None,
+    most: int | None = None,
 ) -> int:
     """Run trials, always for whoever has had fewest, and return how many of them count.
 
-    None starts after `seconds`, nor beyond a contender's `most`. Where time runs out, only as many
-    count as every contender has had.
+    None starts after `seconds`, nor beyond `most` for one tuner. Where time runs out, only as many
+    count as every tuner has had.
     """
-    start, running = time.monotonic(), dict[Future[None], tuple[Tuner, Point, TrialJob]]()
+    start, running = time.monotonic(), dict[Future[None], tuple[Tuner, TrialJob]]()
+    journal, total = Journal(trainings.directory.trials), sum(tuner.most for tuner in tuners)
+    records = {repr(record["settings"]): record for record in journal}
     # With little time, trials are cut short so that each contender gets two.
-    allowance = None if seconds is None else seconds * lanes.count / (2 * len(tuners))
-    total = sum(tuner.most for tuner in tuners)
-
-    def wanting() -> list[Tuner]:
-        return [t for t in tuners if not t.done and (most is None or len(t.tried) < most)]
-
-    with trainings.progress.stage("Tuning"):
-        while True:
-            busy = [tuner for tuner, _, _ in running.values()]
-            free = [tuner for tuner in wanting() if tuner not in busy]
-            if seconds is not None and time.monotonic() - start > seconds:
-                free = []
-            if free and len(running) < lanes.count:
-                tuner = min(free, key=lambda each: len(each.tried))
-                point = tuner.propose()
-                job = trainings.trial(tuner.contender.at(point), tuner.contender.cost)
-                if (known := trainings.known(job.experiment)) is not None:
-                    tuner.tell(point, known)
-                    continue
-                rounds = min(job.horizon.rounds, job.experiment.rounds or _MOST_TRIAL_ROUNDS)
-                job = replace(job, horizon=replace(job.horizon, rounds=rounds, seconds=allowance))
-                running[lanes.start(job)] = tuner, point, job
-            elif not running:
-                return min(
-                    (len(t.tried) for t in wanting()), default=total if most is None else most
-                )
+    allowance = None if seconds is None else seconds * pool.count / (2 * len(tuners))
+    while True:
+        wanting = [t for t in tuners if not t.done and (most is None or len(t.tried) < most)]
+        busy = [tuner for tuner, _ in running.values()]
+        free = [tuner for tuner in wanting if tuner not in busy]
+        in_time = seconds is None or time.monotonic() - start <= seconds
+        if free and in_time and len(running) < pool.count:
+            tuner = min(free, key=lambda each: len(each.tried))
+            job = _trial_job(tuner, trainings, allowance)
+            if record := records.get(repr(_key(job.experiment))):
+                tuner.tell(_trial_from(record, job.experiment, trainings))
             else:
-                for done in wait(running, return_when=FIRST_COMPLETED).done:
-                    done.result()
-                    tuner, point, job = running.pop(done)
-                    tuner.tell(point, trainings.record(job))
-                trainings.progress.advance(sum(len(t.tried) for t in tuners), total, "", "trial")
+                running[pool.start(job)] = tuner, job
+        elif running:
+            for done in wait(running, return_when=FIRST_COMPLETED).done:
+                done.result()
+                tuner, job = running.pop(done)
+                journal.append(record := _record_of(job, trainings))
+                shutil.rmtree(job.folder)
+                tuner.tell(_trial_from(record, job.experiment, trainings))
+            trainings.progress.advance(sum(len(t.tried) for t in tuners), total, "", "trial")
+        else:
+            return min((len(t.tried) for t in wanting), default=total if most is None else most)
+
+
+def _trial_job(tuner: Tuner, trainings: Trainings, seconds: float | None) -> TrialJob:
+    space, experiment = tuner.space, tuner.space.at(tuner.proposal or {})
+    rows = int(trainings.backend.census.train.sum()) * experiment.schedule.fraction
+    work = rows * experiment.train.epochs * (space.cost + _OVERHEAD_A_ROW)
+    horizon = StoppingRule.patient(experiment)
+    rounds = min(
+        experiment.rounds or min(horizon.rounds, space.most_rounds or math.inf),
+        max(_WORK_A_TRIAL / work, _SHORTEST_TRIAL),
+    )
+    if not experiment.schedule.evaluate_every:
+        horizon = StoppingRule.of(experiment, validated=True)
+        rounds = min(rounds, horizon.rounds)
+    folder = trainings.folder(f"trial-{derive(repr(_key(experiment)))}")
+    horizon = replace(horizon, rounds=int(rounds), seconds=seconds)
+    return TrialJob(experiment, folder, folder / "rounds.jsonl", horizon)
+
+
+def _record_of(job: TrialJob, trainings: Trainings) -> dict[str, Any]:
+    """A trial's line in `trials.jsonl`."""
+    at, log = Checkpoint.read(job.folder), list(Journal(job.log))
+    assert at.best is not None
+    failed = {name for line in log for name, why in line["screened"].items() if why == NOT_FINITE}
+    record = {
+        "settings": _key(job.experiment),
+        "rounds": at.round,
+        "kept_round": at.kept,
+        "validation": asdict(at.best),
+        "unstable": bool(failed - trainings.corrupt(job.experiment)),
+    }
+    for way in ("bytes_up", "bytes_down"):
+        record[way] = sum(line[way] + line.get("validation", {}).get(way, 0) for line in log)
+    return record
+
+
+def _trial_from(record: Mapping[str, Any], experiment: Experiment, trainings: Trainings) -> Trial:
+    metric = metric_for(experiment.metric, trainings.backend.encoding.task)
+    score, loss = record["validation"]["score"], record["validation"]["loss"]
+    loss = math.inf if loss is None else loss
+    merit = -loss if score is None else metric.sign * score
+    # Rough standard errors: of a share, and of the root of a mean square.
+    is_share = metric.higher_is_better and score is not None
+    variance = max(merit * (1 - merit), 0) if is_share else merit * merit / 2
+    error = math.sqrt(variance / trainings.validation_rows) if math.isfinite(variance) else 0
+    return Trial(merit, error, record["kept_round"], record["unstable"], loss, metric.fickle)
+
+
+def _key(candidate: Experiment) -> dict[str, Any]:
+    """What tells one trial from another."""
+    train = candidate.train.model_dump(exclude_defaults=True, exclude={"lr"})
+    train = {key: value for key, value in train.items() if value}
+    model = candidate.model.model_dump(exclude_defaults=True, exclude={"name"})
+    return main_settings(candidate) | {"fraction": candidate.schedule.fraction} | train | model

@@ -3,7 +3,7 @@ import numpy as np
 from unalike.aggregation.robust import CONTRARY, TOO_LONG
 from unalike.engine.schedule import NO_QUORUM
 from unalike.engine.simulation.clock import DROPPED
-from unalike.study.evaluation.client_health import ClientHealth
+from unalike.study.client_health import ClientHealth
 
 NAMES = [f"c{i:02}" for i in range(20)]
 SIZES = {"number of rows": {name: 10 * i for i, name in enumerate(NAMES)}}

@@ -1,33 +1,47 @@
 import math
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from unalike.config.experiment import Experiment
 from unalike.core.task import Task
-from unalike.study.tuning.search import Search, Trial
+from unalike.study.tuning import tuner
+from unalike.study.tuning.samplers import Trial
+from unalike.study.tuning.spaces import search_spaces
 
 OPEN = {"model": None, "method": None, "rounds": None, "train": {"lr": None}}
 
 
-def chosen(merit, unstable=lambda lr: False):
-    def attempt(candidate):
-        lr = candidate.train.lr
-        return Trial(merit(candidate.method.name, candidate.model.name, lr), 0.01, 5, unstable(lr))
+@pytest.fixture
+def chosen(monkeypatch):
+    """What `run` chooses, where trials score as `merit` says and nothing trains."""
 
-    best = Search.over(Experiment(), Task((4,), 2), lambda candidate: 1).best(attempt)
-    return best.method.name, best.model.name, best.train.lr
+    def chosen(merit, unstable=lambda lr: False):
+        def tune(tuners, *_):
+            (own,) = tuners
+            while not own.done:
+                tried = own.space.at(own.proposal)
+                score = merit(tried.method.name, tried.model.name, tried.train.lr)
+                own.tell(Trial(score, 0.01, 5, unstable(tried.train.lr)))
+
+        monkeypatch.setattr(tuner, "tune", tune)
+        spaces = search_spaces(Experiment(), Task((4,), 2), lambda candidate: 1)
+        best = tuner.choose_settings(spaces, SimpleNamespace(validation_rows=100))
+        return best.method.name, best.model.name, best.train.lr
+
+    return chosen
 
 
 @pytest.mark.parametrize("peak", [0.001, 0.03, 0.1, 1.0])
-def test_it_finds_a_planted_best(peak):
+def test_it_finds_a_planted_best(chosen, peak):
     def merit(method, model, lr):
         return 10 + (method == "fedper") + (model == "mlp") - abs(math.log(lr / peak))
 
     assert chosen(merit) == ("fedper", "mlp", peak)
 
 
-def test_a_lead_within_the_noise_does_not_displace_the_plainest():
+def test_a_lead_within_the_noise_does_not_displace_the_plainest(chosen):
     assert chosen(lambda method, model, lr: 0.8 + 0.009 * (model == "mlp")) == (
         "fedavg",
         "linear",
@@ -35,7 +49,7 @@ def test_a_lead_within_the_noise_does_not_displace_the_plainest():
     )
 
 
-def test_it_climbs_down_out_of_divergence():
+def test_it_climbs_down_out_of_divergence(chosen):
     assert chosen(lambda method, model, lr: lr, unstable=lambda lr: lr > 0.005)[2] == 0.003
 
 

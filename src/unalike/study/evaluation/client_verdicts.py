@@ -12,39 +12,40 @@ import numpy as np
 from scipy.special import logsumexp, ndtr, stdtr
 
 from unalike.core.metrics import Array
+from unalike.core.results import CANNOT_TELL, GAINS, LOSES
 from unalike.study.evaluation.paired import Gain
-
-GAINS, LOSES, CANNOT_TELL = "gains", "loses", "cannot tell"
 
 _TAIL, _FALSE_CLAIMS, _Z = 0.025, 0.045, 1.96
 # The share of clients that have none of the common effect is one of these, each as likely.
 _EXCEPTIONS = np.array([0.1, 0.15, 0.25, 0.5])
 # Under the least of those, so that a client's own rows must speak for its verdict too.
-_MOST_DOUBT = 0.09
+_MOST_RISK = 0.09
 _FEWEST_TO_LEAN, _MOST_FITTED, _MOST_POINTS = 5, 1000, 300
 # Standard errors in an effect that is found four times in five.
 _POWERED, _MOST_GROWTH = 2.8, 100
 
 
-def claims(gains: Sequence[Gain | None], rows: Sequence[int], among: int) -> list[dict[str, Any]]:
+def judge_clients(
+    gains: Sequence[Gain | None], rows: Sequence[int], among: int
+) -> list[dict[str, Any]]:
     """Each client's `verdict`, whether that is `borrowed`, and the further test `rows_needed`.
 
     These may be only some `among` all clients.
     """
     unsure: dict[str, Any] = {"verdict": CANNOT_TELL, "borrowed": False, "rows_needed": None}
     found = [dict(unsure) for _ in gains]
-    known = {i: own for i, own in enumerate(gains) if own is not None and own.reach()}
+    known = {i: own for i, own in enumerate(gains) if own is not None and own.half_width()}
     if not known:
         return found
-    value, variance, doubt, degrees = np.array(
-        [(own.value, own.variance, own.doubt, own.degrees) for own in known.values()]
+    value, variance, adjustment, degrees = np.array(
+        [(own.value, own.variance, own.adjustment, own.degrees) for own in known.values()]
     ).T
-    tails = stdtr(degrees, -np.abs(value) / np.sqrt(variance + doubt))
+    tails = stdtr(degrees, -np.abs(value) / np.sqrt(variance + adjustment))
     family = len(known) + among - len(gains)
     above, below = (_discoveries(np.where(s * value > 0, tails, 1), family) for s in (1, -1))
-    errors = np.array([own.reach() for own in known.values()]) / _Z
+    errors = np.array([own.half_width() for own in known.values()]) / _Z
     leaning, expected = np.zeros(len(value)), value
-    # Series may all err together, and are then no independent witnesses.
+    # Series may all err together, and then say nothing of each other.
     if len(known) >= _FEWEST_TO_LEAN and not any(own.blocks for own in known.values()):
         leaning, expected = _borrowed(value, errors)
     for i, own, leans, size, error in zip(known, above - below, leaning, expected, errors):
@@ -84,7 +85,7 @@ def _borrowed(value: Array, errors: Array) -> tuple[Array, Array]:
         expected[block] = weight @ (usual * centre)
     wrong = np.sort(1 - right)
     bearable = (wrong.cumsum() <= _FALSE_CLAIMS * np.arange(1, len(wrong) + 1)) & (
-        wrong <= _MOST_DOUBT
+        wrong <= _MOST_RISK
     )
     claimed = (1 - right <= wrong[bearable].max(initial=-1)) & (sign * value > 0)
     return sign * claimed * (weight @ (sign * mean > 0) > 1 - _TAIL / 2), expected

@@ -1,11 +1,11 @@
 """The `privacy` entry of `results.json`: what is guaranteed, and what is outside it."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from unalike.aggregation.privacy.budget import PrivacyBudget
 from unalike.config.uplink import Privacy
+from unalike.core.results import Results, Section
 from unalike.engine.client.record_privacy import budget_file, clip_of
 from unalike.engine.server.rounds import Training
 from unalike.training.private.dp_sgd import ROWS
@@ -16,13 +16,13 @@ _TUNED = (
 )
 
 
-def guarantee(training: Training) -> dict[str, Any] | None:
+def state_guarantee(training: Training) -> Section | None:
     """Enough to work epsilon out again, and to know the noise on each release."""
     coordinator = training.coordinator
     uplink = coordinator.plan.experiment.uplink
     if (privacy := uplink.privacy) is None:
         return None
-    found: dict[str, Any] = {
+    found: Section = {
         "level": privacy.level,
         "epsilon": training.checkpoint.epsilon,
         "delta": privacy.delta,
@@ -42,24 +42,23 @@ def guarantee(training: Training) -> dict[str, Any] | None:
     return found | {"epsilon": most, "clip": clip_of(privacy), "clients": clients}
 
 
-def spend_of(file: Path, privacy: Privacy) -> dict[str, Any]:
+def spend_of(file: Path, privacy: Privacy) -> Section:
     """One client's entry at record level, from its record of spend."""
     budget = PrivacyBudget(file, privacy.epsilon, privacy.delta)
     return _paid(budget) | {"noised_rows": max(int(budget.drawn.get(ROWS, 1)), 1)}
 
 
-def qualified(found: dict[str, Any], tuned: bool, real: bool) -> list[str]:
-    """Add to a run's `privacy` entry what it does not cover, and return the notices to show.
+def qualify_guarantee(results: Results, tuned: bool) -> tuple[Section | None, list[str]]:
+    """A run's `privacy` entry with what it does not cover, and the notices to show.
 
-    A run is `tuned` if it tried several settings, and `real` if its clients were real sites.
+    A run is `tuned` if it tried several settings.
     """
-    if (privacy := found.get("privacy")) is None:
-        return []
-    chose = any("choice" in client for client in found.get("clients", {}).values())
-    privacy["tuned_on_private_data"] = tuned = tuned or chose or "methods" in found
-    privacy["outside"] = list(_outside(found, tuned, real))
+    if (privacy := results.privacy) is None:
+        return None, []
+    tuned = tuned or bool(results.methods) or any(own.choice for own in results.clients.values())
+    outside = list(_outside(results, privacy, tuned))
     notices = [_TUNED] * tuned
-    if "methods" in found:
+    if results.methods:
         notices.append(
             "Each contender and each trial spent a budget of its own. The epsilon shown is that "
             "of one training, and not of the comparison."
@@ -76,29 +75,27 @@ def qualified(found: dict[str, Any], tuned: bool, real: bool) -> list[str]:
             "paid for as if all clients were in it, which takes more noise. Set "
             "schedule.fraction = 1, or uplink.secure = false."
         )
-    if not real:
+    if not results.sites:
         notices.append(
             "Epsilon covers what training shares. A simulation's scores, row counts, logs and "
             "report are outside it: see privacy.outside in results.json."
         )
-    return notices
+    return privacy | {"tuned_on_private_data": tuned, "outside": outside}, notices
 
 
-def _paid(budget: PrivacyBudget) -> dict[str, Any]:
+def _paid(budget: PrivacyBudget) -> Section:
     return {"epsilon": budget.spent, "releases": [own._asdict() for own in budget.releases]}
 
 
-def _outside(found: Mapping[str, Any], tuned: bool, real: bool) -> Iterator[str]:
-    privacy = found["privacy"]
-    of_clients = privacy["level"] == "client"
+def _outside(results: Results, privacy: Section, tuned: bool) -> Iterator[str]:
     yield "the clients' names and number"
-    if real:
+    if results.sites:
         yield "test scores, where a site chose to share them"
     else:
         yield "validation and test scores, and the baselines"
         yield "row counts and splits.jsonl"
         yield "the report, with its label counts, losses and features"
-    if of_clients:
+    if privacy["level"] == "client":
         yield "rounds.jsonl and each client's rounds and bytes, which show the cohorts"
         yield "personal models, and copies that are fine-tuned to predict"
         yield "all that the coordinator sees before it adds the noise"
@@ -109,7 +106,7 @@ def _outside(found: Mapping[str, Any], tuned: bool, real: bool) -> Iterator[str]
         yield "who is enrolled and who drops out, which decide whether a secure sum fails"
     if tuned:
         yield "the choice of settings and models, and each trial, which spent a budget of its own"
-    if "methods" in found:
+    if results.methods:
         yield "the other contenders, each of which spent a budget of its own"
-    if "contributions" in found:
+    if results.contributions:
         yield "contributions, whose trainings each spent a budget of their own"
