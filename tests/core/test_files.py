@@ -11,17 +11,16 @@ import pytest
 import unalike
 from unalike.aggregation.privacy.accounting import Release
 from unalike.aggregation.privacy.budget import PrivacyBudget
-from unalike.core import files as durable
+from unalike.core import files
 from unalike.deploy.https.audit_log import AuditLog
 from unalike.deploy.light import tensors
-from unalike.engine.storage import files
 
 fcntl = pytest.importorskip("fcntl")
 
 WRITERS = {
     "budget": lambda path: PrivacyBudget(path, 8.0, 1e-5).spend(Release(5.0, 0.1)),
     "log": AuditLog,
-    "record": lambda path: durable.write_record(path, {}),
+    "record": lambda path: files.write_record(path, {}),
     "checkpoint": lambda path: files.write_json(path, {}),
     "state": lambda path: (path.touch(), files.flush([path])),
     "light state": lambda path: tensors.save(path, {"w": np.ones(2)}),
@@ -39,7 +38,7 @@ def mac(monkeypatch):
             raise OSError(seen.error, os.strerror(seen.error))
         seen.full.append(os.fstat(descriptor).st_ino)
 
-    monkeypatch.setattr(durable, "sys", SimpleNamespace(platform="darwin"), raising=False)
+    monkeypatch.setattr(files, "sys", SimpleNamespace(platform="darwin"), raising=False)
     monkeypatch.setattr(fcntl, "F_FULLFSYNC", 51, raising=False)
     monkeypatch.setattr(fcntl, "fcntl", control)
     monkeypatch.setattr(os, "fsync", lambda own: seen.fsync.append(os.fstat(own).st_ino))
@@ -55,11 +54,11 @@ def test_a_durable_write_flushes_the_drive_for_the_file_and_then_its_name(mac, t
 
 def test_fsync_stands_in_only_where_the_file_system_has_no_full_flush(mac, tmp_path):
     mac.error = errno.ENOTSUP
-    durable.write_record(tmp_path / "file", {})
+    files.write_record(tmp_path / "file", {})
     assert len(mac.fsync) == 2
     mac.error = errno.EIO
     with pytest.raises(OSError, match="Input/output"):
-        durable.write_record(tmp_path / "file", {})
+        files.write_record(tmp_path / "file", {})
 
 
 def test_no_other_module_calls_fsync():

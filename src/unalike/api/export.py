@@ -18,12 +18,12 @@ import torch
 from torch import Tensor, nn
 
 from unalike.core.errors import InputError, listed, printable, quoted, suggestion
+from unalike.core.files import json_line, replace_file
 from unalike.core.messages import Tensors
 from unalike.core.method import Method
 from unalike.core.vectors import prefixed
 from unalike.engine.executors.selection import repeatable
 from unalike.engine.storage.directory import RunDirectory
-from unalike.engine.storage.files import json_line, replace_file
 from unalike.inference.stored import Blend, StoredModel, encoding_of, load, predictions
 from unalike.models.client_data import KINDS, held, without_client_data
 

@@ -11,14 +11,13 @@ import polars as pl
 
 from unalike.config.validation import validated
 from unalike.core.errors import InputError
+from unalike.core.files import replace_file
 from unalike.core.metrics import decisions
 from unalike.data.checks.ranges import refuse_unlike, wild_columns
 from unalike.data.config.settings import DataSettings
 from unalike.data.new_rows import read_new_rows
 from unalike.engine.executors.selection import repeatable
-from unalike.engine.storage.directory import RunDirectory
-from unalike.engine.storage.files import replace_file
-from unalike.engine.storage.records import is_record
+from unalike.engine.storage.directory import RunDirectory, is_record
 from unalike.inference.stored import encoding_of, load, predictions
 from unalike.reporting.escapes import csv_text
 

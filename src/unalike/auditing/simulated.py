@@ -7,6 +7,7 @@ from typing import Any
 
 from unalike.aggregation.pipeline import UNCLIPPED
 from unalike.core.channels import Channel
+from unalike.core.files import damaged
 from unalike.core.parts import Layout
 from unalike.core.vectors import scalar
 from unalike.disclosure.declarations import meaning
@@ -14,7 +15,6 @@ from unalike.disclosure.questions import QUESTIONS
 from unalike.engine.plan import Plan
 from unalike.engine.requests import VALIDATE, WEIGHT
 from unalike.engine.storage.directory import RunDirectory
-from unalike.engine.storage.files import damaged
 
 _BESIDE = {
     "test": "sums of test losses and scores, for a curve",

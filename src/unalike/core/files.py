@@ -1,17 +1,24 @@
-"""Small files that are whole or absent after a kill or a power cut, and private to their owner."""
+"""Files that are whole or absent after a kill or a power cut, and JSON stored in them."""
 
 import errno
 import json
 import os
 import sys
-from collections.abc import Iterator
+import zlib
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from unalike.core.errors import InputError
 
+PRIVATE = 0o600
+"""The mode of a file that only its owner may read."""
+
+_ORDINARY = 0o666
 _UNSUPPORTED = (errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOTTY, errno.EINVAL)
+_CHECKSUM = b'{"crc32": "%08x",'
+_CHECKSUM_SIZE = len(_CHECKSUM % 0)
 
 
 def sync(descriptor: int) -> None:
@@ -30,6 +37,27 @@ def sync(descriptor: int) -> None:
     os.fsync(descriptor)
 
 
+def sync_folder(folder: Path) -> None:
+    """Put the folder's names on the disk. Windows cannot open a folder."""
+    if os.name == "posix":
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            sync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def flush(paths: Iterable[Path]) -> None:
+    """Force these files to the disk, and their names."""
+    paths = list(paths)
+    for path in paths:
+        with writing(path), path.open("r+b") as file:
+            sync(file.fileno())
+    for folder in {path.parent for path in paths}:
+        with writing(folder):
+            sync_folder(folder)
+
+
 @contextmanager
 def writing(path: str | Path) -> Iterator[None]:
     """Name `path` in what the system raises: a full disk names no file, and a draft is no help."""
@@ -42,13 +70,13 @@ def writing(path: str | Path) -> Iterator[None]:
 
 
 @contextmanager
-def replacing(
-    path: Path, draft: Path, mode: int = 0o666, durable: bool = True
-) -> Iterator[BinaryIO]:
-    """`draft`, open. It takes the name `path` once it is whole, and is removed otherwise.
+def replacing(path: Path, *, mode: int = _ORDINARY, durable: bool = True) -> Iterator[BinaryIO]:
+    """An open draft. It takes the name `path` once it is whole, and is removed otherwise.
 
     A `durable` file is on the disk before it takes the name, and so survives a power cut too.
     """
+    # Several workers may write the same file.
+    draft = path.with_name(f".{path.name}.{os.getpid()}.part")
     with writing(path):
         # A draft that a kill left would keep its old mode.
         draft.unlink(missing_ok=True)
@@ -67,37 +95,69 @@ def replacing(
             sync_folder(path.parent)
 
 
-def replace_file(path: Path, content: bytes, mode: int = 0o600) -> None:
-    with replacing(path, path.with_name(f".{path.name}.part"), mode) as file:
+def replace_file(
+    path: Path, content: bytes, *, mode: int = _ORDINARY, durable: bool = True
+) -> None:
+    with replacing(path, mode=mode, durable=durable) as file:
         file.write(content)
 
 
-def sync_folder(folder: Path) -> None:
-    """Put the folder's names on the disk. Windows cannot open a folder."""
-    if os.name == "posix":
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            sync(descriptor)
-        finally:
-            os.close(descriptor)
+def json_line(value: Any, indent: int | None = None) -> bytes:
+    return json.dumps(value, indent=indent, allow_nan=False).encode() + b"\n"
 
 
-def write_record(path: Path, record: dict[str, Any], mode: int = 0o600) -> None:
-    replace_file(path, json.dumps({"format": 1} | record, indent=1).encode() + b"\n", mode)
+def write_json(path: Path, value: Any, *, mode: int = _ORDINARY) -> None:
+    """Indented and with no checksum, for a file that people or other programs read."""
+    replace_file(path, json_line(value, indent=1), mode=mode)
+
+
+def read_json(path: Path) -> Any:
+    with _reading(path):
+        return json.loads(path.read_bytes())
+
+
+def write_checked_json(
+    path: Path, fields: dict[str, Any], *, mode: int = _ORDINARY, durable: bool = True
+) -> None:
+    """The first key is a checksum of the bytes after it: a changed digit leaves valid JSON."""
+    rest = json_line(fields)[1:]
+    replace_file(path, _CHECKSUM % zlib.crc32(rest) + rest, mode=mode, durable=durable)
+
+
+def read_checked_json(path: Path) -> dict[str, Any]:
+    """A file without a checksum is taken as it is."""
+    with _reading(path):
+        fields = dict(json.loads(content := path.read_bytes()))
+    expected = _CHECKSUM % zlib.crc32(content[_CHECKSUM_SIZE:])
+    if fields.pop("crc32", None) is not None and not content.startswith(expected):
+        raise damaged(path)
+    return fields
+
+
+def write_record(path: Path, record: dict[str, Any], mode: int = PRIVATE) -> None:
+    write_json(path, {"format": 1} | record, mode=mode)
 
 
 def read_record(path: Path, *keys: str) -> list[Any]:
     """The values that `write_record` stored under `keys`."""
+    record = read_checked_json(path)
+    if record.get("format", 1) != 1:
+        raise InputError(f"{path} was written by another version of unalike. Use that version.")
+    with _reading(path):
+        return [record[key] for key in keys]
+
+
+def damaged(path: str | Path) -> InputError:
+    remedy = "try `unalike resume`" if "checkpoints" in Path(path).parts else "run again"
+    return InputError(f"{path} is missing or damaged. Restore it from a backup, or {remedy}.")
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
     try:
-        record = json.loads(path.read_bytes())
-        if record["format"] == 1:
-            return [record[key] for key in keys]
+        yield
     except PermissionError:
         raise InputError(f"{path} may not be read. Run this as the user who owns it.") from None
     except (FileNotFoundError, ValueError, KeyError, TypeError):
+        # No cause is attached, since it could hold the file's text, and so a secret.
         raise damaged(path) from None
-    raise InputError(f"{path} was written by another version of unalike. Use that version.")
-
-
-def damaged(path: Path) -> InputError:
-    return InputError(f"{path} is missing or damaged. Restore it from a backup.")

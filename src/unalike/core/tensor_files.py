@@ -121,7 +121,7 @@ def load_arrays(path: Path) -> dict[str, Any]:
 
 def save_arrays(path: Path, arrays: Mapping[str, Any], checksum: bool = False) -> None:
     """The file is whole or absent after a kill or a power cut."""
-    with replacing(path, path.with_name(f".{path.name}.part")) as file:
+    with replacing(path) as file:
         file.writelines(with_checksum(pieces(arrays)) if checksum else pieces(arrays))
 
 

@@ -13,6 +13,7 @@ from torch import Tensor
 from unalike.config.arguments import PythonObjects
 from unalike.config.reading import stored_experiment
 from unalike.core.errors import InputError, listed, quoted, suggestion
+from unalike.core.files import read_json
 from unalike.core.messages import Tensors
 from unalike.core.metrics import Array
 from unalike.data.checks.ranges import Range, Ranges
@@ -21,7 +22,6 @@ from unalike.data.table.names import canonical
 from unalike.engine.plan import Plan
 from unalike.engine.storage import models, reference_outputs
 from unalike.engine.storage.directory import COORDINATOR, RunDirectory
-from unalike.engine.storage.files import read_json
 from unalike.models.factory import label
 from unalike.models.functional import FunctionalModel
 from unalike.training import inference

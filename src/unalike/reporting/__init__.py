@@ -8,8 +8,8 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from unalike.core.errors import InputError
+from unalike.core.files import replace_file, replacing
 from unalike.engine.storage.directory import TABLES, RunDirectory
-from unalike.engine.storage.files import replace_file, replaced
 from unalike.reporting.page import render_page
 from unalike.reporting.run import FinishedRun, blamed, read_run
 from unalike.reporting.tensorboard import write_events
@@ -49,7 +49,7 @@ def _write_page(run: FinishedRun, directory: RunDirectory) -> None:
     for path in tables - contents.keys():
         path.unlink(missing_ok=True)
     if run.ledger:
-        with replaced(directory.tables / "ledger.csv", durable=False) as file:
+        with replacing(directory.tables / "ledger.csv", durable=False) as file:
             file.writelines(run.ledger.csv_pieces())
     for path, content in contents.items():
         replace_file(path, content, durable=False)

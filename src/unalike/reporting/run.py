@@ -10,11 +10,11 @@ import numpy as np
 
 from unalike.core.baselines import Baseline, baseline_of
 from unalike.core.errors import InputError
+from unalike.core.files import damaged, read_json
 from unalike.core.metrics import METRICS, Array, Metric
 from unalike.core.results import Results, TrainingSummary
 from unalike.disclosure.minimums import MIN_PEOPLE, suppressed
 from unalike.engine.storage.directory import RunDirectory
-from unalike.engine.storage.files import damaged, read_json
 from unalike.reporting.ledger import Ledger, read_ledger, read_lines
 from unalike.reporting.table import ReportTable
 from unalike.reporting.tables import all_tables

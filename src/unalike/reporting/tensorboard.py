@@ -6,8 +6,8 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from unalike.core.errors import InputError
+from unalike.core.files import replace_file
 from unalike.engine.storage.directory import RunDirectory
-from unalike.engine.storage.files import replace_file
 from unalike.reporting.run import FinishedRun, TrainingLog
 
 _FILE = "events.out.tfevents"

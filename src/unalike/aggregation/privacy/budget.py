@@ -101,7 +101,7 @@ class PrivacyBudget:
         entries = [release._asdict() for release in releases]
         record = {"format": _FORMAT, "releases": entries, "drawn": drawn}
         text = json.dumps(record | {"sha256": _digest(record)}, allow_nan=False) + "\n"
-        replace_file(self.path, text.encode(), 0o666)
+        replace_file(self.path, text.encode())
         # A power cut may undo a new name until the folder that holds it is on the disk too.
         for folder in self._fresh_folders:
             sync_folder(folder.parent)

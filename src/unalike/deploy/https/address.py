@@ -19,7 +19,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
 from unalike.core.errors import InputError, quoted
-from unalike.core.files import damaged, read_record, replace_file, write_record
+from unalike.core.files import PRIVATE, damaged, read_record, replace_file, write_json
 from unalike.deploy.https.invites import is_trust, is_url
 
 Key = ec.EllipticCurvePrivateKey
@@ -48,7 +48,8 @@ class Address:
         # Absolute, as a resume may start elsewhere. Links stay links: a renewal repoints them.
         files = {"certificate": self.certificate, "key": self.key, "trust": self.trust}
         names = {key: file and str(Path(file).absolute()) for key, file in files.items()}
-        write_record(path, {"listen": self.listen, "public_url": self.public_url} | names)
+        where = {"format": 1, "listen": self.listen, "public_url": self.public_url}
+        write_json(path, where | names, mode=PRIVATE)
 
     @property
     def host(self) -> str:
@@ -126,7 +127,7 @@ def load_identity(folder: Path, address: Address) -> Identity:
         trust = trust or _encode_certificate(authority).decode()
         # Sites trust the authority, so this one is made anew: it never lapses or lacks a host.
         chain = key = folder / "server.key"
-        replace_file(key, _issue_server_key(authority, signer, address.hosts), 0o600)
+        replace_file(key, _issue_server_key(authority, signer, address.hosts), mode=PRIVATE)
     served = x509.load_pem_x509_certificate(_read_certificates(chain, "--certificate").encode())
     if served.not_valid_after_utc < datetime.now(UTC):
         raise InputError(f"{chain} expired on {served.not_valid_after_utc:%Y-%m-%d}. Renew it.")
@@ -162,7 +163,7 @@ def _load_authority(folder: Path) -> tuple[x509.Certificate, Key]:
         name = _encode_name(f"unalike authority {secrets.token_hex(4)}")
         draft = _draft_certificate(name, key, days=3650, signs=True).issuer_name(name)
         certificate = draft.sign(key, hashes.SHA256())
-        replace_file(path, _encode_key(key) + _encode_certificate(certificate), 0o600)
+        replace_file(path, _encode_key(key) + _encode_certificate(certificate), mode=PRIVATE)
     try:
         signer = serialization.load_pem_private_key(path.read_bytes(), None)
         authority = x509.load_pem_x509_certificate(path.read_bytes())
@@ -171,7 +172,7 @@ def _load_authority(folder: Path) -> tuple[x509.Certificate, Key]:
     if not isinstance(signer, Key):
         raise damaged(path)
     if not public.exists():
-        replace_file(public, _encode_certificate(authority), 0o644)
+        replace_file(public, _encode_certificate(authority))
     return authority, signer
 
 

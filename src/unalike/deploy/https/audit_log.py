@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from unalike.core.errors import InputError
-from unalike.core.files import read_record, sync, write_record, writing
+from unalike.core.files import read_record, sync, write_json, writing
 from unalike.deploy.https.payloads import Head, PayloadHeader
 
 Entry = dict[str, Any]
@@ -82,7 +82,9 @@ class AuditLog:
             # The log goes first: a head that a power cut left ahead of it would look like a cut.
             with writing(self.path), self.path.open("ab") as file:
                 sync(file.fileno())
-            write_record(_head(self.path), {"n": self._lines, "hash": self._hash}, 0o644)
+            write_json(
+                _head(self.path), {"format": 1, "n": self._lines, "hash": self._hash}, mode=0o644
+            )
             self._synced = time.monotonic()
 
     def close(self) -> None:

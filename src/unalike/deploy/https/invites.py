@@ -9,7 +9,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from unalike.core.errors import InputError
-from unalike.core.files import write_record
+from unalike.core.files import PRIVATE, write_json
 
 _LARGEST = 1 << 21
 
@@ -50,7 +50,7 @@ class Invite:
         return cls(**{key: record[key] for key in _FIELDS}, offer=offer)
 
     def write(self, path: Path) -> None:
-        write_record(path, asdict(self))
+        write_json(path, {"format": 1} | asdict(self), mode=PRIVATE)
 
 
 def is_url(url: object) -> bool:

@@ -162,9 +162,6 @@ class Routes:
         self._note("task-sent", request, site, task=task.id, **facts)
         task.fetches += 1
         headers = task.parcel.headers() | {payloads.TASK: task.id}
-        if task.parcel.body.path is None:
-            queue.bytes_down += task.parcel.label.length
-            return Response(b"".join(task.parcel.pieces()), headers=headers)
         return StreamingResponse(self._stream(task.parcel, queue), headers=headers)
 
     async def _await_news(self, request: Request, queue: SiteQueue, wait: float) -> None:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from unalike.config.experiment import Experiment
+from unalike.core.files import damaged, flush, read_checked_json, write_checked_json
 from unalike.core.messages import Message
 from unalike.engine.requests import NO_ROWS_YET, NOT_FINITE, SPENT
 from unalike.engine.schedule import NO_QUORUM
@@ -16,7 +17,6 @@ from unalike.engine.server import diagnostics
 from unalike.engine.server.coordinator import Coordinator, Validation
 from unalike.engine.server.round_record import RoundRecord
 from unalike.engine.server.stopping import OwnRounds, StoppingRule, has_collapsed, merit, raised
-from unalike.engine.storage.files import damaged, flush, read_checked_json, write_checked_json
 from unalike.engine.storage.journal import Journal
 from unalike.engine.storage.state_store import StateStore, StorePosition, read_file, write_file
 from unalike.engine.transport import Backend, FinalPredictions
@@ -163,7 +163,7 @@ class Training:
         at.log_size, at.log_crc, at.store = self.log.size, self.log.crc, self._store.mark
         if self.coordinator.real:
             flush([self.log.path, self._server_file(at.round), *self._store.fresh()])
-        write_checked_json(self.folder / CHECKPOINT, at.plain(), self.coordinator.real)
+        write_checked_json(self.folder / CHECKPOINT, at.plain(), durable=self.coordinator.real)
         self._store.sweep(at.own.versions)
         self.coordinator.transport.sweep()
         for old in outdated - {0, at.kept}:

@@ -1,10 +1,12 @@
 """The run directory: what it holds, who may write to it, and whether it may be resumed."""
 
 import os
+import re
 import shutil
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from importlib.metadata import version
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -15,14 +17,18 @@ from unalike.config.experiment import Experiment
 from unalike.config.reading import experiment_from, read_file, stored_experiment, with_paths
 from unalike.core.baselines import PARTS
 from unalike.core.errors import InputError, quoted
+from unalike.core.files import flush, read_json, replace_file, sync_folder, write_json
 from unalike.data.io.files import find_files
-from unalike.engine.storage.files import read_json, replace_file, write_json
-from unalike.engine.storage.records import CHAIN, set_aside
 
 FORMAT = 1
 RUN, COMPARISON, COORDINATOR, SITE = "run", "comparison", "coordinator", "site"
 NEWCOMER = "newcomer"
 TABLES = ("clients", "metrics", "methods", "groups", "contributions", "series", "periods", "ledger")
+
+# The records that outlive a run: its chained log, and the privacy that it spent.
+_CHAIN = ("log.jsonl", "log.head")
+_SPENDS = ("checkpoints/*/spend.json", "checkpoints/*/spend/[0-9]*.json")
+_SPEND_OPENING = re.compile(rb'\{"format": \d+, "releases": |\{\s*"privacy": \{')
 
 _BASELINES = [name for parts in PARTS.values() for name in parts]
 # Users keep files of their own in a run's folders, so those are never removed whole.
@@ -49,7 +55,7 @@ _OF_A_COMPARISON = (
 )
 # A site's record of privacy spent is not among them: it outlives any run.
 _OF_REAL_SITES = (
-    *(*CHAIN, "operator.json", "invite.json", "invites/*.json"),
+    *(*_CHAIN, "operator.json", "invite.json", "invites/*.json"),
     *(f"wire/{name}" for name in ("*.json", "*.key", "*.pem", "public.safetensors")),
 )
 _CHECKPOINTS = (
@@ -94,7 +100,7 @@ class RunDirectory:
         return [self.results, self.settings, *logs, self.models, self.welcome, self.work]
 
     def owns(self, file: Path) -> bool:
-        inside = self._found([*_OF_ANY, *self._written_before()])
+        inside = self._glob([*_OF_ANY, *self._list_written_before()])
         own = {path.resolve() for path in (self.manifest, *self._contents, *inside)}
         return Path(os.path.expanduser(file)).resolve() in own  # noqa: PTH111
 
@@ -130,8 +136,8 @@ class RunDirectory:
         self, experiment: Experiment, fingerprints: Mapping[str, str], kind: str, **more: Any
     ) -> None:
         """Clear away an earlier run. The manifest's arrival is what starts the new one."""
-        mine = set(self._found(self._written_before()))
-        for path in self._found(_optional(kind, experiment.plain())):
+        mine = set(self._glob(self._list_written_before()))
+        for path in self._glob(_list_optional_files(kind, experiment.plain())):
             if path not in mine:
                 raise InputError(
                     f"{self.path} holds {path.relative_to(self.path)}, which this run would "
@@ -243,7 +249,7 @@ class RunDirectory:
 
     def checkpoints(self) -> list[Path]:
         """The folders of an unfinished run, most of them a training's."""
-        return self._found(f"{self.work.name}/{pattern}" for pattern in _CHECKPOINTS)
+        return self._glob(f"{self.work.name}/{pattern}" for pattern in _CHECKPOINTS)
 
     def tidy(self) -> None:
         """Drop what only an unfinished run needs."""
@@ -255,10 +261,10 @@ class RunDirectory:
             for draft in folder.glob(".*.part"):
                 draft.unlink()
 
-    def _found(self, patterns: Iterable[str]) -> list[Path]:
+    def _glob(self, patterns: Iterable[str]) -> list[Path]:
         return [path for pattern in patterns for path in sorted(self.path.glob(pattern))]
 
-    def _written_before(self) -> list[str]:
+    def _list_written_before(self) -> list[str]:
         """The optional files of the run that is here, if there is one."""
         if not self.manifest.exists():
             return []
@@ -267,17 +273,17 @@ class RunDirectory:
             return manifest.get("files", [])
         # `report` may have been run on it since.
         reported = [*_OF_A_REPORT] * self.report.exists()
-        return _optional(manifest["kind"], manifest["experiment"]) + reported
+        return _list_optional_files(manifest["kind"], manifest["experiment"]) + reported
 
     def _clear(self) -> None:
         if not self.manifest.exists():
             return
         known = {*_OF_A_REPORT, *_OF_TENSORBOARD, *_OF_A_COMPARISON, *_OF_REAL_SITES}
-        optional = sorted(known.intersection(self._written_before()))
-        set_aside(self.path, chained=CHAIN[0] in optional)
+        optional = sorted(known.intersection(self._list_written_before()))
+        _set_records_aside(self.path, chained=_CHAIN[0] in optional)
         # Should this be cut short, what remains is still ours to overwrite, and not to resume.
         write_json(self.manifest, {"format": FORMAT, "kind": "cleared", "files": optional})
-        for path in (*self._contents, *self._found([*_OF_ANY, *optional])):
+        for path in (*self._contents, *self._glob([*_OF_ANY, *optional])):
             if path.name == self.manifest.name:
                 RunDirectory(path.parent)._clear()
             if not path.is_dir():
@@ -285,7 +291,7 @@ class RunDirectory:
         self.tidy()
 
 
-def _optional(kind: str, settings: Mapping[str, Any]) -> list[str]:
+def _list_optional_files(kind: str, settings: Mapping[str, Any]) -> list[str]:
     """Patterns of the files that only some runs write."""
     report = settings.get("report", {})
     wanted = {
@@ -295,3 +301,37 @@ def _optional(kind: str, settings: Mapping[str, Any]) -> list[str]:
         _OF_REAL_SITES: kind in (COORDINATOR, SITE),
     }
     return [pattern for patterns, written in wanted.items() if written for pattern in patterns]
+
+
+def _set_records_aside(run: Path, chained: bool) -> None:
+    """Copy the records of a run that is to be cleared to `earlier/N`, with its manifest.
+
+    A site's own record of spend is under `privacy/`, by run, and stays there.
+    """
+    files = [path for pattern in (*_CHAIN * chained, *_SPENDS) for path in run.glob(pattern)]
+    privacy = None
+    with suppress(InputError, AttributeError):
+        privacy = read_json(run / "results.json").get("privacy")
+    if not (files or privacy):
+        return
+    folder = next(own for n in count(1) if not (own := run / "earlier" / str(n)).exists())
+    folder.mkdir(parents=True)
+    if privacy:
+        write_json(folder / "privacy.json", {"privacy": privacy})
+    for path in (run / "run.json", *files):
+        # Under its own name, the manifest would make the folder look like a run.
+        copy = folder / ("manifest.json" if path.name == "run.json" else path.relative_to(run))
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy2(path, copy)
+    flush(path for path in folder.rglob("*") if path.is_file())
+    for own in (*filter(Path.is_dir, folder.rglob("*")), folder, folder.parent, run):
+        sync_folder(own)
+
+
+def is_record(file: Path) -> bool:
+    """Whether the file is a chained log or a record of privacy spent, of whatever run."""
+    file = file.resolve()
+    if file.name in _CHAIN:
+        return all(file.with_name(name).exists() for name in _CHAIN)
+    with file.open("rb") as opened:
+        return bool(_SPEND_OPENING.match(opened.read(64)))

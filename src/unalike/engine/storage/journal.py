@@ -7,8 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from unalike.core.errors import InputError
-from unalike.core.files import writing
-from unalike.engine.storage.files import json_line
+from unalike.core.files import json_line, writing
 
 
 class Journal:

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from unalike.core.client import Client
 from unalike.core.errors import InputError
+from unalike.core.files import replace_file
 from unalike.core.messages import Message, Tensors, digest, encode
-from unalike.engine.storage.files import replace_file
 from unalike.engine.storage.state_store import read_file
 
 

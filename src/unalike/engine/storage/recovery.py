@@ -16,10 +16,10 @@ from pathlib import Path
 from unalike.config.experiment import Experiment
 from unalike.core.checksums import is_sound
 from unalike.core.errors import InputError
+from unalike.core.files import read_json, replace_file
 from unalike.engine.plan import planned_rounds
 from unalike.engine.server.rounds import CHECKPOINT, Checkpoint
 from unalike.engine.storage.directory import RunDirectory
-from unalike.engine.storage.files import read_json, replace_file
 from unalike.engine.storage.state_store import PendingStates, StateStore
 
 _LOG = logging.getLogger("unalike")

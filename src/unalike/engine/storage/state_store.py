@@ -14,9 +14,8 @@ from pathlib import Path
 
 from unalike.core.checksums import verified, with_checksum
 from unalike.core.errors import InputError
-from unalike.core.files import writing
+from unalike.core.files import damaged, writing
 from unalike.core.messages import Bytes, Message, decode, pieces
-from unalike.engine.storage.files import damaged
 
 _Versions = Container[tuple[int, int]]
 

@@ -10,13 +10,12 @@ from typing import Any, NamedTuple
 import ray
 from ray.exceptions import RayError
 
-from unalike.core.files import writing
+from unalike.core.files import damaged, replace_file, writing
 from unalike.engine.executors.processes import WorkerLost
 from unalike.engine.executors.ray.actor_pool import ActorPool, ActorSlot
 from unalike.engine.executors.ray.code import CodePacker
 from unalike.engine.executors.ray.worker import WorkerResult, fetch, share
 from unalike.engine.requests import Batch, ClientReply, ClientRequest, distinct_messages
-from unalike.engine.storage.files import damaged, replace_file
 from unalike.engine.storage.state_store import state_file
 
 _LOOK_AHEAD = 4
