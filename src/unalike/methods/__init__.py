@@ -71,9 +71,7 @@ def _declared(entry: registry.RegisteredMethod) -> dict[str, Any]:
             return change(*arguments) is not method
         return False
 
-    corrections = [
-        name for name, kind in CORRECTIONS.items() if takes(method.with_correction, kind())
-    ]
+    corrections = [n for n, kind in CORRECTIONS.items() if takes(method.with_correction, kind())]
     others = ["server optimizers"] * takes(method.with_server_step) + ["weighting"] * method.weighs
     return {
         "models_may_differ": method.models_may_differ,

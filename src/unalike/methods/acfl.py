@@ -5,12 +5,11 @@ from scipy.cluster.hierarchy import fcluster, linkage
 from scipy.spatial.distance import squareform
 from torch import Tensor
 
-from unalike.core.channels import Inbox
-from unalike.core.federation import Federation, Member
+from unalike.core.federation import Federation
 from unalike.core.messages import Message, Tensors
 from unalike.core.registry import Positive, Share, method
 from unalike.core.vectors import cosines
-from unalike.methods.base.tailoring import Tailoring, group_means, weights_of
+from unalike.methods.base.tailoring import Replies, Tailoring, group_means, weights_of
 
 # A few alike clients pair off by chance too often to be cut again.
 _MOST_PARTS, _FEWEST_TO_CUT_AGAIN = 10, 6
@@ -36,18 +35,14 @@ class Acfl(Tailoring):
         each = super().init(federation)["each"]
         return {"each": each | {"latest": torch.zeros_like(each["models"])}}
 
-    def tailor(
-        self, state: Message, updates: dict[Member, Tensor], inbox: Inbox, federation: Federation
-    ) -> Tensors:
-        models, latest = state["each"]["models"], state["each"]["latest"].clone()
-        for member, update in updates.items():
-            latest[member.number] = update
+    def tailor(self, state: Message, replies: Replies, federation: Federation) -> Tensors:
+        models, latest = state["each"]["models"], replies.overlay(state["each"]["latest"])
         parts = self._parts(latest.any(1).nonzero().flatten(), models, latest)
         # Those who have not trained yet follow the largest group.
         groups = torch.zeros(len(models), dtype=torch.int64)
         for group, part in enumerate(sorted(parts, key=len, reverse=True)):
             groups[part] = group
-        models = group_means(self.trained(state, updates), groups, weights_of(inbox, federation))
+        models = group_means(replies.trained, groups, weights_of(replies.inbox, federation))
         return {"models": models, "groups": groups, "latest": latest}
 
     def _parts(self, clients: Tensor, models: Tensor, latest: Tensor) -> list[Tensor]:

@@ -5,12 +5,11 @@ from scipy.cluster.hierarchy import fcluster, linkage
 from scipy.spatial.distance import squareform
 from torch import Tensor
 
-from unalike.core.channels import Inbox
-from unalike.core.federation import Federation, Member
+from unalike.core.federation import Federation
 from unalike.core.messages import Message, Tensors
 from unalike.core.registry import Positive, Share, method
 from unalike.core.vectors import cosines
-from unalike.methods.base.tailoring import Tailoring, group_means, weights_of
+from unalike.methods.base.tailoring import Replies, Tailoring, group_means, weights_of
 
 # A split waits for every member's update, but not for ever for a client that has never answered.
 _TURNS_TO_WAIT = 5
@@ -38,22 +37,18 @@ class Cfl(Tailoring):
         latest = {"latest": torch.zeros_like(each["models"]), "weights": groups.double()}
         return {"each": each | latest | {"groups": groups}}
 
-    def tailor(
-        self, state: Message, updates: dict[Member, Tensor], inbox: Inbox, federation: Federation
-    ) -> Tensors:
-        groups, latest = state["each"]["groups"].clone(), state["each"]["latest"].clone()
-        for member, update in updates.items():
-            latest[member.number] = update
-        answered = weights_of(inbox, federation)
+    def tailor(self, state: Message, replies: Replies, federation: Federation) -> Tensors:
+        groups, latest = state["each"]["groups"].clone(), replies.overlay(state["each"]["latest"])
+        answered = weights_of(replies.inbox, federation)
         weights = answered.where(answered > 0, state["each"]["weights"])
         trains = torch.tensor([member.rows > 0 for member in federation.members])
-        if federation.round * len(updates) > _TURNS_TO_WAIT * len(trains):
+        if federation.round * len(replies.updates) > _TURNS_TO_WAIT * len(trains):
             trains = weights > 0
         for group in groups.unique():
             inside = ((groups == group) & trains).nonzero().flatten()
             if (leaving := self._cut(latest[inside].double(), weights[inside])) is not None:
                 groups[inside[leaving]], latest[inside] = groups.max() + 1, 0
-        models = group_means(self.trained(state, updates), groups, answered)
+        models = group_means(replies.trained, groups, answered)
         return {"models": models, "groups": groups, "latest": latest, "weights": weights}
 
     def _cut(self, updates: Tensor, weights: Tensor) -> Tensor | None:

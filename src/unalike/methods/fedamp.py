@@ -5,13 +5,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from unalike.core.channels import Inbox
 from unalike.core.client import Client
 from unalike.core.federation import Federation, Member
 from unalike.core.messages import Message, Tensors
 from unalike.core.phase import Phase, Steer
 from unalike.core.registry import NonNegative, Positive, Share, method
-from unalike.methods.base.tailoring import Tailoring
+from unalike.methods.base.tailoring import Replies, Tailoring
 
 
 @method("fedamp")
@@ -42,10 +41,8 @@ class FedAmp(Tailoring):
     def phases_for(self, client: Client, message: Message) -> Iterable[Phase]:
         return [Phase(steers=(Steer(anchor=message["model"], pull=self.mu),))]
 
-    def tailor(
-        self, state: Message, updates: dict[Member, Tensor], inbox: Inbox, federation: Federation
-    ) -> Tensors:
-        models = self.trained(state, updates)
+    def tailor(self, state: Message, replies: Replies, federation: Federation) -> Tensors:
+        models = replies.trained
         if len(models) == 1:
             return {"models": models}
         itself = torch.eye(len(models), dtype=torch.bool)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from unalike.core.channels import Channel, Channels, Inbox
+from unalike.core.channels import Channel, Channels
 from unalike.core.client import Client
 from unalike.core.federation import Federation, Member
 from unalike.core.messages import Message, Tensors
@@ -12,7 +12,7 @@ from unalike.core.parts import Layout
 from unalike.core.phase import Phase
 from unalike.core.registry import Count, Share, method
 from unalike.core.vectors import flat, unflat
-from unalike.methods.base.tailoring import Tailoring
+from unalike.methods.base.tailoring import Replies, Tailoring
 
 
 @method("fedfomo")
@@ -65,13 +65,12 @@ class FedFomo(Tailoring):
         update = unflat(flat(reply["update"]) + move, like)
         return reply | {"update": update, "helped": {"gains": gains}}
 
-    def tailor(
-        self, state: Message, updates: dict[Member, Tensor], inbox: Inbox, federation: Federation
-    ) -> Tensors:
+    def tailor(self, state: Message, replies: Replies, federation: Federation) -> Tensors:
         affinity, rng = state["each"]["affinity"].clone(), federation.rng
-        for member in updates:
+        helped = replies.inbox.each("helped")
+        for member in replies.updates:
             sent = state["each"]["peers"][member.number]
-            affinity[member.number, sent] += inbox.each("helped")[member.name]["gains"][: len(sent)]
+            affinity[member.number, sent] += helped[member.name]["gains"][: len(sent)]
         chosen = []
         for number, row in enumerate(affinity.tolist()):
             others = [other for other in rng.permutation(len(row)).tolist() if other != number]
@@ -79,7 +78,7 @@ class FedFomo(Tailoring):
             swaps = rng.random(min(self.peers, len(others))) < self.explore
             chosen.append([others.pop(rng.integers(len(others)) if swap else 0) for swap in swaps])
         peers = torch.tensor(chosen, dtype=torch.int64)
-        return {"models": self.trained(state, updates), "affinity": affinity, "peers": peers}
+        return {"models": replies.trained, "affinity": affinity, "peers": peers}
 
 
 def _rows(client: Client, judging: bool) -> tuple[Tensor, Tensor]:

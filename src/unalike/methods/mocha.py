@@ -6,7 +6,6 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from unalike.core.channels import Inbox
 from unalike.core.client import Client
 from unalike.core.federation import Federation, Member
 from unalike.core.messages import Message, Tensors
@@ -14,7 +13,7 @@ from unalike.core.method import LINEAR_MODEL, Need
 from unalike.core.phase import Phase, Steer
 from unalike.core.registry import Positive, method
 from unalike.core.vectors import unflat
-from unalike.methods.base.tailoring import Tailoring
+from unalike.methods.base.tailoring import Replies, Tailoring
 
 
 @method("mocha")
@@ -50,11 +49,9 @@ class Mocha(Tailoring):
         pull = float(message["subproblem"]["pull"])
         return [Phase(steers=(Steer(message["dual"], message["model"], pull),))]
 
-    def tailor(
-        self, state: Message, updates: dict[Member, Tensor], inbox: Inbox, federation: Federation
-    ) -> Tensors:
+    def tailor(self, state: Message, replies: Replies, federation: Federation) -> Tensors:
         omega, models = state["each"]["omega"], state["each"]["models"]
-        steps = (self.trained(state, updates) - models) / omega.abs().sum(1, keepdim=True)
+        steps = (replies.trained - models) / omega.abs().sum(1, keepdim=True)
         return self._related(models + (omega @ steps).to(models))
 
     def _related(self, models: Tensor) -> Tensors:

@@ -4,13 +4,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from unalike.core.channels import Inbox
 from unalike.core.federation import Federation, Member
 from unalike.core.messages import Message, Tensors
 from unalike.core.parts import layers
 from unalike.core.registry import Positive, method
 from unalike.core.vectors import prefixed, squared_norm, within
-from unalike.methods.base.tailoring import Tailoring
+from unalike.methods.base.tailoring import Replies, Tailoring
 
 _EMBEDDING, _HIDDEN = 8, 16
 
@@ -47,22 +46,19 @@ class PFedLa(Tailoring):
         hyper = {name: t[member.number] for name, t in within("hyper", state["each"]).items()}
         return mixed(hyper, state["each"]["models"], member.layout.take(self.shared))
 
-    def tailor(
-        self, state: Message, updates: dict[Member, Tensor], inbox: Inbox, federation: Federation
-    ) -> Tensors:
+    def tailor(self, state: Message, replies: Replies, federation: Federation) -> Tensors:
         hypers = {name: tensor.clone() for name, tensor in within("hyper", state["each"]).items()}
-        for member, update in updates.items():
+        for member, update in replies.updates.items():
             own = {name: t[member.number].clone().requires_grad_() for name, t in hypers.items()}
             with torch.enable_grad():
                 start = mixed(own, state["each"]["models"], member.layout.take(self.shared))
             slopes = dict(zip(own, torch.autograd.grad(start, list(own.values()), update)))
             # While all models are equal, the gradient is only rounding.
-            if (
-                norm := math.sqrt(squared_norm(slopes))
-            ) > 1e-5 * update.norm() * start.detach().norm():
+            norm = math.sqrt(squared_norm(slopes))
+            if norm > 1e-5 * update.norm() * start.detach().norm():
                 for name, slope in slopes.items():
                     hypers[name][member.number] += self.hyper_lr / norm * slope
-        return {"models": self.trained(state, updates)} | prefixed("hyper", hypers)
+        return {"models": replies.trained} | prefixed("hyper", hypers)
 
 
 def mixed(hyper: Tensors, models: Tensor, like: Tensors) -> Tensor:

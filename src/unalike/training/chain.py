@@ -1,7 +1,8 @@
 """The task loss's gradients for a plain chain of stock layers, without autograd.
 
 It calls the operators that autograd would. At small batches, recording the graph and calling the
-modules are a large part of a step.
+modules are a large part of a step: over half of it, for the default `mlp` on ten rows. Only
+`torch.ops.aten` offers the single backward operators.
 """
 
 from collections.abc import Callable, Iterator, Sequence

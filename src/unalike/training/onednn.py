@@ -1,4 +1,8 @@
-"""Large linear layers on oneDNN, which on AMD's processors is twice as fast as torch's default."""
+"""Large linear layers on oneDNN, through an operator that torch does not make public.
+
+On some of AMD's processors it is twice as fast as torch's default product. On an EPYC without
+AVX-512 it is up to a fifth slower. The two round differently, so a change of path changes digests.
+"""
 
 import platform
 from functools import cache

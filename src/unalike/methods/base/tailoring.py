@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,13 +11,28 @@ from torch import Tensor
 from unalike.core.channels import Inbox
 from unalike.core.client import Client
 from unalike.core.federation import Federation, Member
-from unalike.core.messages import Message, digest
+from unalike.core.messages import Message, Tensors, digest
 from unalike.core.parts import BUFFERS, Part
 from unalike.core.phase import Phase
 from unalike.core.vectors import flat, unflat
 from unalike.methods.base.averaging import Averaging, Combines
 
 _FEWEST_TO_HIDE = 3
+
+
+class Replies(NamedTuple):
+    """The `updates` of those who answered, as vectors, and every client's model once `trained`."""
+
+    updates: dict[Member, Tensor]
+    trained: Tensor
+    inbox: Inbox
+
+    def overlay(self, earlier: Tensor) -> Tensor:
+        """Each client's latest update, from a matrix of the `earlier` ones."""
+        latest = earlier.clone()
+        for member, update in self.updates.items():
+            latest[member.number] = update
+        return latest
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,17 +52,8 @@ class Tailoring(Averaging):
         return state["each"]["models"][member.number]
 
     @abstractmethod
-    def tailor(
-        self, state: Message, updates: dict[Member, Tensor], inbox: Inbox, federation: Federation
-    ) -> dict[str, Tensor]:
-        """The entries of `state["each"]` that these updates change."""
-
-    def trained(self, state: Message, updates: dict[Member, Tensor]) -> Tensor:
-        """The models, with those of the clients that answered as they left them."""
-        models = state["each"]["models"].clone()
-        for member, update in updates.items():
-            models[member.number] = self.start(state, member) + update
-        return models
+    def tailor(self, state: Message, replies: Replies, federation: Federation) -> Tensors:
+        """The entries of `state["each"]` that these replies change."""
 
     def init(self, federation: Federation) -> Message:
         model = flat(federation.layouts[0].take(self.shared))
@@ -59,7 +65,11 @@ class Tailoring(Averaging):
     def apply(self, state: Message, inbox: Inbox, federation: Federation) -> Message:
         replies = inbox.each("update")
         updates = {m: flat(replies[m.name]) for m in federation.members if m.name in replies}
-        return {"each": state["each"] | self.tailor(state, updates, inbox, federation)}
+        trained = state["each"]["models"].clone()
+        for member, update in updates.items():
+            trained[member.number] = self.start(state, member) + update
+        changed = self.tailor(state, Replies(updates, trained, inbox), federation)
+        return {"each": state["each"] | changed}
 
     def publish(self, state: Message, member: Member) -> Message:
         model = state["each"]["models"][member.number]
