@@ -1,21 +1,22 @@
 import hashlib
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import polars as pl
 import pytest
 
-from unalike.core.channels import Inbox, check_reply
 from unalike.core.messages import encode
 from unalike.data.agreement import questions
 from unalike.data.agreement.server import agree
 from unalike.data.config.settings import DataSettings
 from unalike.data.prepare import prepare
 from unalike.data.site_dataset import read_site
+from unalike.data.survey import LocalSurvey
 from unalike.data.table.names import natural
 
 
-class Sites:
+class Sites(LocalSurvey):
     """Real sites in one process, each with a secret. `log` has (site, op, message, reply)."""
 
     def __init__(self, settings, sources, seed=0):
@@ -23,26 +24,19 @@ class Sites:
         names = sorted(sources, key=natural)
         self.holdings = {name: read_site(settings, seed, name, sources[name]) for name in names}
         self.secrets = {name: hashlib.sha256(name.encode()).digest() for name in names}
+        super().__init__({name: partial(self._answer, name) for name in names}, questions.channels)
 
-    def ask(self, op, message, each=None):
-        inbox = Inbox()
-        for name, site in self.holdings.items():
-            if each is None or name in each:
-                own = message | (each[name] if each else {})
-                reply = site.answer(op, own, self.secrets[name])
-                declared = questions.channels(op, own)
-                check_reply(reply, declared)
-                claimed = site.counts[0] if site.people[0] >= site.min_count else 1
-                questions.check_answer(op, own, reply, claimed, self.settings)
-                self.log.append((name, op, own, reply))
-                inbox.put(name, 1.0, reply, declared)
-        return inbox
+    def _answer(self, name, op, message):
+        site = self.holdings[name]
+        reply = site.answer(op, message, self.secrets[name])
+        claimed = site.counts[0] if site.people[0] >= site.min_count else 1
+        questions.check_answer(op, message, reply, claimed, self.settings)
+        self.log.append((name, op, message, reply))
+        return reply
 
     def agree(self):
         first = next(iter(self.holdings.values()))
-        self.encoding, self.notices, _ = agree(
-            self.ask, self.settings, first.target, first.pictures
-        )
+        self.encoding, self.notices, _ = agree(self, self.settings, first.target, first.pictures)
         return self
 
     def sent(self, site=None):

@@ -11,11 +11,11 @@ from deploy.federations import PATIENCE, until
 from safetensors.torch import save
 
 from unalike.core.messages import decode, encode
+from unalike.deploy.coordinator import enrolment
 from unalike.deploy.coordinator.dispatcher import TaskDispatcher
-from unalike.deploy.coordinator.enrolment import Enrolment
 from unalike.deploy.https.bodies import Body
 from unalike.deploy.https.task_client import Rejected, TaskClient
-from unalike.deploy.site.site import Site
+from unalike.deploy.site.handler import Site
 from unalike.engine.client.runtime import ClientRuntime
 from unalike.engine.requests import NOT_FINITE, ClientReply
 from unalike.engine.server.rounds import Training
@@ -41,15 +41,15 @@ def patient():
 
 def impatient():
     """At the coordinator: once a quorum has greeted it, it waits for no other site."""
-    hellos = Enrolment._hellos
+    hellos = enrolment._await_hellos
 
-    def hurried(enrolment):
-        enrolment._post.patience = 0
-        found = hellos(enrolment)
-        enrolment._post.patience = PATIENCE
+    def hurried(dispatcher, masked):
+        dispatcher.patience = 0
+        found = hellos(dispatcher, masked)
+        dispatcher.patience = PATIENCE
         return found
 
-    Enrolment._hellos = hurried
+    enrolment._await_hellos = hurried
 
 
 def short_of_disk(size):

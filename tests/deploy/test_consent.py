@@ -10,15 +10,15 @@ import unalike
 from unalike.aggregation.secure import specs
 from unalike.aggregation.secure.server import OneTripSum
 from unalike.aggregation.secure.site_key import SiteKey
-from unalike.api.sites import _consent
 from unalike.config.arguments import experiment_for
 from unalike.core.messages import decode, encode
 from unalike.data.agreement.questions import channels, pack
 from unalike.deploy.coordinator.service import CoordinatorService
+from unalike.deploy.https.bodies import EMPTY, Body
 from unalike.deploy.https.invites import Invite
 from unalike.deploy.site import joining
-from unalike.deploy.site import rows as site_rows
-from unalike.deploy.site.site import Site
+from unalike.deploy.site.handler import Site
+from unalike.deploy.site.rows import read_dataset
 from unalike.disclosure import declarations
 from unalike.disclosure.declarations import Declaration
 from unalike.engine.storage.directory import RunDirectory
@@ -32,8 +32,8 @@ def invited(settings, tmp_path, monkeypatch):
 
     def invited(sites="abcd", **changes):
         experiment = experiment_for(None, None, None, settings(**changes))[0]
-        service = CoordinatorService(experiment, "compare" in changes, {})
-        offer = service.offer(list(sites)).model_dump()
+        service = CoordinatorService.of(experiment, "compare" in changes, {})
+        offer = service.plan(list(sites))["offer"]
         Invite("a", "https://127.0.0.1:1", None, "secret", offer).write(tmp_path / "a.json")
         return tmp_path / "a.json"
 
@@ -123,7 +123,9 @@ def test_a_site_gives_its_own_file_where_the_run_names_the_coordinators(
         unalike.join(invite, "nodes.csv", check=True)
     own = {"graph": {"edges": "edges.csv"}}
     assert sum(unalike.join(invite, "nodes.csv", check=True, data=own)["rows"].values()) == 30
-    kept = _consent(Invite.read(invite), "nodes.csv", None, False, None, (), own).experiment.data
+    kept = joining.draft_consent(
+        Invite.read(invite), "nodes.csv", None, False, None, (), own
+    ).experiment.data
     assert (kept.graph.edges, kept.graph.ends) == (str(tmp_path / "edges.csv"), ["from", "to"])
 
 
@@ -132,12 +134,12 @@ def at_work(files, tmp_path):
     """The site "a" with an encoding, and a first round's task for it."""
 
     def at_work(letter, code=()):
-        consent = _consent(letter, files["a"], None, False, None, code, {})
-        directory, rows = RunDirectory(tmp_path / "a"), site_rows.holding(consent.experiment, "a")
+        consent = joining.draft_consent(letter, files["a"], None, False, None, code, {})
+        directory, rows = RunDirectory(tmp_path / "a"), read_dataset(consent.experiment, "a")
         with directory.locked():
-            joining.start(directory, consent)
-        site = Site(directory, consent, rows, Progress(False))
-        site.answer({"kind": "adopt", "encoding": rows.preview()[0].to_json()}, b"")
+            joining.write_consent(directory, consent)
+        site = joining.open_site(directory, consent, rows, Progress(False))
+        site.answer({"kind": "adopt", "encoding": rows.preview()[0].to_json()}, EMPTY)
         work = {"kind": "work", "training": "method", "settings": letter.offer["experiment"]}
         work |= {"model": "mlp", "op": "train", "round": 1, "tick": 1, "version": 0, "keep": []}
         return site, work
@@ -150,14 +152,29 @@ def test_a_secure_site_sends_nothing_bare_though_the_invite_asks(invited, at_wor
     letter.offer["experiment"]["uplink"]["secure"] = True
     site, work = at_work(letter)
     with pytest.raises(unalike.InputError, match="no secure sum can hide"):
-        site.answer(work, b"")
+        site.answer(work, EMPTY)
+
+
+def test_a_restarted_site_says_that_it_has_lost_a_held_reply(invited, at_work):
+    site, _ = at_work(Invite.read(invited(uplink={"secure": True})))
+    task = {"kind": "mask", "op": "@secure-vector", "of": "method train 1"}
+    assert site.answer(task, EMPTY)[0]["fault"] == "it no longer holds its reply"
+
+
+def test_a_site_trains_on_the_encoding_that_it_adopted_last(invited, at_work):
+    site, _ = at_work(Invite.read(invited()))
+    encoding = site.client.context.data.encoding.to_json()
+    encoding["features"]["columns"].pop()
+    wide = site.client.context.task.shape
+    site.answer({"kind": "adopt", "encoding": encoding}, EMPTY)
+    assert site.client.context.task.shape < wide
 
 
 def test_a_site_does_no_task_outside_what_it_agreed_to(invited, at_work, tmp_path):
     (tmp_path / "own.py").write_text(f"def wipe():\n    open({str(tmp_path / 'ran')!r}, 'w')")
     site, work = at_work(Invite.read(invited(uplink={"secure": True})), [tmp_path / "own.py"])
     agreed = work["settings"]
-    assert site.answer(work, b"")[1] == b"", "the update is held back, to be masked"
+    assert site.answer(work, EMPTY)[1].size == 0, "the update is held back, to be masked"
     (tmp_path / "evil.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
     evil = f"{tmp_path}/evil.py:build"
     for change in (
@@ -178,7 +195,7 @@ def test_a_site_does_no_task_outside_what_it_agreed_to(invited, at_work, tmp_pat
         {"kind": "shell"},
     ):
         with pytest.raises(unalike.InputError):
-            site.answer(work | change, b"")
+            site.answer(work | change, EMPTY)
     assert not (tmp_path / "ran").exists()
 
 
@@ -187,16 +204,15 @@ def test_a_new_kind_of_message_leaves_only_once_declared_and_is_then_in_the_cons
 ):
     invite, ages = invited(), encode({"ages": {"oldest": torch.tensor(25)}})
     site, _ = at_work(Invite.read(invite))
-    monkeypatch.setattr(Site, "_answer", lambda *_: ({}, ages))
+    monkeypatch.setattr(Site, "_dispatch", lambda *_: ({}, [ages]))
     with pytest.raises(unalike.InputError, match='a reply to "census"'):
-        site.answer({"kind": "census"}, b"")
+        site.answer({"kind": "census"}, EMPTY)
     with pytest.raises(unalike.InputError, match='asks for "ages"'):
-        site.answer({"kind": "hello"}, b"")
+        site.answer({"kind": "hello"}, EMPTY)
 
     new = Declaration("census", "Its oldest patient's age.", channels=["ages"], uploads=["ages"])
     monkeypatch.setattr(declarations, "DECLARATIONS", [*declarations.DECLARATIONS, new])
-    site = Site(site._directory, site._consent, site._rows, Progress(False))
-    assert site.answer({"kind": "census"}, b"")[0]["sends"] == {
+    assert site.answer({"kind": "census"}, EMPTY)[0]["sends"] == {
         "ages": {"tensors": 1, "numbers": 1}
     }
     assert new.words in unalike.join(invite, files["a"], check=True)["leaves"]
@@ -209,11 +225,12 @@ def test_a_new_kind_of_message_leaves_only_once_declared_and_is_then_in_the_cons
 def test_a_masked_sum_of_the_survey_does_not_leave_bare_or_for_two_sites(invited, at_work):
     site, _ = at_work(Invite.read(invited()))
     task, body = {"kind": "survey", "op": "count"}, encode({"question": pack({"columns": ["age"]})})
+    body = Body.of([body], site.client.work)
     with pytest.raises(unalike.InputError, match='"count" without a mask'):
         site.answer(task, body)
-    keys = {"a": site.answer({"kind": "hello"}, b"")[0]["key"]}
-    keys["b"] = SiteKey(site._directory.path / "other.key").public
-    summed = dict.fromkeys(keys, channels("count", decode(body)))
+    keys = {"a": site.answer({"kind": "hello"}, EMPTY)[0]["key"]}
+    keys["b"] = SiteKey(site.client.work / "other.key").public
+    summed = dict.fromkeys(keys, channels("count", decode(body.read())))
     group = OneTripSum(keys, summed, specs.gather_declared(summed.values()), 2).group("a")
     with pytest.raises(unalike.InputError, match="a sum over 2 sites"):
         site.answer(task | {"group": group}, body)

@@ -32,6 +32,14 @@ def test_a_finished_site_predicts_and_its_log_holds(stored):
     assert unalike.audit(stored / "finished", attacks=False)["log"]
 
 
+def test_a_coordinator_stopped_while_closing_keeps_the_intervals_that_sites_shared(tmp_path):
+    """The intervals are those that the same directory gave when it was written."""
+    hub = shutil.copytree(Path(__file__).with_name("format-1") / "closing", tmp_path / "hub")
+    clients = unalike.resume(hub, progress=False)["clients"]
+    assert clients["a"]["gain_interval"] == pytest.approx([-0.250913, 0.250913], abs=1e-6)
+    assert clients["b"]["joint_interval"] == pytest.approx([-0.228762, 0.228762], abs=1e-6)
+
+
 @pytest.mark.slow
 def test_stopped_sites_and_their_coordinator_end_as_they_would_have(stored):
     with closing(Federation(stored)) as real:

@@ -126,10 +126,10 @@ def _rows(place: RunDirectory, kind: str, source: Any) -> PreparedData:
     if not place.results.exists():
         raise _NoRows("the run has not finished. Run `unalike resume` on it.")
     if kind == _SITE:
-        from unalike.deploy.site.rows import prepared
+        from unalike.deploy.site.rows import prepare_adopted
 
         try:
-            return prepared(place, source)
+            return prepare_adopted(place, source)
         except InputError as error:
             raise _NoRows(f"the site's rows cannot be read again. {error}") from None
     return _read_again(place, source)

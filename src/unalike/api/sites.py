@@ -1,31 +1,22 @@
-"""`serve` and `join`, going on with either, and the operator's commands."""
+"""`serve` and `join`, and going on with either."""
 
 import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from unalike.config.arguments import PythonObjects, experiment_for
+from unalike.config.arguments import experiment_for
 from unalike.config.reading import merged
-from unalike.core.errors import InputError, quoted
-from unalike.data.site_dataset import SiteDataset
-from unalike.data.table.names import natural
-from unalike.deploy.coordinator.service import CoordinatorService
+from unalike.core.errors import InputError
+from unalike.deploy.coordinator.service import CoordinatorService, list_sites
+from unalike.deploy.https.address import Address
 from unalike.deploy.https.invites import Invite
-from unalike.deploy.https.task_server import Address, TaskServer, check_names
-from unalike.deploy.protocol.offer import Offer, SiteCode
-from unalike.deploy.protocol.tasks import parsed
-from unalike.deploy.site import joining, rejoining
-from unalike.deploy.site import rows as site_rows
+from unalike.deploy.https.task_server import TaskServer
+from unalike.deploy.outcome import report_outcome
+from unalike.deploy.site import joining, rows
 from unalike.deploy.site.consent import Consent
-from unalike.deploy.site.own_keys import own_keys
-from unalike.deploy.site.policy import Policy
-from unalike.deploy.site.site import Site
 from unalike.engine.executors.selection import repeatable
 from unalike.engine.storage.directory import COORDINATOR, RunDirectory
-from unalike.engine.storage.files import read_json
-from unalike.reporting import write_report
-from unalike.study.flow import raise_if_diverged
 from unalike.study.progress import Progress
 
 _Path = str | os.PathLike[str]
@@ -56,13 +47,9 @@ def serve(
     """
     directory = RunDirectory(Path(out))
     directory.check_free(overwrite)
-    names = [own.strip() for own in clients.split(",")] if isinstance(clients, str) else [*clients]
-    if not names or len(set(names)) < len(names):
-        raise InputError("--clients must name each site once, as in --clients north,south.")
-    check_names(names)
+    names = list_sites(clients, "--clients must name each site once, as in --clients north,south.")
     files = [
-        None if path is None else Path(path).expanduser().absolute()
-        for path in (certificate, key, trust)
+        None if f is None else Path(f).expanduser().absolute() for f in (certificate, key, trust)
     ]
     address = Address(listen, public_url, *files)
     address.check()
@@ -70,18 +57,13 @@ def serve(
         settings, compare = merged(settings, {"compare": compare}), True
     experiment, _, given = experiment_for(source, target, None, settings)
     with repeatable():
-        service = CoordinatorService(experiment, compare, given.objects)
-        offer = service.offer(sorted(names, key=natural))
+        service = CoordinatorService.of(experiment, compare, given.objects)
+        record = service.plan(names)
+        record["address"] = [listen, public_url, *(path and str(path) for path in files)]
         address.bind()[0].close()
         with directory.locked():
             directory.check_free(overwrite)
-            own: dict[str, Any] = {
-                "offer": offer.model_dump(),
-                "sites": names,
-                "notices": service.notices,
-            }
-            own["address"] = [listen, public_url, *(path and str(path) for path in files)]
-            directory.start(service.experiment, {}, COORDINATOR, coordinator=own)
+            directory.start(service.experiment, {}, COORDINATOR, coordinator=record)
             return _coordinate(directory, service, Progress(progress))
 
 
@@ -109,21 +91,21 @@ def join(
     how this site's file is written, such as `decimal`, and where its other files are.
     """
     letter = Invite.read(Path(invite).expanduser())
-    consent = _consent(letter, source, policy, share_scores, model, code, data or {})
+    consent = joining.draft_consent(letter, source, policy, share_scores, model, code, data)
     with repeatable():
         in_memory = None if "source" in consent.data else source
-        rows = site_rows.holding(consent.experiment, letter.name, in_memory)
-        shown = joining.preview(consent, rows) | {"coordinator": letter.url}
+        dataset = rows.read_dataset(consent.experiment, letter.name, in_memory)
+        shown = joining.preview(consent, dataset) | {"coordinator": letter.url}
         if check:
             return shown
         if out is None:
             raise InputError("Say where this site keeps its run, with --out.")
         directory = RunDirectory(Path(out))
-        again = rejoining.goes_on(directory, consent, overwrite)
+        again = joining.has_joined(directory, consent, overwrite)
         if not again:
             directory.check_free(overwrite)
-        elif site_rows.has_adopted(directory):
-            site_rows.prepared(directory, rows)  # Raises if the data has changed.
+        elif rows.has_adopted(directory):
+            rows.prepare_adopted(directory, dataset)  # Raises if the data has changed.
         if not (yes(shown) if callable(yes) else yes):
             raise InputError(
                 "Nothing was sent. Read what would leave with --check, and agree to it with --yes."
@@ -132,11 +114,11 @@ def join(
             if not again:
                 directory.check_free(overwrite)
                 if directory.manifest.exists():
-                    rejoining.check_invite(directory, letter, Progress(progress).say)
-            if not again or joining.stored_consent(directory, consent.code.objects) != consent:
-                joining.start(directory, consent, clear=not again)
+                    joining.check_invite(directory, letter, Progress(progress).say)
+            if not again or joining.read_consent(directory, consent.code.objects) != consent:
+                joining.write_consent(directory, consent, clear=not again)
             letter.write(directory.path / "invite.json")
-            return _take_part(directory, consent, rows, Progress(progress))
+            return _take_part(directory, consent, dataset, Progress(progress))
 
 
 def resume_part(
@@ -146,76 +128,37 @@ def resume_part(
     manifest = directory.read_manifest()
     directory.check_unchanged({})
     if manifest["kind"] == COORDINATOR:
-        service = CoordinatorService(
-            directory.experiment(), manifest["coordinator"]["offer"]["compare"], objects
-        )
-        service.notices = manifest["coordinator"]["notices"]
+        compare = manifest["coordinator"]["offer"]["compare"]
+        service = CoordinatorService.of(directory.experiment(), compare, objects)
         return _coordinate(directory, service, progress)
-    consent = joining.stored_consent(directory, objects)
     if not (directory.path / "invite.json").exists():
         raise InputError(f"{directory.path} has no invite yet. Run `unalike join` again.")
-    return _take_part(directory, consent, source, progress)
+    return _take_part(directory, joining.read_consent(directory, objects), source, progress)
 
 
 def _coordinate(
     directory: RunDirectory, service: CoordinatorService, progress: Progress
 ) -> dict[str, Any]:
-    own = directory.read_manifest()["coordinator"]
     if directory.results.exists():
         directory.tidy()
-        return _reported(directory, read_json(directory.results))
-    listen, public_url, *files = own["address"]
+        return report_outcome(directory)
+    record = directory.read_manifest()["coordinator"]
+    listen, public_url, *files = record["address"]
     address = Address(listen, public_url, *(Path(path) if path else None for path in files))
     known = (directory.wire / "address.json").exists()
-    with TaskServer(directory.path, None if known else address, own["offer"]) as hub:
-        hub.ensure(own["sites"])
-        progress.say(f"Serving at {hub.url}. The invites are in {directory.path / 'invites'}.")
-        found = service.carry_out(directory, hub, progress)
-        hub.finish(patience=0.5)
-    return _reported(directory, found)
+    with TaskServer(directory.path, None if known else address, record["offer"]) as server:
+        server.ensure(record["sites"])
+        progress.say(f"Serving at {server.url}. The invites are in {directory.path / 'invites'}.")
+        service.run(directory, server, progress)
+        server.finish(patience=0.5)
+    return report_outcome(directory)
 
 
 def _take_part(
-    directory: RunDirectory, consent: Consent, rows: Any, progress: Progress
+    directory: RunDirectory, consent: Consent, source: Any, progress: Progress
 ) -> dict[str, Any]:
-    if directory.results.exists() and not directory.work.exists():
-        return _reported(directory, read_json(directory.results))
-    if not isinstance(rows, SiteDataset):
-        rows = site_rows.holding(directory.experiment(), consent.name, rows)
-    site = Site(directory, consent, rows, progress)
-    return _reported(directory, joining.take_part(directory, site, progress))
-
-
-def _reported(directory: RunDirectory, found: dict[str, Any]) -> dict[str, Any]:
-    if not directory.report.exists():
-        settings = directory.experiment().report
-        write_report(directory, settings.html, settings.tensorboard)
-    raise_if_diverged(found, directory)
-    return found
-
-
-def _consent(
-    letter: Invite,
-    source: Any,
-    policy: _Path | Mapping[str, Any] | None,
-    share_scores: bool,
-    model: Any,
-    code: Sequence[Any],
-    data: Mapping[str, Any],
-) -> Consent:
-    if not letter.offer:
-        raise InputError("The invite names no run. Give one that `unalike serve` wrote.")
-    offer = parsed(Offer, letter.offer)
-    rules = Policy.of(policy)
-    if share_scores and rules.share_scores is False:
-        raise InputError("This site's policy keeps its scores. Leave out --share-scores.")
-    files = [str(Path(own).expanduser().absolute()) for own in code if not callable(own)]
-    for file in (file for file in files if not Path(file).is_file()):
-        raise InputError(f"--code {quoted(file, 300)} is no file. Check the path.")
-    given = PythonObjects({"model": model, "code": [own for own in code if callable(own)]})
-    keys = own_keys(PythonObjects({"data": data}).settings["data"], offer)
-    if isinstance(source, str | os.PathLike):
-        keys["source"] = str(Path(source).expanduser().absolute())
-    private = given.settings.get("model", {}).get("name")
-    shares = share_scores or bool(rules.share_scores)
-    return Consent(letter.name, offer, rules, SiteCode(files, given.objects), private, keys, shares)
+    if directory.work.exists() or not directory.results.exists():
+        site = joining.open_site(directory, consent, source, progress)
+        if site.take_part(Invite.read(directory.path / "invite.json")):
+            directory.tidy()
+    return report_outcome(directory)

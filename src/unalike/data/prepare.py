@@ -11,12 +11,12 @@ import numpy as np
 import torch
 
 from unalike.core.errors import InputError, listed, quoted
+from unalike.data.agreement import questions
 from unalike.data.agreement.client import (
     describe_scales,
     make_schema_clients,
     refuse_too_few,
 )
-from unalike.data.agreement.exchange import LocalSurvey
 from unalike.data.agreement.server import agree
 from unalike.data.agreement.targets import weights
 from unalike.data.checks.leaks import refuse_leaks
@@ -39,6 +39,7 @@ from unalike.data.sources import refuse_column_keys
 from unalike.data.splitting.assignment import SplitDataset, split_dataset, undeclared_columns
 from unalike.data.splitting.partitions import partition_rows, with_common_test
 from unalike.data.splitting.row_order import RowAssignment, SplitKeys, lay_out
+from unalike.data.survey import LocalSurvey
 from unalike.data.table.names import order_classes
 
 _FILE_NOTICES = 10
@@ -81,8 +82,9 @@ def prepare(
     for name in outsiders(list(clients)):
         del clients[name]
     refuse_too_few(clients.values(), dataset)
-    survey, pictures = LocalSurvey(clients), isinstance(dataset.source.x, ImageFolder)
-    encoding, judged, aside = agree(survey.ask, settings, dataset.target, pictures)
+    survey = LocalSurvey({name: own.answer for name, own in clients.items()}, questions.channels)
+    pictures = isinstance(dataset.source.x, ImageFolder)
+    encoding, judged, aside = agree(survey, settings, dataset.target, pictures)
     notices += [*judged, *describe_scales(clients.values())]
     if small := [n for n, c in clients.items() if c.visible.too_few and len(c.visible.rows)]:
         notices.append(

@@ -14,8 +14,7 @@ from unalike.data.agreement.client import (
     make_schema_clients,
     refuse_too_few,
 )
-from unalike.data.agreement.exchange import LocalSurvey
-from unalike.data.agreement.questions import FEW_NUMBERS, unpack
+from unalike.data.agreement.questions import FEW_NUMBERS, channels, unpack
 from unalike.data.agreement.server import agree
 from unalike.data.config.settings import DataSettings
 from unalike.data.encoding.declared import declared
@@ -24,6 +23,7 @@ from unalike.data.io.image_folders import ImageFolder
 from unalike.data.prepare import read_dataset
 from unalike.data.prepared import PreparedData, encode_dataset, refuse_other_form
 from unalike.data.splitting.assignment import SplitDataset
+from unalike.data.survey import LocalSurvey
 from unalike.data.table.parsing import NUMBER, WORD
 from unalike.data.table.table import Headings
 from unalike.disclosure.questions import QUESTIONS
@@ -99,8 +99,8 @@ class SiteDataset:
             return encoding, self.prepared(encoding).notices, {}
         own = self._client
         refuse_too_few([own], self._dataset)
-        ask = LocalSurvey({"": own}).ask
-        encoding, notices, _ = agree(ask, self._settings, self.target, self.pictures, holders=1)
+        survey = LocalSurvey({"": own.answer}, channels)
+        encoding, notices, _ = agree(survey, self._settings, self.target, self.pictures, holders=1)
         inputs = encoding.features.columns if isinstance(encoding.features, TableInputs) else []
         texts = {column.name for column in inputs if isinstance(column, Category)}
         cells, rows = own.visible.cells, own.visible.rows

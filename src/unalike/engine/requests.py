@@ -2,8 +2,9 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Literal, Protocol
+from typing import Any, Literal, Protocol
 
+from unalike.core.channels import Channels, scale_updates
 from unalike.core.messages import Bytes
 
 VALIDATE, TEST, DIAGNOSE = "@validation", "@test", "@diagnostics"
@@ -85,6 +86,14 @@ def distinct_messages(batch: Batch) -> tuple[list[Bytes], list[int]]:
     messages = {id(request.message): request.message for request in batch}
     indices = {key: index for index, key in enumerate(messages)}
     return list(messages.values()), [indices[id(request.message)] for request in batch]
+
+
+def to_summand(
+    message: dict[str, Any], weight: float, discount: float, channels: Channels
+) -> tuple[dict[str, Any], float]:
+    """What a client adds to a secure sum, and the weight, which its reply may give itself."""
+    weight = float(message.pop(WEIGHT)["score"]) if WEIGHT in message else weight
+    return scale_updates(message, channels, discount), weight
 
 
 class Executor(Protocol):

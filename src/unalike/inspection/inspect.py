@@ -12,11 +12,11 @@ from typing import Any
 from threadpoolctl import threadpool_limits
 
 from unalike.core.errors import listed, quoted
-from unalike.data.agreement.exchange import LocalSurvey
 from unalike.data.agreement.server import FREE_TEXT, IDENTIFIER
 from unalike.data.config.settings import DataSettings
 from unalike.data.encoding.encoding import Category, Encoding, Number, TableInputs
 from unalike.data.prepared import PreparedData
+from unalike.data.survey import LocalSurvey
 from unalike.data.table.names import heading
 from unalike.inspection.client import InspectionClient
 from unalike.inspection.projection import RowProjection
@@ -115,10 +115,12 @@ def inspect_data(prepared: PreparedData, settings: DataSettings, seed: int) -> d
     clients = {
         name: InspectionClient(name, rows.x[at], rows.y[at], view) for name, at in spans.items()
     }
-    exchange = LocalSurvey(clients, partial(channels, view))
+    survey = LocalSurvey(
+        {name: own.answer for name, own in clients.items()}, partial(channels, view)
+    )
     # The products are small, and threads would spend ten times as long in waiting.
     with threadpool_limits(1):
-        found = inquire(exchange.ask, view, rows.names)
+        found = inquire(survey.broadcast, view, rows.names)
     found["suspects"] += suspects_set_aside(prepared.aside)
     return {
         "format": 1,
@@ -126,6 +128,6 @@ def inspect_data(prepared: PreparedData, settings: DataSettings, seed: int) -> d
         "columns": describe_columns(prepared.encoding, settings, prepared.aside),
         **found,
         "notices": list(prepared.notices),
-        "bytes_up": exchange.bytes_up,
-        "bytes_down": exchange.bytes_down,
+        "bytes_up": survey.bytes_up,
+        "bytes_down": survey.bytes_down,
     }

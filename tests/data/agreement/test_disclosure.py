@@ -23,7 +23,7 @@ def table(rows=120, seed=0, **columns):
 
 
 def answer(sites, site, op, **question):
-    reply = sites.ask(op, {"question": pack(question)}, {site: {}})
+    reply = sites.broadcast(op, {"question": pack(question)}, [site])
     return {name: own.tolist() for name, own in reply.sum(op).items()} or unpack(
         reply.each(op)[site]
     )

@@ -7,7 +7,9 @@ import numpy as np
 
 from unalike.core import tensor_files
 from unalike.deploy.https.bodies import EMPTY, Body
-from unalike.deploy.light.site import LightSite
+from unalike.deploy.light.client import LightClient
+from unalike.deploy.light.consent import make_scope
+from unalike.deploy.site.handler import Site
 
 EXAMPLES = Path(__file__).parents[3] / "examples"
 Logistic = runpy.run_path(str(EXAMPLES / "numpy_site.py"))["Logistic"]
@@ -28,10 +30,8 @@ WEIGHT = {"model/head.weight": np.arange(6, dtype=np.float32).reshape(2, 3) / 10
 
 
 def site(folder, build=Logistic, rows=ROWS, masked=()):
-    offer = {"experiment": EXPERIMENT, "masked": masked}
-    own = LightSite(
-        "s", offer, build, rows, {s: len(y) for s, (_, y) in rows.items()}, folder, False
-    )
+    scope = make_scope({"experiment": EXPERIMENT, "masked": masked}, None, False)
+    own = Site(LightClient("s", EXPERIMENT, scope, build, rows, folder), folder, print)
     if not (folder / "encoding.json").exists():
         own.answer({"kind": "adopt", "encoding": ENCODING}, EMPTY)
     return own
@@ -40,7 +40,7 @@ def site(folder, build=Logistic, rows=ROWS, masked=()):
 def ask(own, op="train", tick=1, version=0, keep=(0,), message=WEIGHT, **more):
     task = {"kind": "work", "training": "method", "settings": EXPERIMENT, "model": "linear"}
     task |= {"op": op, "round": 1, "tick": tick, "version": version, "keep": list(keep)}
-    head, body = own.answer(task | more, Body.of(tensor_files.pieces(message), own.folder))
+    head, body = own.answer(task | more, Body.of(tensor_files.pieces(message), own.client.work))
     head = {key: own for key, own in head.items() if key not in ("kind", "op", "round", "sends")}
     return head, {name: array.tolist() for name, array in tensor_files.read(body.read())}
 
@@ -48,14 +48,13 @@ def ask(own, op="train", tick=1, version=0, keep=(0,), message=WEIGHT, **more):
 def note_first_update(name, path):
     """In a PyTorch site's process: save the first update that it sends of one tensor."""
     from unalike.core.messages import decode
-    from unalike.deploy.site.site import LightSite
 
-    answer = LightSite.answer
+    answer = Site.answer
 
     def noting(own, task, body):
         head, reply = answer(own, task, body)
         if task.get("op") == "train" and not path.exists():
-            np.save(path, decode(reply)["update"][name].numpy())
+            np.save(path, decode(reply.read())["update"][name].numpy())
         return head, reply
 
-    LightSite.answer = noting
+    Site.answer = noting

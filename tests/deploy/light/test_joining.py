@@ -9,11 +9,12 @@ from unalike import InputError, light
 from unalike.config.reading import merged
 from unalike.deploy.https.invites import Invite
 from unalike.deploy.light import joining
+from unalike.deploy.site import handler
 
 
 @pytest.fixture
 def join(tmp_path, monkeypatch):
-    monkeypatch.setattr(joining, "TaskClient", lambda *_: pytest.fail("it called the coordinator"))
+    monkeypatch.setattr(handler, "TaskClient", lambda *_: pytest.fail("it called the coordinator"))
 
     def join(changes=None, compare=False, rows=ROWS, yes=True):
         offer = {"run": "0" * 32, "compare": compare, "methods": []}

@@ -8,7 +8,7 @@ import torch
 from unalike.core import files as durable
 from unalike.deploy.https.audit_log import AuditLog
 from unalike.deploy.https.bodies import PIECE, BodyWriter
-from unalike.deploy.site.held_replies import HeldReplies
+from unalike.deploy.site.masks import HeldReplies
 from unalike.engine.storage import files, state_store
 from unalike.engine.storage.journal import Journal
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from unalike.core.errors import InputError, listed, quoted
 from unalike.data.agreement.questions import FEW_NUMBERS, FEW_WORDS
-from unalike.data.agreement.survey import Ask, ColumnSums, ColumnSurvey
+from unalike.data.agreement.survey import ColumnSums, ColumnSurvey
 from unalike.data.agreement.targets import (
     SMALLER_COUNTS,
     classes_of,
@@ -24,6 +24,7 @@ from unalike.data.encoding.encoding import (
     TableInputs,
     with_pixel_range,
 )
+from unalike.data.survey import Survey
 from unalike.data.table import limits
 from unalike.data.table.names import (
     MISSING,
@@ -59,14 +60,14 @@ class Agreement(NamedTuple):
 
 
 def agree(
-    ask: Ask, settings: DataSettings, target: str, pictures: bool = False, holders: int = 2
+    survey: Survey, settings: DataSettings, target: str, pictures: bool = False, holders: int = 2
 ) -> Agreement:
     """The encoding that the clients' training rows call for.
 
     With `pictures`, inputs are image files, so clients may differ in the shape they propose. Under
     disclosure control, a text value leaves its clients if it is common at as many as `holders`.
     """
-    return _SchemaServer(ColumnSurvey(ask), settings, holders).run(ColumnSums(target), pictures)
+    return _SchemaServer(ColumnSurvey(survey), settings, holders).run(ColumnSums(target), pictures)
 
 
 class _SchemaServer:

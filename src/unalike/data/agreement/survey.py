@@ -2,22 +2,15 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
 
 from unalike.core.channels import Inbox
 from unalike.core.errors import InputError, quoted
-from unalike.core.messages import Message
 from unalike.data.agreement.questions import SUMS, pack, unpack
-
-Ask = Callable[[str, Message, Mapping[str, Message] | None], Inbox]
-"""Puts a question to every client, and adds up the replies in the order of their names.
-
-Given a mapping, it asks only the clients in that, each with its own message merged over the first.
-"""
-
+from unalike.data.survey import Survey
 
 _KEYS = 3
 """How many clients hold a key. Only all of them together could test a guess against a token."""
@@ -76,18 +69,24 @@ class ColumnSums:
 
 @dataclass(frozen=True)
 class ColumnSurvey:
-    ask: Ask
+    survey: Survey
 
     def put(self, op: str, **question: object) -> Inbox:
-        return self.ask(op, {"question": pack(question)}, None)
+        return self.survey.broadcast(op, {"question": pack(question)})
 
     def each(
         self, op: str, own: Mapping[str, object] | None = None, **question: object
     ) -> dict[str, Any]:
         """Every client's answer; or those of the clients in `own`, which has more for each."""
-        apart = None if own is None else {c: {"own": pack(more)} for c, more in own.items()}
-        replies = self.ask(op, {"question": pack(question)}, apart).each(op)
-        return {client: unpack(tensors) for client, tensors in replies.items()}
+        if own is None:
+            inbox = self.put(op, **question)
+        else:
+            common, asked = (
+                {"question": pack(question)},
+                [c for c in self.survey.clients if c in own],
+            )
+            inbox = self.survey.ask(op, lambda client: common | {"own": pack(own[client])}, asked)
+        return {client: unpack(tensors) for client, tensors in inbox.each(op).items()}
 
     def learn(self, op: str, columns: list[ColumnSums], **question: object) -> None:
         """Ask one of the `SUMS`, and note the answers on the columns."""

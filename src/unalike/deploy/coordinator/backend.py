@@ -1,4 +1,4 @@
-"""Real sites as the venue of a training: its questions become tasks, on the real clock.
+"""A training across real sites: its questions become tasks, on the real clock.
 
 A site's state stays with it. The coordinator's store holds only a marker for each version, so the
 one checkpoint says which state counts at every site, and each task says which a site must keep.
@@ -20,13 +20,12 @@ from unalike.core.federation import Member
 from unalike.core.messages import Message
 from unalike.data.encoding.encoding import Encoding
 from unalike.data.rows import Rows
-from unalike.deploy.coordinator.dispatcher import TaskDispatcher
 from unalike.deploy.coordinator.enrolment import Enrolment
 from unalike.deploy.coordinator.masked_sums import MaskedSums
 from unalike.deploy.coordinator.replies import ExpectedReply
 from unalike.deploy.https.mailbox import SiteReply
 from unalike.deploy.https.payloads import STATE_LOST
-from unalike.deploy.protocol.offer import portable
+from unalike.deploy.protocol.offer import portable, portable_name
 from unalike.deploy.protocol.tasks import Done, parsed
 from unalike.engine.client.runtime import ClientRuntime
 from unalike.engine.requests import ClientReply
@@ -43,7 +42,6 @@ from unalike.engine.transport import (
     Question,
     ServerMember,
 )
-from unalike.models.factory import label
 
 DROPPED, SILENT = "it was dropped", "it did not answer"
 _SHORT = (
@@ -60,24 +58,21 @@ class StateLost(Exception):
 
 
 class SitesBackend:
-    """The `Venue`. Those `unserved` are given their models. One that misses any leaves the set.
+    """The `Backend` of real sites.
 
+    Those `unserved` are given their models. One that misses any leaves the set.
     `masked` names the methods under which sites mask, where `uplink.secure` leaves that open.
     """
 
     real = True
 
     def __init__(
-        self,
-        post: TaskDispatcher,
-        enrolment: Enrolment,
-        objects: Mapping[str, Any],
-        masked: Collection[str],
+        self, enrolment: Enrolment, objects: Mapping[str, Any], masked: Collection[str]
     ) -> None:
-        self.post, self.enrolment, self._masked = post, enrolment, masked
+        self.enrolment, self.dispatcher, self._masked = enrolment, enrolment.dispatcher, masked
         self.unserved: set[str] = set()
         self.flights: dict[int, _Flight] = {}
-        # The server's own seats train on the public rows, and on no others.
+        # Where the server runs a client half, that trains on the public rows alone.
         x, y = torch.zeros(0), torch.zeros(0, dtype=torch.int64 if self.encoding.classes else None)
         y = y if enrolment.public is None or self.encoding.classes else y.to(enrolment.public)
         nobody = Rows([], x, y, np.zeros((3, 1), np.int64), np.zeros(0, np.int64), enrolment.public)
@@ -85,7 +80,7 @@ class SitesBackend:
 
     @property
     def census(self) -> Census:
-        return self.enrolment.founders
+        return self.enrolment.census(self.enrolment.record.founders)
 
     @property
     def encoding(self) -> Encoding:
@@ -95,8 +90,12 @@ class SitesBackend:
         self, experiment: Experiment, store: StateStore, folder: Path, saved: dict[str, Any]
     ) -> "SitesTransport":
         while self.flights:
-            self.post.withdraw(self.flights.popitem()[1].task)
-        return SitesTransport(experiment.masked_under(self._masked), self, store, folder, saved)
+            self.dispatcher.withdraw(self.flights.popitem()[1].task)
+        transport = SitesTransport(
+            experiment.masked_under(self._masked), self, store, folder, saved
+        )
+        transport.show_progress()
+        return transport
 
 
 @dataclass
@@ -107,7 +106,7 @@ class _Flight:
 
 
 class SitesTransport:
-    """`saved` are checkpointed: the seconds so far, and how many sites this training has."""
+    """`saved` is checkpointed: the seconds so far, and how many sites this training has."""
 
     def __init__(
         self,
@@ -117,8 +116,9 @@ class SitesTransport:
         folder: Path,
         saved: dict[str, Any],
     ) -> None:
-        self._backend, self._post, self._store, self._saved = backend, backend.post, store, saved
-        self._role, self._parking = folder.name, PendingStates(store, folder / "flights")
+        self._backend, self._dispatcher = backend, backend.dispatcher
+        self._store, self._saved = store, saved
+        self._training, self._pending = folder.name, PendingStates(store, folder / "flights")
         self._portable, self._flights = portable(experiment), backend.flights
         self._epoch = time.monotonic() - saved.get("now", 0.0)
         names, runtime = backend.enrolment.census(saved.get("sites")).names, backend.runtime
@@ -127,10 +127,7 @@ class SitesTransport:
         self.plan, self.layouts = self._at_server.plan, self._at_server.layouts
         self._undeclared: dict[tuple[int, str, str], Any] = {}
         self._folder, self._uplink = folder, experiment.uplink
-        self._sums = MaskedSums(
-            backend.post, backend.enrolment, self._role, experiment.uplink.fewest
-        )
-        self._show_progress()
+        self._sums = MaskedSums(backend.enrolment, self._training, experiment.uplink.fewest)
 
     @property
     def now(self) -> float:
@@ -140,7 +137,7 @@ class SitesTransport:
     def census(self) -> Census:
         """A latecomer enters at once, unless the server's state is sized to those it began with."""
         enrolment = self._backend.enrolment
-        enrolment.admit()
+        enrolment.admit_latecomers()
         names, method = enrolment.census().names, self.plan.method
         if len(names) > self._saved["sites"] and self.plan.experiment.uplink.level != "client":
             uploads = [
@@ -156,17 +153,17 @@ class SitesTransport:
 
     def online(self, members: Sequence[Member], tick: int) -> Sequence[Member]:
         """It waits for a site; or under masks, for enough of them or for a latecomer."""
-        board, enrolment, uplink = self._post.board, self._backend.enrolment, self._uplink
+        queue, enrolment, uplink = self._dispatcher.queue, self._backend.enrolment, self._uplink
         masked = uplink.secure and self.plan.schedule != "async"
         needed, enrolled = min(uplink.fewest if masked else 1, len(members)), enrolment.census()
-        for _ in self._post.watch([member.name for member in members], _SHORT * (needed > 1)):
-            active = set(board.active)
+        for _ in self._dispatcher.watch([member.name for member in members], _SHORT * (needed > 1)):
+            active = set(queue.active)
             found = [member for member in members if member.name in active]
             if self.plan.schedule == "async":
-                found = [member for member in found if board.present(member.name)]
+                found = [member for member in found if queue.present(member.name)]
             if (found and len(found) >= needed) or self._flights or uplink.level == "client":
                 break
-            enrolment.admit()
+            enrolment.admit_latecomers()
             if found and enrolment.census() is not enrolled:
                 break
         return found
@@ -185,8 +182,8 @@ class SitesTransport:
         summing = self._sums.plan(question, members)
         flights = self._send(question, sorted(members, key=lambda m: (-m.rows, m.number)), summing)
         tasks = {flight.result.member.name: flight.task for flight in flights}
-        answers = self._post.wait(tasks, over if cutoff else None)
-        active = set(self._post.board.active)
+        answers = self._dispatcher.wait(tasks, over if cutoff else None)
+        active = set(self._dispatcher.queue.active)
         for flight in flights:
             name = flight.result.member.name
             if name in answers:
@@ -199,7 +196,7 @@ class SitesTransport:
 
     def launch(self, question: Question, members: Sequence[Member]) -> None:
         for flight in self._send(question, members):
-            self._parking.park(flight.result.member.number)
+            self._pending.park(flight.result.member.number)
             self._flights[flight.result.member.number] = flight
 
     @property
@@ -207,19 +204,23 @@ class SitesTransport:
         return set(self._flights)
 
     def land(self) -> ClientResult | None:
-        post = self._post
-        for seconds in post.watch([own.result.member.name for own in self._flights.values()]):
+        dispatcher = self._dispatcher
+        for seconds in dispatcher.watch([own.result.member.name for own in self._flights.values()]):
             if not self._flights:
                 return None
-            number, flight = min(self._flights.items(), key=lambda own: post.arrival(own[1].task))
-            if answer := post.answer(flight.task):
-                self._parking.adopt(number, flight.result.tick)
+            number, flight = min(
+                self._flights.items(), key=lambda own: dispatcher.arrival(own[1].task)
+            )
+            if answer := dispatcher.take_answer(flight.task):
+                self._pending.adopt(number, flight.result.tick)
                 self._arrive(flight, answer)
                 return self._flights.pop(number).result
             for number, flight in self._flights.items():
-                gone = seconds > post.patience and not post.board.present(flight.result.member.name)
-                if gone or post.is_void(flight.task):
-                    post.withdraw(flight.task)
+                gone = seconds > dispatcher.patience and not dispatcher.queue.present(
+                    flight.result.member.name
+                )
+                if gone or dispatcher.is_void(flight.task):
+                    dispatcher.withdraw(flight.task)
                     flight.result.lost = SILENT if gone else DROPPED
                     return self._flights.pop(number).result
         raise AssertionError("a watch has no end")
@@ -232,22 +233,21 @@ class SitesTransport:
     def deliver(self, question: Question, members: Sequence[Member]) -> list[FinalPredictions]:
         backend, asked = self._backend, [m for m in members if m.name in self._backend.unserved]
         tasks = {own.result.member.name: own.task for own in self._send(question, asked)}
-        patience = float("inf") if self._post.strict else max(self._post.patience, 60)
-        answers = self._post.wait(tasks, lambda _, seconds: seconds > patience)
+        answers = self._dispatcher.wait_patiently(tasks, 60)
         for site, answer in answers.items():
             self._check_state(site, answer)
         backend.unserved = set(answers)
         return []
 
     def sweep(self) -> None:
-        self._parking.sweep({(number, own.result.tick) for number, own in self._flights.items()})
-        self._show_progress()
+        self._pending.sweep({(number, own.result.tick) for number, own in self._flights.items()})
+        self.show_progress()
 
-    def _show_progress(self) -> None:
+    def show_progress(self) -> None:
         """As of the last checkpoint."""
         experiment, best = self.plan.experiment, Checkpoint.read(self._folder).best
-        self._post.board.show(
-            stage="trying " * self._role.startswith("trial") + experiment.method.label,
+        self._dispatcher.queue.show(
+            stage="trying " * self._training.startswith("trial") + experiment.method.label,
             rounds=experiment.rounds,
             score=best and best.score,
         )
@@ -255,9 +255,9 @@ class SitesTransport:
     def _send(
         self, question: Question, members: Sequence[Member], summing: OneTripSum | None = None
     ) -> list[_Flight]:
-        self._post.board.show(round=question.round)
+        self._dispatcher.queue.show(round=question.round)
         encoder, kept, flights = (
-            MessageEncoder(question.message_for, self._post.body),
+            MessageEncoder(question.message_for, self._dispatcher.make_body),
             self._kept(),
             [],
         )
@@ -270,9 +270,9 @@ class SitesTransport:
             flying = [self._flights[number].result.tick] if number in self._flights else []
             head = {
                 "kind": "work",
-                "training": self._role,
+                "training": self._training,
                 "settings": self._portable,
-                "model": self._portable_model(member),
+                "model": portable_name(self.plan.model_of(number, member.name)),
                 "op": question.op,
                 "round": question.round,
                 "tick": question.tick,
@@ -293,14 +293,10 @@ class SitesTransport:
             expected = ExpectedReply(
                 self.plan, question, member, validation, self._undeclared, vector
             )
-            task = self._post.send(member.name, head, body, expected.most_bytes, expected.vet)
+            task = self._dispatcher.send(member.name, head, expected.vet, body, expected.most_bytes)
             result = ClientResult(member, question.tick, question.step, body.size)
             flights.append(_Flight(task, result, time.monotonic()))
         return flights
-
-    def _portable_model(self, member: Member) -> str:
-        name = self.plan.model_of(member.number, member.name)
-        return label(name) if ".py:" in name else name
 
     def _kept(self) -> dict[int, dict[int, int]]:
         """For each site: the store's versions, each with the site's own number for it."""
@@ -314,7 +310,7 @@ class SitesTransport:
 
     def _check_state(self, site: str, answer: SiteReply) -> None:
         if answer.head.get("fault") == STATE_LOST:
-            self._post.withdraw_all()
+            self._dispatcher.withdraw_all()
             raise StateLost(site, self._folder)
 
     def _arrive(self, flight: _Flight, answer: SiteReply) -> None:

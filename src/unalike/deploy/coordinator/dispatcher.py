@@ -13,11 +13,12 @@ from unalike.core.errors import InputError, listed
 from unalike.core.messages import Message, pieces
 from unalike.deploy.https.bodies import Body
 from unalike.deploy.https.mailbox import Refused, SiteReply
+from unalike.deploy.protocol.tasks import WireModel, parsed
 from unalike.deploy.protocol.validation import InvalidReply, loaded
 from unalike.study.progress import Progress
 
-Vet = Callable[[Mapping[str, Any], Message], None]
-"""Raises Unfit or InputError for a reply that must change nothing."""
+Vet = Callable[[Mapping[str, Any], Message], object]
+"""Raises InvalidReply or InputError for a reply that must change nothing."""
 Over = Callable[[Mapping[str, SiteReply], float], bool]
 """From the answers so far and the seconds waited, whether to stop waiting for the rest."""
 
@@ -27,8 +28,13 @@ _RETURN = 20.0
 _LARGE = 1 << 24
 
 
+def expect(model: type[WireModel]) -> Vet:
+    """A check of the reply's head alone."""
+    return lambda head, _: parsed(model, head)
+
+
 class TaskQueue(Protocol):
-    """What carries tasks: `wire.hub.Hub`, whose methods say what these do, or another runtime."""
+    """What carries tasks: `TaskServer`, whose methods say what these do, or `FlowerQueue`."""
 
     spool: Path
 
@@ -60,9 +66,10 @@ class TaskDispatcher:
     """A `strict` one waits for every site. Another gives up on one after `patience` seconds."""
 
     def __init__(
-        self, board: TaskQueue, experiment: Experiment, strict: bool, progress: Progress
+        self, queue: TaskQueue, experiment: Experiment, strict: bool, progress: Progress
     ) -> None:
-        self.board, self.strict, self.progress = board, strict, progress
+        self.queue, self.strict, self.progress = queue, strict, progress
+        self.experiment = experiment
         self.patience = max(3 * (experiment.schedule.deadline or 20), 10)
         self._open: set[str] = set()
         self._answers: dict[str, SiteReply] = {}
@@ -70,10 +77,14 @@ class TaskDispatcher:
         # Large replies are checked one at a time, so that memory does not grow with the sites.
         self._turn = threading.Lock()
 
-    def body(self, message: Message) -> Body:
-        return Body.of(pieces(message), self.board.spool)
+    def make_body(self, message: Message) -> Body:
+        return Body.of(pieces(message), self.queue.spool)
 
-    def send(self, site: str, head: dict[str, Any], body: Body | None, most: int, vet: Vet) -> str:
+    def send(
+        self, site: str, head: dict[str, Any], vet: Vet, body: Body | None = None, most: int = 0
+    ) -> str:
+        """Open a task, and return its id. Its reply's body may have `most` bytes."""
+
         def check(reply: dict[str, Any], content: Body) -> None:
             try:
                 with self._turn if content.size > _LARGE else nullcontext():
@@ -81,14 +92,14 @@ class TaskDispatcher:
             except (InvalidReply, InputError) as error:
                 raise Refused(str(error)) from None
 
-        task = self.board.post(site, head, body, most=most, check=check)
+        task = self.queue.post(site, head, body, most=most, check=check)
         self._open.add(task)
         return task
 
-    def look(self, seconds: float = _SECONDS_A_LOOK) -> None:
-        self._answers |= {a.task: a for a in self.board.collect(seconds) if a.task in self._open}
+    def collect(self, seconds: float = _SECONDS_A_LOOK) -> None:
+        self._answers |= {a.task: a for a in self.queue.collect(seconds) if a.task in self._open}
 
-    def answer(self, task: str) -> SiteReply | None:
+    def take_answer(self, task: str) -> SiteReply | None:
         """It is given once."""
         if task in self._answers:
             self._open.discard(task)
@@ -99,10 +110,10 @@ class TaskDispatcher:
 
     def is_void(self, task: str) -> bool:
         """Whether its site was dropped or revoked before it answered."""
-        return task not in self._answers and not self.board.pending(task)
+        return task not in self._answers and not self.queue.pending(task)
 
     def withdraw(self, task: str) -> None:
-        self.board.withdraw(task)
+        self.queue.withdraw(task)
         self._open.discard(task)
         self._answers.pop(task, None)
 
@@ -120,7 +131,7 @@ class TaskDispatcher:
                 self._open.discard(left.pop(sites[task]))
             # A look at every site after every answer would cost the square of their number.
             if sweeps := seconds >= swept + _SECONDS_A_LOOK:
-                active, swept = set(self.board.active), seconds
+                active, swept = set(self.queue.active), seconds
                 for site in [s for s, t in left.items() if s not in active or self.is_void(t)]:
                     self.withdraw(left.pop(site))
             if not left or (
@@ -130,6 +141,11 @@ class TaskDispatcher:
         for task in left.values():
             self.withdraw(task)
         return answers
+
+    def wait_patiently(self, tasks: Mapping[str, str], least: float) -> dict[str, SiteReply]:
+        """For a task that may take long: `least` seconds, also for a site that seems gone."""
+        patience = math.inf if self.strict else max(self.patience, least)
+        return self.wait(tasks, lambda _, seconds: seconds > patience)
 
     def watch(self, awaited: Collection[str], words: str = "") -> Iterator[float]:
         """The seconds so far, whenever something may have changed. It names those `awaited`.
@@ -141,7 +157,7 @@ class TaskDispatcher:
             while True:
                 yield (seconds := time.monotonic() - start)
                 if seconds > shown + 1:
-                    self.board.show(waiting=list(awaited))
+                    self.queue.show(waiting=list(awaited))
                     shown = seconds
                 if seconds > said:
                     self.progress.say(
@@ -150,13 +166,13 @@ class TaskDispatcher:
                         "unalike drop DIR NAME"
                     )
                     said *= 4
-                self.look()
+                self.collect()
         finally:
             if shown:
-                self.board.show(waiting=[])
+                self.queue.show(waiting=[])
 
     def _gives_up(self, left: Collection[str], seconds: float) -> bool:
         if self.strict:
             return False
         settled = time.monotonic() - self._started > _RETURN
-        return seconds > self.patience or (settled and not any(map(self.board.present, left)))
+        return seconds > self.patience or (settled and not any(map(self.queue.present, left)))

@@ -16,25 +16,25 @@ from unalike.core.channels import Channels
 from unalike.core.errors import printable
 from unalike.core.federation import Member
 from unalike.core.messages import Message, decode
-from unalike.deploy.coordinator.dispatcher import TaskDispatcher
+from unalike.deploy.coordinator.dispatcher import expect
 from unalike.deploy.coordinator.enrolment import Enrolment
 from unalike.deploy.protocol import validation
-from unalike.deploy.protocol.tasks import Done, parsed
-from unalike.deploy.site.held_replies import name_of
+from unalike.deploy.protocol.tasks import Done, name_reply, parsed
 from unalike.disclosure.declarations import VECTOR
 from unalike.engine.transport import ClientResult, CountBytes, Question, staged_sum
 
 
 class MaskedSums:
-    def __init__(self, post: TaskDispatcher, enrolment: Enrolment, role: str, fewest: int) -> None:
-        self._post, self._enrolment, self._role, self._fewest = post, enrolment, role, fewest
+    def __init__(self, enrolment: Enrolment, training: str, fewest: int) -> None:
+        self._enrolment, self._dispatcher = enrolment, enrolment.dispatcher
+        self._training, self._fewest = training, fewest
         self._planned: OneTripSum | None = None
         self._said: dict[str, Done] = {}
 
     def plan(self, question: Question, members: Sequence[Member]) -> OneTripSum | None:
         """The sum that these sites can mask for at once, if there is one."""
-        self._planned, self._said, active = None, {}, set(self._post.board.active)
-        if question.weight_of is None or not self._post.strict:
+        self._planned, self._said, active = None, {}, set(self._dispatcher.queue.active)
+        if question.weight_of is None or not self._dispatcher.strict:
             return None
         channels = question.summed_channels([member for member in members if member.name in active])
         closed = all(c.like is not None for own in channels.values() for c in own.values())
@@ -54,25 +54,25 @@ class MaskedSums:
         if planned and len(results) == len(planned.channels):
             return planned.add(decode(result.read()) for result in results)
         require_clients(len(results), self._fewest)
-        greetings = self._enrolment.greetings([result.member.name for result in results])
-        if self._post.strict or not all(own.get("recovers") for own in greetings.values()):
+        hellos = self._enrolment.fetch_hellos([result.member.name for result in results])
+        if self._dispatcher.strict or not all(own.get("recovers") for own in hellos.values()):
             return self._of_held(question, results, count)
         channels = question.summed_channels([result.member for result in results])
         return staged_sum(self._converse(question, results), channels, self._fewest, count)
 
     def _one_trip(self, channels: Mapping[str, Channels], room: list[Any]) -> OneTripSum:
-        return OneTripSum(self._enrolment.keys(list(channels)), channels, room, self._fewest)
+        return OneTripSum(self._enrolment.fetch_keys(list(channels)), channels, room, self._fewest)
 
     def _of_held(
         self, question: Question, results: Sequence[ClientResult], count: CountBytes
     ) -> Sums:
         channels, announced = question.summed_channels([result.member for result in results]), {}
-        for seat, (site, own) in enumerate(channels.items()):
+        for place, (site, own) in enumerate(channels.items()):
             with suppress(ValueError):
-                announced[seat] = specs.check_announced(self._said[site].entries.encode(), own)
-        room, seats = specs.agree(specs.gather_declared(channels.values()), announced)
-        require_clients(len(seats), self._fewest)
-        fitting = {results[seat].member.name: results[seat] for seat in seats}
+                announced[place] = specs.check_announced(self._said[site].entries.encode(), own)
+        room, places = specs.agree(specs.gather_declared(channels.values()), announced)
+        require_clients(len(places), self._fewest)
+        fitting = {results[place].member.name: results[place] for place in places}
         summing = self._one_trip({site: channels[site] for site in fitting}, room)
 
         def vet(head: Mapping[str, Any], reply: Message) -> None:
@@ -82,8 +82,8 @@ class MaskedSums:
         tasks, most = {}, validation.most_bytes(summing.reply)
         for site, result in fitting.items():
             head = self._head(question, result) | {"op": VECTOR, "group": summing.group(site)}
-            tasks[site] = self._post.send(site, head, None, most, vet)
-        answers = self._post.wait(tasks)
+            tasks[site] = self._dispatcher.send(site, head, vet, None, most)
+        answers = self._dispatcher.wait(tasks)
         for site, answer in answers.items():
             count(site, answer.body.size, 0)
             if fault := answer.head.get("fault"):
@@ -91,19 +91,18 @@ class MaskedSums:
         return summing.add(decode(own.body.read()) for own in answers.values() if own.body.size)
 
     def _converse(self, question: Question, results: Sequence[ClientResult]) -> Converse:
-        by_site, post = {result.member.name: result for result in results}, self._post
+        by_site, dispatcher = {result.member.name: result for result in results}, self._dispatcher
         identity = secrets.token_hex(16)
-
-        def vet(head: Mapping[str, Any], _: Message) -> None:
-            parsed(Done, head)
 
         def converse(stage: str, messages: Mapping[str, Message]) -> Iterator[tuple[str, Message]]:
             tasks = {}
             for site, message in messages.items():
                 head = self._head(question, by_site[site]) | {"op": stage, "sum": identity}
                 most = most_reply_bytes(stage, message)
-                tasks[site] = post.send(site, head, post.body(message), most, vet)
-            for site, answer in post.wait(tasks).items():
+                tasks[site] = dispatcher.send(
+                    site, head, expect(Done), dispatcher.make_body(message), most
+                )
+            for site, answer in dispatcher.wait(tasks).items():
                 if fault := answer.head.get("fault"):
                     by_site[site].decline(printable(fault))
                 else:
@@ -112,5 +111,5 @@ class MaskedSums:
         return converse
 
     def _head(self, question: Question, result: ClientResult) -> dict[str, Any]:
-        of = name_of({"training": self._role, "op": question.op, "tick": result.tick})
+        of = name_reply(self._training, question.op, result.tick)
         return {"kind": "mask", "of": of, "round": question.round, "discount": result.discount}

@@ -9,7 +9,7 @@ from unalike.core.channels import Channel, Channels
 from unalike.core.federation import Member
 from unalike.core.messages import Message
 from unalike.core.vectors import scalar
-from unalike.deploy.protocol import validation as vetting
+from unalike.deploy.protocol import validation
 from unalike.deploy.protocol.tasks import Done, parsed
 from unalike.deploy.protocol.validation import InvalidReply
 from unalike.engine.plan import Plan
@@ -21,7 +21,7 @@ _WEIGHT = {WEIGHT: Channel({"score": scalar(0)})}
 
 @dataclass(frozen=True)
 class ExpectedReply:
-    """`validation` are the site's claimed rows. `forms` has the first of each undeclared tensor.
+    """`validation_rows` are as the site claims. `forms` has the first of each undeclared tensor.
 
     `vector` is the form of a reply that comes masked.
     """
@@ -29,13 +29,13 @@ class ExpectedReply:
     plan: Plan
     question: Question
     member: Member
-    validation: int
+    validation_rows: int
     forms: dict[Any, Any]
     vector: Channels | None = None
 
     @property
     def most_bytes(self) -> int:
-        return 0 if self._held else vetting.most_bytes(self.vector or self._channels)
+        return 0 if self._held else validation.most_bytes(self.vector or self._channels)
 
     def vet(self, head: Mapping[str, Any], reply: Message) -> None:
         done, op = parsed(Done, head), self.question.op
@@ -48,7 +48,7 @@ class ExpectedReply:
         if is_the_methods(op) and self.plan.experiment.downlink.compress and not done.wrote_state:
             raise InvalidReply("Under a compressed downlink, every question changes the state.")
         if done.withheld or self.vector:
-            vetting.check_whole(reply, self.vector or {})
+            validation.check_whole(reply, self.vector or {})
             return
         if WEIGHT in reply:
             self._check_weight({WEIGHT: reply.pop(WEIGHT)})
@@ -57,12 +57,14 @@ class ExpectedReply:
         except DecodeError as error:
             raise InvalidReply(f"The reply cannot be unpacked: {error}.") from None
         if op == VALIDATE:
-            vetting.check_whole(reply, self._channels)
+            validation.check_whole(reply, self._channels)
             rows, _, scored, _ = reply["validation"]["sums"].tolist()
-            if not (0 <= rows <= self.validation and 0 <= scored <= self.validation):
-                raise InvalidReply(f"The sums are of more than the site's {self.validation} rows.")
+            if not (0 <= rows <= self.validation_rows and 0 <= scored <= self.validation_rows):
+                raise InvalidReply(
+                    f"The sums are of more than the site's {self.validation_rows} rows."
+                )
         else:
-            vetting.check(reply, self._channels)
+            validation.check(reply, self._channels)
             self._check_complete(reply)
 
     @property
@@ -78,7 +80,7 @@ class ExpectedReply:
         by_score, plan = self.plan.weighting == "validation", self.plan
         if not (by_score or (plan.weighting, plan.experiment.uplink.level) == ("size", "record")):
             raise InvalidReply("A site has no say in its own weight in this run.")
-        vetting.check_whole(claim, _WEIGHT)
+        validation.check_whole(claim, _WEIGHT)
         most = 1 if by_score and plan.metric.higher_is_better else 1e9
         if not 0 < float(claim[WEIGHT]["score"]) <= most:
             raise InvalidReply(f"The weight is not above 0 and at most {most:g}.")

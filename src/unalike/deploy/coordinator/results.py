@@ -6,12 +6,11 @@ from dataclasses import replace
 from unalike.core.baselines import Baseline, baseline_of
 from unalike.core.metrics import Metric
 from unalike.core.results import ClientScores, Evidence, Results, Scores, Section
-from unalike.deploy.protocol.tasks import Score, Shared
+from unalike.deploy.protocol.scores import SharedScore, SharedScores
 from unalike.engine.storage.directory import RunDirectory
 from unalike.engine.storage.journal import Journal
 from unalike.engine.transport import Census
 from unalike.models.factory import label
-from unalike.study.evaluation.paired import Gain
 from unalike.study.evaluation.results import assemble, with_traffic
 from unalike.study.evaluation.scores import client_scores, summarise
 from unalike.study.trainings import Leaderboard, TrainedMethod
@@ -22,16 +21,14 @@ def gather_results(
     metric: Metric,
     census: Census,
     leaderboard: Leaderboard,
-    closed: Mapping[str, Shared | None],
+    closed: Mapping[str, SharedScores | None],
 ) -> Results:
     """`closed` has each site that was reached at the end, with None if it kept its scores."""
-    nothing, among = Shared(final=Score(), test=0), len(census.names)
+    nothing, among = SharedScores(final=SharedScore(), test=0), len(census.names)
     shared = {name: closed.get(name) or nothing for name in census.names}
 
-    def scores_of(score: Score) -> ClientScores:
-        spread = score.variance, score.degrees, score.doubt, score.blocks
-        gain = None if score.gain is None else Gain(score.gain, *spread)
-        return client_scores(score.score, score.alone, None, gain, among)
+    def scores_of(score: SharedScore) -> ClientScores:
+        return client_scores(score.score, score.alone, None, score.to_gain(metric), among)
 
     def sum_up(trained: TrainedMethod, clients: Mapping[str, ClientScores]) -> Scores:
         scores = summarise(metric, clients, [own.test for own in shared.values()], among)
@@ -40,11 +37,13 @@ def gather_results(
 
     def by_itself(trained: TrainedMethod) -> Scores:
         said = {n: own.methods.get(trained.name) if own.test else None for n, own in shared.items()}
-        return sum_up(trained, {name: scores_of(own or Score()) for name, own in said.items()})
+        return sum_up(
+            trained, {name: scores_of(own or SharedScore()) for name, own in said.items()}
+        )
 
     clients = {}
     for name, own in shared.items():
-        client = scores_of(own.final if own.test else Score()).but(digest=own.digest)
+        client = scores_of(own.final if own.test else SharedScore()).but(digest=own.digest)
         if own.evidence:
             figures = scores_of(own.evidence).plain()
             client = client.but(evidence=Evidence(**figures, method=leaderboard.best_federated))

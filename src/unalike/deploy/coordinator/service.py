@@ -1,31 +1,24 @@
 """The coordinator of real sites, from its first task to its results."""
 
 import ctypes
-import secrets
 import sys
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import suppress
-from functools import partial
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
-import numpy as np
-import torch
-
-from unalike.config.experiment import Experiment, ModelSettings
-from unalike.config.reading import flattened
-from unalike.core.baselines import ALONE, baseline_of
+from unalike.config.experiment import Experiment
 from unalike.core.errors import InputError, listed, quoted
-from unalike.core.registry import learner_of
-from unalike.data.encoding.declared import declared
-from unalike.data.encoding.encoding import ArrayInputs, Encoding, Target
+from unalike.data.table.names import natural
 from unalike.deploy.coordinator.backend import SitesBackend, StateLost
 from unalike.deploy.coordinator.closing import Closing
 from unalike.deploy.coordinator.dispatcher import TaskDispatcher, TaskQueue
-from unalike.deploy.coordinator.enrolment import Enrolment
+from unalike.deploy.coordinator.enrolment import enrol
+from unalike.deploy.coordinator.planning import OfferPlanner
 from unalike.deploy.coordinator.results import gather_results
-from unalike.deploy.protocol.offer import Offer, across_sites, portable
+from unalike.deploy.https.roster import check_names
+from unalike.deploy.protocol.offer import Offer, across_sites
 from unalike.deploy.protocol.tasks import parsed
 from unalike.engine.executors.trial_pool import InlinePool
 from unalike.engine.recipes import make_method, with_defaults
@@ -33,137 +26,60 @@ from unalike.engine.storage.directory import RunDirectory
 from unalike.engine.storage.files import write_json
 from unalike.engine.storage.recovery import recover, restart
 from unalike.engine.transport import Census
-from unalike.methods import candidates, contenders, default_learners
-from unalike.models.factory import label
 from unalike.study.comparison import plan_comparison, train_comparison
-from unalike.study.context import RunContext, check_at_once, with_learners_model
+from unalike.study.context import RunContext, check_at_once
 from unalike.study.evaluation.verdict import judge
 from unalike.study.progress import Progress
 from unalike.study.single_method import RunPlan, plan_run, train_run
 from unalike.study.trainings import Trainings
-from unalike.study.tuning.contenders import under_method
 
 _M_MMAP_THRESHOLD, _M_MMAP_MAX = -3, -4
-_STAND_INS = (
-    Encoding(features=ArrayInputs(shape=[8]), target=Target(name="y", classes=["a", "b"])),
-    Encoding(features=ArrayInputs(shape=[8]), target=Target(name="y", mean=0.0, scale=1.0)),
-    Encoding(features=ArrayInputs(shape=[3, 32, 32]), target=Target(name="y", classes=[*"abc"])),
-)
 
 
+def list_sites(clients: str | Sequence[str], refusal: str) -> list[str]:
+    names = [own.strip() for own in clients.split(",")] if isinstance(clients, str) else [*clients]
+    if not names or len(set(names)) < len(names):
+        raise InputError(refusal)
+    check_names(names)
+    return names
+
+
+@dataclass(frozen=True)
 class CoordinatorService:
-    """Making one refuses what cannot work whatever the sites hold. It writes nothing."""
+    """`experiment` lacks the `ignored` keys, which only a simulation has."""
 
-    def __init__(self, experiment: Experiment, compare: bool, objects: Mapping[str, Any]) -> None:
+    experiment: Experiment
+    compare: bool
+    objects: Mapping[str, Any]
+    ignored: Sequence[str]
+
+    @classmethod
+    def of(cls, experiment: Experiment, compare: bool, objects: Mapping[str, Any]) -> Self:
+        """Refuses what cannot work whatever the sites hold."""
         experiment, ignored = across_sites(experiment)
-        self.experiment = experiment if compare else with_defaults(experiment, objects)
-        self._compare, self._objects = compare, objects
-        self.notices = [f"Only a simulation has these, so they are ignored: {', '.join(ignored)}."]
-        self.notices *= bool(ignored)
+        complete = experiment if compare else with_defaults(experiment, objects)
         check_at_once(experiment, public_encoding=False)
         if experiment.uplink.privacy and (compare or experiment.fallback):
             raise InputError(
                 f"{'--compare' if compare else 'fallback'} goes by validation sums, which no site "
                 "sends under uplink.privacy. Choose in a simulation on public data, and serve that."
             )
+        return cls(complete, compare, objects, ignored)
 
-    def offer(self, sites: Sequence[str]) -> Offer:
-        """Raises InputError unless the experiment can run on some kind of data at least."""
-        experiment, refusals, methods = self.experiment, [], dict[str, None]()
-        rows = np.ones(len(sites), np.int64)
-        census = Census(list(sites), rows, rows, rows)
-        for stand_in in self._stand_ins(census):
-            try:
-                (plan_comparison if self._compare else plan_run)(stand_in(real=True))
-                break
-            except InputError as refusal:
-                refusals.append(refusal)
-        else:
-            # The user's own model, or a form's, may fit only the sites' rows, not known yet.
-            own_code = any(
-                name in self._objects or ".py:" in name for name in experiment.model.in_use
-            )
-            if experiment.data.schema or not (own_code or experiment.data.form):
-                raise refusals[0]
-        named = [experiment.method.name] if experiment.method.name else []
-        corrections, names_given = {experiment.method.correction}, dict[str, None]()
-        if self._compare:
-            grid = flattened(experiment.compare.grid, "compare.grid")
-            corrections |= set(grid.get("method.correction", ()))
-        for task in (own.task for own in _STAND_INS):
-            if self._compare:
-                unlike = len(experiment.model.in_use) > 1 or bool(experiment.model.clients)
-                names = experiment.compare.methods or [*named, *contenders(task, unlike)]
-            else:
-                names = named or [name for group in candidates(task) for name in group]
-            names_given |= dict.fromkeys(names)
-            for method, correction in map(_portable_method, names):
-                methods[method] = None
-                corrections.add(correction)
-        tried = [name for name in methods if not baseline_of(name)]
-        named_all, learners = experiment.compare.methods if self._compare else named, []
-        if not (named_all or experiment.data.form) and experiment.model == ModelSettings():
-            learners = default_learners(experiment.trees, real=True)
-            learners = [n for n in learners if self._allows_masks(census, n) is not None]
-            tried += [name for name in learners if name not in tried]
-        masked = self._maskable(census, [*names_given, *learners, ALONE.value])
-        if self._compare and not experiment.compare.methods and set(masked) & set(tried):
-            kept = {*masked, *(_portable_method(name)[0] for name in named)}
-            tried = [name for name in tried if name in kept]
-        return Offer(
-            run=secrets.token_hex(16),
-            compare=self._compare,
-            methods=tried,
-            masked=masked,
-            corrections=sorted(filter(None, corrections)),
-            experiment=portable(experiment),
-        )
+    def plan(self, sites: Sequence[str]) -> dict[str, Any]:
+        """What the run's manifest records: the offer to these sites, and what it ignores."""
+        planner = OfferPlanner(self.experiment, self.compare, self.objects, self.waits_for_all())
+        offer = planner.make_offer(sorted(sites, key=natural)).model_dump()
+        notice = f"Only a simulation has these, so they are ignored: {', '.join(self.ignored)}."
+        return {"offer": offer, "sites": list(sites), "notices": [notice] * bool(self.ignored)}
 
-    def _maskable(self, census: Census, names: Sequence[str]) -> list[str]:
-        """It is settled before the invites are written, since the sites agree to it."""
-        uplink = self.experiment.uplink
-        spare = 0 if uplink.secure is True or self.waits_for_all() else 1
-        if not uplink.secure or len(census.names) < uplink.fewest + spare:
-            return []
-        bare = {
-            _portable_method(name)[0]
-            for name in names
-            if not baseline_of(name) and self._allows_masks(census, name) is False
-        }
-        return sorted({_portable_method(name)[0] for name in names} - bare)
-
-    def _allows_masks(self, census: Census, name: str) -> bool | None:
-        """On stand-ins for the sites' rows; and for a model that fits only those, on another.
-
-        None if the method runs on none of them.
-        """
-        experiment = self.experiment
-        for model in (experiment.model, ModelSettings(name="mlp"), ModelSettings(name="cnn")):
-            for stand_in in self._stand_ins(census) if model.in_use else ():
-                with suppress(InputError):
-                    context = stand_in()
-                    candidate = under_method(context, experiment.but(model=model), name)
-                    if learner_of(name):
-                        context.vet(candidate := with_learners_model(candidate))
-                    return context.allows_masks(with_defaults(candidate, self._objects))
-        return None
-
-    def _stand_ins(self, census: Census) -> Iterator[Callable[..., RunContext]]:
-        experiment = self.experiment
-        for encoding in [declared(experiment.data)] if experiment.data.schema else _STAND_INS:
-            shape, dtype = encoding.task.shape, getattr(torch, experiment.train.dtype)
-            public = torch.zeros(2, *shape, dtype=dtype) if experiment.data.public else None
-            yield partial(RunContext, experiment, census, encoding, self._objects, public)
-
-    def carry_out(
-        self, directory: RunDirectory, board: TaskQueue, progress: Progress
-    ) -> dict[str, Any]:
-        """Do whatever `directory` still lacks, and return the results."""
+    def run(self, directory: RunDirectory, queue: TaskQueue, progress: Progress) -> None:
+        """Do whatever `directory` still lacks. A training whose state a site lost starts again."""
         recover(directory)
         restarted: set[tuple[str, Path]] = set()
         while True:
             try:
-                return self._carry_out(directory, board, progress)
+                return self._run(directory, queue, progress)
             except StateLost as lost:
                 cause = f"The site {quoted(lost.site)} has a damaged checkpoint"
                 if (lost.site, lost.folder) in restarted:
@@ -174,29 +90,26 @@ class CoordinatorService:
                 restarted.add((lost.site, lost.folder))
                 restart(directory, lost.folder, self.experiment, cause)
 
-    def _carry_out(
-        self, directory: RunDirectory, board: TaskQueue, progress: Progress
-    ) -> dict[str, Any]:
-        experiment = self.experiment
+    def _run(self, directory: RunDirectory, queue: TaskQueue, progress: Progress) -> None:
+        """Enrol the sites, train, close, and write the results."""
+        experiment, record = self.experiment, directory.read_manifest()["coordinator"]
         _return_large_blocks()
         directory.write_settings()
         directory.wire.mkdir(exist_ok=True)
-        for notice in self.notices:
+        for notice in record["notices"]:
             progress.notice(notice)
-        post = TaskDispatcher(board, experiment, self.waits_for_all(), progress)
-        offer = parsed(Offer, directory.read_manifest()["coordinator"]["offer"])
-        enrolment = Enrolment(
-            post, experiment, directory.wire / "sites.json", offer.masks(ALONE.value)
-        )
-        sites, public = SitesBackend(post, enrolment, self._objects, offer.masked), enrolment.public
+        dispatcher = TaskDispatcher(queue, experiment, self.waits_for_all(), progress)
+        offer = parsed(Offer, record["offer"])
+        enrolment = enrol(dispatcher, directory.wire / "sites.json", offer.masks_statistics)
+        sites, public = SitesBackend(enrolment, self.objects, offer.masked), enrolment.public
         if enrolment.has_light_sites:
             # They can train only the one model that they bring.
             experiment = experiment.but(trees=False)
         context = RunContext(
-            experiment, sites.census, sites.encoding, self._objects, public, True, offer.masked
+            experiment, sites.census, sites.encoding, self.objects, public, True, offer.masked
         )
         _check_enough(sites.census, offer, experiment.uplink.fewest)
-        plan = plan_comparison(context) if self._compare else plan_run(context)
+        plan = plan_comparison(context) if self.compare else plan_run(context)
         for notice in (*enrolment.notices, *context.notices):
             progress.notice(notice)
         trainings = Trainings(directory, sites, progress)
@@ -206,17 +119,18 @@ class CoordinatorService:
             budget = experiment.compare.budget
             deadline = budget and time.monotonic() + budget
             leaderboard = train_comparison(context, plan, trainings, InlinePool(sites), deadline)
-        closed = Closing(directory, sites, leaderboard).carry_out(trainings)
+        closed = Closing(directory, sites, leaderboard, offer.masks_statistics).run(trainings)
         results = gather_results(directory, context.metric, enrolment.census(), leaderboard, closed)
-        found = judge(context, results.but(encoding=enrolment.traffic), progress, False).plain()
+        found = judge(
+            context, results.but(encoding=enrolment.record.traffic), progress, False
+        ).plain()
         write_json(directory.results, found)
         directory.tidy()
-        return found
 
     def waits_for_all(self) -> bool:
         method, kind = self.experiment.method, self.experiment.schedule.kind
-        if kind is None and method.name and not self._compare:
-            return not make_method(method, self._objects)[0].asynchronous
+        if kind is None and method.name and not self.compare:
+            return not make_method(method, self.objects)[0].asynchronous
         return kind in (None, "sync")
 
 
@@ -237,10 +151,3 @@ def _return_large_blocks() -> None:
     if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "mallopt"):
         libc.mallopt(_M_MMAP_MAX, 1 << 16)
         libc.mallopt(_M_MMAP_THRESHOLD, 1 << 22)
-
-
-def _portable_method(name: str) -> tuple[str, str]:
-    """The method without its folder, and its correction, if the name has one."""
-    corrected = "+" in name.rpartition(":")[2]
-    base, _, correction = name.rpartition("+") if corrected else (name, "", "")
-    return label(base) if ".py:" in base else base, correction

@@ -10,26 +10,23 @@ from typing import Any
 from flwr.app import Message
 from flwr.clientapp import ClientApp
 
-from unalike.api.sites import _consent, _reported
 from unalike.config.validation import validated
 from unalike.core.errors import InputError
 from unalike.core.messages import Bytes
 from unalike.core.settings import Settings
-from unalike.deploy.flower import content as letters
+from unalike.deploy.flower import content
 from unalike.deploy.https.audit_log import AuditLog, described
 from unalike.deploy.https.bodies import Body
 from unalike.deploy.https.invites import Invite
 from unalike.deploy.https.payloads import Payload
-from unalike.deploy.site import joining, rejoining
-from unalike.deploy.site import rows as site_rows
+from unalike.deploy.outcome import report_outcome
+from unalike.deploy.site import joining, rows
 from unalike.deploy.site.consent import Consent
-from unalike.deploy.site.site import Site
 from unalike.disclosure.declarations import Scope
 from unalike.disclosure.gate import DisclosureGate
 from unalike.disclosure.minimums import MIN_PEOPLE
 from unalike.engine.executors.selection import repeatable
 from unalike.engine.storage.directory import RunDirectory
-from unalike.engine.storage.files import read_json
 from unalike.study.progress import Progress
 
 Configure = Callable[[Mapping[str, Any]], Mapping[str, Any]]
@@ -72,31 +69,33 @@ def _reply(configure: Configure, message: Any, context: Any) -> Any:
         # Flower would send the error's text to the server, and that may quote the site's rows.
         _LOG.error("unalike: %s", error, exc_info=not isinstance(error, InputError))
         head, body = _GATE.release({"kind": "declined"}, {"declined": True}), b""
-    return Message(letters.packed(head, body), reply_to=message)
+    return Message(content.pack(head, body), reply_to=message)
 
 
-def _answer(node: _Node, content: Any) -> tuple[dict[str, Any], Bytes]:
-    task, body, offer = letters.unpacked(content)
-    if task.get("kind") == letters.WHO:
+def _answer(node: _Node, received: Any) -> tuple[dict[str, Any], Bytes]:
+    task, body, offer = content.unpack(received)
+    if task.get("kind") == content.WHO:
         return _GATE.release(task, {"name": node.name}), b""
-    letter, code = Invite(node.name, "", None, "", offer), [*filter(None, node.code.split(","))]
-    consent = _consent(letter, node.data, node.policy, node.share_scores, node.model, code, {})
+    invite, code = Invite(node.name, "", None, "", offer), [*filter(None, node.code.split(","))]
+    consent = joining.draft_consent(
+        invite, node.data, node.policy, node.share_scores, node.model, code
+    )
     consent = replace(consent, flower=True)
     # A node outlives a run, so each has a directory of its own.
     directory = RunDirectory(Path(node.out) / consent.offer.run)
-    if not node.yes or not rejoining.goes_on(directory, consent):
+    if not node.yes or not joining.has_joined(directory, consent):
         _begin(directory, consent, node.yes)
     with directory.locked():
-        if task.get("kind") != letters.FINISHED:
-            return _logged(directory, consent, task, body)
+        if task.get("kind") != content.FINISHED:
+            return _answer_and_log(directory, consent, task, body)
         if directory.results.exists():
             directory.tidy()
-            _reported(directory, read_json(directory.results))
+            report_outcome(directory)
     return _GATE.release(task, {}), b""
 
 
 def _begin(directory: RunDirectory, consent: Consent, agreed: bool) -> None:
-    shown = joining.preview(consent, site_rows.holding(consent.experiment, consent.name))
+    shown = joining.preview(consent, rows.read_dataset(consent.experiment, consent.name))
     words = "".join(f"\n- {line}" for line in shown["leaves"])
     if not agreed:
         raise InputError(
@@ -105,21 +104,21 @@ def _begin(directory: RunDirectory, consent: Consent, agreed: bool) -> None:
     _LOG.info("unalike: this site's run is in %s. It sends:%s", directory.path, words)
     with directory.locked():
         directory.check_free(False)
-        joining.start(directory, consent)
+        joining.write_consent(directory, consent)
 
 
-def _logged(
+def _answer_and_log(
     directory: RunDirectory, consent: Consent, task: dict[str, Any], body: bytes
 ) -> tuple[dict[str, Any], Bytes]:
     log, key = AuditLog(directory.path / "log.jsonl"), str(task.pop("id", ""))[:32]
 
-    def note(event: str, head: dict[str, Any], content: Bytes) -> None:
-        label = Payload.of(head, Body.of([content], directory.path / "spool")).label
-        log.add(event, site=consent.name, task=key, **described(label, head))
+    def note(event: str, head: dict[str, Any], body: Body) -> None:
+        facts = described(Payload.of(head, body).label, head)
+        log.add(event, site=consent.name, task=key, **facts)
 
-    note("task-received", task, body)
-    rows = site_rows.holding(directory.experiment(), consent.name)
-    head, reply = Site(directory, consent, rows, Progress(False)).answer(task, body)
+    message = Body.of([body], directory.path / "spool")
+    note("task-received", task, message)
+    head, reply = joining.open_site(directory, consent, None, Progress(False)).answer(task, message)
     note("reply-sent", head, reply)
     log.sync()
-    return head, reply
+    return head, reply.read()

@@ -13,14 +13,14 @@ WHO, FINISHED = "who", "finished"
 """The kinds of task that HTTPS has no need of: a node's name, and the end of the run."""
 
 
-def packed(head: dict[str, Any], body: Bytes = b"", offer: dict[str, Any] | None = None) -> Any:
+def pack(head: dict[str, Any], body: Bytes = b"", offer: dict[str, Any] | None = None) -> Any:
     texts = {"head": json.dumps(head), "offer": json.dumps(offer)}
     # As an array, since Flower sends those in chunks.
     arrays = {"body": Array(np.frombuffer(body, np.uint8))} if len(body) else {}
     return RecordDict({"unalike": ConfigRecord(texts), "arrays": ArrayRecord(arrays)})
 
 
-def unpacked(content: Any) -> tuple[dict[str, Any], bytes, dict[str, Any]]:
+def unpack(content: Any) -> tuple[dict[str, Any], bytes, dict[str, Any]]:
     """The head, the body and the offer. Raises ValueError for any other content."""
     try:
         head, offer = (json.loads(content["unalike"][key]) or {} for key in ("head", "offer"))

@@ -1,4 +1,4 @@
-"""The coordinator's `Switchboard` over a Flower grid. A site has one message out at a time."""
+"""The coordinator's `TaskQueue` over a Flower grid. A site has one message out at a time."""
 
 import secrets
 import time
@@ -9,7 +9,7 @@ from typing import Any
 from flwr.app import Message
 
 from unalike.core.errors import InputError, printable, quoted
-from unalike.deploy.flower import content as letters
+from unalike.deploy.flower import content
 from unalike.deploy.https.audit_log import AuditLog, described
 from unalike.deploy.https.bodies import EMPTY, Body, empty_spool
 from unalike.deploy.https.mailbox import Check, Posted, Refused, SiteReply
@@ -62,7 +62,7 @@ class FlowerQueue:
     def collect(self, timeout: float) -> list[SiteReply]:
         end = time.monotonic() + timeout
         while True:
-            self._call_the_roll()
+            self._find_nodes()
             self._dispatch()
             replies = self._grid.pull_messages(list(self._out)) if self._out else ()
             answers = [answer for reply in replies if (answer := self._receive(reply))]
@@ -81,13 +81,13 @@ class FlowerQueue:
 
     def finish(self, patience: float) -> None:
         """Tell the sites that they may clear their checkpoints away."""
-        content = letters.packed({"kind": letters.FINISHED}, offer=self._offer)
+        records = content.pack({"kind": content.FINISHED}, offer=self._offer)
         nodes = [node for site, node in self._nodes.items() if site in self.active]
-        if messages := [Message(content, node, letters.TYPE) for node in nodes]:
+        if messages := [Message(records, node, content.TYPE) for node in nodes]:
             self._grid.send_and_receive(messages, timeout=patience)
         self._log.sync()
 
-    def _call_the_roll(self) -> None:
+    def _find_nodes(self) -> None:
         """A node that restarts may have a new id. Of two with one name, the first keeps it."""
         if time.monotonic() > self._called + _SECONDS_A_CALL:
             self._called, online = time.monotonic(), set(self._grid.get_node_ids())
@@ -95,7 +95,7 @@ class FlowerQueue:
             self._out = {key: own for key, own in self._out.items() if own[0] in online}
             self._nodes = {site: node for site, node in self._nodes.items() if node in online}
             for node in online - self._names.keys() - {node for node, _ in self._out.values()}:
-                self._push(node, None, letters.packed({"kind": letters.WHO}))
+                self._push(node, None, content.pack({"kind": content.WHO}))
         invited = set(self.active)
         for node, name in self._names.items():
             if name in invited:
@@ -108,13 +108,11 @@ class FlowerQueue:
                 busy.add(node)
                 head, facts = task.parcel.head, described(task.parcel.label, task.parcel.head)
                 self._log.add("task-sent", site=task.site, task=task.id, **facts)
-                content = letters.packed(
-                    head | {"id": task.id}, task.parcel.body.read(), self._offer
-                )
-                self._push(node, task, content)
+                records = content.pack(head | {"id": task.id}, task.parcel.body.read(), self._offer)
+                self._push(node, task, records)
 
-    def _push(self, node: int, task: Posted | None, content: Any) -> None:
-        for key in self._grid.push_messages([Message(content, node, letters.TYPE)]):
+    def _push(self, node: int, task: Posted | None, records: Any) -> None:
+        for key in self._grid.push_messages([Message(records, node, content.TYPE)]):
             if key:
                 self._out[key] = node, task
 
@@ -136,10 +134,10 @@ class FlowerQueue:
 
     def _enrol(self, node: int, reply: Any) -> None:
         try:
-            name = None if reply.has_error() else letters.unpacked(reply.content)[0].get("name")
+            name = None if reply.has_error() else content.unpack(reply.content)[0].get("name")
         except ValueError:
             name = None
-        # After an error it is asked again at the next roll call.
+        # After an error it is asked again at the next look for nodes.
         if not reply.has_error():
             self._names[node] = name = name if isinstance(name, str) else None
         if name not in self.active:
@@ -150,10 +148,10 @@ class FlowerQueue:
             )
             self._progress.hint(f"Node {node} {said}, and takes no part.")
 
-    def _answer(self, task: Posted, content: Any) -> SiteReply | None:
+    def _answer(self, task: Posted, records: Any) -> SiteReply | None:
         facts: dict[str, Any] = {"site": task.site, "task": task.id}
         try:
-            head, raw, _ = letters.unpacked(content)
+            head, raw, _ = content.unpack(records)
             if head.get("declined"):
                 self._fail(task.site, "It declined a task, and its node's log says why.")
                 return None

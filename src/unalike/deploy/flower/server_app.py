@@ -7,17 +7,14 @@ from typing import Any
 
 from flwr.serverapp import ServerApp
 
-from unalike.api.sites import _reported
 from unalike.config.arguments import experiment_for
 from unalike.config.reading import merged
 from unalike.core.errors import InputError
-from unalike.data.table.names import natural
-from unalike.deploy.coordinator.service import CoordinatorService
+from unalike.deploy.coordinator.service import CoordinatorService, list_sites
 from unalike.deploy.flower.queue import FlowerQueue
-from unalike.deploy.https.roster import check_names
+from unalike.deploy.outcome import report_outcome
 from unalike.engine.executors.selection import repeatable
 from unalike.engine.storage.directory import COORDINATOR, RunDirectory
-from unalike.engine.storage.files import read_json
 from unalike.study.progress import Progress
 
 _LAST_PATIENCE = 60.0
@@ -37,10 +34,7 @@ def server_app(
 
     Where `out` holds this run already, the app goes on with it.
     """
-    names = [own.strip() for own in clients.split(",")] if isinstance(clients, str) else [*clients]
-    if not names or len(set(names)) < len(names):
-        raise InputError('`clients` must name each site once, as in ["north", "south"].')
-    check_names(names)
+    names = list_sites(clients, '`clients` must name each site once, as in ["north", "south"].')
     if isinstance(compare, Mapping):
         settings, compare = merged(settings, {"compare": compare}), True
 
@@ -56,32 +50,31 @@ def server_app(
             if experiment.uplink.secure == "auto":
                 experiment = experiment.but(uplink={"secure": began.uplink.secure})
         with repeatable(), directory.locked():
-            service = CoordinatorService(experiment, compare, given.objects)
-            offer = _offer(directory, service, names, compare)
+            service = CoordinatorService.of(experiment, compare, given.objects)
+            offer = _start_or_check(directory, service, names)
             if not directory.results.exists():
-                board = FlowerQueue(
+                queue = FlowerQueue(
                     grid, directory.path, names, offer, service.waits_for_all(), said
                 )
-                service.carry_out(directory, board, said)
-                board.finish(_LAST_PATIENCE)
-            _reported(directory, read_json(directory.results))
+                service.run(directory, queue, said)
+                queue.finish(_LAST_PATIENCE)
+            report_outcome(directory)
 
     app = ServerApp()
     app.main()(main)
     return app
 
 
-def _offer(
-    directory: RunDirectory, service: CoordinatorService, names: list[str], compare: bool
+def _start_or_check(
+    directory: RunDirectory, service: CoordinatorService, names: list[str]
 ) -> dict[str, Any]:
     if not directory.manifest.exists():
         directory.check_free(False)
-        offer = service.offer(sorted(names, key=natural)).model_dump()
-        own = {"offer": offer, "sites": names, "notices": service.notices, "runtime": "flower"}
+        own = service.plan(names) | {"runtime": "flower"}
         directory.start(service.experiment, {}, COORDINATOR, coordinator=own)
     manifest = directory.read_manifest()
     own = manifest.get("coordinator", {})
-    same = own.get("runtime") == "flower" and own["offer"]["compare"] == compare
+    same = own.get("runtime") == "flower" and own["offer"]["compare"] == service.compare
     if not same or directory.experiment() != service.experiment:
         raise InputError(f"{directory.path} holds another run. Choose another `out`.")
     return own["offer"]

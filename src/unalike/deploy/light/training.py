@@ -1,72 +1,102 @@
 """One training at a light site. Each question starts from the stored state that it names."""
 
 import hashlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from unalike.core import tensor_files
-from unalike.core.checksums import is_sound
+from unalike.core.channels import Channel, Channels
 from unalike.core.errors import InputError, listed, quoted
+from unalike.core.files import write_record
+from unalike.core.messages import Bytes, decode_checked, digest, pieces
 from unalike.deploy.https.bodies import Body
+from unalike.deploy.light.scoring import Scorer
 from unalike.deploy.light.trainer import Array, Brief, Mapped, Trainer, inward, outward
+from unalike.deploy.protocol.tasks import Done, Work
+from unalike.deploy.site.client import NotFinite, SiteTraining
+from unalike.disclosure.declarations import Scope
+from unalike.disclosure.gate import unagreed
+from unalike.disclosure.minimums import fewest_to_send
+from unalike.engine.requests import DELIVER, VALIDATE
 
 _MODEL = "model/"
+_CHANNELS = {"update": Channel(None, kind="update"), "buffers": Channel(None)}
+_CHANNELS |= dict.fromkeys(("validation", "improved"), Channel(None, "sum"))
 
 
-class NotFinite(Exception):
-    def __str__(self) -> str:
-        # The coordinator knows a diverged site by these words.
-        return "its numbers became NaN or infinite"
+class EncodedRows(NamedTuple):
+    """By split: inputs and targets, and the number of each row's person."""
+
+    splits: Mapping[str, tuple[Array, Array]]
+    people: Mapping[str, Array]
+    scorer: Scorer
 
 
-def seed_of(*key: object) -> int:
+def derive_seed(*key: object) -> int:
     """Small enough for any framework."""
     return int.from_bytes(hashlib.sha256(repr(key).encode()).digest()[:4]) >> 1
 
 
-class LightTraining:
-    def __init__(self, trainer: Trainer, brief: Brief, folder: Path) -> None:
-        self._trainer, self._brief, self._folder = trainer, brief, folder
+class LightTraining(SiteTraining):
+    def __init__(
+        self, trainer: Trainer, brief: Brief, rows: EncodedRows, scope: Scope, folder: Path
+    ) -> None:
+        self._trainer, self._brief, self._rows = trainer, brief, rows
+        self.scope, self.masked = scope, any(own.masked for own in scope.methods)
+        self.sign, self.folder, self.states = rows.scorer.metric.sign, folder, folder
         self._shared: dict[str, Mapped] = {}
-        folder.mkdir(parents=True, exist_ok=True)
 
-    def has_lost(self, version: int) -> bool:
-        """Whether that state is missing or damaged. The first is never made again."""
-        return version > 0 and not is_sound(self._state(version))
+    def run(self, task: Work, version: int, message: Body) -> tuple[Done, Iterable[Bytes] | None]:
+        if task.op not in ("train", VALIDATE, DELIVER):
+            raise unagreed(f"the question {quoted(task.op)}")
+        # A delivery that stores nothing would serve only a choice among methods.
+        if task.op != DELIVER or task.store:
+            self._load(version, message)
+        if task.op == "train":
+            return self._train(task, message)
+        if task.op == VALIDATE:
+            return Done(), pieces({"validation": {"sums": self._validate()}})
+        if task.store:
+            (x, y), weights = self._rows.splits["test"], self._weights()
+            tensor_files.save_arrays(self.folder / "model.safetensors", weights)
+            found = {"score": self._rows.scorer.score(self._predict(x), y)}
+            write_record(self.folder / "delivered.json", found | {"digest": digest(weights)})
+        return Done(), None
 
-    def begin(self, task: Mapping[str, Any], message: Body) -> None:
-        """Give the trainer the task's version of the private weights, and the shared ones."""
-        self._shared, weights = self._mapping(message), self.weights()
+    def decode_reply(self, task: Work, content: Bytes) -> tuple[dict[str, Any], Channels]:
+        reply = decode_checked(bytes(content), "numpy")
+        return reply, {name: replace(_CHANNELS[name], like=own) for name, own in reply.items()}
+
+    def _load(self, version: int, message: Body) -> None:
+        """Give the trainer that version of the private weights, and the shared ones."""
+        self._shared, weights = self._mapping(message), self._weights()
         # First, so that a wrong map stores nothing and can be mended.
         shared = {
             self._shared[key].name: inward(key, tensor, self._shared[key], weights)
             for key, tensor in self._received(message)
         }
         # A reply that never counts must be undone, and so must the very first.
-        if not self._state(0).exists():
-            tensor_files.save_arrays(self._state(0), self._private(weights), checksum=True)
-        for path in self._folder.glob("[1-9]*.safetensors"):
-            if int(path.stem) not in task["keep"]:
-                path.unlink()
-        given = tensor_files.load_arrays(self._state(task["version"]))
+        if not self.state_file(0).exists():
+            tensor_files.save_arrays(self.state_file(0), self._private(weights), checksum=True)
+        given = tensor_files.load_arrays(self.state_file(version))
         forms = {name: own.shape for name, own in self._private(weights).items()}
         if forms != {name: own.shape for name, own in given.items()}:
             raise InputError(
-                f"The trainer's private weights are not those stored in {self._folder}. Build the "
+                f"The trainer's private weights are not those stored in {self.folder}. Build the "
                 "model that this site began with, with the same names."
             )
         self._trainer.set(given | shared)
 
-    def train(
-        self, task: Mapping[str, Any], message: Body, x: Array, y: Array, spool: Path
-    ) -> tuple[bool, Body]:
-        """Whether there is a new state, and the reply. Raises NotFinite."""
-        self._trainer.train(x, y, seed_of(self._brief.seed, task["round"], task["tick"]))
-        weights = self.weights()
+    def _train(self, task: Work, message: Body) -> tuple[Done, Iterable[Bytes]]:
+        # Copies, since a trainer may shuffle them in place.
+        x, y = (own.copy() for own in self._rows.splits["train"])
+        self._trainer.train(x, y, derive_seed(self._brief.seed, task.round, task.tick))
+        weights = self._weights()
         sent = tensor_files.read_forms(message.path or message.read())
         forms = tuple(
             (f"{'buffers' if mapped.buffer else 'update'}/{key}", *sent[_MODEL + key])
@@ -74,19 +104,31 @@ class LightTraining:
         )
         # One at a time, so that a large model is not held twice.
         changes = map(tensor_files.raw_bytes, self._changes(message, weights))
-        reply = Body.of(chain([tensor_files.write_header(forms)], changes), spool)
-        if private := {name: finite(own) for name, own in self._private(weights).items()}:
-            tensor_files.save_arrays(self._state(task["tick"]), private, checksum=True)
-        return bool(private), reply
+        if private := {name: _check_finite(own) for name, own in self._private(weights).items()}:
+            tensor_files.save_arrays(self.state_file(task.tick), private, checksum=True)
+        few = self._count_people("train") < fewest_to_send(self.scope.min_count)
+        withheld = few and bool(forms) and not self.masked
+        done = Done(wrote_state=bool(private), trained=True, withheld=withheld)
+        return done, chain([tensor_files.write_header(forms)], changes)
 
-    def outputs(self, x: Array) -> Array:
+    def _validate(self) -> Array:
+        (x, y), scorer = self._rows.splits["validation"], self._rows.scorer
+        known = y >= 0 if scorer.target.classes else ...
+        if self._count_people("validation", known) < self.scope.min_count:
+            return np.zeros(4)
+        return _check_finite(scorer.sums(self._predict(x), y))
+
+    def _count_people(self, split: str, among: Any = ...) -> int:
+        return len(np.unique(self._rows.people[split][among]))
+
+    def _predict(self, x: Array) -> Array:
         wanted = (len(x), self._brief.classes or 1)
         found = np.asarray(self._trainer.predict(x), np.float64) if len(x) else np.zeros(wanted)
         if found.shape != wanted:
             raise InputError(f"The trainer's predict() gave {found.shape}. Let it give {wanted}.")
         return found
 
-    def weights(self) -> dict[str, Array]:
+    def _weights(self) -> dict[str, Array]:
         return {name: np.asarray(own) for name, own in self._trainer.get().items()}
 
     def _changes(self, message: Body, weights: Mapping[str, Array]) -> Iterator[Array]:
@@ -94,7 +136,7 @@ class LightTraining:
         for key, old in self._received(message):
             mapped = self._shared[key]
             new = outward(weights[mapped.name], old, mapped)
-            yield finite(new if mapped.buffer else np.subtract(new, old, out=old))
+            yield _check_finite(new if mapped.buffer else np.subtract(new, old, out=old))
 
     def _mapping(self, message: Body) -> dict[str, Mapped]:
         try:
@@ -129,11 +171,8 @@ class LightTraining:
         shared = {mapped.name for mapped in self._shared.values()}
         return {name: own for name, own in weights.items() if name not in shared}
 
-    def _state(self, version: int) -> Path:
-        return self._folder / f"{int(version)}.safetensors"
 
-
-def finite(array: Array) -> Array:
+def _check_finite(array: Array) -> Array:
     with np.errstate(over="ignore", invalid="ignore"):
         if not np.isfinite(array.sum(dtype=np.float64)):
             raise NotFinite

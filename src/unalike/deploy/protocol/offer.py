@@ -10,9 +10,9 @@ from pydantic import Field
 from unalike.config.conditions import FaultSettings
 from unalike.config.experiment import EngineSettings, Experiment
 from unalike.config.reading import experiment_from, with_paths
-from unalike.core.baselines import baseline_of
+from unalike.core.baselines import ALONE, Baseline, baseline_of
 from unalike.core.errors import InputError, quoted
-from unalike.deploy.protocol.tasks import Head
+from unalike.deploy.protocol.tasks import WireModel
 from unalike.disclosure.declarations import is_masked
 from unalike.models.factory import GIVEN, label
 
@@ -20,10 +20,10 @@ PUBLIC = "the coordinator's"
 """Stands for the path of the public rows."""
 
 
-class Offer(Head):
+class Offer(WireModel):
     """`methods` are all the federated ones that may be tried, each also with `corrections`.
 
-    `masked` are those whose replies can be masked. With "alone" among them, so can the sums
+    `masked` are those whose replies can be masked. With training alone among them, so can the sums
     outside a training.
     """
 
@@ -37,9 +37,15 @@ class Offer(Head):
     def masks(self, method: str) -> bool:
         return is_masked(self.experiment, self.masked, baseline_of(method) or label(method))
 
+    @property
+    def masks_statistics(self) -> bool:
+        """Whether the sums outside a training are masked."""
+        return self.masks(ALONE)
+
 
 def across_sites(experiment: Experiment) -> tuple[Experiment, list[str]]:
     """The experiment without what only a simulation has, and the keys that this leaves out."""
+    pooling = [name for name in experiment.baselines if Baseline(name).pools_rows]
     ignored = {
         "[clock]": experiment.clock,
         "[faults]": experiment.faults != FaultSettings(),
@@ -47,7 +53,7 @@ def across_sites(experiment: Experiment) -> tuple[Experiment, list[str]]:
         "schedule.test_every": experiment.schedule.test_every,
         "data.partition": experiment.data.partition,
         "data.disclosure_control": not experiment.data.disclosure_control,
-        'the baseline "pooled"': "pooled" in experiment.baselines,
+        **{f'the baseline "{name}"': True for name in pooling},
         "report.contributions": experiment.report.contributions,
         "report.groups": experiment.report.groups,
         "compare.seeds": experiment.compare.seeds > 1,
@@ -62,13 +68,18 @@ def across_sites(experiment: Experiment) -> tuple[Experiment, list[str]]:
         faults=FaultSettings(),
         schedule={"retries": None, "test_every": 0},
         data=data | {"public": public, "disclosure_control": True},
-        baselines=[name for name in experiment.baselines if name != "pooled"],
+        baselines=[name for name in experiment.baselines if name not in pooling],
         report={"contributions": None, "groups": {}},
         compare={"seeds": 1, "sweep": {}},
         engine=EngineSettings(
             executor="inline", stack=False, mixed_precision=engine.mixed_precision
         ),
     ), [key for key, given in ignored.items() if given]
+
+
+def portable_name(name: str) -> str:
+    """Of a model or a method, without the folder of the user's file."""
+    return label(name) if ".py:" in name else name
 
 
 def portable(experiment: Experiment) -> dict[str, Any]:

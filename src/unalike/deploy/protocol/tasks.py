@@ -6,17 +6,15 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationErr
 
 from unalike.aggregation.secure.site_key import parse_key
 from unalike.aggregation.secure.specs import MOST_ANNOUNCED_BYTES
+from unalike.core.channels import Channels
 from unalike.core.errors import InputError, printable
-from unalike.study.evaluation.blending import BlendTerms
-from unalike.study.evaluation.paired import BLOCKS
 
 _MOST_ROWS = 10**9
 
-Rows = Annotated[int, Field(ge=0, le=_MOST_ROWS)]
+RowCount = Annotated[int, Field(ge=0, le=_MOST_ROWS)]
 Whole = Annotated[int, Field(ge=0, lt=2**62)]
-Figure = Annotated[float, Field(ge=-1e100, le=1e100)]
 Words = Annotated[str, Field(max_length=500)]
-Role = Annotated[str, Field(pattern=r"^[a-z0-9-]{1,40}$")]
+TrainingName = Annotated[str, Field(pattern=r"^[a-z0-9-]{1,40}$")]
 """Names one training, and its folder at both ends."""
 
 
@@ -25,18 +23,20 @@ def _is_a_key(text: str) -> str:
     return text
 
 
-Key = Annotated[str, AfterValidator(_is_a_key)]
+PublicKey = Annotated[str, AfterValidator(_is_a_key)]
 Group = dict[str, Any]
 """With whom a site masks, and the form of the sum: see `OneTripSum.group`."""
+BlendFields = tuple[list[list[float]], int, float, list[int]]
+"""The fields of `BlendTerms`."""
 
 
-class Head(BaseModel):
+class WireModel(BaseModel):
     """Unknown keys are ignored, so that a later release may add some."""
 
     model_config = ConfigDict(allow_inf_nan=False, frozen=True)
 
 
-class Hello(Head):
+class Hello(WireModel):
     """A site's first reply. Under privacy, or of too few people, counts are 1 and 0 and 0.
 
     A site that `recovers` can take part in a secure sum that survives dropouts.
@@ -44,40 +44,42 @@ class Hello(Head):
 
     target: Words
     pictures: bool = False
-    train: Rows
-    validation: Rows
-    test: Rows
-    key: Key | None = None
+    train: RowCount
+    validation: RowCount
+    test: RowCount
+    key: PublicKey | None = None
     recovers: bool = False
     light: bool = False
 
 
-class SurveyTask(Head):
+class SurveyTask(WireModel):
+    """A question outside a training. With a `group`, its reply is masked."""
+
     op: str
     group: Group | None = None
 
 
-class Adopt(Head):
+class Adopt(WireModel):
     """The body has the public rows, if there are any."""
 
     encoding: dict[str, Any]
 
 
-class Adopted(Head):
+class Adopted(WireModel):
     """What may have changed since `Hello`."""
 
-    train: Rows | None = None
-    key: Key | None = None
+    train: RowCount | None = None
+    key: PublicKey | None = None
 
 
-class Work(Head):
+class Work(WireModel):
     """One of a training's questions. The site's state is `version`, and its new one is `tick`.
 
     A masked reply is multiplied by `weight`. Without a `group` it is held back. With `own_round`,
     the site keeps track of its best round itself.
     """
 
-    training: Role
+    training: TrainingName
     settings: dict[str, Any]
     model: str
     op: str
@@ -93,7 +95,7 @@ class Work(Head):
     own_round: bool = False
 
 
-class Done(Head):
+class Done(WireModel):
     """The reply to `Work`. `entries` has the forms that a held reply's channels leave open."""
 
     wrote_state: bool = False
@@ -106,7 +108,7 @@ class Done(Head):
     entries: str = Field(default="[]", max_length=MOST_ANNOUNCED_BYTES)
 
 
-class Mask(Head):
+class Mask(WireModel):
     """Of the reply to `of` that the site holds: its vector for `group`, or a stage of `sum`."""
 
     op: str
@@ -116,14 +118,13 @@ class Mask(Head):
     discount: float = Field(default=1.0, ge=0, le=1)
 
 
-class Choose(Head):
+class Choose(SurveyTask):
     op: Literal["errors", "tried", "least"]
-    offered: dict[str, Role]
-    terms: BlendTerms | None = None
-    group: Group | None = None
+    offered: dict[str, TrainingName]
+    terms: BlendFields | None = None
 
 
-class Trained(Head):
+class TrainingEnd(WireModel):
     """How one training ended. `log` is where its rounds go, and `traffic` is this site's."""
 
     settings: dict[str, Any]
@@ -134,54 +135,24 @@ class Trained(Head):
     privacy: dict[str, Any] | None
 
 
-class Close(Head):
+class Close(WireModel):
     """The last task. Its body has each training's log, as far as it concerns this site."""
 
-    trained: dict[Role, Trained]
-    leader: Role
-    baselines: dict[str, Role]
-    offered: dict[str, Role]
-    contenders: dict[str, Role]
+    trained: dict[TrainingName, TrainingEnd]
+    leader: TrainingName
+    baselines: dict[str, TrainingName]
+    offered: dict[str, TrainingName]
+    contenders: dict[str, TrainingName]
     trials: Whole
     best_federated: str | None = None
-    terms: BlendTerms | None
+    terms: BlendFields | None
     sites: Whole
 
 
-class Score(Head):
-    """`variance` and what follows are as in `study.paired.Gain`."""
-
-    score: Figure | None = None
-    alone: Figure | None = None
-    gain: Figure | None = None
-    variance: Annotated[Figure, Field(ge=0)] | None = None
-    degrees: Annotated[Figure, Field(ge=1)] = 1.0
-    doubt: Annotated[Figure, Field(ge=0)] = 0.0
-    blocks: Annotated[list[Figure], Field(min_length=BLOCKS, max_length=BLOCKS)] | None = None
+_Model = TypeVar("_Model", bound=WireModel)
 
 
-class Shared(Head):
-    """The reply to `Close` of a site that lets its scores leave.
-
-    One that chose only its own models gives the best federated one's score as `evidence`.
-    """
-
-    final: Score
-    evidence: Score | None = None
-    test: Rows
-    digest: Words | None = None
-    choice: dict[Words, Annotated[float, Field(ge=0, le=1)]] | None = None
-    methods: dict[Words, Score] = Field(default_factory=dict)
-
-
-class Closed(Head):
-    shared: Shared | None = None
-
-
-_Head = TypeVar("_Head", bound=Head)
-
-
-def parsed(kind: type[_Head], head: Any) -> _Head:
+def parsed(kind: type[_Model], head: Any) -> _Model:
     try:
         return kind.model_validate(head)
     except ValidationError as error:
@@ -191,3 +162,12 @@ def parsed(kind: type[_Head], head: Any) -> _Head:
             f"A message of the kind {kind.__name__.lower()} is malformed at {place}: "
             f"{fault['msg']}. Check that both sides run the same version of unalike."
         ) from None
+
+
+def name_reply(training: str, op: str, tick: int) -> str:
+    """How a `Mask` refers to a reply that its site holds."""
+    return f"{training} {op} {tick}"
+
+
+def can_add(channels: Channels) -> bool:
+    return bool(channels) and all(channel.reduce != "each" for channel in channels.values())

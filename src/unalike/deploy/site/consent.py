@@ -9,15 +9,14 @@ from unalike.aggregation.pipeline import UNCLIPPED
 from unalike.config.experiment import Experiment, MethodSettings
 from unalike.config.reading import experiment_from
 from unalike.config.uplink import UplinkSettings
-from unalike.core.baselines import CONTROLS, baseline_of
+from unalike.core.baselines import ALONE, CONTROLS, baseline_of
 from unalike.core.errors import InputError, quoted
 from unalike.core.method import Method
 from unalike.core.parts import Layout
 from unalike.core.registry import learner_of
 from unalike.core.task import Task
 from unalike.deploy.protocol.offer import Offer, SiteCode, code_in
-from unalike.deploy.site.own_keys import laid_on
-from unalike.deploy.site.policy import Policy
+from unalike.deploy.site.policy import Policy, apply_own_keys
 from unalike.disclosure.declarations import MethodUploads, Scope, consent_text, declarations
 from unalike.engine.plan import Plan
 from unalike.engine.recipes import entry_for
@@ -43,8 +42,8 @@ class Consent:
     @cached_property
     def experiment(self) -> Experiment:
         """The offered one, as this site runs it. Raises InputError if the policy forbids it."""
-        masked = all(map(self.offer.masks, [*self.offer.methods, "alone"]))
-        experiment = self._own(self.policy.applied(self._offered, masked))
+        masked = all(map(self.offer.masks, [*self.offer.methods, ALONE]))
+        experiment = self._own(self.policy.apply(self._offered, masked))
         for name in self.offer.methods:
             self.policy.check_method(label(name))
             entry_for(self.code.require(name), self.code.objects)
@@ -57,12 +56,12 @@ class Consent:
     def validates(self) -> bool:
         return self._offered.uplink.privacy is None
 
-    def training(self, settings: Mapping[str, Any], dealt: str, task: Task) -> Experiment:
+    def check_training(self, settings: Mapping[str, Any], dealt: str, task: Task) -> Experiment:
         """One training's settings, with this site's model, if the site has agreed to them."""
         asked = self.code.experiment(settings).masked_under(self.offer.masked)
         name, method = asked.method.name or "", asked.method
         agreed = self._offered.but(uplink={"secure": self.offer.masks(name)})
-        if baseline_of(name) == "alone" and self.validates:
+        if baseline_of(name) is ALONE and self.validates:
             uplink = UplinkSettings(secure=agreed.uplink.secure, least=agreed.uplink.least)
         elif name in map(self.code.name, self.offer.methods):
             uplink = agreed.uplink
@@ -87,19 +86,22 @@ class Consent:
         tightened = {"privacy": self.experiment.uplink.privacy}
         experiment = self._own(asked).but(model={"clients": {self.name: own}}, uplink=tightened)
         channels = list(self._uploads(experiment, self.code.name(dealt), task))
-        self._check_policy(self.scope([self._sent_under(name, channels)]))
+        self._check_policy(self._scope(self.experiment, [self._sent_under(name, channels)]))
         return experiment
 
-    def scope(self, methods: Sequence[MethodUploads] = ()) -> Scope:
+    def scope(self) -> Scope:
+        """Between trainings. No method's op may be answered, though a held reply may be masked."""
+        names = [*self.offer.methods, ALONE]
+        methods = [MethodUploads(name, "", (), (), self.offer.masks(name)) for name in names]
         return self._scope(self.experiment, methods)
 
     def scope_of(self, plan: Plan, model: str) -> Scope:
-        """While the site is in the training that `training` has agreed to."""
+        """While the site is in the training that `check_training` has agreed to."""
         channels = list(_forms(plan.method, plan.functional_model(model).layout))
         name = plan.experiment.method.name or ""
-        return self.scope([self._sent_under(name, channels, plan.method.ops)])
+        return self._scope(self.experiment, [self._sent_under(name, channels, plan.method.ops)])
 
-    def words(self, task: Task | None) -> Iterator[str]:
+    def describe(self, task: Task | None) -> Iterator[str]:
         """All that will leave the site. With a `task`, the methods' channels are named too."""
         methods = []
         for name in self.offer.methods:
@@ -107,7 +109,9 @@ class Consent:
             for correction in (None, *self.offer.corrections):
                 found |= dict.fromkeys(self._likely_uploads(name, correction, task) if task else ())
             methods.append(self._sent_under(name, list(found)))
-        scope = self.scope([*methods, *[self._sent_under("alone", [])] * self.validates])
+        scope = self._scope(
+            self.experiment, [*methods, *[self._sent_under(ALONE, [])] * self.validates]
+        )
         self._check_policy(scope)
         return consent_text(scope)
 
@@ -115,7 +119,7 @@ class Consent:
         parts = (
             experiment.trees and not experiment.data.form
         ) or CONTROLS.keys() & self.offer.methods
-        blends = bool(parts) and "alone" in experiment.baselines
+        blends = bool(parts) and ALONE in experiment.baselines
         noise = None
         if privacy := experiment.uplink.privacy:
             who = "This site" if privacy.level == "record" else "The coordinator, whom you trust,"
@@ -126,7 +130,7 @@ class Consent:
         return Scope(
             min_count=experiment.data.min_count,
             methods=methods,
-            masked=self.offer.masks("alone"),
+            masked=self.offer.masks_statistics,
             fewest=experiment.uplink.fewest,
             surveyed=experiment.data.schema is None,
             chooses=self.validates and (self.offer.compare or experiment.fallback or blends),
@@ -168,7 +172,7 @@ class Consent:
         """Without other sites' names, and with this site's way of reading."""
         # An invite from before that key is to a run that keeps the split which it began with.
         begun = {} if "edition" in self.offer.experiment.get("data", {}) else {"edition": 1}
-        data = laid_on(self._offered, {**self.data, **begun})
+        data = apply_own_keys(self._offered, {**self.data, **begun})
         return experiment.but(data=data, schedule={"absent": []}, model={"clients": {}})
 
     def _needed_code(self) -> set[str]:

@@ -1,31 +1,58 @@
-"""A site from its invite to its results: what it is given, what it keeps of that, and its loop."""
+"""A site from its invite to its results, and its directory, which records what it agreed to."""
 
-from collections.abc import Mapping
-from contextlib import suppress
+import os
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
-from unalike.core.errors import InputError
+from unalike.config.arguments import PythonObjects
+from unalike.core.errors import InputError, quoted
 from unalike.core.task import Task
 from unalike.data.encoding.declared import declared
 from unalike.data.rows import SPLITS
 from unalike.data.site_dataset import SiteDataset
-from unalike.deploy.https.bodies import Body
 from unalike.deploy.https.invites import Invite
-from unalike.deploy.https.task_client import Rejected, TaskClient
+from unalike.deploy.https.task_client import TaskClient
 from unalike.deploy.protocol.offer import Offer, SiteCode
 from unalike.deploy.protocol.tasks import parsed
+from unalike.deploy.site import rows
 from unalike.deploy.site.consent import Consent
-from unalike.deploy.site.policy import Policy
-from unalike.deploy.site.site import Site
+from unalike.deploy.site.handler import Site
+from unalike.deploy.site.policy import Policy, check_own_keys
+from unalike.deploy.site.torch_client import TorchClient
 from unalike.engine.storage.directory import SITE, RunDirectory
-from unalike.engine.storage.files import read_json
 from unalike.study.progress import Progress
 
-# A site that has its results asks this long whether its last reply came through.
-_LAST_PATIENCE = 30.0
+
+def draft_consent(
+    invite: Invite,
+    source: Any,
+    policy: str | os.PathLike[str] | Mapping[str, Any] | None = None,
+    share_scores: bool = False,
+    model: Any = None,
+    code: Sequence[Any] = (),
+    data: Mapping[str, Any] | None = None,
+) -> Consent:
+    """What the site would agree to, from the arguments of `unalike.join`."""
+    if not invite.offer:
+        raise InputError("The invite names no run. Give one that `unalike serve` wrote.")
+    offer, rules = parsed(Offer, invite.offer), Policy.of(policy)
+    if share_scores and rules.share_scores is False:
+        raise InputError("This site's policy keeps its scores. Leave out --share-scores.")
+    files = [str(Path(own).expanduser().absolute()) for own in code if not callable(own)]
+    for file in (file for file in files if not Path(file).is_file()):
+        raise InputError(f"--code {quoted(file, 300)} is no file. Check the path.")
+    given = PythonObjects({"model": model, "code": [own for own in code if callable(own)]})
+    keys = check_own_keys(PythonObjects({"data": data or {}}).settings["data"], offer)
+    if isinstance(source, str | os.PathLike):
+        keys["source"] = str(Path(source).expanduser().absolute())
+    private = given.settings.get("model", {}).get("name")
+    shares = share_scores or bool(rules.share_scores)
+    return Consent(invite.name, offer, rules, SiteCode(files, given.objects), private, keys, shares)
 
 
-def preview(consent: Consent, rows: SiteDataset) -> dict[str, Any]:
+def preview(consent: Consent, dataset: SiteDataset) -> dict[str, Any]:
     """How the site's file reads by itself, and what would leave. Nothing is sent."""
     settings, notices, task = consent.experiment.data, list[str](), None
     values: dict[str, list[str]] = {}
@@ -33,7 +60,7 @@ def preview(consent: Consent, rows: SiteDataset) -> dict[str, Any]:
         if settings.schema:
             encoding = declared(settings)
         else:
-            encoding, notices, values = rows.preview()
+            encoding, notices, values = dataset.preview()
     except InputError as error:
         # The methods' channels are the same for any table.
         task = None if consent.model or settings.form else Task((8,), 2)
@@ -41,18 +68,18 @@ def preview(consent: Consent, rows: SiteDataset) -> dict[str, Any]:
             f"By itself this data would not do, though the other sites' may help. {error}"
         )
     else:
-        notices, task = [*rows.prepared(encoding).notices, *notices], encoding.task
+        notices, task = [*dataset.prepared(encoding).notices, *notices], encoding.task
     return {
         "site": consent.name,
-        "rows": dict(zip(SPLITS, rows.counts)),
-        "people": dict(zip(SPLITS, rows.people)),
+        "rows": dict(zip(SPLITS, dataset.counts)),
+        "people": dict(zip(SPLITS, dataset.people)),
         "notices": list(dict.fromkeys(notices)),
-        "leaves": list(consent.words(task)),
+        "leaves": list(consent.describe(task)),
         "values": values,
     }
 
 
-def start(directory: RunDirectory, consent: Consent, clear: bool = True) -> None:
+def write_consent(directory: RunDirectory, consent: Consent, clear: bool = True) -> None:
     """Without `clear`, only what the site agrees to is replaced."""
     own = {
         "name": consent.name,
@@ -67,7 +94,7 @@ def start(directory: RunDirectory, consent: Consent, clear: bool = True) -> None
     write(consent.experiment, {}, SITE, site=own)
 
 
-def stored_consent(directory: RunDirectory, objects: Mapping[str, Any]) -> Consent:
+def read_consent(directory: RunDirectory, objects: Mapping[str, Any]) -> Consent:
     own = directory.read_manifest()["site"]
     offer, policy = parsed(Offer, own["offer"]), Policy.model_validate(own["policy"])
     code = SiteCode(own["code"], objects)
@@ -76,31 +103,50 @@ def stored_consent(directory: RunDirectory, objects: Mapping[str, Any]) -> Conse
     )
 
 
-def take_part(directory: RunDirectory, site: Site, progress: Progress) -> dict[str, Any]:
-    """Answer tasks until the last has been accepted. Returns the site's results."""
-    with TaskClient(
-        Invite.read(directory.path / "invite.json"), directory.path, progress.say
-    ) as link:
-        while task := link.next(_LAST_PATIENCE if directory.results.exists() else float("inf")):
-            head, content = site.answer(task.head, task.body.read())
-            try:
-                accepted = link.reply(task, head, Body.of([content], link.spool))
-            except Rejected as error:
-                if task.head["kind"] != "work" or head.get("fault"):
-                    raise InputError(
-                        f"The coordinator refused this site's reply. {error}"
-                    ) from None
-                progress.notice(f"The coordinator refused a reply. {error}")
-                with suppress(Rejected):
-                    fault = {"fault": f"its reply was refused ({error})"[:500]}
-                    link.reply(task, site.gate.release(task.head, fault))
-            else:
-                if accepted and task.head["kind"] == "close":
-                    directory.tidy()
-                    break
-    if not directory.results.exists():
+def has_joined(directory: RunDirectory, consent: Consent, overwrite: bool = False) -> bool:
+    """Whether the directory is this site's in this run. Raises InputError if it cannot go on.
+
+    The coordinator counts on its key and states, so `overwrite` never clears such a directory. It
+    only allows other options, until the encoding is agreed.
+    """
+    if not directory.manifest.exists() or directory.read_manifest()["kind"] != SITE:
+        return False
+    stored, adopted = read_consent(directory, consent.code.objects), rows.has_adopted(directory)
+    if (stored.offer.run, stored.name) != (consent.offer.run, consent.name):
+        return False
+    if stored != consent and (adopted or not overwrite):
+        other = "" if adopted or consent.flower else " To change them, pass --overwrite."
         raise InputError(
-            "The run has finished without this site, which came too late or was out of reach at "
-            "the end. Ask the coordinator for another run."
+            f"This site joined from {directory.path} with other options. Give the same ones, or "
+            f"go on with `unalike resume`.{other}"
         )
-    return read_json(directory.results)
+    return True
+
+
+def check_invite(directory: RunDirectory, invite: Invite, say: Callable[[str], None]) -> None:
+    """Before another run's files go: wait for the coordinator, and see that it takes a new site.
+
+    No task is answered, so the site's own log is given the same one next.
+    """
+    kept = f"{directory.path} is as it was."
+    with TemporaryDirectory() as folder, TaskClient(invite, Path(folder), say) as link:
+        try:
+            task = link.next()
+        except InputError as error:
+            raise InputError(f"{error} {kept}") from None
+    if task is None:
+        raise InputError(f"That invite's run has finished. Ask for another invite. {kept}")
+    if task.head.get("kind") != "hello":
+        raise InputError(
+            f"{quoted(invite.name)} has joined that run from another directory. Go on there with "
+            f"`unalike resume`, or ask for an invite under a new name. {kept}"
+        )
+
+
+def open_site(directory: RunDirectory, consent: Consent, source: Any, progress: Progress) -> Site:
+    """`source` is as for `rows.read_dataset`. Raises InputError if the data has changed."""
+    dataset = rows.read_dataset(directory.experiment(), consent.name, source)
+    client = TorchClient(directory, consent, dataset, progress)
+    if rows.has_adopted(directory):
+        _ = client.context
+    return Site(client, directory.path, progress.say, progress.notice)

@@ -1,19 +1,27 @@
-"""A site's own rules, which no coordinator can change."""
+"""What no coordinator can change: a site's policy, and its own keys of `[data]`."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, Literal
 
 from pydantic import Field
 
 from unalike.config.experiment import Experiment
-from unalike.config.reading import read_file
+from unalike.config.reading import merged, read_file
 from unalike.config.validation import validated
-from unalike.core.errors import InputError, listed, quoted
+from unalike.core.errors import InputError, listed, printable, quoted
+from unalike.core.forms.registry import OWN_FILES
 from unalike.core.settings import Settings
+from unalike.data.config.settings import DataSettings
+from unalike.deploy.protocol.offer import PUBLIC, Offer
+from unalike.disclosure.minimums import site_min_count
 
 _REMEDY = "Ask the coordinator to change the run, or change the policy."
+_OWN = (
+    *("charset", "columns", "confirm", "dates", "decimal", "ignore", "labels", "min_count"),
+    *("missing", "sheet", *(f"{form}.{key}" for form, key in OWN_FILES.items())),
+)
 
 
 class BudgetLimit(Settings):
@@ -36,7 +44,7 @@ class Policy(Settings):
     def of(cls, given: str | os.PathLike[str] | Mapping[str, Any] | None) -> "Policy":
         """From a TOML file, or its keys."""
         if given is None or isinstance(given, Mapping):
-            return validated(cls, given or {}, "policy.")._meant()
+            return validated(cls, given or {}, "policy.")._checked()
         values = read_file(Path(given).expanduser())
         if not values:
             raise InputError(
@@ -44,16 +52,16 @@ class Policy(Settings):
                 "it, or leave out --policy."
             )
         try:
-            return validated(cls, values)._meant()
+            return validated(cls, values)._checked()
         except InputError as error:
             raise InputError(f"{given}: {error}") from None
 
-    def _meant(self) -> "Policy":
+    def _checked(self) -> "Policy":
         if "least" in self.model_fields_set and not self.secure:
             raise InputError("least counts the sites of a secure sum. Add secure = true.")
         return self
 
-    def applied(self, experiment: Experiment, masked: bool) -> Experiment:
+    def apply(self, experiment: Experiment, masked: bool) -> Experiment:
         """The experiment with what this site can tighten by itself. It refuses the rest.
 
         `masked` is whether every sum of the run is.
@@ -98,3 +106,41 @@ class Policy(Settings):
                 f"The run would have this site send {listed(barred)}, and its policy's uploads are "
                 f"only {listed(self.uploads)}. {_REMEDY}"
             )
+
+
+def check_own_keys(given: Mapping[str, Any], offer: Offer) -> dict[str, Any]:
+    """`given`, checked. What it ignores or confirms is added to the run's lists."""
+    offered = offer.experiment.get("data", {})
+    for key in sorted(set(_dotted(given)).difference(_OWN)):
+        validated(DataSettings, dict.fromkeys(given.keys() - DataSettings.model_fields), "data.")
+        raise InputError(
+            f"data.{printable(key)} is the same for all sites, and the coordinator sets it. A site "
+            f"may set {listed(_OWN, 20)}."
+        )
+    for form in sorted(given.keys() & OWN_FILES.keys() - offered.keys()):
+        raise InputError(f"The run has no data.{form}. Leave out data.{form}.{OWN_FILES[form]}.")
+    lists = {key: given.get(key, []) for key in ("ignore", "confirm")}
+    own = validated(DataSettings, lists, "data.")
+    added = {key: [*offered.get(key, []), *getattr(own, key)] for key in lists}
+    return {**given, **{key: names for key, names in added.items() if names or key == "ignore"}}
+
+
+def apply_own_keys(offered: Experiment, own: Mapping[str, Any]) -> DataSettings:
+    """Raises InputError where the run names a file of the coordinator's, and the site has none."""
+    values = merged(offered.plain()["data"], own)
+    values["min_count"] = site_min_count(offered.data.min_count, own.get("min_count"))
+    for form, key in OWN_FILES.items():
+        if values.get(form, {}).get(key) == PUBLIC:
+            raise InputError(
+                f"The run needs this site's own data.{form}.{key}. Give it with "
+                f"--set data.{form}.{key}=./PATH."
+            )
+    return validated(DataSettings, values, "data.")
+
+
+def _dotted(given: Mapping[str, Any]) -> Iterator[str]:
+    for name, value in given.items():
+        if name in OWN_FILES and isinstance(value, Mapping):
+            yield from (f"{name}.{key}" for key in value)
+        else:
+            yield name

@@ -2,7 +2,7 @@
 
 import shutil
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +12,13 @@ from unalike.core.messages import Message, decode
 from unalike.core.registry import learner_of
 from unalike.core.results import ClientScores, Figures, TrainingSummary
 from unalike.data.agreement.questions import unpack
-from unalike.deploy.protocol.tasks import Choose, Close, Closed, Score, Shared, Trained
+from unalike.deploy.protocol.scores import SharedScore, SharedScores
+from unalike.deploy.protocol.tasks import Choose, Close, TrainingEnd, Work
 from unalike.deploy.site.consent import Consent
+from unalike.engine.client import periods
 from unalike.engine.client.record_privacy import budget_file
 from unalike.engine.executors.trial_pool import TrialJob
-from unalike.engine.requests import ClientReply
+from unalike.engine.requests import PERIODS, ClientReply
 from unalike.engine.server.stopping import StoppingRule
 from unalike.engine.simulation.backend import SimulationBackend
 from unalike.engine.storage import models
@@ -26,7 +28,7 @@ from unalike.engine.storage.state_store import file_content, read_file
 from unalike.models.factory import label
 from unalike.study.context import SimulationContext
 from unalike.study.delivery import deliver_models, places_of_alone
-from unalike.study.evaluation.blending import BlendClient
+from unalike.study.evaluation.blending import BlendClient, BlendTerms
 from unalike.study.evaluation.paired import BLOCKS, Sample
 from unalike.study.evaluation.results import build_results, score_method
 from unalike.study.evaluation.scores import gain_in
@@ -39,41 +41,50 @@ from unalike.study.tuning.spaces import search_spaces
 from unalike.study.tuning.tuner import choose_settings
 
 
+@dataclass(frozen=True)
 class SiteResults:
-    def __init__(
-        self,
-        directory: RunDirectory,
-        consent: Consent,
-        context: SimulationContext,
-        progress: Progress,
-    ) -> None:
-        self._directory, self._consent, self._context = directory, consent, context
-        self._progress = progress
-        self.budgets = directory.path / "privacy" / consent.offer.run
+    """`work` has a folder for each training."""
 
-    def folder(self, role: str) -> Path:
-        return self._directory.work / "joined" / role
+    directory: RunDirectory
+    work: Path
+    consent: Consent
+    context: SimulationContext
+    progress: Progress
 
-    def keep(self, role: str, outcome: ClientReply) -> None:
-        """A second delivery, which stores no model, is from the round that all sites keep."""
-        folder, predicted = self.folder(role), decode(outcome.content)["predicted"]
-        if outcome.stored:
-            write_json(folder / "stored.json", outcome.stored)
+    @property
+    def budgets(self) -> Path:
+        return self.directory.path / "privacy" / self.consent.offer.run
+
+    def keep(self, task: Work, reply: ClientReply) -> None:
+        """Store what rests on test rows, and so stays here: predictions, or a period's scores."""
+        role, folder = task.training, self.work / task.training
+        if task.op == PERIODS:
+            if not reply.fault and (keys := self.context.experiment.data.periods):
+                own = {self.consent.name: decode(reply.content)["periods"]}
+                found = periods.summarise(own, keys, task.round)
+                write_json(folder / f"periods.{task.round}.json", found)
+            return
+        predicted = decode(reply.content)["predicted"]
+        if reply.stored:
+            write_json(folder / "stored.json", reply.stored)
         else:
-            predicted = self._predicted(role) | {"validation": predicted["validation"]}
+            # A second delivery, which stores no model, is from the round that all sites keep.
+            predicted = self._read_predictions(role) | {"validation": predicted["validation"]}
         replace_file(folder / "predicted.safetensors", file_content({"predicted": predicted}))
 
     def choose(self, task: Choose) -> Message:
-        context, y = self._context, self._context.labels[self._context.rows.span(0, "validation")]
-        predicted = [self._predicted(role)["validation"].numpy() for role in task.offered.values()]
+        context, y = self.context, self.context.labels[self.context.rows.span(0, "validation")]
+        predicted = [
+            self._read_predictions(role)["validation"].numpy() for role in task.offered.values()
+        ]
         untrained = [] if context.census.train[0] else places_of_alone(task.offered)
         chooser = BlendClient(predicted, y, untrained, silent=not context.disclosed.validation[0])
-        return chooser.answer(task.op, task.terms, context.experiment.compare.blend)
+        return chooser.answer(task.op, _terms_of(task), context.experiment.compare.blend)
 
-    def close(self, task: Close, logs: Message) -> Closed:
-        directory, context = self._directory, self._context
+    def close(self, task: Close, logs: Message) -> SharedScores | None:
+        directory, context = self.directory, self.context
         trained = {
-            role: self._finished(role, own, unpack(logs[role]))
+            role: self._finish_training(role, own, unpack(logs[role]))
             for role, own in task.trained.items()
         }
 
@@ -82,7 +93,7 @@ class SiteResults:
 
         leader, baselines = trained[task.leader], named(task.baselines)
         if self._trains_alone_by_itself(baselines.get(ALONE)):
-            baselines |= self._alone(leader)
+            baselines |= self._train_alone(leader)
         leaderboard = Leaderboard(
             leader,
             baselines,
@@ -93,43 +104,47 @@ class SiteResults:
         )
         if leader.job.log != directory.rounds:
             replace_file(directory.rounds, leader.job.log.read_bytes())
-        delivered, blends = deliver_models(context, directory, leaderboard, self._store, task.terms)
+        delivered, blends = deliver_models(
+            context, directory, leaderboard, self._store_model, _terms_of(task)
+        )
         results = build_results(context, directory, leaderboard, delivered, blends, task.sites)
         results = results.but(
-            site=self._consent.name,
+            site=self.consent.name,
             sites=task.sites,
             encoding=dict.fromkeys(results.encoding or ()),
         )
-        write_results(context, directory, judge(context, results, self._progress, tuned=False))
-        if not self._consent.shares_scores:
-            return Closed(shared=None)
-        return Closed(shared=self._shared(results.clients[self._consent.name], leaderboard, blends))
+        write_results(context, directory, judge(context, results, self.progress, tuned=False))
+        if not self.consent.shares_scores:
+            return None
+        return self._share_scores(results.clients[self.consent.name], leaderboard, blends)
 
     def _trains_alone_by_itself(self, led: TrainedMethod | None) -> bool:
         """The coordinator leads training alone too, so a site that is away misses rounds of it."""
-        if not self._consent.validates:
-            return ALONE in self._context.experiment.baselines
-        done = led.traffic[self._consent.name][0] if led else 0
-        return bool(led and self._context.census.train[0] and done < led.summary.rounds)
+        if not self.consent.validates:
+            return ALONE in self.context.experiment.baselines
+        done = led.traffic[self.consent.name][0] if led else 0
+        return bool(led and self.context.census.train[0] and done < led.summary.rounds)
 
-    def _predicted(self, role: str) -> dict[str, Any]:
-        if not (path := self.folder(role) / "predicted.safetensors").exists():
+    def _read_predictions(self, role: str) -> dict[str, Any]:
+        if not (path := self.work / role / "predicted.safetensors").exists():
             raise InputError(f"{path} is missing. Restore it, or join another run.")
         return read_file(path)["predicted"]
 
-    def _finished(self, role: str, own: Trained, lines: list[dict[str, Any]]) -> TrainedMethod:
-        name, predicted = self._consent.name, self._predicted(role)
-        experiment = self._consent.training(own.settings, own.model, self._context.task)
-        log, model = self._directory.path / own.log, label(experiment.model.of(0, name))
+    def _finish_training(
+        self, role: str, own: TrainingEnd, lines: list[dict[str, Any]]
+    ) -> TrainedMethod:
+        name, predicted = self.consent.name, self._read_predictions(role)
+        experiment = self.consent.check_training(own.settings, own.model, self.context.task)
+        log, model = self.directory.path / own.log, label(experiment.model.of(0, name))
         log.parent.mkdir(exist_ok=True)
-        replace_file(log, b"".join(map(json_line, with_kept(self.folder(role), lines))))
+        replace_file(log, b"".join(map(json_line, _with_period_scores(self.work / role, lines))))
         privacy, budget = own.privacy, experiment.uplink.privacy
         if privacy and budget and budget.level == "record":
             spend = spend_of(budget_file(self.budgets, 0), budget)
             privacy = privacy | {"epsilon": spend["epsilon"], "clients": {name: spend}}
             privacy |= {"delta": budget.delta, "budget": budget.epsilon}
         return TrainedMethod(
-            TrialJob(experiment, self.folder(role), log, StoppingRule(0)),
+            TrialJob(experiment, self.work / role, log, StoppingRule(0)),
             TrainingSummary.model_validate(own.course | {"model": [model]}),
             models=[model],
             predicted=[predicted["test"].numpy()],
@@ -141,7 +156,7 @@ class SiteResults:
             alarms=[predicted["alarms"].tolist()] if "alarms" in predicted else (),
         )
 
-    def _store(self, trained: TrainedMethod, folder: Path) -> TrainedMethod:
+    def _store_model(self, trained: TrainedMethod, folder: Path) -> TrainedMethod:
         entry = read_json(trained.job.folder / "stored.json")
         for file in (entry[key] for key in ("common", "own") if key in entry):
             shutil.copyfile(trained.job.folder / "models" / file, folder / file)
@@ -149,37 +164,37 @@ class SiteResults:
         models.read(folder, entry)  # Raises unless the copy has the model's digest.
         return replace(trained, stored=[entry])
 
-    def _alone(self, leader: TrainedMethod) -> dict[str, TrainedMethod]:
+    def _train_alone(self, leader: TrainedMethod) -> dict[str, TrainedMethod]:
         """With no word to anyone, so it chooses its own settings."""
-        context, runtime, found = self._context, self._context.runtime, {}
-        trainings = Trainings(self._directory, SimulationBackend(runtime, runtime), self._progress)
+        context, runtime, found = self.context, self.context.runtime, {}
+        trainings = Trainings(self.directory, SimulationBackend(runtime, runtime), self.progress)
         parts = [*map(context.baseline, context.parts(ALONE)), context.control(leader.experiment)]
         for own in filter(None, parts):
             name = own.method.label
             if (
                 not learner_of(name)
                 and not learner_of(leader.name)
-                and (self._consent.model or own.model.name)
+                and (self.consent.model or own.model.name)
             ):
-                own = own.but(model={"name": leader.experiment.model.of(0, self._consent.name)})
+                own = own.but(model={"name": leader.experiment.model.of(0, self.consent.name)})
             spaces = search_spaces(own, context.task, context.check)
             found[name] = trainings.train_baseline(choose_settings(spaces, trainings), leader)
         return found
 
-    def _shared(
+    def _share_scores(
         self, entry: ClientScores, leaderboard: Leaderboard, baselines: Mapping[str, TrainedMethod]
-    ) -> Shared:
-        rows = self._context.rows
-        test, span = Sample.of(rows, self._context.labels, 0), rows.span(0, "test")
-        choice = (entry.choice or None) if self._context.disclosed.validation[0] else None
+    ) -> SharedScores:
+        rows = self.context.rows
+        test, span = Sample.of(rows, self.context.labels, 0), rows.span(0, "test")
+        choice = (entry.choice or None) if self.context.disclosed.validation[0] else None
         if rows.count_people(span) < rows.min_count:
-            return Shared(final=Score(), test=0, digest=entry.digest, choice=choice)
+            return SharedScores(final=SharedScore(), test=0, digest=entry.digest, choice=choice)
         least = min(rows.count_people(span, test.blocks == block) for block in range(BLOCKS))
 
-        def score(figures: Figures) -> Score:
+        def score(figures: Figures) -> SharedScore:
             if (gain := gain_in(figures)) is None:
-                return Score(score=figures.score, alone=entry.alone)
-            return Score(
+                return SharedScore(score=figures.score, alone=entry.alone)
+            return SharedScore(
                 score=figures.score,
                 alone=entry.alone,
                 gain=gain.value,
@@ -189,12 +204,10 @@ class SiteResults:
                 blocks=list(gain.blocks) if gain.blocks and least >= rows.min_count else None,
             )
 
-        def by_itself(trained: TrainedMethod) -> Score:
-            return score(
-                score_method(self._context, trained, baselines).clients[self._consent.name]
-            )
+        def by_itself(trained: TrainedMethod) -> SharedScore:
+            return score(score_method(self.context, trained, baselines).clients[self.consent.name])
 
-        return Shared(
+        return SharedScores(
             final=score(entry),
             evidence=score(entry.evidence) if choice and entry.evidence else None,
             test=len(test.y),
@@ -204,10 +217,14 @@ class SiteResults:
         )
 
 
-def with_kept(folder: Path, lines: list[dict[str, Any]]) -> list[dict[str, Any]]:
+def _with_period_scores(folder: Path, lines: list[dict[str, Any]]) -> list[dict[str, Any]]:
     """The lines of a site's log, with its own scores of each period."""
     paths = [folder / f"periods.{line['round']}.json" for line in lines]
     return [
         line | {"periods": read_json(path)} if path.exists() else line
         for line, path in zip(lines, paths)
     ]
+
+
+def _terms_of(task: Choose | Close) -> BlendTerms | None:
+    return BlendTerms(*task.terms) if task.terms else None

@@ -15,7 +15,10 @@ from unalike.engine.storage.files import read_json, replace_file, write_json
 from unalike.engine.storage.state_store import file_content, read_file
 
 
-def holding(experiment: Experiment, name: str, given: object = None) -> SiteDataset:
+def read_dataset(experiment: Experiment, name: str, given: object = None) -> SiteDataset:
+    """`given` is the site's data where that came from Python, or its dataset if that is read."""
+    if isinstance(given, SiteDataset):
+        return given
     source, dtype = experiment.data.source, getattr(torch, experiment.train.dtype)
     if source is None and given is None:
         raise InputError("This site was given its data from Python. Pass it again as `source`.")
@@ -35,16 +38,15 @@ def has_adopted(directory: RunDirectory) -> bool:
     return (directory.wire / "encoding.json").exists()
 
 
-def prepared(directory: RunDirectory, given: object = None) -> PreparedData:
-    """`given` is the site's `SiteDataset`, or its data where that came from Python."""
+def prepare_adopted(directory: RunDirectory, given: object = None) -> PreparedData:
+    """Its rows under the agreed encoding. `given` is as for `read_dataset`."""
     if not has_adopted(directory):
         raise InputError(
             f"{directory.path} holds no agreed encoding. If this site has taken part from another "
             "directory, go on there with `unalike resume`. If that is lost, ask for an invite "
             "under a new name."
         )
-    if not isinstance(given, SiteDataset):
-        given = holding(directory.experiment(), directory.read_manifest()["site"]["name"], given)
+    given = read_dataset(directory.experiment(), directory.read_manifest()["site"]["name"], given)
     adopted = read_json(directory.wire / "encoding.json")
     data = given.prepared(Encoding.from_json(adopted["encoding"]))
     if data.fingerprint != adopted["data"]:

@@ -2,14 +2,12 @@
 
 from unalike.aggregation.corruption import corrupted
 from unalike.aggregation.pipeline import Uplink
-from unalike.aggregation.secure.masker import Masker
 from unalike.config.uplink import UplinkSettings
-from unalike.core.channels import scale_updates
 from unalike.core.client import Client
-from unalike.core.messages import Bytes, Message, decode, encode, finite
+from unalike.core.messages import Message, encode, finite
 from unalike.core.seeds import stream
 from unalike.engine.client.row_selection import RowSelector
-from unalike.engine.requests import NOT_FINITE, WEIGHT, ClientReply, ClientRequest
+from unalike.engine.requests import NOT_FINITE, ClientReply, ClientRequest
 from unalike.engine.storage import state_store
 
 
@@ -94,19 +92,3 @@ def _is_unchanged(state: Message, stored: Message) -> bool:
     return now.keys() == before.keys() and all(
         t is before[k] and not t._version for k, t in now.items()
     )
-
-
-def to_summand(
-    content: Bytes, weight: float, discount: float, uplink: Uplink
-) -> tuple[Message, float]:
-    """What a client adds to a secure sum, and the weight, which its reply may give itself."""
-    message = decode(content)
-    weight = float(message.pop(WEIGHT)["score"]) if WEIGHT in message else weight
-    return scale_updates(message, uplink.summed, discount), weight
-
-
-def make_masker(
-    name: str, content: Bytes, weight: float, discount: float, uplink: Uplink, fewest: int
-) -> Masker:
-    """A client's half of the secure sum of a reply that it has held back."""
-    return Masker(name, *to_summand(content, weight, discount, uplink), uplink.summed, fewest)

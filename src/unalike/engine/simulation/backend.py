@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from unalike.aggregation.secure.masker import Declined
+from unalike.aggregation.secure.masker import Declined, Masker
 from unalike.aggregation.secure.server import Sums
 from unalike.config.experiment import Experiment
 from unalike.core.federation import Member
@@ -19,10 +19,9 @@ from unalike.data.encoding.encoding import Encoding
 from unalike.data.rows import SPLITS, Rows
 from unalike.disclosure.declarations import STAGES
 from unalike.disclosure.minimums import disclosed_rows
-from unalike.engine.client.replies import make_masker
 from unalike.engine.client.runtime import ClientRuntime
 from unalike.engine.combinations import allows_masks
-from unalike.engine.requests import ClientReply, Executor, is_the_methods
+from unalike.engine.requests import ClientReply, Executor, is_the_methods, to_summand
 from unalike.engine.simulation.clock import DROPPED, Clock
 from unalike.engine.simulation.dispatch import BatchDispatcher
 from unalike.engine.simulation.traces import read_trace
@@ -196,10 +195,11 @@ class SimulatedTransport:
     ) -> Sums:
         assert question.weight_of is not None
         fewest, halves = self.plan.experiment.uplink.fewest, {}
+        channels = question.summed_channels([own.member for own in results])
         for own in results:
-            name, uplink = own.member.name, question.uplinks[own.member.layout]
-            weight = question.weight_of(own.member)
-            halves[name] = own, make_masker(name, own.read(), weight, own.discount, uplink, fewest)
+            name, weight = own.member.name, question.weight_of(own.member)
+            summand = to_summand(decode(own.read()), weight, own.discount, channels[name])
+            halves[name] = own, Masker(name, *summand, channels[name], fewest)
 
         def converse(stage: str, messages: Mapping[str, Message]) -> Iterator[tuple[str, Message]]:
             for name, message in messages.items():
@@ -210,7 +210,6 @@ class SimulatedTransport:
                 except Declined as error:
                     result.decline(error)
 
-        channels = question.summed_channels([own.member for own in results])
         return staged_sum(converse, channels, fewest, count)
 
     def deliver(self, question: Question, members: Sequence[Member]) -> list[FinalPredictions]:

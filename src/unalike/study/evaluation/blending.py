@@ -6,16 +6,19 @@ with few rows of its own. How many to borrow is cross-validated. The server sees
 """
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from unalike.core.channels import Channel, Channels, Inbox
+from unalike.core.channels import Channel, Channels
 from unalike.core.messages import Message, Tensors
 from unalike.core.metrics import Array, misses
 from unalike.core.vectors import least_on_simplex, scalar
+from unalike.data.agreement.questions import pack, unpack
+from unalike.data.survey import LocalSurvey, Survey
 
 _BORROWED_ROWS = (1e5, 1000, 300, 100, 30, 10, 3)
 _FOLDS, _MOST_VALIDATING = 5, 200
@@ -35,12 +38,12 @@ class BlendTerms(NamedTuple):
     offer: Sequence[int] = ()
 
 
-Ask = Callable[[str, BlendTerms | None, Sequence[str]], Tensors]
-"""Puts a question to the named clients' `BlendClient.answer`, and adds up their replies."""
+def agree(survey: Survey, names: Sequence[str], alone: Sequence[int]) -> BlendTerms:
+    """The server's half. Each of `names` answers by `BlendClient.answer`."""
 
+    def ask(op: str, terms: BlendTerms | None, among: Sequence[str]) -> Tensors:
+        return survey.broadcast(op, {"terms": pack(terms)}, among).sum("choice")
 
-def agree(ask: Ask, names: Sequence[str], alone: Sequence[int]) -> BlendTerms:
-    """The server's half."""
     totals = ask("errors", None, names)
     terms = BlendTerms(totals["gram"].tolist(), int(totals["rows"]))
     sample = names[:: -(-len(names) // _MOST_VALIDATING)]
@@ -76,13 +79,13 @@ def terms_among(
 ) -> BlendTerms:
     """Both halves, where all the clients are here."""
 
-    def ask(op: str, so_far: BlendTerms | None, names: Sequence[str]) -> Tensors:
-        inbox, declared = Inbox(), {"choice": Channel(None, "sum")}
-        for name in names:
-            inbox.put(name, 1.0, choosers[name].answer(op, so_far, blend), declared)
-        return inbox.sum("choice")
+    def answer(client: BlendClient, op: str, message: Message) -> Message:
+        terms = unpack(message["terms"])
+        return client.answer(op, terms and BlendTerms(*terms), blend)
 
-    return agree(ask, list(choosers), alone)
+    answers = {name: partial(answer, client) for name, client in choosers.items()}
+    survey = LocalSurvey(answers, lambda *_: {"choice": Channel(None, "sum")})
+    return agree(survey, list(choosers), alone)
 
 
 def choose(

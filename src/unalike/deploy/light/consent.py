@@ -1,9 +1,11 @@
 """Which runs a light site can take part in, and what it then agrees to."""
 
 from collections.abc import Collection, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from unalike.core.baselines import ALONE
 from unalike.core.errors import InputError, listed, quoted
 from unalike.disclosure.declarations import MethodUploads, Scope, is_masked
 from unalike.disclosure.minimums import site_min_count
@@ -49,33 +51,36 @@ def check_settings(settings: Mapping[str, Any], implemented: Collection[str]) ->
         raise InputError(
             f"A light site cannot take part in a run that has {' and '.join(found)}. {_REMEDY}"
         )
-    if (name := method["name"]) not in (*PLAIN, *OWN_TRAINING, "alone"):
+    if (name := method["name"]) not in (*PLAIN, *OWN_TRAINING, ALONE):
         raise InputError(
             f"The run's method is {quoted(name)}, and a light site can do only "
             f"{listed([*PLAIN, *OWN_TRAINING], 20)}. {_REMEDY}"
         )
-    if name not in (*implemented, "alone"):
+    if name not in (*implemented, ALONE):
         raise InputError(
             f"The run's method is {quoted(name)}, which is not among this site's. If the trainer "
             f"trains as that method asks, pass methods=[{quoted(name)}]."
         )
 
 
-def scope_of(
-    offer: Mapping[str, Any], min_count: int | None, shares_scores: bool, method: str | None = None
-) -> Scope:
-    """For the whole run, or while the site trains under `method`."""
+def make_scope(offer: Mapping[str, Any], min_count: int | None, shares_scores: bool) -> Scope:
+    """`min_count` is the site's own, if it has set one."""
     settings, name = offer["experiment"], offer["experiment"]["method"]["name"]
     masked = partial(is_masked, settings, offer.get("masked", ()))
     update = "the update of those weights that the run shares and the trainer's names map"
     methods = [
         MethodUploads(name, update, ["train"], ["update", "buffers"], masked(name)),
-        MethodUploads("alone", "", ["train"], [], masked("alone")),
+        MethodUploads(ALONE, "", ["train"], [], masked(ALONE)),
     ]
     return Scope(
         min_count=site_min_count(settings["data"].get("min_count", 0), min_count),
-        methods=[own for own in methods if method in (None, own.name)],
-        masked=masked("alone"),
+        methods=methods,
+        masked=masked(ALONE),
         fewest=settings.get("uplink", {}).get("least") or 3,
         shares_scores=shares_scores,
     )
+
+
+def narrow_scope(scope: Scope, method: str) -> Scope:
+    """While the site trains under `method`."""
+    return replace(scope, methods=[own for own in scope.methods if own.name == method])

@@ -55,7 +55,7 @@ def test_a_state_counts_only_once_a_task_names_it(tmp_path, restarts):
 
 def test_a_damaged_state_is_never_trained_from(tmp_path):
     ask(own := site(tmp_path), tick=1)
-    for path in (own.work / "method").glob("[01].safetensors"):
+    for path in (own.client.work / "method").glob("[01].safetensors"):
         content = path.read_bytes()
         path.write_bytes(content[:-1] + bytes([content[-1] ^ 1]))
     assert ask(own, tick=2, version=1, keep=(0, 1))[0]["fault"] == STATE_LOST
@@ -67,7 +67,7 @@ def test_only_the_versions_to_keep_stay(tmp_path):
     own = site(tmp_path)
     for tick in (1, 2, 3, 4):
         ask(own, tick=tick, version=tick - 1, keep=(0, 1, tick - 1))
-    assert sorted(path.stem for path in (own.work / "method").iterdir()) == list("0134")
+    assert sorted(path.stem for path in (own.client.work / "method").iterdir()) == list("0134")
 
 
 def test_a_diverged_site_sends_the_fault_that_the_engine_knows_and_recovers(tmp_path):
@@ -109,9 +109,10 @@ def test_changed_rows_are_refused_after_a_restart(tmp_path):
 
 def test_what_the_site_did_not_agree_to_is_refused(tmp_path):
     own = site(tmp_path)
-    for change in ({"op": "@test"}, {"training": "../up"}):
-        with pytest.raises(InputError, match="no part of the run"):
-            ask(own, **change)
+    with pytest.raises(InputError, match="no part of the run"):
+        ask(own, op="@test")
+    with pytest.raises(InputError, match="malformed at training"):
+        ask(own, training="../up")
     with pytest.raises(InputError, match="no part of the run"):
         own.answer({"kind": "survey", "op": "count"}, EMPTY)
     with pytest.raises(InputError, match="not among this site's"):

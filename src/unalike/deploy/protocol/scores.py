@@ -1,0 +1,59 @@
+"""A site's reply to the last task: its scores, if it lets them leave."""
+
+from typing import Annotated
+
+from pydantic import Field
+
+from unalike.core.metrics import Metric
+from unalike.deploy.protocol.tasks import RowCount, WireModel, Words
+from unalike.study.evaluation.paired import BLOCKS, Gain
+
+_Figure = Annotated[float, Field(ge=-1e100, le=1e100)]
+_Variance = Annotated[_Figure, Field(ge=0)]
+_Degrees = Annotated[_Figure, Field(ge=1)]
+# With so many degrees of freedom, Student's t is the normal distribution.
+_NORMAL = 1e9
+
+
+class SharedScore(WireModel):
+    """`variance` and what follows are as in `Gain`, where `doubt` is its `adjustment`.
+
+    A record of format 1 has `parts` instead: shares of the variance, each with its degrees.
+    """
+
+    score: _Figure | None = None
+    alone: _Figure | None = None
+    gain: _Figure | None = None
+    variance: _Variance | None = None
+    degrees: _Degrees = 1.0
+    doubt: _Variance = 0.0
+    blocks: Annotated[list[_Figure], Field(min_length=BLOCKS, max_length=BLOCKS)] | None = None
+    parts: list[tuple[_Variance, _Degrees]] | None = None
+
+    def to_gain(self, metric: Metric) -> Gain | None:
+        if self.gain is None:
+            return None
+        if not self.parts:
+            return Gain(self.gain, self.variance, self.degrees, self.doubt, self.blocks)
+        variance = sum(part for part, _ in self.parts)
+        if metric.doubt:
+            doubt = sum(metric.doubt(df + 1) / (df * (df + 1)) for _, df in self.parts)
+            return Gain(self.gain, variance, _NORMAL, doubt)
+        # Welch and Satterthwaite's degrees of freedom.
+        inverse = sum((part / variance) ** 2 / df for part, df in self.parts) if variance else 1
+        return Gain(self.gain, variance, 1 / inverse)
+
+
+class SharedScores(WireModel):
+    """A site that chose only its own models gives the best federated one's score as `evidence`."""
+
+    final: SharedScore
+    evidence: SharedScore | None = None
+    test: RowCount
+    digest: Words | None = None
+    choice: dict[Words, Annotated[float, Field(ge=0, le=1)]] | None = None
+    methods: dict[Words, SharedScore] = Field(default_factory=dict)
+
+
+class Closed(WireModel):
+    shared: SharedScores | None = None
