@@ -21,6 +21,8 @@ METHODS = {
 def main(given):
     table = Table()
     for number, (name, (method, epochs)) in enumerate(METHODS.items()):
+        if given.small and method == "alone":
+            continue  # One round teaches these models nothing, so there is nothing to set against.
         for seed in given.seeds:
             results = unalike.run(
                 "digits",

@@ -46,6 +46,7 @@ if __name__ == "__main__":
                 methods=METHODS,
                 compare={"newcomers": newcomers, "newcomer_rows": 20, "trials": trials},
                 rounds=rounds,
+                trees="auto" if given.data else False,
                 train={"epochs": 3},
                 report={"html": False, "contributions": False},
                 seed=seed,
