@@ -117,7 +117,7 @@ class Paper:
     def agrees(self, course, models):
         """`models` is one for all or a list, of vectors or of functions that give scores."""
         models = models if isinstance(models, list) else [models] * len(self.data)
-        found = {own.member.name: own.predicted for own in course.deliveries()}
+        found = {own.member.name: own.predicted for own in course.final_models()}
         for (name, own), model in zip(self.data.items(), models, strict=True):
             x = torch.as_tensor(own["test"][0])
             scores = model(x) if callable(model) else self.scores(model, x)

@@ -22,7 +22,7 @@ def from_optimum(federate):
             clients[name] = {"train": (x, y)}
         settings = {"data": {"task": "regression"}, "schedule": {"fraction": fraction}}
         course = federate(clients, method, rounds, train=train, **settings)
-        x, y = course.host.rows.x, course.host.rows.y
+        x, y = course.runtime.rows.x, course.runtime.rows.y
         model = course.server["model"]
         residual = x @ model["head.weight"][0] + model["head.bias"] - y
         return float(torch.cat([residual @ x, residual.sum()[None]]).norm() / len(y))
@@ -151,7 +151,7 @@ def test_buffers_bypass_the_servers_optimizer(federate, clouds):
 
 def test_fedlama_lets_the_layers_that_wait_run_on_at_each_client(paper):
     course = paper.run({"name": "fedlama", "interval": 3}, rounds=6)
-    sent = [{name[0] for name in each.up["update"]} for each in course.exchanges[::3]]
+    sent = [{name[0] for name in each.up["update"]} for each in course.calls[::3]]
     assert sent[:3] == [{"0", "h"}] * 3 == [sent[5]] * 3 and sent[3] == sent[4] != sent[5]
     due = paper.head * ("h" in sent[3]) + paper.body * ("0" in sent[3])
     models = [paper.start] * 3

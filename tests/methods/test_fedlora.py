@@ -42,11 +42,11 @@ def test_each_client_gets_the_best_of_its_rank_to_the_mean_product(paper, ranks)
             nn.functional.cross_entropy(net(x), y).backward()
             optimizer.step()
         mean += float(share) * product(net.state_dict())
-    for rank, delivery in zip(ranks, course.deliveries()):
+    for rank, delivery in zip(ranks, course.final_models()):
         assert delivery.stored["lora_A.weight"].shape == (rank, 6)
         np.testing.assert_allclose(product(delivery.stored), best(mean, rank), atol=1e-10)
     if len(set(ranks)) == 1:
-        factors = paper.run("fedavg", 1, model=Adapted(3)).deliveries()[0].stored
+        factors = paper.run("fedavg", 1, model=Adapted(3)).final_models()[0].stored
         assert np.abs(product(factors) - best(mean, 3)).max() > 1e-4
 
 

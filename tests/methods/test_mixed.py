@@ -18,7 +18,7 @@ def divergence(student, teacher, temperature=1.0):
 
 def held_out(paper, course):
     """The public rows. `paper` is left with the rows that clients still train on."""
-    shares = course.host.shares(course.coordinator.plan)
+    shares = course.runtime.shares(course.coordinator.plan)
     paper.rows = [shares.of(number)[:2] for number in range(3)]
     return shares.of(0)[2]
 
@@ -45,7 +45,7 @@ def test_a_class_that_nobody_sent_keeps_its_prototype(paper):
     paper.data.pop("b")
     course = paper.run("fedproto", 1)
     before = course.server["prototypes"]
-    course.run(2, mishap=InjectedFault(2, "a"))
+    course.run(2, fault=InjectedFault(2, "a"))
     after = course.server["prototypes"]
     assert [torch.equal(before[label], after[label]) for label in "012"] == [False, True, False]
 
@@ -54,7 +54,7 @@ def test_fedproto_is_weighed_by_the_score_of_its_own_prototypes(federate, plante
     course = federate(
         planted([0] * 3), {"name": "fedproto", "weighting": "validation"}, 1, model="mlp"
     )
-    assert all(each.up["@weight"]["score"] > 0.6 for each in course.exchanges)
+    assert all(each.up["@weight"]["score"] > 0.6 for each in course.calls)
 
 
 def test_fedgh_trains_the_head_on_every_clients_class_means(paper):
@@ -140,7 +140,7 @@ def test_heterofl_averages_each_weight_over_the_clients_that_hold_it(paper):
         w = paper.mean(local) / paper.mean(masks)
     course = paper.run("heterofl")
     paper.agrees(course, [w * m for m in masks])
-    sent = [sum(t.numel() for t in each.up["update"].values()) for each in course.exchanges[:3]]
+    sent = [sum(t.numel() for t in each.up["update"].values()) for each in course.calls[:3]]
     assert sent == [43, 23, 13]
 
 
@@ -148,7 +148,7 @@ def test_heterofls_stored_model_computes_what_its_slice_does(federate, clouds):
     model = "cnn-bn"
     data, method = clouds((4,), (1, 8, 8), 0), {"name": "heterofl", "widths": [0.1]}
     course = federate(data, method, 1, model=model, train={"dtype": "float32"})
-    (own,) = course.deliveries()
+    (own,) = course.final_models()
     functional_model = course.coordinator.plan.functional_model(model)
     narrow = course.coordinator.plan.method.publish(course.server, own.member)["model"]
     functional_model.lend(narrow, torch.device("cpu"))
@@ -181,4 +181,4 @@ def test_models_that_it_cannot_work_with_are_refused(federate, clouds, method, m
 
 @pytest.mark.parametrize("method", ["fedproto", "fedgh"])
 def test_models_of_other_depths_may_share_a_feature_width(federate, clouds, method):
-    federate(clouds(), method, 2, model=["mlp-8", "mlp-16-8"]).deliveries()
+    federate(clouds(), method, 2, model=["mlp-8", "mlp-16-8"]).final_models()

@@ -21,7 +21,7 @@ def losses(federate):
         data = {n: {"train": (np.zeros((k, 1)), np.full(k, y))} for n, (k, y) in aims.items()}
         settings |= {"data": {"task": "regression"}, "train": {"lr": lr}}
         course = federate(data, method, rounds, **settings)
-        rows, bias = course.host.rows, course.server["model"]["head.bias"]
+        rows, bias = course.runtime.rows, course.server["model"]["head.bias"]
         return ((bias - rows.y[rows.bounds[0, :4]]) ** 2 / 2).numpy()
 
     return losses
@@ -67,9 +67,9 @@ def test_afl_lifts_the_worst_client_under_sampling(losses):
 
 def test_afl_heeds_the_say_of_a_client_that_sampling_leaves_alone(paper):
     course = paper.run({"name": "afl", "weight_lr": 0.5}, 8, schedule={"fraction": 0.3})
-    says = [float(each.down["say"]["factor"]) for each in course.exchanges]
+    says = [float(each.down["say"]["factor"]) for each in course.calls]
     assert any(0 < say < 0.9 for say in says[:-1])
-    for say, (each, later) in zip(says, itertools.pairwise(course.exchanges)):
+    for say, (each, later) in zip(says, itertools.pairwise(course.calls)):
         step = later.down["model"]["head.bias"] - each.down["model"]["head.bias"]
         # The reply is already the update times the say.
         torch.testing.assert_close(step, each.up["update"]["head.bias"] / max(say, 1))

@@ -19,7 +19,7 @@ def test_fedbn_keeps_norm_layers_whatever_they_are_called(federate, clouds):
     for name, layer in (*net.items(), ("out", nn.Linear(5, 3))):
         model.add_module(name, layer)
     one, other, *_ = (
-        own.stored for own in federate(clouds(), "fedbn", 2, model=model).deliveries()
+        own.stored for own in federate(clouds(), "fedbn", 2, model=model).final_models()
     )
     differing = {name for name in one if not torch.equal(one[name], other[name])}
     assert {name.partition(".")[0] for name in differing} == {"fc", "ln"}

@@ -17,7 +17,7 @@ SMALL_BATCHES = {"batch_size": 20}
 
 def groups_of(course):
     """Clients with equal models are one group. Groups are numbered as they first appear."""
-    models = [tuple(flat(own.stored).tolist()) for own in course.deliveries()]
+    models = [tuple(flat(own.stored).tolist()) for own in course.final_models()]
     return [list(dict.fromkeys(models)).index(model) for model in models]
 
 
@@ -41,7 +41,7 @@ def test_alike_clients_are_not_split_and_so_it_is_fedavg(federate, planted, name
         federate(planted(ALIKE, sizes), m, 15, train=SMALL_BATCHES) for m in (name, "fedavg")
     )
     assert groups_of(ours) == ALIKE
-    torch.testing.assert_close(ours.deliveries()[0].stored, plain.deliveries()[0].stored)
+    torch.testing.assert_close(ours.final_models()[0].stored, plain.final_models()[0].stored)
 
 
 def test_cfl_splits_only_once_a_group_stalls_and_then_only_along_a_gap(federate, planted):
@@ -57,7 +57,7 @@ def test_cfl_splits_without_a_client_that_never_answers(federate, planted):
 
 def test_acfl_moves_a_client_whose_labels_change(federate, planted):
     course = federate(planted(TWO), "acfl", 6, train=SMALL_BATCHES)
-    own = course.host.rows.y[course.host.rows.span(7, "train")]
+    own = course.runtime.rows.y[course.runtime.rows.span(7, "train")]
     own.copy_((own - 1) % 3)
     assert groups_of(course.run(9)) == [*TWO[:7], 0]
 
@@ -140,11 +140,11 @@ def test_mocha_ends_where_its_objective_is_flat_and_finds_how_clients_relate(fed
     course = federate(
         data, {"name": "mocha", "mu": mu, "own": 0.3}, 70, train={"lr": 0.3, "epochs": 3}
     )
-    stored = [own.stored for own in course.deliveries()]
+    stored = [own.stored for own in course.final_models()]
     w = np.stack([np.r_[own["head.weight"][0], own["head.bias"]] for own in stored])
     root = sqrtm(w @ w.T).real
     omega = 0.7 * 4 * root / root.trace() + 0.3 * np.eye(4)
-    x, y = np.concatenate([xs, np.ones((4, 20, 1))], 2), course.host.rows.y.view(4, 20).numpy()
+    x, y = np.concatenate([xs, np.ones((4, 20, 1))], 2), course.runtime.rows.y.view(4, 20).numpy()
     slopes = np.stack([own.T @ (own @ v - aim) / 20 for own, v, aim in zip(x, w, y)])
     assert abs(slopes).max() > 0.02
     np.testing.assert_allclose(slopes, -mu * np.linalg.solve(omega, w), atol=1e-3)

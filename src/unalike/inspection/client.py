@@ -11,7 +11,7 @@ from unalike.core.messages import Message
 from unalike.core.seeds import stream
 from unalike.data.table.parsing import Floats
 from unalike.inspection.projection import RowProjection
-from unalike.inspection.questions import GRID, received, sent
+from unalike.inspection.questions import GRID, to_arrays, to_tensors
 from unalike.inspection.shifts import FIGURES, Arrays, gap
 from unalike.inspection.suspects import column_sums
 
@@ -36,8 +36,8 @@ class InspectionClient:
         halves = {"totals": self._totals, "moments": self._moments, "gaps": self._gaps}
         if op not in halves:
             raise ValueError(f"{op!r} is not a question of an inspection")
-        reply = halves[op](received(message.get("question", {}))) if len(self.y) else {}
-        return {channel: sent(arrays) for channel, arrays in reply.items()}
+        reply = halves[op](to_arrays(message.get("question", {}))) if len(self.y) else {}
+        return {channel: to_tensors(arrays) for channel, arrays in reply.items()}
 
     @cached_property
     def _sample(self) -> tuple[Floats, Floats]:
@@ -56,7 +56,7 @@ class InspectionClient:
         return {"totals": {"rows": len(values), "targets": self._targets(), **sums}}
 
     def _rows(self, question: Arrays) -> tuple[Floats, Floats, Floats]:
-        """The sample's traits; its targets; and the terms of those by which traits are foreseen."""
+        """The sample's traits; its targets; and the terms of those, which predict the traits."""
         values, y = self._sample
         traits = self.view.traits(values, question["centre"], question["scale"])
         targets = self._outputs(y, question)
@@ -92,10 +92,8 @@ class InspectionClient:
         else:
             edges = question["edges"]
             counts = np.bincount(edges.searchsorted(y), minlength=len(edges) + 1)
-            reply["labels"] = {
-                "counts": counts,
-                "moments": [y.mean(dtype=float), y.std(dtype=float)],
-            }
+            moments = [y.mean(dtype=float), y.std(dtype=float)]
+            reply["labels"] = {"counts": counts, "moments": moments}
         if self.view.slots:
             # A stride, and not the sample, which would hide a column that rises with the rows.
             some = slice(None, None, -(-len(y) // (10 * _SAMPLE)))
@@ -111,7 +109,7 @@ class InspectionClient:
         within = residuals @ question["whiten"]
         contrasts = self._contrasts(inputs, terms, question)
         tests = [
-            gap(self._surprises(question)),
+            gap(self._pearson_residuals(question)),
             gap((traits - question["mean"]) @ question["whiten"]),
             gap(within),
             gap(within @ question["across"]),
@@ -132,8 +130,7 @@ class InspectionClient:
         usual = _centred(usual)
         return residuals - (_gain(usual, usual + residuals, 0.6) - 1) * usual
 
-    def _surprises(self, question: Arrays) -> Floats:
-        """Pearson's residuals, row by row."""
+    def _pearson_residuals(self, question: Arrays) -> Floats:
         y, shares = self._sample[1], question["shares"]
         if self.view.encoding.classes:
             marks = self._outputs(y, question)
@@ -143,7 +140,7 @@ class InspectionClient:
 
     def _errors(self, inputs: Floats, targets: Floats, question: Arrays) -> list[list[float]]:
         if self.view.images:
-            return [[0.0] * len(FIGURES)] * 2  # No linear rule is good enough to be a witness.
+            return [[0.0] * len(FIGURES)] * 2  # No linear rule is good enough for this test.
         fitted = inputs @ question["slopes"]
         # One rule's slope is flatter where a class is near certain.
         gain = _gain(fitted, targets, 0.4) if self.view.encoding.classes else 1

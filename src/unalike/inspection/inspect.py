@@ -1,9 +1,4 @@
-"""Both halves of an inspection in one process.
-
-An inspection's findings, as sentences.
-
-How each column was read, from the encoding that the clients agreed on.
-"""
+"""An inspection from start to end: both halves in one process, and the findings in words."""
 
 from collections.abc import Iterator, Mapping
 from functools import partial
@@ -20,11 +15,42 @@ from unalike.data.survey import LocalSurvey
 from unalike.data.table.names import heading
 from unalike.inspection.client import InspectionClient
 from unalike.inspection.projection import RowProjection
-from unalike.inspection.questions import channels
-from unalike.inspection.server import inquire
+from unalike.inspection.questions import declare_channels
+from unalike.inspection.server import ask_clients
+
+_NAMED = 5
 
 
-def describe_columns(
+def inspect_data(prepared: PreparedData, settings: DataSettings, seed: int) -> dict[str, Any]:
+    """Plain JSON, as docs/inspect.md lists it. Only training rows are read."""
+    rows, view = prepared.rows, RowProjection(prepared.encoding, seed)
+    spans = {name: rows.span(client, "train") for client, name in enumerate(rows.names)}
+    clients = {
+        name: InspectionClient(name, rows.x[at], rows.y[at], view) for name, at in spans.items()
+    }
+    survey = LocalSurvey(
+        {name: own.answer for name, own in clients.items()}, partial(declare_channels, view)
+    )
+    # The products are small, and threads would spend ten times as long in waiting.
+    with threadpool_limits(1):
+        found = ask_clients(survey.broadcast, view, rows.names)
+    found["suspects"] += [
+        {"column": name, "kind": "identifier", "used": False, "why": why}
+        for name, why in prepared.aside.items()
+        if why in (IDENTIFIER, FREE_TEXT)
+    ]
+    return {
+        "format": 1,
+        "findings": [*_describe_shifts(found), *_describe_suspects(found["suspects"])],
+        "columns": _describe_columns(prepared.encoding, settings, prepared.aside),
+        **found,
+        "notices": list(prepared.notices),
+        "bytes_up": survey.bytes_up,
+        "bytes_down": survey.bytes_down,
+    }
+
+
+def _describe_columns(
     encoding: Encoding, settings: DataSettings, aside: Mapping[str, str]
 ) -> list[dict[str, Any]]:
     if not isinstance(encoding.features, TableInputs):
@@ -34,34 +60,19 @@ def describe_columns(
     unused = {name: "in data.ignore" for name in settings.ignore if heading(name) not in taken}
     return [
         *({"name": name, "kind": role} for role, name in roles.items()),
-        *map(_input, encoding.features.columns),
+        *map(_describe_input, encoding.features.columns),
         *({"name": n, "kind": "unused", "why": why} for n, why in {**unused, **aside}.items()),
     ]
 
 
-def _input(column: Number | Category) -> dict[str, Any]:
+def _describe_input(column: Number | Category) -> dict[str, Any]:
     found = {"name": column.name, "kind": column.kind, "missing": column.indicator}
     if isinstance(column, Category):
         return found | {"values": list(column.values)}
     return found | {"mean": column.mean, "spread": column.scale}
 
 
-def suspects_set_aside(aside: Mapping[str, str]) -> list[dict[str, Any]]:
-    return [
-        {"column": name, "kind": "identifier", "used": False, "why": why}
-        for name, why in aside.items()
-        if why in (IDENTIFIER, FREE_TEXT)
-    ]
-
-
-_NAMED = 5
-
-
-def findings(found: Mapping[str, Any]) -> list[str]:
-    return [*_shifts(found), *_suspects(found["suspects"])]
-
-
-def _shifts(found: Mapping[str, Any]) -> Iterator[str]:
+def _describe_shifts(found: Mapping[str, Any]) -> Iterator[str]:
     if sum(client["rows"] > 0 for client in found["clients"].values()) < 2:
         yield "Only one client has training rows, so there is nothing to compare."
         return
@@ -91,7 +102,7 @@ def _most(shift: Mapping[str, Any]) -> str:
     return f", most of all {listed(shift['clients'], _NAMED)}" if shift["clients"] else ""
 
 
-def _suspects(suspects: list[dict[str, Any]]) -> Iterator[str]:
+def _describe_suspects(suspects: list[dict[str, Any]]) -> Iterator[str]:
     used = [suspect for suspect in suspects if suspect["used"]]
     for suspect in used[:_NAMED]:
         name, why = quoted(suspect["column"]), suspect["why"]
@@ -106,28 +117,3 @@ def _suspects(suspects: list[dict[str, Any]]) -> Iterator[str]:
         yield f"Also suspect: {listed(more)}."
     if aside := [suspect["column"] for suspect in suspects if not suspect["used"]]:
         yield f"Set aside as identifiers or free text: {listed(aside)}."
-
-
-def inspect_data(prepared: PreparedData, settings: DataSettings, seed: int) -> dict[str, Any]:
-    """Plain JSON, as docs/inspect.md lists it. Only training rows are read."""
-    rows, view = prepared.rows, RowProjection(prepared.encoding, seed)
-    spans = {name: rows.span(client, "train") for client, name in enumerate(rows.names)}
-    clients = {
-        name: InspectionClient(name, rows.x[at], rows.y[at], view) for name, at in spans.items()
-    }
-    survey = LocalSurvey(
-        {name: own.answer for name, own in clients.items()}, partial(channels, view)
-    )
-    # The products are small, and threads would spend ten times as long in waiting.
-    with threadpool_limits(1):
-        found = inquire(survey.broadcast, view, rows.names)
-    found["suspects"] += suspects_set_aside(prepared.aside)
-    return {
-        "format": 1,
-        "findings": findings(found),
-        "columns": describe_columns(prepared.encoding, settings, prepared.aside),
-        **found,
-        "notices": list(prepared.notices),
-        "bytes_up": survey.bytes_up,
-        "bytes_down": survey.bytes_down,
-    }

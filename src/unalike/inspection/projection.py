@@ -21,8 +21,8 @@ _CLIP = 4
 class RowProjection:
     """A row's `linear` values: a coarse copy of an image, a narrow row, or a wide one's projection.
 
-    Means of those cannot show added noise or another spread. So a row's `size` traits go on with an
-    image's roughness, or with how far each quantity is from its mean.
+    Means of those cannot show added noise or another spread. So a row's traits, `size` in all, are
+    those values and then an image's roughness, or how far each quantity is from its mean.
     """
 
     def __init__(self, encoding: Encoding, seed: int) -> None:

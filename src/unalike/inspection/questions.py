@@ -28,15 +28,15 @@ GRID = np.sinh(np.linspace(-8, 8, 2048)) / 20
 """Where a standardised target is counted. Steps grow with the distance, to suit long tails."""
 
 
-def sent(arrays: Mapping[str, Any]) -> Tensors:
+def to_tensors(arrays: Mapping[str, Any]) -> Tensors:
     return {name: torch.from_numpy(np.array(a, np.float64)) for name, a in arrays.items()}
 
 
-def received(tensors: Tensors) -> Arrays:
+def to_arrays(tensors: Tensors) -> Arrays:
     return {name: tensor.numpy() for name, tensor in tensors.items()}
 
 
-def channels(view: RowProjection, op: str, message: Message) -> Channels:
+def declare_channels(view: RowProjection, op: str, message: Message) -> Channels:
     """What may be sent in reply to this question."""
     classes = len(view.encoding.classes or [])
     if op == "totals":

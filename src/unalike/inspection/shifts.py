@@ -1,10 +1,8 @@
-"""Telling label, feature and concept shift apart: what clients are compared with, and the rules.
+"""Telling label, feature and concept shift apart.
 
-One test for every kind of shift: is a client's sum of residuals longer than chance makes it?
-
-The squared length of a sum is the rows' own squares plus their products in pairs. The pairs add to
-0 on average if residuals are only noise, whatever its law, so the test needs no normal rows and no
-large clients.
+One test serves all three: is a client's sum of residuals longer than chance makes it? The squared
+length of a sum is the rows' own squares plus their products in pairs. The pairs add to 0 on average
+if residuals are only noise, whatever its law, so the test needs no normal rows and no big clients.
 """
 
 from dataclasses import dataclass
@@ -34,6 +32,13 @@ TESTS = ("label", "inputs", "within", "beyond", "contrast", "along", "errors", "
 FIGURES = ("length", "noise", "variance", "mass", "pairs")
 _GRAM = 256
 """Rows from which the variance is estimated, since it takes all pairs of them."""
+_CHANCE, _CONFIRMING = 0.001, 0.01
+# With many rows every gap is real, so one must also be large enough to matter.
+_LEAST_LABEL, _LEAST_FEATURE, _LEAST_CONCEPT = 0.1, 0.25, 0.2
+_LEAST_BESIDE_FEATURE = 0.6
+"""Noise and glare alone bend the contrasts of images by up to about 0.35."""
+_BETWEEN_CLASSES = 0.65
+_RIDGE = 0.05
 
 
 def gap(residuals: Floats, weights: Floats | None = None) -> list[float]:
@@ -84,17 +89,8 @@ class Gaps:
         return (self.p < level) & (self.size >= least)
 
 
-_CHANCE, _WITNESS = 0.001, 0.01
-# With many rows every gap is real, so one must also be large enough to matter.
-_LEAST_LABEL, _LEAST_FEATURE, _LEAST_CONCEPT = 0.1, 0.25, 0.2
-_LEAST_BESIDE_FEATURE = 0.6
-"""Noise and glare alone bend the contrasts of images by up to about 0.35."""
-_BETWEEN_CLASSES = 0.65
-_RIDGE = 0.05
-
-
-def reference(view: RowProjection, moments: Arrays) -> Arrays:
-    """What all clients' rows together look like, for `Informant._gaps`."""
+def fit_reference(view: RowProjection, moments: Arrays) -> Arrays:
+    """What all clients' rows together look like, for the question `gaps`."""
     terms, both, linear = moments["terms"], moments["both"], slice(view.linear)
     # The terms add up to 1 for classes. For a number, the first is 1.
     ones = slice(None if view.encoding.classes else 1)
@@ -110,10 +106,8 @@ def reference(view: RowProjection, moments: Arrays) -> Arrays:
     own, usual = moments["own_terms"], expected[:, linear].copy()
     usual += np.linalg.pinv(own, 1e-9, hermitian=True) @ (moments["own_both"] - own @ usual)
     usual[ones] += mean[linear] - terms[ones].sum(0) @ usual / rows
-    ways, apart = (
-        len(terms) - 1,
-        usual.T @ terms @ usual / rows - np.outer(mean, mean)[linear, linear],
-    )
+    ways = len(terms) - 1
+    apart = usual.T @ terms @ usual / rows - np.outer(mean, mean)[linear, linear]
     along = _axes(apart, whiten_linear)[:, : min(ways, -(-view.linear // 3))]
     return {
         "mean": mean,
@@ -139,36 +133,36 @@ def _axes(covariance: Floats, whiten: Floats) -> Floats:
     return np.linalg.eigh(whiten.T @ covariance @ whiten)[1][:, ::-1]
 
 
-def judge(view: RowProjection, figures: Floats) -> dict[str, tuple[NDArray[np.bool_], Gaps]]:
+def find_shifts(view: RowProjection, figures: Floats) -> dict[str, tuple[NDArray[np.bool_], Gaps]]:
     """For each kind, where it is found (each client, then all together) and its measure."""
     label, inputs, within, beyond, contrast, along, errors, fit = (
         Gaps.of(figures[:, test]) for test in range(len(TESTS))
     )
     moved = within.beyond(_CHANCE, _LEAST_FEATURE)
-    # A change of the inputs alone changes the contrasts too, so they need a second witness.
+    # A change of the inputs alone changes the contrasts too, so they need a second test to agree.
     concept = contrast.beyond(_CHANCE, _LEAST_CONCEPT)
     if view.images:
         concept &= along.size**2 >= _BETWEEN_CLASSES * contrast.size**2
         concept &= contrast.size >= _LEAST_BESIDE_FEATURE * moved.any()
     else:
         # The narrow tests see a reversed or lost rule in far fewer rows.
-        narrow = along.beyond(_CHANCE, _LEAST_CONCEPT) & fit.beyond(_WITNESS)
-        concept = concept & errors.beyond(_WITNESS) | narrow
+        narrow = along.beyond(_CHANCE, _LEAST_CONCEPT) & fit.beyond(_CONFIRMING)
+        concept = concept & errors.beyond(_CONFIRMING) | narrow
     measure = Gaps(np.maximum(contrast.size, along.size), np.minimum(contrast.p, along.p))
     if moved[-1] and inputs.size[-1] < within.size[-1] / 2 and not concept.any():
         # The same inputs, and yet other targets: each client's rule has a level of its own.
         concept, measure = moved, within
-    if concept.any() or (not view.images and along.beyond(_WITNESS, _LEAST_CONCEPT).any()):
+    if concept.any() or (not view.images and along.beyond(_CONFIRMING, _LEAST_CONCEPT).any()):
         # Renamed labels move the inputs of a class, but only towards those of another.
         moved, within = beyond.beyond(_CHANCE, _LEAST_FEATURE), beyond
     return {
         "label": (label.beyond(_CHANCE, _LEAST_LABEL), label),
-        "feature": (moved & inputs.beyond(_WITNESS).any(), within),
+        "feature": (moved & inputs.beyond(_CONFIRMING).any(), within),
         "concept": (concept, measure),
     }
 
 
-def verdict(found: NDArray[np.bool_], gaps: Gaps, names: list[str]) -> dict[str, Any]:
+def summarize_shift(found: NDArray[np.bool_], gaps: Gaps, names: list[str]) -> dict[str, Any]:
     """One odd client draws the reference away from all others, so only the farthest are named."""
     sizes = np.where(found, gaps.size, 0)[:-1]
     far = np.argsort(-sizes, kind="stable")[: np.sum((sizes > 0) & (sizes >= sizes.max() / 2))]
@@ -179,7 +173,7 @@ def verdict(found: NDArray[np.bool_], gaps: Gaps, names: list[str]) -> dict[str,
     }
 
 
-def moved_columns(view: RowProjection, squares: Floats, rows: float) -> list[str]:
+def find_moved_columns(view: RowProjection, squares: Floats, rows: float) -> list[str]:
     """The columns whose means or spreads differ most between clients with like targets."""
     if view.table is None or view.projection is not None:
         return []

@@ -1,4 +1,8 @@
-"""Columns that give the target away, or that number the rows. Both halves."""
+"""Columns that give the target away, or that number the rows. Both halves.
+
+These are hints from sums over all clients. What a run refuses or sets aside, each client decides
+from its own cells, in `data/`.
+"""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -78,7 +82,7 @@ def _serial_counts(distances: Floats, means: Floats) -> list[NDArray[Any]]:
     ]
 
 
-def suspects(slots: Slots, sums: Mapping[str, Floats]) -> list[dict[str, Any]]:
+def find_suspects(slots: Slots, sums: Mapping[str, Floats]) -> list[dict[str, Any]]:
     """The server's half, from the sum of all clients' `column_sums`."""
     return [*_leaks(slots, sums), *_identifiers(slots, sums["serial"])]
 

@@ -8,11 +8,9 @@ from typing import Literal
 
 from unalike.core.method import Method
 from unalike.engine.executors.selection import repeatable
-from unalike.testing.clauses import CLAUSES
+from unalike.testing.clauses import CLAUSES, explain
 from unalike.testing.method_under_test import MethodUnderTest
-from unalike.testing.observed_run import NotApplicable, Violation, explained
-
-__all__ = ["CheckResult", "check"]
+from unalike.testing.observed_run import NotApplicable, Violation
 
 
 @dataclass(frozen=True)
@@ -32,7 +30,7 @@ class CheckResult:
 
 
 def check(method: str | Callable[..., Method], /, **options: object) -> list[CheckResult]:
-    """Run a method on small, made-up federations, and return a ruling for each clause.
+    """Run a method on small, made-up federations, and return a result for each clause.
 
     `method` is a name, "file.py:function", or a function that returns a Method. `options` are the
     other keys of the `[method]` table. Options that name clients can use "a" to "d".
@@ -40,19 +38,19 @@ def check(method: str | Callable[..., Method], /, **options: object) -> list[Che
     Raises `InputError` if there is no such method, or it does not take those options.
     """
     with tempfile.TemporaryDirectory(prefix="unalike-") as folder, repeatable():
-        bench = MethodUnderTest({"name": method, **options}, Path(folder))
-        return [_ruling(words, clause, bench) for words, clause in CLAUSES.items()]
+        subject = MethodUnderTest({"name": method, **options}, Path(folder))
+        return [_try_clause(words, clause, subject) for words, clause in CLAUSES.items()]
 
 
-def _ruling(
-    words: str, clause: Callable[[MethodUnderTest], None], bench: MethodUnderTest
+def _try_clause(
+    words: str, clause: Callable[[MethodUnderTest], None], subject: MethodUnderTest
 ) -> CheckResult:
     try:
-        clause(bench)
+        clause(subject)
     except NotApplicable as reason:
         return CheckResult(words, "not applicable", str(reason))
     except Violation as reason:
         return CheckResult(words, "failed", str(reason))
     except Exception as error:
-        return CheckResult(words, "failed", explained(error))
+        return CheckResult(words, "failed", explain(error))
     return CheckResult(words, "passed")

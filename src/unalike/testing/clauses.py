@@ -1,17 +1,17 @@
-"""The clauses. Each returns if it holds.
+"""The clauses of the contract, listed in `CLAUSES`. Each returns if it holds."""
 
-Find where two runs differ, and which private tensors are in a message.
-"""
-
+import traceback
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from unalike.core.errors import InputError, quoted
+from unalike.core.channels import UndeclaredUpload
+from unalike.core.errors import InputError, quoted, said
 from unalike.core.messages import Message, Tensors
 from unalike.core.method import CLASSES, COLUMNS, Method
 from unalike.methods.base.averaging import Averaging
@@ -22,7 +22,6 @@ from unalike.testing.observed_run import (
     ObservedRun,
     RecordedCall,
     Violation,
-    explained,
 )
 from unalike.training import inference
 
@@ -30,149 +29,97 @@ from unalike.training import inference
 _TELLING, _NEGLIGIBLE = 3, 1e-5
 
 
-def difference(
-    ours: Mapping[str, Message], theirs: Mapping[str, Message], tolerance: float = 0.0
-) -> str | None:
-    """In words, the first tensor in which two sets of states or models differ."""
-    for whose in ours:
-        one, other = _spelled(ours[whose]), _spelled(theirs[whose])
-        for name in one | other:
-            if not (name in one and name in other and _close(one[name], other[name], tolerance)):
-                return f"{quoted(name)} in {whose}"
-    return None
-
-
-def leaks(method: Method, exchange: RecordedCall) -> Iterator[str]:
-    """In words, each personal or frozen tensor that travels, under whatever name or shape."""
-    layout = exchange.layout
-    frozen = layout.initial.keys() - layout.parameters - layout.buffers
-    personal: tuple[str, ...] = ()
-    if isinstance(method, Averaging):
-        frozen, personal = frozen | set(layout.names(method.frozen)), layout.names(method.personal)
-    secrets = {f"The frozen {quoted(name)}": layout.initial[name] for name in sorted(frozen)}
-    yield from _found(secrets, exchange.down, "the server's message")
-    before, after = (
-        layout.initial | {name: t for own in state.values() for name, t in own.items()}
-        for state in (exchange.before, exchange.after)
-    )
-    for name in personal:
-        if after[name].is_floating_point() and after[name].shape == before[name].shape:
-            secrets[f"The personal {quoted(name)}"] = after[name]
-            secrets[f"The update of the personal {quoted(name)}"] = after[name] - before[name]
-    yield from _found(secrets, exchange.up, "a reply")
-    for channel, tensors in exchange.up.items():
-        for name in tensors.keys() & {*frozen, *personal}:
-            kind = "frozen" if name in frozen else "personal"
-            yield f"The {kind} {quoted(name)} is on channel {quoted(channel)} of a reply"
-
-
-def _found(secrets: Tensors, message: Message, where: str) -> Iterator[str]:
-    for channel, tensors in message.items():
-        sent = set(torch.cat([t.flatten().float() for t in tensors.values()]).tolist())
-        for words, secret in secrets.items():
-            values = set(secret[secret.float().abs() > _NEGLIGIBLE].float().tolist())
-            if secret.is_floating_point() and len(values) >= _TELLING and values <= sent:
-                yield f"{words} is on channel {quoted(channel)} of {where}"
-
-
-def _spelled(message: Message) -> Tensors:
-    return {f"{c}/{name}".lstrip("/"): t for c, own in message.items() for name, t in own.items()}
-
-
-def _close(one: Tensor, other: Tensor, tolerance: float) -> bool:
-    return one.shape == other.shape and torch.allclose(
-        one.double(), other.double(), rtol=tolerance, atol=tolerance, equal_nan=True
-    )
-
-
 _RATES, _LOOKS = (0.1, 0.02, 0.5), (4, 8, 16, 32, 64)
 _ENOUGH_ACCURACY, _MOST_ERROR = 0.8, 0.5
 _ROUNDING = 1e-3
+_OURS = Path(__file__).parents[1]
+_LIBRARIES = (_OURS, Path(torch.__file__).parent)
 _STATELESS = (
     "Keep what changes in the server's state or in `client.state`, never on `self` or in a global, "
     "and draw from `federation.rng` or `client.rng`."
 )
 
 
-def learns_classes(bench: MethodUnderTest) -> None:
-    best = _best_score(bench, bench.specimen, lambda score: score >= _ENOUGH_ACCURACY)
+def learns_classes(subject: MethodUnderTest) -> None:
+    best = _best_score(subject, subject.fixture, lambda score: score >= _ENOUGH_ACCURACY)
     if best is not None:
         raise _did_not_learn(f"accuracy was {best:.2f}, on three classes that lie well apart")
 
 
-def learns_numbers(bench: MethodUnderTest) -> None:
-    specimen = replace(bench.specimen, numbers=True)
-    if CLASSES in bench.method.needs:
-        return _refuses(bench, specimen)
-    spread = float(np.std([own["validation"][1] for own in specimen.clients().values()]))
+def learns_numbers(subject: MethodUnderTest) -> None:
+    fixture = replace(subject.fixture, numbers=True)
+    if CLASSES in subject.method.needs:
+        return _refuses(subject, fixture)
+    spread = float(np.std([own["validation"][1] for own in fixture.clients().values()]))
     try:
-        best = _best_score(bench, specimen, lambda score: score <= _MOST_ERROR * spread)
+        best = _best_score(subject, fixture, lambda score: score <= _MOST_ERROR * spread)
     except Violation:
         raise
     except Exception as error:
         advice = "If it works on class labels only, declare `needs = (CLASSES,)`."
-        raise Violation(f"{explained(error)} {advice}") from error
+        raise Violation(f"{explain(error)} {advice}") from error
     if best is not None:
         raise _did_not_learn(f"error was {best / spread:.0%} of a constant's, on a linear target")
 
 
-def workers_change_nothing(bench: MethodUnderTest) -> None:
-    _same(bench.plain, bench.course().run(ROUNDS, workers=2), "With two workers", _STATELESS)
+def workers_change_nothing(subject: MethodUnderTest) -> None:
+    _assert_same(
+        subject.plain, subject.new_run().run(ROUNDS, workers=2), "With two workers", _STATELESS
+    )
 
 
-def resumed_equals_unbroken(bench: MethodUnderTest) -> None:
-    broken = bench.course().run(1).restart().run(2)
+def resumed_equals_unbroken(subject: MethodUnderTest) -> None:
+    broken = subject.new_run().run(1).restart().run(2)
     # A new process would not have the globals that this run left, so another overwrites them.
-    bench.course(seed=1).run(1)
-    _same(bench.plain, broken.restart().run(ROUNDS), "After a stop and a resume", _STATELESS)
+    subject.new_run(seed=1).run(1)
+    _assert_same(
+        subject.plain, broken.restart().run(ROUNDS), "After a stop and a resume", _STATELESS
+    )
 
 
-def evaluating_changes_no_state(bench: MethodUnderTest) -> None:
-    unwatched = bench.course(schedule={"evaluate_every": 0}).run(ROUNDS)
+def evaluating_changes_no_state(subject: MethodUnderTest) -> None:
+    unwatched = subject.new_run(schedule={"evaluate_every": 0}).run(ROUNDS)
     advice = "`publish` and `predictor` must change neither the server's state nor the method."
-    _same(bench.plain, unwatched, "Without evaluation between rounds", advice)
+    _assert_same(subject.plain, unwatched, "Without evaluation between rounds", advice)
 
 
-def rejected_reply_changes_no_state(bench: MethodUnderTest) -> None:
+def rejected_reply_changes_no_state(subject: MethodUnderTest) -> None:
     # With all in one buffer, a reply that is missing changes nobody else's timing.
-    together = {"buffer": len(bench.specimen.sizes)} if bench.method.asynchronous else {}
+    together = {"buffer": len(subject.fixture.sizes)} if subject.method.asynchronous else {}
     rejected, absent = (
-        bench.course(schedule={"evaluate_every": 0, **together}).run(
-            ROUNDS, mishap=InjectedFault(2, "b", absent)
-        )
-        for absent in (False, True)
+        subject.new_run(schedule={"evaluate_every": 0, **together}) for _ in range(2)
     )
+    rejected.run(ROUNDS, fault=InjectedFault(2, "b"))
+    absent.run(ROUNDS, fault=InjectedFault(2, "b", absent=True))
+    when = 'When the reply of "b" is rejected, in place of never asked for'
     advice = f"Count `inbox.clients`, and not the cohort. {_STATELESS}"
-    _same(
-        absent, rejected, 'When the reply of "b" is rejected, in place of never asked for', advice
-    )
+    _assert_same(absent, rejected, when, advice)
     before = rejected.models()
-    if found := difference(
-        before, rejected.run(ROUNDS + 1, mishap=InjectedFault(ROUNDS + 1)).models()
-    ):
+    rejected.run(ROUNDS + 1, fault=InjectedFault(ROUNDS + 1))
+    if found := find_difference(before, rejected.models()):
         raise Violation(
             f"In a round with every reply rejected, {found} changed. When `inbox.clients` is "
             "empty, return the state as it was."
         )
 
 
-def only_declared_tensors_travel(bench: MethodUnderTest) -> None:
-    exchanges = list(bench.plain.exchanges)
+def only_declared_tensors_travel(subject: MethodUnderTest) -> None:
+    calls = list(subject.plain.calls)
     # A failure on that model is another clause's to report.
     with suppress(Exception):
-        exchanges += bench.awkward.exchanges
-    for exchange in exchanges:
-        if exchange.op not in bench.method.ops:
+        calls += subject.awkward.calls
+    for call in calls:
+        if call.op not in subject.method.ops:
             raise Violation(
-                f"It asks clients {quoted(exchange.op)}, which is not in its `ops`. Add it, so "
+                f"It asks clients {quoted(call.op)}, which is not in its `ops`. Add it, so "
                 "that sites are told what they will send."
             )
-        for leak in leaks(bench.method, exchange):
+        for leak in find_leaks(subject.method, call):
             raise Violation(f"{leak}. Leave it out, or make it shared.")
 
 
-def awkward_tensors_work(bench: MethodUnderTest) -> None:
-    for member, stored, _ in bench.awkward.deliveries():
+def awkward_tensors_work(subject: MethodUnderTest) -> None:
+    for member, stored, _ in subject.awkward.final_models():
         layout, whose = member.layout, f"In the model of client {quoted(member.name)}"
         for name, tensor in stored.items():
             initial = layout.initial[name]
@@ -197,23 +144,20 @@ def awkward_tensors_work(bench: MethodUnderTest) -> None:
             )
 
 
-def sampling_and_tiny_clients_work(bench: MethodUnderTest) -> None:
-    tiny = replace(bench.specimen, sizes=(1, BATCH + 1, 2, 2 * BATCH + 3, 0))
+def sampling_and_tiny_clients_work(subject: MethodUnderTest) -> None:
+    tiny = replace(subject.fixture, sizes=(1, BATCH + 1, 2, 2 * BATCH + 3, 0))
     # All clients, half of them, and one at a time. Every client is scored after every round.
     for fraction, rounds in ((1.0, 2), (0.5, ROUNDS), (0.25, ROUNDS)):
-        bench.course(tiny, schedule={"fraction": fraction}).run(rounds)
+        subject.new_run(tiny, schedule={"fraction": fraction}).run(rounds)
 
 
-def stored_model_predicts_what_was_scored(bench: MethodUnderTest) -> None:
-    fresh = bench.course()
-    plan, rows, encoding = fresh.coordinator.plan, fresh.host.rows, fresh.host.encoding
-    for member, stored, scored in bench.plain.deliveries():
-        functional_model = plan.functional_model(plan.model_of(member.number, member.name))
-        weights, x = (
-            functional_model.layout.initial | stored,
-            rows.x[rows.span(member.number, "test")],
-        )
-        outputs = inference.exact_outputs(functional_model, weights, x, torch.device("cpu"))
+def stored_model_predicts_what_was_scored(subject: MethodUnderTest) -> None:
+    fresh = subject.new_run()
+    plan, rows, encoding = fresh.coordinator.plan, fresh.runtime.rows, fresh.runtime.encoding
+    for member, stored, scored in subject.plain.final_models():
+        model = plan.functional_model(plan.model_of(member.number, member.name))
+        weights, x = model.layout.initial | stored, rows.x[rows.span(member.number, "test")]
+        outputs = inference.exact_outputs(model, weights, x, torch.device("cpu"))
         if not np.allclose(inference.predictions(outputs, encoding), scored, atol=1e-5):
             raise Violation(
                 f"Loaded afresh, the model of client {quoted(member.name)} predicts otherwise. "
@@ -221,47 +165,47 @@ def stored_model_predicts_what_was_scored(bench: MethodUnderTest) -> None:
             )
 
 
-def stacked_is_close_to_looped(bench: MethodUnderTest) -> None:
-    stacked = bench.course(engine={"stack": True}).run(ROUNDS)
+def stacked_is_close_to_looped(subject: MethodUnderTest) -> None:
+    stacked = subject.new_run(engine={"stack": True}).run(ROUNDS)
     if not stacked.stacked:
         raise NotApplicable("Its clients never train as one batch.")
     advice = (
         "A loss must give each row a value that does not depend on the batch's other rows. Other "
         "clients run during `client.fit`, so hold nothing on `self` or in a global across it."
     )
-    _same(bench.plain, stacked, "With clients trained as one batch", advice, _ROUNDING)
+    _assert_same(subject.plain, stacked, "With clients trained as one batch", advice, _ROUNDING)
 
 
-def _same(
+def _assert_same(
     usual: ObservedRun, other: ObservedRun, when: str, advice: str, tolerance: float = 0.0
 ) -> None:
-    ours, theirs = (course.states() | course.models() for course in (usual, other))
-    if found := difference(ours, theirs, tolerance):
+    ours, theirs = (run.states() | run.models() for run in (usual, other))
+    if found := find_difference(ours, theirs, tolerance):
         raise Violation(f"{when}, {found} ends up different. {advice}")
 
 
 def _best_score(
-    bench: MethodUnderTest, specimen: Fixture, enough: Callable[[float], bool]
+    subject: MethodUnderTest, fixture: Fixture, enough: Callable[[float], bool]
 ) -> float | None:
     """The best validation score at any of the rates, or None as soon as one is enough."""
-    scores, breaches = [], []
-    if COLUMNS in bench.method.needs:
+    scores, violations = [], []
+    if COLUMNS in subject.method.needs:
         # A leaf needs some people.
-        specimen = replace(specimen, sizes=tuple(5 * size for size in specimen.sizes))
+        fixture = replace(fixture, sizes=tuple(5 * size for size in fixture.sizes))
     for lr in _RATES:
-        course = bench.course(specimen, train={"lr": lr}, schedule={"evaluate_every": 0})
+        run = subject.new_run(fixture, train={"lr": lr}, schedule={"evaluate_every": 0})
         try:
             for until in _LOOKS:
-                best = course.run(until).training.checkpoint.best
+                best = run.run(until).training.checkpoint.best
                 assert best is not None and best.score is not None
                 if enough(best.score):
                     return None
                 scores.append(best.score)
-        except Violation as breach:
-            breaches.append(breach)
+        except Violation as violation:
+            violations.append(violation)
     if not scores:
-        raise breaches[0]
-    return min(scores) if specimen.numbers else max(scores)
+        raise violations[0]
+    return min(scores) if fixture.numbers else max(scores)
 
 
 def _did_not_learn(found: str) -> Violation:
@@ -271,21 +215,93 @@ def _did_not_learn(found: str) -> Violation:
     )
 
 
-def _refuses(bench: MethodUnderTest, specimen: Fixture) -> None:
+def _refuses(subject: MethodUnderTest, fixture: Fixture) -> None:
     try:
-        bench.course(specimen)
+        subject.new_run(fixture)
     except InputError as error:
         if CLASSES.refusal in str(error):
             return
         found = str(error)
     except Exception as error:
-        found = explained(error)
+        found = explain(error)
     else:
         found = "It was accepted."
     raise Violation(
         f"It needs class labels, and a numeric target is not refused for that reason. {found} "
         "`build` runs before `needs` are checked, so size its layers by `task.outputs`."
     )
+
+
+def find_difference(
+    ours: Mapping[str, Message], theirs: Mapping[str, Message], tolerance: float = 0.0
+) -> str | None:
+    """In words, the first tensor in which two sets of states or models differ."""
+    for whose in ours:
+        one, other = _flatten(ours[whose]), _flatten(theirs[whose])
+        for name in one | other:
+            if not (name in one and name in other and _is_close(one[name], other[name], tolerance)):
+                return f"{quoted(name)} in {whose}"
+    return None
+
+
+def find_leaks(method: Method, call: RecordedCall) -> Iterator[str]:
+    """In words, each personal or frozen tensor that travels, under whatever name or shape."""
+    layout = call.layout
+    frozen = layout.initial.keys() - layout.parameters - layout.buffers
+    personal: tuple[str, ...] = ()
+    if isinstance(method, Averaging):
+        frozen, personal = frozen | set(layout.names(method.frozen)), layout.names(method.personal)
+    secrets = {f"The frozen {quoted(name)}": layout.initial[name] for name in sorted(frozen)}
+    yield from _find_in(secrets, call.down, "the server's message")
+    before, after = (
+        layout.initial | {name: t for own in state.values() for name, t in own.items()}
+        for state in (call.before, call.after)
+    )
+    for name in personal:
+        if after[name].is_floating_point() and after[name].shape == before[name].shape:
+            secrets[f"The personal {quoted(name)}"] = after[name]
+            secrets[f"The update of the personal {quoted(name)}"] = after[name] - before[name]
+    yield from _find_in(secrets, call.up, "a reply")
+    for channel, tensors in call.up.items():
+        for name in tensors.keys() & {*frozen, *personal}:
+            kind = "frozen" if name in frozen else "personal"
+            yield f"The {kind} {quoted(name)} is on channel {quoted(channel)} of a reply"
+
+
+def _find_in(secrets: Tensors, message: Message, where: str) -> Iterator[str]:
+    for channel, tensors in message.items():
+        sent = set(torch.cat([t.flatten().float() for t in tensors.values()]).tolist())
+        for words, secret in secrets.items():
+            values = set(secret[secret.float().abs() > _NEGLIGIBLE].float().tolist())
+            if secret.is_floating_point() and len(values) >= _TELLING and values <= sent:
+                yield f"{words} is on channel {quoted(channel)} of {where}"
+
+
+def _flatten(message: Message) -> Tensors:
+    return {f"{c}/{name}".lstrip("/"): t for c, own in message.items() for name, t in own.items()}
+
+
+def _is_close(one: Tensor, other: Tensor, tolerance: float) -> bool:
+    return one.shape == other.shape and torch.allclose(
+        one.double(), other.double(), rtol=tolerance, atol=tolerance, equal_nan=True
+    )
+
+
+def explain(error: Exception) -> str:
+    """What a run raised, and the last line of the method's own code on the way there."""
+    if isinstance(error, InputError):
+        return str(error)
+    if isinstance(error, UndeclaredUpload):
+        return f"A reply was not declared: {error}. Declare it in `uploads`, or do not send it."
+    frames = traceback.extract_tb(error.__traceback__)
+    own = [frame for frame in frames if _is_a_methods(Path(frame.filename))]
+    frame = (own or frames)[-1]
+    place = f"{Path(frame.filename).name}, line {frame.lineno}, in {frame.name}"
+    return f"It raised {said(error).rstrip('.')} ({place})."
+
+
+def _is_a_methods(file: Path) -> bool:
+    return file.is_relative_to(_OURS / "methods") or not any(map(file.is_relative_to, _LIBRARIES))
 
 
 CLAUSES: dict[str, Callable[[MethodUnderTest], None]] = {

@@ -1,7 +1,4 @@
-"""One method under check, with the runs that several clauses share.
-
-The made-up clients and models that a method is checked on.
-"""
+"""One method under check, the made-up clients and models that it runs on, and its shared runs."""
 
 import copy
 import itertools
@@ -25,7 +22,7 @@ from unalike.data.prepared import PreparedData
 from unalike.engine.recipes import make_method
 from unalike.testing.observed_run import NotApplicable, ObservedRun
 
-BATCH = 8
+BATCH, ROUNDS = 8, 3
 _HELD_OUT, _WIDTH = 15, 16
 
 
@@ -101,11 +98,8 @@ PLAIN = (
 AWKWARD = (Awkward, AwkwardProbe)
 
 
-ROUNDS = 3
-
-
 class MethodUnderTest:
-    """`table` is the `[method]` table. Making a bench refuses a bad name or option."""
+    """`table` is the `[method]` table. Making one refuses a bad name or option."""
 
     def __init__(self, table: Mapping[str, Any], folder: Path) -> None:
         self._table = table
@@ -114,48 +108,48 @@ class MethodUnderTest:
         experiment, _, given = experiment_for(None, None, None, {"method": table})
         self.method = make_method(experiment.method, given.objects)[0]
 
-    def course(self, specimen: Fixture | None = None, **changes: Any) -> ObservedRun:
+    def new_run(self, fixture: Fixture | None = None, **changes: Any) -> ObservedRun:
         """A run that has not begun. By default it is `plain` again."""
-        specimen = specimen or self.specimen
+        fixture = fixture or self.fixture
         settings = {
             "method": self._table,
-            "model": {"name": specimen.model},
-            "data": {"task": "regression" if specimen.numbers else "classification"},
+            "model": {"name": fixture.model},
+            "data": {"task": "regression" if fixture.numbers else "classification"},
             "train": {"lr": 0.1, "batch_size": BATCH},
             "engine": {"stack": False, "device": "cpu"},
         }
         experiment, _, given = experiment_for(None, None, None, merged(settings, changes))
-        if (rows := replace(specimen, model=None)) not in self._data:
-            self._data[rows] = prepare(experiment.data, 0, specimen.clients())
+        if (rows := replace(fixture, model=None)) not in self._data:
+            self._data[rows] = prepare(experiment.data, 0, fixture.clients())
         # A copy, in case the method changes its rows.
         data = copy.deepcopy(self._data[rows])
         return ObservedRun(experiment, data, given.objects, next(self._folders))
 
     @cached_property
-    def specimen(self) -> Fixture:
+    def fixture(self) -> Fixture:
         return self._accepted(PLAIN)
 
     @cached_property
     def plain(self) -> ObservedRun:
         """Looped, inline, unbroken, and evaluated after every round, for the report too."""
-        return self.course().run(ROUNDS, diagnosed=True)
+        return self.new_run().run(ROUNDS, diagnosed=True)
 
     @cached_property
     def awkward(self) -> ObservedRun:
-        specimens = [replace(self.specimen, model=model) for model in AWKWARD]
+        fixtures = [replace(self.fixture, model=model) for model in AWKWARD]
         try:
-            specimen = self._accepted(specimens)
+            fixture = self._accepted(fixtures)
         except InputError as error:
             raise NotApplicable(f"It refuses such a model. {error}") from None
-        return self.course(specimen).run(ROUNDS - 1)
+        return self.new_run(fixture).run(ROUNDS - 1)
 
-    def _accepted(self, specimens: Iterable[Fixture]) -> Fixture:
+    def _accepted(self, fixtures: Iterable[Fixture]) -> Fixture:
         refusals = []
-        for specimen in specimens:
+        for fixture in fixtures:
             try:
-                self.course(specimen)
+                self.new_run(fixture)
             except InputError as error:
                 refusals.append(error)
             else:
-                return specimen
+                return fixture
         raise refusals[0]

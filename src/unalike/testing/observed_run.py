@@ -1,20 +1,13 @@
-"""One small run, which can be watched, disturbed, stopped and compared with another.
+"""One small run, which can be watched, disturbed, stopped and compared with another."""
 
-How a clause ends other than by passing, and the words for it.
-"""
-
-import traceback
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
-import torch
-
 from unalike.config.experiment import Experiment
-from unalike.core.channels import UndeclaredUpload
-from unalike.core.errors import InputError, quoted, said
+from unalike.core.errors import quoted
 from unalike.core.federation import Member
 from unalike.core.messages import Message, Tensors, decode
 from unalike.core.metrics import Array
@@ -26,11 +19,9 @@ from unalike.engine.requests import Batch, ClientReply, ClientRequest, Executor,
 from unalike.engine.server.rounds import Training
 from unalike.engine.server.stopping import StoppingRule
 from unalike.engine.simulation.backend import SimulationBackend
-from unalike.engine.storage import models as kept_models
-from unalike.engine.storage import state_store
+from unalike.engine.storage import models, state_store
 
-_OURS = Path(__file__).parents[1]
-_LIBRARIES = (_OURS, Path(torch.__file__).parent)
+_REJECTED = "the contract rejects it"
 
 
 class Violation(Exception):
@@ -39,26 +30,6 @@ class Violation(Exception):
 
 class NotApplicable(Exception):
     """The clause does not bear on this method."""
-
-
-def explained(error: Exception) -> str:
-    """What a run raised, and the last line of the method's own code on the way there."""
-    if isinstance(error, InputError):
-        return str(error)
-    if isinstance(error, UndeclaredUpload):
-        return f"A reply was not declared: {error}. Declare it in `uploads`, or do not send it."
-    frames = traceback.extract_tb(error.__traceback__)
-    own = [frame for frame in frames if _is_a_methods(Path(frame.filename))]
-    frame = (own or frames)[-1]
-    place = f"{Path(frame.filename).name}, line {frame.lineno}, in {frame.name}"
-    return f"It raised {said(error).rstrip('.')} ({place})."
-
-
-def _is_a_methods(file: Path) -> bool:
-    return file.is_relative_to(_OURS / "methods") or not any(map(file.is_relative_to, _LIBRARIES))
-
-
-_REJECTED = "the contract rejects it"
 
 
 class RecordedCall(NamedTuple):
@@ -88,7 +59,7 @@ class InjectedFault:
     client: str | None = None
     absent: bool = False
 
-    def strikes(self, round: int, name: str) -> bool:
+    def hits(self, round: int, name: str) -> bool:
         return round == self.round and self.client in (None, name)
 
 
@@ -100,26 +71,28 @@ class ObservedRun:
     ) -> None:
         self._experiment, self._data, self._objects = experiment, data, objects
         self._folder = folder
-        self._mishap: InjectedFault | None = None
-        self._delivered: list[FinalModel] | None = None
-        self.exchanges: list[RecordedCall] = []
+        self._fault: InjectedFault | None = None
+        self._final: list[FinalModel] | None = None
+        self.calls: list[RecordedCall] = []
         self.stacked = False
         self.restart()
 
     def restart(self) -> Self:
         """Forget all that is not on disk, the method object included."""
-        self.host = ClientRuntime(self._data.rows, self._data.encoding, self._objects)
-        self._executor: Executor = self.host
+        self.runtime = ClientRuntime(self._data.rows, self._data.encoding, self._objects)
+        self._executor: Executor = self.runtime
         log = self._folder / "rounds.jsonl"
         self.training = Training.open(
-            self._experiment, SimulationBackend(self.host, self), self._folder, log
+            self._experiment, SimulationBackend(self.runtime, self), self._folder, log
         )
         self.coordinator = coordinator = self.training.coordinator
         begin = coordinator.begin
 
         def begin_without_the_absent(round: int) -> None:
             begin(round)
-            coordinator.cohort = [m for m in coordinator.cohort if not self._absent(round, m.name)]
+            coordinator.cohort = [
+                m for m in coordinator.cohort if not self._is_absent(round, m.name)
+            ]
 
         coordinator.begin = begin_without_the_absent  # type: ignore[method-assign]
         return self
@@ -128,27 +101,27 @@ class ObservedRun:
         self,
         until: int,
         workers: int = 1,
-        mishap: InjectedFault | None = None,
+        fault: InjectedFault | None = None,
         diagnosed: bool = False,
     ) -> Self:
-        self._mishap, self._delivered = mishap, None
-        place = executor_for(self.host, self._experiment.engine, workers)
-        with place if workers > 1 else nullcontext(self.host) as self._executor:
+        self._fault, self._final = fault, None
+        pool = executor_for(self.runtime, self._experiment.engine, workers)
+        with pool if workers > 1 else nullcontext(self.runtime) as self._executor:
             self.training.run(StoppingRule(until, diagnosed=diagnosed))
-        self._executor = self.host
+        self._executor = self.runtime
         return self
 
     def map(
         self, batches: Iterable[Batch], count: int
     ) -> Iterator[tuple[Batch, list[ClientReply]]]:
-        if self._mishap is None:
+        if self._fault is None:
             answers = self._executor.map(batches, count)
         else:
-            answers = ((batch, self._disturbed(batch)) for batch in batches)
+            answers = ((batch, self._disturb(batch)) for batch in batches)
         for batch, replies in answers:
             self.stacked |= is_the_methods(batch[0].op) and is_stacked(batch)
             for request, reply in zip(batch, replies):
-                self._note(request, reply)
+                self._record(request, reply)
             yield batch, replies
 
     def close(self) -> None:
@@ -166,49 +139,49 @@ class ObservedRun:
             states[f"the state of client {quoted(member.name)}"] = state
         return states
 
-    def deliveries(self) -> list[FinalModel]:
+    def final_models(self) -> list[FinalModel]:
         """From the latest round, but with the random streams of the first."""
-        if self._delivered is None:
+        if self._final is None:
             coordinator, folder = self.coordinator, self._folder / "models"
             folder.mkdir(exist_ok=True)
             latest = {m.number: coordinator.store.version(m.number) for m in coordinator.members}
             found = coordinator.deliver(1, self.server, latest, folder)
-            self._delivered = [
-                FinalModel(member, kept_models.read(folder, own.stored), own.predicted)
+            self._final = [
+                FinalModel(member, models.read(folder, own.stored), own.predicted)
                 for member, own in zip(coordinator.members, found, strict=True)
             ]
-        return self._delivered
+        return self._final
 
     def models(self) -> dict[str, Message]:
         """What each client would predict with."""
-        found = self.deliveries()
+        found = self.final_models()
         return {f"the model of client {quoted(d.member.name)}": {"": d.stored} for d in found}
 
-    def _absent(self, round: int, name: str) -> bool:
-        return bool(self._mishap and self._mishap.absent and self._mishap.strikes(round, name))
+    def _is_absent(self, round: int, name: str) -> bool:
+        return bool(self._fault and self._fault.absent and self._fault.hits(round, name))
 
-    def _disturbed(self, batch: Batch) -> list[ClientReply]:
-        assert self._mishap is not None
+    def _disturb(self, batch: Batch) -> list[ClientReply]:
+        assert self._fault is not None
         if not is_the_methods(batch[0].op):
-            return self.host.handle_batch(batch)
+            return self.runtime.handle_batch(batch)
         (request,) = batch
-        absent = self._absent(request.round, request.name)
-        reply = ClientReply() if absent else self.host.handle(request)
+        absent = self._is_absent(request.round, request.name)
+        reply = ClientReply() if absent else self.runtime.handle(request)
         # The server sends itself nothing that could be rejected.
-        struck = request.role != "server" and self._mishap.strikes(request.round, request.name)
-        return [replace(reply, fault=_REJECTED) if struck else reply]
+        hit = request.role != "server" and self._fault.hits(request.round, request.name)
+        return [replace(reply, fault=_REJECTED) if hit else reply]
 
-    def _note(self, request: ClientRequest, reply: ClientReply) -> None:
+    def _record(self, request: ClientRequest, reply: ClientReply) -> None:
         if reply.fault not in (None, _REJECTED):
-            raise self._breach(request, reply)
+            raise self._violation(request, reply)
         if reply.fault is None and request.role == "client" and is_the_methods(request.op):
             versions = request.version, request.tick if reply.wrote_state else request.version
             messages = map(decode, (request.message, reply.content))
             states = (state_store.read(request.folder, request.number, own) for own in versions)
             layout = self.coordinator.members[request.number].layout
-            self.exchanges.append(RecordedCall(request.op, layout, *messages, *states))
+            self.calls.append(RecordedCall(request.op, layout, *messages, *states))
 
-    def _breach(self, request: ClientRequest, reply: ClientReply) -> Violation:
+    def _violation(self, request: ClientRequest, reply: ClientReply) -> Violation:
         rows = [member.rows for member in self.coordinator.members if member.name == request.name]
         who = quoted(request.name) + (f" (training rows: {rows[0]})" if rows else "")
         doing = f"answering {quoted(request.op)}" if is_the_methods(request.op) else "being scored"
