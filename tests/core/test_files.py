@@ -12,8 +12,8 @@ import unalike
 from unalike.aggregation.privacy.accounting import Release
 from unalike.aggregation.privacy.budget import PrivacyBudget
 from unalike.core import files
+from unalike.core.tensor_files import save_arrays
 from unalike.deploy.https.audit_log import AuditLog
-from unalike.deploy.light import tensors
 
 fcntl = pytest.importorskip("fcntl")
 
@@ -23,7 +23,7 @@ WRITERS = {
     "record": lambda path: files.write_record(path, {}),
     "checkpoint": lambda path: files.write_json(path, {}),
     "state": lambda path: (path.touch(), files.flush([path])),
-    "light state": lambda path: tensors.save(path, {"w": np.ones(2)}),
+    "light state": lambda path: save_arrays(path, {"w": np.ones(2)}),
 }
 
 
