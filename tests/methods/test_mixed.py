@@ -8,6 +8,7 @@ from torch import nn
 from torch.nn.functional import cross_entropy, kl_div, mse_loss
 
 import unalike
+from unalike.engine.client.row_selection import RowSelector
 from unalike.testing.observed_run import InjectedFault
 
 
@@ -18,9 +19,9 @@ def divergence(student, teacher, temperature=1.0):
 
 def held_out(paper, course):
     """The public rows. `paper` is left with the rows that clients still train on."""
-    shares = course.runtime.shares(course.coordinator.plan)
-    paper.rows = [shares.of(number)[:2] for number in range(3)]
-    return shares.of(0)[2]
+    shares = RowSelector(course.runtime.rows, course.coordinator.plan)
+    paper.rows = [shares.select(number) for number in range(3)]
+    return shares.public
 
 
 @pytest.mark.parametrize("predict", ["prototype", "head"])
