@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from unalike.core import tensor_files
 from unalike.core.checksums import Bytes as Bytes
-from unalike.core.tensor_files import CODES, TORCH_DTYPES, Framework, HeaderEntry, Source, raw_bytes
+from unalike.core.tensor_files import CODES, TORCH_DTYPES, Framework, Source, raw_bytes
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -22,8 +22,6 @@ Message = dict[str, Tensors]
 """Named tensors by channel. Server state and client state have the same form."""
 AnyMessage = Mapping[str, Mapping[str, Any]]
 """A message of tensors or of NumPy arrays."""
-
-_parse_header = lru_cache(maxsize=256)(tensor_files.parse_header)
 
 
 def encode(message: AnyMessage) -> bytes:
@@ -46,16 +44,15 @@ def decode(content: Bytes) -> Message:
     """
     import torch
 
-    entries = _entries(content)
-    if entries and len(content) != (size := max(entry.end for entry in entries)):
+    entries, size = _layout(tensor_files.header_of(content))
+    if len(content) != size:
         raise ValueError(f"the message has {len(content)} bytes, not {size}")
     view = memoryview(content)
     message: Message = {}
-    for key, code, shape, begin, end in entries:
-        tensor = torch.empty(shape, dtype=getattr(torch, TORCH_DTYPES[code]))
+    for channel, name, dtype, shape, begin, end in entries:
+        tensor = torch.empty(shape, dtype=getattr(torch, dtype))
         if end > begin:
             raw_bytes(tensor).cast("B")[:] = view[begin:end]
-        channel, _, name = key.partition("/")
         message.setdefault(channel, {})[name] = tensor
     return message
 
@@ -71,12 +68,6 @@ def decode_checked(source: Source, framework: Framework) -> dict[str, dict[str, 
             raise ValueError(f"a tensor is {tensor.dtype}")
         message.setdefault(channel, {})[name] = tensor
     return message
-
-
-def forms(content: Bytes) -> list[tuple[str, str, str, tuple[int, ...]]]:
-    """Each tensor's channel, name, type code and shape, from the header alone."""
-    keys = ((entry.key.partition("/"), entry) for entry in _entries(content))
-    return [(channel, name, entry.code, entry.shape) for (channel, _, name), entry in keys]
 
 
 def digest(tensors: Mapping[str, Any]) -> str:
@@ -104,5 +95,11 @@ def dtype_name(tensor: Any) -> str:
     return str(tensor.dtype).removeprefix("torch.")
 
 
-def _entries(content: Bytes) -> list[HeaderEntry]:
-    return _parse_header(tensor_files.header_of(content))
+@lru_cache(maxsize=256)
+def _layout(header: bytes) -> tuple[list[tuple[str, str, str, tuple[int, ...], int, int]], int]:
+    """Each tensor's channel, name, type, shape, start and end; and the message's size."""
+    entries = []
+    for key, code, shape, begin, end in tensor_files.parse_header(header):
+        channel, _, name = key.partition("/")
+        entries.append((channel, name, TORCH_DTYPES[code], shape, begin, end))
+    return entries, max((entry[-1] for entry in entries), default=len(header))

@@ -31,7 +31,7 @@ FEWEST_ROWS_TO_JUDGE = 10
 
 _LATER_KEYS = ("pixel_range", "form", "means", "scales", "levels")
 _USUAL_RANGE = [-1.0, 1.0]
-_BLOCK = 1 << 21
+_BLOCK = 1 << 17
 """Values converted at a time, so that no float64 copy of a large set exists."""
 
 

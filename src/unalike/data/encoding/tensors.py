@@ -36,7 +36,8 @@ def encode_table(features: TableInputs, cells: Cells, rows: Ints, dtype: torch.d
         if isinstance(column, Category):
             column.write(read_positions(column, cells, rows), out)
         else:
-            column.write(read_numbers(column, cells, rows), out)
+            otherwise = f", or {quoted(column.name)} in data.categories or data.ignore"
+            column.write(read_numbers(column, cells, rows, otherwise), out)
             _refuse_overflow(out[:, 0], column.name, cells, rows)
     return x
 
@@ -58,9 +59,8 @@ def encode_target(target: Target, cells: Cells, rows: Ints, dtype: torch.dtype) 
     return y
 
 
-def read_numbers(column: Number, cells: Cells, rows: Ints) -> Array:
-    """NaN where missing. A cell of another kind is an error."""
-    otherwise = f", or {quoted(column.name)} in data.categories or data.ignore"
+def read_numbers(column: Number, cells: Cells, rows: Ints, otherwise: str = "") -> Array:
+    """NaN where missing. A cell of another kind is an error, whose advice ends in `otherwise`."""
     return cells.as_values(column.name, rows, _CELL_KINDS[column.kind], otherwise)
 
 

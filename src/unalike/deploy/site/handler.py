@@ -14,8 +14,8 @@ import numpy as np
 from unalike.core.best_round import reading_of
 from unalike.core.checksums import is_sound
 from unalike.core.errors import InputError, quoted
-from unalike.core.messages import decode_checked, forms, pieces
-from unalike.core.tensor_files import header_of
+from unalike.core.messages import decode_checked, pieces
+from unalike.core.tensor_files import header_of, parse_header
 from unalike.deploy.https.bodies import EMPTY, Body
 from unalike.deploy.https.invites import Invite
 from unalike.deploy.https.payloads import STATE_LOST
@@ -84,7 +84,8 @@ class Site:
     def _release(self, task: Mapping[str, Any], head: dict[str, Any], body: Body) -> dict[str, Any]:
         """The one way out."""
         scope = self._current[1].scope if self._current else self.client.scope
-        shapes = [(own[0], own[3]) for own in forms(header_of(body.path or body.read()))]
+        entries = parse_header(header_of(body.path or body.read()))
+        shapes = [(entry.key.partition("/")[0], entry.shape) for entry in entries]
         return DisclosureGate(scope).release(task, head, shapes)
 
     def _dispatch(self, task: Mapping[str, Any], body: Body) -> Reply:
