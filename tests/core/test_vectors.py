@@ -3,7 +3,7 @@ import pytest
 import torch
 from scipy.optimize import minimize
 
-from unalike.core.vectors import cosines, flat, least_on_simplex, prefixed, unflat, within
+from unalike.core.vectors import cosines, flat, minimise_on_simplex, prefixed, unflat, within
 from unalike.methods.base.tailoring import group_means
 
 
@@ -34,13 +34,13 @@ def test_the_least_on_a_simplex_is_what_another_solver_finds(scale, rank, low, h
         constraints=adding,
         tol=1e-14,
     )
-    ours = least_on_simplex(torch.from_numpy(gram * scale), low, high).numpy()
+    ours = minimise_on_simplex(torch.from_numpy(gram * scale), low, high).numpy()
     assert ours.sum() == pytest.approx(1) and low - 1e-6 <= ours.min() <= ours.max() <= high + 1e-6
     assert ours @ gram @ ours == pytest.approx(theirs.fun, abs=1e-6)
 
 
 def test_any_weights_will_do_where_all_vectors_are_zero():
-    assert least_on_simplex(torch.zeros(3, 3)).sum() == pytest.approx(1)
+    assert minimise_on_simplex(torch.zeros(3, 3)).sum() == pytest.approx(1)
 
 
 def test_a_group_takes_the_mean_of_those_who_answered_or_else_stays():

@@ -42,7 +42,7 @@ def scalar(value: float) -> Tensor:
     return torch.tensor(value, dtype=torch.float64)
 
 
-def jostled(tensor: Tensor, rng: np.random.Generator, share: float) -> Tensor:
+def perturb(tensor: Tensor, rng: np.random.Generator, share: float) -> Tensor:
     """`tensor` plus noise, of that share of its root mean square."""
     noise = torch.from_numpy(rng.standard_normal(tensor.numel())).view(tensor.shape).to(tensor)
     return tensor + noise * (share * tensor.square().mean().sqrt())
@@ -54,7 +54,9 @@ def cosines(vectors: Tensor) -> Tensor:
     return (units @ units.T).clamp(-1, 1)
 
 
-def least_on_simplex(gram: Tensor, low: Tensor | float = 0.0, high: Tensor | float = 1.0) -> Tensor:
+def minimise_on_simplex(
+    gram: Tensor, low: Tensor | float = 0.0, high: Tensor | float = 1.0
+) -> Tensor:
     """The weights within those bounds that add up to 1 and minimise w' gram w."""
     values, axes = torch.linalg.eigh(gram.double() / gram.diagonal().max().clamp(min=1e-30))
     # As bounded least squares, with the sum as one more row that outweighs the rest.

@@ -13,7 +13,7 @@ from unalike.core.parts import HEAD, Part, under
 from unalike.core.phase import Batch, Phase
 from unalike.core.registry import method
 from unalike.core.seeds import stream
-from unalike.core.vectors import jostled
+from unalike.core.vectors import perturb
 from unalike.methods.base.averaging import Averaging
 
 _SHARES = under("mixture")
@@ -61,7 +61,7 @@ class Mixture(nn.Module):
         rng = stream(int(torch.randint(2**31, ())))
         for parameter in self.models[1:].parameters():
             if parameter.requires_grad:
-                parameter.data = jostled(parameter.data, rng, 0.5)
+                parameter.data = perturb(parameter.data, rng, 0.5)
 
     def each(self, x: Tensor) -> list[Tensor]:
         return [self.task.scores(model(x.clone()), x.shape[0]) for model in self.models]

@@ -8,7 +8,7 @@ from unalike.core.channels import Inbox
 from unalike.core.federation import Federation
 from unalike.core.messages import Message
 from unalike.core.registry import method
-from unalike.core.vectors import flat, least_on_simplex, unflat
+from unalike.core.vectors import flat, minimise_on_simplex, unflat
 from unalike.methods.base.averaging import Averaging
 
 
@@ -36,5 +36,5 @@ class FedMgda(Averaging):
         units = updates / lengths.clamp(min=1e-300)[:, None]
         usual = torch.tensor([inbox.weights[name] / inbox.weight for name in replies]).double()
         bounds = (usual - self.epsilon).clamp(min=0), usual + self.epsilon
-        step = least_on_simplex(units @ units.T, *bounds) @ units * lengths.median()
+        step = minimise_on_simplex(units @ units.T, *bounds) @ units * lengths.median()
         return self.step_along(state, unflat(step, replies[inbox.clients[0]]), inbox)

@@ -13,7 +13,7 @@ from unalike.core.method import CLASSES, HIDDEN_LAYER, Need
 from unalike.core.parts import BODY, HEAD, Layout, Part
 from unalike.core.phase import Batch, Phase, features, split
 from unalike.core.registry import NonNegative, method
-from unalike.core.vectors import flat, least_on_simplex, scalar, unflat
+from unalike.core.vectors import flat, minimise_on_simplex, scalar, unflat
 from unalike.methods.base.averaging import Averaging
 from unalike.methods.base.prototypes import (
     off_prototype,
@@ -83,6 +83,6 @@ class FedPac(Averaging):
         means = torch.stack([moments[m.name]["means"].flatten() for m in members]).double()
         variances = torch.stack([moments[member.name]["variance"] for member in members]).diag()
         for member, own in zip(members, means):
-            shares = least_on_simplex(variances + (own - means) @ (own - means).T)
+            shares = minimise_on_simplex(variances + (own - means) @ (own - means).T)
             changed[f"head-{member.number}"] = unflat(shares @ stacked, heads[member.name])
         return changed

@@ -13,7 +13,7 @@ from unalike.core.method import list_fine_tunings
 from unalike.core.parts import PARAMETERS, Layout
 from unalike.core.phase import Phase
 from unalike.core.registry import method
-from unalike.core.vectors import jostled, prefixed, within
+from unalike.core.vectors import perturb, prefixed, within
 from unalike.methods.base.averaging import Averaging
 
 
@@ -88,5 +88,5 @@ class Ifca(Averaging):
     ) -> Tensors:
         copy, trained = within(source, model), federation.layouts[0].names(PARAMETERS)
         return prefixed(
-            cluster, copy | {n: jostled(copy[n], federation.rng, 0.05) for n in trained}
+            cluster, copy | {n: perturb(copy[n], federation.rng, 0.05) for n in trained}
         )

@@ -16,7 +16,7 @@ import torch
 from unalike.core.channels import Channel, Channels
 from unalike.core.messages import Message, Tensors
 from unalike.core.metrics import Array, misses
-from unalike.core.vectors import least_on_simplex, scalar
+from unalike.core.vectors import minimise_on_simplex, scalar
 from unalike.data.agreement.questions import pack, unpack
 from unalike.data.survey import LocalSurvey, Survey
 
@@ -189,4 +189,4 @@ def _gram(errors: Array) -> Array:
 def _best(gram: Array, blend: bool) -> Array:
     if not blend or not gram.trace() > 0:
         return np.eye(len(gram))[gram.diagonal().argmin()]
-    return least_on_simplex(torch.from_numpy(gram)).numpy().clip(0)
+    return minimise_on_simplex(torch.from_numpy(gram)).numpy().clip(0)
