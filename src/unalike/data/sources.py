@@ -9,7 +9,7 @@ import numpy as np
 import polars as pl
 from torch.utils.data import Dataset
 
-from unalike.core.errors import InputError, listed, printable, quoted, suggestion
+from unalike.core.errors import InputError, listed, printable, quoted
 from unalike.core.forms.form import DataForm
 from unalike.data.config.settings import DataSettings
 from unalike.data.identifiers import read_file_identifiers, read_identifiers
@@ -23,7 +23,14 @@ from unalike.data.io.arrays import (
 from unalike.data.io.content import stem
 from unalike.data.io.files import find_files, holds_tables
 from unalike.data.io.formats import read_table
-from unalike.data.io.frames import from_arrays, from_frame, is_array_file, is_frame, load_arrays
+from unalike.data.io.frames import (
+    from_arrays,
+    from_frame,
+    is_array_file,
+    is_frame,
+    load_arrays,
+    pick_array,
+)
 from unalike.data.io.image_folders import ImageFolder, find_images
 from unalike.data.io.parquet import refuse_damaged
 from unalike.data.rows import Contexts
@@ -37,30 +44,29 @@ _ACCEPTED = "a data frame, an (x, y) pair, a torch Dataset, or a mapping from cl
 
 @dataclass(frozen=True)
 class Source:
-    """A table with the target. Where inputs are arrays or images, they are `x`.
-
-    `roles` has the table's own name for the target, and for the client, split, group and time
-    where it has them. `clients` names the client of each of the table's origins, where an origin
-    is a client. `splits` is there where the user gave the splits apart. `positions` has each row's
-    place in its origin, where the table keeps only some of the origin's rows. `groups` has each
-    row's, where the table no longer does, and `identifiers` the columns that may stand in for that.
-    `whole` has the ignored columns too.
-    `users` numbers each row's person within its client; all are 0 where a client is one person.
-    """
+    """A table with the target. Where inputs are arrays or images, they are `x`."""
 
     table: Table
     roles: dict[str, str]
+    """The table's own name for the target, and for any client, split, group and time."""
     clients: list[str] | None = None
+    """The client of each of the table's origins, where a file or frame is a client."""
     x: Array | ImageFolder | None = None
     splits: Ints | None = None
+    """Each row's split, where it is known already."""
     strata: Strata = field(default_factory=dict)
     form: DataForm | None = None
     contexts: Contexts | None = None
     positions: Ints | None = None
+    """Each row's place in its origin, where the table keeps only some of the origin's rows."""
     groups: Ints | None = None
+    """Each row's `data.group`, where the table no longer has that column."""
     identifiers: dict[str, Identifier] = field(default_factory=dict)
+    """The columns that may name people."""
     whole: Table | None = None
+    """The table with its ignored columns."""
     users: Ints | None = None
+    """Each row's person within its client. All are 0 where a client is one person."""
 
     def require_table(self, key: str, remedy: str = "Give a table, or remove it") -> Table:
         """For the form of data that `key` names, which is made from columns."""
@@ -233,14 +239,9 @@ def _from_array_file(file: Path, settings: DataSettings, alone: bool, site: bool
     x = as_inputs(arrays[inputs], f"{name}: x")
     own = {"client": "client"} if alone and "client" in arrays and not settings.partition else {}
     roles = {"target": "y"} | own | settings.roles
-    spelled = {heading(key): key for key in arrays}
-    if site and heading(roles.get("client", "")) not in spelled:
+    if site and heading(roles.get("client", "")) not in map(heading, arrays):
         roles.pop("client", None)
-    for key, wanted in roles.items():
-        if heading(wanted) not in spelled:
-            hint = suggestion(wanted, arrays)
-            raise InputError(f"{name} has no array {quoted(wanted)} (data.{key}). {hint}")
-    columns = {wanted: arrays[spelled[heading(wanted)]] for wanted in roles.values()}
+    columns = {own: pick_array(arrays, own, f"data.{key}", name) for key, own in roles.items()}
     return Source(from_arrays(columns, name, len(x)), roles, x=x)
 
 

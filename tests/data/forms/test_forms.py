@@ -4,6 +4,7 @@ import contextlib
 import csv
 import gzip
 import io
+import itertools
 import json
 import random
 import re
@@ -155,6 +156,9 @@ def test_sites_in_random_forms_give_the_clean_tensors(ready, tmp_path, seed):
     draw = random.Random(seed)
     tables = {name: made_up(draw) for name in "abc"}
     forms = [drawn(draw) for _ in tables]
+    # Two different signs in a column would be two units.
+    for first, later in itertools.pairwise(form for form in forms if "sign" in form):
+        later["sign"] = first["sign"]
     clean = ready({name: pl.DataFrame(table) for name, table in tables.items()}, target="ill")
     kinds = [column.kind for column in clean.encoding.features.columns]
     assert kinds == ["number", "number", "number", "date", "yes-no", "category", "category"]

@@ -1,15 +1,15 @@
 import pytest
-from unalike.models.architectures.families import family_of
 
 from unalike.core.forms.registry import FORMS, FormTables
 from unalike.data.forms.readers import load_reader
+from unalike.models.architectures.catalogue import FAMILIES
 
 
 @pytest.mark.parametrize("kind", FORMS)
 def test_what_a_form_names_exists(kind):
     spec, keys = FORMS[kind], FormTables.model_fields[kind].annotation.__args__[0]
     assert {"read", "declare", "read_new"} <= set(dir(load_reader(kind)))
-    assert family_of(spec.model) is not None
+    assert spec.model in FAMILIES
     assert spec.own_file in (None, *keys.model_fields)
 
 

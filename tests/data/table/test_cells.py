@@ -24,6 +24,13 @@ def values(tmp_path):
     return values
 
 
+def test_two_currencies_in_a_column_are_refused_until_it_is_confirmed(values):
+    text = "pay,n\n$12,1\n13 EUR,2\n"
+    with pytest.raises(InputError, match=r't\.csv: "pay" has the signs "\$", "EUR".*data\.confirm'):
+        values(text)
+    assert values(text, confirm=["pay"]) == values(text, edition=1) == [12, 13]
+
+
 def test_dressed_numbers():
     numbers = {"$1,234.50": 1234.5, "1.234,5 €": 1234.5, "1\u202f234,5": 1234.5, "1'234": 1234}
     numbers |= {"12,5 %": 12.5, "(3.5)": -3.5, "3.5-": -3.5, "\u22127": -7, "-$7": -7, ",7": 0.7}

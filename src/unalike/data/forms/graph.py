@@ -26,7 +26,7 @@ from unalike.data.forms.edges import (
 from unalike.data.io.arrays import Array, as_inputs
 from unalike.data.io.files import find_files
 from unalike.data.io.formats import open_table
-from unalike.data.io.frames import from_arrays, is_array_file, load_arrays
+from unalike.data.io.frames import from_arrays, is_array_file, load_arrays, pick_array
 from unalike.data.sources import Source, read_plain
 from unalike.data.splitting.partitions import read_names
 from unalike.data.table.cells import Cells
@@ -247,12 +247,9 @@ def _key_once(table: Table, column: str) -> Ints:
 
 def _read_names(file: Path, node: str, rows: int | None = None) -> Table:
     """The array of names in a .npz file, as a table."""
-    arrays, name = load_arrays(file), printable(file.name)
-    found = next((key for key in arrays if heading(key) == heading(node)), None)
-    if found is None:
-        hint = suggestion(node, arrays)
-        raise InputError(f"{name} has no array {quoted(node)} (data.graph.node). {hint}")
-    return from_arrays({node: arrays[found]}, name, rows)
+    name = printable(file.name)
+    names = pick_array(load_arrays(file), node, "data.graph.node", name)
+    return from_arrays({node: names}, name, rows)
 
 
 def _read_features(

@@ -10,8 +10,9 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from unalike.core.errors import InputError, listed, printable
+from unalike.core.errors import InputError, listed, printable, quoted, suggestion
 from unalike.data.io.content import read_content
+from unalike.data.table.names import heading
 from unalike.data.table.table import Origin, Table, certain
 
 
@@ -105,3 +106,11 @@ def load_arrays(path: Path) -> dict[str, NDArray[Any]]:
             f"Cannot read {printable(path.name)}: it is damaged, or holds pickled objects. "
             "Save arrays of numbers or text with numpy.savez."
         ) from None
+
+
+def pick_array(arrays: Mapping[str, NDArray[Any]], name: str, key: str, place: str) -> NDArray[Any]:
+    """The array that `key` names, in any letter case."""
+    for own, array in arrays.items():
+        if heading(own) == heading(name):
+            return array
+    raise InputError(f"{place} has no array {quoted(name)} ({key}). {suggestion(name, arrays)}")

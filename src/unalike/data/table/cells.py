@@ -49,6 +49,7 @@ class CellSettings(Protocol):
     def dates(self) -> str | None: ...
     @property
     def guarded(self) -> bool: ...
+    def confirms(self, column: str) -> bool: ...
 
 
 class Cells:
@@ -190,10 +191,13 @@ class Cells:
             return np.empty(0)
         self._forms[index] = parsed.forms
         if len(parsed.signs) > 1 and self._holds(index, NUMBER, slice(None)):
-            self.notices.append(
-                f"{quoted(name)} has the signs {listed(parsed.signs)}, which are dropped. "
-                "If its units differ, convert them."
-            )
+            mixed = f"{self.table.name}: {quoted(name)} has the signs {listed(parsed.signs)}"
+            if not self._settings.confirms(name):
+                raise InputError(
+                    f"{mixed}. Convert its numbers to one unit; or, if they are in one, set "
+                    f"data.confirm = [{quoted(name)}]."
+                )
+            self.notices.append(f"{mixed}, which are dropped.")
         if parsed.short_year is not None and self._holds(index, DATE, slice(None)):
             self.notices.append(
                 f"{self.describe(name, parsed.short_year)}. Its last two digits are read as a "
