@@ -12,6 +12,7 @@ import unalike
 from unalike.aggregation.privacy.accounting import Release
 from unalike.aggregation.privacy.budget import PrivacyBudget
 from unalike.core import files
+from unalike.core.errors import InputError
 from unalike.core.tensor_files import save_arrays
 from unalike.deploy.https.audit_log import AuditLog
 
@@ -19,7 +20,7 @@ fcntl = pytest.importorskip("fcntl")
 
 WRITERS = {
     "budget": lambda path: PrivacyBudget(path, 8.0, 1e-5).spend(Release(5.0, 0.1)),
-    "log": AuditLog,
+    "log": AuditLog.open,
     "record": lambda path: files.write_record(path, {}),
     "checkpoint": lambda path: files.write_json(path, {}),
     "state": lambda path: (path.touch(), files.flush([path])),
@@ -64,3 +65,13 @@ def test_fsync_stands_in_only_where_the_file_system_has_no_full_flush(mac, tmp_p
 def test_no_other_module_calls_fsync():
     sources = Path(unalike.__file__).parent.rglob("*.py")
     assert [path.name for path in sources if "fsync(" in path.read_text()] == ["files.py"]
+
+
+def test_a_record_with_a_changed_digit_is_refused_and_one_without_a_checksum_is_read(tmp_path):
+    files.write_record(path := tmp_path / "record.json", {"round": 12})
+    assert files.read_record(path, "round") == [12] and path.stat().st_mode & 0o077 == 0
+    path.write_bytes(path.read_bytes().replace(b'"round": 12', b'"round": 13'))
+    with pytest.raises(InputError, match="missing or damaged"):
+        files.read_record(path, "round")
+    path.write_text('{"format": 1, "round": 13}')
+    assert files.read_record(path, "round") == [13]

@@ -13,7 +13,7 @@ from safetensors.torch import save
 from unalike.core.messages import decode, encode
 from unalike.deploy.coordinator import enrolment
 from unalike.deploy.coordinator.dispatcher import TaskDispatcher
-from unalike.deploy.https.bodies import Body
+from unalike.deploy.https.payloads import Body
 from unalike.deploy.https.task_client import Rejected, TaskClient
 from unalike.deploy.site.handler import Site
 from unalike.engine.client.runtime import ClientRuntime

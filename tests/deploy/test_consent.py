@@ -14,8 +14,8 @@ from unalike.config.arguments import experiment_for
 from unalike.core.messages import decode, encode
 from unalike.data.agreement.questions import channels, pack
 from unalike.deploy.coordinator.service import CoordinatorService
-from unalike.deploy.https.bodies import EMPTY, Body
 from unalike.deploy.https.invites import Invite
+from unalike.deploy.https.payloads import EMPTY, Body
 from unalike.deploy.site import joining
 from unalike.deploy.site.handler import Site
 from unalike.deploy.site.rows import read_dataset

@@ -147,7 +147,7 @@ def _coordinate(
     address = Address(listen, public_url, *(Path(path) if path else None for path in files))
     known = (directory.wire / "address.json").exists()
     with TaskServer(directory.path, None if known else address, record["offer"]) as server:
-        server.ensure(record["sites"])
+        server.roster.ensure(record["sites"])
         progress.say(f"Serving at {server.url}. The invites are in {directory.path / 'invites'}.")
         service.run(directory, server, progress)
         server.finish(patience=0.5)

@@ -134,8 +134,9 @@ def read_checked_json(path: Path) -> dict[str, Any]:
     return fields
 
 
-def write_record(path: Path, record: dict[str, Any], mode: int = PRIVATE) -> None:
-    write_json(path, {"format": 1} | record, mode=mode)
+def write_record(path: Path, record: dict[str, Any]) -> None:
+    """A private file of checked JSON, which names its format."""
+    write_checked_json(path, {"format": 1} | record, mode=PRIVATE)
 
 
 def read_record(path: Path, *keys: str) -> list[Any]:

@@ -15,9 +15,10 @@ from urllib.parse import quote, urlsplit
 import pytest
 
 from unalike.deploy.https import audit_log
+from unalike.deploy.https.address import Address
 from unalike.deploy.https.invites import Invite
 from unalike.deploy.https.task_client import TaskClient
-from unalike.deploy.https.task_server import Address, TaskServer
+from unalike.deploy.https.task_server import TaskServer
 
 ANY_PORT = Address("127.0.0.1:0")
 
@@ -26,14 +27,14 @@ class Rig:
     def __init__(self, root, hub):
         self.root, self.folder, self.hub = root, root / "hub", hub
         self.said, self.links = [], []
-        hub.ensure(["a", "b"])
+        hub.roster.ensure(["a", "b"])
         hub.collect(0)
         self.invites = {name: Invite.read(hub.roster.invite(name)) for name in "ab"}
 
     def link(self, site="a"):
         invite = self.invites[site] if isinstance(site, str) else site
         self.links.append(TaskClient(invite, self.root / invite.name, self.said.append))
-        return self.links[-1]
+        return self.links[-1].__enter__()
 
     def connect(self):
         context = ssl.create_default_context(cadata=self.invites["a"].certificate)

@@ -5,7 +5,7 @@ from unalike.deploy.https.audit_log import AuditLog, verify
 
 
 def written(path, events="abcd"):
-    log = AuditLog(path)
+    log = AuditLog.open(path)
     for event in events:
         log.add(event, site="x")
     log.sync()
@@ -27,7 +27,7 @@ def written(path, events="abcd"):
 def test_the_first_line_at_fault_is_named_and_the_log_is_not_extended(tmp_path, edit, fault):
     path = written(tmp_path / "log.jsonl").path
     path.write_bytes(b"".join(edit(*path.read_bytes().splitlines(keepends=True))))
-    for reader in (AuditLog, verify):
+    for reader in (AuditLog.open, verify):
         with pytest.raises(InputError, match=fault):
             reader(path)
 
@@ -47,12 +47,12 @@ def test_a_torn_last_line_is_no_tampering(tmp_path, killed):
     with log.path.open("ab") as file:
         file.write(b'{"n":3,"ti')
     assert len(verify(log.path)) == 2
-    (AuditLog(log.path) if killed else log).add("c")
+    (AuditLog.open(log.path) if killed else log).add("c")
     assert [entry["event"] for entry in verify(log.path)] == ["a", "b", "c"]
 
 
 def test_a_log_that_was_written_afresh_is_caught_by_the_other_side(tmp_path):
-    ours, theirs = written(tmp_path / "1.jsonl"), AuditLog(tmp_path / "2.jsonl")
+    ours, theirs = written(tmp_path / "1.jsonl"), AuditLog.open(tmp_path / "2.jsonl")
     theirs.add("seen", site="x", peer=ours.mark)
     theirs.add("seen", site="another", peer="9:" + "0" * 64)
     assert len(verify(ours.path, theirs.path)) == 4

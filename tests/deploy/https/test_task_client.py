@@ -11,8 +11,8 @@ import pytest
 from deploy.https.rig import ANY_PORT, Proxy, aside, label, listening, running  # noqa: F401
 
 from unalike.core.errors import InputError
-from unalike.deploy.https.bodies import Body, BodyWriter
 from unalike.deploy.https.invites import Invite
+from unalike.deploy.https.payloads import Body, BodyWriter
 from unalike.deploy.https.task_client import Rejected
 from unalike.deploy.https.task_server import TaskServer
 

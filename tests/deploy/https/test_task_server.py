@@ -12,11 +12,12 @@ from deploy.https.rig import ANY_PORT, aside, running, until  # noqa: F401
 from unalike.api import admin
 from unalike.core.errors import InputError
 from unalike.deploy.https import audit_log
-from unalike.deploy.https.bodies import PIECE, Body, BodyWriter
+from unalike.deploy.https.address import Address
 from unalike.deploy.https.invites import Invite
 from unalike.deploy.https.mailbox import Refused
+from unalike.deploy.https.payloads import PIECE, Body, BodyWriter
 from unalike.deploy.https.task_client import Rejected
-from unalike.deploy.https.task_server import Address, TaskServer
+from unalike.deploy.https.task_server import TaskServer
 
 
 def test_a_task_and_its_reply_cross_whole_and_both_logs_agree(rig):
@@ -120,7 +121,7 @@ def test_revoking_ends_a_poll_and_a_new_invite_has_a_new_secret(rig):
     admin.revoke(rig.folder, "a")
     with pytest.raises(InputError, match="new invite"):
         polling.result(5)
-    rig.hub.ensure(["a"])
+    rig.hub.roster.ensure(["a"])
     assert (list(rig.hub.roster.sites), rig.hub.active) == (["a", "b"], ["b"])
     invite = Invite.read(admin.invite(rig.folder, "a"))
     posted = rig.hub.post("a", {}, most=0)
@@ -222,7 +223,7 @@ def test_500_sites_poll_at_once(rig):
             assert link.reply(task, {"name": link.invite.name}, task.body)
 
     hub, names = rig.hub, [f"site {number}" for number in range(500)]
-    hub.ensure(names)
+    hub.roster.ensure(names)
     admin.drop(rig.folder, "a")
     admin.drop(rig.folder, "b")
     sites = [aside(work, rig.link(Invite.read(hub.roster.invite(name)))) for name in names]

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from unalike.core import tensor_files
-from unalike.deploy.https.bodies import EMPTY, Body
+from unalike.deploy.https.payloads import EMPTY, Body
 from unalike.deploy.light.client import LightClient
 from unalike.deploy.light.consent import make_scope
 from unalike.deploy.site.handler import Site

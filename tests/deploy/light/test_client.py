@@ -3,8 +3,7 @@ import pytest
 from deploy.light.linear_site import EXPERIMENT, ROWS, WEIGHT, Logistic, X, ask, site
 
 from unalike import InputError
-from unalike.deploy.https.bodies import EMPTY
-from unalike.deploy.https.payloads import STATE_LOST
+from unalike.deploy.https.payloads import EMPTY, STATE_LOST
 from unalike.engine.requests import NOT_FINITE
 from unalike.light import Mapped
 

@@ -5,11 +5,11 @@ import errno
 import pytest
 import torch
 
-from unalike.core import files as durable
+from unalike.core import files
 from unalike.deploy.https.audit_log import AuditLog
-from unalike.deploy.https.bodies import PIECE, BodyWriter
+from unalike.deploy.https.payloads import PIECE, BodyWriter
 from unalike.deploy.site.masks import HeldReplies
-from unalike.engine.storage import files, state_store
+from unalike.engine.storage import state_store
 from unalike.engine.storage.journal import Journal
 
 resource = pytest.importorskip("resource")
@@ -25,10 +25,10 @@ def spool(path):
 
 WRITERS = {
     "result": lambda path: files.replace_file(path, bytes(LARGE)),
-    "record": lambda path: durable.replace_file(path, bytes(LARGE)),
+    "record": lambda path: files.write_record(path, {"note": "x" * LARGE}),
     "state": lambda path: state_store.write_file(path, {"own": {"w": torch.zeros(LARGE // 4)}}),
     "journal": lambda path: Journal(path).append({"note": "x" * LARGE}),
-    "log": lambda path: AuditLog(path).add("note", text="x" * LARGE),
+    "log": lambda path: AuditLog.open(path).add("note", text="x" * LARGE),
     "held reply": lambda path: HeldReplies(path).hold({"op": "train"}, bytes(LARGE)),
     "body": spool,
 }

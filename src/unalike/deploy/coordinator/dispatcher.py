@@ -11,8 +11,8 @@ from typing import Any, Protocol
 from unalike.config.experiment import Experiment
 from unalike.core.errors import InputError, listed
 from unalike.core.messages import Message, pieces
-from unalike.deploy.https.bodies import Body
 from unalike.deploy.https.mailbox import Refused, SiteReply
+from unalike.deploy.https.payloads import Body
 from unalike.deploy.protocol.tasks import WireModel, parsed
 from unalike.deploy.protocol.validation import InvalidReply, loaded
 from unalike.study.progress import Progress

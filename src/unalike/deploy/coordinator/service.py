@@ -17,7 +17,7 @@ from unalike.deploy.coordinator.dispatcher import TaskDispatcher, TaskQueue
 from unalike.deploy.coordinator.enrolment import enrol
 from unalike.deploy.coordinator.planning import OfferPlanner
 from unalike.deploy.coordinator.results import gather_results
-from unalike.deploy.https.roster import check_names
+from unalike.deploy.https.invites import check_names
 from unalike.deploy.protocol.offer import Offer, across_sites
 from unalike.deploy.protocol.tasks import parsed
 from unalike.engine.executors.trial_pool import InlinePool

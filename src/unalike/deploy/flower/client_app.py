@@ -15,10 +15,9 @@ from unalike.core.errors import InputError
 from unalike.core.messages import Bytes
 from unalike.core.settings import Settings
 from unalike.deploy.flower import content
-from unalike.deploy.https.audit_log import AuditLog, described
-from unalike.deploy.https.bodies import Body
+from unalike.deploy.https.audit_log import AuditLog, describe_payload
 from unalike.deploy.https.invites import Invite
-from unalike.deploy.https.payloads import Payload
+from unalike.deploy.https.payloads import Body, Payload
 from unalike.deploy.outcome import report_outcome
 from unalike.deploy.site import joining, rows
 from unalike.deploy.site.consent import Consent
@@ -110,10 +109,10 @@ def _begin(directory: RunDirectory, consent: Consent, agreed: bool) -> None:
 def _answer_and_log(
     directory: RunDirectory, consent: Consent, task: dict[str, Any], body: bytes
 ) -> tuple[dict[str, Any], Bytes]:
-    log, key = AuditLog(directory.path / "log.jsonl"), str(task.pop("id", ""))[:32]
+    log, key = AuditLog.open(directory.path / "log.jsonl"), str(task.pop("id", ""))[:32]
 
     def note(event: str, head: dict[str, Any], body: Body) -> None:
-        facts = described(Payload.of(head, body).label, head)
+        facts = describe_payload(Payload.of(head, body).header, head)
         log.add(event, site=consent.name, task=key, **facts)
 
     message = Body.of([body], directory.path / "spool")

@@ -10,10 +10,9 @@ from flwr.app import Message
 
 from unalike.core.errors import InputError, printable, quoted
 from unalike.deploy.flower import content
-from unalike.deploy.https.audit_log import AuditLog, described
-from unalike.deploy.https.bodies import EMPTY, Body, empty_spool
-from unalike.deploy.https.mailbox import Check, Posted, Refused, SiteReply
-from unalike.deploy.https.payloads import Payload, oversized
+from unalike.deploy.https.audit_log import AuditLog, describe_payload
+from unalike.deploy.https.mailbox import Check, OpenTask, Refused, SiteReply
+from unalike.deploy.https.payloads import EMPTY, Body, Payload, describe_excess, empty_spool
 from unalike.study.progress import Progress
 
 _SECONDS_A_PULL, _SECONDS_A_CALL, _TRIES = 0.05, 1.0, 3
@@ -34,12 +33,12 @@ class FlowerQueue:
         self.spool, self.active = folder / "spool", list(sites)
         self._grid, self._offer, self._strict, self._progress = grid, offer, strict, progress
         empty_spool(self.spool)
-        self._log = AuditLog(folder / "log.jsonl")
-        self._open: dict[str, Posted] = {}
+        self._log = AuditLog.open(folder / "log.jsonl")
+        self._open: dict[str, OpenTask] = {}
         self._nodes: dict[str, int] = {}
         self._names: dict[int, Any] = {}
         # By message id: the node, and the task or else None for the question of its name.
-        self._out: dict[str, tuple[int, Posted | None]] = {}
+        self._out: dict[str, tuple[int, OpenTask | None]] = {}
         self._called = -_SECONDS_A_CALL
 
     def present(self, site: str) -> bool:
@@ -54,7 +53,7 @@ class FlowerQueue:
         most: int,
         check: Check | None = None,
     ) -> str:
-        task = Posted(secrets.token_hex(16), site, Payload.of(head, body or EMPTY), most, check)
+        task = OpenTask(secrets.token_hex(16), site, Payload.of(head, body or EMPTY), most, check)
         if site in self.active:
             self._open[task.id] = task
         return task.id
@@ -106,12 +105,17 @@ class FlowerQueue:
         for task in self._open.values():
             if (node := self._nodes.get(task.site)) is not None and node not in busy:
                 busy.add(node)
-                head, facts = task.parcel.head, described(task.parcel.label, task.parcel.head)
+                head, facts = (
+                    task.payload.head,
+                    describe_payload(task.payload.header, task.payload.head),
+                )
                 self._log.add("task-sent", site=task.site, task=task.id, **facts)
-                records = content.pack(head | {"id": task.id}, task.parcel.body.read(), self._offer)
+                records = content.pack(
+                    head | {"id": task.id}, task.payload.body.read(), self._offer
+                )
                 self._push(node, task, records)
 
-    def _push(self, node: int, task: Posted | None, records: Any) -> None:
+    def _push(self, node: int, task: OpenTask | None, records: Any) -> None:
         for key in self._grid.push_messages([Message(records, node, content.TYPE)]):
             if key:
                 self._out[key] = node, task
@@ -148,7 +152,7 @@ class FlowerQueue:
             )
             self._progress.hint(f"Node {node} {said}, and takes no part.")
 
-    def _answer(self, task: Posted, records: Any) -> SiteReply | None:
+    def _answer(self, task: OpenTask, records: Any) -> SiteReply | None:
         facts: dict[str, Any] = {"site": task.site, "task": task.id}
         try:
             head, raw, _ = content.unpack(records)
@@ -156,25 +160,25 @@ class FlowerQueue:
                 self._fail(task.site, "It declined a task, and its node's log says why.")
                 return None
             if len(raw) > task.most:
-                raise Refused(oversized("reply", len(raw), task.most))
-            parcel = Payload.of(head, Body.of([raw], self.spool))
-            facts |= described(parcel.label, head)
+                raise Refused(describe_excess("reply", len(raw), task.most))
+            payload = Payload.of(head, Body.of([raw], self.spool))
+            facts |= describe_payload(payload.header, head)
             if task.check:
-                task.check(head, parcel.body)
+                task.check(head, payload.body)
         except InputError:
             raise
         except (Refused, ValueError) as refusal:
             reason = printable(str(refusal))[:400]
             self._log.add("reply-refused", **facts, reason=reason)
-            if task.parcel.head["kind"] != "work":
+            if task.payload.head["kind"] != "work":
                 self._fail(task.site, f"Its reply was refused ({reason.rstrip('.')}).")
                 return None
-            parcel = Payload.of({"fault": f"its reply was refused ({reason})"}, EMPTY)
+            payload = Payload.of({"fault": f"its reply was refused ({reason})"}, EMPTY)
         else:
             self._log.add("reply-accepted", **facts)
         del self._open[task.id]
         return SiteReply(
-            task.id, task.site, parcel.head, parcel.body, task.fetches, time.monotonic()
+            task.id, task.site, payload.head, payload.body, task.fetches, time.monotonic()
         )
 
     def _fail(self, site: str, reason: str) -> None:

@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from unalike.core.errors import InputError
 from unalike.core.files import read_record, sync, write_json, writing
@@ -33,23 +33,27 @@ _SYNC_EVERY = 1.0
 class AuditLog:
     """The writer of one log, for any number of threads. It will not extend a broken chain."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, lines: int, last_hash: str, size: int) -> None:
         self.path = path
         self._lock = threading.RLock()
-        self._lines, self._hash, self._size = 0, _START, 0
-        if not _head(path).exists() and not (path.exists() and path.stat().st_size):
-            path.touch()
-            self.sync()
+        self._lines, self._hash, self._size = lines, last_hash, size
+        self._synced = time.monotonic()
+
+    @classmethod
+    def open(cls, path: Path) -> Self:
+        """Start a log, or check the one that is there and go on after its last whole line."""
+        lines, last_hash, size = 0, _START, 0
+        if not _head_path(path).exists() and not (path.exists() and path.stat().st_size):
+            cls(path, lines, last_hash, size).sync()
         try:
-            for entry, size in _walk(path):
-                self._lines, self._hash = entry["n"], entry["hash"]
-                self._size += size
+            for entry, length in _walk(path):
+                lines, last_hash, size = entry["n"], entry["hash"], size + length
         except InputError as error:
             raise InputError(
-                f"{error} To go on with a new log, move it and {_head(path).name} elsewhere."
+                f"{error} To go on with a new log, move it and {_head_path(path).name} elsewhere."
             ) from None
-        os.truncate(path, self._size)
-        self._synced = time.monotonic()
+        os.truncate(path, size)
+        return cls(path, lines, last_hash, size)
 
     @property
     def mark(self) -> str:
@@ -83,7 +87,9 @@ class AuditLog:
             with writing(self.path), self.path.open("ab") as file:
                 sync(file.fileno())
             write_json(
-                _head(self.path), {"format": 1, "n": self._lines, "hash": self._hash}, mode=0o644
+                _head_path(self.path),
+                {"format": 1, "n": self._lines, "hash": self._hash},
+                mode=0o644,
             )
             self._synced = time.monotonic()
 
@@ -93,15 +99,19 @@ class AuditLog:
             self.sync()
 
 
-def described(label: PayloadHeader | None, head: Head | None = None) -> Entry:
+def describe_payload(header: PayloadHeader | None, head: Head | None = None) -> Entry:
     """What the log says of a task or a reply."""
-    facts = {key: _bounded(head[key]) for key in _QUOTED if head and key in head}
-    if label:
-        facts |= {"head_sha256": label.head_sha256, "body_sha256": label.sha256, "size": label.size}
+    facts = {key: _bound(head[key]) for key in _QUOTED if head and key in head}
+    if header:
+        facts |= {
+            "head_sha256": header.head_sha256,
+            "body_sha256": header.sha256,
+            "size": header.size,
+        }
     return facts
 
 
-def peer_mark(text: str | None) -> str | None:
+def parse_mark(text: str | None) -> str | None:
     """The other side's `AuditLog.mark`, if `text` is one."""
     return text if text and re.fullmatch("[1-9][0-9]{0,17}:[0-9a-f]{64}", text) else None
 
@@ -114,10 +124,10 @@ def verify(path: Path, witness: Path | None = None) -> list[Entry]:
     entries = [entry for entry, _ in _walk(path)]
     sites = {entry.get("site") for entry in entries}
     for seen, _ in _walk(witness) if witness else ():
-        if (mark := peer_mark(seen.get("peer"))) and (seen.get("site") in sites or not sites):
+        if (mark := parse_mark(seen.get("peer"))) and (seen.get("site") in sites or not sites):
             number, digest = int(mark[:-65]), mark[-64:]
             if number > len(entries) or entries[number - 1]["hash"] != digest:
-                raise _broken(
+                raise _break_at(
                     path, number, f"is not the line that {witness}, line {seen['n']}, recorded"
                 )
     return entries
@@ -125,7 +135,7 @@ def verify(path: Path, witness: Path | None = None) -> list[Entry]:
 
 def _walk(path: Path) -> Iterator[tuple[Entry, int]]:
     # The head is read first, since the log may be growing.
-    known = read_record(_head(path), "n", "hash") if _head(path).exists() else None
+    known = read_record(_head_path(path), "n", "hash") if _head_path(path).exists() else None
     number, previous = 0, _START
     try:
         file = path.open("rb")
@@ -136,26 +146,28 @@ def _walk(path: Path) -> Iterator[tuple[Entry, int]]:
             if not line.endswith(b"\n"):
                 break
             number += 1
-            if (entry := _unsealed(line)) is None:
-                raise _broken(path, number, "was changed")
+            if (entry := _unseal(line)) is None:
+                raise _break_at(path, number, "was changed")
             if entry.get("n") != number:
-                raise _broken(path, number, "was removed or moved: another stands in its place")
+                raise _break_at(path, number, "was removed or moved: another stands in its place")
             if entry.get("previous") != previous:
-                raise _broken(path, max(number - 1, 1), "was replaced, or else the next line was")
+                raise _break_at(path, max(number - 1, 1), "was replaced, or else the next line was")
             previous = entry["hash"]
             if known and known[0] == number and known[1] != previous:
-                raise _broken(path, number, f"is not the line that {_head(path).name} recorded")
+                raise _break_at(
+                    path, number, f"is not the line that {_head_path(path).name} recorded"
+                )
             yield entry, len(line)
     if known is None or not isinstance(known[0], int):
         raise InputError(
-            f"{_head(path)} is missing or damaged, so the end of {path.name} cannot be checked. "
+            f"{_head_path(path)} is missing or damaged, so the end of {path.name} cannot be checked. "
             "Restore it."
         )
     if number < known[0]:
-        raise _broken(path, number + 1, f"was removed or cut: the log had {known[0]:,} lines")
+        raise _break_at(path, number + 1, f"was removed or cut: the log had {known[0]:,} lines")
 
 
-def _unsealed(line: bytes) -> Entry | None:
+def _unseal(line: bytes) -> Entry | None:
     digest = hashlib.sha256(line[:-_SEAL_SIZE] + b"}").hexdigest()
     try:
         return json.loads(line) if line.endswith(_SEAL % digest.encode()) else None
@@ -163,7 +175,7 @@ def _unsealed(line: bytes) -> Entry | None:
         return None
 
 
-def _bounded(value: Any) -> Any:
+def _bound(value: Any) -> Any:
     # The other side chose it, and must not be able to fill the log or make it too deep to read.
     try:
         text = json.dumps(value)
@@ -173,11 +185,11 @@ def _bounded(value: Any) -> Any:
     return value if plain else text[:_QUOTE_LIMIT] + "..."
 
 
-def _head(path: Path) -> Path:
+def _head_path(path: Path) -> Path:
     return path.with_suffix(".head")
 
 
-def _broken(path: Path, number: int, fault: str) -> InputError:
+def _break_at(path: Path, number: int, fault: str) -> InputError:
     return InputError(
         f"{path}, line {number} {fault}. Restore the log, or compare it with the other side's."
     )

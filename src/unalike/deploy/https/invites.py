@@ -1,21 +1,35 @@
-"""The one file that a site is given: who it is, where to call, whom to trust, and its secret."""
+"""The invite that a site is given, and the coordinator's roster of who was invited."""
 
+import hashlib
+import hmac
 import json
 import re
+import secrets
 import ssl
-from dataclasses import asdict, dataclass, field
+import threading
+import unicodedata
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
-from unalike.core.errors import InputError
-from unalike.core.files import PRIVATE, write_json
+from unalike.core.errors import InputError, quoted, suggestion
+from unalike.core.files import PRIVATE, damaged, read_record, sync_folder, write_json, write_record
+from unalike.deploy.https.audit_log import AuditLog
 
 _LARGEST = 1 << 21
 
 
+# What Windows forbids is forbidden everywhere, since an invite travels.
+_UNSAFE = re.compile(r'[/\\:*?"<>|]|^[. ]|[. ]$|^(con|prn|aux|nul|com\d|lpt\d)(\.|$)', re.I)
+_LONGEST_NAME = 200
+
+
 @dataclass(frozen=True)
 class Invite:
+    """Who a site is, where it calls, whom it trusts, and its secret."""
+
     name: str
     url: str
     certificate: str | None = field(repr=False)  # PEM to trust, or None for the system's roots
@@ -92,3 +106,157 @@ def _unusable(path: Path | str, fault: str) -> InputError:
         f"{path} is not a usable invite: {fault}. "
         "Give the file exactly as the coordinator's operator sent it, or ask for it again."
     )
+
+
+class RosterEntry(NamedTuple):
+    state: str  # active, dropped or revoked
+    sha256: str
+
+
+class Roster:
+    """Who was invited, and who still takes part. Of each secret it keeps the hash alone.
+
+    `changed` is called after each change, with the name of the site if it has left.
+    """
+
+    def __init__(
+        self,
+        folder: Path,
+        url: str,
+        trust: str | None,
+        log: AuditLog,
+        changed: Callable[[str | None], None],
+        offer: dict[str, Any],
+    ) -> None:
+        self._path, self._invites = folder / "wire" / "roster.json", folder / "invites"
+        self._url, self._trust, self._offer = url, trust, offer
+        self._log, self._changed = log, changed
+        self._lock = threading.Lock()
+        # Replaced and never altered, so that readers need no lock.
+        self.sites: dict[str, RosterEntry] = {}
+
+    def load(self) -> None:
+        """Read the stored roster, and bring the invites on the disk up to date."""
+        if self._path.exists():
+            try:
+                (sites,) = read_record(self._path, "sites")
+                self.sites = {name: RosterEntry(**entry) for name, entry in sites.items()}
+            except (TypeError, AttributeError):
+                raise damaged(self._path) from None
+        self._invites.mkdir(mode=0o700, exist_ok=True)
+        self._recover()
+
+    def admits(self, name: str, secret: str) -> bool:
+        entry = self.sites.get(name, RosterEntry("revoked", "-" * 64))
+        return hmac.compare_digest(hash_secret(secret), entry.sha256) and entry.state != "revoked"
+
+    def ensure(self, names: Sequence[str]) -> None:
+        """Invite those that were never invited. A revoked site stays revoked."""
+        with self._lock:
+            self._issue([name for name in dict.fromkeys(names) if name not in self.sites])
+
+    def invite(self, name: str) -> Path:
+        """A site whose invite is still there and still good keeps it. Any other gets a new one."""
+        with self._lock:
+            if name not in self.sites or not self._read_working_invite(name, self._file(name)):
+                self._issue([name])
+        self.readmit(name)
+        return self._file(name)
+
+    def revoke(self, name: str) -> None:
+        self._move(name, ("active", "dropped"), "revoked", "revoked")
+        self._file(name).unlink(missing_ok=True)
+
+    def drop(self, name: str) -> None:
+        self._move(name, ("active",), "dropped", "dropped")
+
+    def readmit(self, name: str) -> None:
+        if self.sites[name].state == "dropped":
+            self._move(name, ("dropped",), "active", "returned")
+
+    def _move(self, name: str, sources: tuple[str, ...], state: str, event: str) -> None:
+        with self._lock:
+            if name not in self.sites:
+                raise InputError(
+                    f"{quoted(name)} was never invited. {suggestion(name, self.sites)}"
+                )
+            if self.sites[name].state in sources:
+                self._store(event, {name: self.sites[name]._replace(state=state)})
+                self._changed(None if state == "active" else name)
+
+    def _issue(self, names: list[str]) -> None:
+        """An invite takes its name only once its hash is stored, and `_recover` ends the job if
+        a kill comes between. So an invite that can be seen always works."""
+        if not names:
+            return
+        check_names([*self.sites, *names])
+        sites = {}
+        for name in names:
+            secret = secrets.token_urlsafe(32)
+            Invite(name, self._url, self._trust, secret, self._offer).write(self._draft(name))
+            sites[name] = RosterEntry("active", hash_secret(secret))
+        self._store("invited", sites)
+        for name in names:
+            self._draft(name).replace(self._file(name))
+        sync_folder(self._invites)
+        self._changed(None)
+
+    def _store(self, event: str, changes: dict[str, RosterEntry]) -> None:
+        for name in changes:
+            self._log.add(event, site=name)
+        self._log.sync()
+        sites = self.sites | changes
+        stored = {name: entry._asdict() for name, entry in sites.items()}
+        write_record(self._path, {"sites": stored})
+        self.sites = sites
+
+    def _recover(self) -> None:
+        for name in self.sites:
+            if self._read_working_invite(name, self._draft(name)):
+                self._draft(name).replace(self._file(name))
+            invite = self._read_working_invite(name, self._file(name))
+            if invite and (invite.url, invite.certificate) != (self._url, self._trust):
+                replace(invite, url=self._url, certificate=self._trust).write(self._file(name))
+        for path in [*self._invites.glob(".*.draft"), *self._invites.glob(".*.part")]:
+            path.unlink()
+
+    def _read_working_invite(self, name: str, path: Path) -> Invite | None:
+        try:
+            invite = Invite.read(path)
+        except InputError:
+            return None
+        return invite if self.admits(name, invite.secret) else None
+
+    def _file(self, name: str) -> Path:
+        return self._invites / f"{name}.json"
+
+    def _draft(self, name: str) -> Path:
+        return self._invites / f".{name}.draft"
+
+
+def check_names(names: Sequence[str]) -> None:
+    """Refuse names that cannot each have a file of their own on every system."""
+    taken: dict[str, str] = {}
+    for name in names:
+        if (
+            not name.isprintable()
+            or not 0 < len(name.encode()) <= _LONGEST_NAME
+            or _UNSAFE.search(name)
+        ):
+            raise InputError(
+                f"{quoted(name)} cannot name a site, since it cannot name a file. Use up to "
+                f'{_LONGEST_NAME} bytes without / \\ : * ? " < > |, with no dot or space at either '
+                "end, and no device's name such as NUL."
+            )
+        if (
+            other := taken.setdefault(unicodedata.normalize("NFKC", name).casefold(), name)
+        ) != name:
+            raise InputError(
+                f"The sites {quoted(other)} and {quoted(name)} would share one file where case "
+                "is ignored. Rename one."
+            )
+
+
+def hash_secret(secret: str) -> str:
+    # A secret is 256 random bits, so a salt or a slow hash would add nothing.
+    return hashlib.sha256(secret.encode()).hexdigest()

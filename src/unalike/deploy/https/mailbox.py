@@ -10,8 +10,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from unalike.deploy.https.bodies import EMPTY, Body
-from unalike.deploy.https.payloads import Head, Payload, PayloadHeader
+from unalike.deploy.https.payloads import EMPTY, Body, Head, Payload, PayloadHeader
 
 Check = Callable[[Head, Body], None]
 
@@ -34,10 +33,10 @@ class SiteReply(NamedTuple):
 
 
 @dataclass
-class Posted:
+class OpenTask:
     id: str
     site: str
-    parcel: Payload
+    payload: Payload
     most: int
     check: Check | None
     fetches: int = 0
@@ -47,7 +46,7 @@ class Posted:
 class SiteQueue:
     """One site's tasks, oldest first, and its traffic. `polls` wake its waiting requests."""
 
-    tasks: dict[str, Posted] = field(default_factory=dict)
+    tasks: dict[str, OpenTask] = field(default_factory=dict)
     accepted: deque[tuple[str, PayloadHeader]] = field(
         default_factory=lambda: deque(maxlen=_REMEMBERED)
     )
@@ -69,7 +68,7 @@ class Mailbox:
         self.facts: dict[str, Any] = {}
         self.finished = self.closed = False
         self._queues: dict[str, SiteQueue] = defaultdict(SiteQueue)
-        self._open: dict[str, Posted] = {}
+        self._open: dict[str, OpenTask] = {}
         self._replies: dict[str, SiteReply] = {}
         self._fault: BaseException | None = None
         self._roster_changed = False
@@ -99,7 +98,7 @@ class Mailbox:
         A reply's body may have `most` bytes. `check` sees a reply before it is accepted, in a
         thread of its own and perhaps more than once, and may raise Refused.
         """
-        task = Posted(secrets.token_hex(16), site, Payload.of(head, body or EMPTY), most, check)
+        task = OpenTask(secrets.token_hex(16), site, Payload.of(head, body or EMPTY), most, check)
         with self.lock:
             self._open[task.id] = self._queues[site].tasks[task.id] = task
             self._wake(site)
@@ -136,10 +135,10 @@ class Mailbox:
         with self.lock:
             self.facts |= facts
 
-    def accept(self, task: Posted, reply: Payload, retries: int) -> None:
+    def accept(self, task: OpenTask, reply: Payload, retries: int) -> None:
         with self.lock:
             self.withdraw(task.id)
-            self._queues[task.site].accepted.append((task.id, reply.label))
+            self._queues[task.site].accepted.append((task.id, reply.header))
             retries += max(task.fetches - 1, 0)
             self._replies[task.id] = SiteReply(
                 task.id, task.site, reply.head, reply.body, retries, time.monotonic()

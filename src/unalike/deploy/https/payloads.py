@@ -1,15 +1,28 @@
-"""What both sides agree on: the version, the limits, and how a head and a body are framed."""
+"""What both sides agree on: the version, the limits, and how a task or a reply is framed.
+
+Each is a payload: a small JSON head, and a body of any size that never has to fit in memory.
+"""
 
 import hashlib
+import io
 import json
 import math
+import os
 import re
-from collections.abc import Iterator, Mapping
+import tempfile
+import weakref
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple, Self
 
 from unalike.core.errors import printable
-from unalike.deploy.https.bodies import Body, BodyWriter, Piece
+from unalike.core.files import writing
+
+# Both the largest body that stays in memory and the unit of streaming: 500 of them are 33 MB.
+PIECE = 1 << 16
+Piece = bytes | bytearray | memoryview
+
 
 VERSION = 1
 HEAD_LIMIT = 1 << 20
@@ -29,6 +42,101 @@ LOG = "Unalike-Log"
 ANNOUNCED = ("Unalike-Head-Size", "Unalike-Head-Sha256", "Unalike-Body-Size", "Unalike-Body-Sha256")
 
 Head = dict[str, Any]
+
+
+class Body:
+    """Bytes in memory, or in the file `path`, which goes when the body is garbage collected."""
+
+    def __init__(self, content: bytes | Path, size: int, sha256: str) -> None:
+        self.size = size
+        self.sha256 = sha256
+        self.path = content if isinstance(content, Path) else None
+        self._held = content if isinstance(content, bytes) else b""
+        if self.path:
+            weakref.finalize(self, _remove, self.path, os.getpid())
+
+    @classmethod
+    def of(cls, pieces: Iterable[Piece], spool: Path) -> "Body":
+        """The pieces end to end, hashed once, and in a file under `spool` if they are large."""
+        with BodyWriter(spool) as writer:
+            for piece in pieces:
+                writer.add(piece)
+            return writer.seal()
+
+    def open(self) -> BinaryIO:
+        return self.path.open("rb") if self.path else io.BytesIO(self._held)
+
+    def read(self) -> bytes:
+        return self.path.read_bytes() if self.path else self._held
+
+    def pieces(self) -> Iterator[bytes]:
+        with self.open() as file:
+            while piece := file.read(PIECE):
+                yield piece
+
+    def __repr__(self) -> str:
+        return f"Body(size={self.size}, sha256={self.sha256!r})"
+
+
+EMPTY = Body(b"", 0, hashlib.sha256().hexdigest())
+
+
+class BodyWriter:
+    """Builds a body from pieces. Unless it is sealed, it leaves nothing behind."""
+
+    def __init__(self, spool: Path) -> None:
+        self.size = 0
+        self._spool = spool
+        self._hash = hashlib.sha256()
+        self._held = bytearray()
+        self._file: BinaryIO | None = None
+        self._path: Path | None = None
+
+    def add(self, piece: Piece) -> None:
+        self.size += memoryview(piece).nbytes
+        self._hash.update(piece)
+        if self.size <= PIECE:
+            self._held += piece
+            return
+        if self._file is None:
+            self._spool.mkdir(parents=True, exist_ok=True)
+            descriptor, name = tempfile.mkstemp(".body", dir=self._spool)
+            self._file, self._path = os.fdopen(descriptor, "wb"), Path(name)
+        with writing(self._spool):
+            self._file.writelines([self._held, piece])
+        self._held.clear()
+
+    def seal(self) -> Body:
+        if self._file:
+            with writing(self._spool):
+                self._file.close()
+        body = Body(self._path or bytes(self._held), self.size, self._hash.hexdigest())
+        self._path = None
+        return body
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._file and self._path:
+            # On a full disk, closing fails just as the write did.
+            with suppress(OSError):
+                self._file.close()
+            self._path.unlink(missing_ok=True)
+
+
+def empty_spool(spool: Path) -> None:
+    """Remove the bodies that a killed process left."""
+    spool.mkdir(parents=True, exist_ok=True)
+    for path in spool.glob("*.body"):
+        path.unlink(missing_ok=True)
+
+
+def _remove(path: Path, owner: int) -> None:
+    # A forked worker collects its copy of a body that the parent still needs.
+    if os.getpid() == owner:
+        with suppress(OSError):
+            path.unlink()
 
 
 class Damaged(Exception):
@@ -69,7 +177,7 @@ class Payload(NamedTuple):
     head: Head
     text: bytes
     body: Body
-    label: PayloadHeader
+    header: PayloadHeader
 
     @classmethod
     def of(cls, head: Head, body: Body) -> "Payload":
@@ -78,9 +186,9 @@ class Payload(NamedTuple):
         except ValueError as error:
             raise Malformed(f"The head is not JSON: {error}. Send null instead.") from None
         if len(text) > HEAD_LIMIT:
-            raise Malformed(oversized("head", len(text), HEAD_LIMIT))
-        label = PayloadHeader(len(text), hashlib.sha256(text).hexdigest(), body.size, body.sha256)
-        return cls(dict(head), text, body, label)
+            raise Malformed(describe_excess("head", len(text), HEAD_LIMIT))
+        header = PayloadHeader(len(text), hashlib.sha256(text).hexdigest(), body.size, body.sha256)
+        return cls(dict(head), text, body, header)
 
     def pieces(self) -> Iterator[bytes]:
         pieces = self.body.pieces()
@@ -89,9 +197,9 @@ class Payload(NamedTuple):
         yield from pieces
 
     def headers(self) -> dict[str, str]:
-        return self.label.headers() | {
+        return self.header.headers() | {
             "Content-Type": "application/octet-stream",
-            "Content-Length": str(self.label.length),
+            "Content-Length": str(self.header.length),
         }
 
 
@@ -100,7 +208,7 @@ class PayloadReader(BodyWriter):
 
     def __init__(self, header: PayloadHeader, spool: Path) -> None:
         if header.head_size > HEAD_LIMIT:
-            raise Damaged(oversized("head", header.head_size, HEAD_LIMIT))
+            raise Damaged(describe_excess("head", header.head_size, HEAD_LIMIT))
         super().__init__(spool)
         self._header = header
         self._text = bytearray()
@@ -130,7 +238,7 @@ def read_error(status: int, content: bytes) -> tuple[str, str]:
         return "", f"HTTP status {status}"
 
 
-def oversized(part: str, size: int, most: int) -> str:
+def describe_excess(part: str, size: int, most: int) -> str:
     return f"The {part} has {size:,} bytes, and at most {most:,} are allowed."
 
 

@@ -22,17 +22,17 @@ from starlette.routing import Route
 
 from unalike.core.errors import InputError, printable, said
 from unalike.deploy.https import payloads
-from unalike.deploy.https.audit_log import AuditLog, described, peer_mark
-from unalike.deploy.https.mailbox import Mailbox, Posted, Refused, SiteQueue
+from unalike.deploy.https.audit_log import AuditLog, describe_payload, parse_mark
+from unalike.deploy.https.invites import Roster, hash_secret
+from unalike.deploy.https.mailbox import Mailbox, OpenTask, Refused, SiteQueue
 from unalike.deploy.https.payloads import (
     Damaged,
     Malformed,
     Payload,
     PayloadHeader,
     PayloadReader,
-    oversized,
+    describe_excess,
 )
-from unalike.deploy.https.roster import Roster, hash_secret
 from unalike.deploy.https.status import StatusCollector, collect_status, render_page
 
 Endpoint = Callable[[Request], Awaitable[Response]]
@@ -158,11 +158,11 @@ class Routes:
             self._refuse_if_stopping()
             if (task := next(iter(queue.tasks.values()), None)) is None:
                 return Response(status_code=204)
-        facts = described(task.parcel.label, task.parcel.head)
+        facts = describe_payload(task.payload.header, task.payload.head)
         self._note("task-sent", request, site, task=task.id, **facts)
         task.fetches += 1
-        headers = task.parcel.headers() | {payloads.TASK: task.id}
-        return StreamingResponse(self._stream(task.parcel, queue), headers=headers)
+        headers = task.payload.headers() | {payloads.TASK: task.id}
+        return StreamingResponse(self._stream(task.payload, queue), headers=headers)
 
     async def _await_news(self, request: Request, queue: SiteQueue, wait: float) -> None:
         """Until there is news for the site, or it hangs up, or `wait` seconds pass."""
@@ -226,12 +226,12 @@ class Routes:
                         site,
                         # Anything else in the id's place is the caller's text, and is not kept.
                         task=wanted if re.fullmatch("[0-9a-f]{32}", wanted) else None,
-                        **described(header, payload.head if payload else None),
+                        **describe_payload(header, payload.head if payload else None),
                         reason=str(refusal)[:1000],
                     )
                 raise
 
-    def _find_task(self, site: str, wanted: str, header: PayloadHeader) -> Posted | None:
+    def _find_task(self, site: str, wanted: str, header: PayloadHeader) -> OpenTask | None:
         """The open task that this reply may answer, or None if it has answered it already."""
         with self.mailbox.lock:
             if self.mailbox.count_repeat(site, wanted, header):
@@ -242,10 +242,10 @@ class Routes:
             raise HttpError(409, "stale", "This site has no such open task.")
         if header.head_size > payloads.HEAD_LIMIT:
             raise HttpError(
-                413, "oversized", oversized("head", header.head_size, payloads.HEAD_LIMIT)
+                413, "oversized", describe_excess("head", header.head_size, payloads.HEAD_LIMIT)
             )
         if header.size > task.most:
-            raise HttpError(413, "oversized", oversized("reply", header.size, task.most))
+            raise HttpError(413, "oversized", describe_excess("reply", header.size, task.most))
         return task
 
     async def _receive(self, request: Request, header: PayloadHeader, queue: SiteQueue) -> Payload:
@@ -261,11 +261,11 @@ class Routes:
                     patience.reschedule(loop.time() + payloads.SILENCE)
             return reader.finish()
 
-    def _accept(self, request: Request, task: Posted, payload: Payload) -> None:
+    def _accept(self, request: Request, task: OpenTask, payload: Payload) -> None:
         # During the upload the task may have been withdrawn, or answered by a twin of this request.
         with self.mailbox.lock:
-            if self._find_task(task.site, task.id, payload.label):
-                facts = described(payload.label, payload.head)
+            if self._find_task(task.site, task.id, payload.header):
+                facts = describe_payload(payload.header, payload.head)
                 self._note("reply-accepted", request, task.site, task=task.id, **facts)
                 retries = _parse_count(request.headers.get(payloads.RETRIES), 0)
                 self.mailbox.accept(task, payload, retries)
@@ -275,7 +275,7 @@ class Routes:
             raise HttpError(503, "stopping", "The coordinator is stopping.")
 
     def _note(self, event: str, request: Request, site: str, **facts: object) -> None:
-        self.log.add(event, site=site, **facts, peer=peer_mark(request.headers.get(payloads.LOG)))
+        self.log.add(event, site=site, **facts, peer=parse_mark(request.headers.get(payloads.LOG)))
 
     async def _health(self, request: Request) -> Response:
         return JSONResponse({"status": "ok", "protocol": payloads.VERSION})
@@ -355,7 +355,7 @@ class Routes:
         return response
 
 
-async def _run_check(task: Posted, payload: Payload) -> None:
+async def _run_check(task: OpenTask, payload: Payload) -> None:
     if task.check is None:
         return
     try:

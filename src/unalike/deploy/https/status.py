@@ -10,8 +10,8 @@ from typing import Any
 import jinja2
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
+from unalike.deploy.https.invites import Roster
 from unalike.deploy.https.mailbox import Mailbox
-from unalike.deploy.https.roster import Roster
 
 Status = dict[str, Any]
 

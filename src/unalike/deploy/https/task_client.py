@@ -16,16 +16,18 @@ import tenacity
 
 from unalike.core.errors import InputError, printable, quoted
 from unalike.deploy.https import payloads
-from unalike.deploy.https.audit_log import AuditLog, described, peer_mark
-from unalike.deploy.https.bodies import EMPTY, Body, empty_spool
+from unalike.deploy.https.audit_log import AuditLog, describe_payload, parse_mark
 from unalike.deploy.https.invites import Invite
 from unalike.deploy.https.payloads import (
+    EMPTY,
+    Body,
     Damaged,
     Head,
     Malformed,
     Payload,
     PayloadHeader,
     PayloadReader,
+    empty_spool,
     read_error,
 )
 
@@ -58,16 +60,22 @@ def _say(text: str) -> None:
 
 class TaskClient:
     """Calls wait out any outage. InputError is for faults that waiting cannot mend, and OSError
-    for this machine's own disk. Use it from one thread."""
+    for this machine's own disk. Use it in a `with` block, from one thread."""
 
     def __init__(self, invite: Invite, folder: Path, say: Callable[[str], None] = _say) -> None:
         self.invite = invite
-        self.spool = folder / "spool"
-        empty_spool(self.spool)
-        self._log = AuditLog(folder / "log.jsonl")
+        self._folder, self.spool = folder, folder / "spool"
         self._http: httpx.Client | None = None
         self._say = say
         self._has_answered = self._in_outage = False
+
+    def __enter__(self) -> Self:
+        empty_spool(self.spool)
+        self._log = AuditLog.open(self._folder / "log.jsonl")
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
 
     def next(self, patience: float = math.inf) -> ReceivedTask | None:
         """The oldest unanswered task, when there is one. None once the run has finished.
@@ -88,7 +96,7 @@ class TaskClient:
             payload = Payload.of(head, body or EMPTY)
         except Malformed as error:
             raise Rejected(str(error)) from None
-        facts = {"task": task.id} | described(payload.label, head)
+        facts = {"task": task.id} | describe_payload(payload.header, head)
         self._note("reply-sent", None, **facts)
         damage: list[str] = []
         response, reason = self._retry(lambda tried: self._upload(task.id, payload, tried, damage))
@@ -104,12 +112,6 @@ class TaskClient:
             self._http.close()
         self._http = None
         self._log.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
 
     def _retry(self, attempt: Callable[[int], T], patience: float = math.inf) -> T:
         """Call `attempt`, with the count of those before it, until it meets no outage."""
@@ -155,7 +157,9 @@ class TaskClient:
                 payload = reader.finish()
         except (Damaged, Malformed) as error:
             raise Outage(error) from None
-        self._note("task-received", response, task=task, **described(payload.label, payload.head))
+        self._note(
+            "task-received", response, task=task, **describe_payload(payload.header, payload.head)
+        )
         return ReceivedTask(task, payload.head, payload.body)
 
     def _upload(
@@ -164,7 +168,7 @@ class TaskClient:
         """The response that settles the reply, and the reason that it gives."""
         verdicts = (200, 400, 409, 413, 422)
         if payload.body.size > payloads.OFFER_ABOVE:
-            with self._request("POST", f"tasks/{task}/offer", payload.label.headers()) as response:
+            with self._request("POST", f"tasks/{task}/offer", payload.header.headers()) as response:
                 reason = self._check_status(response, (202, *verdicts))
             if response.status_code != 202:
                 return response, reason
@@ -225,7 +229,7 @@ class TaskClient:
         )
 
     def _note(self, event: str, response: httpx.Response | None, **facts: Any) -> None:
-        peer = peer_mark(response.headers.get(payloads.LOG)) if response else None
+        peer = parse_mark(response.headers.get(payloads.LOG)) if response else None
         self._log.add(event, site=self.invite.name, **facts, peer=peer)
 
 

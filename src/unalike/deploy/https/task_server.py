@@ -5,7 +5,7 @@ import socket
 import ssl
 import sys
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, Self
@@ -18,13 +18,10 @@ from unalike.core.errors import InputError
 from unalike.deploy.https import operator
 from unalike.deploy.https.address import Address, load_identity
 from unalike.deploy.https.audit_log import AuditLog
-from unalike.deploy.https.bodies import empty_spool
+from unalike.deploy.https.invites import Roster, hash_secret
 from unalike.deploy.https.mailbox import Mailbox
-from unalike.deploy.https.payloads import SILENCE
-from unalike.deploy.https.roster import Roster, check_names, hash_secret
+from unalike.deploy.https.payloads import SILENCE, empty_spool
 from unalike.deploy.https.routes import Authenticator, Routes
-
-__all__ = ["Address", "TaskServer", "check_names"]
 
 _GRACE = 1.0
 _FILES = 8192
@@ -58,7 +55,7 @@ class TaskServer(Mailbox):
             self.url, tls = address.url, load_identity(wire, address)
             address.write(wire / "address.json")
             empty_spool(self.spool)
-            log = AuditLog(folder / "log.jsonl")
+            log = AuditLog.open(folder / "log.jsonl")
             stack.callback(log.close)
             roster = Roster(
                 folder, self.url, tls.trust, log, self.notice_roster_change, self._offer
@@ -83,9 +80,6 @@ class TaskServer(Mailbox):
     def active(self) -> list[str]:
         """The invited sites that are neither revoked nor dropped."""
         return [name for name, entry in self.roster.sites.items() if entry.state == "active"]
-
-    def ensure(self, names: Sequence[str]) -> None:
-        self.roster.ensure(names)
 
     def finish(self, patience: float) -> None:
         """Answer every poll with the end, and wait until each active site has heard it."""

@@ -9,11 +9,11 @@ import numpy as np
 
 from unalike.core.baselines import ALONE
 from unalike.core.errors import InputError
-from unalike.core.files import read_record, replace_file, write_record
+from unalike.core.files import PRIVATE, read_record, replace_file, write_json, write_record
 from unalike.core.messages import digest
 from unalike.core.metrics import metric_for
 from unalike.data.encoding.encoding import Encoding
-from unalike.deploy.https.bodies import Body
+from unalike.deploy.https.payloads import Body
 from unalike.deploy.light import consent, rows
 from unalike.deploy.light.scoring import Scorer
 from unalike.deploy.light.trainer import Array, Brief, Trainer
@@ -81,7 +81,7 @@ class LightClient(SiteClient):
         entry |= dict(zip(("rounds", "bytes_up", "bytes_down"), trained.traffic))
         found = {"metric": metric.name, "method": trained.settings["method"]["name"]}
         found |= {"site": self._name, "sites": asked.sites, "clients": {self._name: entry}}
-        write_record(self._folder / "results.json", found, 0o644)
+        write_json(self._folder / "results.json", {"format": 1} | found, mode=0o644)
         test = self._disclose_count("test")
         shared = {"final": figures if test else {}, "test": test, "digest": model_digest}
         return shared if self.scope.shares_scores else None
@@ -110,7 +110,11 @@ class LightClient(SiteClient):
     def _keep_model(self, training: str, file: str) -> list[Any]:
         """Its score and digest. The file is a copy, since the last task may come again."""
         found = read_record(self.work / training / "delivered.json", "score", "digest")
-        replace_file(self._folder / file, (self.work / training / "model.safetensors").read_bytes())
+        replace_file(
+            self._folder / file,
+            (self.work / training / "model.safetensors").read_bytes(),
+            mode=PRIVATE,
+        )
         return found
 
 

@@ -14,7 +14,7 @@ from unalike.core.channels import Channel, Channels
 from unalike.core.errors import InputError, listed, quoted
 from unalike.core.files import write_record
 from unalike.core.messages import Bytes, decode_checked, digest, pieces
-from unalike.deploy.https.bodies import Body
+from unalike.deploy.https.payloads import Body
 from unalike.deploy.light.scoring import Scorer
 from unalike.deploy.light.trainer import Array, Brief, Mapped, Trainer, inward, outward
 from unalike.deploy.protocol.tasks import Done, Work

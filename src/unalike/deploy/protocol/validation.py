@@ -6,7 +6,7 @@ from unalike.core.channels import Channels, UndeclaredUpload, check_reply
 from unalike.core.errors import printable
 from unalike.core.messages import Message, decode_checked, finite
 from unalike.core.tensor_files import header_of
-from unalike.deploy.https.bodies import Body
+from unalike.deploy.https.payloads import Body
 
 _FOR_NAMES, _UNDECLARED = 1 << 16, 1 << 26
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from unalike.core.channels import Channels
 from unalike.core.messages import AnyMessage, Bytes
-from unalike.deploy.https.bodies import Body
+from unalike.deploy.https.payloads import Body
 from unalike.deploy.protocol.tasks import Adopt, Done, Work
 from unalike.disclosure.declarations import Scope
 from unalike.disclosure.gate import unagreed

@@ -16,9 +16,8 @@ from unalike.core.checksums import is_sound
 from unalike.core.errors import InputError, quoted
 from unalike.core.messages import decode_checked, pieces
 from unalike.core.tensor_files import header_of, parse_header
-from unalike.deploy.https.bodies import EMPTY, Body
 from unalike.deploy.https.invites import Invite
-from unalike.deploy.https.payloads import STATE_LOST
+from unalike.deploy.https.payloads import EMPTY, STATE_LOST, Body
 from unalike.deploy.https.task_client import Rejected, TaskClient
 from unalike.deploy.protocol.tasks import Adopt, Hello, Mask, SurveyTask, Work, parsed
 from unalike.deploy.site.best_round import RoundHistory

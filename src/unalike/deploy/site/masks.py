@@ -14,7 +14,7 @@ from unalike.core.channels import Channels
 from unalike.core.errors import InputError
 from unalike.core.files import writing
 from unalike.core.messages import AnyMessage, Bytes, pieces
-from unalike.deploy.https.bodies import Body
+from unalike.deploy.https.payloads import Body
 from unalike.deploy.protocol.tasks import Mask, SurveyTask, Work, name_reply, parsed
 from unalike.deploy.site.client import Reply, SiteTraining
 from unalike.disclosure.declarations import CHANNEL, VECTOR

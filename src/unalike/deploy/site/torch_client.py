@@ -15,7 +15,7 @@ from unalike.data.agreement import questions
 from unalike.data.encoding.encoding import Encoding
 from unalike.data.rows import SPLITS
 from unalike.data.site_dataset import SiteDataset
-from unalike.deploy.https.bodies import Body
+from unalike.deploy.https.payloads import Body
 from unalike.deploy.protocol.tasks import Adopt, Choose, Close, Done, Work, can_add, parsed
 from unalike.deploy.site import rows
 from unalike.deploy.site.client import Reply, SiteClient, SiteTraining

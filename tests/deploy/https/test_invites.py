@@ -5,13 +5,12 @@ import pytest
 
 from unalike.core.errors import InputError
 from unalike.deploy.https.audit_log import AuditLog
-from unalike.deploy.https.invites import Invite
-from unalike.deploy.https.roster import Roster, check_names
+from unalike.deploy.https.invites import Invite, Roster, check_names
 
 
 def opened(folder):
     (folder / "wire").mkdir(exist_ok=True)
-    log = AuditLog(folder / "log.jsonl")
+    log = AuditLog.open(folder / "log.jsonl")
     roster = Roster(folder, "https://localhost", None, log, lambda _: None, {})
     roster.load()
     return roster

@@ -2,7 +2,7 @@ import hashlib
 
 import pytest
 
-from unalike.deploy.https.bodies import PIECE, Body
+from unalike.deploy.https.payloads import PIECE, Body
 
 
 @pytest.mark.parametrize(("count", "files"), [(1, 0), (PIECE, 1)])
