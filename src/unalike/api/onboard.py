@@ -12,6 +12,7 @@ from unalike.config.arguments import PythonObjects
 from unalike.config.experiment import Experiment
 from unalike.config.reading import experiment_from, merged
 from unalike.core.errors import InputError, quoted
+from unalike.core.files import write_json
 from unalike.core.results import Results
 from unalike.data.checks.ranges import measure_ranges
 from unalike.data.forms.readers import adapt_settings
@@ -21,7 +22,6 @@ from unalike.data.sources import read_plain
 from unalike.engine.executors.selection import repeatable
 from unalike.engine.storage import models, reference_outputs
 from unalike.engine.storage.directory import FORMAT, NEWCOMER, SITE, RunDirectory
-from unalike.engine.storage.files import write_json
 from unalike.models.factory import label
 from unalike.study.onboarding.adaptation import FEWEST_ROWS
 from unalike.study.onboarding.newcomers import Adapted, Onboarding

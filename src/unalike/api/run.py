@@ -10,11 +10,11 @@ from unalike.config.arguments import PythonObjects, experiment_for
 from unalike.config.experiment import Experiment
 from unalike.config.reading import merged
 from unalike.core.errors import InputError
+from unalike.core.files import read_json
 from unalike.core.results import Results
 from unalike.engine.executors.selection import repeatable
+from unalike.engine.recovery import recover
 from unalike.engine.storage.directory import COMPARISON, COORDINATOR, SITE, RunDirectory
-from unalike.engine.storage.files import read_json
-from unalike.engine.storage.recovery import recover
 from unalike.reporting import write_report
 from unalike.study import flow
 from unalike.study.progress import Progress

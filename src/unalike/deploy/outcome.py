@@ -2,8 +2,8 @@
 
 from typing import Any
 
+from unalike.core.files import read_json
 from unalike.engine.storage.directory import RunDirectory
-from unalike.engine.storage.files import read_json
 from unalike.reporting import write_report
 from unalike.study.flow import raise_if_diverged
 

@@ -13,8 +13,8 @@ def value(folder, number, version):
 
 @pytest.mark.parametrize("seed", range(20))
 def test_the_store_matches_two_dictionaries_through_pins_and_crashes(tmp_path, seed):
-    draw, held = np.random.default_rng(seed), StateStore(tmp_path, StorePosition())
-    mark, current, pinned = held.mark, dict.fromkeys(range(5), 0), None
+    draw, held = np.random.default_rng(seed), StateStore.open(tmp_path, StorePosition())
+    mark, current, pinned = held.position, dict.fromkeys(range(5), 0), None
     for _ in range(30):
         now, pin = dict(current), pinned
         for _ in range(draw.integers(1, 3)):
@@ -30,11 +30,11 @@ def test_the_store_matches_two_dictionaries_through_pins_and_crashes(tmp_path, s
             pin = dict(now)
         fate = draw.choice(["lives", "dies before its checkpoint", "dies after it"])
         if fate != "dies before its checkpoint":
-            mark, current, pinned = held.mark, now, pin
+            mark, current, pinned = held.position, now, pin
         if fate == "lives":
             held.sweep()
         else:
-            held = StateStore(tmp_path, mark)
+            held = StateStore.open(tmp_path, mark)
         assert {n: value(tmp_path, n, held.version(n)) for n in range(5)} == current
         assert {n: value(tmp_path, n, held.pinned_version(n)) for n in range(5)} == (
             pinned or current
@@ -45,4 +45,4 @@ def test_the_store_matches_two_dictionaries_through_pins_and_crashes(tmp_path, s
 
 def test_a_missing_file_is_not_taken_for_a_new_client(tmp_path):
     with pytest.raises(InputError, match="missing"):
-        StateStore(tmp_path, StorePosition(tick=3, total=3))
+        StateStore.open(tmp_path, StorePosition(tick=3, total=3))

@@ -7,6 +7,7 @@ from typing import Any
 
 from unalike.core.channels import Channels
 from unalike.core.errors import listed
+from unalike.core.files import read_json, write_json
 from unalike.core.messages import Message
 from unalike.data.agreement.questions import pack, unpack
 from unalike.deploy.coordinator.backend import SitesBackend
@@ -15,7 +16,6 @@ from unalike.deploy.protocol.offer import portable, portable_name
 from unalike.deploy.protocol.scores import Closed, SharedScores
 from unalike.deploy.protocol.tasks import parsed
 from unalike.engine.storage.directory import RunDirectory
-from unalike.engine.storage.files import read_json, write_json
 from unalike.engine.storage.journal import Journal
 from unalike.models.factory import label
 from unalike.study.delivery import places_of_alone

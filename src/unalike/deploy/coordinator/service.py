@@ -10,6 +10,7 @@ from typing import Any, Self
 
 from unalike.config.experiment import Experiment
 from unalike.core.errors import InputError, listed, quoted
+from unalike.core.files import write_json
 from unalike.data.table.names import natural
 from unalike.deploy.coordinator.backend import SitesBackend, StateLost
 from unalike.deploy.coordinator.closing import Closing
@@ -22,9 +23,8 @@ from unalike.deploy.protocol.offer import Offer, across_sites
 from unalike.deploy.protocol.tasks import parsed
 from unalike.engine.executors.trial_pool import InlinePool
 from unalike.engine.recipes import make_method, with_defaults
+from unalike.engine.recovery import recover, restart
 from unalike.engine.storage.directory import RunDirectory
-from unalike.engine.storage.files import write_json
-from unalike.engine.storage.recovery import recover, restart
 from unalike.engine.transport import Census
 from unalike.study.comparison import plan_comparison, train_comparison
 from unalike.study.context import RunContext, check_at_once

@@ -160,8 +160,8 @@ def _walk(path: Path) -> Iterator[tuple[Entry, int]]:
             yield entry, len(line)
     if known is None or not isinstance(known[0], int):
         raise InputError(
-            f"{_head_path(path)} is missing or damaged, so the end of {path.name} cannot be checked. "
-            "Restore it."
+            f"{_head_path(path)} is missing or damaged, so the end of {path.name} cannot be "
+            "checked. Restore it."
         )
     if number < known[0]:
         raise _break_at(path, number + 1, f"was removed or cut: the log had {known[0]:,} lines")

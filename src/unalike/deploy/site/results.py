@@ -8,6 +8,7 @@ from typing import Any
 
 from unalike.core.baselines import ALONE
 from unalike.core.errors import InputError
+from unalike.core.files import flush, json_line, read_json, replace_file, write_json
 from unalike.core.messages import Message, decode
 from unalike.core.registry import learner_of
 from unalike.core.results import ClientScores, Figures, TrainingSummary
@@ -23,7 +24,6 @@ from unalike.engine.server.stopping import StoppingRule
 from unalike.engine.simulation.backend import SimulationBackend
 from unalike.engine.storage import models
 from unalike.engine.storage.directory import RunDirectory
-from unalike.engine.storage.files import flush, json_line, read_json, replace_file, write_json
 from unalike.engine.storage.state_store import file_content, read_file
 from unalike.models.factory import label
 from unalike.study.context import SimulationContext

@@ -10,6 +10,7 @@ from typing import Any
 from unalike.aggregation.secure.masker import Declined, Masker
 from unalike.core.channels import Channels
 from unalike.core.errors import InputError, quoted
+from unalike.core.files import flush
 from unalike.core.messages import Bytes, Message, decode, pieces
 from unalike.data.agreement import questions
 from unalike.data.encoding.encoding import Encoding
@@ -24,10 +25,9 @@ from unalike.deploy.site.results import SiteResults
 from unalike.disclosure.gate import unagreed
 from unalike.disclosure.minimums import ONLY_RECEIVES, disclosed_rows
 from unalike.engine.client.evaluation import IMPROVED, VALIDATION
+from unalike.engine.recovery import can_restart
 from unalike.engine.requests import DELIVER, PERIODS, VALIDATE, ClientRequest
 from unalike.engine.storage.directory import RunDirectory
-from unalike.engine.storage.files import flush
-from unalike.engine.storage.recovery import can_restart
 from unalike.study.context import SimulationContext, load_context
 from unalike.study.evaluation import blending
 from unalike.study.progress import Progress

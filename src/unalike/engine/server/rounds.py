@@ -96,7 +96,7 @@ class Training:
         at = Checkpoint.read(folder)
         at.log = Path(os.path.relpath(log, folder)).as_posix()
         at.mirrored = experiment.downlink.compress is not None
-        store = StateStore(folder / "clients", at.store, at.own.versions, at.mirrored)
+        store = StateStore.open(folder / "clients", at.store, at.own.versions, at.mirrored)
         saved = at.notes.setdefault("carrier", {})
         transport = backend.open_transport(experiment, store, folder, saved)
         coordinator = Coordinator(transport, backend.real, store, folder, at.notes)
@@ -160,7 +160,7 @@ class Training:
 
     def _save(self, outdated: set[int]) -> None:
         at = self.checkpoint
-        at.log_size, at.log_crc, at.store = self.log.size, self.log.crc, self._store.mark
+        at.log_size, at.log_crc, at.store = self.log.size, self.log.crc, self._store.position
         if self.coordinator.real:
             flush([self.log.path, self._server_file(at.round), *self._store.fresh()])
         write_checked_json(self.folder / CHECKPOINT, at.plain(), durable=self.coordinator.real)

@@ -11,6 +11,7 @@ from collections.abc import Container, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Self
 
 from unalike.core.checksums import verified, with_checksum
 from unalike.core.errors import InputError
@@ -86,32 +87,36 @@ class StorePosition:
 class StateStore:
     """Which version is each client's current one, and which it had at the pinned moment."""
 
-    def __init__(
-        self, folder: Path, mark: StorePosition, spared: _Versions = (), mirrored: bool = False
-    ) -> None:
-        """Open the store as it was at `mark`, and delete whatever was written since.
-
-        In a `mirrored` one, each version also has the server's mirror of what that client holds.
-        """
-        self._mirrored = mirrored
-        folder.mkdir(parents=True, exist_ok=True)
-        self.folder, self.tick, self._pinned = str(folder), mark.tick, mark.pinned
+    def __init__(self, folder: Path, tick: int, pinned: int, mirrored: bool) -> None:
+        self.folder, self.tick, self._pinned, self._mirrored = str(folder), tick, pinned, mirrored
         self._current: dict[int, int] = {}
         self._held: dict[int, int] = {}
         self._garbage: list[tuple[int, int]] = []
-        self._total = 0
+        self._total, self._swept = 0, tick
+
+    @classmethod
+    def open(
+        cls, folder: Path, position: StorePosition, spared: _Versions = (), mirrored: bool = False
+    ) -> Self:
+        """The store as it was at `position`. What was written since is deleted, unless `spared`.
+
+        In a `mirrored` one, each version also has the server's mirror of what that client holds.
+        """
+        store = cls(folder, position.tick, position.pinned, mirrored)
+        folder.mkdir(parents=True, exist_ok=True)
         found = [file.name.split(".") for file in folder.glob("[0-9]*.[0-9]*.safetensors")]
         for version, number in sorted((int(parts[1]), int(parts[0])) for parts in found):
-            if version > mark.tick:
-                self._garbage.append((number, version))
+            if version > position.tick:
+                store._garbage.append((number, version))
             else:
-                self._advance(number, version)
-        if self._total != mark.total or mark.held not in (None, self.mark.held):
+                store._advance(number, version)
+        if store._total != position.total or position.held not in (None, store.position.held):
             raise InputError(f"Files are missing from {folder}. Restore them, or run again.")
-        self.sweep(spared)
+        store.sweep(spared)
+        return store
 
     @property
-    def mark(self) -> StorePosition:
+    def position(self) -> StorePosition:
         return StorePosition(self.tick, self._pinned, self._total, sum(self._held.values()))
 
     @property
@@ -199,8 +204,8 @@ class PendingStates:
             with suppress(FileNotFoundError):
                 shutil.copyfile(old, path)
 
-    def sweep(self, flying: _Versions) -> None:
+    def sweep(self, in_flight: _Versions) -> None:
         for path in self._folder.glob("[0-9]*.[0-9]*.*") if self._folder.exists() else ():
             number, tick, _ = path.name.split(".")
-            if (int(number), int(tick)) not in flying:
+            if (int(number), int(tick)) not in in_flight:
                 path.unlink()

@@ -9,6 +9,7 @@ from unalike.config.experiment import Experiment
 from unalike.config.reading import stored_experiment
 from unalike.core.errors import InputError, quoted
 from unalike.core.federation import Member
+from unalike.core.files import damaged, read_json, replace_file, write_json
 from unalike.core.messages import Message, digest, encode
 from unalike.data.encoding.encoding import Encoding
 from unalike.engine.plan import Plan
@@ -16,7 +17,6 @@ from unalike.engine.server.rounds import Training
 from unalike.engine.storage import models as kept_models
 from unalike.engine.storage import reference_outputs
 from unalike.engine.storage.directory import FORMAT
-from unalike.engine.storage.files import damaged, read_json, replace_file, write_json
 from unalike.engine.storage.state_store import read_file
 from unalike.models.client_data import without_client_data
 from unalike.models.factory import label

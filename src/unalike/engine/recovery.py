@@ -31,7 +31,7 @@ def recover(directory: RunDirectory) -> None:
         return
     experiment = directory.experiment()
     for folder in directory.checkpoints():
-        if (folder / CHECKPOINT).exists() and (file := _damaged_file(folder)):
+        if (folder / CHECKPOINT).exists() and (file := _find_damage(folder)):
             restart(directory, folder, experiment, f"{file} is missing or damaged")
     _drop_damaged_lines(directory.trials)
     for file in (directory.work / "tuned/trials.json", directory.work / "closing/terms.json"):
@@ -75,37 +75,37 @@ def restart(directory: RunDirectory, folder: Path, experiment: Experiment, cause
             shutil.rmtree(folder / name)
 
 
-def _damaged_file(folder: Path) -> Path | None:
+def _find_damage(folder: Path) -> Path | None:
     try:
         at = Checkpoint.read(folder)
     except InputError:
         return folder / CHECKPOINT
-    if at.log is not None and _crc(folder / at.log, at.log_size) != at.log_crc:
+    if at.log is not None and _compute_crc(folder / at.log, at.log_size) != at.log_crc:
         return (folder / at.log).resolve()
     try:
-        store = StateStore(folder / "clients", at.store, at.own.versions, at.mirrored)
+        store = StateStore.open(folder / "clients", at.store, at.own.versions, at.mirrored)
     except InputError:
         return folder / "clients"
-    for file in _tensor_files(folder, at, store):
+    for file in _list_tensor_files(folder, at, store):
         # Before there were checksums, a state with no tensors was an empty file.
         if not (is_sound(file) or (at.log is None and file.exists() and not file.stat().st_size)):
             return file
     return None
 
 
-def _tensor_files(folder: Path, at: Checkpoint, store: StateStore) -> Iterator[Path]:
+def _list_tensor_files(folder: Path, at: Checkpoint, store: StateStore) -> Iterator[Path]:
     """Those that the checkpoint refers to. A kill may have torn others, which does no harm."""
     yield from (folder / f"server.{round}.safetensors" for round in {at.round, at.kept} - {0})
     for number, version in store.versions | at.own.versions:
         yield from store.files(number, version) if version else ()
-    parking = PendingStates(store, folder / "flights")
+    pending = PendingStates(store, folder / "flights")
     for key, flight in at.notes.get("carrier", {}).get("flights", {}).items():
-        yield parking.file(int(key), flight["tick"], "reply")
+        yield pending.file(int(key), flight["tick"], "reply")
         if flight["outcome"]["wrote_state"]:
-            yield from parking.files(int(key), flight["tick"])
+            yield from pending.files(int(key), flight["tick"])
 
 
-def _crc(path: Path, size: int) -> int | None:
+def _compute_crc(path: Path, size: int) -> int | None:
     """Of the first `size` bytes, if there are that many."""
     crc = 0
     with suppress(FileNotFoundError), path.open("rb") as file:
