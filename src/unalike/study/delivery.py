@@ -15,6 +15,7 @@ import numpy as np
 from unalike.core.baselines import ALONE, Baseline
 from unalike.core.metrics import Array
 from unalike.core.registry import reads_own_values
+from unalike.data.checks.ranges import measure_own_ranges
 from unalike.data.own_values import own_values
 from unalike.engine.plan import Plan
 from unalike.engine.storage import reference_outputs
@@ -143,7 +144,9 @@ def _write_index(context: SimulationContext, folder: Path, trained: TrainedMetho
     if context.rows.unshared and reads_own_values(trained.experiment.method.name):
         in_all = own_values(context.rows, None) if plan.needs_pool else None
         for number, entry in enumerate(clients.values()):
-            entry["own_values"] = own_values(context.rows, number) if in_all is None else in_all
+            values = own_values(context.rows, number) if in_all is None else in_all
+            ranges = measure_own_ranges(context.rows, context.data.encoding, number, values)
+            entry.update(own_values=values, ranges=ranges)
     examples = {entry["model"]: entry for entry in clients.values()}
     content = {
         "format": FORMAT,
