@@ -11,7 +11,7 @@ from sklearn.metrics import roc_auc_score
 import unalike
 from unalike import InputError
 from unalike.cli.main import app
-from unalike.core.baselines import PARTS
+from unalike.core.baselines import ALONE, POOLED
 from unalike.core.messages import decode
 from unalike.core.method import keep_common
 
@@ -183,9 +183,7 @@ def test_a_run_without_a_welcome_is_refused_and_one_that_is_resumed_gets_it(
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "name",
-    sorted(
-        {m["name"] for m in unalike.methods()} - {"fedmd", *PARTS["alone"], *PARTS["pooled"][1:]}
-    ),
+    sorted({m["name"] for m in unalike.methods()} - {"fedmd", *ALONE.parts, *POOLED.parts[1:]}),
 )
 def test_every_method_that_shares_weights_takes_a_newcomer(
     go, clouds, welcome, brief, name, tmp_path

@@ -5,7 +5,7 @@ import pytest
 import unalike
 from unalike import InputError
 from unalike.config.reading import experiment_from
-from unalike.core.baselines import PARTS
+from unalike.core.baselines import ALONE, POOLED
 from unalike.core.task import Task
 from unalike.engine.plan import Plan
 
@@ -34,7 +34,7 @@ def test_every_method_says_its_paper_and_what_it_sends_and_keeps():
     assert [name for name, own in CATALOGUE.items() if not (own["sends"] and own["keeps"])] == []
     unpublished = {name for name, own in CATALOGUE.items() if not own["paper"]}
     ours = {"acfl", "edge-drift", "fedavg-ft", "fedrec"}
-    assert unpublished == {*ours, *PARTS["alone"], *PARTS["pooled"]}
+    assert unpublished == {*ours, *ALONE.parts, *POOLED.parts}
 
 
 @pytest.mark.parametrize("name", NETWORKS)

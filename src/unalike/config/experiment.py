@@ -4,13 +4,13 @@ The tables of the experiment file that say how results are compared, judged and 
 """
 
 from collections.abc import Collection
-from typing import Annotated, Any, Literal, Self, get_args
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import ConfigDict, Field, field_validator, model_validator
 
 from unalike.config.conditions import ClockSettings, FaultSettings, ScheduleSettings
 from unalike.config.uplink import DownlinkSettings, UplinkSettings
-from unalike.core.baselines import baseline_of
+from unalike.core.baselines import ALONE, Baseline, baseline_of
 from unalike.core.registry import Momentum, Positive
 from unalike.core.settings import Settings
 from unalike.data.config.settings import DataSettings
@@ -62,10 +62,6 @@ class ReportSettings(Settings):
     tensorboard: bool = False
     contributions: bool | None = None
     groups: dict[str, Annotated[list[str], Field(min_length=1)]] = Field(default_factory=dict)
-
-
-Baseline = Literal["alone", "pooled"]
-BASELINES: tuple[str, ...] = get_args(Baseline)
 
 
 class ModelSettings(Settings):
@@ -162,7 +158,7 @@ class Experiment(Settings):
     seed: int = Field(default=0, ge=0, lt=2**63)
     rounds: int | None = Field(default=None, ge=1)
     metric: str | None = None
-    baselines: list[Baseline] = Field(default=["alone"])
+    baselines: list[Annotated[Baseline, Field(strict=False)]] = Field(default=[ALONE])
     fallback: bool = False
     trees: bool | Literal["auto"] = "auto"
     data: DataSettings = Field(default_factory=DataSettings)

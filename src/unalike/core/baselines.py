@@ -15,7 +15,9 @@ class Baseline(StrEnum):
     @property
     def parts(self) -> tuple[str, ...]:
         """The methods behind it, its network first."""
-        return PARTS[self]
+        if self.pools_rows:
+            return self.value, "pooled-trees", "pooled-linear"
+        return self.value, "alone-trees", "alone-boosting", "alone-linear", *CONTROLS.values()
 
     @property
     def pools_rows(self) -> bool:
@@ -24,11 +26,6 @@ class Baseline(StrEnum):
 
 
 ALONE, POOLED = Baseline.ALONE, Baseline.POOLED
-
-PARTS: dict[str, tuple[str, ...]] = {
-    ALONE: (ALONE.value, "alone-trees", "alone-boosting", "alone-linear", *CONTROLS.values()),
-    POOLED: (POOLED.value, "pooled-trees", "pooled-linear"),
-}
 
 
 def baseline_of(method: str | None) -> Baseline | None:

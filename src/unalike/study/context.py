@@ -93,9 +93,9 @@ class RunContext:
             return []
         return [own for own in Baseline if not (self.real and own.pools_rows)]
 
-    def parts(self, baseline: str) -> list[str]:
+    def parts(self, baseline: Baseline) -> list[str]:
         """The methods that are trained for it: off tables, only its network."""
-        parts = [name for name in Baseline(baseline).parts if name not in CONTROLS.values()]
+        parts = [name for name in baseline.parts if name not in CONTROLS.values()]
         return parts if self._with_trees else parts[:1]
 
     def learners(self) -> list[Experiment]:

@@ -1,5 +1,7 @@
 """Clients that a comparison holds out."""
 
+import json
+
 import pytest
 
 import unalike
@@ -39,6 +41,13 @@ def test_a_number_of_clients_is_drawn_and_each_learns_from_so_many_rows(compare,
     ] * 2
     mean = sum(own["score"] for own in newcomers.values()) / 2
     assert found["newcomers"]["summary"]["weighted"] == pytest.approx(mean)
+
+
+def test_newcomers_are_summed_up_over_seeds(compare, clouds, tmp_path):
+    found = compare(clouds(), "out", newcomers=1, seeds=2)
+    runs = (found, json.loads((tmp_path / "out/repeats/1/results.json").read_text()))
+    scores = [run["newcomers"]["summary"]["weighted"] for run in runs]
+    assert found["series"][0]["newcomers"]["by_seed"] == scores
 
 
 def test_a_stop_before_onboarding_resumes_to_the_same_results(

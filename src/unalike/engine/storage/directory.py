@@ -15,7 +15,7 @@ from filelock import FileLock, Timeout
 
 from unalike.config.experiment import Experiment
 from unalike.config.reading import experiment_from, read_file, stored_experiment, with_paths
-from unalike.core.baselines import PARTS
+from unalike.core.baselines import Baseline
 from unalike.core.errors import InputError, quoted
 from unalike.core.files import flush, read_json, replace_file, sync_folder, write_json
 from unalike.data.io.files import find_files
@@ -30,7 +30,7 @@ _CHAIN = ("log.jsonl", "log.head")
 _SPENDS = ("checkpoints/*/spend.json", "checkpoints/*/spend/[0-9]*.json")
 _SPEND_OPENING = re.compile(rb'\{"format": \d+, "releases": |\{\s*"privacy": \{')
 
-_BASELINES = [name for parts in PARTS.values() for name in parts]
+_BASELINES = [name for baseline in Baseline for name in baseline.parts]
 # Users keep files of their own in a run's folders, so those are never removed whole.
 _OF_ANY = (
     *(

@@ -77,7 +77,7 @@ def _side_of(summary: Summary) -> str:
 
 def _obstacle(results: Results, metric: Metric, named: ByVerdict) -> str | None:
     """Why there is nothing to judge by, if so."""
-    summary, alone = results.summary.judged, results.baselines.get(ALONE)
+    summary, alone = results.summary.judged, results.alone_training
     tried = {name: own.training for name, own in results.methods.items()}
     tried = tried or {results.method: results.training}
     federated = [own for name, own in tried.items() if not baseline_of(name)]
@@ -169,7 +169,7 @@ def _asides(summary: Summary, clients: int, metric: Metric, unit: float) -> Iter
 
 def _cautions(results: Results) -> Iterator[str]:
     """What a reader must know before trusting the table."""
-    clients, alone = results.clients, results.baselines.get(ALONE)
+    clients, alone = results.clients, results.alone_training
     for training in (results.training, *results.baselines.values()):
         if training.unstable and not training.diverged:
             yield (
