@@ -24,7 +24,14 @@ from unalike.core.method import Method
 from unalike.core.vectors import prefixed
 from unalike.engine.executors.selection import repeatable
 from unalike.engine.storage.directory import RunDirectory
-from unalike.inference.stored import Blend, StoredModel, encoding_of, load, predictions
+from unalike.inference.stored import (
+    Blend,
+    StoredModel,
+    encoding_of,
+    load,
+    predictions,
+    refuse_collapsed,
+)
 from unalike.models.client_data import KINDS, held, without_client_data
 
 _FILES = ("model.safetensors", "encoding.json", "model.onnx")
@@ -58,7 +65,7 @@ def export(
         raise InputError(f"--include is {quoted(include)}. {suggestion(include, kinds)}")
     _check_free(folder, overwrite)
     with repeatable():
-        blend = _to_pass_on(load(directory, client, model, method), include)
+        blend = _to_pass_on(refuse_collapsed(load(directory, client, model, method)), include)
         contents = [_safetensors(blend), json_line(encoding_of(blend).to_json(), indent=1)]
         contents += [_onnx(blend)] if onnx else []
     try:

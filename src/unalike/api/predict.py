@@ -18,7 +18,7 @@ from unalike.data.config.settings import DataSettings
 from unalike.data.new_rows import read_new_rows
 from unalike.engine.executors.selection import repeatable
 from unalike.engine.storage.directory import RunDirectory, is_record
-from unalike.inference.stored import encoding_of, load, predictions
+from unalike.inference.stored import encoding_of, load, predictions, refuse_collapsed
 from unalike.reporting.escapes import csv_text
 
 _FORM_KEYS = ("columns", "sheet", "charset", "decimal", "dates", "missing", "confirm")
@@ -56,7 +56,7 @@ def predict(
     if out is not None:
         _check_free(Path(out).expanduser(), RunDirectory(Path(directory)), source, overwrite)
     with repeatable():
-        blend = load(directory, client, model, method)
+        blend = refuse_collapsed(load(directory, client, model, method))
         plan, encoding = blend[0][1].plan, encoding_of(blend)
         ranges = next(own.ranges for _, own in blend if own.encoding == encoding)
         reading = _reading(plan.experiment.data, data)

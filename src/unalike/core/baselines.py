@@ -7,7 +7,7 @@ CONTROLS = {"pfedes": "alone-pfedes"}
 
 
 class Baseline(StrEnum):
-    """Each value is a baseline's name in settings and results, and that of its network's method."""
+    """Each client training by itself, or one training on all rows in one place."""
 
     ALONE = "alone"
     POOLED = "pooled"

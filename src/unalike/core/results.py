@@ -89,7 +89,10 @@ class ClientScores(Figures):
 
 
 class TrainingSummary(Entry):
-    """How one training went. A method may add keys, and a blended baseline has its `parts`."""
+    """How one training went. A method may add keys, and a blended baseline has its `parts`.
+
+    `unstable` models void the verdict, and `collapsed` ones may not be used either.
+    """
 
     method: dict[str, Any] = {}
     model: list[str] = []
@@ -101,6 +104,7 @@ class TrainingSummary(Entry):
     validation: float | None = None
     improving: bool = False
     unstable: bool = False
+    collapsed: bool = False
     diverged: bool = False
     out_of_time: bool = False
     shares: bool = True

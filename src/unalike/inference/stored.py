@@ -37,6 +37,7 @@ class StoredModel:
     shared_encoding: Encoding
     own_values: OwnValues
     ranges: Ranges
+    collapsed: bool
 
     @cached_property
     def encoding(self) -> Encoding:
@@ -82,6 +83,18 @@ def load(directory: str | os.PathLike[str], client: str, model: Any, method: Any
     return [(s, _model(own, read_json(own / "index.json"), client, given)) for s, own in parts]
 
 
+def refuse_collapsed(blend: Blend) -> Blend:
+    """Under privacy a run must keep its last round, whatever that has become."""
+    for experiment in (stored.plan.experiment for _, stored in blend if stored.collapsed):
+        remedy = "Raise uplink.privacy.epsilon, lower rounds" if experiment.uplink.privacy else ""
+        raise InputError(
+            f"Training under {experiment.method.label} collapsed, so its model is not fit for use: "
+            f"see the notices in results.json. {remedy or 'Set train.clip'} or lower train.lr (it "
+            f"was {experiment.train.lr}), and train again."
+        )
+    return blend
+
+
 def encoding_of(blend: Blend) -> Encoding:
     """The one that has every model's inputs: a client's own models read its own values too."""
     return max((stored.encoding for _, stored in blend), key=lambda own: own.features.shape)
@@ -116,7 +129,8 @@ def _model(
     reference_outputs.check(functional_model, folder, index["witnesses"][entry["model"]])
     measured = index.get("ranges", {}) | entry.get("ranges", {})
     ranges = {name: Range(*own) for name, own in measured.items()}
-    return StoredModel(plan, functional_model, tensors, encoding, own_values, ranges)
+    collapsed = index.get("collapsed", False)
+    return StoredModel(plan, functional_model, tensors, encoding, own_values, ranges, collapsed)
 
 
 def _check_shapes(plan: Plan, functional_model: FunctionalModel, stored: Tensors) -> None:

@@ -158,6 +158,7 @@ def _write_index(context: SimulationContext, folder: Path, trained: TrainedMetho
             for model, entry in examples.items()
         },
         "clients": clients,
+        "collapsed": trained.summary.collapsed,
     }
     write_json(folder / "index.json", content)
 

@@ -192,6 +192,7 @@ class Trainings:
         # Predicting a constant gives at most log(classes), or half the variance of 1.
         constant = math.log(plan.task.classes) if plan.task.classes else 0.5
         blew_up = at.best is not None and (at.best.loss or 0) > _UNSTABLE * constant
+        fell = at.kept >= (at.collapsed or math.inf)
         can_stall = self.validation_rows > 0 and not experiment.data.periods
         summary = TrainingSummary(
             **main_settings(experiment),
@@ -201,11 +202,14 @@ class Trainings:
             own_rounds=len(at.own.departures),
             validation=at.best.score if at.best else None,
             improving=can_stall and at.improved == at.round,
-            unstable=blew_up or at.kept >= (at.collapsed or math.inf),
+            unstable=blew_up or fell,
             diverged=at.diverged,
             out_of_time=at.out_of_time,
             shares=any(c.like is None or c.like for own in uploads for c in own.values()),
         )
+        # One wild target can blow up a squared error, though the model serves all other rows.
+        if fell or (blew_up and plan.task.classes and not at.diverged):
+            summary = summary.but(collapsed=True)
         if at.kept:
             summary = summary.but(**plan.method.summary(training.state(at.kept), plan.task))
         seconds = coordinator.transport.now

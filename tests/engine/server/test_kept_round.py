@@ -47,6 +47,32 @@ def test_a_lasting_collapse_is_reported_and_an_earlier_round_delivered(go, cloud
     assert [f"from round {kept}" in text for text in said] == [True] * (5 in dead)
 
 
+@pytest.mark.parametrize("dead", [5, 4])
+def test_a_private_runs_collapsed_last_round_is_never_used(go, clouds, tmp_path, dead):
+    class Dying(Averaging):
+        def round(self, federation, state):
+            return super().round(federation, state) | {"at": {"": torch.tensor(federation.round)}}
+
+        def publish(self, state, member):
+            sign = -5 if int(state["at"][""]) == dead else 1
+            return {"model": {name: sign * own for name, own in state["model"].items()}}
+
+    data, schema = clouds(), {"classes": ["0", "1", "2"], "shape": [6]}
+    # With next to no noise, so that the outcome is the same every time.
+    uplink = {"privacy": {"level": "client", "epsilon": 1e4, "clip": 3.0}}
+    settings = {"model": "linear", "rounds": 5, "train": {"epochs": 10}, "uplink": uplink}
+    run = go(data, method=(method := lambda: Dying()), data={"schema": schema}, **settings)
+    x = data["c0"]["test"][0]
+    assert run.results["training"].get("collapsed", False) == (dead == 5)
+    if dead == 4:
+        assert len(unalike.predict(run.path, x, "c0", method=method)) == len(x)
+        return
+    with pytest.raises(unalike.InputError, match=r"collapsed.*epsilon"):
+        unalike.predict(run.path, x, "c0", method=method)
+    with pytest.raises(unalike.InputError, match="collapsed"):
+        unalike.export(run.path, "c0", tmp_path / "model.onnx", method=method)
+
+
 @pytest.mark.parametrize(
     ("metric", "peak", "new", "collapsed"),
     [
