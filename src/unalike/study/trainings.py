@@ -26,6 +26,9 @@ from unalike.study.progress import Progress
 
 # A model whose loss is this many times a constant prediction's has blown up, though it is finite.
 _UNSTABLE = 10
+# Where `rounds` is open, training goes on past its usual limit, up to so many times as long, while
+# the last third of its rounds has raised the validation score by this share.
+_MOST_STRETCH, _STILL_RISING = 5, 0.005
 
 
 @dataclass(frozen=True)
@@ -140,7 +143,7 @@ class Trainings:
             self.progress.notice(notice)
         return TrainedMethod(
             job,
-            self._summarise(training, experiment),
+            self._summarise(training, job),
             models=[member.layout.model for member in coordinator.members],
             predicted=[own.predicted for own in delivered],
             validated=[own.validated for own in delivered],
@@ -182,10 +185,14 @@ class Trainings:
             self.progress.advance(done, total, note)
 
         with self.progress.stage(title):
-            training.run(job.horizon, watch)
+            training.run(horizon := job.horizon, watch)
+            # A training that is cut short would lose to one that merely learns faster.
+            while _may_go_on(job.horizon, horizon.rounds) and _is_rising(training, horizon.rounds):
+                horizon = replace(horizon, rounds=horizon.rounds + job.horizon.rounds)
+                training.run(horizon, watch)
         return training
 
-    def _summarise(self, training: Training, experiment: Experiment) -> TrainingSummary:
+    def _summarise(self, training: Training, job: TrialJob) -> TrainingSummary:
         at, coordinator, plan = training.checkpoint, training.coordinator, training.coordinator.plan
         layouts = {member.layout for member in coordinator.members}
         uploads = (plan.method.uploads(op, own) for op in plan.method.ops for own in layouts)
@@ -193,7 +200,10 @@ class Trainings:
         constant = math.log(plan.task.classes) if plan.task.classes else 0.5
         blew_up = at.best is not None and (at.best.loss or 0) > _UNSTABLE * constant
         fell = at.kept >= (at.collapsed or math.inf)
-        can_stall = self.validation_rows > 0 and not experiment.data.periods
+        experiment = job.experiment
+        improving = at.improved == at.round and self.validation_rows > 0 and not plan.periods
+        if improving and _may_go_on(job.horizon, at.round):
+            improving = False  # Only its loss still creeps down, or it would have gone on.
         summary = TrainingSummary(
             **main_settings(experiment),
             weight_decay=experiment.train.weight_decay or 0.0,
@@ -201,7 +211,7 @@ class Trainings:
             kept_round=at.kept,
             own_rounds=len(at.own.departures),
             validation=at.best.score if at.best else None,
-            improving=can_stall and at.improved == at.round,
+            improving=improving,
             unstable=blew_up or fell,
             diverged=at.diverged,
             out_of_time=at.out_of_time,
@@ -214,6 +224,22 @@ class Trainings:
             summary = summary.but(**plan.method.summary(training.state(at.kept), plan.task))
         seconds = coordinator.transport.now
         return summary if seconds is None else summary.but(clock=seconds)
+
+
+def _may_go_on(usual: StoppingRule, rounds: int) -> bool:
+    return usual.awaits_each and not usual.seconds and rounds < _MOST_STRETCH * usual.rounds
+
+
+def _is_rising(training: Training, rounds: int) -> bool:
+    """As of that round, so that a resumed training decides as it did before."""
+    if training.checkpoint.round < rounds:
+        return False
+    sign, best = training.coordinator.plan.metric.sign, {False: -math.inf, True: -math.inf}
+    for line in training.log:
+        if line["round"] <= rounds and (score := line.get("validation", {}).get("score")):
+            late = line["round"] > rounds * 2 / 3
+            best[late] = max(best[late], sign * score)
+    return best[True] - best[False] > _STILL_RISING * abs(best[False])
 
 
 def main_settings(experiment: Experiment) -> dict[str, Any]:

@@ -25,3 +25,12 @@ def test_a_baseline_that_blew_up_gives_no_verdict(go, sites, cost, capsys):
     assert any("worse than a constant" in text for text in run.results["notices"])
     print_results(run.results)
     assert not {"gains", "loses"} & set(capsys.readouterr().out.split())
+
+
+def test_with_rounds_left_open_training_alone_is_not_cut_short(go, sites, cost, monkeypatch):
+    monkeypatch.setattr("unalike.engine.server.stopping._MOST_ROUNDS", 15)
+    settings = {"model": "linear", "rounds": None, "train": {"lr": 0.1}, "baselines": ["alone"]}
+    run = go(sites, data=cost, **settings)
+    scores = [line["validation"]["score"] for line in run.lines("baselines/alone.jsonl")]
+    assert 15 < len(scores) < 75 and min(scores) < 0.99 * min(scores[:15])
+    assert not any("still improving" in text for text in run.results["notices"])
