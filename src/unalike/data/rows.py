@@ -45,7 +45,8 @@ class Rows:
     several rows. No figure in a file that gets passed on rests on fewer than `min_people`,
     and none that leaves a client on fewer than `min_count`. `left_out` counts each client's
     training rows that are not here, because their label is no class. `in_time_order` says that a
-    client's test rows are a series, so that neighbours may err alike.
+    client's test rows are a series, so that neighbours may err alike. With `validates_jointly`,
+    clients of too few people add to the validation sums too, and only their total is kept.
     """
 
     names: list[str]
@@ -62,6 +63,7 @@ class Rows:
     left_out: NDArray[np.int64] | None = None
     unshared: Sequence[Unshared] = ()
     in_time_order: bool = False
+    validates_jointly: bool = False
 
     def at(self, places: NDArray[np.int64], bounds: NDArray[np.int64]) -> "Rows":
         """Only these rows, with new `bounds`."""

@@ -34,6 +34,7 @@ class Census:
     train: NDArray[np.int64]
     validation: NDArray[np.int64]
     test: NDArray[np.int64]
+    validates_jointly: bool = field(default=False, kw_only=True)
 
 
 class PoolMember(Member):

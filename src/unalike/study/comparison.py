@@ -35,10 +35,10 @@ def plan_comparison(context: RunContext) -> list[SearchSpace]:
             "compare.newcomers holds clients out of a simulation. Remove it: a real newcomer "
             "runs `unalike onboard` once the run is over."
         )
-    if not context.disclosed.validation.any():
+    if not context.arrange_validation():
         raise InputError(
-            "compare tunes and chooses on validation rows, and there are none, or at no client "
-            "of data.min_count people. Give data.split a larger share of them, or use `run`."
+            "compare tunes and chooses on validation rows, and those of data.min_count people are "
+            "lacking. Give data.split a larger share of them, or use `run`."
         )
     return list_contenders(context)
 

@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Collection, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -22,7 +23,7 @@ from unalike.data.config.settings import NAMED
 from unalike.data.encoding.encoding import Encoding
 from unalike.data.prepare import prepare
 from unalike.data.prepared import PreparedData
-from unalike.data.rows import SPLITS
+from unalike.data.rows import SPLITS, Rows
 from unalike.engine import combinations
 from unalike.engine.client import record_privacy
 from unalike.engine.client.runtime import ClientRuntime
@@ -92,6 +93,12 @@ class RunContext:
         if self.real and self.experiment.uplink.privacy:
             return []
         return [own for own in Baseline if not (self.real and own.pools_rows)]
+
+    def arrange_validation(self) -> bool:
+        """Called where something is to be chosen. Returns whether validation rows can choose it."""
+        return bool(self.disclosed.validation.any()) and not (
+            self.real and self.experiment.uplink.privacy
+        )
 
     def parts(self, baseline: Baseline) -> list[str]:
         """The methods that are trained for it: off tables, only its network."""
@@ -231,10 +238,28 @@ class SimulationContext(RunContext):
         trace: str = "",
     ) -> None:
         super().__init__(experiment, census_of(data.rows), data.encoding, objects, data.rows.public)
-        self.data, self.rows, self._trace = data, data.rows, trace
-        self.runtime = ClientRuntime(data.rows, data.encoding, objects)
-        self.disclosed = disclosed_census(data.rows, self.census.train)
+        self.data, self._trace = data, trace
+        self._hold(data.rows)
         self.notices[:0] = data.notices
+
+    def arrange_validation(self) -> bool:
+        """Where no client has enough validation people but all together have, they add them up.
+
+        Real sites cannot: none could tell whether the others add enough people to hide its own.
+        """
+        rows, absent = self.rows, self.experiment.schedule.absent
+        if not self.disclosed.validation.any() and rows.periods is None:
+            present = [number for number, name in enumerate(rows.names) if name not in absent]
+            if (
+                sum(rows.count_people(rows.span(n, "validation")) for n in present)
+                >= rows.min_count
+            ):
+                self._hold(replace(rows, validates_jointly=True))
+        return super().arrange_validation()
+
+    def _hold(self, rows: Rows) -> None:
+        self.rows, self.runtime = rows, ClientRuntime(rows, self.data.encoding, self.objects)
+        self.disclosed = disclosed_census(rows, self.census.train)
 
     @cached_property
     def labels(self) -> Array:

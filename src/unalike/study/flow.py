@@ -54,7 +54,7 @@ def run(
     """One method and its baselines. `given` is data, and `objects` are code, from Python."""
     experiment = with_defaults(experiment, objects)
     context = load_context(experiment, given, objects)
-    plan = plan_run(context)
+    plan = plan_run(context, begun=not experiment.data.guarded)
 
     directory = open_directory(experiment, context.fingerprints, RUN)
     context.begin(directory, progress)

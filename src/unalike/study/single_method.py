@@ -8,7 +8,7 @@ from unalike.engine.recipes import with_defaults
 from unalike.study.context import RunContext
 from unalike.study.onboarding.warm_start import store_warm_starts
 from unalike.study.trainings import Leaderboard, TrainedMethod, Trainings, parts_of
-from unalike.study.tuning.spaces import SearchSpace, is_open, search_spaces
+from unalike.study.tuning.spaces import LR, SearchSpace, is_open, search_spaces
 from unalike.study.tuning.tuner import choose_settings
 
 
@@ -23,17 +23,17 @@ class RunPlan(NamedTuple):
     tunes: bool
 
 
-def plan_run(context: RunContext) -> RunPlan:
-    """Raises InputError for whatever cannot work."""
-    experiment, validates = context.experiment, bool(context.disclosed.validation.any())
+def plan_run(context: RunContext, begun: bool = False) -> RunPlan:
+    """Raises InputError for whatever cannot work.
+
+    A run that an earlier release has `begun` goes on as it did, with guessed settings if need be.
+    """
+    experiment = context.experiment
     context.check_names()
     if experiment.fallback or experiment.gate.loss is not None:
         key = "fallback" if experiment.fallback else "gate.loss"
         if ALONE not in experiment.baselines:
             raise InputError(f'{key} compares with training alone. Add "{ALONE}" to baselines.')
-    if (experiment.fallback or experiment.report.contributions) and not validates:
-        key = "fallback" if experiment.fallback else "report.contributions"
-        raise InputError(f"{key} goes by validation rows. Give data.split a share of them.")
     method = search_spaces(experiment, context.task, context.check, context.learners())
     baselines = {
         name: search_spaces(context.baseline(name), context.task, context.check)
@@ -41,7 +41,38 @@ def plan_run(context: RunContext) -> RunPlan:
         if baseline in context.baselines
         for name in context.parts(baseline)
     }
+    unsettled = [spaces for spaces in (method, *baselines.values()) if is_open(spaces)]
+    judged = experiment.fallback or experiment.report.contributions
+    stops = experiment.rounds is None and not experiment.uplink.privacy
+    validates = bool(unsettled or judged or stops) and context.arrange_validation()
+    if judged and not validates:
+        key = "fallback" if experiment.fallback else "report.contributions"
+        raise InputError(f"{key} goes by validation rows. Give data.split a share of them.")
+    if unsettled and not (validates or begun):
+        raise InputError(_no_guessing(context, unsettled))
     return RunPlan(method, baselines, is_open(method) and validates)
+
+
+def _no_guessing(context: RunContext, unsettled: list[list[SearchSpace]]) -> str:
+    lines: dict[str, str] = {}
+    for first, *others in unsettled:
+        for key in ("model", "method"):
+            name = getattr(first.experiment, key).name
+            if any(getattr(own.experiment, key).name != name for own in others):
+                lines.setdefault(f"{key}.name", f'"{name}"')
+        if first.first:
+            lines[LR] = f"{first.values[LR][first.first[LR]]:g}"
+    if context.real and context.experiment.uplink.privacy:
+        cause, remedy = "Under uplink.privacy, sites send no validation scores", "Choose"
+    else:
+        cause = (
+            f"There are no validation rows{' at one site' * context.real} of data.min_count people"
+        )
+        remedy = "Give data.split a larger validation share; or choose"
+    return (
+        f"{cause}, so settings cannot be tuned, and a guess can cost much. {remedy} them on other "
+        f"data, and write them, as in: {', '.join(f'{key} = {lines[key]}' for key in lines)}."
+    )
 
 
 def train_run(context: RunContext, plan: RunPlan, trainings: Trainings) -> Leaderboard:

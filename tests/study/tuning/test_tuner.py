@@ -4,6 +4,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+import unalike
 from unalike.config.experiment import Experiment
 from unalike.core.task import Task
 from unalike.study.tuning import tuner
@@ -81,6 +82,40 @@ def test_a_method_that_splits_gets_a_model_with_a_body(go, clouds):
     assert go(clouds(), model=None, method="fedper").clients["c0"]["model"] == "mlp"
 
 
-def test_without_validation_rows_the_guess_is_called_one(go, clouds):
-    run = go(clouds(held_out=0), train={"lr": None})
-    assert any("guess" in text for text in run.results["notices"])
+@pytest.mark.parametrize(
+    ("settings", "lines"),
+    [
+        ({"train": {"lr": None}}, "train.lr = 0.1"),
+        (OPEN, 'model.name = "linear", method.name = "fedavg", train.lr = 0.1'),
+    ],
+)
+def test_without_validation_rows_nothing_is_guessed(go, clouds, tmp_path, settings, lines):
+    with pytest.raises(unalike.InputError) as refusal:
+        go(clouds(held_out=0), out=tmp_path / "out", **settings)
+    assert str(refusal.value).endswith(f"as in: {lines}.") and not (tmp_path / "out").exists()
+
+
+def tiny_clients(count):
+    draw, keys = np.random.default_rng(0), {"schema": {"classes": ["0", "1"], "shape": [8]}}
+    x = 0.2 * draw.normal(size=(count, 12, 8))
+    return {str(i): (own, (own.sum(1) > 0).astype(int)) for i, own in enumerate(x)}, keys
+
+
+def test_tiny_clients_tune_by_the_sum_of_their_validation_rows(go):
+    data, keys = tiny_clients(30)
+    settings = {"data": keys, "model": "linear", "metric": "accuracy", "rounds": 8}
+    tuned, guessed = (go(data, train={"lr": lr}, **settings) for lr in (None, 0.03))
+    assert max(own["rows"]["validation"] for own in tuned.clients.values()) < 5
+    assert tuned.summary["weighted"] > guessed.summary["weighted"] + 0.1
+
+
+def test_no_tiny_client_keeps_a_round_by_its_own_few_rows(go):
+    data, keys = tiny_clients(30)
+    run = go(data, data=keys, method="alone", rounds=8, train={"lr": None})
+    assert run.results["training"]["validation"] and not run.results["training"]["own_rounds"]
+
+
+def test_absent_clients_do_not_count_toward_the_people_in_the_sum(go):
+    data, keys = tiny_clients(4)
+    with pytest.raises(unalike.InputError, match="cannot be tuned"):
+        go(data, data=keys, train={"lr": None}, schedule={"absent": ["0", "1"]})

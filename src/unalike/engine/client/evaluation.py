@@ -100,16 +100,19 @@ class Evaluator:
         edges = accumulate((span.stop - span.start for span in spans), initial=0)
         each = [[column[a:b] for column in columns] for a, b in pairwise(edges)]
         if op != PERIODS:
-            return [self._sum(span, *own) for span, own in zip(spans, each)]
+            least = 1 if op == VALIDATE and rows.validates_jointly else rows.min_count
+            return [self._sum(span, least, *own) for span, own in zip(spans, each)]
         assert rows.periods is not None
         return [
             periods.score(plan.metric, predicted, y, rows.periods[span])
             for (_, _, predicted, y), span in zip(each, spans)
         ]
 
-    def _sum(self, span: slice, known: Array, losses: Array, predicted: Array, y: Array) -> Message:
+    def _sum(
+        self, span: slice, least: int, known: Array, losses: Array, predicted: Array, y: Array
+    ) -> Message:
         rows, sums = self.selector.rows, np.zeros(4)
-        if rows.min_count == 1 or rows.count_people(span, known) >= rows.min_count:
+        if rows.min_count == 1 or rows.count_people(span, known) >= least:
             metric = self.selector.plan.metric
             sums = validation_sums(metric, known, losses, predicted, y, rows.min_count > 1)
         return {"validation": {"sums": torch.from_numpy(sums)}}

@@ -193,14 +193,17 @@ class Coordinator:
         question = replace(question, weight_of=(lambda _: 1.0) if masked else None)
         inbox = self._ask_all(question, self.validators, record)
         replies, readings = inbox.each("validation"), {}
+        # Where tiny clients add their sums, no figure of a few of them is kept.
+        least = self.min_count if self._census.validates_jointly else 1
         for member in self.validators if replies else []:
-            if member.name in replies and (own := replies[member.name]["sums"].tolist())[0]:
+            own = replies[member.name]["sums"].tolist() if member.name in replies else [0]
+            if own[0] >= least:
                 readings[member.number] = reading_of(own, self.plan.metric.sign)
         totals = [reply["sums"] for reply in (*replies.values(), inbox.sum("validation")) if reply]
         rows, loss, scored, score = torch.stack(totals).sum(0).tolist() if totals else [0] * 4
-        means = (score / scored if scored else None, loss / rows if rows else None)
+        means = [a / n if n >= least else None for a, n in ((score, scored), (loss, rows))]
         improved = bool(inbox.sum("improved").get("clients"))
-        return Validation(*means, failed=len(record.screened)), readings, improved, record
+        return Validation(means[0], means[1], len(record.screened)), readings, improved, record
 
     @property
     def sites_keep_own_rounds(self) -> bool:

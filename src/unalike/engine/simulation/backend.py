@@ -48,7 +48,7 @@ _SAVED_OF_A_REPLY = [own.name for own in fields(ClientReply) if own.name != "con
 
 
 def census_of(rows: Rows) -> Census:
-    return Census(rows.names, *map(rows.counts, SPLITS))
+    return Census(rows.names, *map(rows.counts, SPLITS), validates_jointly=rows.validates_jointly)
 
 
 def disclosed_census(rows: Rows, train: NDArray[np.int64]) -> Census:
@@ -66,7 +66,8 @@ def disclosed_census(rows: Rows, train: NDArray[np.int64]) -> Census:
         return np.array([disclosed_rows(*own, rows.min_count, split == "train") for own in each])
 
     whole = train if rows.left_out is None else (train + rows.left_out) * (train > 0)
-    validation = disclosed(census.validation, "validation")
+    jointly = rows.validates_jointly
+    validation = census.validation if jointly else disclosed(census.validation, "validation")
     return replace(census, train=disclosed(whole, "train"), validation=validation)
 
 

@@ -31,6 +31,7 @@ from unalike.study.tuning.spaces import LR, Point, SearchSpace, is_open
 _WORK_A_TRIAL, _OVERHEAD_A_ROW, _SHORTEST_TRIAL = 2e11, 1e5, 3
 # By how many standard errors a less plain candidate has to win.
 _LESS_PLAIN = 1.0
+_CAUTIOUS_RATE = 3
 
 
 class Tuner:
@@ -78,12 +79,9 @@ def choose_settings(spaces: Sequence[SearchSpace], trainings: Trainings) -> Expe
     if not is_open(spaces):
         return spaces[0].experiment
     if not trainings.validation_rows:
-        chosen = spaces[0].at({LR: 3} if spaces[0].first else {})
-        trainings.progress.notice(
-            "There are no validation rows to choose settings by, or at no client of "
-            f"data.min_count people, so {describe(chosen)} is a guess. Set them, give "
-            "data.split a larger validation share, or lower data.min_count."
-        )
+        # `plan_run` refuses this. Left are earlier releases' runs, and a site retraining alone.
+        chosen = spaces[0].at({LR: _CAUTIOUS_RATE} if spaces[0].first else {})
+        trainings.progress.notice(f"For lack of validation rows, {describe(chosen)} is a guess.")
         return chosen
     tuned: list[tuple[SearchSpace, Point, Trial]] = []
     for space in spaces:
