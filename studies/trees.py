@@ -19,7 +19,8 @@ from runner import table
 import unalike
 from unalike.data.config.settings import DataSettings
 from unalike.data.prepare import prepare
-from unalike.inference.stored import load
+from unalike.engine.storage.directory import RunDirectory
+from unalike.inference.stored import RunModels
 from unalike.learners.trees.binning import find_spans
 from unalike.learners.trees.forest import SHARED, Forest
 
@@ -28,7 +29,7 @@ def shown(options: argparse.Namespace) -> None:
     source, out = options.data / "heart-disease/hospitals", options.out / "shown"
     keys = {"method": "trees", "rounds": 1, "baselines": [], "overwrite": True, "progress": False}
     found = unalike.run(source, out, target="disease", **keys)
-    ((_, model),) = load(out, next(iter(found["clients"])), None, None)
+    (model,) = RunModels(RunDirectory(out)).load(next(iter(found["clients"])))
     data = prepare(DataSettings(source=str(source), target="disease"), 0)
     x = data.rows.x[: data.rows.bounds[0, -1]].numpy()
     bins = find_spans(data.encoding.task).bin_rows(x, model.tensors["edges"].numpy())

@@ -14,10 +14,9 @@ if TYPE_CHECKING:
     from unalike.api.admin import drop, invite, revoke, status
     from unalike.api.audit import audit
     from unalike.api.demo import demo
-    from unalike.api.export import export
     from unalike.api.inspect import inspect
+    from unalike.api.models import export, predict
     from unalike.api.onboard import onboard
-    from unalike.api.predict import predict
     from unalike.api.report import report
     from unalike.api.run import compare, resume, run
     from unalike.api.sites import join, serve
@@ -47,31 +46,20 @@ __all__ = [
     "status",
 ]
 
-_HOMES = {
-    "audit": "audit",
-    "compare": "run",
-    "demo": "demo",
-    "drop": "admin",
-    "export": "export",
-    "inspect": "inspect",
-    "invite": "admin",
-    "join": "sites",
-    "onboard": "onboard",
-    "predict": "predict",
-    "report": "report",
-    "resume": "run",
-    "revoke": "admin",
-    "run": "run",
-    "serve": "sites",
-    "status": "admin",
+# The others are each in the module of their own name.
+_MODULES = {
+    **dict.fromkeys(("compare", "resume"), "run"),
+    **dict.fromkeys(("export", "predict"), "models"),
+    **dict.fromkeys(("join", "serve"), "sites"),
+    **dict.fromkeys(("drop", "invite", "revoke", "status"), "admin"),
 }
 
 
 def __getattr__(name: str) -> Any:
     if name == "methods":
         return importlib.import_module("unalike.methods")
-    if name in _HOMES:
-        return getattr(importlib.import_module(f"unalike.api.{_HOMES[name]}"), name)
+    if name in __all__:
+        return getattr(importlib.import_module(f"unalike.api.{_MODULES.get(name, name)}"), name)
     raise AttributeError(f"module 'unalike' has no attribute {name!r}")
 
 

@@ -8,13 +8,15 @@ import pytest
 from torch import nn
 
 from unalike.api.audit import audit
-from unalike.auditing.matched_rows import paired
+from unalike.auditing.targets import find_targets, match_rows
 from unalike.cli.printing import print_audit
 from unalike.core.errors import InputError
 from unalike.data.config.settings import DataSettings
 from unalike.data.prepare import prepare
 from unalike.deploy.https.audit_log import AuditLog
 from unalike.engine.server.rounds import Training
+from unalike.engine.storage.directory import RunDirectory
+from unalike.inference.stored import RunModels
 
 SURE = 1 - 1e-7
 BY_HEART = {
@@ -75,7 +77,7 @@ def test_at_epsilon_one_the_same_run_leaks_nothing_beyond_the_bound(go, level, v
 
 def test_a_member_is_compared_with_a_held_out_row_of_its_client_and_class():
     rows = prepare(DataSettings(), 0, nonsense(40)).rows
-    pairs = paired(rows, ("test",), np.random.default_rng(0))
+    pairs = match_rows(rows, ("test",), np.random.default_rng(0))
     assert 80 < len(pairs) == len(np.unique(pairs.places)) / 2
     for (member, other), client in zip(pairs.places, pairs.clients):
         train, test = (rows.span(client, split) for split in ("train", "test"))
@@ -153,6 +155,23 @@ def test_the_list_is_what_travelled(go, sites, cost, traffic):
         audit(run.path)
     sites.unlink()
     assert "cannot be read again" in audit(run.path)["not_measured"][0]
+
+
+def test_a_model_that_reads_a_clients_own_values_is_attacked_with_them(go):
+    """Only the ward tells the labels, and no ward is at both sites."""
+    draw, site = np.random.default_rng(0), np.arange(1200) % 2
+    word = draw.integers(4, size=1200)
+    wards = [f"{'ab'[own]}{'wxyz'[number]}" for own, number in zip(site, word)]
+    rows = pl.DataFrame({"site": site, "ward": wards, "x": draw.normal(size=1200)})
+    rows = rows.with_columns(ill=(word % 2 == 0) ^ (draw.random(1200) < 0.1))
+    keys = {"target": "ill", "client": "site"}
+    run = go(rows, data=keys, method="alone-linear", model=None, train={"lr": None}, rounds=None)
+    models, data = RunModels(RunDirectory(run.path)), prepare(DataSettings(**keys), 0, rows)
+    assert models.load("0")[0].own_values
+    (target,) = find_targets(models, data.rows)
+    pairs = match_rows(data.rows, ("test",), draw)
+    assert (pairs.measure_fit(target, pairs.x.unsqueeze(2)) > 0).mean() > 0.85
+    assert audit(run.path, rows)["leakage"]["models"][target.name]["membership"]["auc"] < 0.65
 
 
 def test_an_unfinished_run_is_listed_and_left_as_it_is(go, clouds, tmp_path, monkeypatch):

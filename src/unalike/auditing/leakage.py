@@ -1,69 +1,75 @@
 """Every attack on one finished run, beside what its guarantee allows."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any
 
-from unalike.auditing.attributes import attributes
-from unalike.auditing.matched_rows import FEWEST, paired
-from unalike.auditing.membership import membership
-from unalike.auditing.reconstruction import NoUpdate, reconstruction
-from unalike.auditing.targets import AttackTarget, ModelPart, subjects
+from unalike.auditing.inference_attacks import infer_attributes, infer_membership
+from unalike.auditing.reconstruction import NoUpdate, reconstruct
+from unalike.auditing.targets import FEWEST, AttackTarget, find_targets, match_rows
 from unalike.core.client import Client
 from unalike.core.errors import said
+from unalike.core.parts import Layout
 from unalike.core.seeds import stream
 from unalike.data.prepared import PreparedData
 from unalike.engine.client import record_privacy
+from unalike.engine.plan import Plan
+from unalike.inference.stored import RunModels
+from unalike.models.functional import FunctionalModel
 from unalike.training.private.sealed_client import Unaccounted, sealed
 
+Guarantee = Mapping[str, Any] | None
 
-def leakage(
-    parts: Sequence[Sequence[ModelPart]],
-    data: PreparedData,
-    privacy: Mapping[str, Any] | None,
-    blended: bool,
-    miss: float,
-    tried: Sequence[ModelPart] = (),
-) -> tuple[dict[str, Any], list[str]]:
-    """What was measured, and sentences on what could not be. `parts` are by client number.
 
-    `tried` are the other methods that updates were sent under, though no model of theirs is kept.
-    """
-    seed, models, gaps = parts[0][0].plan.experiment.seed, {}, []
-    attacked = subjects(parts, data.rows, blended)
-    if all(subject.name != "shared" for subject in attacked):
+def attack_models(
+    models: RunModels, data: PreparedData, privacy: Guarantee, miss: float, gaps: list[str]
+) -> dict[str, Any]:
+    """Membership and attribute inference. `gaps` gets sentences on what could not be measured."""
+    first, found = models.load(data.rows.names[0])[0], {}
+    targets = find_targets(models, data.rows)
+    if all(target.name != "shared" for target in targets):
         gaps.append(
             "No shared model was attacked by itself: the run stores none apart from clients' own, "
             "or has too few validation rows to complete one with."
         )
-    for subject in attacked:
-        draw = stream(seed, "audit", subject.name)
-        if len(pairs := paired(data.rows, subject.held_out, draw)) < FEWEST:
+    for target in targets:
+        draw = stream(first.plan.experiment.seed, "audit", target.name)
+        if len(pairs := match_rows(data.rows, target.held_out, draw)) < FEWEST:
             gaps.append(
-                f"The {subject.name} model was not attacked: {len(pairs)} training rows have a "
+                f"The {target.name} model was not targets: {len(pairs)} training rows have a "
                 f"held-out row of their client and class, and it takes {FEWEST}. Hold out more."
             )
             continue
-        allowed, delta = _allowed(subject, parts[0][0], None if blended else privacy)
-        fits = pairs.fits(subject, pairs.x.unsqueeze(2))[:, :, 0]
-        models[subject.name] = {
-            "model": subject.description,
+        allowed, delta = _allowed(target, first.plan, first.functional_model, privacy)
+        fits = pairs.measure_fit(target, pairs.x.unsqueeze(2))[:, :, 0]
+        found[target.name] = {
+            "model": target.description,
             "epsilon_allowed": allowed,
-            "membership": membership(fits, pairs.classes, delta, miss),
-            "attributes": attributes(subject, pairs, data.encoding, draw, miss),
+            "membership": infer_membership(fits, pairs.classes, delta, miss),
+            "attributes": infer_attributes(target, pairs, data.encoding, draw, miss),
         }
-    senders: dict[str, ModelPart] = {}
-    for part in (*(part for own in parts for part in own), *tried):
-        if _sends(part):
-            senders.setdefault(part.plan.experiment.method.label, part)
+    return found
+
+
+def attack_updates(
+    trainings: Iterable[tuple[Plan, FunctionalModel]],
+    data: PreparedData,
+    privacy: Guarantee,
+    gaps: list[str],
+) -> dict[str, Any]:
+    """Reconstruction under each method that sends anything. The most telling result is kept."""
+    senders: dict[str, tuple[Plan, FunctionalModel]] = {}
+    for plan, model in trainings:
+        if any(plan.method.uploads(op, model.layout) for op in plan.method.ops):
+            senders.setdefault(plan.experiment.method.label, (plan, model))
     inverted = []
-    for name, sender in senders.items():
-        under = f" under {name}" * (len(senders) > 1)
+    for name, (plan, model) in senders.items():
+        under, private = f" under {name}" * (len(senders) > 1), plan.experiment.uplink.privacy
         try:
-            own = privacy if sender.plan.experiment.uplink.privacy else None
-            if sender.plan.experiment.uplink.privacy and (blended or own is None):
+            if private and privacy is None:
                 raise NoUpdate("a run that chooses among models does not record each one's noise")
-            found = reconstruction(sender, data.rows, own, stream(seed, "audit", "rows"))
+            draw = stream(plan.experiment.seed, "audit", "rows")
+            found = reconstruct(plan, model, data.rows, privacy if private else None, draw)
             inverted.append(found | {"method": name})
         except NoUpdate as reason:
             gaps.append(f"No input was reconstructed{under}: {reason}.")
@@ -72,7 +78,7 @@ def leakage(
             gaps.append(f"No input was reconstructed{under}: the attack raised {said(error)}.")
     gaps += ["No input was reconstructed: clients send nothing."] * (not senders)
     worst = min(inverted, key=_exposure, default=None)
-    return {"models": models, "reconstruction": worst, "inverted": list(senders)}, gaps
+    return {"reconstruction": worst, "inverted": list(senders)}
 
 
 def _exposure(inverted: Mapping[str, Any]) -> tuple[bool, float]:
@@ -80,14 +86,8 @@ def _exposure(inverted: Mapping[str, Any]) -> tuple[bool, float]:
     return inverted["hidden_by_secure_sum"], inverted["views"]["sent"]["error"]
 
 
-def _sends(part: ModelPart) -> bool:
-    method = part.plan.method
-    return any(method.uploads(op, part.functional_model.layout) for op in method.ops)
-
-
-def _adapts(part: ModelPart) -> bool:
+def _adapts(plan: Plan, layout: Layout) -> bool:
     """Whether a client uses its rows to make its predictor, which it does without noise."""
-    plan, layout = part.plan, part.functional_model.layout
     client = Client("audit", plan.task, layout, sealed(), sealed(), {}, (0,), sealed())
     try:
         plan.method.predictor(client, record_privacy.first_questions(plan, layout)[0][1])
@@ -97,16 +97,16 @@ def _adapts(part: ModelPart) -> bool:
 
 
 def _allowed(
-    subject: AttackTarget, part: ModelPart, privacy: Mapping[str, Any] | None
+    target: AttackTarget, plan: Plan, model: FunctionalModel, privacy: Guarantee
 ) -> tuple[float | None, float]:
     """The epsilon and delta that hold for one row in this model, if the guarantee covers it."""
     if privacy is None:
         return None, 0.0
     epsilon, delta = privacy["epsilon"], privacy["delta"]
     if privacy["level"] == "record":
-        covered = subject.name == "shared" or not _adapts(part)
+        covered = target.name == "shared" or not _adapts(plan, model.layout)
         return (epsilon, delta) if covered else (None, 0.0)
-    if subject.name != "shared":
+    if target.name != "shared":
         return None, 0.0
     # To change one row is to remove a client and to add another.
     return 2 * epsilon, min((1 + math.exp(min(epsilon, 50))) * delta, 1.0)

@@ -1,53 +1,71 @@
 """How well one row's update gives its input away, beside the mean row as a guess."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from unalike.aggregation.privacy.budget import PrivacyBudget
 from unalike.aggregation.privacy.noise import gaussian
-from unalike.auditing.inversion import first_linear, matched, solved
-from unalike.auditing.single_update import lone_update
-from unalike.auditing.targets import ModelPart
+from unalike.core.client import Client, LocalTrainer
+from unalike.core.messages import Tensors
+from unalike.core.phase import Batch, FitResult, Phase
+from unalike.core.vectors import flat
 from unalike.data.rows import Rows
+from unalike.engine.client import record_privacy
 from unalike.engine.client.row_selection import RowSelector
+from unalike.engine.plan import Plan
+from unalike.models.functional import FunctionalModel
+from unalike.training.fit_job import TrainContext
+from unalike.training.private.dp_sgd import PrivacyPlan, PrivateTrainer
+from unalike.training.private.sealed_client import SealedClient
+from unalike.training.trainer import StackingTrainer
 
-_SOLVED, _MATCHED, _CANDIDATES = 16, 4, 100
+_SOLVED, _MATCHED, _CANDIDATES, _STEPS = 16, 4, 100, 150
+_AMPLE_EPSILON = 1e3
+"""One at which the noised count of one row is 1."""
 
 
 class NoUpdate(Exception):
     """The method gives this attack nothing to work on. The text says why."""
 
 
-def reconstruction(
-    part: ModelPart, rows: Rows, privacy: Mapping[str, Any] | None, draw: np.random.Generator
+def reconstruct(
+    plan: Plan,
+    model: FunctionalModel,
+    rows: Rows,
+    privacy: Mapping[str, Any] | None,
+    draw: np.random.Generator,
 ) -> dict[str, Any]:
     """`privacy` is the run's entry in its results. Raises NoUpdate."""
-    if part.functional_model.model:
+    if model.model:
         raise NoUpdate("the attack is for networks. The threat model says what histograms show")
     places = torch.from_numpy(draw.permutation(int(rows.bounds[0, -1]))[:_CANDIDATES])
-    x, y, functional_model = rows.x[places], rows.y[places], part.functional_model
+    x, y = rows.x[places], rows.y[places]
     mean = rows.x[: rows.bounds[0, -1]].mean(0, keepdim=True)
-    clip, step_noise, sum_noise = _terms(privacy)
-    public, limits = RowSelector(rows, part.plan).public, (float(x.min()), float(x.max()))
+    clip, step_noise, sum_noise = _noise_terms(privacy)
+    public, limits = RowSelector(rows, plan).public, (float(x.min()), float(x.max()))
     guesses: dict[str, list[Tensor]] = {}
     for i in range(min(_SOLVED, len(x))):
         row = x[i : i + 1], y[i : i + 1]
-        update, phases = lone_update(part, row, public, clip, step_noise)
-        if (prefix := first_linear(functional_model, update)) is None and i == _MATCHED:
+        update, phases = _single_update(plan, model, row, public, clip, step_noise)
+        if (prefix := _find_first_linear(model, update)) is None and i == _MATCHED:
             break
         views = {"sent": update}
         if sum_noise:
-            views["released"] = {
-                n: t + gaussian(t.shape, sum_noise).to(t) for n, t in update.items()
-            }
+            noise = {name: gaussian(own.shape, sum_noise).to(own) for name, own in update.items()}
+            views["released"] = {name: own + noise[name] for name, own in update.items()}
         for view, seen in views.items():
             guess = (
-                matched(functional_model, seen, phases, mean, row[1], limits)
+                _match_gradient(model, seen, phases, mean, row[1], limits)
                 if prefix is None
-                else solved(seen, prefix)
+                else _solve_input(seen, prefix)
             )
             if guess is None:
                 raise NoUpdate("what the method sends is not an update that this attack can read")
@@ -59,12 +77,12 @@ def reconstruction(
         "rows": count,
         "candidates": len(x),
         "baseline_error": _error(centre, truth[:count]),
-        "hidden_by_secure_sum": part.plan.experiment.uplink.secure is True,
-        "views": {view: _judged(torch.stack(own), truth, centre) for view, own in guesses.items()},
+        "hidden_by_secure_sum": plan.experiment.uplink.secure is True,
+        "views": {view: _judge(torch.stack(own), truth, centre) for view, own in guesses.items()},
     }
 
 
-def _terms(privacy: Mapping[str, Any] | None) -> tuple[float | None, float, float]:
+def _noise_terms(privacy: Mapping[str, Any] | None) -> tuple[float | None, float, float]:
     """The clip, the least multiplier of any client's steps, and the deviation of a sum's noise."""
     if privacy is None:
         return None, 0.0, 0.0
@@ -77,7 +95,7 @@ def _terms(privacy: Mapping[str, Any] | None) -> tuple[float | None, float, floa
     return privacy["clip"], min(steps), 0.0
 
 
-def _judged(guesses: Tensor, truth: Tensor, centre: Tensor) -> dict[str, float]:
+def _judge(guesses: Tensor, truth: Tensor, centre: Tensor) -> dict[str, float]:
     """A guess that is far off may still be enough to pick its row out of the candidates."""
     units = [torch.nn.functional.normalize(own - centre, dim=1) for own in (guesses, truth)]
     own = truth[: len(guesses)]
@@ -87,3 +105,117 @@ def _judged(guesses: Tensor, truth: Tensor, centre: Tensor) -> dict[str, float]:
 
 def _error(guesses: Tensor, truth: Tensor) -> float:
     return float((guesses - truth).square().mean(1).sqrt().median())
+
+
+@dataclass
+class RecordingTrainer:
+    """A trainer that notes each phase, with the weights that it started from."""
+
+    trainer: LocalTrainer
+    phases: list[tuple[Phase, Tensors]] = field(default_factory=list)
+
+    def fit(self, client: Client, phase: Phase) -> FitResult:
+        self.phases.append((phase, dict(client.weights)))
+        return self.trainer.fit(client, phase)
+
+    def compute(self, client: Client, phase: Phase, weights: Tensors) -> Tensor:
+        return self.trainer.compute(client, phase, weights)
+
+
+def _single_update(
+    plan: Plan,
+    model: FunctionalModel,
+    row: tuple[Tensor, Tensor],
+    public: Tensor | None,
+    clip: float | None,
+    noise: float,
+) -> tuple[Tensors, list[tuple[Phase, Tensors]]]:
+    """A one-row client's first update as the server decodes it, and its phases without privacy.
+
+    `clip` is that of privacy at either level, and `noise` is the multiplier of a DP-SGD step.
+    """
+    layout, level = model.layout, plan.experiment.uplink.level
+    context = TrainContext(model, plan.experiment.train, torch.device("cpu"), False)
+    recorder = RecordingTrainer(StackingTrainer(context, stacking=False))
+
+    def update(trainer: LocalTrainer, sealed: bool) -> Tensors:
+        found: Tensors = {}
+        state: dict[str, Tensors] = {}
+        for op, message in record_privacy.first_questions(plan, layout):
+            key = (plan.experiment.seed, "audit", op)
+            client = Client("audit", plan.task, layout, *row, state, key, trainer, public)
+            client = SealedClient.of(client, trainer) if sealed else client
+            uplink = plan.uplink(op, layout, 1, clip if level == "client" else None)
+            sent, _ = uplink.send(plan.method.client(op, client, message), client.state)
+            for channel, tensors in uplink.bounded(uplink.restore(sent)).items():
+                if uplink.declared[channel].kind != "value":
+                    found = tensors | found
+                elif tensors.keys() <= layout.parameters:
+                    found = {n: own - layout.initial[n] for n, own in tensors.items()} | found
+        return found
+
+    plain = update(recorder, False)
+    if level != "record" or clip is None:
+        return plain, recorder.phases
+    with TemporaryDirectory() as folder:
+        budget = PrivacyBudget(Path(folder) / "spend.json", math.inf, 1e-5)
+        terms = PrivacyPlan(_AMPLE_EPSILON, 1e-5, clip, 1, (None,))
+        private = PrivateTrainer(context, *row, budget, terms)
+        private.noise = noise
+        return update(private, True), recorder.phases
+
+
+def _find_first_linear(model: FunctionalModel, update: Tensors) -> str | None:
+    """The prefix of the first shared layer that has a weight for each input, and a bias."""
+    inputs = math.prod(model.task.shape)
+    for name, weight in model.layout.initial.items():
+        prefix = name.removesuffix("weight")
+        if weight.dim() > 1 and {name, prefix + "bias"} <= update.keys():
+            return prefix if list(weight.shape[1:]) == [inputs] else None
+    return None
+
+
+def _solve_input(update: Tensors, prefix: str) -> Tensor:
+    """Each row of the weight's update is the input times the bias's (Phong et al., 2018)."""
+    weight, bias = update[prefix + "weight"].double(), update[prefix + "bias"].double()
+    return bias @ weight / (bias @ bias).clamp(min=1e-300)
+
+
+def _match_gradient(
+    model: FunctionalModel,
+    update: Tensors,
+    phases: Sequence[tuple[Phase, Tensors]],
+    start: Tensor,
+    y: Tensor,
+    span: tuple[float, float],
+) -> Tensor | None:
+    """The input whose gradient points most nearly against the update (Geiping et al., 2020).
+
+    The label is taken as known. None where no phase trains what is shared on the row alone.
+    """
+    layout, sent = model.layout, update.keys() & model.layout.parameters
+    fitting = [p for p in phases if p[0].rows is None and sent & set(layout.names(p[0].part))]
+    if not fitting:
+        return None
+    phase, weights = fitting[0]
+    names = [name for name in layout.names(phase.part) if name in sent]
+    leaves = {name: weights[name].clone().requires_grad_() for name in names}
+    model.lend(weights, torch.device("cpu"))
+    model.bind(leaves)
+    model.evaluate()
+    aim, x = flat({name: update[name] for name in names}), start.clone().requires_grad_()
+    optimizer = torch.optim.Adam([x], 0.05 * (span[1] - span[0]))
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, _STEPS)
+    for _ in range(_STEPS):
+        with torch.enable_grad(), model.scope():
+            batch = Batch(x.clone(), y, phase.given, model.task, phase.extra)
+            loss = phase.loss(model.module, batch).sum()
+            slopes = torch.autograd.grad(
+                loss, list(leaves.values()), create_graph=True, materialize_grads=True
+            )
+            likeness = torch.cosine_similarity(flat(dict(zip(names, slopes))), aim, dim=0)
+            (x.grad,) = torch.autograd.grad(likeness, x, materialize_grads=True)
+        optimizer.step()
+        schedule.step()
+        x.data.clamp_(*span)
+    return x.detach().flatten()

@@ -1,6 +1,6 @@
 """Text values that the shared encoding lacks. A model that stays with its rows may read them."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -62,20 +62,34 @@ def own_values(rows: Rows, client: int | None) -> OwnValues:
 def with_own_values(rows: Rows, encoding: Encoding, client: int | None) -> tuple[Rows, Encoding]:
     """Encoded with `own_values` too. Other clients keep their numbers, and have no rows."""
     values = own_values(rows, client)
-    wider = encoding.widened(values)
     if client is not None:
         sizes = np.zeros((len(SPLITS), len(rows.names) + 1), np.int64)
         sizes[:, client + 1] = np.diff(rows.bounds[:, client : client + 2]).ravel()
         places = np.r_[tuple(rows.span(client, split) for split in SPLITS)]
         rows = rows.at(places, sizes.cumsum().reshape(sizes.shape))
-    x = rows.x.new_zeros(len(rows.x), *wider.task.shape)
-    x[:, encoding.places_in(wider)] = rows.x
+    x = add_own_values(rows.x, encoding, values, rows.unshared)
+    return replace(rows, x=x, unshared=()), encoding.widened(values)
+
+
+def add_own_values(
+    x: torch.Tensor,
+    encoding: Encoding,
+    values: OwnValues,
+    unshared: Sequence[Unshared],
+    places: Ints | slice = slice(None),
+) -> torch.Tensor:
+    """`x` with an input for each of `values`. Its rows are those at `places` in `unshared`."""
+    if not values:
+        return x
+    wider = encoding.widened(values)
+    wide = x.new_zeros(len(x), *wider.task.shape)
+    wide[:, encoding.places_in(wider)] = x
     ends = {own.name: own.start + own.values for own in wider.task.columns}
-    for own in (own for own in rows.unshared if own.column in values):
-        first, codes = ends[own.column] - len(values[own.column]), torch.from_numpy(own.codes)
+    for own in (own for own in unshared if own.column in values):
+        first, codes = ends[own.column] - len(values[own.column]), own.codes[places]
         for place, value in enumerate(values[own.column], first):
-            x[:, place] = codes == own.values.index(value)
-    return replace(rows, x=x, unshared=()), wider
+            wide[:, place] = torch.from_numpy(codes == own.values.index(value))
+    return wide
 
 
 def _common(codes: Ints, people: Ints, least: int) -> tuple[Ints, Ints]:

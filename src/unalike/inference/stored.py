@@ -1,9 +1,8 @@
-"""One client's model, loaded from a finished run."""
+"""The models that a finished run stores, loaded client by client."""
 
-import os
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
@@ -29,11 +28,18 @@ from unalike.training import inference
 
 @dataclass(frozen=True)
 class StoredModel:
-    """`tensors` are those that the client predicts with, by their names in the layout."""
+    """One of a client's models, with its `share` in that client's predictions.
 
+    `tensors` are those that it predicts with, by their names in the layout. `entry` is the
+    client's in the index of `folder`.
+    """
+
+    share: float
     plan: Plan
     functional_model: FunctionalModel
     tensors: Tensors
+    folder: Path
+    entry: Mapping[str, Any]
     shared_encoding: Encoding
     own_values: OwnValues
     ranges: Ranges
@@ -44,48 +50,101 @@ class StoredModel:
         return self.shared_encoding.widened(self.own_values)
 
     @property
-    def context(self) -> Tensors:
-        return {
-            key: self.weights[name] for name, key in self.functional_model.layout.context.items()
-        }
-
-    @property
     def weights(self) -> Tensors:
         return self.functional_model.layout.initial | self.tensors
 
 
-Blend = list[tuple[float, StoredModel]]
-"""The models that a client predicts with, each with its share. Mostly there is one."""
+class Blend(list[StoredModel]):
+    """The models that a client predicts with. Mostly there is one."""
+
+    @property
+    def encoding(self) -> Encoding:
+        """The one that has every model's inputs: a client's own models read its own values too."""
+        return max((own.encoding for own in self), key=lambda own: own.features.shape)
+
+    def predict(self, x: Tensor, device: torch.device) -> Array:
+        """Class probabilities, or numbers in the target's units."""
+        parts = []
+        for own in self:
+            inputs = x[:, own.encoding.places_in(self.encoding)]
+            scores = inference.exact_outputs(own.functional_model, own.weights, inputs, device)
+            parts.append((own.share, inference.predictions(scores, own.encoding)))
+        return inference.blended(parts)
 
 
-def load(directory: str | os.PathLike[str], client: str, model: Any, method: Any) -> Blend:
+class RunModels:
     """`model` and `method` stand in for code that the run was given from Python, or that moved."""
-    place = RunDirectory(Path(directory))
-    place.check_finished()
-    if place.read_manifest()["kind"] == COORDINATOR:
-        raise InputError(
-            f"{place.path} is a coordinator's, and each site keeps its own model. Give the "
-            "directory of a site."
+
+    def __init__(self, directory: RunDirectory, model: Any = None, method: Any = None) -> None:
+        self.directory, self.given = directory, PythonObjects({"model": model, "method": method})
+        self._read_index = cache(lambda folder: read_json(folder / "index.json"))
+        self._built: dict[tuple[Path, str, str], tuple[Plan, FunctionalModel]] = {}
+
+    @cached_property
+    def index(self) -> dict[str, Any]:
+        self.directory.check_finished()
+        if self.directory.read_manifest()["kind"] == COORDINATOR:
+            raise InputError(
+                f"{self.directory.path} is a coordinator's, and each site keeps its own model. "
+                "Give the directory of a site."
+            )
+        return self._read_index(self.directory.models)
+
+    @property
+    def clients(self) -> dict[str, Any]:
+        return self.index.get("blends") or self.index["clients"]
+
+    def load(self, client: str) -> Blend:
+        if client not in self.clients:
+            alike = [name for name in self.clients if canonical(name) == canonical(client)]
+            if len(alike) != 1:
+                found = f"The run in {self.directory.path} has no client {quoted(client)}."
+                raise InputError(f"{found} {suggestion(client, self.clients)}")
+            client = alike[0]
+        return Blend(self._load_part(*part, client) for part in self._parts(client))
+
+    def load_one_of_each(self) -> list[StoredModel]:
+        """One client's model for each architecture of each training."""
+        found = {
+            (folder, self._read_index(folder)["clients"][client]["model"]): (folder, share, client)
+            for client in self.clients
+            for folder, share in self._parts(client)
+        }
+        return [self._load_part(*part) for part in found.values()]
+
+    def _parts(self, client: str) -> list[tuple[Path, float]]:
+        shares = self.clients[client] if "blends" in self.index else {"": 1.0}
+        return [(self.directory.models / Path(name).name, own) for name, own in shares.items()]
+
+    def _load_part(self, folder: Path, share: float, client: str) -> StoredModel:
+        index = self._read_index(folder)
+        entry, encoding = index["clients"][client], Encoding.from_json(index["encoding"])
+        own_values, tensors = entry.get("own_values", {}), models.read(folder, entry)
+        if (key := (folder, entry["model"], str(own_values))) not in self._built:
+            plan, model = self._built[key] = self._build(index, entry, encoding.widened(own_values))
+            _check_shapes(plan, model, tensors)
+            reference_outputs.check(model, folder, index["witnesses"][entry["model"]])
+        measured = index.get("ranges", {}) | entry.get("ranges", {})
+        ranges = {name: Range(*own) for name, own in measured.items()}
+        (plan, model), collapsed = self._built[key], index.get("collapsed", False)
+        return StoredModel(
+            share, plan, model, tensors, folder, entry, encoding, own_values, ranges, collapsed
         )
-    index, client = read_json(place.index), str(client)
-    names = index.get("blends") or index["clients"]
-    alike = [name for name in names if canonical(name) == canonical(client)]
-    if client not in alike and len(alike) != 1:
-        hint = suggestion(client, names)
-        raise InputError(f"The run in {place.path} has no client {quoted(client)}. {hint}")
-    client, given = (
-        client if client in alike else alike[0],
-        PythonObjects({"model": model, "method": method}),
-    )
-    if "blends" not in index:
-        return [(1.0, _model(place.models, index, client, given))]
-    parts = ((share, place.models / Path(part).name) for part, share in names[client].items())
-    return [(s, _model(own, read_json(own / "index.json"), client, given)) for s, own in parts]
+
+    def _build(self, index: Any, entry: Any, encoding: Encoding) -> tuple[Plan, FunctionalModel]:
+        experiment = stored_experiment(index["experiment"]).but(engine={"device": "auto"})
+        model, method = (self.given.settings.get(key, {}) for key in ("model", "method"))
+        moved = method.get("name")
+        if isinstance(moved, str) and label(moved) == label(experiment.method.name or ""):
+            experiment = experiment.but(method={"name": moved})
+        plan = Plan(experiment, encoding.task, self.given.objects)
+        for_all = isinstance(model.get("name"), str) and "clients" not in model
+        return plan, plan.functional_model(model["name"] if for_all else entry["model"])
 
 
 def refuse_collapsed(blend: Blend) -> Blend:
     """Under privacy a run must keep its last round, whatever that has become."""
-    for experiment in (stored.plan.experiment for _, stored in blend if stored.collapsed):
+    for experiment in (stored.plan.experiment for stored in blend if stored.collapsed):
         remedy = "Raise uplink.privacy.epsilon, lower rounds" if experiment.uplink.privacy else ""
         raise InputError(
             f"Training under {experiment.method.label} collapsed, so its model is not fit for use: "
@@ -95,56 +154,15 @@ def refuse_collapsed(blend: Blend) -> Blend:
     return blend
 
 
-def encoding_of(blend: Blend) -> Encoding:
-    """The one that has every model's inputs: a client's own models read its own values too."""
-    return max((stored.encoding for _, stored in blend), key=lambda own: own.features.shape)
-
-
-def predictions(blend: Blend, x: Tensor, device: torch.device) -> Array:
-    """Class probabilities, or numbers in the target's units."""
-
-    def own(stored: StoredModel) -> Array:
-        inputs = x[:, stored.encoding.places_in(encoding_of(blend))]
-        scores = inference.exact_outputs(stored.functional_model, stored.weights, inputs, device)
-        return inference.predictions(scores, stored.encoding)
-
-    return inference.blended([(share, own(stored)) for share, stored in blend])
-
-
-def _model(
-    folder: Path, index: Mapping[str, Any], client: str, given: PythonObjects
-) -> StoredModel:
-    entry = index["clients"][client]
-    encoding, own_values = Encoding.from_json(index["encoding"]), entry.get("own_values", {})
-    name = given.settings.get("model", {}).get("name")
-    experiment = stored_experiment(index["experiment"]).but(engine={"device": "auto"})
-    moved = given.settings.get("method", {}).get("name")
-    if isinstance(moved, str) and label(moved) == label(experiment.method.name or ""):
-        experiment = experiment.but(method={"name": moved})
-    plan = Plan(experiment, encoding.widened(own_values).task, given.objects)
-    whole = isinstance(name, str) and "clients" not in given.settings["model"]
-    functional_model = plan.functional_model(name if whole else entry["model"])
-    tensors = models.read(folder, entry)
-    _check_shapes(plan, functional_model, tensors)
-    reference_outputs.check(functional_model, folder, index["witnesses"][entry["model"]])
-    measured = index.get("ranges", {}) | entry.get("ranges", {})
-    ranges = {name: Range(*own) for name, own in measured.items()}
-    collapsed = index.get("collapsed", False)
-    return StoredModel(plan, functional_model, tensors, encoding, own_values, ranges, collapsed)
-
-
-def _check_shapes(plan: Plan, functional_model: FunctionalModel, stored: Tensors) -> None:
-    if functional_model.model and functional_model.model.accepts(stored):
+def _check_shapes(plan: Plan, model: FunctionalModel, stored: Tensors) -> None:
+    if model.model and model.model.accepts(stored):
         return
-    initial = functional_model.layout.initial
-    needed = {
-        name: initial[name].shape for name in plan.method.predicts_with(functional_model.layout)
-    }
+    layout = model.layout
+    needed = {name: layout.initial[name].shape for name in plan.method.predicts_with(layout)}
     found = {name: tensor.shape for name, tensor in stored.items()}
-    needed |= {name: found[name] for name in functional_model.layout.context.keys() & found.keys()}
+    needed |= {name: found[name] for name in layout.context.keys() & found.keys()}
     if differing := [name for name in needed | found if needed.get(name) != found.get(name)]:
         raise InputError(
-            f"The model {quoted(functional_model.layout.model)} is not the one that this client "
-            "trained: "
-            f"they differ in {listed(differing, 3)}. Give the model as it was."
+            f"The model {quoted(layout.model)} is not the one that this client trained: they "
+            f"differ in {listed(differing, 3)}. Give the model as it was."
         )

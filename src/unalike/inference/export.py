@@ -1,4 +1,4 @@
-"""`export`."""
+"""One client's model as safetensors, its encoding as JSON, and ONNX that is checked first."""
 
 import contextlib
 import copy
@@ -22,16 +22,8 @@ from unalike.core.files import json_line, replace_file
 from unalike.core.messages import Tensors
 from unalike.core.method import Method
 from unalike.core.vectors import prefixed
-from unalike.engine.executors.selection import repeatable
 from unalike.engine.storage.directory import RunDirectory
-from unalike.inference.stored import (
-    Blend,
-    StoredModel,
-    encoding_of,
-    load,
-    predictions,
-    refuse_collapsed,
-)
+from unalike.inference.stored import Blend, RunModels, StoredModel, refuse_collapsed
 from unalike.models.client_data import KINDS, held, without_client_data
 
 _FILES = ("model.safetensors", "encoding.json", "model.onnx")
@@ -39,35 +31,17 @@ _VALUES = "values"
 _WITHOUT = "--no-onnx exports the rest"
 
 
-def export(
-    directory: str | os.PathLike[str],
-    /,
-    client: str,
-    out: str | os.PathLike[str],
-    *,
-    onnx: bool = True,
-    overwrite: bool = False,
-    model: Any = None,
-    method: Any = None,
-    include: str | None = None,
-) -> Path:
-    """Write one client's model to the folder `out`, for use without unalike. Returns the folder.
-
-    It holds `model.safetensors`, `encoding.json` and, with `onnx`, `model.onnx`, which is written
-    only if ONNX Runtime agrees with `predict`. `model` and `method` are as for `predict`.
-    The client's "graph", its "users" of ratings, or its own text "values" are left out unless
-    `include` names them.
-    """
-    folder = Path(out).expanduser()
+def export_model(
+    models: RunModels, client: str, folder: Path, onnx: bool, overwrite: bool, include: str | None
+) -> None:
     if onnx and not all(map(find_spec, ("onnx", "onnxscript", "onnxruntime"))):
         raise InputError(f"ONNX needs an extra: pip install 'unalike[onnx]'. Or {_WITHOUT}.")
     if include is not None and include not in (kinds := [*KINDS.values(), _VALUES]):
         raise InputError(f"--include is {quoted(include)}. {suggestion(include, kinds)}")
     _check_free(folder, overwrite)
-    with repeatable():
-        blend = _to_pass_on(refuse_collapsed(load(directory, client, model, method)), include)
-        contents = [_safetensors(blend), json_line(encoding_of(blend).to_json(), indent=1)]
-        contents += [_onnx(blend)] if onnx else []
+    blend = _to_pass_on(refuse_collapsed(models.load(client)), include)
+    contents = [_safetensors(blend), json_line(blend.encoding.to_json(), indent=1)]
+    contents += [_onnx(blend)] if onnx else []
     try:
         folder.mkdir(parents=True, exist_ok=True)
         for name in _FILES:
@@ -76,7 +50,6 @@ def export(
             replace_file(folder / name, content)
     except OSError as error:
         raise InputError(f"{folder} cannot be written: {error.strerror}. Change --out.") from None
-    return folder
 
 
 def _check_free(folder: Path, overwrite: bool) -> None:
@@ -91,19 +64,17 @@ def _check_free(folder: Path, overwrite: bool) -> None:
 
 
 def _to_pass_on(blend: Blend, include: str | None) -> Blend:
-    kinds = {
-        _VALUES if own.own_values else held(own.functional_model.layout) for _, own in blend
-    } - {None}
+    kinds = {_VALUES if own.own_values else held(own.functional_model.layout) for own in blend}
     if include is not None:
         if include not in kinds:
             raise InputError(f"This client's model holds no {include}. Leave out --include.")
         return blend
-    for kind in kinds:
+    for kind in kinds - {None}:
         logging.getLogger("unalike").warning(
             f"The export leaves out the client's {kind}. For one that is as private as the data, "
             f"pass --include {kind}."
         )
-    return [(share, _without_client_data(own)) for share, own in blend]
+    return Blend(map(_without_client_data, blend))
 
 
 def _without_client_data(stored: StoredModel) -> StoredModel:
@@ -119,21 +90,15 @@ def _without_client_data(stored: StoredModel) -> StoredModel:
 def _safetensors(blend: Blend) -> bytes:
     """In a blend, each name starts with its model's place, and the metadata has the shares."""
     if len(blend) == 1:
-        return safetensors.torch.save(_tensors(blend[0][1]), {"format": "pt"})
+        return safetensors.torch.save(_tensors(blend[0]), {"format": "pt"})
     tensors: Tensors = {}
-    for place, (_, stored) in enumerate(blend):
-        tensors |= prefixed(place, _tensors(stored))
-    parts: list[dict[str, Any]] = [
-        {
-            "share": share,
-            "method": own.plan.experiment.method.label,
-            "model": own.functional_model.layout.model,
-        }
-        for share, own in blend
-    ]
-    for part, (_, own) in zip(parts, blend):
-        if isinstance(places := own.encoding.places_in(encoding_of(blend)), list):
-            part["inputs"] = places
+    parts: list[dict[str, Any]] = []
+    for number, own in enumerate(blend):
+        tensors |= prefixed(number, _tensors(own))
+        method, model = own.plan.experiment.method.label, own.functional_model.layout.model
+        parts.append({"share": own.share, "method": method, "model": model})
+        if isinstance(places := own.encoding.places_in(blend.encoding), list):
+            parts[-1]["inputs"] = places
     return safetensors.torch.save(tensors, {"format": "pt", "blend": json.dumps(parts)})
 
 
@@ -159,14 +124,14 @@ class _Predictor(nn.Module):
 
     def __init__(self, blend: Blend, dtype: torch.dtype) -> None:
         super().__init__()
-        self.parts, self.shares = nn.ModuleList(), [share for share, _ in blend]
-        for _, stored in blend:
+        self.parts, self.shares = nn.ModuleList(), [own.share for own in blend]
+        for stored in blend:
             stored.functional_model.lend(stored.weights, torch.device("cpu"))
             model, module = stored.functional_model.model, stored.functional_model.module
             module = model.traceable(stored.weights) if model else copy.deepcopy(module)
             self.parts.append(module.to(dtype))
-        encoding = encoding_of(blend)
-        self.places = [stored.encoding.places_in(encoding) for _, stored in blend]
+        encoding = blend.encoding
+        self.places = [stored.encoding.places_in(encoding) for stored in blend]
         self.task, self.dtype = encoding.task, dtype
         units = torch.tensor([encoding.target.scale, encoding.target.mean], dtype=torch.float64)
         self.units = nn.Parameter(units, requires_grad=False)
@@ -184,20 +149,17 @@ class _Predictor(nn.Module):
 
 
 def _onnx(blend: Blend) -> bytes:
-    stored = blend[0][1]
-    encoding, models = (
-        encoding_of(blend),
-        {own.functional_model.layout.model: None for _, own in blend},
-    )
-    if any(own.functional_model.has_base for _, own in blend):
+    encoding = blend.encoding
+    models = listed(dict.fromkeys(own.functional_model.layout.model for own in blend))
+    if any(own.functional_model.has_base for own in blend):
         raise InputError(
-            f"The model {listed(models)} cannot be written as ONNX: its pretrained base is not "
+            f"The model {models} cannot be written as ONNX: its pretrained base is not "
             f"part of the run. {_WITHOUT}."
         )
     x = torch.rand(5, *encoding.task.shape, generator=torch.Generator().manual_seed(0))
     low, high = encoding.features.span if encoding.features.kind == "array" else (-1, 1)
     x = x * (high - low) + low
-    expected = predictions(blend, x.to(stored.plan.dtype), torch.device("cpu"))
+    expected = blend.predict(x.to(blend[0].plan.dtype), torch.device("cpu"))
     # A number in large units needs float64 to keep its decimals, but not every operator has it.
     precise = encoding.classes is None and x.dim() == 2
     for dtype in [torch.float64] * precise + [torch.float32]:
@@ -208,14 +170,13 @@ def _onnx(blend: Blend) -> bytes:
         except Exception as error:  # The exporter and the runtime share no base class.
             fault = error.__cause__ or error
     reason = printable(str(fault).strip().partition("\n")[0][:200])
-    if not any(own.functional_model.own_code for _, own in blend):
-        raise InputError(
-            f"The built-in model {listed(models)} has no ONNX form. Instead, {_WITHOUT}."
-        ) from fault
-    raise InputError(
-        f"The model {listed(models)} cannot be written as ONNX: {reason}. "
-        f"Simplify its forward; or {_WITHOUT}."
-    ) from fault
+    if any(own.functional_model.own_code for own in blend):
+        message = (
+            f"The model {models} cannot be written as ONNX: {reason}. Simplify its forward; or"
+        )
+    else:
+        message = f"The built-in model {models} has no ONNX form. Instead,"
+    raise InputError(f"{message} {_WITHOUT}.") from fault
 
 
 def _traced(predictor: _Predictor, x: Tensor) -> bytes:

@@ -1,4 +1,4 @@
-"""All that left each client of a simulation: the declared channels, and the logs' counts."""
+"""All that left each client: by a real site's hash-chained log, or by a simulation's channels."""
 
 import json
 from collections.abc import Iterable, Iterator, Mapping
@@ -10,27 +10,82 @@ from unalike.core.channels import Channel
 from unalike.core.files import damaged
 from unalike.core.parts import Layout
 from unalike.core.vectors import scalar
+from unalike.deploy.https.audit_log import verify
 from unalike.disclosure.declarations import meaning
 from unalike.disclosure.questions import QUESTIONS
 from unalike.engine.plan import Plan
 from unalike.engine.requests import VALIDATE, WEIGHT
 from unalike.engine.storage.directory import RunDirectory
+from unalike.models.functional import FunctionalModel
 
+LOG = "log.jsonl"
+_TASKS, _REJECTED = ("task-sent", "task-received"), ("reply-refused", "reply-stale")
 _BESIDE = {
     "test": "sums of test losses and scores, for a curve",
     "drift": "the training loss and features of a few clients, for the report",
 }
 
 
-def simulated(
-    place: RunDirectory, plans: Iterable[tuple[Plan, Layout]], results: Mapping[str, Any]
+def list_logged(
+    log: Path, witness: Path | None, at_site: bool, min_count: int
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The state of the chain, and the replies. Raises InputError at the first line at fault.
+
+    A site logs a reply before it leaves. The coordinator describes only those that it accepts.
+    """
+    entries = verify(log, witness)
+    tasks: dict[tuple[str, str], Mapping[str, Any]] = {}
+    sites: dict[str, dict[str, Any]] = {}
+    for entry in (entry for entry in entries if "site" in entry):
+        site = sites.setdefault(
+            entry["site"], {"replies": 0, "bytes_up": 0, "rejected": 0, "messages": {}}
+        )
+        key = entry["site"], entry.get("task", "")
+        if entry["event"] in _TASKS:
+            tasks[key] = entry
+        elif entry["event"] in _REJECTED:
+            site["rejected"] += 1
+        elif entry["event"] == ("reply-sent" if at_site else "reply-accepted"):
+            _count(site, tasks.get(key, {}), entry)
+    for site in sites.values():
+        site["messages"] = [
+            own | {"holds": meaning(own["kind"], own["op"], min_count)}
+            for own in site["messages"].values()
+        ]
+    chain = {"lines": len(entries), "last_hash": entries[-1]["hash"] if entries else None}
+    return chain | {"witness": witness and str(witness)}, {"sites": sites}
+
+
+def _count(site: dict[str, Any], task: Mapping[str, Any], reply: Mapping[str, Any]) -> None:
+    kind, op = (str(task.get(key) or "") for key in ("kind", "op"))
+    blank = {"kind": kind, "op": op, "replies": 0, "bytes_up": 0, "rounds": None, "channels": {}}
+    message = site["messages"].setdefault((kind, op), blank)
+    for total in (site, message):
+        total["replies"] += 1
+        total["bytes_up"] += reply.get("size", 0)
+    if isinstance(number := task.get("round"), int):
+        seen = [number, *(message["rounds"] or ())]
+        message["rounds"] = [min(seen), max(seen)]
+    # The sender wrote this, so it may be anything.
+    sends = reply.get("sends", {})
+    for channel, size in (sends if isinstance(sends, dict) else {"(unreadable)": {}}).items():
+        counts = message["channels"].setdefault(channel, {"tensors": 0, "numbers": 0})
+        for key in counts:
+            count = size.get(key) if isinstance(size, dict) else None
+            counts[key] += count if isinstance(count, int) else 0
+
+
+def list_simulated(
+    directory: RunDirectory,
+    plans: Iterable[tuple[Plan, FunctionalModel]],
+    results: Mapping[str, Any],
 ) -> dict[str, Any]:
     """`plans` are those of the stored models. `results` are empty for an unfinished run."""
     clients = {name: _blank(own["model"]) for name, own in results.get("clients", {}).items()}
     # A comparison's rounds.jsonl is a copy of its winner's log.
-    logs = sorted(place.methods.glob("*.jsonl")) or [place.rounds]
+    logs = sorted(directory.methods.glob("*.jsonl")) or [directory.rounds]
     beside: dict[str, dict[str, Any]] = {}
-    min_count = data.min_count if (data := place.experiment().data).controlled else 1
+    min_count = data.min_count if (data := directory.experiment().data).controlled else 1
     words = {"validation": meaning("work", VALIDATE, min_count) or ""} | _BESIDE
     for line in (line for log in logs for line in _lines(log)):
         for name, (up, _) in line["bytes"].items():
@@ -41,12 +96,12 @@ def simulated(
             clients[name]["rounds"] += 1
         for key in (key for key in words if key in line):
             _add(beside, key, words[key], line[key]["bytes_up"] if key == "validation" else None)
-    for trial in _lines(place.trials):
+    for trial in _lines(directory.trials):
         _add(beside, "trials", "short trainings, to choose settings", trial["bytes_up"])
     if size := results.get("encoding", {}).get("bytes_up"):
         holds = "; ".join(own.words.format(min_count=min_count) for own in QUESTIONS.values())
         _add(beside, "encoding", holds, size)
-    channels = [row for plan, layout in plans for row in _channels(plan, layout)]
+    channels = [row for plan, model in plans for row in _channels(plan, model.layout)]
     return {"clients": clients, "channels": channels, "beside": beside}
 
 
@@ -63,14 +118,12 @@ def _add(beside: dict[str, dict[str, Any]], key: str, holds: str, size: int | No
 
 def _channels(plan: Plan, layout: Layout) -> Iterator[dict[str, Any]]:
     settings = plan.experiment.uplink
-    weighs = plan.weighting == "validation" or (
-        settings.level == "record" and plan.weighting == "size"
-    )
+    by_size = settings.level == "record" and plan.weighting == "size"
     for op in plan.method.ops:
         channels = dict(plan.method.uploads(op, layout))
         if settings.level == "client" and UNCLIPPED in plan.uplink(op, layout, 0, 1.0).declared:
             channels[UNCLIPPED] = Channel({"vote": scalar(0)}, "sum")
-        if weighs:
+        if by_size or plan.weighting == "validation":
             channels[WEIGHT] = Channel({"score": scalar(0)}, "sum")
         for name, channel in channels.items():
             if (like := channel.like) is None or like:

@@ -1,0 +1,221 @@
+"""An audit from start to end: what was sent, what the attacks find, and both in words."""
+
+import os
+from collections.abc import Iterator, Mapping
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from unalike.auditing.leakage import attack_models, attack_updates
+from unalike.auditing.traffic import LOG, list_logged, list_simulated
+from unalike.config.experiment import MethodSettings
+from unalike.config.uplink import Privacy
+from unalike.core.baselines import baseline_of
+from unalike.core.errors import InputError, listed, quoted
+from unalike.data.prepare import prepare
+from unalike.data.prepared import PreparedData
+from unalike.deploy.protocol.offer import SiteCode
+from unalike.deploy.site.rows import prepare_adopted
+from unalike.disclosure.minimums import MIN_PEOPLE
+from unalike.engine.plan import Plan
+from unalike.engine.storage.directory import COORDINATOR, FORMAT, SITE, RunDirectory
+from unalike.engine.storage.files import read_json
+from unalike.inference.stored import RunModels
+from unalike.models.functional import FunctionalModel
+from unalike.study.guarantee import spend_of
+
+_CLOSE, _PICKED = 0.5, 0.5
+
+
+class _NoRows(Exception):
+    """The text says why, and what to do."""
+
+
+def audit_run(
+    models: RunModels, source: Any, witness: Path | None, attacks: bool, confidence: float
+) -> dict[str, Any]:
+    directory, gaps = models.directory, list[str]()
+    manifest, finished = directory.read_manifest(), directory.results.exists()
+    kind, results = manifest["kind"], read_json(directory.results) if finished else {}
+    privacy = results.get("privacy")
+    if kind == SITE and privacy and privacy["level"] == "record":
+        privacy |= {"clients": _own_spend(directory, privacy)}
+    found: dict[str, Any] = {"format": FORMAT, "kind": kind, "finished": finished, "log": None}
+    found |= {"privacy": privacy, "confidence": confidence, "leakage": None}
+    kept = cache(lambda: [(own.plan, own.functional_model) for own in models.load_one_of_each()])
+    if kind in (COORDINATOR, SITE):
+        keys = manifest.get("experiment", {}).get("data", {})
+        other = witness / LOG if witness and witness.is_dir() else witness
+        min_count = keys.get("min_count", MIN_PEOPLE)
+        found["log"], found["sent"] = list_logged(
+            directory.path / LOG, other, kind == SITE, min_count
+        )
+        if "disclosure_control" not in keys:
+            gaps.append(
+                "This run began under a release without minimum counts, so its replies may "
+                "have held more than is said of them: rare labels, and any common text value."
+            )
+    elif witness is not None:
+        raise InputError(f"{directory.path} holds a simulation, with one side. Give no witness.")
+    else:
+        plans = kept() if finished else _planned(models, source, gaps)
+        found["sent"] = list_simulated(directory, plans, results)
+    try:
+        if attacks:
+            data = _read_rows(directory, kind, source)
+            if (form := data.encoding.task.form) and form.linked:
+                raise _NoRows(
+                    "the attacks take each row by itself, and these rows are linked. A "
+                    "client's stored model holds its data, so guard it as you do the data."
+                )
+            # The results of a run that chooses among models do not say what noise each had.
+            privacy = None if "blends" in models.index else privacy
+            trainings = [*kept(), *_tried(models, results, data, gaps)]
+            attacked = {"models": attack_models(models, data, privacy, 1 - confidence, gaps)}
+            found["leakage"] = attacked | attack_updates(trainings, data, privacy, gaps)
+    except _NoRows as reason:
+        gaps.append(f"Nothing was attacked: {reason}")
+    return found | {"findings": list(_describe(found)), "not_measured": gaps}
+
+
+def _own_spend(directory: RunDirectory, claim: Mapping[str, Any]) -> dict[str, Any]:
+    """The coordinator wrote the claim, and knows nothing of a site's releases."""
+    budget = Privacy(level="record", epsilon=claim["budget"], delta=claim["delta"])
+    file = max(directory.path.glob("privacy/*/*.json"), key=os.path.getmtime, default=None)
+    return {directory.read_manifest()["site"]["name"]: spend_of(file, budget)} if file else {}
+
+
+def _read_rows(directory: RunDirectory, kind: str, source: Any) -> PreparedData:
+    if kind == COORDINATOR:
+        raise _NoRows("a coordinator has no rows. Run `unalike audit` at a site.")
+    if not directory.results.exists():
+        raise _NoRows("the run has not finished. Run `unalike resume` on it.")
+    if kind == SITE:
+        try:
+            return prepare_adopted(directory, source)
+        except InputError as error:
+            raise _NoRows(f"the site's rows cannot be read again. {error}") from None
+    return _read_again(directory, source)
+
+
+def _read_again(directory: RunDirectory, source: Any) -> PreparedData:
+    experiment = directory.experiment()
+    if source is None and experiment.data.source is None:
+        raise _NoRows("the data came from Python. Pass it again: unalike.audit(directory, source).")
+    if source is not None and experiment.data.source is not None:
+        raise InputError(
+            f"The run in {directory.path} reads {experiment.data.source}. Pass no source."
+        )
+    try:
+        dtype = getattr(torch, experiment.train.dtype)
+        data = prepare(experiment.data, experiment.seed, source, dtype)
+    except InputError as error:
+        raise _NoRows(f"the data cannot be read again. {error}") from None
+    if data.fingerprint != directory.read_manifest()["fingerprints"]["data"]:
+        raise InputError(
+            f"The data changed since the run in {directory.path} started, so its training rows "
+            "are not known. Put back what it had."
+        )
+    return data
+
+
+def _tried(
+    models: RunModels, results: Mapping[str, Any], data: PreparedData, gaps: list[str]
+) -> Iterator[tuple[Plan, FunctionalModel]]:
+    """Each method that clients trained under, whether or not they chose its model in the end."""
+    experiment, site = models.directory.experiment(), models.directory.read_manifest().get("site")
+    compared = [own["training"] for own in results.get("methods", {}).values()]
+    for training in compared or [results["training"]]:
+        method = MethodSettings.model_validate(training["method"])
+        try:
+            own = experiment.but(method=method, train={"lr": training["lr"]})
+            own = own.but(model={"name": training["model"] or None})
+            if site:
+                code = SiteCode(site["code"], models.given.objects)
+                own = own.masked_under(site["offer"].get("masked", ())).but(
+                    method={"name": code.name(method.name or "")},
+                    model={"name": site["model"] or code.name(training["model"][0])},
+                )
+            if not baseline_of(method.name):
+                plan = Plan(own, data.encoding.task, models.given.objects)
+                yield plan, plan.functional_model(plan.model_of(0, data.rows.names[0]))
+        except InputError as error:
+            gaps.append(f"The updates of {method.label} were not attacked. {error}")
+
+
+def _planned(models: RunModels, source: Any, gaps: list[str]) -> list[tuple[Plan, FunctionalModel]]:
+    """Of an unfinished run, from its settings. `gaps` gets the reason if they do not say."""
+    experiment = models.directory.experiment()
+    try:
+        if experiment.method.name is None or not experiment.model.names:
+            raise _NoRows("the run chooses its method or model, and has not finished.")
+        data = _read_again(models.directory, source)
+    except _NoRows as reason:
+        gaps.append(f"The channels are not listed: {reason}")
+        return []
+    plan = Plan(experiment, data.encoding.task, models.given.objects)
+    return [(plan, own) for own in plan.functional_models(data.rows.names).values()]
+
+
+def _describe(found: Mapping[str, Any]) -> Iterator[str]:
+    if chain := found["log"]:
+        against = (
+            f"It agrees with {chain['witness']}."
+            if chain["witness"]
+            else "Only the other side's log would show a log that was written afresh."
+        )
+        yield f"The log's chain holds, over {chain['lines']:,} lines. {against}"
+    for name, site in found["sent"].get("sites", {}).items():
+        if unknown := [f"{m['kind']} {m['op']}" for m in site["messages"] if m["holds"] is None]:
+            yield f"{quoted(name)} sent {listed(unknown)}, which this version does not declare."
+    if (leakage := found["leakage"]) is None:
+        return
+    for own in leakage["models"].values():
+        yield from _describe_model(own, found["privacy"])
+    if inverted := leakage["reconstruction"]:
+        if len(leakage["inverted"]) > 1:
+            yield (
+                f"Updates were sent under {listed(leakage['inverted'], 20)}. Those of "
+                f"{quoted(inverted['method'])} give most away to this attack."
+            )
+        yield from _describe_updates(inverted)
+
+
+def _describe_model(own: Mapping[str, Any], privacy: Mapping[str, Any] | None) -> Iterator[str]:
+    attack, allowed = own["membership"], own["epsilon_allowed"]
+    (low, high), least = attack["auc_interval"], attack["epsilon_at_least"]
+    leaks = low > 0.5 or attack["advantage_interval"][0] > 0 or least > 0
+    verdict = "tells training rows from others" if leaks else "shows no leak of membership"
+    text = (
+        f"An attack on {own['model']} {verdict}: AUC {attack['auc']:.2f} ({low:.2f} to {high:.2f}),"
+        f" and epsilon at least {least:.2f}."
+    )
+    if allowed is None:
+        yield text + " This model is outside the guarantee." * (privacy is not None)
+    elif least <= allowed:
+        yield f"{text} That is within the {allowed:.2f} that the guarantee allows for a row."
+    else:
+        yield (
+            f"{text} That is BEYOND the {allowed:.2f} that the guarantee allows for a row. Either "
+            "held-out rows are unlike training rows, rows repeat, or the guarantee has failed."
+        )
+    if told := [c["column"] for c in own["attributes"] if c["excess_interval"][0] > 0]:
+        yield f"It also gives away {listed(told)} more often for training rows than for others."
+
+
+def _describe_updates(inverted: Mapping[str, Any]) -> Iterator[str]:
+    seen = {"sent": "As it leaves a client", "released": "With the noise of a release"}
+    for view, own in inverted["views"].items():
+        verdict = "does not give its input away to this attack"
+        if own["error"] < _CLOSE * inverted["baseline_error"]:
+            verdict = "gives its input away"
+        elif own["picked"] >= _PICKED and inverted["candidates"] >= 10:
+            verdict = f"is enough to pick that row out of {inverted['candidates']}"
+        yield (
+            f"{seen[view]}, one row's update {verdict}: the error is {own['error']:.2f}, and the "
+            f"mean row's is {inverted['baseline_error']:.2f}."
+        )
+    if inverted["hidden_by_secure_sum"]:
+        yield "The secure sum hides single updates, so the coordinator never sees one as it leaves."
