@@ -1,7 +1,4 @@
-"""Every key of the experiment file. None means that the run chooses.
-
-The tables of the experiment file that say how results are compared, judged and shown.
-"""
+"""Every key of the experiment file. None means that the run chooses."""
 
 from collections.abc import Collection
 from typing import Annotated, Any, Literal, Self
