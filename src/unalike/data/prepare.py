@@ -5,39 +5,30 @@ A real site takes the same steps, in `site_dataset`.
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 import torch
 
-from unalike.core.errors import InputError, listed, quoted
+from unalike.core.errors import InputError, listed
 from unalike.data.agreement import questions
-from unalike.data.agreement.client import (
-    describe_scales,
-    make_schema_clients,
-    refuse_too_few,
-)
+from unalike.data.agreement.client import describe_scales, make_schema_clients, refuse_too_few
 from unalike.data.agreement.server import agree
-from unalike.data.agreement.targets import weights
+from unalike.data.agreement.targets import weigh_classes
 from unalike.data.checks.leaks import refuse_leaks
 from unalike.data.config.settings import NAMED, WITH_TEST_SET, DataSettings, Partition, Synthetic
 from unalike.data.datasets.images import load_images
-from unalike.data.datasets.shifts import plant
 from unalike.data.datasets.synthetic import synthetic_inputs, synthetic_labels
 from unalike.data.encoding.declared import declared
 from unalike.data.encoding.encoding import ArrayInputs, Encoding, Target, with_pixel_range
-from unalike.data.encoding.tensors import (
-    encode_array,
-)
+from unalike.data.encoding.tensors import encode_array
 from unalike.data.forms.readers import read
 from unalike.data.io.header import refuse_row_as_header
 from unalike.data.io.image_folders import ImageFolder
-from unalike.data.new_rows import read_new_rows
-from unalike.data.prepared import PreparedData, encode_dataset, fingerprint, refuse_other_form
+from unalike.data.prepared import PreparedData, encode_dataset, finish_rows, refuse_other_form
 from unalike.data.rows import Rows
 from unalike.data.sources import refuse_column_keys
 from unalike.data.splitting.assignment import SplitDataset, split_dataset, undeclared_columns
-from unalike.data.splitting.partitions import partition_rows, with_common_test
+from unalike.data.splitting.partitions import lay_out_common_test, partition_rows
 from unalike.data.splitting.row_order import RowAssignment, SplitKeys, lay_out
 from unalike.data.survey import LocalSurvey
 from unalike.data.table.names import order_classes
@@ -69,15 +60,11 @@ def prepare(
     if given is None and settings.source in NAMED:
         return _prepare_named(str(settings.source), settings, seed, dtype)
 
-    def finish(rows: Rows) -> Rows:
-        plant(settings.partition, rows, encoding, seed)
-        return replace(rows, public=public_rows(encoding, settings, dtype, notices))
-
     notices: list[str] = []
     dataset = read_dataset(settings.source if given is None else given, settings, seed, notices)
     if settings.schema:
         refuse_other_form(dataset, encoding := declared(settings))
-        return encode_dataset(dataset, encoding, dtype, notices, finish)
+        return encode_dataset(dataset, encoding, dtype, notices)
     clients = make_schema_clients(dataset)
     for name in outsiders(list(clients)):
         del clients[name]
@@ -91,7 +78,7 @@ def prepare(
             "These clients have no say in the encoding, as their training rows have fewer than "
             f"data.min_count people: {listed(small)}."
         )
-    data = encode_dataset(dataset, encoding, dtype, notices, finish)
+    data = encode_dataset(dataset, encoding, dtype, notices)
     return replace(data, bytes_up=survey.bytes_up, bytes_down=survey.bytes_down, aside=aside)
 
 
@@ -135,7 +122,7 @@ def _prepare_named(
         images = load_images(name)
         labels, classes = images.labels, images.classes
         if settings.test:
-            layout = with_common_test(labels, images.tests, settings, seed, notices)
+            layout = lay_out_common_test(labels, images.tests, settings, seed, notices)
         else:
             partition = settings.partition or Partition()
             dealt = partition_rows(partition, SplitKeys(labels), np.arange(len(labels)), None, seed)
@@ -148,25 +135,7 @@ def _prepare_named(
     names = order_classes(dict.fromkeys(map(str, range(classes)), 0), settings.positive, "label")
     y = torch.from_numpy(np.argsort([int(name) for name in names])[labels[layout.order]])
     counts = y[: layout.bounds[0, -1]].bincount(minlength=classes).tolist()
-    target = Target(name="label", classes=names, weights=weights(counts, settings))
+    target = Target(name="label", classes=names, weights=weigh_classes(counts, settings))
     encoding = Encoding(features=features, target=target)
     rows = Rows(layout.names, x, y, layout.bounds, layout.order, min_people=1)
-    plant(settings.partition, rows, encoding, seed)
-    rows = replace(rows, public=public_rows(encoding, settings, dtype, notices))
-    return PreparedData(rows, encoding, fingerprint(rows, encoding), notices, drawn=layout.drawn)
-
-
-def public_rows(
-    encoding: Encoding, settings: DataSettings, dtype: torch.dtype, notices: list[str]
-) -> torch.Tensor | None:
-    """Those of `data.public`, where that is a path."""
-    if not isinstance(settings.public, str):
-        return None
-    try:
-        public = read_new_rows(Path(settings.public), encoding, settings, dtype)
-    except InputError as error:
-        raise InputError(f"data.public: {error}") from None
-    if not len(public.x):
-        raise InputError(f"data.public: {quoted(settings.public, 300)} has no rows. Add some.")
-    notices += [f"data.public: {notice}" for notice in public.notices]
-    return public.x
+    return replace(finish_rows(rows, encoding, settings, seed, notices), drawn=layout.drawn)

@@ -2,8 +2,9 @@
 
 import hashlib
 import json
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -15,17 +16,14 @@ from unalike.data.agreement.client import SchemaClient
 from unalike.data.agreement.server import FOR_RARE_VALUES
 from unalike.data.agreement.targets import MOST_LEFT_OUT, too_many_left_out
 from unalike.data.checks.conventions import refuse_misfits, refuse_unscaled
+from unalike.data.config.settings import DataSettings
+from unalike.data.datasets.shifts import plant
 from unalike.data.encoding.declared import UNDECLARED
 from unalike.data.encoding.encoding import UNKNOWN, Category, Encoding, TableInputs
-from unalike.data.encoding.tensors import (
-    encode_array,
-    encode_table,
-    encode_target,
-    read_positions,
-)
+from unalike.data.encoding.tensors import encode_array, encode_table, encode_target, read_positions
 from unalike.data.io.arrays import is_pixels
 from unalike.data.io.image_folders import ImageFolder
-from unalike.data.new_rows import shaped
+from unalike.data.new_rows import read_new_rows, shaped
 from unalike.data.own_values import find_unshared
 from unalike.data.rows import Rows
 from unalike.data.splitting.assignment import (
@@ -63,13 +61,9 @@ class PreparedData:
 
 
 def encode_dataset(
-    dataset: SplitDataset,
-    encoding: Encoding,
-    dtype: torch.dtype,
-    notices: list[str],
-    finish: Callable[[Rows], Rows] = lambda rows: rows,
+    dataset: SplitDataset, encoding: Encoding, dtype: torch.dtype, notices: list[str]
 ) -> PreparedData:
-    """The same for a simulation and a real site. `finish` may change the rows last of all.
+    """The same for a simulation and a real site.
 
     Under disclosure control a notice gives a cell's place and not its text, since notices go into
     reports.
@@ -95,20 +89,27 @@ def encode_dataset(
     )
     if isinstance(features := encoding.features, TableInputs) and not settings.schema:
         columns = table.without(source.roles.values()).columns
-        rows = replace(
-            rows, unshared=[*find_unshared(dataset.cells, columns, features, rows, order)]
-        )
-    rows = finish(rows)
-    texts = [dataset.target] * bool(encoding.classes) + [c.name for c in _categories(encoding)]
-    mark = fingerprint(rows, encoding, map(dataset.cells.distinct, texts))
+        unshared = find_unshared(dataset.cells, columns, features, rows, order)
+        rows = replace(rows, unshared=[*unshared])
+    names = [dataset.target] * bool(encoding.classes) + [c.name for c in _categories(encoding)]
+    texts = map(dataset.cells.distinct, names)
+    data = finish_rows(rows, encoding, settings, dataset.seed, notices, texts)
     aside = dict.fromkeys(undeclared_columns(source, settings), UNDECLARED)
     strata = {name: (words, codes[order]) for name, (words, codes) in source.strata.items()}
-    return PreparedData(rows, encoding, mark, notices, 0, 0, aside, strata, layout.drawn)
+    return replace(data, aside=aside, strata=strata, drawn=layout.drawn)
 
 
-def fingerprint(
-    rows: Rows, encoding: Encoding, texts: Iterable[tuple[list[str], Ints]] = ()
-) -> str:
+def finish_rows(
+    rows: Rows,
+    encoding: Encoding,
+    settings: DataSettings,
+    seed: int,
+    notices: list[str],
+    texts: Iterable[tuple[list[str], Ints]] = (),
+) -> PreparedData:
+    """Plant a partition's shift, add the public rows, and take the fingerprint."""
+    plant(settings.partition, rows, encoding, seed)
+    rows = replace(rows, public=public_rows(encoding, settings, rows.x.dtype, notices))
     places = {"bounds": torch.from_numpy(rows.bounds), "origin": torch.from_numpy(rows.origin)}
     public = {} if rows.public is None else {"public": rows.public}
     if rows.periods is not None:
@@ -120,7 +121,23 @@ def fingerprint(
     # The text too: encoding hides a change from one unseen category to another.
     for words, codes in texts:
         summed.update(json.dumps(words).encode() + codes.tobytes())
-    return summed.hexdigest()
+    return PreparedData(rows, encoding, summed.hexdigest(), notices)
+
+
+def public_rows(
+    encoding: Encoding, settings: DataSettings, dtype: torch.dtype, notices: list[str]
+) -> torch.Tensor | None:
+    """Those of `data.public`, where that is a path."""
+    if not isinstance(settings.public, str):
+        return None
+    try:
+        public = read_new_rows(Path(settings.public), encoding, settings, dtype)
+    except InputError as error:
+        raise InputError(f"data.public: {error}") from None
+    if not len(public.x):
+        raise InputError(f"data.public: {quoted(settings.public, 300)} has no rows. Add some.")
+    notices += [f"data.public: {notice}" for notice in public.notices]
+    return public.x
 
 
 def refuse_other_form(dataset: SplitDataset, encoding: Encoding) -> None:
@@ -300,9 +317,8 @@ def _far_values(dataset: SplitDataset, features: TableInputs, x: Tensor) -> Iter
     largest = torch.maximum(x.amax(0), -x.amin(0)).tolist()
     for column, at in features.placed:
         if largest[at.start] > max(_FAR, len(x) ** 0.5):
-            place = dataset.cells.table.place(
-                int(dataset.layout.train[x[:, at.start].abs().argmax()])
-            )
+            row = int(dataset.layout.train[x[:, at.start].abs().argmax()])
+            place = dataset.cells.table.place(row)
             yield (
                 f"{place}: {quoted(column.name)} is over {_FAR} spreads from its mean, which "
                 "can upset training. If the value is not real, list it in data.missing."

@@ -176,7 +176,7 @@ def names_things(name: str) -> bool:
     return bool(_CATEGORY.fullmatch(_plain(name)))
 
 
-def person_column(
+def choose_person_column(
     identifiers: Mapping[str, Identifier], train: Ints, rows: Ints, min_count: int
 ) -> str | None:
     """The likeliest to name the people of one client's `rows`, if any of those has several."""
@@ -198,7 +198,7 @@ def person_column(
     return min(ranked)[-1] if ranked and not min(ranked)[-2] else None
 
 
-def numbered(column: Identifier, rows: Ints) -> Ints:
+def number_people(column: Identifier, rows: Ints) -> Ints:
     """For each of `rows`, the first of them that is the same person's."""
     codes = column.codes[rows]
     return np.where(codes >= 0, rows[first_equal(codes)], rows)

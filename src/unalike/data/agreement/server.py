@@ -9,12 +9,12 @@ from unalike.data.agreement.questions import FEW_NUMBERS, FEW_WORDS
 from unalike.data.agreement.survey import ColumnSums, ColumnSurvey
 from unalike.data.agreement.targets import (
     SMALLER_COUNTS,
-    classes_of,
+    agree_classes,
+    agree_quantity,
     is_labelled,
-    quantity_of,
     refuse_rare_labels,
 )
-from unalike.data.checks.conventions import are_spellings, codings, other_values
+from unalike.data.checks.conventions import are_spellings, find_codings, other_values
 from unalike.data.config.settings import DataSettings
 from unalike.data.encoding.encoding import (
     ArrayInputs,
@@ -102,9 +102,9 @@ class _SchemaServer:
         survey.measure(numeric if labelled else [*numeric, target])
 
         encoding = Encoding(
-            target=classes_of(target.name, labels, settings, array is None, self.notices)
+            target=agree_classes(target.name, labels, settings, array is None, self.notices)
             if labelled
-            else quantity_of(target, settings),
+            else agree_quantity(target, settings),
             features=array or self._table([c for c in columns if kinds[c.name]], kinds),
         )
         survey.put("adopt", encoding=encoding.to_json())
@@ -235,7 +235,7 @@ class _SchemaServer:
 
     def _refuse_spellings(self, column: ColumnSums, held: dict[str, list[str]]) -> None:
         """Two pairs, such as M and F, and male and female, that no client mixes."""
-        found = codings({client: set(map(canonical, own)) for client, own in held.items()})
+        found = find_codings({client: set(map(canonical, own)) for client, own in held.items()})
         paired = len(found) == 2 and len(column.values) == 4 == len(frozenset().union(*found))
         if paired and are_spellings(found) and self.settings.doubts(column.name):
             where = (f"{listed(held[its[0]])} at {listed(its)}" for its in found.values())

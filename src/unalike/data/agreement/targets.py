@@ -110,7 +110,7 @@ def too_many_left_out(target: str, settings: DataSettings) -> InputError:
     )
 
 
-def classes_of(
+def agree_classes(
     name: str,
     tallies: Mapping[str, Mapping[str, int]],
     settings: DataSettings,
@@ -156,11 +156,11 @@ def classes_of(
             _report_lone_labels(held, notices)
     classes = order_classes(merged, _positive(merged, settings), name)
     return Target(
-        name=name, classes=classes, weights=weights([merged[c] for c in classes], settings)
+        name=name, classes=classes, weights=weigh_classes([merged[c] for c in classes], settings)
     )
 
 
-def quantity_of(target: ColumnSums, settings: DataSettings) -> Target:
+def agree_quantity(target: ColumnSums, settings: DataSettings) -> Target:
     if settings.positive is not None or settings.balance:
         key = "balance is for" if settings.balance else "positive is for two"
         raise InputError(
@@ -177,7 +177,7 @@ def quantity_of(target: ColumnSums, settings: DataSettings) -> Target:
     return Target(name=target.name, mean=target.mean, scale=target.spread or 1.0)
 
 
-def weights(counts: Sequence[int], settings: DataSettings) -> list[float] | None:
+def weigh_classes(counts: Sequence[int], settings: DataSettings) -> list[float] | None:
     """Weights under which every class counts alike, and a training row's is 1 on average."""
     if not settings.balance:
         return None

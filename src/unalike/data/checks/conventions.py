@@ -23,9 +23,7 @@ from unalike.data.encoding.encoding import (
     TableInputs,
     outside_range,
 )
-from unalike.data.encoding.tensors import (
-    read_positions,
-)
+from unalike.data.encoding.tensors import read_positions
 from unalike.data.io.arrays import Array
 from unalike.data.table.cells import Cells
 from unalike.data.table.names import TRUTH, canonical, is_number, natural, polarity
@@ -39,7 +37,7 @@ _PLACEHOLDERS = {"-", "--", "*", "unknown", "unk", "missing", "-9", "-99", "-999
 _DIFFERENT = 'If they are different classes, set data.task = "classification".'
 
 
-def codings(held: Mapping[str, Collection[str]]) -> dict[Coding, list[str]]:
+def find_codings(held: Mapping[str, Collection[str]]) -> dict[Coding, list[str]]:
     """The largest sets of values that a client has, the commonest first, each with its clients."""
     most = max(map(len, held.values()), default=0)
     found: dict[Coding, list[str]] = {}
@@ -64,7 +62,7 @@ def are_spellings(found: Collection[Coding]) -> bool:
 
 def refuse_other_labels(name: str, tallies: Mapping[str, Counter[str]], table: bool) -> None:
     """`tallies` has each client's rows by label. Arrays and images are often dealt by class."""
-    found = codings(tallies)
+    found = find_codings(tallies)
     labels = {label for own in tallies.values() for label in own}
     if len(labels) == 3 and (odd := [own for own in labels if canonical(own) in _PLACEHOLDERS]):
         rest = labels - {odd[0]}

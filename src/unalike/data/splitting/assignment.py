@@ -12,7 +12,7 @@ from unalike.data.config.settings import DataSettings
 from unalike.data.io.image_folders import ImageFolder
 from unalike.data.sources import Source
 from unalike.data.splitting.partitions import BY_LABEL, partition_rows, read_names
-from unalike.data.splitting.people import People, find_people, in_another_split
+from unalike.data.splitting.people import People, find_parted, find_people
 from unalike.data.splitting.repeats import refuse_repeats
 from unalike.data.splitting.row_order import RowAssignment, RowOrder, SplitKeys, lay_out
 from unalike.data.splitting.series import refuse_series
@@ -35,6 +35,7 @@ class SplitDataset:
 
     source: Source
     settings: DataSettings
+    seed: int
     site: str | None
     cells: Cells
     keys: SplitKeys
@@ -91,17 +92,16 @@ def split_dataset(
     if site is None and not settings.partition:
         assignment = _own_clients(source, assignment, remarks)
     people = _find_dependence(source, cells, keys, assignment, settings, remarks)
-    if people.groups is not None:
-        keys = replace(keys, groups=people.groups)
+    keys = replace(keys, groups=people.groups)
     if site is None and settings.partition:
         _check_partition(source, keys.labels[rows], settings)
         assignment = partition_rows(settings.partition, keys, rows, splits, seed)
     _check_given_splits(source, keys, assignment, settings)
 
     layout = lay_out(assignment, keys, settings, seed, notices)
-    dataset = SplitDataset(source, settings, site, cells, keys, layout, people)
+    dataset = SplitDataset(source, settings, seed, site, cells, keys, layout, people)
     if settings.periods:
-        dataset = _in_periods(dataset, settings.periods, seed)
+        dataset = _in_periods(dataset, settings.periods)
     cells.confirm(dataset.layout.train)
     notices += cells.notices
     return dataset
@@ -123,9 +123,9 @@ def _find_dependence(
         # A rating's person is its user, whose place is told apart only within a client.
         users = source.users * len(assignment.names)
         users[assignment.rows] += assignment.owner
-        people = People(users)
+        people = People(users, keys.groups)
     elif keys.groups is not None or not (source.identifiers or (inputs and undecided)):
-        people = People(source.groups if keys.groups is None else keys.groups)
+        people = People(source.groups if keys.groups is None else keys.groups, keys.groups)
     else:
         compared = inputs if unordered and undecided else []
         people = find_people(source, cells, assignment, compared, settings, notices)
@@ -142,8 +142,7 @@ def _find_dependence(
     if unnamed and undecided and (unordered or not settings.periods):
         refuse_repeats(source, cells, unnamed, settings)
     if unordered and assignment.splits is None and not settings.periods:
-        groups = people.groups if keys.groups is None else keys.groups
-        refuse_series(cells, source.roles["target"], inputs, [*clients.values()], groups, settings)
+        refuse_series(cells, source.roles["target"], inputs, [*clients.values()], people, settings)
     return people
 
 
@@ -317,7 +316,7 @@ def _check_given_splits(
         return
     if "group" in source.roles and keys.groups is not None:
         people = keys.groups[assignment.rows] * len(assignment.names) + assignment.owner
-        if len(parted := assignment.rows[in_another_split(people, assignment.splits)]):
+        if len(parted := assignment.rows[find_parted(people, assignment.splits)]):
             raise InputError(
                 f"{source.table.describe(source.roles['group'], int(parted[0]))}, which an earlier "
                 "row has in another split. Give a group's rows one split, or remove data.group."
@@ -326,12 +325,13 @@ def _check_given_splits(
         raise InputError("Both data.time and the partition's file give splits. Remove one.")
 
 
-def _in_periods(dataset: SplitDataset, wanted: PeriodKeys, seed: int) -> SplitDataset:
+def _in_periods(dataset: SplitDataset, wanted: PeriodKeys) -> SplitDataset:
     """With each client's split in the order of the periods, and drawn anew within each.
 
     Splits that the user gave stay, and so do those by group, as a group may span periods.
     """
     source, settings, keys, layout = dataset.source, dataset.settings, dataset.keys, dataset.layout
+    seed = dataset.seed
     # In the source's order, so that what is drawn here does not follow from the first draw.
     back = np.argsort(layout.order)
     rows, splits, owner = (own[back] for own in (layout.order, *layout.splits_and_owners))

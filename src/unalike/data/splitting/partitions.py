@@ -171,7 +171,7 @@ def partition_rows(
     return RowAssignment(names, rows, owner, splits if filed is None else filed)
 
 
-def with_common_test(
+def lay_out_common_test(
     labels: Ints, tests: int, settings: DataSettings, seed: int, notices: list[str]
 ) -> RowOrder:
     """The last `tests` rows are dealt evenly, whatever their labels. The rest are partitioned."""

@@ -16,9 +16,9 @@ from unalike.data.table.table import Ints
 from unalike.disclosure.persons import (
     Identifier,
     NameRank,
+    choose_person_column,
     first_equal,
-    numbered,
-    person_column,
+    number_people,
     rank_of,
 )
 
@@ -35,7 +35,7 @@ class People:
 
     By client, `columns` has the identifier that tells its people apart, and `ordinary` the headings
     of columns such as `patient` that hold kinds of people there. `groups` numbers the rows that
-    were found to need one split.
+    must share a split.
     """
 
     numbers: Ints | None
@@ -81,15 +81,15 @@ def find_people(
         others = [own for own in identifiers.values() if own.is_ordinary(rows, least)]
         ordinary[name] = frozenset(heading(c.name) for c in others if c.rank is NameRank.LIKELY)
         train = rows if splits is None else rows[splits == 0]
-        if column := person_column(identifiers, train, rows, least):
-            own = numbered(identifiers[column], rows)
+        if column := choose_person_column(identifiers, train, rows, least):
+            own = number_people(identifiers[column], rows)
             # A client that is one person is asked about that person's other rows.
             several = bool((own != own[0]).any())
             if several or settings.controlled:
                 people[rows], columns[name] = own, column
             if several and _shares_a_split(identifiers[column], splits is not None, settings):
                 groups[rows] = own
-                if len(parted := rows[in_another_split(own, splits)]):
+                if len(parted := rows[find_parted(own, splits)]):
                     place = source.table.place(int(parted[0]))
                     raise InputError(f"{place}: an earlier row has this {quoted(column)} {_PARTED}")
             continue
@@ -122,7 +122,7 @@ def find_people(
     )
 
 
-def in_another_split(people: Ints, splits: Ints | None) -> Ints:
+def find_parted(people: Ints, splits: Ints | None) -> Ints:
     """The places of the rows that are in another split than their person's first."""
     return people[:0] if splits is None else np.flatnonzero(splits != splits[first_equal(people)])
 
@@ -136,7 +136,7 @@ def _refuse_doubtful(copies: Copies, cells: Cells, elsewhere: Ints, splits: Ints
             "false. If they are one person's, a model would be tested on people that it has seen: "
             "add a column that says whose each row is, and name it in data.group."
         )
-    if 10 * len(parted := rows[in_another_split(copies.first, splits)]) > len(rows):
+    if 10 * len(parted := rows[find_parted(copies.first, splits)]) > len(rows):
         raise InputError(
             f"{place(int(parted[0]))}: like many rows, this one has a near copy {_PARTED}"
         )

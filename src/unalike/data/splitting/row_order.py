@@ -10,9 +10,9 @@ from unalike.data.config.settings import DataSettings
 from unalike.data.splitting.splits import (
     count_folds,
     draw_fold,
-    in_drawn_order,
-    in_sequence,
-    splits_in_time,
+    keep_in_sequence,
+    renumber_by_lot,
+    split_by_time,
 )
 from unalike.data.table.table import Ints
 
@@ -98,7 +98,7 @@ def lay_out(
         splits = _split(settings, RowAssignment(names, rows, owner), keys, seed)
         if settings.guarded and settings.time and keys.groups is not None:
             assert keys.times is not None
-            kept = in_sequence(settings.split, owner, splits, keys.times[rows])
+            kept = keep_in_sequence(settings.split, owner, splits, keys.times[rows])
             if lost := len(rows) - np.count_nonzero(kept):
                 keep = "remove data.group" if settings.group else "set data.group = false"
                 notices.append(
@@ -126,19 +126,19 @@ def _split(settings: DataSettings, assignment: RowAssignment, keys: SplitKeys, s
         first, unit = number_in_order(keys.groups[rows] * len(assignment.names) + owner)
         owner, labels = owner[first], labels[first]
         np.maximum.at(labels, unit, keys.labels[rows])
-        labels = in_drawn_order(labels, assignment.names, owner, seed)
+        labels = renumber_by_lot(labels, assignment.names, owner, seed)
         if keys.times is not None:
             times = keys.times[rows[first]]
             np.minimum.at(times, unit, keys.times[rows])
             if settings.guarded:
                 # Groups that start together go by lot, or all of a panel would train.
-                lots = in_drawn_order(np.arange(len(first)), assignment.names, owner, seed)
+                lots = renumber_by_lot(np.arange(len(first)), assignment.names, owner, seed)
                 ranks = np.unique(times, return_inverse=True)[1]
                 times = ranks + (np.bincount(unit) > 1) * lots / len(first)
     if times is None:
         splits = draw_fold(shares, assignment.names, owner, labels, seed, settings.fold)
     else:
-        splits = splits_in_time(shares, owner, times)
+        splits = split_by_time(shares, owner, times)
     return splits if unit is None else splits[unit]
 
 

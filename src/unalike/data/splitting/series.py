@@ -8,6 +8,7 @@ import polars as pl
 
 from unalike.core.errors import InputError, quoted
 from unalike.data.config.settings import DataSettings
+from unalike.data.splitting.people import People
 from unalike.data.table.cells import Cells
 from unalike.data.table.names import heading
 from unalike.data.table.parsing import DATE, Floats
@@ -35,11 +36,12 @@ def refuse_series(
     target: str,
     inputs: Sequence[str],
     clients: Sequence[Ints],
-    groups: Ints | None,
+    people: People,
     settings: DataSettings,
 ) -> None:
     """`clients` has each one's rows, in the file's order. Rows of one group may be alike."""
-    columns = list(_possible_times(cells, target, max(clients, key=len), settings))
+    no_times = {target, *people.columns.values()}
+    columns = list(_possible_times(cells, no_times, max(clients, key=len), settings))
     times_by_name = {name for name, named, _ in columns if named}
     others = [name for name in inputs if name not in times_by_name][:_MOST_INPUTS]
     for own in clients:
@@ -51,8 +53,8 @@ def refuse_series(
             # A target may well rise with a column such as age, by which a file may be sorted.
             surely_time = named and (shuffled_too or _in_order(times) or _is_regular(times))
             numbers = cells.as_numbers([target, *others], rows)
-            people = rows if groups is None else groups[rows]
-            alike = _dependence(numbers, times, people, detrend=not surely_time)
+            groups = rows if people.groups is None else people.groups[rows]
+            alike = _dependence(numbers, times, groups, detrend=not surely_time)
             # What only counts the rows, or is constant, says nothing.
             moving = alike[1:][[not _only_rises(values, times) for values in numbers[1:]]]
             in_target = alike[0] >= (0.25 if surely_time else 0.5)
@@ -72,7 +74,7 @@ def names_time(name: str) -> bool:
 
 
 def _possible_times(
-    cells: Cells, target: str, rows: Ints, settings: DataSettings
+    cells: Cells, no_times: set[str], rows: Ints, settings: DataSettings
 ) -> Iterator[tuple[str, bool, bool]]:
     """Each column that could count time in `rows`, whether its name or its dates say that it does,
     and whether both do. Those that say so come first.
@@ -82,7 +84,7 @@ def _possible_times(
         plain, dated = heading(name), bool((cells.kinds[at] == DATE).any())
         if (
             cells.index(name) < 0
-            or name == target
+            or name in no_times
             or _BIRTH.search(plain)
             or settings.confirms(name)
         ):

@@ -54,7 +54,7 @@ def draw_splits(
     return splits
 
 
-def in_drawn_order(labels: Ints, names: Sequence[str], owner: Ints, seed: int) -> Ints:
+def renumber_by_lot(labels: Ints, names: Sequence[str], owner: Ints, seed: int) -> Ints:
     """Each client's labels, numbered anew by lot.
 
     A label that only two groups have must miss a split. In their own order, the same labels would
@@ -68,7 +68,7 @@ def in_drawn_order(labels: Ints, names: Sequence[str], owner: Ints, seed: int) -
     return drawn
 
 
-def splits_in_time(shares: Sequence[float], owner: Ints, times: NDArray[np.float64]) -> Ints:
+def split_by_time(shares: Sequence[float], owner: Ints, times: NDArray[np.float64]) -> Ints:
     """Each client's earliest rows train and its latest test. Rows of one time stay together."""
     order = np.lexsort((times, owner))
     sizes = np.bincount(owner).tolist()
@@ -79,14 +79,14 @@ def splits_in_time(shares: Sequence[float], owner: Ints, times: NDArray[np.float
     return splits
 
 
-def in_sequence(
+def keep_in_sequence(
     shares: Sequence[float], owner: Ints, splits: Ints, times: NDArray[np.float64]
 ) -> NDArray[np.bool_]:
     """The rows to keep, so that each client's splits follow one another in time.
 
     Where two overlap, the cut is as near as can be to that of a split by time alone.
     """
-    plain, kept = splits_in_time(shares, owner, times), np.ones(len(owner), np.bool_)
+    plain, kept = split_by_time(shares, owner, times), np.ones(len(owner), np.bool_)
 
     def latest(among: NDArray[np.bool_], sign: int = 1) -> NDArray[np.float64]:
         ends = np.full(owner.max() + 1, -np.inf)

@@ -16,7 +16,7 @@ from unalike.data.agreement import questions
 from unalike.data.agreement.server import agree
 from unalike.data.encoding.declared import declared
 from unalike.data.encoding.encoding import Encoding
-from unalike.data.prepare import public_rows
+from unalike.data.prepared import public_rows
 from unalike.data.rows import SPLITS
 from unalike.data.table.names import natural
 from unalike.deploy.coordinator.dispatcher import TaskDispatcher, expect

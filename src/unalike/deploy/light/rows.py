@@ -26,7 +26,13 @@ from unalike.data.encoding.encoding import (
 )
 from unalike.data.table.names import DOTS, MISSING, TRUTH
 from unalike.disclosure.minimums import MIN_PEOPLE
-from unalike.disclosure.persons import FRACTION, Identifier, numbered, person_column, rank_of
+from unalike.disclosure.persons import (
+    FRACTION,
+    Identifier,
+    choose_person_column,
+    number_people,
+    rank_of,
+)
 
 SPLITS = ("train", "validation", "test")
 
@@ -67,8 +73,8 @@ def find_people(
         return found | {s: np.unique(own, return_inverse=True)[1] for s, own in words.items()}
     identifiers, sizes = _identifiers(given, categories), [len(own) for own in found.values()]
     rows = np.arange(sum(sizes))
-    if column := person_column(identifiers, rows[: sizes[0]], rows, min_count):
-        numbers = numbered(identifiers[column], rows)
+    if column := choose_person_column(identifiers, rows[: sizes[0]], rows, min_count):
+        numbers = number_people(identifiers[column], rows)
         return dict(zip(SPLITS, np.split(numbers, np.cumsum(sizes[:-1]))))
     return found
 
