@@ -211,3 +211,10 @@ def test_other_wards_branches_and_an_order_by_birth_are_ordinary(ready):
         branch_id=draw.integers(25, size=900), y=np.arange(900) / 300 + draw.normal(size=900)
     )
     assert ready(frame, target="y", client="site").rows.groups is None
+
+
+def test_two_spellings_of_a_client_are_refused(ready):
+    frame = tables()["a"].with_columns(site=np.resize(["St Mary", "St-Mary", "Leeds"], 100))
+    with pytest.raises(InputError, match=r'"St Mary" and "St-Mary".*confirm = \["site"\]'):
+        ready(frame, target="ill", client="site")
+    assert len(ready(frame, target="ill", client="site", confirm=["site"]).rows.names) == 3

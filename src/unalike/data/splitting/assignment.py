@@ -90,7 +90,7 @@ def split_dataset(
     # A partition deals people whole, so they are found among all rows first.
     assignment = RowAssignment([site or ""], rows, np.zeros_like(rows), splits)
     if site is None and not settings.partition:
-        assignment = _own_clients(source, assignment, remarks)
+        assignment = _own_clients(source, assignment, settings)
     people = _find_dependence(source, cells, keys, assignment, settings, remarks)
     keys = replace(keys, groups=people.groups)
     if site is None and settings.partition:
@@ -277,16 +277,17 @@ def _label_codes(cells: Cells, target: str) -> Ints:
     return factorised(keys)[1][codes]
 
 
-def _own_clients(source: Source, whole: RowAssignment, notices: list[str]) -> RowAssignment:
+def _own_clients(source: Source, whole: RowAssignment, settings: DataSettings) -> RowAssignment:
     table, roles, rows, splits = source.table, source.roles, whole.rows, whole.splits
     if source.clients:
         return RowAssignment(source.clients, rows, table.origin_of(rows), splits)
     if "client" in roles:
         names, owner = read_names(table, roles["client"], rows)
-        if pair := lookalikes(names):
-            notices.append(
-                f"{quoted(pair[0])} and {quoted(pair[1])} are read as different clients. "
-                "If they are one, spell them alike."
+        if (pair := lookalikes(names)) and not settings.confirms(roles["client"]):
+            raise InputError(
+                f"{table.name} has the clients {quoted(pair[0])} and {quoted(pair[1])}. If they "
+                "are one, spell them alike. If they are two, set data.confirm = "
+                f"[{quoted(roles['client'])}]."
             )
         return RowAssignment(names, rows, owner, splits)
     if source.x is None:
