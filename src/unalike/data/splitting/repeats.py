@@ -37,12 +37,12 @@ def refuse_repeats(
     # Small clients show it only together, and numbers that start anew at each only apart.
     edges = np.cumsum([0, *sizes[: _LARGEST_CLIENTS * (len(sizes) > 1)]]).tolist()
     parts = [slice(None), *(slice(*ends) for ends in pairwise(edges))]
-    found = [
-        (max(_correlation(codes[own], y[own], owner[own], numeric) for own in parts), name)
-        for name, codes, numeric in _coded_columns(source, cells, rows, settings)
-        if not _is_a_common_effect(codes, y, owner)
-    ]
-    if found and max(found)[0]:
+    found = []
+    for column, codes, numeric in _coded_columns(source, cells, rows, settings):
+        alike = max(_correlation(codes[own], y[own], owner[own], numeric) for own in parts)
+        if alike and not _is_a_common_effect(codes, y, owner):
+            found.append((alike, column))
+    if found:
         name = quoted(max(found)[1])
         raise InputError(
             f"{source.table.name}: {name} has many values that repeat, and rows with the same one "
@@ -88,18 +88,16 @@ def _correlation(codes: Floats, y: Floats, owner: Ints, numeric: bool) -> float:
     """
     values, counts = np.unique(codes, return_counts=True)
     # One frequent value may stand for nobody, as "unknown" does.
-    kept = ~np.isnan(codes) & (
-        codes != values[counts.argmax()] if 5 * counts.max() > len(y) else True
-    )
+    nobody = values[counts.argmax()] if 5 * counts.max() > len(y) else np.nan
+    kept = ~np.isnan(codes) & (codes != nobody)
     codes, y, owner = codes[kept], y[kept], owner[kept]
     if 2 * len(y) < len(kept) or not y.std() or (numeric and not _are_serial_numbers(codes)):
         return 0.0
     _, value, counts = np.unique(codes, return_inverse=True, return_counts=True)
     if _FEWEST_VALUES * (counts * (counts - 1)).sum() > len(y) * (len(y) - 1):
         return 0.0
-    _, person, sizes = np.unique(
-        owner * len(counts) + value, return_inverse=True, return_counts=True
-    )
+    person = np.unique(owner * len(counts) + value, return_inverse=True)[1]
+    sizes = np.bincount(person)
     y, repeated = (y - y.mean()) / y.std(), sizes > 1
     if repeated.sum() < 10 or 3 * sizes[repeated].sum() < len(y):
         return 0.0
@@ -120,10 +118,8 @@ def _correlation(codes: Floats, y: Floats, owner: Ints, numeric: bool) -> float:
 def _are_serial_numbers(numbers: Floats) -> bool:
     """Long, or spread evenly over their range, as counts and amounts are not."""
     found = np.quantile(numbers, shares := np.linspace(0, 1, 5))
-    span = found[-1] - found[0]
-    return bool(
-        found[0] >= 10_000 or (np.abs(found - found[0] - shares * span) < 0.15 * span).all()
-    )
+    low, span = found[0], found[-1] - found[0]
+    return bool(low >= 10_000 or (np.abs(found - low - shares * span) < 0.15 * span).all())
 
 
 def _is_a_common_effect(codes: Floats, y: Floats, owner: Ints) -> bool:
@@ -133,11 +129,9 @@ def _is_a_common_effect(codes: Floats, y: Floats, owner: Ints) -> bool:
     if np.median(np.bincount(value)[value]) <= _FEW_ROWS:
         return False
     own = np.unique(owner * len(codes) + value, return_inverse=True)[1]
-    # Sums over the pairs of rows with one value: at two clients, and at one.
-    (across, within), (far, near) = (
-        np.diff(
-            [np.sum(np.bincount(key, weights) ** 2) for key in (np.arange(len(y)), own, value)]
-        )[::-1]
-        for weights in (y, np.ones_like(y))
+    # Sums over the pairs of rows with one value: at one client, and at two.
+    (within, across), (near, far) = (
+        np.diff([np.sum(np.bincount(key, each) ** 2) for key in (np.arange(len(y)), own, value)])
+        for each in (y, np.ones_like(y))
     )
     return bool(2 * far > near and 2 * across * near > within * far)
