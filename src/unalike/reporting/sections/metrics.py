@@ -18,7 +18,7 @@ def build(run: FinishedRun) -> Section:
     titles = {name: METRICS[name].title for name in overall.values("metric")}
     records = [{**own, "metric": titles[own["metric"]]} for own in overall.records]
     tables = {"Over the clients": replace(overall, records=records)}
-    if len(run.results.clients) <= FEW and not run.early:
+    if len(run.results.clients) <= FEW and run.results.summary.metrics:
         headings = {f"metrics.{name}": title for name, title in titles.items()}
         tables["By client"] = run.tables["clients"].select({"client": "Client"} | headings)
     return Section("All metrics", [text], tables=tables)
