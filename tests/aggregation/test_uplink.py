@@ -8,7 +8,7 @@ import torch
 
 from unalike.aggregation.corruption import corrupt_among, corrupted, flipped
 from unalike.aggregation.downlink import Downlink
-from unalike.aggregation.pipeline import Uplink
+from unalike.aggregation.uplink import Uplink
 from unalike.config.conditions import Corruption
 from unalike.config.uplink import Compression, UplinkSettings
 from unalike.core.channels import Channel

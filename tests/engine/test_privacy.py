@@ -14,11 +14,11 @@ import pytest
 import torch
 
 import unalike
-from unalike.aggregation.pipeline import UNCLIPPED, Uplink
 from unalike.aggregation.privacy import noise
 from unalike.aggregation.privacy.accounting import noise_for
 from unalike.aggregation.privacy.budget import PrivacyBudget
 from unalike.aggregation.privacy.noisy_sum import NoisySum
+from unalike.aggregation.uplink import UNCLIPPED, Uplink
 from unalike.config.uplink import Privacy, UplinkSettings
 from unalike.core.channels import Channel, Inbox
 from unalike.core.errors import InputError

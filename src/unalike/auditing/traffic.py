@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from unalike.aggregation.pipeline import UNCLIPPED
+from unalike.aggregation.uplink import UNCLIPPED
 from unalike.core.channels import Channel
 from unalike.core.files import damaged
 from unalike.core.parts import Layout

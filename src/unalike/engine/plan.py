@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from unalike.aggregation.downlink import Downlink
-from unalike.aggregation.pipeline import Uplink
+from unalike.aggregation.uplink import Uplink
 from unalike.config.experiment import EngineSettings, Experiment
 from unalike.core.errors import InputError, quoted, suggestion
 from unalike.core.method import POOLED_ROWS, PUBLIC_ROWS

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from unalike.aggregation.pipeline import Uplink
 from unalike.aggregation.secure.server import Converse, Sums, secure_sum
+from unalike.aggregation.uplink import Uplink
 from unalike.config.experiment import Experiment
 from unalike.core.channels import Channels
 from unalike.core.federation import Member

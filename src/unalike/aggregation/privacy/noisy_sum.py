@@ -11,10 +11,10 @@ from typing import Any
 
 import torch
 
-from unalike.aggregation.pipeline import UNCLIPPED
 from unalike.aggregation.privacy import noise
 from unalike.aggregation.privacy.accounting import Release, noise_for
 from unalike.aggregation.privacy.budget import PrivacyBudget
+from unalike.aggregation.uplink import UNCLIPPED
 from unalike.config.uplink import Privacy
 from unalike.core.channels import Channels, Inbox, padded
 from unalike.core.messages import Tensors

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from unalike.aggregation.pipeline import UNCLIPPED
+from unalike.aggregation.uplink import UNCLIPPED
 from unalike.config.experiment import Experiment, MethodSettings
 from unalike.config.reading import experiment_from
 from unalike.config.uplink import UplinkSettings

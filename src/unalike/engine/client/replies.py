@@ -1,7 +1,7 @@
 """The engine's part of a client's half: what is done to a message before it, and a reply after."""
 
 from unalike.aggregation.corruption import corrupted
-from unalike.aggregation.pipeline import Uplink
+from unalike.aggregation.uplink import Uplink
 from unalike.config.uplink import UplinkSettings
 from unalike.core.client import Client
 from unalike.core.messages import Message, encode, finite

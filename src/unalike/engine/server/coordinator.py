@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from unalike.aggregation.pipeline import Uplink
 from unalike.aggregation.privacy.noisy_sum import NoisySum
+from unalike.aggregation.uplink import Uplink
 from unalike.config.uplink import UplinkSettings
 from unalike.core.best_round import Reading, reading_of
 from unalike.core.channels import Channel, Channels, Inbox
