@@ -103,4 +103,4 @@ def test_without_opacus_the_extra_is_named(monkeypatch):
     accounting._analysis.cache_clear()
     monkeypatch.setitem(sys.modules, "opacus.accountants.analysis", None)
     with pytest.raises(InputError, match=r"pip install 'unalike\[privacy\]'"):
-        accounting.require()
+        accounting.require_opacus()

@@ -15,7 +15,7 @@ STEP = Release(20.0, 1.0)
 
 @pytest.fixture
 def opened_budget(tmp_path):
-    return lambda: PrivacyBudget(tmp_path / "deep/down/purse.json", 2.0, 1e-5)
+    return lambda: PrivacyBudget.open(tmp_path / "deep/down/purse.json", 2.0, 1e-5)
 
 
 def test_it_pays_for_the_planned_releases_across_restarts_and_no_more(opened_budget):

@@ -19,7 +19,7 @@ from unalike.deploy.https.audit_log import AuditLog
 fcntl = pytest.importorskip("fcntl")
 
 WRITERS = {
-    "budget": lambda path: PrivacyBudget(path, 8.0, 1e-5).spend(Release(5.0, 0.1)),
+    "budget": lambda path: PrivacyBudget.open(path, 8.0, 1e-5).spend(Release(5.0, 0.1)),
     "log": AuditLog.open,
     "record": lambda path: files.write_record(path, {}),
     "checkpoint": lambda path: files.write_json(path, {}),

@@ -17,7 +17,7 @@ import unalike
 from unalike.aggregation.privacy import noise
 from unalike.aggregation.privacy.accounting import noise_for
 from unalike.aggregation.privacy.budget import PrivacyBudget
-from unalike.aggregation.privacy.noisy_sum import NoisySum
+from unalike.aggregation.privacy.noise import NoisySum
 from unalike.aggregation.uplink import UNCLIPPED, Uplink
 from unalike.config.uplink import Privacy, UplinkSettings
 from unalike.core.channels import Channel, Inbox
@@ -234,7 +234,7 @@ def test_clients_vote_the_clip_toward_their_norms(go, clouds, monkeypatch, lr, s
 def spent_in(folder):
     files = sorted((folder / "checkpoints").glob("*/spend*/*.json"))
     files += (folder / "checkpoints").glob("*/spend.json")
-    return [PrivacyBudget(file, 1e4, 1e-5).spent for file in files]
+    return [PrivacyBudget.open(file, 1e4, 1e-5).spent for file in files]
 
 
 @pytest.fixture

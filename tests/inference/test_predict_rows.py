@@ -78,7 +78,7 @@ def test_an_empty_file_and_earlier_predictions_are_replaced(run, visits, tmp_pat
 def test_the_input_a_log_and_a_budget_are_never_replaced(run, visits, tmp_path):
     visits.write_csv(source := tmp_path / "new.csv")
     AuditLog.open(tmp_path / "log.jsonl").add("sent")
-    PrivacyBudget(tmp_path / "0.json", 8, 1e-5).spend(Release(5.0, 1.0))
+    PrivacyBudget.open(tmp_path / "0.json", 8, 1e-5).spend(Release(5.0, 1.0))
     (tmp_path / "link.csv").symlink_to("log.jsonl")
     for name in ("new.csv", "log.jsonl", "log.head", "0.json", "link.csv", run / "results.json"):
         before = (out := tmp_path / name).read_bytes()

@@ -54,7 +54,7 @@ def seated(tmp_path):
     numbers = itertools.count()
 
     def seated(context, x, y, told=None, clip=0.5, passes=(None,), path=None):
-        budget = PrivacyBudget(path or tmp_path / f"{next(numbers)}.json", 1.0, 1e-5)
+        budget = PrivacyBudget.open(path or tmp_path / f"{next(numbers)}.json", 1.0, 1e-5)
         if told is not None:
             budget.once("rows", private.Release(1, 1, 0), lambda: told)
         trainer = PrivateTrainer(context, x, y, budget, PrivacyPlan(1.0, 1e-5, clip, 2, passes))
@@ -138,7 +138,7 @@ def test_the_noise_in_an_update_is_that_which_was_paid_for(seated, tmp_path, cou
     task = Task((4000,), 5)
     context, path = context_of("linear", task, steps=4, batch_size=8), tmp_path / "purse.json"
     update = moved(seated(context, *rows_of(task, count), told=80, path=path))
-    ((noise, rate, steps),) = PrivacyBudget(path, 1, 1e-5).releases
+    ((noise, rate, steps),) = PrivacyBudget.open(path, 1, 1e-5).releases
     assert (rate, steps) == (0.1, 4)
     assert float(update.std()) == pytest.approx(noise * 0.5 * math.sqrt(steps) / 8, rel=0.04)
 
@@ -164,7 +164,7 @@ def test_steps_are_paid_for_before_they_run_and_the_plan_uses_the_budget(seated,
     def killed(net, batch):
         if len(batch.y) == 1:  # The made-up row, which is free.
             return task_loss(net, batch)
-        seen.append(PrivacyBudget(path, 1, 1e-5).releases[-1].count)
+        seen.append(PrivacyBudget.open(path, 1, 1e-5).releases[-1].count)
         raise KeyboardInterrupt
 
     first = fresh()
@@ -176,7 +176,9 @@ def test_steps_are_paid_for_before_they_run_and_the_plan_uses_the_budget(seated,
     second = fresh()
     assert second.trainer.rows == first.trainer.rows and second.trainer.affords_round()
     assert [second.fit(Phase(epochs=epochs)).steps for epochs in (None, 2)] == [2, 4]
-    assert 0.99 < PrivacyBudget(path, 1, 1e-5).spent <= 1 and not fresh().trainer.affords_round()
+    assert (
+        0.99 < PrivacyBudget.open(path, 1, 1e-5).spent <= 1 and not fresh().trainer.affords_round()
+    )
     with pytest.raises(BudgetExhausted):
         fresh().fit(Phase(loss=killed))
 
@@ -226,7 +228,7 @@ def test_public_rows_are_free(seated, tmp_path):
     client.public = torch.ones(4, 6)
     assert moved(client, Phase(rows=client.public_rows)).any()
     assert client.compute(rows=client.public_rows).shape == (4,)
-    assert PrivacyBudget(tmp_path / "purse.json", 1, 1e-5).spent == 0
+    assert PrivacyBudget.open(tmp_path / "purse.json", 1, 1e-5).spent == 0
 
 
 USES = [

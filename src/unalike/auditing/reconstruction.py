@@ -158,7 +158,7 @@ def _single_update(
     if level != "record" or clip is None:
         return plain, recorder.phases
     with TemporaryDirectory() as folder:
-        budget = PrivacyBudget(Path(folder) / "spend.json", math.inf, 1e-5)
+        budget = PrivacyBudget.open(Path(folder) / "spend.json", math.inf, 1e-5)
         terms = PrivacyPlan(_AMPLE_EPSILON, 1e-5, clip, 1, (None,))
         private = PrivateTrainer(context, *row, budget, terms)
         private.noise = noise

@@ -44,7 +44,7 @@ def state_guarantee(training: Training) -> Section | None:
 
 def spend_of(file: Path, privacy: Privacy) -> Section:
     """One client's entry at record level, from its record of spend."""
-    budget = PrivacyBudget(file, privacy.epsilon, privacy.delta)
+    budget = PrivacyBudget.open(file, privacy.epsilon, privacy.delta)
     return _paid(budget) | {"noised_rows": max(int(budget.drawn.get(ROWS, 1)), 1)}
 
 

@@ -33,12 +33,12 @@ class Release(NamedTuple):
     count: int = 1  # type: ignore[assignment]
 
 
-def require() -> None:
+def require_opacus() -> None:
     """Raise InputError unless Opacus is installed. Call this before importing from it."""
     _analysis()
 
 
-def merged(releases: Iterable[Release]) -> list[Release]:
+def merge_releases(releases: Iterable[Release]) -> list[Release]:
     """One release for each noise and rate, in the order of their first use."""
     counts: Counter[tuple[float, float]] = Counter()
     for noise, rate, count in releases:
@@ -52,18 +52,18 @@ def epsilon_of(releases: Iterable[Release], delta: float) -> float:
     """The epsilon of all `releases` together. It is infinite if one has no noise."""
     if not 0 < delta < 1:
         raise InputError(f"delta is {delta:g}. Give a number between 0 and 1, such as 1e-5.")
-    return _epsilon(tuple(release for release in merged(releases) if release.rate), delta)
+    return _epsilon(tuple(release for release in merge_releases(releases) if release.rate), delta)
 
 
 def noise_for(
     epsilon: float, delta: float, rate: float, count: int, beside: Sequence[Release] = ()
 ) -> float:
     """The least noise, to 0.1%, that keeps `count` releases and those `beside` within `epsilon`."""
-    return _noise(epsilon, delta, rate, count, tuple(beside))
+    return _search_noise(epsilon, delta, rate, count, tuple(beside))
 
 
 @lru_cache(maxsize=1 << 14)
-def _noise(
+def _search_noise(
     epsilon: float, delta: float, rate: float, count: int, beside: tuple[Release, ...]
 ) -> float:
     def cost(noise: float) -> float:

@@ -4,11 +4,11 @@ import hashlib
 import json
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from filelock import FileLock
 
-from unalike.aggregation.privacy.accounting import Release, epsilon_of, merged
+from unalike.aggregation.privacy.accounting import Release, epsilon_of, merge_releases
 from unalike.core.errors import InputError
 from unalike.core.files import replace_file, sync_folder
 
@@ -22,16 +22,22 @@ class BudgetExhausted(Exception):
 class PrivacyBudget:
     """A budget, and the releases that were paid from it.
 
-    Every use reads the file, and writers hold a lock, so any number of purses may share one path.
-    The file must be there if the purse is known to have been `used`.
+    Every use reads the file, and writers hold a lock, so any number of them may share one path.
+    The file must be there if the budget is known to have been `used`.
     """
 
     def __init__(self, path: Path, epsilon: float, delta: float, used: bool = False) -> None:
         self.path, self.epsilon, self.delta = path, epsilon, delta
-        self._fresh_folders = [folder for folder in path.absolute().parents if not folder.exists()]
+        self._seen, self._fresh_folders = used, list[Path]()
+
+    @classmethod
+    def open(cls, path: Path, epsilon: float, delta: float, used: bool = False) -> Self:
+        """Make its folder, and refuse a damaged record at once."""
+        budget = cls(path, epsilon, delta, used)
+        budget._fresh_folders = [own for own in path.absolute().parents if not own.exists()]
         path.parent.mkdir(parents=True, exist_ok=True)
-        self._seen = used
-        self._read()
+        budget._read()
+        return budget
 
     @property
     def releases(self) -> list[Release]:
@@ -52,10 +58,10 @@ class PrivacyBudget:
         return epsilon_of([*self.releases, release], self.delta) <= self.epsilon
 
     def spend(self, release: Release) -> None:
-        """Raise Spent; or return, with `release` on the disk."""
+        """Raise BudgetExhausted; or return, with `release` on the disk."""
         with self._lock():
             releases, drawn = self._read()
-            self._write(self._covered([*releases, release]), drawn)
+            self._write(self._check_covered([*releases, release]), drawn)
 
     def once(self, key: str, release: Release, draw: Callable[[], float]) -> float:
         """What `draw` gave the first time that `key` was asked for. Only that time is paid for."""
@@ -64,7 +70,7 @@ class PrivacyBudget:
         with self._lock():
             releases, drawn = self._read()
             if key not in drawn:
-                releases = self._covered([*releases, release])
+                releases = self._check_covered([*releases, release])
                 # One write has the price and the value, so a kill cannot leave either alone.
                 drawn[key] = float(draw())
                 self._write(releases, drawn)
@@ -73,20 +79,23 @@ class PrivacyBudget:
     def _lock(self) -> FileLock:
         return FileLock(self.path.with_name(f".{self.path.name}.lock"))
 
-    def _covered(self, releases: list[Release]) -> list[Release]:
+    def _check_covered(self, releases: list[Release]) -> list[Release]:
         total = epsilon_of(releases, self.delta)
         if not total <= self.epsilon:
             raise BudgetExhausted(
                 f"it would bring epsilon to {total:.4g}, and {self.epsilon:g} is allowed"
             )
-        return merged(releases)
+        return merge_releases(releases)
 
     def _read(self) -> tuple[list[Release], dict[str, float]]:
         try:
             record = json.loads(self.path.read_bytes())
             if record.pop("sha256") != _digest(record) or record["format"] != _FORMAT:
                 raise ValueError
-            found = merged(Release(**entry) for entry in record["releases"]), dict(record["drawn"])
+            found = (
+                merge_releases(Release(**entry) for entry in record["releases"]),
+                dict(record["drawn"]),
+            )
         except (OSError, ValueError, TypeError, KeyError, AttributeError) as error:
             if isinstance(error, FileNotFoundError) and not self._seen:
                 return [], {}

@@ -51,7 +51,7 @@ def answer(
     plan, request, privacy = builder.plan, builder.request, builder.plan.experiment.uplink.privacy
     assert privacy is not None
     file = budget_file(Path(request.budgets), request.number)
-    budget = PrivacyBudget(file, privacy.epsilon, privacy.delta, used=request.version > 0)
+    budget = PrivacyBudget.open(file, privacy.epsilon, privacy.delta, used=request.version > 0)
     rounds = math.ceil(plan.rounds * plan.experiment.schedule.fraction)
     planned = passes(plan, request.model, client.public)
     terms = PrivacyPlan(privacy.epsilon, privacy.delta, clip_of(privacy), rounds, planned)

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from unalike.aggregation.privacy.noisy_sum import NoisySum
+from unalike.aggregation.privacy.noise import NoisySum
 from unalike.aggregation.uplink import Uplink
 from unalike.config.uplink import UplinkSettings
 from unalike.core.best_round import Reading, reading_of

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from unalike.aggregation.privacy.accounting import require
+from unalike.aggregation.privacy.accounting import require_opacus
 from unalike.core.client import Client
 from unalike.core.errors import InputError, quoted, said
 from unalike.core.phase import Batch, Phase
@@ -25,7 +25,7 @@ class RowGradients:
     """
 
     def __init__(self, context: TrainContext, client: Client, phase: Phase) -> None:
-        require()
+        require_opacus()
         from opacus import GradSampleModule
 
         self._model, self._device, self._phase = context.functional_model, context.device, phase
