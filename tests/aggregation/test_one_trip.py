@@ -15,7 +15,7 @@ from unalike.aggregation.secure.site_key import PRIME, SiteKey
 from unalike.aggregation.secure.vector import terms_of
 from unalike.core.channels import Channel
 from unalike.core.errors import InputError
-from unalike.disclosure.declarations import CHANNEL, STAGES, meaning
+from unalike.disclosure.declarations import SECURE_CHANNEL, STAGES, describe_reply
 
 CHANNELS = {"update": Channel({"w": torch.zeros(20_000)})}
 
@@ -35,7 +35,7 @@ def summing(keys):
 
 def masked(key, group, values, weight=1.0):
     terms = terms_of({"update": {"w": values}}, weight, CHANNELS)
-    return {CHANNEL: {"vector": torch.from_numpy(key.masked(terms, weight, group, 3))}}
+    return {SECURE_CHANNEL: {"vector": torch.from_numpy(key.masked(terms, weight, group, 3))}}
 
 
 def test_the_prime_is_that_of_rfc_7919():
@@ -71,7 +71,7 @@ def test_it_is_the_weighted_mean_and_nothing_without_one_of_the_vectors(keys):
 def test_a_vector_of_zeros_has_even_bits_that_never_repeat(keys):
     zeros = torch.zeros(20_000)
     vectors = [masked(keys["a"], summing(keys).group("a"), zeros) for _ in range(2)]
-    both = np.concatenate([own[CHANNEL]["vector"].numpy() for own in vectors])
+    both = np.concatenate([own[SECURE_CHANNEL]["vector"].numpy() for own in vectors])
     assert len(np.unique(both)) == len(both)
     bits = np.unpackbits(both.view(np.uint8)).reshape(-1, 64)
     assert np.abs(bits.mean(0) - 0.5).max() < 7 * 0.5 / math.sqrt(len(bits))
@@ -86,4 +86,4 @@ def test_a_site_refuses_neighbours_that_would_not_hide_it(keys, others):
 
 
 def test_each_stage_of_the_sum_that_survives_dropouts_is_declared():
-    assert all(meaning("mask", stage, 5) for stage in STAGES)
+    assert all(describe_reply("mask", stage, 5) for stage in STAGES)

@@ -13,7 +13,7 @@ from unalike.aggregation.secure.masker import Declined, Masker
 from unalike.aggregation.secure.server import TooFew, secure_sum
 from unalike.aggregation.secure.specs import parse
 from unalike.aggregation.secure.stages import (
-    CHANNEL,
+    SECURE_CHANNEL,
     as_bytes,
     as_rows,
     as_tensor,
@@ -47,7 +47,7 @@ class Cohort:
                 continue
             assert len(content) <= most_reply_bytes(stage, question)
             self.replies[stage][name] = reply = decode(content)
-            self.spoil.get((name, stage), lambda tensors: None)(reply[CHANNEL])
+            self.spoil.get((name, stage), lambda tensors: None)(reply[SECURE_CHANNEL])
             yield name, reply
 
     def sum(self, converse=None):
@@ -223,9 +223,9 @@ def test_too_few_shares_recover_nothing():
 
 
 def told_of_drops(masker, question, count):
-    left = question[CHANNEL]["left"].clone()
+    left = question[SECURE_CHANNEL]["left"].clone()
     left[[node for node in masker._neighbourhood if node != masker._node][:count]] = False
-    return {CHANNEL: question[CHANNEL] | {"left": left}}
+    return {SECURE_CHANNEL: question[SECURE_CHANNEL] | {"left": left}}
 
 
 @pytest.mark.parametrize("stage", STAGES[1:])
@@ -245,7 +245,9 @@ def test_a_client_enforces_its_own_least():
 
 def test_a_client_will_not_be_cut_off_from_its_neighbours():
     masker = Masker("0", {}, 1.0, {}, 3)
-    question = {CHANNEL: {"left": torch.ones(200, dtype=torch.bool), "seat": torch.tensor(0)}}
+    question = {
+        SECURE_CHANNEL: {"left": torch.ones(200, dtype=torch.bool), "seat": torch.tensor(0)}
+    }
     masker.answer(KEYS, question)
     with pytest.raises(Declined, match="holders"):
         masker.answer(SHARES, told_of_drops(masker, question, 50))
@@ -284,10 +286,10 @@ def test_a_question_out_of_order_is_declined(stage):
 @pytest.mark.parametrize("stage", STAGES)
 def test_a_malformed_question_is_declined(stage):
     masker, question = Cohort(simple(3)).until(stage)
-    for name, tensor in question[CHANNEL].items():
+    for name, tensor in question[SECURE_CHANNEL].items():
         for wrong in (tensor.float(), tensor.reshape(-1)[:1], as_tensor(b"[]")):
             with pytest.raises(Declined):
-                masker.answer(stage, {CHANNEL: question[CHANNEL] | {name: wrong}})
+                masker.answer(stage, {SECURE_CHANNEL: question[SECURE_CHANNEL] | {name: wrong}})
     with pytest.raises(Declined):
         masker.answer(stage, {})
 
@@ -354,13 +356,17 @@ def test_the_servers_view_of_one_client_is_uniform(late):
     cohort = Cohort(inputs, drops={"0" if late else "1": MASKED})
     cohort.sum()
     graph, question = graph_for(4), cohort.asked[MASKED]["0"]
-    nodes = {name: int(asked[CHANNEL]["seat"]) for name, asked in cohort.asked[KEYS].items()}
-    keys = {name: as_bytes(r[CHANNEL]["keys"])[:32] for name, r in cohort.replies[KEYS].items()}
+    nodes = {name: int(asked[SECURE_CHANNEL]["seat"]) for name, asked in cohort.asked[KEYS].items()}
+    keys = {
+        name: as_bytes(r[SECURE_CHANNEL]["keys"])[:32] for name, r in cohort.replies[KEYS].items()
+    }
 
     def recovered(dealer):
         shares = []
         for holder, reply in cohort.replies[UNMASK].items():
-            row = as_rows(reply[CHANNEL]["shares"])[graph.place(nodes[dealer], of=nodes[holder])]
+            row = as_rows(reply[SECURE_CHANNEL]["shares"])[
+                graph.place(nodes[dealer], of=nodes[holder])
+            ]
             shares.append((graph.place(nodes[holder], of=nodes[dealer]) + 1, row))
         return Shamir.combine(shares)
 
@@ -368,7 +374,7 @@ def test_the_servers_view_of_one_client_is_uniform(late):
         secret = ciphers.KeyPair(seed).secret_with(public)
         ciphers.add_pair_mask(view, secret, nodes[other], nodes["0"])
 
-    view = cohort.maskers["0"].answer(MASKED, question)[CHANNEL]["vector"].numpy()
+    view = cohort.maskers["0"].answer(MASKED, question)[SECURE_CHANNEL]["vector"].numpy()
     assert uniformity(view) > 1e-9
     if late:
         for other in "123":
@@ -384,6 +390,6 @@ def test_the_servers_view_of_one_client_is_uniform(late):
     else:
         for other in "23":
             remove_pair_mask(cohort.maskers["0"]._pair_seed, keys[other], other)
-    form = Vector(parse(as_bytes(question[CHANNEL]["entries"])))
+    form = Vector(parse(as_bytes(question[SECURE_CHANNEL]["entries"])))
     assert np.array_equal(view, form.encode(terms_of(*inputs["0"]), inputs["0"][1]))
     assert uniformity(view) < 1e-9

@@ -216,7 +216,7 @@ def test_a_new_kind_of_message_leaves_only_once_declared_and_is_then_in_the_cons
         "ages": {"tensors": 1, "numbers": 1}
     }
     assert new.words in unalike.join(invite, files["a"], check=True)["leaves"]
-    assert declarations.meaning("census", "", 5) == new.words
+    assert declarations.describe_reply("census", "", 5) == new.words
     policy = {"uploads": ["statistics", "validation", "update"]}
     with pytest.raises(unalike.InputError, match='send "ages"'):
         unalike.join(invite, files["a"], check=True, policy=policy)

@@ -11,8 +11,7 @@ from unalike.core.files import damaged
 from unalike.core.parts import Layout
 from unalike.core.vectors import scalar
 from unalike.deploy.https.audit_log import verify
-from unalike.disclosure.declarations import meaning
-from unalike.disclosure.questions import QUESTIONS
+from unalike.disclosure.declarations import QUESTIONS, describe_reply
 from unalike.engine.plan import Plan
 from unalike.engine.requests import VALIDATE, WEIGHT
 from unalike.engine.storage.directory import RunDirectory
@@ -49,7 +48,7 @@ def list_logged(
             _count(site, tasks.get(key, {}), entry)
     for site in sites.values():
         site["messages"] = [
-            own | {"holds": meaning(own["kind"], own["op"], min_count)}
+            own | {"holds": describe_reply(own["kind"], own["op"], min_count)}
             for own in site["messages"].values()
         ]
     chain = {"lines": len(entries), "last_hash": entries[-1]["hash"] if entries else None}
@@ -86,7 +85,7 @@ def list_simulated(
     logs = sorted(directory.methods.glob("*.jsonl")) or [directory.rounds]
     beside: dict[str, dict[str, Any]] = {}
     min_count = data.min_count if (data := directory.experiment().data).controlled else 1
-    words = {"validation": meaning("work", VALIDATE, min_count) or ""} | _BESIDE
+    words = {"validation": describe_reply("work", VALIDATE, min_count) or ""} | _BESIDE
     for line in (line for log in logs for line in _lines(log)):
         for name, (up, _) in line["bytes"].items():
             own = clients.setdefault(name, _blank(None))

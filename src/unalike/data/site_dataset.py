@@ -26,7 +26,7 @@ from unalike.data.splitting.assignment import SplitDataset
 from unalike.data.survey import LocalSurvey
 from unalike.data.table.parsing import NUMBER, WORD
 from unalike.data.table.table import Headings
-from unalike.disclosure.questions import QUESTIONS
+from unalike.disclosure.declarations import QUESTIONS
 
 _ABOUT_INPUTS = ("variety", "blind", "values", "coverage")
 _ANEW = "After any change to a file, have the coordinator stopped and resumed, and join again."

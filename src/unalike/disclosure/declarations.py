@@ -1,7 +1,8 @@
 """Every message that may leave a site.
 
-The gate holds replies to this list. The consent text, `join --check`, the names in a policy's
-`uploads` and `audit` are written from it.
+The gate holds replies to these lists. The consent text, `join --check`, the names in a policy's
+`uploads` and `audit` are written from them. `QUESTIONS` has what a site tells while the sites agree
+on an encoding, and `DECLARATIONS` all else but what a method declares.
 """
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -10,11 +11,86 @@ from typing import Any
 
 from unalike.core.errors import listed
 from unalike.disclosure.minimums import fewest_to_send
-from unalike.disclosure.questions import QUESTIONS
 
-CHANNEL = "@secure"
+
+@dataclass(frozen=True)
+class DeclaredQuestion:
+    """`words` say all that an answer holds, for the consent text, and may use `{min_count}`.
+
+    The coordinator needs only the sum of the sites' answers to a `summed` question.
+    """
+
+    words: str
+    summed: bool
+
+
+QUESTIONS = {
+    "columns": DeclaredQuestion(
+        "the names of its input columns, or the shape of its arrays or images; and for images of "
+        "more than 8 bits, the powers of two around their usual values",
+        summed=False,
+    ),
+    "count": DeclaredQuestion(
+        "for each column, whether it is an identifier, whether its numbers are all whole, all "
+        "0 and 1, or all another such pair, and the count of each kind of cell (empty, number, "
+        "date, yes or no, text) that at least {min_count} people have",
+        summed=True,
+    ),
+    "variety": DeclaredQuestion(
+        "for some columns, whether their values repeat, whether they are many, and whether they "
+        "look like codes",
+        summed=True,
+    ),
+    "target": DeclaredQuestion(
+        "whether the target's values are many and whether they repeat, and a hash, which can be "
+        "guessed, of each target value that at least {min_count} people have",
+        summed=True,
+    ),
+    "rarity": DeclaredQuestion(
+        "how many rows have a target; whether it has more values than there are classes, and "
+        "whether most rows with a rare value would be left out; and if so, the count of those "
+        "rows, where they are of at least {min_count} people",
+        summed=True,
+    ),
+    "blind": DeclaredQuestion(
+        "for each text column, an encrypted form of each value that at least {min_count} people "
+        "have, which shows only how many such values there are",
+        summed=False,
+    ),
+    "key": DeclaredQuestion(
+        "the sites' encrypted text values, encrypted once more with this site's key", summed=False
+    ),
+    "tokens": DeclaredQuestion(
+        "a keyed hash of each text value that at least {min_count} people have, which shows only "
+        "which other sites have that value too",
+        summed=False,
+    ),
+    "values": DeclaredQuestion(
+        "the text values that at least {min_count} people have both here and at another site, "
+        "and the name and row count of each class that at least {min_count} people have here",
+        summed=False,
+    ),
+    "coverage": DeclaredQuestion(
+        "for each text column, about how many of its cells hold one of the agreed values",
+        summed=True,
+    ),
+    "sum": DeclaredQuestion(
+        "for each column of numbers or dates, and for a numeric target, the sum of its values, "
+        "the count of those that are not 0, the sums of their logarithms and of the squares "
+        "of those, and figures that follow from these alone",
+        summed=True,
+    ),
+    "spread": DeclaredQuestion(
+        "for each column of numbers or dates, and for a numeric target, the sums of its distances "
+        "from the mean of all sites and of their squares",
+        summed=True,
+    ),
+}
+
+
+SECURE_CHANNEL = "@secure"
 """All that is masked travels on it."""
-VECTOR = "@secure-vector"
+VECTOR_OP = "@secure-vector"
 """The op that asks for a held reply, masked for a sum of one round trip."""
 STAGES: tuple[str, ...] = ("@secure-keys", "@secure-shares", "@secure-masked", "@secure-unmask")
 """The ops of a sum that survives dropouts."""
@@ -42,15 +118,16 @@ class MethodUploads:
 
 @dataclass(frozen=True)
 class Scope:
-    """What a site has agreed to. `masked` is of the sums outside a training.
+    """What a site has agreed to.
 
-    `noise` says who adds it, and how much, in a run with differential privacy.
+    With `masks_statistics`, the sums outside a training are masked. A masked sum has `min_sites`
+    or more. `noise` says who adds it, and how much, in a run with differential privacy.
     """
 
     min_count: int
     methods: Sequence[MethodUploads] = ()
-    masked: bool = False
-    fewest: int = 3
+    masks_statistics: bool = False
+    min_sites: int = 3
     surveyed: bool = False
     chooses: bool = False
     shares_scores: bool = False
@@ -121,7 +198,7 @@ DECLARATIONS = [
         "mask",
         "Where a masked sum takes further steps: keys for that sum, shares of them, and the masked "
         "reply.",
-        ops=[VECTOR, *STAGES],
+        ops=[VECTOR_OP, *STAGES],
         fields=["fault"],
         when=lambda scope: any(method.masked for method in scope.methods),
         masked=True,
@@ -161,19 +238,22 @@ def is_masked(settings: Mapping[str, Any], maskable: Collection[str], method: st
     return method in maskable if secure == "auto" else bool(secure)
 
 
-def declarations(scope: Scope) -> list[Declaration]:
+def list_declarations(scope: Scope) -> list[Declaration]:
     """Those that apply, in the order of a run, with their words filled in."""
-    sums = {"choose": scope.masked, "work": all(method.masked for method in scope.methods)}
+    sums = {
+        "choose": scope.masks_statistics,
+        "work": all(method.masked for method in scope.methods),
+    }
     fixed = [
         replace(own, masked=own.masked or (bool(own.channels) and sums.get(own.kind, False)))
         for own in DECLARATIONS
         if own.when(scope)
     ]
     first = sum(own.kind in ("who", "hello") for own in fixed)
-    fixed[first:first] = _survey(scope.masked) if scope.surveyed else []
+    fixed[first:first] = _declare_survey(scope.masks_statistics) if scope.surveyed else []
     fixed = [replace(own, words=own.words.format(min_count=scope.min_count)) for own in fixed]
     rounds = next(at for at, own in enumerate(fixed) if own.kind == "work")
-    return [*fixed[:rounds], *map(_rounds_of, scope.methods), *fixed[rounds:]]
+    return [*fixed[:rounds], *map(_declare_rounds, scope.methods), *fixed[rounds:]]
 
 
 def consent_text(scope: Scope) -> Iterator[str]:
@@ -188,28 +268,32 @@ def consent_text(scope: Scope) -> Iterator[str]:
             f"masked. A site with fewer than {fewest_to_send(scope.min_count)} training people "
             "only receives, unless it adds noise itself."
         )
-    if scope.masked or len(bare) < len(sending):
+    if scope.masks_statistics or len(bare) < len(sending):
         yield (
             'What is marked "masked" is hidden from the coordinator, which sees only a total over '
-            f"{scope.fewest} or more sites. A site that lacks a column, or has too few people for "
-            "a figure, adds zeros to that total."
+            f"{scope.min_sites} or more sites. A site that lacks a column, or has too few people "
+            "for a figure, adds zeros to that total."
         )
     if scope.noise:
         yield scope.noise
-    for own in declarations(scope):
+    for own in list_declarations(scope):
         if own.words:
             yield own.words + " (masked)" * (own.masked and own.kind != "mask")
 
 
-def meaning(kind: str, op: str, min_count: int) -> str | None:
+def describe_reply(kind: str, op: str, min_count: int) -> str | None:
     """The most that a reply in a log may have held. None if no such reply is declared."""
     if kind == "work" and not op.startswith("@"):
         return "The channels that the method declares."
-    found = (own for own in (*DECLARATIONS, *_survey(False)) if own.kind == kind and op in own.ops)
+    found = (
+        own
+        for own in (*DECLARATIONS, *_declare_survey(False))
+        if own.kind == kind and op in own.ops
+    )
     return next((own.words.format(min_count=min_count) for own in found), None)
 
 
-def _survey(masked: bool) -> list[Declaration]:
+def _declare_survey(masked: bool) -> list[Declaration]:
     return [
         Declaration(
             "survey",
@@ -223,7 +307,7 @@ def _survey(masked: bool) -> list[Declaration]:
     ]
 
 
-def _rounds_of(method: MethodUploads) -> Declaration:
+def _declare_rounds(method: MethodUploads) -> Declaration:
     own = [name for name in method.channels if not name.startswith("@")]
     named = f" (channels {listed(own, 20)})" * bool(own)
     return Declaration(

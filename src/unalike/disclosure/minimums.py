@@ -1,7 +1,4 @@
-"""How many people must be behind whatever leaves a client, in a simulation and at a real site.
-
-Which counts rest on too few people to go into a file that gets passed on.
-"""
+"""How many people must be behind whatever leaves a client, or goes into a report."""
 
 import numpy as np
 from numpy.typing import NDArray

@@ -10,7 +10,7 @@ import torch
 from unalike.core.errors import InputError
 from unalike.core.messages import encode
 from unalike.data.agreement.questions import SUMS, bucket, check_answer, pack, unpack
-from unalike.disclosure.questions import QUESTIONS
+from unalike.disclosure.declarations import QUESTIONS
 
 KEYS = {"target": "ill", "split": [1, 0, 0]}
 NAMES = [f"{first} {last}" for first in ("Ada", "Bo") for last in ("Lund", "Roy", "Diaz", "Kaya")]

@@ -20,7 +20,7 @@ from unalike.aggregation.secure.stages import as_bytes, as_rows, as_table, as_te
 from unalike.aggregation.secure.vector import Vector, terms_of
 from unalike.core.channels import Channels, check_reply
 from unalike.core.messages import Message, Tensors, digest
-from unalike.disclosure.declarations import CHANNEL, STAGES
+from unalike.disclosure.declarations import SECURE_CHANNEL, STAGES
 
 
 class Declined(Exception):
@@ -52,7 +52,7 @@ class Masker:
             raise Declined("the stages of the secure sum were asked out of order")
         step = STAGES.index(stage)
         try:
-            question = message[CHANNEL]
+            question = message[SECURE_CHANNEL]
             asked = digest(question)
             # In the last stage, this is what keeps the server from both shares of one peer.
             if step < len(self._answered) and asked != self._answered[step]:
@@ -64,7 +64,7 @@ class Masker:
         if step == len(self._answered):
             self._answered.append(asked)
             self._left.append(question["left"].clone())
-        return {CHANNEL: reply}
+        return {SECURE_CHANNEL: reply}
 
     def _check_left(self, step: int, question: Tensors) -> None:
         left = question["left"]

@@ -36,7 +36,7 @@ from unalike.aggregation.secure.vector import TensorSpec, Vector
 from unalike.core.channels import Channel, Channels
 from unalike.core.errors import InputError
 from unalike.core.messages import Message, Tensors
-from unalike.disclosure.declarations import CHANNEL
+from unalike.disclosure.declarations import SECURE_CHANNEL
 
 Converse = Callable[[str, Mapping[str, Message]], Iterable[tuple[str, Message]]]
 """Puts one stage's question to the named clients, and yields the replies of those that answer."""
@@ -73,7 +73,7 @@ class OneTripSum:
         self._graph = graph_for(len(channels)).with_at_least(min_clients - 1)
         # Only its form is used, so it takes no memory.
         like = torch.zeros((), dtype=torch.int64).expand(self._vector.length + 1)
-        self.reply: Channels = {CHANNEL: Channel({"vector": like}, "sum")}
+        self.reply: Channels = {SECURE_CHANNEL: Channel({"vector": like}, "sum")}
 
     def group(self, name: str) -> dict[str, Any]:
         """What `SiteKey.masked` takes at this client."""
@@ -86,7 +86,7 @@ class OneTripSum:
         """Raises TooFew unless they are everyone's."""
         total = np.zeros(self._vector.length + 1, np.int64)
         for reply in replies:
-            total += reply[CHANNEL]["vector"].numpy()
+            total += reply[SECURE_CHANNEL]["vector"].numpy()
         if total[-1]:
             raise TooFew("the masks of a secure sum did not cancel, as a site's vector is lacking")
         return _decode_sums(self._vector, total[:-1], self.channels, list(self.channels))
@@ -216,12 +216,15 @@ class _StagedSum:
         left = torch.zeros(len(self.names), dtype=torch.bool)
         left[list(nodes)] = True
         waiting = dict(sorted((self.names[node], node) for node in nodes))
-        asked = {name: {CHANNEL: {"left": left} | question(node)} for name, node in waiting.items()}
-        form = reply_form(stage, next(iter(asked.values()))[CHANNEL])
+        asked = {
+            name: {SECURE_CHANNEL: {"left": left} | question(node)}
+            for name, node in waiting.items()
+        }
+        form = reply_form(stage, next(iter(asked.values()))[SECURE_CHANNEL])
         for name, reply in self._converse(stage, asked):
             node = waiting.pop(name, None)
             if node is not None and has_form(reply, form):
-                yield node, reply[CHANNEL]
+                yield node, reply[SECURE_CHANNEL]
 
 
 def require_clients(left: int, needed: int, who: str = "clients") -> None:

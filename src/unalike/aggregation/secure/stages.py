@@ -23,7 +23,7 @@ from unalike.aggregation.secure.ciphers import KEY_BYTES, PRINT_BYTES, SEALED_BY
 from unalike.aggregation.secure.graph import graph_for
 from unalike.aggregation.secure.vector import Vector
 from unalike.core.messages import Message, Tensors
-from unalike.disclosure.declarations import CHANNEL, STAGES
+from unalike.disclosure.declarations import SECURE_CHANNEL, STAGES
 
 KEYS, SHARES, MASKED, UNMASK = STAGES
 
@@ -55,15 +55,15 @@ def reply_form(stage: str, question: Tensors) -> Form:
 
 def most_reply_bytes(stage: str, message: Message) -> int:
     """An upper bound on the encoded size of an honest reply to this question."""
-    form = reply_form(stage, message[CHANNEL]).values()
+    form = reply_form(stage, message[SECURE_CHANNEL]).values()
     return _HEADER_BYTES + sum(dtype.itemsize * math.prod(shape) for dtype, shape in form)
 
 
 def has_form(reply: Message, form: Form) -> bool:
-    if reply.keys() != {CHANNEL} or reply[CHANNEL].keys() != form.keys():
+    if reply.keys() != {SECURE_CHANNEL} or reply[SECURE_CHANNEL].keys() != form.keys():
         return False
     for name, (dtype, shape) in form.items():
-        tensor = reply[CHANNEL][name]
+        tensor = reply[SECURE_CHANNEL][name]
         shorter = name == "entries" and tensor.dim() == 1 and len(tensor) < shape[0]
         if tensor.dtype != dtype or not (tensor.shape == shape or shorter):
             return False

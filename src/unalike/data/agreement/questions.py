@@ -17,7 +17,7 @@
 | `adopt`    | nothing: it hands out the encoding                              |         |
 
 A message has the channel `question`, and `own` for what is meant for one client alone.
-`unalike.disclosure.questions` has the words in which a site consents to each answer.
+`unalike.disclosure.declarations` has the words in which a site consents to each answer.
 """
 
 import hashlib
@@ -32,7 +32,7 @@ from unalike.core.messages import Message, Tensors
 from unalike.data.agreement.blinding import is_point
 from unalike.data.config.settings import DataSettings
 from unalike.data.encoding.encoding import ArrayInputs
-from unalike.disclosure.questions import QUESTIONS
+from unalike.disclosure.declarations import QUESTIONS
 
 BUCKETS = 512
 FEW_NUMBERS = 20

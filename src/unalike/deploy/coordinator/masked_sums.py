@@ -20,7 +20,7 @@ from unalike.deploy.coordinator.dispatcher import expect
 from unalike.deploy.coordinator.enrolment import Enrolment
 from unalike.deploy.protocol import validation
 from unalike.deploy.protocol.tasks import Done, name_reply, parsed
-from unalike.disclosure.declarations import VECTOR
+from unalike.disclosure.declarations import VECTOR_OP
 from unalike.engine.transport import ClientResult, CountBytes, Question, staged_sum
 
 
@@ -81,7 +81,7 @@ class MaskedSums:
 
         tasks, most = {}, validation.most_bytes(summing.reply)
         for site, result in fitting.items():
-            head = self._head(question, result) | {"op": VECTOR, "group": summing.group(site)}
+            head = self._head(question, result) | {"op": VECTOR_OP, "group": summing.group(site)}
             tasks[site] = self._dispatcher.send(site, head, vet, None, most)
         answers = self._dispatcher.wait(tasks)
         for site, answer in answers.items():

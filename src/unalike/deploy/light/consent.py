@@ -75,8 +75,8 @@ def make_scope(offer: Mapping[str, Any], min_count: int | None, shares_scores: b
     return Scope(
         min_count=site_min_count(settings["data"].get("min_count", 0), min_count),
         methods=methods,
-        masked=masked(ALONE),
-        fewest=settings.get("uplink", {}).get("least") or 3,
+        masks_statistics=masked(ALONE),
+        min_sites=settings.get("uplink", {}).get("least") or 3,
         shares_scores=shares_scores,
     )
 

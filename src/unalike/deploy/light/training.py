@@ -20,7 +20,7 @@ from unalike.deploy.light.trainer import Array, Brief, Mapped, Trainer, inward, 
 from unalike.deploy.protocol.tasks import Done, Work
 from unalike.deploy.site.client import NotFinite, SiteTraining
 from unalike.disclosure.declarations import Scope
-from unalike.disclosure.gate import unagreed
+from unalike.disclosure.gate import not_agreed
 from unalike.disclosure.minimums import fewest_to_send
 from unalike.engine.requests import DELIVER, VALIDATE
 
@@ -53,7 +53,7 @@ class LightTraining(SiteTraining):
 
     def run(self, task: Work, version: int, message: Body) -> tuple[Done, Iterable[Bytes] | None]:
         if task.op not in ("train", VALIDATE, DELIVER):
-            raise unagreed(f"the question {quoted(task.op)}")
+            raise not_agreed(f"the question {quoted(task.op)}")
         # A delivery that stores nothing would serve only a choice among methods.
         if task.op != DELIVER or task.store:
             self._load(version, message)

@@ -10,7 +10,7 @@ from unalike.core.messages import AnyMessage, Bytes
 from unalike.deploy.https.payloads import Body
 from unalike.deploy.protocol.tasks import Adopt, Done, Work
 from unalike.disclosure.declarations import Scope
-from unalike.disclosure.gate import unagreed
+from unalike.disclosure.gate import not_agreed
 
 Reply = tuple[dict[str, Any], Iterable[Bytes]]
 """A head, and the pieces of a body."""
@@ -50,7 +50,7 @@ class SiteTraining(ABC):
         self, message: Any, weight: float, channels: Channels
     ) -> Callable[[str, Body], Reply]:
         """What answers each stage of a sum that survives dropouts."""
-        raise unagreed("a sum that survives dropouts")
+        raise not_agreed("a sum that survives dropouts")
 
     def check_restart(self, task: Work, lost: Path) -> None:  # noqa: B027
         """Raise InputError if the training may not start again, now that a state is `lost`."""
@@ -71,7 +71,7 @@ class SiteClient(ABC):
 
     def survey(self, op: str, message: Body, secret: bytes) -> tuple[AnyMessage, Channels]:
         """The answer to a question by which the encoding is agreed, and its declared form."""
-        raise unagreed("statistics of its rows")
+        raise not_agreed("statistics of its rows")
 
     @abstractmethod
     def adopt(self, task: Adopt, public: Body) -> dict[str, Any]:
@@ -83,7 +83,7 @@ class SiteClient(ABC):
 
     def choose(self, task: Mapping[str, Any]) -> tuple[AnyMessage, Channels]:
         """The answer to a question by which blends are chosen, and its declared form."""
-        raise unagreed("a choice among methods")
+        raise not_agreed("a choice among methods")
 
     @abstractmethod
     def close(self, task: Mapping[str, Any], logs: Body) -> dict[str, Any] | None:

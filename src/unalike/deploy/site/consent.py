@@ -17,7 +17,7 @@ from unalike.core.registry import learner_of
 from unalike.core.task import Task
 from unalike.deploy.protocol.offer import Offer, SiteCode, code_in
 from unalike.deploy.site.policy import Policy, apply_own_keys
-from unalike.disclosure.declarations import MethodUploads, Scope, consent_text, declarations
+from unalike.disclosure.declarations import MethodUploads, Scope, consent_text, list_declarations
 from unalike.engine.plan import Plan
 from unalike.engine.recipes import entry_for
 from unalike.engine.requests import WEIGHT
@@ -130,8 +130,8 @@ class Consent:
         return Scope(
             min_count=experiment.data.min_count,
             methods=methods,
-            masked=self.offer.masks_statistics,
-            fewest=experiment.uplink.fewest,
+            masks_statistics=self.offer.masks_statistics,
+            min_sites=experiment.uplink.fewest,
             surveyed=experiment.data.schema is None,
             chooses=self.validates and (self.offer.compare or experiment.fallback or blends),
             shares_scores=self.shares_scores,
@@ -162,7 +162,9 @@ class Consent:
         )
 
     def _check_policy(self, scope: Scope) -> None:
-        self.policy.check_uploads([*{n: 0 for own in declarations(scope) for n in own.uploads}])
+        self.policy.check_uploads(
+            [*{n: 0 for own in list_declarations(scope) for n in own.uploads}]
+        )
 
     @cached_property
     def _offered(self) -> Experiment:

@@ -23,7 +23,7 @@ from unalike.deploy.protocol.tasks import Adopt, Hello, Mask, SurveyTask, Work, 
 from unalike.deploy.site.best_round import RoundHistory
 from unalike.deploy.site.client import NotFinite, Reply, SiteClient, SiteTraining
 from unalike.deploy.site.masks import SiteMasks
-from unalike.disclosure.gate import DisclosureGate, unagreed
+from unalike.disclosure.gate import DisclosureGate, not_agreed
 from unalike.engine.requests import DELIVER, NOT_FINITE, VALIDATE
 
 Say = Callable[[str], None]
@@ -38,7 +38,7 @@ class Site:
     def __init__(self, client: SiteClient, folder: Path, say: Say, warn: Say | None = None) -> None:
         self.client, self._folder = client, folder
         self._say, self._warn = say, warn or say
-        self._masks = SiteMasks(client.work, client.scope.fewest)
+        self._masks = SiteMasks(client.work, client.scope.min_sites)
         self._current: tuple[object, SiteTraining] | None = None
 
     def take_part(self, invite: Invite, hint: str | None = None) -> bool:
@@ -106,7 +106,7 @@ class Site:
                 return {}, masks.mask_sum(*client.choose(task), parsed(SurveyTask, task))
             case "close":
                 return {"shared": client.close(task, body)}, ()
-        raise unagreed(f"a task of the kind {quoted(task.get('kind'))}")
+        raise not_agreed(f"a task of the kind {quoted(task.get('kind'))}")
 
     def _training_of(self, task: Work) -> SiteTraining:
         key = task.training, task.settings, task.model

@@ -17,7 +17,7 @@ from unalike.core.messages import AnyMessage, Bytes, pieces
 from unalike.deploy.https.payloads import Body
 from unalike.deploy.protocol.tasks import Mask, SurveyTask, Work, name_reply, parsed
 from unalike.deploy.site.client import Reply, SiteTraining
-from unalike.disclosure.declarations import CHANNEL, VECTOR
+from unalike.disclosure.declarations import SECURE_CHANNEL, VECTOR_OP
 from unalike.engine.requests import NOT_FINITE, is_the_methods, to_summand
 
 
@@ -61,14 +61,14 @@ class SiteMasks:
         self, task: Mask, message: Body, training_of: Callable[[Work], SiteTraining]
     ) -> Reply:
         """A held reply's vector, or a stage of a sum that survives dropouts."""
-        if task.op == VECTOR or self._staged is None or self._staged[0] != task.sum:
+        if task.op == VECTOR_OP or self._staged is None or self._staged[0] != task.sum:
             if (held := self._held.find(task.of)) is None:
                 return {"fault": "it no longer holds its reply"}, ()
             work = parsed(Work, held[0])
             training = training_of(work)
             reply, channels = training.decode_reply(work, held[1])
             summand = to_summand(reply, work.weight, task.discount, channels)
-            if task.op == VECTOR:
+            if task.op == VECTOR_OP:
                 return {}, self._mask(*summand, channels, task.group or {})
             # A sum that survives dropouts can be opened, so a reply goes into one only.
             self._held.drop(work.op)
@@ -80,7 +80,7 @@ class SiteMasks:
     ) -> list[Bytes]:
         """Raises OverflowError for a number that no sum can hold."""
         vector = self.key.masked(terms_of(reply, weight, channels), weight, group, self._fewest)
-        return pieces({CHANNEL: {"vector": vector}})
+        return pieces({SECURE_CHANNEL: {"vector": vector}})
 
 
 class HeldReplies:

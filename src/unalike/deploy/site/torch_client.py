@@ -22,7 +22,7 @@ from unalike.deploy.site import rows
 from unalike.deploy.site.client import Reply, SiteClient, SiteTraining
 from unalike.deploy.site.consent import Consent
 from unalike.deploy.site.results import SiteResults
-from unalike.disclosure.gate import unagreed
+from unalike.disclosure.gate import not_agreed
 from unalike.disclosure.minimums import ONLY_RECEIVES, disclosed_rows
 from unalike.engine.client.evaluation import IMPROVED, VALIDATION
 from unalike.engine.recovery import can_restart
@@ -79,7 +79,7 @@ class TorchClient(SiteClient):
         training = TorchTraining(self, task.training, json.dumps(experiment.plain()))
         plan = training.plan
         if plan.needs_pool or (plan.needs_public and self.context.rows.public is None):
-            raise unagreed("its rows")
+            raise not_agreed("its rows")
         return training
 
     def choose(self, task: Mapping[str, Any]) -> tuple[Message, Channels]:
@@ -156,7 +156,7 @@ class TorchTraining(SiteTraining):
     def start_staged_sum(
         self, message: Message, weight: float, channels: Channels
     ) -> Callable[[str, Body], Reply]:
-        masker = Masker(self._name, message, weight, channels, self.scope.fewest)
+        masker = Masker(self._name, message, weight, channels, self.scope.min_sites)
 
         def answer(stage: str, question: Body) -> Reply:
             try:
@@ -179,11 +179,11 @@ class TorchTraining(SiteTraining):
         others = {DELIVER: True, VALIDATE: self._client.consent.validates, PERIODS: plan.periods}
         clips = trains and plan.experiment.uplink.level == "client"
         if not (trains or others.get(task.op)) or (task.clip is None) == clips:
-            raise unagreed(f"the question {quoted(task.op)}")
+            raise not_agreed(f"the question {quoted(task.op)}")
         if not trains:
             return {"validation": VALIDATION} | (IMPROVED if task.own_round else {})
         layout = plan.functional_model(self._model).layout
         uplink = plan.uplink(task.op, layout, task.tick, task.clip)
         if self.masked and uplink.declared and not can_add(uplink.declared):
-            raise unagreed("a reply that no secure sum can hide")
+            raise not_agreed("a reply that no secure sum can hide")
         return uplink.summed if self.masked else uplink.declared
