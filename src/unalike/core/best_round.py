@@ -10,21 +10,21 @@ from collections.abc import Sequence
 
 _NOTICEABLE = 0.01
 
-Reading = Sequence[float]
+RoundScore = Sequence[float]
 """One client's validation rows, its loss on them, and its score signed so that higher is better."""
 
 
-def reading_of(sums: Sequence[float], sign: int) -> Reading:
+def score_round(sums: Sequence[float], sign: int) -> RoundScore:
     """From its four validation sums, which must be of some rows."""
     rows, loss, scored, score = sums
     return rows, loss / rows, sign * score / (scored or 1)
 
 
-def improves(reading: Reading, best: Reading | None) -> bool:
-    return best is None or reading[1] < best[1] * (1 - _NOTICEABLE)
+def improves(new: RoundScore, best: RoundScore | None) -> bool:
+    return best is None or new[1] < best[1] * (1 - _NOTICEABLE)
 
 
-def departs(best: Reading, common: Reading | None) -> bool:
+def is_clearly_better(best: RoundScore, common: RoundScore | None) -> bool:
     rows, loss, score = best[:3]
     # Half a rough standard error of the loss.
     return common is None or (common[1] > loss * (1 + 0.5 / math.sqrt(rows)) and score >= common[2])

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from unalike.core.best_round import reading_of
+from unalike.core.best_round import score_round
 from unalike.core.checksums import is_sound
 from unalike.core.errors import InputError, quoted
 from unalike.core.messages import decode_checked, pieces
@@ -133,7 +133,7 @@ class Site:
             reply = decode_checked(b"".join(content), "numpy")
             sums, improved = reply["validation"]["sums"].tolist(), False
             if sums[0] and training.sign:
-                improved = history.add(task.round, reading_of(sums, training.sign), task.version)
+                improved = history.add(task.round, score_round(sums, training.sign), task.version)
             content = pieces(reply | {"improved": {"clients": np.array(improved, np.int64)}})
         if training.masked and (content is not None or task.group):
             said, content = self._masks.mask_or_hold(task, b"".join(content or ()), training)

@@ -10,7 +10,7 @@ import torch
 from unalike.aggregation.privacy.noise import NoisySum
 from unalike.aggregation.uplink import Uplink
 from unalike.config.uplink import UplinkSettings
-from unalike.core.best_round import Reading, reading_of
+from unalike.core.best_round import RoundScore, score_round
 from unalike.core.channels import Channel, Channels, Inbox
 from unalike.core.errors import InputError
 from unalike.core.federation import Member
@@ -180,7 +180,9 @@ class Coordinator:
         ]
         return self._ask_all(question, members)
 
-    def validate(self, state: Message) -> tuple[Validation, dict[int, Reading], bool, RoundRecord]:
+    def validate(
+        self, state: Message
+    ) -> tuple[Validation, dict[int, RoundScore], bool, RoundRecord]:
         """Each client scores its predictor on its own validation rows, and sends four sums.
 
         Under an independent method, each client's own figures come too; or where sites mask them,
@@ -198,7 +200,7 @@ class Coordinator:
         for member in self.validators if replies else []:
             own = replies[member.name]["sums"].tolist() if member.name in replies else [0]
             if own[0] >= least:
-                readings[member.number] = reading_of(own, self.plan.metric.sign)
+                readings[member.number] = score_round(own, self.plan.metric.sign)
         totals = [reply["sums"] for reply in (*replies.values(), inbox.sum("validation")) if reply]
         rows, loss, scored, score = torch.stack(totals).sum(0).tolist() if totals else [0] * 4
         means = [a / n if n >= least else None for a, n in ((score, scored), (loss, rows))]

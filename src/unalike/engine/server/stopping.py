@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 from unalike.config.experiment import Experiment
-from unalike.core.best_round import Reading, departs, improves
+from unalike.core.best_round import RoundScore, improves, is_clearly_better
 from unalike.core.metrics import Metric
 from unalike.core.registry import learner_of
 from unalike.core.task import Task
@@ -58,9 +58,9 @@ class OwnRounds:
     """
 
     best: dict[str, list[float]] = field(default_factory=dict)
-    common: dict[str, Reading] = field(default_factory=dict)
+    common: dict[str, RoundScore] = field(default_factory=dict)
 
-    def note(self, readings: Mapping[int, Reading], kept: bool, store: StateStore) -> bool:
+    def note(self, readings: Mapping[int, RoundScore], kept: bool, store: StateStore) -> bool:
         """Take in a round, which may be the new common one. Returns whether any client improved."""
         improved = False
         for number, reading in readings.items():
@@ -81,7 +81,7 @@ class OwnRounds:
         return {
             int(key): int(best[3])
             for key, best in self.best.items()
-            if departs(best, self.common.get(key))
+            if is_clearly_better(best, self.common.get(key))
         }
 
 
