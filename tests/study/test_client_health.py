@@ -17,7 +17,7 @@ def line(norms=None, **events):
 
 
 def said(lines, corrupt=()):
-    return " ".join(ClientHealth(lines).notices("fedavg", corrupt, SIZES))
+    return " ".join(ClientHealth().read(lines).notices("fedavg", corrupt, SIZES))
 
 
 def some(draw, count=4):

@@ -22,7 +22,7 @@ class Metric:
     """A score is the mean of the first group of `terms`, or that mean's square root.
 
     There is a term for each row. Rows in different groups (AUC has two) vary independently.
-    Where terms are shares, `doubt` is what an interval adds to a group's sum of squares, given its
+    Where terms are shares, an interval adds an `adjustment` to a group's sum of squares, given its
     rows. For accuracy that is half a row in favour of each model, after Agresti and Min (2005).
     A `fickle` metric can be high by luck for a barely trained model, so the loss picks the round.
     One that `decides` scores the predicted class, in which the classes have these `weights`.
@@ -33,7 +33,7 @@ class Metric:
     higher_is_better: bool
     suits: Callable[[Task], bool]
     root: bool = False
-    doubt: Callable[[float], float] | None = None
+    adjustment: Callable[[float], float] | None = None
     fickle: bool = False
     decides: bool = False
     weights: tuple[float, ...] | None = None
@@ -169,24 +169,31 @@ METRICS = {
             _auc_terms,
             True,
             lambda task: task.classes == 2,
-            doubt=lambda n: 0.25 / n,
+            adjustment=lambda n: 0.25 / n,
             fickle=True,
         ),
-        Metric("accuracy", _accuracy_terms, True, _has_classes, doubt=lambda n: 1.0, decides=True),
+        Metric(
+            "accuracy", _accuracy_terms, True, _has_classes, adjustment=lambda n: 1.0, decides=True
+        ),
         Metric(
             "balanced-accuracy",
             _balanced_accuracy_terms,
             True,
             _has_classes,
-            doubt=lambda n: 1.0,
+            adjustment=lambda n: 1.0,
             decides=True,
         ),
-        Metric("f1", _f1_terms, True, _has_classes, doubt=lambda n: 1.0, decides=True),
+        Metric("f1", _f1_terms, True, _has_classes, adjustment=lambda n: 1.0, decides=True),
         Metric("log-loss", _log_loss_terms, False, _has_classes),
         Metric("rmse", lambda p, y: [(p - y) ** 2], False, lambda task: not task.classes, True),
         Metric("mae", lambda p, y: [np.abs(p - y)], False, lambda task: not task.classes),
         Metric(
-            "concordance", _concordance_terms, True, _is_one_users, doubt=lambda n: 1.0, fickle=True
+            "concordance",
+            _concordance_terms,
+            True,
+            _is_one_users,
+            adjustment=lambda n: 1.0,
+            fickle=True,
         ),
     )
 }

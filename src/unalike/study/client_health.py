@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from scipy.stats import binom, spearmanr
@@ -27,15 +27,18 @@ _LONG = 3
 class ClientHealth:
     """`traffic` is each client's rounds, bytes up and bytes down."""
 
-    def __init__(self, log: Iterable[Mapping[str, Any]]) -> None:
+    def __init__(self) -> None:
         self.traffic: dict[str, list[int]] = defaultdict(lambda: [0, 0, 0])
         self._said: dict[str, dict[str, None]] = defaultdict(dict)
         self._came, self._shut, self._missed = Counter[str](), Counter[str](), Counter[str]()
         self._in_vain, self._long = Counter[str](), Counter[str]()
         self._notes, self._rounds = Counter[str](), 0
         self._collapse: Mapping[str, int] | None = None
+
+    def read(self, log: Iterable[Mapping[str, Any]]) -> Self:
         for record in log:
             self._read(record)
+        return self
 
     def notices(
         self, method: str, corrupt: Collection[str], traits: Mapping[str, Mapping[str, float]]

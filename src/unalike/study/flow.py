@@ -13,7 +13,7 @@ from unalike.config.experiment import Experiment
 from unalike.core.errors import InputError
 from unalike.core.results import Results
 from unalike.engine.executors import selection
-from unalike.engine.executors.trial_pool import InlinePool, TrialPool, lanes
+from unalike.engine.executors.trial_pool import InlinePool, TrialPool, parallel_pool
 from unalike.engine.plan import devices
 from unalike.engine.recipes import with_defaults
 from unalike.engine.requests import Executor
@@ -145,7 +145,7 @@ def _workers_for(
     runtime, engine, cores = context.runtime, context.experiment.engine, workers or usable_cores()
     local = engine.executor == "processes" and devices(engine)[0].type == "cpu"
     if local and cores > 1 and (len(context.task.shape) == 1 or cores <= trainings):
-        with lanes(runtime, min(cores, trainings)) as pool:
+        with parallel_pool(runtime, min(cores, trainings)) as pool:
             yield runtime, pool
     else:
         with selection.executor_for(runtime, engine, workers) as executor:

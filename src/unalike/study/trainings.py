@@ -137,7 +137,7 @@ class Trainings:
             self.progress.notice(f"The privacy budget stopped {name} after round {at.round}.")
         # Real sites are given their models together, once all trainings are over.
         delivered = [] if self.backend.real else training.deliver(models)
-        health = ClientHealth(training.log)
+        health = ClientHealth().read(training.log)
         traits = {"number of rows": self._sizes(), **self.traits()}
         for notice in health.notices(name, self.corrupt(experiment), traits):
             self.progress.notice(notice)

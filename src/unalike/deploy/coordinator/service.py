@@ -109,7 +109,8 @@ class CoordinatorService:
             experiment, sites.census, sites.encoding, self.objects, public, True, offer.masked
         )
         _check_enough(sites.census, offer, experiment.uplink.fewest)
-        plan = plan_comparison(context) if self.compare else plan_run(context)
+        begun = directory.rounds.exists()
+        plan = plan_comparison(context) if self.compare else plan_run(context, begun)
         for notice in (*enrolment.notices, *context.notices):
             progress.notice(notice)
         trainings = Trainings(directory, sites, progress)

@@ -36,8 +36,8 @@ class SharedScore(WireModel):
         if not self.parts:
             return Gain(self.gain, self.variance, self.degrees, self.doubt, self.blocks)
         variance = sum(part for part, _ in self.parts)
-        if metric.doubt:
-            doubt = sum(metric.doubt(df + 1) / (df * (df + 1)) for _, df in self.parts)
+        if metric.adjustment:
+            doubt = sum(metric.adjustment(df + 1) / (df * (df + 1)) for _, df in self.parts)
             return Gain(self.gain, variance, _NORMAL, doubt)
         # Welch and Satterthwaite's degrees of freedom.
         inverse = sum((part / variance) ** 2 / df for part, df in self.parts) if variance else 1

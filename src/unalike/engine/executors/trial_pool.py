@@ -74,7 +74,7 @@ class _ParallelPool:
 
 
 @contextmanager
-def lanes(runtime: ClientRuntime, count: int) -> Iterator[TrialPool]:
+def parallel_pool(runtime: ClientRuntime, count: int) -> Iterator[TrialPool]:
     """`count` worker processes, each of which runs one job at a time."""
     with ProcessPool(runtime, count) as processes:
         pool = _ParallelPool(processes.workers)

@@ -118,12 +118,12 @@ def _clustered(
         pull *= math.sqrt(_drift_factor(own)) if blocks else 1
         variance, clusters = float(pull @ pull), 1 / float(shares @ shares)
         pulls, degrees = pulls + pull, max(clusters - 1, 1.0)
-        if metric and metric.doubt:
+        if metric and metric.adjustment:
             # As many independent rows would vary as much. The adjustment replaces their t.
             rows = float(
                 np.clip(own.var() / variance + 1 if variance > 1e-20 else 0, degrees + 1, len(own))
             )
-            adjustment += metric.doubt(rows) / (rows * (rows - 1))
+            adjustment += metric.adjustment(rows) / (rows * (rows - 1))
             degrees = 1 / max(1 / degrees - 1 / (rows - 1), 1 / _NORMAL)
         parts.append((variance, degrees))
     # Where the two classes share their clusters, their degrees of freedom do not add up.
