@@ -101,3 +101,21 @@ def test_one_column_can_be_confirmed(run):
     rows = patients(1, 60).with_columns(pl.col("kg") * 2.2, pl.col("smokes") + 1)
     with pytest.raises(InputError, match="smokes"):
         unalike.predict(run, rows, "1", data={"confirm": ["kg"]})
+
+
+@pytest.mark.parametrize("ward", [None, pl.col("ward") + "-new"], ids=["blank", "recoded"])
+def test_a_column_that_only_a_clients_own_model_reads_is_guarded_too(own_wards, ward):
+    run, rows = own_wards
+    assert len(unalike.predict(run, rows, "1")) == len(rows)
+    with pytest.raises(InputError, match='"ward" is blank or unknown'):
+        unalike.predict(run, rows.with_columns(ward=ward), "1")
+
+
+@pytest.fixture(scope="module")
+def own_wards(tmp_path_factory):
+    """No two sites have a ward in common, and one has none."""
+    ward = pl.when(pl.col("site") > 0).then(pl.format("w{}{}", "site", pl.int_range(600) % 4))
+    table, out = patients(0).with_columns(ward=ward), tmp_path_factory.mktemp("own") / "run"
+    settings = {key: value for key, value in QUICK.items() if key not in ("model", "train")}
+    unalike.run(table, out, target="ill", client="site", **settings | {"method": "alone-linear"})
+    return out, table.filter(site=1)
