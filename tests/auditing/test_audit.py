@@ -194,7 +194,7 @@ def sides(tmp_path):
     for folder in folders:
         folder.mkdir()
         (folder / "run.json").write_text(json.dumps({"format": 1, "kind": folder.name}))
-    hub, site = (AuditLog(folder / "log.jsonl") for folder in folders)
+    hub, site = (AuditLog.open(folder / "log.jsonl") for folder in folders)
     sends = {"update": {"tensors": 2, "numbers": 50}}
     for round, fate in ((1, "reply-accepted"), (2, "reply-stale")):
         task = {"site": "a", "task": f"t{round}"}
@@ -230,7 +230,7 @@ def test_a_changed_log_is_refused_and_a_fresh_one_needs_a_witness(sides):
         audit(sides[1])
     for file in sides[1].glob("log.*"):
         file.unlink()
-    AuditLog(log).add("finished", site="a")
+    AuditLog.open(log).add("finished", site="a")
     assert audit(sides[1])["log"]["lines"] == 1
     with pytest.raises(InputError, match="is not the line"):
         audit(sides[1], witness=sides[0])

@@ -20,8 +20,9 @@ from unalike.data.prepared import PreparedData
 from unalike.data.site_dataset import read_site
 from unalike.data.sources import read_plain
 from unalike.engine.executors.selection import repeatable
-from unalike.engine.storage import models, reference_outputs
+from unalike.engine.storage import models
 from unalike.engine.storage.directory import FORMAT, NEWCOMER, SITE, RunDirectory
+from unalike.engine.storage.models import take_reference_outputs
 from unalike.models.factory import label
 from unalike.study.onboarding.adaptation import FEWEST_ROWS
 from unalike.study.onboarding.newcomers import Adapted, Onboarding
@@ -178,7 +179,7 @@ def _store(place: RunDirectory, chosen: Adapted, data: PreparedData) -> str:
         "experiment": plan.experiment.plain(),
         "encoding": data.encoding.to_json(),
         "ranges": measure_ranges(data.rows, data.encoding),
-        "witnesses": {model: reference_outputs.take(start.functional_model, folder, entry)},
+        "witnesses": {model: take_reference_outputs(start.functional_model, folder, entry)},
         "clients": {chosen.client.name: entry},
     }
     write_json(place.index, index)

@@ -14,6 +14,7 @@ from unalike.config.experiment import MethodSettings
 from unalike.config.uplink import Privacy
 from unalike.core.baselines import baseline_of
 from unalike.core.errors import InputError, listed, quoted
+from unalike.core.files import read_json
 from unalike.data.prepare import prepare
 from unalike.data.prepared import PreparedData
 from unalike.deploy.protocol.offer import SiteCode
@@ -21,7 +22,6 @@ from unalike.deploy.site.rows import prepare_adopted
 from unalike.disclosure.minimums import MIN_PEOPLE
 from unalike.engine.plan import Plan
 from unalike.engine.storage.directory import COORDINATOR, FORMAT, SITE, RunDirectory
-from unalike.engine.storage.files import read_json
 from unalike.inference.stored import RunModels
 from unalike.models.functional import FunctionalModel
 from unalike.study.guarantee import spend_of

@@ -147,16 +147,3 @@ def with_paths(values: Mapping[str, Any], change: Callable[[str], str]) -> dict[
 
 def experiment_from(values: Mapping[str, Any]) -> Experiment:
     return validated(Experiment, values)
-
-
-def stored_experiment(values: Mapping[str, Any]) -> Experiment:
-    """A run's own. One from before the key `trees` keeps the methods and models that it had."""
-    experiment = experiment_from(values)
-    if "trees" in values:
-        return experiment
-    return experiment.but(
-        trees=False,
-        model={"outputs": "scores"},
-        train={"weight_decay": experiment.train.weight_decay or None},
-        compare={"cross_fit": False},
-    )

@@ -8,7 +8,6 @@ trainings keep theirs, and no record of privacy spent is touched.
 import json
 import logging
 import shutil
-import zlib
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -20,6 +19,7 @@ from unalike.core.files import read_json, replace_file
 from unalike.engine.plan import planned_rounds
 from unalike.engine.server.rounds import CHECKPOINT, Checkpoint
 from unalike.engine.storage.directory import RunDirectory
+from unalike.engine.storage.journal import compute_crc
 from unalike.engine.storage.state_store import PendingStates, StateStore
 
 _LOG = logging.getLogger("unalike")
@@ -80,7 +80,7 @@ def _find_damage(folder: Path) -> Path | None:
         at = Checkpoint.read(folder)
     except InputError:
         return folder / CHECKPOINT
-    if at.log is not None and _compute_crc(folder / at.log, at.log_size) != at.log_crc:
+    if at.log is not None and compute_crc(folder / at.log, at.log_size) != at.log_crc:
         return (folder / at.log).resolve()
     try:
         store = StateStore.open(folder / "clients", at.store, at.own.versions, at.mirrored)
@@ -103,15 +103,6 @@ def _list_tensor_files(folder: Path, at: Checkpoint, store: StateStore) -> Itera
         yield pending.file(int(key), flight["tick"], "reply")
         if flight["outcome"]["wrote_state"]:
             yield from pending.files(int(key), flight["tick"])
-
-
-def _compute_crc(path: Path, size: int) -> int | None:
-    """Of the first `size` bytes, if there are that many."""
-    crc = 0
-    with suppress(FileNotFoundError), path.open("rb") as file:
-        while block := file.read(min(size, 1 << 20)):
-            crc, size = zlib.crc32(block, crc), size - len(block)
-    return None if size else crc
 
 
 def _drop_damaged_lines(trials: Path) -> None:

@@ -101,5 +101,3 @@ class Executor(Protocol):
         self, batches: Iterable[Batch], count: int
     ) -> Iterator[tuple[Batch, list[ClientReply]]]:
         """Start the `count` batches in turn, and yield each with its replies as it ends."""
-
-    def close(self) -> None: ...

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from unalike.config.arguments import PythonObjects
-from unalike.config.reading import stored_experiment
+from unalike.config.migrations import stored_experiment
 from unalike.core.errors import InputError, listed, quoted, suggestion
 from unalike.core.files import read_json
 from unalike.core.messages import Tensors
@@ -19,8 +19,9 @@ from unalike.data.checks.ranges import Range, Ranges
 from unalike.data.encoding.encoding import Encoding, OwnValues
 from unalike.data.table.names import canonical
 from unalike.engine.plan import Plan
-from unalike.engine.storage import models, reference_outputs
+from unalike.engine.storage import models
 from unalike.engine.storage.directory import COORDINATOR, RunDirectory
+from unalike.engine.storage.models import check_reference_outputs
 from unalike.models.factory import label
 from unalike.models.functional import FunctionalModel
 from unalike.training import inference
@@ -123,7 +124,7 @@ class RunModels:
         if (key := (folder, entry["model"], str(own_values))) not in self._built:
             plan, model = self._built[key] = self._build(index, entry, encoding.widened(own_values))
             _check_shapes(plan, model, tensors)
-            reference_outputs.check(model, folder, index["witnesses"][entry["model"]])
+            check_reference_outputs(model, folder, index["witnesses"][entry["model"]])
         measured = index.get("ranges", {}) | entry.get("ranges", {})
         ranges = {name: Range(*own) for name, own in measured.items()}
         (plan, model), collapsed = self._built[key], index.get("collapsed", False)

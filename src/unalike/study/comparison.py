@@ -10,9 +10,9 @@ import tomli_w
 from unalike.config.experiment import Experiment
 from unalike.core.baselines import ALONE, baseline_of
 from unalike.core.errors import InputError, listed
+from unalike.core.files import read_json, replace_file, write_json
 from unalike.core.registry import learner_of
 from unalike.engine.executors.trial_pool import TrialJob, TrialPool
-from unalike.engine.storage.files import read_json, replace_file, write_json
 from unalike.study.context import RunContext
 from unalike.study.onboarding.warm_start import store_warm_starts
 from unalike.study.progress import Progress

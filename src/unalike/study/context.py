@@ -15,6 +15,7 @@ from unalike.config.experiment import Experiment, MethodSettings, ModelSettings
 from unalike.config.uplink import DownlinkSettings, UplinkSettings
 from unalike.core.baselines import CONTROLS, Baseline
 from unalike.core.errors import InputError, listed, quoted, require, suggestion
+from unalike.core.files import json_line, replace_file
 from unalike.core.messages import digest
 from unalike.core.metrics import Array, metric_for
 from unalike.core.registry import METHODS, learner_of
@@ -34,7 +35,6 @@ from unalike.engine.simulation.backend import census_of, disclosed_census
 from unalike.engine.simulation.clock import mean_labels
 from unalike.engine.simulation.traces import read_trace
 from unalike.engine.storage.directory import RunDirectory
-from unalike.engine.storage.files import json_line, replace_file
 from unalike.engine.transport import Census
 from unalike.methods import default_learners, reveals
 from unalike.models.factory import label, standing_alone

@@ -13,14 +13,14 @@ from typing import Any
 import numpy as np
 
 from unalike.core.baselines import ALONE, Baseline
+from unalike.core.files import write_json
 from unalike.core.metrics import Array
 from unalike.core.registry import reads_own_values
 from unalike.data.checks.ranges import measure_own_ranges
 from unalike.data.own_values import own_values
 from unalike.engine.plan import Plan
-from unalike.engine.storage import reference_outputs
 from unalike.engine.storage.directory import FORMAT, RunDirectory
-from unalike.engine.storage.files import write_json
+from unalike.engine.storage.models import take_reference_outputs
 from unalike.study.context import SimulationContext
 from unalike.study.evaluation import blending
 from unalike.study.evaluation.blending import BlendClient, BlendTerms
@@ -154,7 +154,7 @@ def _write_index(context: SimulationContext, folder: Path, trained: TrainedMetho
         "encoding": context.data.encoding.to_json(),
         "ranges": context.ranges,
         "witnesses": {
-            model: reference_outputs.take(plan.functional_model(model), folder, entry)
+            model: take_reference_outputs(plan.functional_model(model), folder, entry)
             for model, entry in examples.items()
         },
         "clients": clients,

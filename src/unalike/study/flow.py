@@ -11,6 +11,7 @@ from typing import Any
 
 from unalike.config.experiment import Experiment
 from unalike.core.errors import InputError
+from unalike.core.files import read_json, write_json
 from unalike.core.results import Results
 from unalike.engine.executors import selection
 from unalike.engine.executors.trial_pool import InlinePool, TrialPool, parallel_pool
@@ -19,7 +20,6 @@ from unalike.engine.recipes import with_defaults
 from unalike.engine.requests import Executor
 from unalike.engine.simulation.backend import SimulationBackend
 from unalike.engine.storage.directory import COMPARISON, RUN, RunDirectory
-from unalike.engine.storage.files import read_json, write_json
 from unalike.engine.system import usable_cores
 from unalike.inspection.inspect import inspect_data
 from unalike.inspection.label_counts import label_counts

@@ -124,9 +124,6 @@ class ObservedRun:
                 self._record(request, reply)
             yield batch, replies
 
-    def close(self) -> None:
-        """An executor lasts for one call of `run`."""
-
     @property
     def server(self) -> Message:
         return self.training.state(self.training.checkpoint.round)

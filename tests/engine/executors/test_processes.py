@@ -35,14 +35,14 @@ def test_workers_are_spawned_where_a_gpu_is_in_sight_though_unused(go, clouds, m
     assert started
 
 
-def echo(runtime, value):
+def handle_batch(runtime, value):
     if value == "bad":
         raise InputError("Said in a worker.")
     return value
 
 
 def test_results_left_by_an_error_do_not_pass_for_the_next_ones(monkeypatch):
-    monkeypatch.setattr(ClientRuntime, "run", echo)
+    monkeypatch.setattr(ClientRuntime, "handle_batch", handle_batch)
     with ProcessPool(NO_ROWS, 2) as pool:
         with pytest.raises(InputError, match=r"^Said in a worker\.$"):
             list(pool.map(["bad", "bad"], 2))
@@ -59,6 +59,6 @@ def test_a_worker_that_is_killed_while_it_answers_is_reported(written, monkeypat
     monkeypatch.setattr(processes, "_send", die)
     with ProcessPool(NO_ROWS, 1) as pool:
         monkeypatch.setattr(processes, "_send", send)
-        pool.workers[0].send(echo, bytes(100_000))
+        pool.workers[0].send(handle_batch, bytes(100_000))
         with pytest.raises(WorkerLost, match="Try fewer --workers"):
             pool.workers[0].receive()

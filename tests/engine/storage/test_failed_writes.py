@@ -27,7 +27,7 @@ WRITERS = {
     "result": lambda path: files.replace_file(path, bytes(LARGE)),
     "record": lambda path: files.write_record(path, {"note": "x" * LARGE}),
     "state": lambda path: state_store.write_file(path, {"own": {"w": torch.zeros(LARGE // 4)}}),
-    "journal": lambda path: Journal(path).append({"note": "x" * LARGE}),
+    "journal": lambda path: Journal.open(path).append({"note": "x" * LARGE}),
     "log": lambda path: AuditLog.open(path).add("note", text="x" * LARGE),
     "held reply": lambda path: HeldReplies(path).hold({"op": "train"}, bytes(LARGE)),
     "body": spool,

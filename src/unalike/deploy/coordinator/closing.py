@@ -51,7 +51,9 @@ class Closing:
         served = [name for name in self._names if name in sites.unserved]
         chooses = bool(self._leaderboard.choosing) and sites.census.validation.any()
         terms = self._agree_on_blends(served) if chooses else None
-        logs = {role: list(Journal(own.job.log)) for role, own in self._leaderboard.trained.items()}
+        logs = {
+            role: list(Journal.open(own.job.log)) for role, own in self._leaderboard.trained.items()
+        }
         tasks = {}
         for name in served if terms or not chooses else ():
             own_logs = {

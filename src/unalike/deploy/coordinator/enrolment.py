@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from unalike.core.errors import InputError, listed, quoted
+from unalike.core.files import read_json, write_json
 from unalike.core.messages import Message
 from unalike.data.agreement import questions
 from unalike.data.agreement.server import agree
@@ -23,7 +24,6 @@ from unalike.deploy.coordinator.dispatcher import TaskDispatcher, expect
 from unalike.deploy.coordinator.survey import SiteAbsent, SiteSurvey
 from unalike.deploy.https.mailbox import SiteReply
 from unalike.deploy.protocol.tasks import Adopted, Hello, parsed
-from unalike.engine.storage.files import read_json, write_json
 from unalike.engine.transport import Census
 
 _NO_SITE = "No site is left. Invite some, and go on with `unalike resume`."

@@ -74,7 +74,7 @@ def _departure(name: str, leaderboard: Leaderboard) -> Section:
     """Of a site that was gone at the end: its last round, and whether a model has its updates."""
     last, in_model = None, False
     for own in (*leaderboard.offered.values(), leaderboard.leader):
-        rounds = [line["round"] for line in Journal(own.job.log) if name in line["answered"]]
+        rounds = [line["round"] for line in Journal.open(own.job.log) if name in line["answered"]]
         if rounds and not baseline_of(own.name):
             last = {"method": own.name, "round": rounds[-1]}
             in_model |= rounds[0] <= own.summary.kept_round

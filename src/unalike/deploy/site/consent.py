@@ -7,6 +7,7 @@ from typing import Any
 
 from unalike.aggregation.uplink import UNCLIPPED
 from unalike.config.experiment import Experiment, MethodSettings
+from unalike.config.migrations import offered_data_keys
 from unalike.config.reading import experiment_from
 from unalike.config.uplink import UplinkSettings
 from unalike.core.baselines import ALONE, CONTROLS, baseline_of
@@ -172,8 +173,7 @@ class Consent:
 
     def _own(self, experiment: Experiment) -> Experiment:
         """Without other sites' names, and with this site's way of reading."""
-        # An invite from before that key is to a run that keeps the split which it began with.
-        begun = {} if "edition" in self.offer.experiment.get("data", {}) else {"edition": 1}
+        begun = offered_data_keys(self.offer.experiment)
         data = apply_own_keys(self._offered, {**self.data, **begun})
         return experiment.but(data=data, schedule={"absent": []}, model={"clients": {}})
 

@@ -82,7 +82,12 @@ class ProcessPool:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.close()
+        """Kill the workers. A call may have minutes to go, and no more than a round is lost."""
+        for worker in self.workers:
+            worker.process.kill()
+        for worker in self.workers:
+            worker.process.join()
+            worker.link.close()
 
     def map(
         self, batches: Iterable[Batch], count: int
@@ -108,14 +113,6 @@ class ProcessPool:
             replies = worker.receive()
             engage(worker)
             yield batch, replies
-
-    def close(self) -> None:
-        """Kill the workers. A call may have minutes to go, and no more than a round is lost."""
-        for worker in self.workers:
-            worker.process.kill()
-        for worker in self.workers:
-            worker.process.join()
-            worker.link.close()
 
 
 def make_portable(error: Exception) -> Exception:

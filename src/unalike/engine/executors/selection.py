@@ -62,9 +62,8 @@ def _on_ray(
     with (
         connection.connected(settings.address, cpus=min(workers or usable_cores(), clients)),
         ActorPool(runtime, most, cuda) as pool,
-        closing(RayExecutor(pool, CodePacker(runtime.objects))) as executor,
     ):
-        yield executor
+        yield RayExecutor(pool, CodePacker(runtime.objects))
 
 
 @contextmanager

@@ -100,7 +100,7 @@ class Training:
         saved = at.notes.setdefault("carrier", {})
         transport = backend.open_transport(experiment, store, folder, saved)
         coordinator = Coordinator(transport, backend.real, store, folder, at.notes)
-        return cls(folder, at, coordinator, Journal(log, at.log_size))
+        return cls(folder, at, coordinator, Journal.open(log, at.log_size))
 
     def run(self, rule: StoppingRule, watch: Watch = lambda *_: None) -> None:
         """Train until `rule` says. `watch` is told the round, the expected last, and the best."""

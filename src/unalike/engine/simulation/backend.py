@@ -14,6 +14,7 @@ from unalike.aggregation.secure.masker import Declined, Masker
 from unalike.aggregation.secure.server import Sums
 from unalike.config.experiment import Experiment
 from unalike.core.federation import Member
+from unalike.core.files import damaged
 from unalike.core.messages import Message, decode
 from unalike.data.encoding.encoding import Encoding
 from unalike.data.rows import SPLITS, Rows
@@ -25,7 +26,6 @@ from unalike.engine.requests import ClientReply, Executor, is_the_methods, to_su
 from unalike.engine.simulation.clock import DROPPED, Clock
 from unalike.engine.simulation.dispatch import BatchDispatcher
 from unalike.engine.simulation.traces import read_trace
-from unalike.engine.storage.files import damaged
 from unalike.engine.storage.state_store import (
     PendingStates,
     StateStore,

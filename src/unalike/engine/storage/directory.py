@@ -14,7 +14,8 @@ import tomli_w
 from filelock import FileLock, Timeout
 
 from unalike.config.experiment import Experiment
-from unalike.config.reading import experiment_from, read_file, stored_experiment, with_paths
+from unalike.config.migrations import resumed_experiment
+from unalike.config.reading import experiment_from, read_file, with_paths
 from unalike.core.baselines import Baseline
 from unalike.core.errors import InputError, quoted
 from unalike.core.files import flush, read_json, replace_file, sync_folder, write_json
@@ -179,16 +180,11 @@ class RunDirectory:
         manifest = self.read_manifest()
         if manifest["kind"] == "cleared":
             raise InputError(f"{self.path} holds no whole run. Run again with --overwrite.")
-
-        experiment = stored_experiment(self.followed(manifest["experiment"]))
-        # A run from before these keys goes on with the rows that it began with.
-        if "disclosure_control" not in manifest["experiment"].get("data", {}):
-            real = manifest["kind"] in (COORDINATOR, SITE)
-            experiment = experiment.but(data={"disclosure_control": real})
-        if "edition" not in manifest["experiment"].get("data", {}):
-            # A coordinator has no rows, and may not change what its sites agreed to.
-            experiment = experiment.but(data={"edition": 1 + (manifest["kind"] == COORDINATOR)})
-        return experiment
+        return resumed_experiment(
+            self.followed(manifest["experiment"]),
+            real=manifest["kind"] in (COORDINATOR, SITE),
+            has_rows=manifest["kind"] != COORDINATOR,
+        )
 
     def followed(self, settings: Mapping[str, Any]) -> dict[str, Any]:
         """Stored settings, with the paths of the files that were moved or copied with the run."""

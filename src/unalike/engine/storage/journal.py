@@ -3,27 +3,33 @@
 import json
 import zlib
 from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from unalike.core.errors import InputError
 from unalike.core.files import json_line, writing
 
 
+@dataclass
 class Journal:
-    def __init__(self, path: Path, size: int | None = None) -> None:
-        """Keep the first `size` bytes, or by default every whole line. `crc` is their CRC-32."""
-        self.path, self.crc = path, 0
+    """The writer. `size` is the file's bytes, and `crc` their CRC-32."""
+
+    path: Path
+    size: int
+    crc: int
+
+    @classmethod
+    def open(cls, path: Path, size: int | None = None) -> Self:
+        """Keep the first `size` bytes, or by default every whole line."""
         with path.open("a+b") as file:
             if size is None:
                 size = path.read_bytes().rfind(b"\n") + 1
             if file.tell() < size:
                 raise InputError(f"{path} has been cut short. Restore it, or run again.")
             file.truncate(size)
-            file.seek(0)
-            while block := file.read(1 << 20):
-                self.crc = zlib.crc32(block, self.crc)
-        self.size = size
+        return cls(path, size, compute_crc(path, size) or 0)
 
     def append(self, record: dict[str, Any]) -> None:
         line = json_line(record)
@@ -34,3 +40,12 @@ class Journal:
     def __iter__(self) -> Iterator[dict[str, Any]]:
         with self.path.open("rb") as file:
             yield from map(json.loads, file)
+
+
+def compute_crc(path: Path, size: int) -> int | None:
+    """Of the first `size` bytes, if there are that many."""
+    crc = 0
+    with suppress(FileNotFoundError), path.open("rb") as file:
+        while block := file.read(min(size, 1 << 20)):
+            crc, size = zlib.crc32(block, crc), size - len(block)
+    return None if size else crc

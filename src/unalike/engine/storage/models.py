@@ -2,12 +2,20 @@
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
 
 from unalike.core.client import Client
-from unalike.core.errors import InputError
+from unalike.core.errors import InputError, quoted
 from unalike.core.files import replace_file
 from unalike.core.messages import Message, Tensors, digest, encode
 from unalike.engine.storage.state_store import read_file
+from unalike.models import rng
+from unalike.models.functional import FunctionalModel
+from unalike.models.probe import made_up
+from unalike.training import inference
 
 
 def write(
@@ -56,3 +64,41 @@ def read(folder: Path, entry: Mapping[str, str]) -> Tensors:
     if digest(weights) != entry["digest"]:
         raise InputError(f"A model in {folder} has changed since the run. Restore the folder.")
     return weights
+
+
+def take_reference_outputs(
+    model: FunctionalModel, folder: Path, entry: Mapping[str, str]
+) -> dict[str, Any] | None:
+    """One stored model's scores on made-up rows, if it is the user's code and they are steady.
+
+    A run stores weights and not code. These show later whether the code still computes the same.
+    """
+    if not model.own_code:
+        return None
+    scores, again = (_compute_scores(model, folder, entry, seed) for seed in (0, 1))
+    if not (torch.equal(scores, again) and scores.isfinite().all()):
+        return None
+    return {"entry": dict(entry), "scores": scores.tolist()}
+
+
+def check_reference_outputs(
+    model: FunctionalModel, folder: Path, reference: Mapping[str, Any] | None
+) -> None:
+    if reference is None:
+        return
+    before = torch.tensor(reference["scores"], dtype=torch.float64)
+    now = _compute_scores(model, folder, reference["entry"], 0)
+    if now.shape != before.shape or not (now - before).abs().max() <= 1e-3 * before.abs().max():
+        raise InputError(
+            f"The model {quoted(model.layout.model)} gives other scores than when it was "
+            "trained, with the same weights. Give its code as it was then."
+        )
+
+
+def _compute_scores(
+    model: FunctionalModel, folder: Path, entry: Mapping[str, str], seed: int
+) -> Tensor:
+    weights = model.layout.initial | read(folder, entry)
+    rng.seed(seed, own_code=True)
+    rows = made_up(model.task.shape, model.dtype)
+    return inference.outputs(model, weights, rows, torch.device("cpu")).double()

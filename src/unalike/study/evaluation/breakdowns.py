@@ -106,7 +106,9 @@ def _followed(context: SimulationContext, trained: TrainedMethod) -> Section:
     rows, metric, keys = context.rows, context.metric, context.experiment.data.periods
     assert keys is not None
     every, labels = range(len(keys.starts)), context.labels
-    log = {own["round"]: own["periods"] for own in Journal(trained.job.log) if "periods" in own}
+    log = {
+        own["round"]: own["periods"] for own in Journal.open(trained.job.log) if "periods" in own
+    }
     ends = [log.get((period + 1) * keys.rounds, {}).get("clients", {}) for period in every]
     clients, sizes = {}, []
     for number, name in enumerate(rows.names):

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from unalike.config.experiment import Experiment
-from unalike.config.reading import stored_experiment
+from unalike.config.migrations import stored_experiment
 from unalike.core.errors import InputError, quoted
 from unalike.core.federation import Member
 from unalike.core.files import damaged, read_json, replace_file, write_json
@@ -15,8 +15,8 @@ from unalike.data.encoding.encoding import Encoding
 from unalike.engine.plan import Plan
 from unalike.engine.server.rounds import Training
 from unalike.engine.storage import models as kept_models
-from unalike.engine.storage import reference_outputs
 from unalike.engine.storage.directory import FORMAT
+from unalike.engine.storage.models import check_reference_outputs, take_reference_outputs
 from unalike.engine.storage.state_store import read_file
 from unalike.models.client_data import without_client_data
 from unalike.models.factory import label
@@ -71,7 +71,7 @@ class WarmStarts:
         for entry in [models[name]] if name in models else namesakes:
             initial = kept_models.read(self.folder, entry["initial"]) if "initial" in entry else {}
             if not initial or shapes == {n: list(t.shape) for n, t in initial.items()}:
-                reference_outputs.check(built, self.folder, entry.get("witness"))
+                check_reference_outputs(built, self.folder, entry.get("witness"))
                 return Start(plan, built, self._read(entry), initial)
         first = next(iter(models))
         if not plan.method.models_may_differ:
@@ -113,7 +113,7 @@ def _stored(training: Training, folder: Path) -> dict[str, dict[str, Any]]:
             initial["common"] = _write(folder, initial["digest"], tensors)
             entry |= {
                 "initial": initial,
-                "witness": reference_outputs.take(built, folder, initial),
+                "witness": take_reference_outputs(built, folder, initial),
             }
         entries[model] = entry
     return entries

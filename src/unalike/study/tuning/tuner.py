@@ -109,7 +109,7 @@ def tune(
     count as every tuner has had.
     """
     start, running = time.monotonic(), dict[Future[None], tuple[Tuner, TrialJob]]()
-    journal, total = Journal(trainings.directory.trials), sum(tuner.most for tuner in tuners)
+    journal, total = Journal.open(trainings.directory.trials), sum(tuner.most for tuner in tuners)
     records = {repr(record["settings"]): record for record in journal}
     # With little time, trials are cut short so that each contender gets two.
     allowance = None if seconds is None else seconds * pool.count / (2 * len(tuners))
@@ -156,7 +156,7 @@ def _trial_job(tuner: Tuner, trainings: Trainings, seconds: float | None) -> Tri
 
 def _record_of(job: TrialJob, trainings: Trainings) -> dict[str, Any]:
     """A trial's line in `trials.jsonl`."""
-    at, log = Checkpoint.read(job.folder), list(Journal(job.log))
+    at, log = Checkpoint.read(job.folder), list(Journal.open(job.log))
     assert at.best is not None
     failed = {name for line in log for name, why in line["screened"].items() if why == NOT_FINITE}
     record = {

@@ -49,9 +49,6 @@ class RayExecutor:
         # By client, the last state that it wrote, if that is large.
         self._copies: dict[int, _StateCopy] = {}
 
-    def close(self) -> None:
-        self._copies.clear()
-
     def map(
         self, batches: Iterable[Batch], count: int
     ) -> Iterator[tuple[Batch, list[ClientReply]]]:
