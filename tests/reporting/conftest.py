@@ -145,4 +145,6 @@ def read_page():
 def crowd(comparison, tmp_path_factory):
     """The page of 10,000 clients. To train so many would take minutes, so they are copies."""
     names = ["<b>=1+1", *(f"device-{number:05}" for number in range(1, 10_000))]
-    return StoredRun(comparison, tmp_path_factory.mktemp("crowd") / "study").rename(names).report()
+    stored = StoredRun(comparison, tmp_path_factory.mktemp("crowd") / "study")
+    del stored.results["contributions"]  # They take a training a client, so no crowd has them.
+    return stored.rename(names).report()

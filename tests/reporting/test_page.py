@@ -114,8 +114,7 @@ def test_users_text_makes_no_tags_in_the_page_or_its_charts(stored):
 def test_ten_thousand_clients_are_all_counted_in_under_ten_megabytes(crowd):
     assert crowd.path.stat().st_size < 10_000_000
     assert sum(sum(bars["y"]) for bars in crowd.traces("How the gains")) == 10_000
-    assert len(json.dumps(crowd.charts)) < 300_000
-    assert "holds the first" not in crowd.text.partition("worst off first")[2]
+    assert len(json.dumps(crowd.charts)) < 300_000 and "holds the first" not in crowd.text
 
 
 def test_records_that_do_not_fit_are_cut_from_the_best_off(stored, monkeypatch):
@@ -125,6 +124,7 @@ def test_records_that_do_not_fit_are_cut_from_the_best_off(stored, monkeypatch):
     records = page.path.read_text("utf-8").partition("worst off first")[2].partition("<footer")[0]
     ranked = sorted(clients, key=lambda name: clients[name]["gain"])
     assert ranked[0] in records and ranked[-1] not in records and "of 100 rows" in records
+    assert sum(page.traces("What each client added")[0]["y"]) == 100
     assert len((run.directory.tables / "clients.csv").read_text().splitlines()) == 101
 
 
