@@ -12,7 +12,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from unalike.config.reading import experiment_from, read_file
 from unalike.data.prepare import prepare
-from unalike.engine.plan import Plan
+from unalike.engine.plan import make_plan
 
 
 def export(file: Path) -> None:
@@ -22,7 +22,10 @@ def export(file: Path) -> None:
     tensors = {"x": rows.x, "y": rows.y, "bounds": torch.tensor(rows.bounds)}
     save_file(tensors, file.with_name("rows.safetensors"))
 
-    ours, model = Plan(experiment, data.encoding.task, {}).functional_model(name), NETWORKS[name]()
+    ours, model = (
+        make_plan(experiment, data.encoding.task, {}).functional_model(name),
+        NETWORKS[name](),
+    )
     initial = dict(zip(model.state_dict(), ours.layout.initial.values(), strict=True))
     model.load_state_dict(initial)
     save_file(model.state_dict(), file.with_name("initial.safetensors"))

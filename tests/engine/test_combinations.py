@@ -10,7 +10,7 @@ from unalike import InputError, kit
 from unalike.config.reading import experiment_from
 from unalike.core.task import Task
 from unalike.engine import combinations
-from unalike.engine.plan import Plan
+from unalike.engine.plan import make_plan
 from unalike.engine.schedule import CohortSizes
 
 DOCS = Path(__file__).parents[2] / "docs"
@@ -27,7 +27,7 @@ def planned(method, *lines):
     """The plan and its layouts. `method` is a name, or a function that makes one."""
     name, objects = (method, {}) if isinstance(method, str) else ("own", {"own": method})
     settings = tomllib.loads("\n".join([f'method.name = "{name}"', 'model.name = "mlp-4"', *lines]))
-    plan = Plan(experiment_from(settings), Task((5,), 3), objects)
+    plan = make_plan(experiment_from(settings), Task((5,), 3), objects)
     return plan, [own.layout for own in plan.functional_models(CLIENTS).values()]
 
 

@@ -7,7 +7,7 @@ from unalike import InputError
 from unalike.config.reading import experiment_from
 from unalike.core.baselines import ALONE, POOLED
 from unalike.core.task import Task
-from unalike.engine.plan import Plan
+from unalike.engine.plan import make_plan
 
 CATALOGUE = {own["name"]: own for own in unalike.methods()}
 NETWORKS = [name for name, own in CATALOGUE.items() if "a table" not in own["needs"]]
@@ -18,7 +18,7 @@ def planned(name, model=None, classes=3, **options):
     """The method, and the layout of its first client of two."""
     models = model or MODELS.get(name, "mlp-4")
     settings = {"method": {"name": name, **options}, "model": {"name": models}}
-    plan = Plan(experiment_from(settings), Task((5,), classes), {})
+    plan = make_plan(experiment_from(settings), Task((5,), classes), {})
     return plan.method, next(iter(plan.functional_models(["a", "b"]).values())).layout
 
 

@@ -8,14 +8,14 @@ from torch.nn.functional import cross_entropy
 import unalike
 from unalike.config.reading import experiment_from
 from unalike.core.task import Task
-from unalike.engine.plan import Plan
+from unalike.engine.plan import make_plan
 
 MODELS, LR = ["linear", "mlp"], 0.2
 
 
 def starting(model, shape=(6,), **options):
     experiment = experiment_from({"model": {"name": model}, "method": {"name": "pfedes"} | options})
-    return Plan(experiment, Task(shape, 3), {}).functional_model(model).module
+    return make_plan(experiment, Task(shape, 3), {}).functional_model(model).module
 
 
 def descend(loss, module):

@@ -7,7 +7,7 @@ from torch.nn import functional
 
 from unalike.config.reading import experiment_from
 from unalike.core.task import Task
-from unalike.engine.plan import Plan
+from unalike.engine.plan import make_plan
 from unalike.training import kernels, onednn
 
 
@@ -64,7 +64,7 @@ def test_onednn_layers_have_first_and_second_derivatives():
     experiment = experiment_from({"model": {"name": "mlp-300"}, "method": {"name": "fedavg"}})
     x, found = torch.randn(5, 300).requires_grad_(), []
     for tuned in (True, False):
-        net = Plan(experiment, Task((300,), 2), {}, tuned).functional_model("mlp-300").module
+        net = make_plan(experiment, Task((300,), 2), {}, tuned).functional_model("mlp-300").module
         assert ("forward" in vars(net.body.fc1)) == tuned
         (slope,) = torch.autograd.grad(net(x).square().sum(), x, create_graph=True)
         found.append([slope, *torch.autograd.grad(slope.square().sum(), list(net.parameters()))])

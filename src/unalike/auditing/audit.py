@@ -20,7 +20,7 @@ from unalike.data.prepared import PreparedData
 from unalike.deploy.protocol.offer import SiteCode
 from unalike.deploy.site.rows import prepare_adopted
 from unalike.disclosure.minimums import MIN_PEOPLE
-from unalike.engine.plan import Plan
+from unalike.engine.plan import Plan, make_plan
 from unalike.engine.storage.directory import COORDINATOR, FORMAT, SITE, RunDirectory
 from unalike.inference.stored import RunModels
 from unalike.models.functional import FunctionalModel
@@ -139,7 +139,7 @@ def _tried(
                     model={"name": site["model"] or code.name(training["model"][0])},
                 )
             if not baseline_of(method.name):
-                plan = Plan(own, data.encoding.task, models.given.objects)
+                plan = make_plan(own, data.encoding.task, models.given.objects)
                 yield plan, plan.functional_model(plan.model_of(0, data.rows.names[0]))
         except InputError as error:
             gaps.append(f"The updates of {method.label} were not attacked. {error}")
@@ -155,7 +155,7 @@ def _planned(models: RunModels, source: Any, gaps: list[str]) -> list[tuple[Plan
     except _NoRows as reason:
         gaps.append(f"The channels are not listed: {reason}")
         return []
-    plan = Plan(experiment, data.encoding.task, models.given.objects)
+    plan = make_plan(experiment, data.encoding.task, models.given.objects)
     return [(plan, own) for own in plan.functional_models(data.rows.names).values()]
 
 

@@ -1,6 +1,7 @@
 """An experiment made concrete: its method, and a `FunctionalModel` for each architecture."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from itertools import product
 from typing import Any
@@ -11,7 +12,7 @@ from unalike.aggregation.downlink import Downlink
 from unalike.aggregation.uplink import Uplink
 from unalike.config.experiment import EngineSettings, Experiment
 from unalike.core.errors import InputError, quoted, suggestion
-from unalike.core.method import POOLED_ROWS, PUBLIC_ROWS
+from unalike.core.method import POOLED_ROWS, PUBLIC_ROWS, Method
 from unalike.core.metrics import metric_for
 from unalike.core.parts import Layout
 from unalike.core.task import Task
@@ -24,30 +25,28 @@ BLIND_ROUNDS = 50
 """The length of a training where none is given, and validation rows cannot end it."""
 
 
+@dataclass(eq=False)
 class Plan:
     """Any process makes the same plan from the same settings, which name a method and a model.
 
     A `tuned` plan's modules take the fast paths, and must run through their `FunctionalModel`.
     """
 
-    def __init__(
-        self, experiment: Experiment, task: Task, objects: Mapping[str, Any], tuned: bool = False
-    ) -> None:
-        self._tuned = tuned
-        self.experiment, self.task, self._objects = experiment, task, objects
-        self.method, self.weighting = make_method(experiment.method, objects)
-        uplink = experiment.uplink
-        if uplink.level == "client" and self.method.weighs:
-            self.weighting = experiment.method.options.get("weighting", "equal")
-        self.schedule = experiment.schedule.kind or (
-            "async" if self.method.asynchronous else self.method.default_schedule.kind
-        )
-        self.metric = metric_for(experiment.metric, task)
-        self.dtype: torch.dtype = getattr(torch, experiment.train.dtype)
+    experiment: Experiment
+    task: Task
+    method: Method
+    weighting: str
+    objects: Mapping[str, Any]
+    devices: Sequence[torch.device]
+    tuned: bool = False
+
+    def __post_init__(self) -> None:
+        usual = "async" if self.method.asynchronous else self.method.default_schedule.kind
+        self.schedule = self.experiment.schedule.kind or usual
+        self.metric = metric_for(self.experiment.metric, self.task)
+        self.dtype: torch.dtype = getattr(torch, self.experiment.train.dtype)
+        self.periods = self.experiment.data.periods
         self._functional_models: dict[str, FunctionalModel] = {}
-        self._devices = devices(experiment.engine)
-        self.periods = experiment.data.periods
-        self._check_periods()
 
     @cached_property
     def timed(self) -> bool:
@@ -86,7 +85,7 @@ class Plan:
         return Downlink(compress, layout, (self.experiment.seed, tick)) if compress else None
 
     def device(self, place: int) -> torch.device:
-        return self._devices[place % len(self._devices)]
+        return self.devices[place % len(self.devices)]
 
     def model_of(self, number: int, client: str) -> str:
         return self.experiment.model.of(number, client)
@@ -99,10 +98,10 @@ class Plan:
             local = self.experiment.data.local_facts
             raw = self.experiment.model.outputs == "scores"
             factory = ModelFactory(
-                model, self.task, seed, self.dtype, hidden, self._objects, shown, local, raw
+                model, self.task, seed, self.dtype, hidden, self.objects, shown, local, raw
             )
             self._functional_models[model] = factory.functional_model(self.method)
-            if self._tuned:
+            if self.tuned:
                 kernels.tune(self._functional_models[model])
         return self._functional_models[model]
 
@@ -126,18 +125,6 @@ class Plan:
             raise refusal(self.experiment.method, error) from None
         return functional_models
 
-    def _check_periods(self) -> None:
-        if (keys := self.periods) and self.experiment.rounds not in (None, keys.all_rounds):
-            raise InputError(
-                f"rounds is {self.experiment.rounds}, and data.periods has {len(keys.starts)} "
-                f"periods of {keys.rounds} rounds. Remove rounds."
-            )
-        if keys and self.experiment.uplink.level == "record":
-            raise InputError(
-                "Privacy for records accounts for one fixed set of rows, and data.periods changes "
-                'it. Use uplink.privacy.level = "client", or remove data.periods.'
-            )
-
     def _check_weighting(self, layouts: Sequence[Layout]) -> None:
         if self.weighting != "size" and not self.method.weighs:
             raise InputError("it takes no weighted mean of clients. Remove method.weighting.")
@@ -148,6 +135,30 @@ class Plan:
                 "its server keeps a weighted total of what clients have sent, which is wrong once "
                 'their weights change. Use method.weighting = "size" or "equal".'
             )
+
+
+def make_plan(
+    experiment: Experiment, task: Task, objects: Mapping[str, Any], tuned: bool = False
+) -> Plan:
+    """Load the method, which may run a user's file, and find the devices."""
+    method, weighting = make_method(experiment.method, objects)
+    if experiment.uplink.level == "client" and method.weighs:
+        weighting = experiment.method.options.get("weighting", "equal")
+    _check_periods(experiment)
+    return Plan(experiment, task, method, weighting, objects, devices(experiment.engine), tuned)
+
+
+def _check_periods(experiment: Experiment) -> None:
+    if (keys := experiment.data.periods) and experiment.rounds not in (None, keys.all_rounds):
+        raise InputError(
+            f"rounds is {experiment.rounds}, and data.periods has {len(keys.starts)} "
+            f"periods of {keys.rounds} rounds. Remove rounds."
+        )
+    if keys and experiment.uplink.level == "record":
+        raise InputError(
+            "Privacy for records accounts for one fixed set of rows, and data.periods changes "
+            'it. Use uplink.privacy.level = "client", or remove data.periods.'
+        )
 
 
 def devices(settings: EngineSettings) -> list[torch.device]:

@@ -18,7 +18,7 @@ from unalike.core.metrics import Array
 from unalike.data.checks.ranges import Range, Ranges
 from unalike.data.encoding.encoding import Encoding, OwnValues
 from unalike.data.table.names import canonical
-from unalike.engine.plan import Plan
+from unalike.engine.plan import Plan, make_plan
 from unalike.engine.storage import models
 from unalike.engine.storage.directory import COORDINATOR, RunDirectory
 from unalike.engine.storage.models import check_reference_outputs
@@ -138,7 +138,7 @@ class RunModels:
         moved = method.get("name")
         if isinstance(moved, str) and label(moved) == label(experiment.method.name or ""):
             experiment = experiment.but(method={"name": moved})
-        plan = Plan(experiment, encoding.task, self.given.objects)
+        plan = make_plan(experiment, encoding.task, self.given.objects)
         for_all = isinstance(model.get("name"), str) and "clients" not in model
         return plan, plan.functional_model(model["name"] if for_all else entry["model"])
 

@@ -29,7 +29,7 @@ from unalike.engine import combinations
 from unalike.engine.client import record_privacy
 from unalike.engine.client.runtime import ClientRuntime
 from unalike.engine.executors import selection
-from unalike.engine.plan import Plan
+from unalike.engine.plan import Plan, make_plan
 from unalike.engine.recipes import refusal
 from unalike.engine.simulation.backend import census_of, disclosed_census
 from unalike.engine.simulation.clock import mean_labels
@@ -170,7 +170,7 @@ class RunContext:
     def vet(self, candidate: Experiment) -> Collection[FunctionalModel]:
         """Build a candidate's models. Raises InputError if it cannot run."""
         candidate = candidate.masked_under(self._masked) if self.real else candidate
-        plan = Plan(candidate, self.task, self.objects)
+        plan = make_plan(candidate, self.task, self.objects)
         functional_models = plan.functional_models(self.census.names)
         combinations.check(plan, [own.layout for own in functional_models.values()], self._trainees)
         self._check_rows(plan)
@@ -182,7 +182,7 @@ class RunContext:
         """Whether real sites would mask its replies under `uplink.secure = "auto"`."""
         if self.real:
             return label(candidate.method.name or "") in self._masked
-        plan = Plan(candidate, self.task, self.objects)
+        plan = make_plan(candidate, self.task, self.objects)
         layouts = [own.layout for own in plan.functional_models(self.census.names).values()]
         return combinations.allows_masks(plan, layouts, self._trainees)
 

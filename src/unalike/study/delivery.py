@@ -18,7 +18,7 @@ from unalike.core.metrics import Array
 from unalike.core.registry import reads_own_values
 from unalike.data.checks.ranges import measure_own_ranges
 from unalike.data.own_values import own_values
-from unalike.engine.plan import Plan
+from unalike.engine.plan import make_plan
 from unalike.engine.storage.directory import FORMAT, RunDirectory
 from unalike.engine.storage.models import take_reference_outputs
 from unalike.study.context import SimulationContext
@@ -136,7 +136,7 @@ def _store_blends(
 
 def _write_index(context: SimulationContext, folder: Path, trained: TrainedMethod) -> None:
     """Of the models that `trained` has left in `folder`."""
-    plan = Plan(trained.experiment, context.task, context.objects)
+    plan = make_plan(trained.experiment, context.task, context.objects)
     clients: dict[str, dict[str, Any]] = {
         name: {"model": plan.model_of(number, name)} | trained.stored[number]
         for number, name in enumerate(context.rows.names)

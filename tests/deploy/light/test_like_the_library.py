@@ -17,7 +17,7 @@ from unalike.data.encoding.declared import declared
 from unalike.data.encoding.encoding import Target
 from unalike.deploy.light import consent, rows
 from unalike.deploy.light.scoring import Scorer
-from unalike.engine.plan import Plan
+from unalike.engine.plan import make_plan
 
 COLUMNS = {"age": [18, 90], "job": ["cook", "nurse"], "smoker": "yes-no"}
 COLUMNS |= {"seen": ["2020-01-01", "2024-12-31"], "code": ["1", "2"]}
@@ -85,7 +85,7 @@ def test_every_metric_gives_the_same_sums(classes):
 def test_a_listed_method_asks_only_what_a_light_site_does(name):
     model = "mlp-bn" if name == "fedbn" else "mlp"
     settings = {"method": {"name": name}, "model": {"name": model}, "train": {"lr": 0.1}}
-    plan = Plan(experiment_from(settings), Task((4,), 2), {})
+    plan = make_plan(experiment_from(settings), Task((4,), 2), {})
     method, layout = plan.method, plan.functional_model(model).layout
     assert (method.ops, method.adapt, method.send) == (("train",), (), "difference")
     assert method.uploads("train", layout).keys() == {"update", "buffers"}

@@ -19,7 +19,7 @@ from unalike.core.task import Task
 from unalike.deploy.protocol.offer import Offer, SiteCode, code_in
 from unalike.deploy.site.policy import Policy, apply_own_keys
 from unalike.disclosure.declarations import MethodUploads, Scope, consent_text, list_declarations
-from unalike.engine.plan import Plan
+from unalike.engine.plan import Plan, make_plan
 from unalike.engine.recipes import entry_for
 from unalike.engine.requests import WEIGHT
 from unalike.models.factory import GIVEN, label
@@ -196,7 +196,7 @@ class Consent:
             method=method, model={"clients": {self.name: self.model or dealt}}
         )
         try:
-            Plan(experiment, task, self.code.objects).functional_model(self.model or dealt)
+            make_plan(experiment, task, self.code.objects).functional_model(self.model or dealt)
         except InputError:
             if self.model and method is offered.method:
                 raise
@@ -205,7 +205,7 @@ class Consent:
 
     def _uploads(self, experiment: Experiment, dealt: str, task: Task) -> dict[str, Any]:
         """The method's channels. A private model must have just those of the one it replaces."""
-        plan = Plan(experiment, task, self.code.objects)
+        plan = make_plan(experiment, task, self.code.objects)
         layout = plan.functional_model(experiment.model.clients[self.name]).layout
         found = _forms(plan.method, layout)
         if self.model and self.model != dealt and not learner_of(experiment.method.name):

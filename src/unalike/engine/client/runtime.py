@@ -22,7 +22,7 @@ from unalike.engine.client import periods, record_privacy
 from unalike.engine.client.evaluation import Evaluator
 from unalike.engine.client.replies import ReplyBuilder
 from unalike.engine.client.row_selection import RowSelector
-from unalike.engine.plan import Plan
+from unalike.engine.plan import Plan, make_plan
 from unalike.engine.requests import (
     DIAGNOSE,
     NO_ROWS_YET,
@@ -56,7 +56,10 @@ class ClientRuntime:
     def plan(self, settings: str) -> Plan:
         if self._plan is None or self._plan[0] != settings:
             experiment = Experiment.model_validate(json.loads(settings))
-            self._plan = settings, Plan(experiment, self.encoding.task, self.objects, tuned=True)
+            self._plan = (
+                settings,
+                make_plan(experiment, self.encoding.task, self.objects, tuned=True),
+            )
         return self._plan[1]
 
     def selector(self, plan: Plan) -> RowSelector:

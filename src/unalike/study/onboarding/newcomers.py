@@ -14,7 +14,7 @@ from unalike.core.metrics import Array
 from unalike.core.results import Figures, Scores, Section
 from unalike.data.encoding.encoding import Encoding
 from unalike.data.rows import Rows
-from unalike.engine.plan import Plan
+from unalike.engine.plan import make_plan
 from unalike.models.factory import label
 from unalike.study.evaluation.paired import Sample
 from unalike.study.evaluation.scores import score_predictions, weighted
@@ -81,7 +81,7 @@ class Onboarding:
             try:
                 if models:
                     own = _with_model(experiment, experiment.model.names[0])
-                    starts.append(warm_starts.read_start(models, Plan(own, task, objects)))
+                    starts.append(warm_starts.read_start(models, make_plan(own, task, objects)))
             except InputError as error:
                 refusals.append(_refusal(experiment, error))
         if not starts:
@@ -95,7 +95,7 @@ class Onboarding:
         for (model, _), own in distinct.items():
             own = _with_model(own, model).but(method=MethodSettings(name=ALONE.value))
             try:
-                plan = Plan(own, task, objects)
+                plan = make_plan(own, task, objects)
                 alone.append(Start(plan, plan.functional_model(model)))
             except InputError as error:
                 # A model may take only what its method's extractor gives.
