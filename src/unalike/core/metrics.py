@@ -1,6 +1,7 @@
 """Scores from one client's predictions: class probabilities, or numbers in the target's units.
 
 They are written out here because each also gives its terms, from which paired intervals follow.
+A new metric is a function that gives its terms, and an entry in `METRICS`.
 """
 
 from collections.abc import Callable, Sequence
@@ -24,8 +25,8 @@ class Metric:
     There is a term for each row. Rows in different groups (AUC has two) vary independently.
     Where terms are shares, an interval adds an `adjustment` to a group's sum of squares, given its
     rows. For accuracy that is half a row in favour of each model, after Agresti and Min (2005).
-    A `fickle` metric can be high by luck for a barely trained model, so the loss picks the round.
-    One that `decides` scores the predicted class, in which the classes have these `weights`.
+    A `rank_based` metric can be high by luck for a barely trained model, so the loss picks the
+    round. One that `uses_decisions` scores the predicted class, chosen under the class `weights`.
     """
 
     name: str
@@ -34,8 +35,8 @@ class Metric:
     suits: Callable[[Task], bool]
     root: bool = False
     adjustment: Callable[[float], float] | None = None
-    fickle: bool = False
-    decides: bool = False
+    rank_based: bool = False
+    uses_decisions: bool = False
     weights: tuple[float, ...] | None = None
 
     @property
@@ -66,7 +67,7 @@ def decisions(predicted: Array, weights: Sequence[float] | None) -> Array:
     return np.argmax(predicted * weights if weights else predicted, 1)
 
 
-def misses(predicted: Array, y: Array) -> Array:
+def residuals(predicted: Array, y: Array) -> Array:
     """Each row's error in its number, or in each class's chance: (rows, outputs)."""
     if predicted.ndim == 1:
         return (predicted - y)[:, None]
@@ -161,6 +162,14 @@ def _has_classes(task: Task) -> bool:
     return task.classes is not None
 
 
+def _is_numeric(task: Task) -> bool:
+    return task.classes is None
+
+
+def _of_decisions(name: str, by_row: Callable[[Array, Array], list[Array]]) -> Metric:
+    return Metric(name, by_row, True, _has_classes, adjustment=lambda n: 1.0, uses_decisions=True)
+
+
 METRICS = {
     metric.name: metric
     for metric in (
@@ -170,38 +179,30 @@ METRICS = {
             True,
             lambda task: task.classes == 2,
             adjustment=lambda n: 0.25 / n,
-            fickle=True,
+            rank_based=True,
         ),
-        Metric(
-            "accuracy", _accuracy_terms, True, _has_classes, adjustment=lambda n: 1.0, decides=True
-        ),
-        Metric(
-            "balanced-accuracy",
-            _balanced_accuracy_terms,
-            True,
-            _has_classes,
-            adjustment=lambda n: 1.0,
-            decides=True,
-        ),
-        Metric("f1", _f1_terms, True, _has_classes, adjustment=lambda n: 1.0, decides=True),
+        _of_decisions("accuracy", _accuracy_terms),
+        _of_decisions("balanced-accuracy", _balanced_accuracy_terms),
+        _of_decisions("f1", _f1_terms),
         Metric("log-loss", _log_loss_terms, False, _has_classes),
-        Metric("rmse", lambda p, y: [(p - y) ** 2], False, lambda task: not task.classes, True),
-        Metric("mae", lambda p, y: [np.abs(p - y)], False, lambda task: not task.classes),
+        Metric("rmse", lambda p, y: [(p - y) ** 2], False, _is_numeric, root=True),
+        Metric("mae", lambda p, y: [np.abs(p - y)], False, _is_numeric),
         Metric(
             "concordance",
             _concordance_terms,
             True,
             _is_one_users,
             adjustment=lambda n: 1.0,
-            fickle=True,
+            rank_based=True,
         ),
     )
 }
+"""A task's default is the first that suits it."""
 
 
 def metrics_of(task: Task) -> dict[str, Metric]:
     return {
-        name: replace(metric, weights=task.weights) if metric.decides else metric
+        name: replace(metric, weights=task.weights) if metric.uses_decisions else metric
         for name, metric in METRICS.items()
         if metric.suits(task)
     }

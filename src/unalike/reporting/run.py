@@ -191,7 +191,7 @@ def _finite(value: float | None) -> float | None:
 
 
 def _find_leader(logs: list[TrainingLog], metric: Metric, winner: str | None) -> TrainingLog | None:
-    key, sign = ("validation_loss", -1) if metric.fickle else ("score", metric.sign)
+    key, sign = ("validation_loss", -1) if metric.rank_based else ("score", metric.sign)
 
     def merit(log: TrainingLog) -> tuple[bool, float]:
         best = max((sign * getattr(own, key) for own in log.having(key)), default=-np.inf)

@@ -24,7 +24,9 @@ def merit(validation: Validation, metric: Metric) -> tuple[float, float, float]:
     """Higher is better. The loss settles ties, and stands in where no score is defined."""
     score = -math.inf if validation.score is None else metric.sign * validation.score
     fit = -math.inf if validation.loss is None else -validation.loss
-    return (-validation.failed, fit, score) if metric.fickle else (-validation.failed, score, fit)
+    return (
+        (-validation.failed, fit, score) if metric.rank_based else (-validation.failed, score, fit)
+    )
 
 
 def raised(record: Validation, new: Validation, metric: Metric) -> Validation:
@@ -36,7 +38,7 @@ def raised(record: Validation, new: Validation, metric: Metric) -> Validation:
         return value if sign * (value - old) > _NOTICEABLE * abs(old) else old
 
     score, loss = better(record.score, new.score, metric.sign), better(record.loss, new.loss, -1)
-    return Validation(None if metric.fickle else score, loss, min(record.failed, new.failed))
+    return Validation(None if metric.rank_based else score, loss, min(record.failed, new.failed))
 
 
 def has_collapsed(new: Validation, peak: Validation, metric: Metric, task: Task) -> bool:

@@ -11,7 +11,7 @@ def build(run: FinishedRun) -> Section | None:
         return None
     score = run.metric.title
     text = [
-        f"The best single method by validation {'loss' if run.metric.fickle else score} is "
+        f"The best single method by validation {'loss' if run.metric.rank_based else score} is "
         f"{quoted(run.results.winner)}. Trials of each one's settings: up to "
         f"{run.results.trials}. Pooling puts all rows in one place: it is a yardstick, and no "
         "client can choose it."

@@ -15,7 +15,7 @@ import torch
 
 from unalike.core.channels import Channel, Channels
 from unalike.core.messages import Message, Tensors
-from unalike.core.metrics import Array, misses
+from unalike.core.metrics import Array, residuals
 from unalike.core.vectors import minimise_on_simplex, scalar
 from unalike.data.agreement.questions import pack, unpack
 from unalike.data.survey import LocalSurvey, Survey
@@ -114,7 +114,7 @@ class BlendClient:
         silent: bool = False,
     ) -> None:
         self._silent = silent
-        self._misses = np.stack([misses(own, y) for own in predicted], -1)
+        self._misses = np.stack([residuals(own, y) for own in predicted], -1)
         self._usable = np.isfinite(self._misses).all((0, 1))
         if not self._usable.all():
             # A candidate that has blown up here counts as ten times as wrong as any other.

@@ -7,7 +7,7 @@ import numpy as np
 
 from unalike.core.baselines import baseline_of
 from unalike.core.errors import InputError
-from unalike.core.metrics import Array, misses
+from unalike.core.metrics import Array, residuals
 from unalike.core.registry import learner_of
 from unalike.core.results import Section
 from unalike.engine.executors.trial_pool import TrialJob, TrialPool
@@ -107,7 +107,7 @@ def _errors(context: SimulationContext, trainings: Trainings, job: TrialJob) -> 
     """
     return [
         np.square(
-            misses(own.validated, context.labels[context.rows.span(number, "validation")])
+            residuals(own.validated, context.labels[context.rows.span(number, "validation")])
         ).sum(1)
         for number, own in enumerate(trainings.deliver(job, None))
     ]

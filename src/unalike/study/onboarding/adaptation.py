@@ -12,7 +12,7 @@ from torch import Tensor
 
 from unalike.core.client import Client
 from unalike.core.messages import Message, Tensors
-from unalike.core.metrics import Array, misses
+from unalike.core.metrics import Array, residuals
 from unalike.core.parts import PARAMETERS
 from unalike.core.phase import Phase, task_scores
 from unalike.core.seeds import stream
@@ -163,7 +163,7 @@ class Adaptation:
             held = self._folds == fold
             scores[held] = client.compute(task_scores, rows=(rows.x[held], rows.y[held])).double()
         predicted = inference.predictions(scores, rows.encoding)
-        squares = np.square(misses(predicted, inference.targets(rows.y, rows.encoding))).sum(1)
+        squares = np.square(residuals(predicted, inference.targets(rows.y, rows.encoding))).sum(1)
         if task.weights:
             weights = np.take(task.weights, rows.y.numpy())
             squares = squares * weights / weights.mean()

@@ -180,7 +180,7 @@ def _trial_from(record: Mapping[str, Any], experiment: Experiment, trainings: Tr
     is_share = metric.higher_is_better and score is not None
     variance = max(merit * (1 - merit), 0) if is_share else merit * merit / 2
     error = math.sqrt(variance / trainings.validation_rows) if math.isfinite(variance) else 0
-    return Trial(merit, error, record["kept_round"], record["unstable"], loss, metric.fickle)
+    return Trial(merit, error, record["kept_round"], record["unstable"], loss, metric.rank_based)
 
 
 def _key(candidate: Experiment) -> dict[str, Any]:
