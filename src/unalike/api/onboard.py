@@ -22,8 +22,8 @@ from unalike.data.sources import read_plain
 from unalike.engine.executors.selection import repeatable
 from unalike.engine.storage import models
 from unalike.engine.storage.directory import FORMAT, NEWCOMER, SITE, RunDirectory
-from unalike.engine.storage.models import take_reference_outputs
 from unalike.models.factory import label
+from unalike.study.delivery import write_index
 from unalike.study.onboarding.adaptation import FEWEST_ROWS
 from unalike.study.onboarding.newcomers import Adapted, Onboarding
 from unalike.study.onboarding.warm_start import INDEX, WarmStarts
@@ -174,13 +174,6 @@ def _store(place: RunDirectory, chosen: Adapted, data: PreparedData) -> str:
     folder.mkdir(exist_ok=True)
     names = plan.method.predicts_with(start.functional_model.layout)
     entry = {"model": model} | models.write(folder, names, [0], [chosen.client], [{}])[0]
-    index = {
-        "format": FORMAT,
-        "experiment": plan.experiment.plain(),
-        "encoding": data.encoding.to_json(),
-        "ranges": measure_ranges(data.rows, data.encoding),
-        "witnesses": {model: take_reference_outputs(start.functional_model, folder, entry)},
-        "clients": {chosen.client.name: entry},
-    }
-    write_json(place.index, index)
+    ranges = measure_ranges(data.rows, data.encoding)
+    write_index(folder, plan, data.encoding, ranges, {chosen.client.name: entry})
     return entry["digest"]

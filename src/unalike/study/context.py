@@ -61,6 +61,16 @@ def with_learners_model(experiment: Experiment) -> Experiment:
     return experiment.but(model=ModelSettings(name=learner.model)) if learner else experiment
 
 
+def named_clients(experiment: Experiment) -> dict[str, list[str]]:
+    """By the key that names them, outside `[model]` and `[method]`."""
+    corrupt = experiment.faults.corrupt
+    return {
+        "report.groups": [name for own in experiment.report.groups.values() for name in own],
+        "schedule.absent": experiment.schedule.absent,
+        "faults.corrupt.clients": corrupt.clients or [] if corrupt else [],
+    }
+
+
 class RunContext:
     """It holds no rows. With `real` sites, rows cannot be pooled, or set aside as public.
 
@@ -96,9 +106,8 @@ class RunContext:
 
     def arrange_validation(self) -> bool:
         """Called where something is to be chosen. Returns whether validation rows can choose it."""
-        return bool(self.disclosed.validation.any()) and not (
-            self.real and self.experiment.uplink.privacy
-        )
+        withheld = self.real and self.experiment.uplink.privacy
+        return bool(self.disclosed.validation.any()) and not withheld
 
     def parts(self, baseline: Baseline) -> list[str]:
         """The methods that are trained for it: off tables, only its network."""
@@ -197,14 +206,8 @@ class RunContext:
         return max(functional_model.probe.cost for functional_model in functional_models)
 
     def check_names(self) -> None:
-        experiment, census = self.experiment, self.census
-        corrupt = experiment.faults.corrupt
-        grouped = [name for names in experiment.report.groups.values() for name in names]
-        for key, names in (
-            ("report.groups", grouped),
-            ("schedule.absent", experiment.schedule.absent),
-            ("faults.corrupt.clients", corrupt.clients or [] if corrupt else []),
-        ):
+        census = self.census
+        for key, names in named_clients(self.experiment).items():
             for name in sorted(set(names).difference(census.names)):
                 hint = suggestion(name, census.names)
                 raise InputError(f"{key}: no client is {quoted(name)}. {hint}")
@@ -250,10 +253,8 @@ class SimulationContext(RunContext):
         rows, absent = self.rows, self.experiment.schedule.absent
         if not self.disclosed.validation.any() and rows.periods is None:
             present = [number for number, name in enumerate(rows.names) if name not in absent]
-            if (
-                sum(rows.count_people(rows.span(n, "validation")) for n in present)
-                >= rows.min_count
-            ):
+            people = sum(rows.count_people(rows.span(n, "validation")) for n in present)
+            if people >= rows.min_count:
                 self._hold(replace(rows, validates_jointly=True))
         return super().arrange_validation()
 

@@ -16,9 +16,10 @@ from unalike.core.baselines import ALONE, Baseline
 from unalike.core.files import write_json
 from unalike.core.metrics import Array
 from unalike.core.registry import reads_own_values
-from unalike.data.checks.ranges import measure_own_ranges
+from unalike.data.checks.ranges import Ranges, measure_own_ranges
+from unalike.data.encoding.encoding import Encoding
 from unalike.data.own_values import own_values
-from unalike.engine.plan import make_plan
+from unalike.engine.plan import Plan, make_plan
 from unalike.engine.storage.directory import FORMAT, RunDirectory
 from unalike.engine.storage.models import take_reference_outputs
 from unalike.study.context import SimulationContext
@@ -65,7 +66,7 @@ def deliver_models(
         shares = blending.choose(clients, alone, may_blend, terms)
         return _store_blends(context, directory, leaderboard, store, shares), baselines
     stored = leader if any(leader.stored) else store(leader, directory.models)
-    _write_index(context, directory.models, stored)
+    _index_models(context, directory.models, stored)
     return stored, baselines
 
 
@@ -116,7 +117,7 @@ def _store_blends(
         folder = directory.models / f"part-{i}"
         folder.mkdir(exist_ok=True)
         parts[i] = store(parts[i], folder)
-        _write_index(context, folder, parts[i])
+        _index_models(context, folder, parts[i])
     mixes = [{i: row[i] for i in used if row[i]} for row in shares.tolist()]
     blends = [{f"part-{i}": share for i, share in mix.items()} for mix in mixes]
     write_json(directory.index, {"format": FORMAT, "blends": dict(zip(context.rows.names, blends))})
@@ -134,8 +135,8 @@ def _store_blends(
     )
 
 
-def _write_index(context: SimulationContext, folder: Path, trained: TrainedMethod) -> None:
-    """Of the models that `trained` has left in `folder`."""
+def _index_models(context: SimulationContext, folder: Path, trained: TrainedMethod) -> None:
+    """Those that `trained` has left in `folder`."""
     plan = make_plan(trained.experiment, context.task, context.objects)
     clients: dict[str, dict[str, Any]] = {
         name: {"model": plan.model_of(number, name)} | trained.stored[number]
@@ -147,18 +148,30 @@ def _write_index(context: SimulationContext, folder: Path, trained: TrainedMetho
             values = own_values(context.rows, number) if in_all is None else in_all
             ranges = measure_own_ranges(context.rows, context.data.encoding, number, values)
             entry.update(own_values=values, ranges=ranges)
+    collapsed = trained.summary.collapsed
+    write_index(folder, plan, context.data.encoding, context.ranges, clients, collapsed)
+
+
+def write_index(
+    folder: Path,
+    plan: Plan,
+    encoding: Encoding,
+    ranges: Ranges,
+    clients: Mapping[str, Any],
+    collapsed: bool = False,
+) -> None:
     examples = {entry["model"]: entry for entry in clients.values()}
     content = {
         "format": FORMAT,
-        "experiment": trained.experiment.plain(),
-        "encoding": context.data.encoding.to_json(),
-        "ranges": context.ranges,
+        "experiment": plan.experiment.plain(),
+        "encoding": encoding.to_json(),
+        "ranges": ranges,
         "witnesses": {
             model: take_reference_outputs(plan.functional_model(model), folder, entry)
             for model, entry in examples.items()
         },
         "clients": clients,
-        "collapsed": trained.summary.collapsed,
+        "collapsed": collapsed,
     }
     write_json(folder / "index.json", content)
 

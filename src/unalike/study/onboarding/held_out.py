@@ -16,7 +16,7 @@ from unalike.data.prepared import PreparedData
 from unalike.data.rows import SPLITS, Rows
 from unalike.data.table.table import Ints
 from unalike.engine.storage.directory import RunDirectory
-from unalike.study.context import SimulationContext
+from unalike.study.context import SimulationContext, named_clients
 from unalike.study.onboarding.adaptation import FEWEST_ROWS
 from unalike.study.onboarding.newcomers import Onboarding
 from unalike.study.onboarding.warm_start import WarmStarts
@@ -77,13 +77,8 @@ def score_newcomers(
 
 def _held_out(experiment: Experiment, names: Sequence[str]) -> frozenset[str]:
     """Those that are named; or a draw, in which a client's lot depends on its name alone."""
-    asked, corrupt = experiment.compare.newcomers, experiment.faults.corrupt
-    needed = {
-        "report.groups": [name for own in experiment.report.groups.values() for name in own],
-        "model.clients": list(experiment.model.clients),
-        "schedule.absent": experiment.schedule.absent,
-        "faults.corrupt.clients": corrupt.clients or [] if corrupt else [],
-    }
+    asked = experiment.compare.newcomers
+    needed = {"model.clients": list(experiment.model.clients)} | named_clients(experiment)
     keys = {name: key for key, own in needed.items() for name in own}
     if isinstance(asked, int):
         free = [name for name in names if name not in keys]
