@@ -144,7 +144,9 @@ def _fit(blend: Sequence[StoredModel], x: Tensor, rows: Rows, places: NDArray[np
     y, outputs = rows.y[places], []
     for own in blend:
         inputs = add_own_values(x, own.shared_encoding, own.own_values, rows.unshared, places)
-        outputs.append(inference.exact_outputs(own.functional_model, own.weights, inputs, _CPU))
+        outputs.append(
+            inference.score_rows_exactly(own.functional_model, own.weights, inputs, _CPU)
+        )
     scores = torch.stack([own.double() for own in outputs])
     shares = scores.new_tensor([own.share for own in blend]).view(-1, 1, 1)
     if blend[0].encoding.classes is None:

@@ -68,9 +68,9 @@ class Blend(list[StoredModel]):
         parts = []
         for own in self:
             inputs = x[:, own.encoding.places_in(self.encoding)]
-            scores = inference.exact_outputs(own.functional_model, own.weights, inputs, device)
-            parts.append((own.share, inference.predictions(scores, own.encoding)))
-        return inference.blended(parts)
+            scores = inference.score_rows_exactly(own.functional_model, own.weights, inputs, device)
+            parts.append((own.share, inference.decode_scores(scores, own.encoding)))
+        return inference.blend_predictions(parts)
 
 
 class RunModels:

@@ -40,7 +40,7 @@ from unalike.methods import default_learners, reveals
 from unalike.models.factory import label, standing_alone
 from unalike.models.functional import FunctionalModel
 from unalike.study.progress import Progress
-from unalike.training.inference import targets
+from unalike.training.inference import decode_targets
 
 
 def check_at_once(experiment: Experiment, public_encoding: bool) -> None:
@@ -265,7 +265,7 @@ class SimulationContext(RunContext):
     @cached_property
     def labels(self) -> Array:
         """Each row's class, or its number in the target's own units."""
-        return targets(self.rows.y, self.data.encoding)
+        return decode_targets(self.rows.y, self.data.encoding)
 
     @property
     def fingerprints(self) -> dict[str, str]:

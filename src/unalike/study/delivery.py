@@ -26,7 +26,7 @@ from unalike.study.context import SimulationContext
 from unalike.study.evaluation import blending
 from unalike.study.evaluation.blending import BlendClient, BlendTerms
 from unalike.study.trainings import Leaderboard, TrainedMethod, parts_of
-from unalike.training.inference import blended
+from unalike.training.inference import blend_predictions
 
 Store = Callable[[TrainedMethod, Path], TrainedMethod]
 """Puts a training's models into a folder."""
@@ -94,7 +94,9 @@ def _blend(leader: TrainedMethod, parts: Sequence[TrainedMethod], shares: Array)
     mixes = [[(s, part) for s, part in zip(row, parts) if s] for row in shares.tolist()]
     return replace(
         leader,
-        predicted=[blended([(s, p.predicted[n]) for s, p in mix]) for n, mix in enumerate(mixes)],
+        predicted=[
+            blend_predictions([(s, p.predicted[n]) for s, p in mix]) for n, mix in enumerate(mixes)
+        ],
         choices=[{part.name: share for share, part in mix} for mix in mixes],
     )
 

@@ -157,8 +157,8 @@ def stored_model_predicts_what_was_scored(subject: MethodUnderTest) -> None:
     for member, stored, scored in subject.plain.final_models():
         model = plan.functional_model(plan.model_of(member.number, member.name))
         weights, x = model.layout.initial | stored, rows.x[rows.span(member.number, "test")]
-        outputs = inference.exact_outputs(model, weights, x, torch.device("cpu"))
-        if not np.allclose(inference.predictions(outputs, encoding), scored, atol=1e-5):
+        outputs = inference.score_rows_exactly(model, weights, x, torch.device("cpu"))
+        if not np.allclose(inference.decode_scores(outputs, encoding), scored, atol=1e-5):
             raise Violation(
                 f"Loaded afresh, the model of client {quoted(member.name)} predicts otherwise. "
                 "`predicts_with` must list all that `forward` reads, as parameters or buffers."

@@ -16,18 +16,20 @@ _VALUES_A_BATCH = 1 << 16
 _CPU = torch.device("cpu")
 
 
-def outputs(model: FunctionalModel, weights: Tensors, x: Tensor, device: torch.device) -> Tensor:
+def score_rows(model: FunctionalModel, weights: Tensors, x: Tensor, device: torch.device) -> Tensor:
     """The module's scores, as (rows, outputs)."""
     if not len(x):
         return torch.empty(0, model.task.outputs)
     if model.model:
         return model.task.scores(model.model.scores(weights, x))
     # A module that ends in `squeeze()` drops the axis of a single row.
-    scores = computed(model, weights, lambda x: model.module(x).reshape(len(x), -1), [x], device)
+    scores = compute_in_batches(
+        model, weights, lambda x: model.module(x).reshape(len(x), -1), [x], device
+    )
     return model.task.scores(scores)
 
 
-def computed(
+def compute_in_batches(
     model: FunctionalModel,
     weights: Tensors,
     function: Callable[..., Tensor],
@@ -45,38 +47,38 @@ def computed(
     return torch.cat(found).cpu()
 
 
-def exact_outputs(
+def score_rows_exactly(
     model: FunctionalModel, weights: Tensors, x: Tensor, device: torch.device
 ) -> Tensor:
-    """As `outputs`, but a table's row scores the same whichever rows it comes with.
+    """As `score_rows`, but a table's row scores the same whichever rows it comes with.
 
     In float32 it need not, and equal rows would then rank apart by rounding, which moves AUC.
     """
     if x.dim() == 2 and x.dtype != torch.float64 and not model.has_base:
         wide = {n: w.double() if w.is_floating_point() else w for n, w in weights.items()}
         try:
-            return outputs(model, wide, x.double(), _CPU)
+            return score_rows(model, wide, x.double(), _CPU)
         except RuntimeError:
             pass  # The module fixes its own precision.
-    return outputs(model, weights, x, device)
+    return score_rows(model, weights, x, device)
 
 
-def predictions(scores: Tensor, encoding: Encoding) -> Array:
+def decode_scores(scores: Tensor, encoding: Encoding) -> Array:
     """Class probabilities, or numbers in the target's units."""
     if encoding.classes is None:
-        return targets(scores[:, 0], encoding)
+        return decode_targets(scores[:, 0], encoding)
     if encoding.target.weights:
         scores = encoding.task.unweighted(scores)
     return scores.softmax(1, dtype=torch.float64).numpy().astype(np.float32)
 
 
-def blended(parts: Sequence[tuple[float, Array]]) -> Array:
+def blend_predictions(parts: Sequence[tuple[float, Array]]) -> Array:
     """The mean of several models' predictions, by their shares."""
     mean = np.sum([share * own.astype(np.float64) for share, own in parts], axis=0)
     return mean.astype(parts[0][1].dtype)
 
 
-def targets(y: Tensor, encoding: Encoding) -> Array:
+def decode_targets(y: Tensor, encoding: Encoding) -> Array:
     """Class indices, or numbers in the target's units."""
     if encoding.classes is None:
         return y.double().numpy() * encoding.target.scale + encoding.target.mean

@@ -40,7 +40,9 @@ class StackingTrainer:
         def function(x: Tensor, y: Tensor) -> Tensor:
             return phase.loss(model.module, Batch(x, y, {}, model.task))
 
-        return inference.computed(model, weights, function, pick_columns(client, phase), device)
+        return inference.compute_in_batches(
+            model, weights, function, pick_columns(client, phase), device
+        )
 
     def run(self, halves: Sequence[Callable[[], _Result]]) -> list[_Result]:
         """The result of each client's half."""
@@ -64,7 +66,7 @@ class StackingTrainer:
         if self._stacking and max(map(len, rows)) <= stack.MOST_ROWS:
             with suppress(RuntimeError):
                 return stack.outputs(model, weights, rows, device)
-        return torch.cat([inference.outputs(model, *own, device) for own in zip(weights, rows)])
+        return torch.cat([inference.score_rows(model, *own, device) for own in zip(weights, rows)])
 
     def _fit(self, jobs: list[FitJob]) -> list[FitResult]:
         if len(jobs) >= stack.FEWEST_CLIENTS:

@@ -75,8 +75,10 @@ class Evaluator:
             span = rows.span(request.number, "validation", period or 0, period)
             if rows.count_people(span) >= rows.min_count:
                 held_out = rows.x[span], rows.y[span]
-        predicted = inference.predictions(client.compute(task_scores, rows=held_out), self.encoding)
-        y = inference.targets(client.y if held_out is None else held_out[1], self.encoding)
+        predicted = inference.decode_scores(
+            client.compute(task_scores, rows=held_out), self.encoding
+        )
+        y = inference.decode_targets(client.y if held_out is None else held_out[1], self.encoding)
         score = plan.metric.score(predicted, y)
         # AUC on one class is undefined, and counts as chance.
         score = max(0.5 if score is None else score, 1e-9)
@@ -94,8 +96,8 @@ class Evaluator:
         columns = (
             known.numpy(),
             plan.task.loss(scores, y * known).double().numpy(),
-            inference.predictions(scores, self.encoding),
-            inference.targets(y, self.encoding),
+            inference.decode_scores(scores, self.encoding),
+            inference.decode_targets(y, self.encoding),
         )
         edges = accumulate((span.stop - span.start for span in spans), initial=0)
         each = [[column[a:b] for column in columns] for a, b in pairwise(edges)]
@@ -150,8 +152,8 @@ class Evaluator:
             predicted = {"alarms": alarms(client.state)}
             for split in ("validation", "test"):
                 x = rows.x[rows.span(request.number, split)]
-                scores = inference.exact_outputs(model, client.weights, x, self.device)
-                predicted[split] = torch.from_numpy(inference.predictions(scores, self.encoding))
+                scores = inference.score_rows_exactly(model, client.weights, x, self.device)
+                predicted[split] = torch.from_numpy(inference.decode_scores(scores, self.encoding))
             replies.append(ClientReply(encode({"predicted": predicted})))
         if (folder := batch[0].models_folder) is not None:
             names, numbers = plan.method.predicts_with(model.layout), [own.number for own in batch]

@@ -101,4 +101,4 @@ def _compute_scores(
     weights = model.layout.initial | read(folder, entry)
     rng.seed(seed, own_code=True)
     rows = made_up(model.task.shape, model.dtype)
-    return inference.outputs(model, weights, rows, torch.device("cpu")).double()
+    return inference.score_rows(model, weights, rows, torch.device("cpu")).double()

@@ -162,8 +162,10 @@ class Adaptation:
         for fold, client in enumerate(clients):
             held = self._folds == fold
             scores[held] = client.compute(task_scores, rows=(rows.x[held], rows.y[held])).double()
-        predicted = inference.predictions(scores, rows.encoding)
-        squares = np.square(residuals(predicted, inference.targets(rows.y, rows.encoding))).sum(1)
+        predicted = inference.decode_scores(scores, rows.encoding)
+        squares = np.square(
+            residuals(predicted, inference.decode_targets(rows.y, rows.encoding))
+        ).sum(1)
         if task.weights:
             weights = np.take(task.weights, rows.y.numpy())
             squares = squares * weights / weights.mean()

@@ -123,7 +123,7 @@ class Onboarding:
         for refusal in refusals:
             progress.notice(str(refusal))
         best = min((Adaptation(start, few) for start in self.alone), key=lambda own: own.best.error)
-        sample = Sample.of(rows, inference.targets(rows.y, encoding), number)
+        sample = Sample.of(rows, inference.decode_targets(rows.y, encoding), number)
         return Newcomer(few, sample, methods, _adapt(best, tests))
 
     def score(self, newcomers: Sequence[Newcomer]) -> Scores:
@@ -139,7 +139,7 @@ class Onboarding:
 
         scores, clients = score_all([own.chosen for own in newcomers]), {}
         for own in newcomers:
-            y, chosen = inference.targets(own.rows.y, self.encoding), own.chosen
+            y, chosen = inference.decode_targets(own.rows.y, self.encoding), own.chosen
             cross_validated = Figures(
                 score=metric.score(chosen.adaptation.best.predicted, y),
                 alone=metric.score(own.alone.adaptation.best.predicted, y),
@@ -175,8 +175,8 @@ def _adapt(adaptation: Adaptation, tests: torch.Tensor) -> Adapted:
     model = adaptation.start.functional_model
 
     def predict(own: Client) -> Array:
-        scores = inference.exact_outputs(model, own.weights, tests, plan.device(0))
-        return inference.predictions(scores, adaptation.rows.encoding)
+        scores = inference.score_rows_exactly(model, own.weights, tests, plan.device(0))
+        return inference.decode_scores(scores, adaptation.rows.encoding)
 
     named = {"method": plan.experiment.method.label, "model": label(model.layout.model)}
     unadapted = predict(adaptation.arrival()[0])
