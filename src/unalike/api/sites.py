@@ -90,12 +90,12 @@ def join(
     `code` has its own copies of the files or functions that the run names. `data` has keys that say
     how this site's file is written, such as `decimal`, and where its other files are.
     """
-    letter = Invite.read(Path(invite).expanduser())
-    consent = joining.draft_consent(letter, source, policy, share_scores, model, code, data)
+    invitation = Invite.read(Path(invite).expanduser())
+    consent = joining.draft_consent(invitation, source, policy, share_scores, model, code, data)
     with repeatable():
         in_memory = None if "source" in consent.data else source
-        dataset = rows.read_dataset(consent.experiment, letter.name, in_memory)
-        shown = joining.preview(consent, dataset) | {"coordinator": letter.url}
+        dataset = rows.read_dataset(consent.experiment, invitation.name, in_memory)
+        shown = joining.preview(consent, dataset) | {"coordinator": invitation.url}
         if check:
             return shown
         if out is None:
@@ -114,10 +114,10 @@ def join(
             if not again:
                 directory.check_free(overwrite)
                 if directory.manifest.exists():
-                    joining.check_invite(directory, letter, Progress(progress).say)
+                    joining.check_invite(directory, invitation, Progress(progress).say)
             if not again or joining.read_consent(directory, consent.code.objects) != consent:
                 joining.write_consent(directory, consent, clear=not again)
-            letter.write(directory.path / "invite.json")
+            invitation.write(directory.path / "invite.json")
             return _take_part(directory, consent, dataset, Progress(progress))
 
 

@@ -74,4 +74,7 @@ class Federation(Protocol):
         """
 
     def at_server(self, op: str, message_for: Callable[[Member], Message]) -> Inbox:
-        """Run the client half of `op` at the server, on the public rows, once an architecture."""
+        """Run the client half of `op` at the server, on the public rows, once an architecture.
+
+        The server keeps no client state: what it must remember belongs in its own.
+        """

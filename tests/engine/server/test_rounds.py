@@ -12,6 +12,7 @@ from unalike.core.channels import UndeclaredUpload
 from unalike.core.parts import HEAD
 from unalike.core.registry import METHODS, RegisteredMethod
 from unalike.engine.server.coordinator import Coordinator
+from unalike.kit import PUBLIC_ROWS
 from unalike.methods.base.averaging import Averaging
 
 
@@ -175,3 +176,21 @@ def test_under_auc_the_loss_picks_the_round(go, sites, ill):
         [line["validation"][key] for line in run.lines()] for key in ("score", "loss")
     )
     assert run.results["training"]["kept_round"] == np.argmin(losses) + 1 != np.argmax(scores) + 1
+
+
+class Rehearsing(Averaging):
+    """The server runs the client half too, which keeps its head."""
+
+    def round(self, federation, state):
+        federation.at_server("train", lambda member: self.publish(state, member))
+        return super().round(federation, state)
+
+
+def test_a_run_resumes_though_a_client_half_at_the_server_kept_state(go, clouds, unfinished):
+    def rehearsing():
+        return Rehearsing(personal=HEAD, needs=(PUBLIC_ROWS,))
+
+    settings = {"rounds": 3, "model": "mlp", "method": rehearsing}
+    out = unfinished(clouds(), **settings)
+    resumed = unalike.resume(out, clouds(), method=rehearsing, workers=1, progress=False)
+    assert resumed["clients"] == go(clouds(), **settings).results["clients"]

@@ -26,7 +26,7 @@ from unalike.deploy.coordinator.replies import ExpectedReply
 from unalike.deploy.https.mailbox import SiteReply
 from unalike.deploy.https.payloads import STATE_LOST
 from unalike.deploy.protocol.offer import portable, portable_name
-from unalike.deploy.protocol.tasks import Done, parsed
+from unalike.deploy.protocol.tasks import Done, parse_head
 from unalike.engine.client.runtime import ClientRuntime
 from unalike.engine.requests import ClientReply
 from unalike.engine.server.rounds import Checkpoint
@@ -256,11 +256,8 @@ class SitesTransport:
         self, question: Question, members: Sequence[Member], summing: OneTripSum | None = None
     ) -> list[_Flight]:
         self._dispatcher.queue.show(round=question.round)
-        encoder, kept, flights = (
-            MessageEncoder(question.message_for, self._dispatcher.make_body),
-            self._kept(),
-            [],
-        )
+        encoder = MessageEncoder(question.message_for, self._dispatcher.make_body)
+        kept, flights = self._read_markers(), []
         steps = self.plan.experiment.schedule.adapt == "steps"
         for member in members:
             number, body = member.number, encoder(member)
@@ -298,14 +295,13 @@ class SitesTransport:
             flights.append(_Flight(task, result, time.monotonic()))
         return flights
 
-    def _kept(self) -> dict[int, dict[int, int]]:
+    def _read_markers(self) -> dict[int, dict[int, int]]:
         """For each site: the store's versions, each with the site's own number for it."""
         kept: dict[int, dict[int, int]] = {}
         for path in Path(self._store.folder).glob("[0-9]*.[0-9]*.safetensors"):
             number, version = map(int, path.name.split(".")[:2])
-            kept.setdefault(number, {})[version] = int(
-                state_store.read_file(path)["site"]["version"]
-            )
+            marker = state_store.read_file(path)["site"]["version"]
+            kept.setdefault(number, {})[version] = int(marker)
         return kept
 
     def _check_state(self, site: str, answer: SiteReply) -> None:
@@ -315,20 +311,13 @@ class SitesTransport:
 
     def _arrive(self, flight: _Flight, answer: SiteReply) -> None:
         self._check_state(flight.result.member.name, answer)
-        result, done = flight.result, parsed(Done, answer.head)
+        result, done = flight.result, parse_head(Done, answer.head)
         fault = done.fault and printable(done.fault)
-        result.reply = ClientReply(b"", done.wrote_state, fault, done.withheld, work=done.trained)
-        result.reply.share, result.reply.error, result.reply.spent = (
-            done.share,
-            done.error,
-            done.spent,
-        )
+        figures = done.model_dump(include={"wrote_state", "withheld", "error", "spent", "share"})
+        result.reply = ClientReply(fault=fault, work=done.trained, **figures)
         self._sums.note(result.member.name, done)
-        result.bytes_up, result.load, result.retries = (
-            answer.body.size,
-            answer.body.read,
-            answer.retries,
-        )
+        result.bytes_up, result.load = answer.body.size, answer.body.read
+        result.retries = answer.retries
         result.seconds, result.ended = max(answer.at - flight.start, 0), answer.at - self._epoch
         if done.wrote_state and not fault:
             marker: Message = {"site": {"version": torch.tensor(result.tick)}}

@@ -1,25 +1,35 @@
-"""The end of a run across real sites: each is given its models, chooses, and writes its results."""
+"""The end of a run across real sites: each is given its models, chooses, and writes its results.
+
+The coordinator's own results come from the scores that sites then let leave.
+"""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+from unalike.core.baselines import Baseline, baseline_of
 from unalike.core.channels import Channels
 from unalike.core.errors import listed
 from unalike.core.files import read_json, write_json
 from unalike.core.messages import Message
+from unalike.core.metrics import Metric
+from unalike.core.results import ClientScores, Evidence, Results, Scores, Section
 from unalike.data.agreement.questions import pack, unpack
 from unalike.deploy.coordinator.backend import SitesBackend
 from unalike.deploy.coordinator.survey import SiteAbsent, SiteSurvey
 from unalike.deploy.protocol.offer import portable, portable_name
-from unalike.deploy.protocol.scores import Closed, SharedScores
-from unalike.deploy.protocol.tasks import parsed
+from unalike.deploy.protocol.scores import Closed, SharedScore, SharedScores
+from unalike.deploy.protocol.tasks import parse_head
 from unalike.engine.storage.directory import RunDirectory
 from unalike.engine.storage.journal import Journal
+from unalike.engine.transport import Census
 from unalike.models.factory import label
 from unalike.study.delivery import places_of_alone
 from unalike.study.evaluation import blending
+from unalike.study.evaluation.results import assemble, with_traffic
+from unalike.study.evaluation.scores import client_scores, summarise
 from unalike.study.trainings import Leaderboard, TrainedMethod, Trainings
 
 _LISTS, _TABLES = (
@@ -52,14 +62,16 @@ class Closing:
         chooses = bool(self._leaderboard.choosing) and sites.census.validation.any()
         terms = self._agree_on_blends(served) if chooses else None
         logs = {
-            role: list(Journal.open(own.job.log)) for role, own in self._leaderboard.trained.items()
+            training: list(Journal.open(own.job.log))
+            for training, own in self._leaderboard.trained.items()
         }
         tasks = {}
         for name in served if terms or not chooses else ():
             own_logs = {
-                role: pack([_for_site(line, name) for line in log]) for role, log in logs.items()
+                training: pack([_for_site(line, name) for line in log])
+                for training, log in logs.items()
             }
-            head, keep = self._head(name, terms), partial(self._keep, name)
+            head, keep = self._last_task(name, terms), partial(self._keep, name)
             tasks[name] = dispatcher.send(name, head, keep, dispatcher.make_body(own_logs))
         dispatcher.wait_patiently(tasks, 600)
         closed = [name for name in self._names if self._file(name).exists()]
@@ -68,16 +80,16 @@ class Closing:
                 f"{listed(missed)} came too late, or could not be reached at the end, and so got "
                 "no model."
             )
-        return {name: parsed(Closed, read_json(self._file(name))).shared for name in closed}
+        return {name: parse_head(Closed, read_json(self._file(name))).shared for name in closed}
 
     def _file(self, name: str) -> Path:
         return self._folder / f"{self._names.index(name)}.json"
 
     def _keep(self, name: str, head: Mapping[str, Any], _: Message) -> None:
-        write_json(self._file(name), parsed(Closed, head).model_dump())
+        write_json(self._file(name), parse_head(Closed, head).model_dump())
 
     def _agree_on_blends(self, names: Sequence[str]) -> blending.BlendTerms | None:
-        path, offered = self._folder / "terms.json", _roles(self._leaderboard.choosing)
+        path, offered = self._folder / "terms.json", _folder_names(self._leaderboard.choosing)
 
         def to_task(op: str, message: Message) -> tuple[dict[str, Any], Message]:
             terms = unpack(message["terms"])
@@ -94,7 +106,7 @@ class Closing:
                 names = [name for name in names if name in absent.remain]
         return blending.BlendTerms(*read_json(path)) if path.exists() else None
 
-    def _head(self, name: str, terms: blending.BlendTerms | None) -> dict[str, Any]:
+    def _last_task(self, name: str, terms: blending.BlendTerms | None) -> dict[str, Any]:
         leaderboard, number = self._leaderboard, self._names.index(name)
 
         def trained(own: TrainedMethod) -> dict[str, Any]:
@@ -112,11 +124,11 @@ class Closing:
 
         return {
             "kind": "close",
-            "trained": {role: trained(own) for role, own in leaderboard.trained.items()},
+            "trained": {training: trained(own) for training, own in leaderboard.trained.items()},
             "leader": leaderboard.leader.job.folder.name,
-            "baselines": _roles(leaderboard.baselines),
-            "offered": _roles(leaderboard.offered),
-            "contenders": _roles(leaderboard.contenders),
+            "baselines": _folder_names(leaderboard.baselines),
+            "offered": _folder_names(leaderboard.offered),
+            "contenders": _folder_names(leaderboard.contenders),
             "trials": leaderboard.trials,
             "best_federated": leaderboard.best_federated,
             "terms": terms,
@@ -124,7 +136,7 @@ class Closing:
         }
 
 
-def _roles(trained: Mapping[str, TrainedMethod]) -> dict[str, str]:
+def _folder_names(trained: Mapping[str, TrainedMethod]) -> dict[str, str]:
     return {name: own.job.folder.name for name, own in trained.items()}
 
 
@@ -136,3 +148,68 @@ def _for_site(line: Mapping[str, Any], name: str) -> dict[str, Any]:
         key: {n: line[key][n] for n in line[key].keys() & {name}} for key in _TABLES if key in line
     }
     return own | dict(zip(("bytes_up", "bytes_down"), line["bytes"].get(name, (0, 0))))
+
+
+def gather_results(
+    directory: RunDirectory,
+    metric: Metric,
+    census: Census,
+    leaderboard: Leaderboard,
+    closed: Mapping[str, SharedScores | None],
+) -> Results:
+    """`closed` has each site that was reached at the end, with None if it kept its scores."""
+    nothing, among = SharedScores(final=SharedScore(), test=0), len(census.names)
+    shared = {name: closed.get(name) or nothing for name in census.names}
+
+    def scores_of(score: SharedScore) -> ClientScores:
+        return client_scores(score.score, score.alone, None, score.to_gain(metric), among)
+
+    def sum_up(trained: TrainedMethod, clients: Mapping[str, ClientScores]) -> Scores:
+        scores = summarise(metric, clients, [own.test for own in shared.values()], among)
+        models = [label(trained.experiment.model.of(*own)) for own in enumerate(census.names)]
+        return with_traffic(scores, census, replace(trained, models=models))
+
+    def by_itself(trained: TrainedMethod) -> Scores:
+        said = {n: own.methods.get(trained.name) if own.test else None for n, own in shared.items()}
+        return sum_up(
+            trained, {name: scores_of(own or SharedScore()) for name, own in said.items()}
+        )
+
+    clients = {}
+    for name, own in shared.items():
+        client = scores_of(own.final if own.test else SharedScore()).but(digest=own.digest)
+        if own.evidence:
+            figures = scores_of(own.evidence).plain()
+            client = client.but(evidence=Evidence(**figures, method=leaderboard.best_federated))
+        if own.choice and own.choice.keys() <= leaderboard.offered.keys():
+            client = client.but(choice=own.choice)
+        clients[name] = client
+    scores = sum_up(leaderboard.leader, clients)
+    clients = {
+        name: own.but(rows=own.rows | {"test": shared[name].test}) if closed.get(name) else own
+        for name, own in scores.clients.items()
+    }
+    return assemble(
+        metric,
+        directory,
+        leaderboard,
+        leaderboard.leader,
+        scores.but(clients=clients),
+        by_itself,
+        groups=[],
+        baselines={n: own.summary for n, own in leaderboard.baselines.items() if n in [*Baseline]},
+        sites=among,
+        withheld=[name for name, own in closed.items() if own is None],
+        left={name: _departure(name, leaderboard) for name in census.names if name not in closed},
+    )
+
+
+def _departure(name: str, leaderboard: Leaderboard) -> Section:
+    """Of a site that was gone at the end: its last round, and whether a model has its updates."""
+    last, in_model = None, False
+    for own in (*leaderboard.offered.values(), leaderboard.leader):
+        rounds = [line["round"] for line in Journal.open(own.job.log) if name in line["answered"]]
+        if rounds and not baseline_of(own.name):
+            last = {"method": own.name, "round": rounds[-1]}
+            in_model |= rounds[0] <= own.summary.kept_round
+    return {"last_update": last, "in_model": in_model}

@@ -11,14 +11,14 @@ from typing import Any, Protocol
 from unalike.config.experiment import Experiment
 from unalike.core.errors import InputError, listed
 from unalike.core.messages import Message, pieces
-from unalike.deploy.https.mailbox import Refused, SiteReply
+from unalike.deploy.coordinator.replies import load_body
+from unalike.deploy.https.mailbox import Check, Refused, SiteReply
 from unalike.deploy.https.payloads import Body
-from unalike.deploy.protocol.tasks import WireModel, parsed
-from unalike.deploy.protocol.validation import InvalidReply, loaded
+from unalike.deploy.protocol.tasks import WireModel, parse_head
 from unalike.study.progress import Progress
 
 Vet = Callable[[Mapping[str, Any], Message], object]
-"""Raises InvalidReply or InputError for a reply that must change nothing."""
+"""Raises Refused or InputError for a reply that must change nothing."""
 Over = Callable[[Mapping[str, SiteReply], float], bool]
 """From the answers so far and the seconds waited, whether to stop waiting for the rest."""
 
@@ -30,7 +30,7 @@ _LARGE = 1 << 24
 
 def expect(model: type[WireModel]) -> Vet:
     """A check of the reply's head alone."""
-    return lambda head, _: parsed(model, head)
+    return lambda head, _: parse_head(model, head)
 
 
 class TaskQueue(Protocol):
@@ -50,7 +50,7 @@ class TaskQueue(Protocol):
         body: Body | None = None,
         *,
         most: int,
-        check: Callable[[dict[str, Any], Body], None] | None = None,
+        check: Check | None = None,
     ) -> str: ...
 
     def collect(self, timeout: float) -> list[SiteReply]: ...
@@ -88,8 +88,8 @@ class TaskDispatcher:
         def check(reply: dict[str, Any], content: Body) -> None:
             try:
                 with self._turn if content.size > _LARGE else nullcontext():
-                    vet(reply, loaded(content))
-            except (InvalidReply, InputError) as error:
+                    vet(reply, load_body(content))
+            except InputError as error:
                 raise Refused(str(error)) from None
 
         task = self.queue.post(site, head, body, most=most, check=check)

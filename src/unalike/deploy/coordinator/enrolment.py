@@ -23,7 +23,7 @@ from unalike.data.table.names import natural
 from unalike.deploy.coordinator.dispatcher import TaskDispatcher, expect
 from unalike.deploy.coordinator.survey import SiteAbsent, SiteSurvey
 from unalike.deploy.https.mailbox import SiteReply
-from unalike.deploy.protocol.tasks import Adopted, Hello, parsed
+from unalike.deploy.protocol.tasks import Adopted, Hello, parse_head
 from unalike.engine.transport import Census
 
 _NO_SITE = "No site is left. Invite some, and go on with `unalike resume`."
@@ -87,7 +87,9 @@ class Enrolment:
         known = self.record.sites
         if tasks := {s: _greet(self.dispatcher, s) for s in sites if not known[s].get("key")}:
             for site, answer in self.dispatcher.wait(tasks).items():
-                known[site] |= parsed(Hello, answer.head).model_dump(include={"key", "recovers"})
+                known[site] |= parse_head(Hello, answer.head).model_dump(
+                    include={"key", "recovers"}
+                )
             write_json(self.path, asdict(self.record))
         return {site: known[site] for site in sites}
 
@@ -116,7 +118,7 @@ class Enrolment:
                 if dispatcher.is_void(task):
                     del self._coming[site]
             elif hello is None:
-                hello = parsed(Hello, answer.head).model_dump()
+                hello = parse_head(Hello, answer.head).model_dump()
                 self._coming[site] = self._send_encoding(site), hello
             else:
                 del self._coming[site]
@@ -169,7 +171,7 @@ def _await_hellos(dispatcher: TaskDispatcher, masked: bool) -> _Hellos:
         active = dispatcher.queue.active
         for site, task in list(tasks.items()):
             if answer := dispatcher.take_answer(task):
-                hellos[site] = parsed(Hello, answer.head).model_dump()
+                hellos[site] = parse_head(Hello, answer.head).model_dump()
             if answer or dispatcher.is_void(task):
                 del tasks[site]
         tasks |= {s: _greet(dispatcher, s) for s in active if s not in hellos and s not in tasks}
@@ -189,7 +191,7 @@ def _greet(dispatcher: TaskDispatcher, site: str) -> str:
 
 
 def _updated(hello: Mapping[str, Any], adopted: SiteReply) -> dict[str, Any]:
-    return {**hello, **parsed(Adopted, adopted.head).model_dump(exclude_none=True)}
+    return {**hello, **parse_head(Adopted, adopted.head).model_dump(exclude_none=True)}
 
 
 def _keys_in(hellos: _Hellos) -> dict[str, str]:

@@ -18,8 +18,8 @@ from unalike.core.federation import Member
 from unalike.core.messages import Message, decode
 from unalike.deploy.coordinator.dispatcher import expect
 from unalike.deploy.coordinator.enrolment import Enrolment
-from unalike.deploy.protocol import validation
-from unalike.deploy.protocol.tasks import Done, name_reply, parsed
+from unalike.deploy.coordinator.replies import bound_size, check_whole
+from unalike.deploy.protocol.tasks import Done, name_reply, parse_head
 from unalike.disclosure.declarations import VECTOR_OP
 from unalike.engine.transport import ClientResult, CountBytes, Question, staged_sum
 
@@ -76,10 +76,10 @@ class MaskedSums:
         summing = self._one_trip({site: channels[site] for site in fitting}, room)
 
         def vet(head: Mapping[str, Any], reply: Message) -> None:
-            if not parsed(Done, head).fault:
-                validation.check_whole(reply, summing.reply)
+            if not parse_head(Done, head).fault:
+                check_whole(reply, summing.reply)
 
-        tasks, most = {}, validation.most_bytes(summing.reply)
+        tasks, most = {}, bound_size(summing.reply)
         for site, result in fitting.items():
             head = self._head(question, result) | {"op": VECTOR_OP, "group": summing.group(site)}
             tasks[site] = self._dispatcher.send(site, head, vet, None, most)

@@ -13,14 +13,13 @@ from unalike.core.errors import InputError, listed, quoted
 from unalike.core.files import write_json
 from unalike.data.table.names import natural
 from unalike.deploy.coordinator.backend import SitesBackend, StateLost
-from unalike.deploy.coordinator.closing import Closing
+from unalike.deploy.coordinator.closing import Closing, gather_results
 from unalike.deploy.coordinator.dispatcher import TaskDispatcher, TaskQueue
 from unalike.deploy.coordinator.enrolment import enrol
 from unalike.deploy.coordinator.planning import OfferPlanner
-from unalike.deploy.coordinator.results import gather_results
 from unalike.deploy.https.invites import check_names
 from unalike.deploy.protocol.offer import Offer, across_sites
-from unalike.deploy.protocol.tasks import parsed
+from unalike.deploy.protocol.tasks import parse_head
 from unalike.engine.executors.trial_pool import InlinePool
 from unalike.engine.recipes import make_method, with_defaults
 from unalike.engine.recovery import recover, restart
@@ -99,7 +98,7 @@ class CoordinatorService:
         for notice in record["notices"]:
             progress.notice(notice)
         dispatcher = TaskDispatcher(queue, experiment, self.waits_for_all(), progress)
-        offer = parsed(Offer, record["offer"])
+        offer = parse_head(Offer, record["offer"])
         enrolment = enrol(dispatcher, directory.wire / "sites.json", offer.masks_statistics)
         sites, public = SitesBackend(enrolment, self.objects, offer.masked), enrolment.public
         if enrolment.has_light_sites:

@@ -11,7 +11,7 @@ from unalike.core.errors import InputError
 from unalike.core.messages import Message, decode
 from unalike.data.survey import Declare, Survey
 from unalike.deploy.coordinator.dispatcher import TaskDispatcher
-from unalike.deploy.protocol import validation
+from unalike.deploy.coordinator.replies import bound_size, check_whole
 from unalike.deploy.protocol.tasks import can_add
 
 Keys = Callable[[Sequence[str]], Mapping[str, str]]
@@ -52,7 +52,7 @@ class SiteSurvey(Survey):
         summing = self._plan_sum(channels)
 
         def vet(site: str, _: Mapping[str, Any], reply: Message) -> None:
-            validation.check_whole(reply, summing.reply if summing else channels[site])
+            check_whole(reply, summing.reply if summing else channels[site])
             if reply and not summing:
                 self._check(site, op, messages[site], reply)
 
@@ -61,7 +61,7 @@ class SiteSurvey(Survey):
             if id(message) not in bodies:
                 bodies[id(message)] = dispatcher.make_body(content)
             head |= {"group": summing.group(site)} if summing else {}
-            most = validation.most_bytes(summing.reply if summing else channels[site])
+            most = bound_size(summing.reply if summing else channels[site])
             tasks[site] = dispatcher.send(site, head, partial(vet, site), bodies[id(message)], most)
         answers = dispatcher.wait(tasks)
         if gone := messages.keys() - answers.keys():

@@ -12,7 +12,7 @@ from unalike.core.errors import InputError, printable, quoted
 from unalike.deploy.flower import content
 from unalike.deploy.https.audit_log import AuditLog, describe_payload
 from unalike.deploy.https.mailbox import Check, OpenTask, Refused, SiteReply
-from unalike.deploy.https.payloads import EMPTY, Body, Payload, describe_excess, empty_spool
+from unalike.deploy.https.payloads import EMPTY, Body, Payload, describe_excess
 from unalike.study.progress import Progress
 
 _SECONDS_A_PULL, _SECONDS_A_CALL, _TRIES = 0.05, 1.0, 3
@@ -24,16 +24,15 @@ class FlowerQueue:
     def __init__(
         self,
         grid: Any,
-        folder: Path,
+        spool: Path,
+        log: AuditLog,
         sites: Sequence[str],
         offer: dict[str, Any],
         strict: bool,
         progress: Progress,
     ) -> None:
-        self.spool, self.active = folder / "spool", list(sites)
+        self.spool, self._log, self.active = spool, log, list(sites)
         self._grid, self._offer, self._strict, self._progress = grid, offer, strict, progress
-        empty_spool(self.spool)
-        self._log = AuditLog.open(folder / "log.jsonl")
         self._open: dict[str, OpenTask] = {}
         self._nodes: dict[str, int] = {}
         self._names: dict[int, Any] = {}

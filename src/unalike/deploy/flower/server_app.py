@@ -12,6 +12,8 @@ from unalike.config.reading import merged
 from unalike.core.errors import InputError
 from unalike.deploy.coordinator.service import CoordinatorService, list_sites
 from unalike.deploy.flower.queue import FlowerQueue
+from unalike.deploy.https.audit_log import AuditLog
+from unalike.deploy.https.payloads import empty_spool
 from unalike.deploy.outcome import report_outcome
 from unalike.engine.executors.selection import repeatable
 from unalike.engine.storage.directory import COORDINATOR, RunDirectory
@@ -53,9 +55,9 @@ def server_app(
             service = CoordinatorService.of(experiment, compare, given.objects)
             offer = _start_or_check(directory, service, names)
             if not directory.results.exists():
-                queue = FlowerQueue(
-                    grid, directory.path, names, offer, service.waits_for_all(), said
-                )
+                empty_spool(spool := directory.path / "spool")
+                log = AuditLog.open(directory.path / "log.jsonl")
+                queue = FlowerQueue(grid, spool, log, names, offer, service.waits_for_all(), said)
                 service.run(directory, queue, said)
                 queue.finish(_LAST_PATIENCE)
             report_outcome(directory)

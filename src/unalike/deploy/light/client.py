@@ -18,7 +18,7 @@ from unalike.deploy.light import consent, rows
 from unalike.deploy.light.scoring import Scorer
 from unalike.deploy.light.trainer import Array, Brief, Trainer
 from unalike.deploy.light.training import EncodedRows, LightTraining, derive_seed
-from unalike.deploy.protocol.tasks import Adopt, Close, Work, parsed
+from unalike.deploy.protocol.tasks import Adopt, Close, Work, parse_head
 from unalike.deploy.site.client import SiteClient
 from unalike.disclosure.declarations import Scope
 from unalike.disclosure.minimums import disclosed_rows
@@ -71,7 +71,7 @@ class LightClient(SiteClient):
         return LightTraining(self._build(brief), brief, encoded, scope, self.work / task.training)
 
     def close(self, task: Mapping[str, Any], logs: Body) -> dict[str, Any] | None:
-        asked, metric = parsed(Close, task), self._rows.scorer.metric
+        asked, metric = parse_head(Close, task), self._rows.scorer.metric
         baseline, trained = asked.baselines.get(ALONE), asked.trained[asked.leader]
         score, model_digest = self._keep_model(asked.leader, "model.safetensors")
         alone = self._keep_model(baseline, "alone.safetensors")[0] if baseline else None

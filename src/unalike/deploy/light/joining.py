@@ -44,14 +44,16 @@ def join(
     sent, and the error says what would be. No figure that leaves rests on fewer people than
     `min_count`, which is by default the run's `data.min_count`, and at least 5.
     """
-    letter, folder = Invite.read(Path(invite).expanduser()), Path(out).expanduser()
-    consent.check_offer(letter.offer, [methods] if isinstance(methods, str) else methods)
-    scope = consent.make_scope(letter.offer, min_count, share_scores)
-    client = LightClient(letter.name, letter.offer["experiment"], scope, build, rows, folder)
+    invitation, folder = Invite.read(Path(invite).expanduser()), Path(out).expanduser()
+    consent.check_offer(invitation.offer, [methods] if isinstance(methods, str) else methods)
+    scope = consent.make_scope(invitation.offer, min_count, share_scores)
+    client = LightClient(
+        invitation.name, invitation.offer["experiment"], scope, build, rows, folder
+    )
     if not yes:
         words = "".join(f"\n- {line}" for line in consent_text(scope))
         raise InputError(
-            f"Nothing was sent. Agree with yes=True that this goes to {letter.url}:{words}"
+            f"Nothing was sent. Agree with yes=True that this goes to {invitation.url}:{words}"
         )
 
     def say(text: str) -> None:
@@ -59,17 +61,17 @@ def join(
             print(text, file=sys.stderr)
 
     results = folder / "results.json"
-    with _claimed(folder, letter):
+    with _claimed(folder, invitation):
         if client.work.exists() or not results.exists():
             # A reply that is not as declared would be so in every round.
             hint = "Check the trainer's names, and which of them are buffers."
-            Site(client, folder, say).take_part(letter, hint)
+            Site(client, folder, say).take_part(invitation, hint)
         shutil.rmtree(client.work, ignore_errors=True)
     return json.loads(results.read_bytes())
 
 
 @contextmanager
-def _claimed(folder: Path, letter: Invite) -> Iterator[None]:
+def _claimed(folder: Path, invitation: Invite) -> Iterator[None]:
     """The directory, for this site in this run and for no other process."""
     with ExitStack() as stack:
         try:
@@ -79,7 +81,10 @@ def _claimed(folder: Path, letter: Invite) -> Iterator[None]:
             raise InputError(f"{folder} is in use by another site. Wait, or stop it.") from None
         except OSError as error:
             raise InputError(f"{folder}: {error.strerror}. Choose another directory.") from None
-        record, own = folder / "light.json", {"run": letter.offer["run"], "name": letter.name}
+        record, own = (
+            folder / "light.json",
+            {"run": invitation.offer["run"], "name": invitation.name},
+        )
         if not record.exists() and not any(any(folder.glob(name)) for name in _TAKEN):
             write_record(record, own)
         if not record.exists() or read_record(record, *own) != list(own.values()):

@@ -152,7 +152,7 @@ class Close(WireModel):
 _Model = TypeVar("_Model", bound=WireModel)
 
 
-def parsed(kind: type[_Model], head: Any) -> _Model:
+def parse_head(kind: type[_Model], head: Any) -> _Model:
     try:
         return kind.model_validate(head)
     except ValidationError as error:

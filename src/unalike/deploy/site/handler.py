@@ -6,21 +6,22 @@ Whatever it needs after a crash is in files, so it can be made anew between any 
 import math
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from unalike.core.best_round import score_round
+from unalike.core.best_round import RoundScore, improves, is_clearly_better, score_round
 from unalike.core.checksums import is_sound
 from unalike.core.errors import InputError, quoted
+from unalike.core.files import read_record, write_record
 from unalike.core.messages import decode_checked, pieces
 from unalike.core.tensor_files import header_of, parse_header
 from unalike.deploy.https.invites import Invite
 from unalike.deploy.https.payloads import EMPTY, STATE_LOST, Body
 from unalike.deploy.https.task_client import Rejected, TaskClient
-from unalike.deploy.protocol.tasks import Adopt, Hello, Mask, SurveyTask, Work, parsed
-from unalike.deploy.site.best_round import RoundHistory
+from unalike.deploy.protocol.tasks import Adopt, Hello, Mask, SurveyTask, Work, parse_head
 from unalike.deploy.site.client import NotFinite, Reply, SiteClient, SiteTraining
 from unalike.deploy.site.masks import SiteMasks
 from unalike.disclosure.gate import DisclosureGate, not_agreed
@@ -93,17 +94,17 @@ class Site:
             case "hello":
                 return Hello(**client.describe(), key=masks.key.public).model_dump(), ()
             case "survey":
-                asked = parsed(SurveyTask, task)
+                asked = parse_head(SurveyTask, task)
                 return {}, masks.mask_sum(*client.survey(asked.op, body, masks.key.seed), asked)
             case "adopt":
                 self._current = None
-                return client.adopt(parsed(Adopt, task), body) | {"key": masks.key.public}, ()
+                return client.adopt(parse_head(Adopt, task), body) | {"key": masks.key.public}, ()
             case "work":
-                return self._work(parsed(Work, task), body)
+                return self._work(parse_head(Work, task), body)
             case "mask":
-                return masks.mask_held(parsed(Mask, task), body, self._training_of)
+                return masks.mask_held(parse_head(Mask, task), body, self._training_of)
             case "choose" if client.scope.chooses:
-                return {}, masks.mask_sum(*client.choose(task), parsed(SurveyTask, task))
+                return {}, masks.mask_sum(*client.choose(task), parse_head(SurveyTask, task))
             case "close":
                 return {"shared": client.close(task, body)}, ()
         raise not_agreed(f"a task of the kind {quoted(task.get('kind'))}")
@@ -139,6 +140,48 @@ class Site:
             said, content = self._masks.mask_or_hold(task, b"".join(content or ()), training)
             head |= said
         return head, content or ()
+
+
+@dataclass
+class RoundHistory:
+    """How a site finds its own best round, where masks hide its validation sums from the server.
+
+    `rounds` has each validated one's number, its score, and the version of the state.
+    """
+
+    path: Path
+    rounds: list[tuple[int, RoundScore, int]]
+
+    @classmethod
+    def read(cls, folder: Path) -> "RoundHistory":
+        path = folder / "readings.json"
+        return cls(path, read_record(path, "rounds")[0] if path.exists() else [])
+
+    def add(self, round: int, score: RoundScore, version: int) -> bool:
+        """Whether it is the best so far. A round that is done again replaces its first entry."""
+        self.rounds = [*(own for own in self.rounds if own[0] < round), (round, score, version)]
+        write_record(self.path, {"rounds": self.rounds})
+        return self._improvements[-1][0] == round
+
+    @property
+    def versions(self) -> list[int]:
+        """The states to keep: the best, and the one before in case that round is undone."""
+        return [version for _, _, version in self._improvements[-2:]]
+
+    def choose_version(self, common_round: int, common_version: int) -> int:
+        common = next((own for round, own, _ in self.rounds if round == common_round), None)
+        for _, best, version in self._improvements[-1:]:
+            if is_clearly_better(best, common):
+                return version
+        return common_version
+
+    @property
+    def _improvements(self) -> list[tuple[int, RoundScore, int]]:
+        found: list[tuple[int, RoundScore, int]] = []
+        for own in self.rounds:
+            if improves(own[1], found[-1][1] if found else None):
+                found.append(own)
+        return found
 
 
 def _prune_states(training: SiteTraining, keep: set[int]) -> None:

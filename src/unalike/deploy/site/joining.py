@@ -15,7 +15,7 @@ from unalike.data.site_dataset import SiteDataset
 from unalike.deploy.https.invites import Invite
 from unalike.deploy.https.task_client import TaskClient
 from unalike.deploy.protocol.offer import Offer, SiteCode
-from unalike.deploy.protocol.tasks import parsed
+from unalike.deploy.protocol.tasks import parse_head
 from unalike.deploy.site import rows
 from unalike.deploy.site.consent import Consent
 from unalike.deploy.site.handler import Site
@@ -37,7 +37,7 @@ def draft_consent(
     """What the site would agree to, from the arguments of `unalike.join`."""
     if not invite.offer:
         raise InputError("The invite names no run. Give one that `unalike serve` wrote.")
-    offer, rules = parsed(Offer, invite.offer), Policy.of(policy)
+    offer, rules = parse_head(Offer, invite.offer), Policy.of(policy)
     if share_scores and rules.share_scores is False:
         raise InputError("This site's policy keeps its scores. Leave out --share-scores.")
     files = [str(Path(own).expanduser().absolute()) for own in code if not callable(own)]
@@ -96,7 +96,7 @@ def write_consent(directory: RunDirectory, consent: Consent, clear: bool = True)
 
 def read_consent(directory: RunDirectory, objects: Mapping[str, Any]) -> Consent:
     own = directory.read_manifest()["site"]
-    offer, policy = parsed(Offer, own["offer"]), Policy.model_validate(own["policy"])
+    offer, policy = parse_head(Offer, own["offer"]), Policy.model_validate(own["policy"])
     code = SiteCode(own["code"], objects)
     return Consent(
         own["name"], offer, policy, code, own["model"], own["data"], own["shares_scores"]

@@ -15,7 +15,7 @@ from unalike.core.errors import InputError
 from unalike.core.files import writing
 from unalike.core.messages import AnyMessage, Bytes, pieces
 from unalike.deploy.https.payloads import Body
-from unalike.deploy.protocol.tasks import Mask, SurveyTask, Work, name_reply, parsed
+from unalike.deploy.protocol.tasks import Mask, SurveyTask, Work, name_reply, parse_head
 from unalike.deploy.site.client import Reply, SiteTraining
 from unalike.disclosure.declarations import SECURE_CHANNEL, VECTOR_OP
 from unalike.engine.requests import NOT_FINITE, is_the_methods, to_summand
@@ -64,7 +64,7 @@ class SiteMasks:
         if task.op == VECTOR_OP or self._staged is None or self._staged[0] != task.sum:
             if (held := self._held.find(task.of)) is None:
                 return {"fault": "it no longer holds its reply"}, ()
-            work = parsed(Work, held[0])
+            work = parse_head(Work, held[0])
             training = training_of(work)
             reply, channels = training.decode_reply(work, held[1])
             summand = to_summand(reply, work.weight, task.discount, channels)

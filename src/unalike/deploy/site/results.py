@@ -57,7 +57,7 @@ class SiteResults:
 
     def keep(self, task: Work, reply: ClientReply) -> None:
         """Store what rests on test rows, and so stays here: predictions, or a period's scores."""
-        role, folder = task.training, self.work / task.training
+        training, folder = task.training, self.work / task.training
         if task.op == PERIODS:
             if not reply.fault and (keys := self.context.experiment.data.periods):
                 own = {self.consent.name: decode(reply.content)["periods"]}
@@ -69,13 +69,14 @@ class SiteResults:
             write_json(folder / "stored.json", reply.stored)
         else:
             # A second delivery, which stores no model, is from the round that all sites keep.
-            predicted = self._read_predictions(role) | {"validation": predicted["validation"]}
+            predicted = self._read_predictions(training) | {"validation": predicted["validation"]}
         replace_file(folder / "predicted.safetensors", file_content({"predicted": predicted}))
 
     def choose(self, task: Choose) -> Message:
         context, y = self.context, self.context.labels[self.context.rows.span(0, "validation")]
         predicted = [
-            self._read_predictions(role)["validation"].numpy() for role in task.offered.values()
+            self._read_predictions(training)["validation"].numpy()
+            for training in task.offered.values()
         ]
         untrained = [] if context.census.train[0] else places_of_alone(task.offered)
         chooser = BlendClient(predicted, y, untrained, silent=not context.disclosed.validation[0])
@@ -84,12 +85,12 @@ class SiteResults:
     def close(self, task: Close, logs: Message) -> SharedScores | None:
         directory, context = self.directory, self.context
         trained = {
-            role: self._finish_training(role, own, unpack(logs[role]))
-            for role, own in task.trained.items()
+            training: self._finish_training(training, own, unpack(logs[training]))
+            for training, own in task.trained.items()
         }
 
-        def named(roles: Mapping[str, str]) -> dict[str, TrainedMethod]:
-            return {name: trained[role] for name, role in roles.items()}
+        def named(trainings: Mapping[str, str]) -> dict[str, TrainedMethod]:
+            return {name: trained[training] for name, training in trainings.items()}
 
         leader, baselines = trained[task.leader], named(task.baselines)
         if self._trains_alone_by_itself(baselines.get(ALONE)):
@@ -125,26 +126,28 @@ class SiteResults:
         done = led.traffic[self.consent.name][0] if led else 0
         return bool(led and self.context.census.train[0] and done < led.summary.rounds)
 
-    def _read_predictions(self, role: str) -> dict[str, Any]:
-        if not (path := self.work / role / "predicted.safetensors").exists():
+    def _read_predictions(self, training: str) -> dict[str, Any]:
+        if not (path := self.work / training / "predicted.safetensors").exists():
             raise InputError(f"{path} is missing. Restore it, or join another run.")
         return read_file(path)["predicted"]
 
     def _finish_training(
-        self, role: str, own: TrainingEnd, lines: list[dict[str, Any]]
+        self, training: str, own: TrainingEnd, lines: list[dict[str, Any]]
     ) -> TrainedMethod:
-        name, predicted = self.consent.name, self._read_predictions(role)
+        name, predicted = self.consent.name, self._read_predictions(training)
         experiment = self.consent.check_training(own.settings, own.model, self.context.task)
         log, model = self.directory.path / own.log, label(experiment.model.of(0, name))
         log.parent.mkdir(exist_ok=True)
-        replace_file(log, b"".join(map(json_line, _with_period_scores(self.work / role, lines))))
+        replace_file(
+            log, b"".join(map(json_line, _with_period_scores(self.work / training, lines)))
+        )
         privacy, budget = own.privacy, experiment.uplink.privacy
         if privacy and budget and budget.level == "record":
             spend = spend_of(budget_file(self.budgets, 0), budget)
             privacy = privacy | {"epsilon": spend["epsilon"], "clients": {name: spend}}
             privacy |= {"delta": budget.delta, "budget": budget.epsilon}
         return TrainedMethod(
-            TrialJob(experiment, self.work / role, log, StoppingRule(0)),
+            TrialJob(experiment, self.work / training, log, StoppingRule(0)),
             TrainingSummary.model_validate(own.course | {"model": [model]}),
             models=[model],
             predicted=[predicted["test"].numpy()],

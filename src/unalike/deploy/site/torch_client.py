@@ -17,7 +17,7 @@ from unalike.data.encoding.encoding import Encoding
 from unalike.data.rows import SPLITS
 from unalike.data.site_dataset import SiteDataset
 from unalike.deploy.https.payloads import Body
-from unalike.deploy.protocol.tasks import Adopt, Choose, Close, Done, Work, can_add, parsed
+from unalike.deploy.protocol.tasks import Adopt, Choose, Close, Done, Work, can_add, parse_head
 from unalike.deploy.site import rows
 from unalike.deploy.site.client import Reply, SiteClient, SiteTraining
 from unalike.deploy.site.consent import Consent
@@ -83,11 +83,11 @@ class TorchClient(SiteClient):
         return training
 
     def choose(self, task: Mapping[str, Any]) -> tuple[Message, Channels]:
-        asked = parsed(Choose, task)
+        asked = parse_head(Choose, task)
         return self.results.choose(asked), blending.channels(asked.op, len(asked.offered))
 
     def close(self, task: Mapping[str, Any], logs: Body) -> dict[str, Any] | None:
-        shared = self.results.close(parsed(Close, task), decode(logs.read()))
+        shared = self.results.close(parse_head(Close, task), decode(logs.read()))
         return shared.model_dump() if shared else None
 
 
