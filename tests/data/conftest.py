@@ -10,8 +10,7 @@ from unalike.core.messages import encode
 from unalike.data.agreement import questions
 from unalike.data.agreement.server import agree
 from unalike.data.config.settings import DataSettings
-from unalike.data.prepare import prepare
-from unalike.data.site_dataset import read_site
+from unalike.data.prepare import prepare, read_site
 from unalike.data.survey import LocalSurvey
 from unalike.data.table.names import natural
 

@@ -16,8 +16,8 @@ from unalike.core.files import write_json
 from unalike.core.results import Results
 from unalike.data.checks.ranges import measure_ranges
 from unalike.data.forms.readers import adapt_settings
+from unalike.data.prepare import read_site
 from unalike.data.prepared import PreparedData
-from unalike.data.site_dataset import read_site
 from unalike.data.sources import read_plain
 from unalike.engine.executors.selection import repeatable
 from unalike.engine.storage import models

@@ -12,7 +12,7 @@ from torch import Tensor
 from unalike.core.messages import Tensors
 from unalike.core.metrics import Array
 from unalike.core.seeds import stream
-from unalike.data.own_values import add_own_values
+from unalike.data.encoding.tensors import add_own_values
 from unalike.data.rows import Rows
 from unalike.engine.storage.state_store import read_file
 from unalike.inference.stored import RunModels, StoredModel

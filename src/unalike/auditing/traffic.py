@@ -98,7 +98,7 @@ def list_simulated(
     for trial in _lines(directory.trials):
         _add(beside, "trials", "short trainings, to choose settings", trial["bytes_up"])
     if size := results.get("encoding", {}).get("bytes_up"):
-        holds = "; ".join(own.words.format(min_count=min_count) for own in QUESTIONS.values())
+        holds = "; ".join(own.format(min_count=min_count) for own in QUESTIONS.values())
         _add(beside, "encoding", holds, size)
     channels = [row for plan, model in plans for row in _channels(plan, model.layout)]
     return {"clients": clients, "channels": channels, "beside": beside}

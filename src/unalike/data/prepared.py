@@ -20,11 +20,16 @@ from unalike.data.config.settings import DataSettings
 from unalike.data.datasets.shifts import plant
 from unalike.data.encoding.declared import UNDECLARED
 from unalike.data.encoding.encoding import UNKNOWN, Category, Encoding, TableInputs
-from unalike.data.encoding.tensors import encode_array, encode_table, encode_target, read_positions
+from unalike.data.encoding.tensors import (
+    encode_array,
+    encode_table,
+    encode_target,
+    find_unshared,
+    read_positions,
+)
 from unalike.data.io.arrays import is_pixels
 from unalike.data.io.image_folders import ImageFolder
 from unalike.data.new_rows import read_new_rows, shaped
-from unalike.data.own_values import find_unshared
 from unalike.data.rows import Rows
 from unalike.data.splitting.assignment import (
     SplitDataset,

@@ -12,81 +12,36 @@ from typing import Any
 from unalike.core.errors import listed
 from unalike.disclosure.minimums import fewest_to_send
 
-
-@dataclass(frozen=True)
-class DeclaredQuestion:
-    """`words` say all that an answer holds, for the consent text, and may use `{min_count}`.
-
-    The coordinator needs only the sum of the sites' answers to a `summed` question.
-    """
-
-    words: str
-    summed: bool
-
-
 QUESTIONS = {
-    "columns": DeclaredQuestion(
-        "the names of its input columns, or the shape of its arrays or images; and for images of "
-        "more than 8 bits, the powers of two around their usual values",
-        summed=False,
-    ),
-    "count": DeclaredQuestion(
-        "for each column, whether it is an identifier, whether its numbers are all whole, all "
-        "0 and 1, or all another such pair, and the count of each kind of cell (empty, number, "
-        "date, yes or no, text) that at least {min_count} people have",
-        summed=True,
-    ),
-    "variety": DeclaredQuestion(
-        "for some columns, whether their values repeat, whether they are many, and whether they "
-        "look like codes",
-        summed=True,
-    ),
-    "target": DeclaredQuestion(
-        "whether the target's values are many and whether they repeat, and a hash, which can be "
-        "guessed, of each target value that at least {min_count} people have",
-        summed=True,
-    ),
-    "rarity": DeclaredQuestion(
-        "how many rows have a target; whether it has more values than there are classes, and "
-        "whether most rows with a rare value would be left out; and if so, the count of those "
-        "rows, where they are of at least {min_count} people",
-        summed=True,
-    ),
-    "blind": DeclaredQuestion(
-        "for each text column, an encrypted form of each value that at least {min_count} people "
-        "have, which shows only how many such values there are",
-        summed=False,
-    ),
-    "key": DeclaredQuestion(
-        "the sites' encrypted text values, encrypted once more with this site's key", summed=False
-    ),
-    "tokens": DeclaredQuestion(
-        "a keyed hash of each text value that at least {min_count} people have, which shows only "
-        "which other sites have that value too",
-        summed=False,
-    ),
-    "values": DeclaredQuestion(
-        "the text values that at least {min_count} people have both here and at another site, "
-        "and the name and row count of each class that at least {min_count} people have here",
-        summed=False,
-    ),
-    "coverage": DeclaredQuestion(
-        "for each text column, about how many of its cells hold one of the agreed values",
-        summed=True,
-    ),
-    "sum": DeclaredQuestion(
-        "for each column of numbers or dates, and for a numeric target, the sum of its values, "
-        "the count of those that are not 0, the sums of their logarithms and of the squares "
-        "of those, and figures that follow from these alone",
-        summed=True,
-    ),
-    "spread": DeclaredQuestion(
-        "for each column of numbers or dates, and for a numeric target, the sums of its distances "
-        "from the mean of all sites and of their squares",
-        summed=True,
-    ),
+    "columns": "the names of its input columns, or the shape of its arrays or images; and for "
+    "images of more than 8 bits, the powers of two around their usual values",
+    "count": "for each column, whether it is an identifier, whether its numbers are all whole, "
+    "all 0 and 1, or all another such pair, and the count of each kind of cell (empty, number, "
+    "date, yes or no, text) that at least {min_count} people have",
+    "variety": "for some columns, whether their values repeat, whether they are many, and whether "
+    "they look like codes",
+    "target": "whether the target's values are many and whether they repeat, and a hash, which "
+    "can be guessed, of each target value that at least {min_count} people have",
+    "rarity": "how many rows have a target; whether it has more values than there are classes, "
+    "and whether most rows with a rare value would be left out; and if so, the count of those "
+    "rows, where they are of at least {min_count} people",
+    "blind": "for each text column, an encrypted form of each value that at least {min_count} "
+    "people have, which shows only how many such values there are",
+    "key": "the sites' encrypted text values, encrypted once more with this site's key",
+    "tokens": "a keyed hash of each text value that at least {min_count} people have, which shows "
+    "only which other sites have that value too",
+    "values": "the text values that at least {min_count} people have both here and at another "
+    "site, and the name and row count of each class that at least {min_count} people have here",
+    "coverage": "for each text column, about how many of its cells hold one of the agreed values",
+    "sum": "for each column of numbers or dates, and for a numeric target, the sum of its values, "
+    "the count of those that are not 0, the sums of their logarithms and of the squares of those, "
+    "and figures that follow from these alone",
+    "spread": "for each column of numbers or dates, and for a numeric target, the sums of its "
+    "distances from the mean of all sites and of their squares",
 }
-
+"""By op, all that an answer holds, in the words of the consent text."""
+UNSUMMED = ("columns", "blind", "key", "tokens", "values")
+"""The coordinator reads each site's answer to these. Of the others it needs only the sum."""
 
 SECURE_CHANNEL = "@secure"
 """All that is masked travels on it."""
@@ -149,8 +104,8 @@ class Declaration:
     fields: Sequence[str] = ()
     channels: Sequence[str] = ()
     uploads: Sequence[str] = ()
-    when: Callable[[Scope], object] = lambda scope: True
     masked: bool = False
+    when: Callable[[Scope], object] = lambda scope: True
 
 
 _HELLO = ("target", "pictures", "train", "validation", "test", "key", "recovers", "light")
@@ -240,10 +195,8 @@ def is_masked(settings: Mapping[str, Any], maskable: Collection[str], method: st
 
 def list_declarations(scope: Scope) -> list[Declaration]:
     """Those that apply, in the order of a run, with their words filled in."""
-    sums = {
-        "choose": scope.masks_statistics,
-        "work": all(method.masked for method in scope.methods),
-    }
+    rounds_masked = all(method.masked for method in scope.methods)
+    sums = {"choose": scope.masks_statistics, "work": rounds_masked}
     fixed = [
         replace(own, masked=own.masked or (bool(own.channels) and sums.get(own.kind, False)))
         for own in DECLARATIONS
@@ -285,37 +238,20 @@ def describe_reply(kind: str, op: str, min_count: int) -> str | None:
     """The most that a reply in a log may have held. None if no such reply is declared."""
     if kind == "work" and not op.startswith("@"):
         return "The channels that the method declares."
-    found = (
-        own
-        for own in (*DECLARATIONS, *_declare_survey(False))
-        if own.kind == kind and op in own.ops
-    )
-    return next((own.words.format(min_count=min_count) for own in found), None)
+    for own in (*DECLARATIONS, *_declare_survey(False)):
+        if own.kind == kind and op in own.ops:
+            return own.words.format(min_count=min_count)
+    return None
 
 
-def _declare_survey(masked: bool) -> list[Declaration]:
-    return [
-        Declaration(
-            "survey",
-            f"To agree on an encoding: {question.words}.",
-            ops=[op],
-            channels=[op],
-            uploads=[STATISTICS],
-            masked=masked and question.summed,
-        )
-        for op, question in QUESTIONS.items()
-    ]
+def _declare_survey(masked: bool) -> Iterator[Declaration]:
+    for op, holds in QUESTIONS.items():
+        words, hidden = f"To agree on an encoding: {holds}.", masked and op not in UNSUMMED
+        yield Declaration("survey", words, [op], channels=[op], uploads=[STATISTICS], masked=hidden)
 
 
 def _declare_rounds(method: MethodUploads) -> Declaration:
     own = [name for name in method.channels if not name.startswith("@")]
     named = f" (channels {listed(own, 20)})" * bool(own)
-    return Declaration(
-        "work",
-        f"In each round of {method.name}: {method.words}{named}." * bool(method.words),
-        ops=method.ops,
-        fields=_STATUS,
-        channels=method.channels,
-        uploads=own,
-        masked=method.masked,
-    )
+    words = f"In each round of {method.name}: {method.words}{named}." * bool(method.words)
+    return Declaration("work", words, method.ops, _STATUS, method.channels, own, method.masked)

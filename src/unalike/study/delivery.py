@@ -18,7 +18,7 @@ from unalike.core.metrics import Array
 from unalike.core.registry import reads_own_values
 from unalike.data.checks.ranges import Ranges, measure_own_ranges
 from unalike.data.encoding.encoding import Encoding
-from unalike.data.own_values import own_values
+from unalike.data.encoding.tensors import own_values
 from unalike.engine.plan import Plan, make_plan
 from unalike.engine.storage.directory import FORMAT, RunDirectory
 from unalike.engine.storage.models import take_reference_outputs

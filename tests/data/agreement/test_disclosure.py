@@ -10,7 +10,7 @@ import torch
 from unalike.core.errors import InputError
 from unalike.core.messages import encode
 from unalike.data.agreement.questions import SUMS, bucket, check_answer, pack, unpack
-from unalike.disclosure.declarations import QUESTIONS
+from unalike.disclosure.declarations import QUESTIONS, UNSUMMED
 
 KEYS = {"target": "ill", "split": [1, 0, 0]}
 NAMES = [f"{first} {last}" for first in ("Ada", "Bo") for last in ("Lund", "Roy", "Diaz", "Kaya")]
@@ -221,7 +221,7 @@ def test_every_answer_is_declared(joined):
     )
     sites.agree()
     assert {op for _, op, _, reply in sites.log if reply} == QUESTIONS.keys()
-    assert all("{" not in question.words.format(min_count=5) for question in QUESTIONS.values())
+    assert all("{" not in words.format(min_count=5) for words in QUESTIONS.values())
 
 
 def test_a_malformed_answer_is_refused(joined):
@@ -230,7 +230,7 @@ def test_a_malformed_answer_is_refused(joined):
         faulty = [{}] if reply else [{"adopt": pack(1)}]
         if op in ("count", "variety", "coverage", "target"):
             faulty.append({op: {name: own + 121 for name, own in reply[op].items()}})
-        elif reply and not QUESTIONS[op].summed:
+        elif reply and op in UNSUMMED:
             faulty += [{op: pack(said)} for said in (3, {}, [], [["ff" * 32]], ["ff" * 32] * 4)]
         for wrong in faulty:
             with pytest.raises(InputError, match="malformed"):

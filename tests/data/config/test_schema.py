@@ -16,9 +16,8 @@ from unalike.data.agreement.questions import pack
 from unalike.data.config.settings import DataSettings
 from unalike.data.encoding.declared import declared
 from unalike.data.encoding.encoding import Encoding
-from unalike.data.prepare import prepare
+from unalike.data.prepare import prepare, read_site
 from unalike.data.rows import SPLITS
-from unalike.data.site_dataset import read_site
 
 KEYS = tomllib.loads("""
 target = "ill"

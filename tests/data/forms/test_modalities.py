@@ -7,7 +7,7 @@ from pydantic import ValidationError
 
 from unalike.core.errors import InputError
 from unalike.data.config.settings import DataSettings
-from unalike.data.site_dataset import read_site
+from unalike.data.prepare import read_site
 
 KEYS = {"target": "ill", "modalities": {"channels": {"motion": ["y", "x"], "heart": ["pulse"]}}}
 WINDOWS = {"time": "t", "windows": {"length": 4}, "disclosure_control": False}

@@ -7,8 +7,8 @@ from new_inputs import inputs_of
 from unalike.core.errors import InputError
 from unalike.data.config.settings import DataSettings
 from unalike.data.new_rows import read_new_rows
+from unalike.data.prepare import read_site
 from unalike.data.rows import SPLITS
-from unalike.data.site_dataset import read_site
 
 
 def long(rows=100, sites="ab"):

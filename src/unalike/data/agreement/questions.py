@@ -32,7 +32,7 @@ from unalike.core.messages import Message, Tensors
 from unalike.data.agreement.blinding import is_point
 from unalike.data.config.settings import DataSettings
 from unalike.data.encoding.encoding import ArrayInputs
-from unalike.disclosure.declarations import QUESTIONS
+from unalike.disclosure.declarations import UNSUMMED
 
 BUCKETS = 512
 FEW_NUMBERS = 20
@@ -72,7 +72,7 @@ def channels(op: str, message: Message) -> Channels:
     """What may be sent in reply to this question."""
     if op == "adopt":
         return {}
-    if not QUESTIONS[op].summed:
+    if op in UNSUMMED:
         return {op: Channel(None, "each")}
     if op == "target":
         marks, variety = torch.zeros(BUCKETS, dtype=torch.int32), torch.zeros(2, dtype=torch.int32)
@@ -88,7 +88,7 @@ def check_answer(
     try:
         if op == "adopt":
             sound = not reply
-        elif QUESTIONS[op].summed:
+        elif op not in UNSUMMED:
             sound = _are_plausible(op, reply[op], rows, settings)
         else:
             sound = _is_well_formed(op, message, unpack(reply[op]), rows)

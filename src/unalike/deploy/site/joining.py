@@ -10,8 +10,8 @@ from unalike.config.arguments import PythonObjects
 from unalike.core.errors import InputError, quoted
 from unalike.core.task import Task
 from unalike.data.encoding.declared import declared
+from unalike.data.prepare import SiteDataset
 from unalike.data.rows import SPLITS
-from unalike.data.site_dataset import SiteDataset
 from unalike.deploy.https.invites import Invite
 from unalike.deploy.https.task_client import TaskClient
 from unalike.deploy.protocol.offer import Offer, SiteCode

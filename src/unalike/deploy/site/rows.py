@@ -9,8 +9,8 @@ from unalike.core.errors import InputError
 from unalike.core.files import read_json, replace_file, write_json
 from unalike.core.messages import Message
 from unalike.data.encoding.encoding import Encoding
+from unalike.data.prepare import SiteDataset, read_site
 from unalike.data.prepared import PreparedData
-from unalike.data.site_dataset import SiteDataset, read_site
 from unalike.engine.storage.directory import RunDirectory
 from unalike.engine.storage.state_store import file_content, read_file
 

@@ -14,8 +14,8 @@ from unalike.core.files import flush
 from unalike.core.messages import Bytes, Message, decode, pieces
 from unalike.data.agreement import questions
 from unalike.data.encoding.encoding import Encoding
+from unalike.data.prepare import SiteDataset
 from unalike.data.rows import SPLITS
-from unalike.data.site_dataset import SiteDataset
 from unalike.deploy.https.payloads import Body
 from unalike.deploy.protocol.tasks import Adopt, Choose, Close, Done, Work, can_add, parse_head
 from unalike.deploy.site import rows

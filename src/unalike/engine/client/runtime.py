@@ -16,7 +16,7 @@ from unalike.core.messages import Message, decode
 from unalike.core.registry import reads_own_values
 from unalike.core.seeds import derive
 from unalike.data.encoding.encoding import Encoding
-from unalike.data.own_values import with_own_values
+from unalike.data.encoding.tensors import with_own_values
 from unalike.data.rows import Rows
 from unalike.engine.client import periods, record_privacy
 from unalike.engine.client.evaluation import Evaluator
