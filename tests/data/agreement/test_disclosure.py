@@ -75,7 +75,7 @@ def test_a_site_of_too_few_people_says_nothing(joined, small):
     nothing = [None, [[]], {"categories": {"job": []}, "labels": {}}]
     for name, op, _, reply in sites.log:
         if name == "small" and reply:
-            summed = QUESTIONS[op].summed
+            summed = op not in UNSUMMED
             assert not any(map(torch.any, reply[op].values())) if summed else True
             assert summed or unpack(reply[op]) in nothing
     assert sites.encoding == joined({"a": table(), "b": table(seed=1)}, **KEYS).agree().encoding
