@@ -12,9 +12,8 @@ from collections import Counter
 
 import torch
 
+from unalike.aggregation.secure.double_masking import Masker, secure_sum
 from unalike.aggregation.secure.graph import graph_for
-from unalike.aggregation.secure.masker import Masker
-from unalike.aggregation.secure.server import secure_sum
 from unalike.core.channels import Channel, Inbox
 from unalike.core.messages import decode, encode
 from unalike.disclosure.declarations import STAGES

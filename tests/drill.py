@@ -12,8 +12,7 @@ import pytest
 import torch
 from torch import nn
 
-from unalike.config.arguments import experiment_for
-from unalike.config.reading import merged
+from unalike.config.reading import experiment_for, merged
 from unalike.engine.server.rounds import Training
 from unalike.engine.server.stopping import StoppingRule
 from unalike.engine.simulation.backend import SimulationBackend

@@ -2,9 +2,17 @@
 
 from unalike.core.channels import Channel, Inbox
 from unalike.core.client import Client
-from unalike.core.federation import Federation, Member
 from unalike.core.messages import Message, Tensors
-from unalike.core.method import CLASSES, HIDDEN_LAYER, PUBLIC_ROWS, Maker, Method, Model
+from unalike.core.method import (
+    CLASSES,
+    HIDDEN_LAYER,
+    PUBLIC_ROWS,
+    Federation,
+    Maker,
+    Member,
+    Method,
+    Model,
+)
 from unalike.core.parts import BODY, BUFFERS, EVERYTHING, HEAD, NORMS, PARAMETERS, Layout, under
 from unalike.core.phase import Batch, Phase, Steer, Step, split
 from unalike.core.registry import Learner, method

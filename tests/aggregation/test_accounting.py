@@ -12,8 +12,7 @@ import pytest
 from scipy.special import logsumexp
 from scipy.stats import norm
 
-from unalike.aggregation.privacy import accounting
-from unalike.aggregation.privacy.accounting import ORDERS, Release, epsilon_of, noise_for
+from unalike.aggregation.privacy import ORDERS, Release, epsilon_of, noise_for, require_opacus
 from unalike.core.errors import InputError
 
 
@@ -100,7 +99,7 @@ def test_an_impossible_release_cannot_lower_the_sum(release):
 
 
 def test_without_opacus_the_extra_is_named(monkeypatch):
-    accounting._analysis.cache_clear()
+    require_opacus.cache_clear()
     monkeypatch.setitem(sys.modules, "opacus.accountants.analysis", None)
     with pytest.raises(InputError, match=r"pip install 'unalike\[privacy\]'"):
-        accounting.require_opacus()
+        require_opacus()

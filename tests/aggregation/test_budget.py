@@ -6,8 +6,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from unalike.aggregation.privacy.accounting import Release, epsilon_of, noise_for
-from unalike.aggregation.privacy.budget import BudgetExhausted, PrivacyBudget
+from unalike.aggregation.privacy import (
+    BudgetExhausted,
+    PrivacyBudget,
+    Release,
+    epsilon_of,
+    noise_for,
+)
 from unalike.core.errors import InputError
 
 STEP = Release(20.0, 1.0)

@@ -5,10 +5,14 @@ import numpy as np
 import pytest
 import torch
 
-from unalike.aggregation.compression import bits
-from unalike.aggregation.compression.bits import BitReader, DecodeError
-from unalike.aggregation.compression.codec import Codec
-from unalike.config.uplink import Compression
+from unalike.aggregation.compression import (
+    BitReader,
+    Codec,
+    DecodeError,
+    pack_numbers,
+    pack_positions,
+)
+from unalike.config.experiment import Compression
 from unalike.core.vectors import flat
 
 STAGES = {"rank": 2, "random_k": 0.5, "top_k": 0.3, "bits": 3}
@@ -39,13 +43,13 @@ def test_numbers_and_positions_come_back_in_about_their_entropy():
     draw = np.random.default_rng(0)
     for width, count in itertools.product(range(1, 9), (0, 1, 13)):
         values = draw.integers(2**width, size=count)
-        assert len(packed := bits.pack_numbers(values, width)) == math.ceil(count * width / 8)
+        assert len(packed := pack_numbers(values, width)) == math.ceil(count * width / 8)
         assert BitReader(packed).read_numbers(count, width).tolist() == values.tolist()
     for among in (1, 7, 1000, 50_000):
         for share in (0.001, 0.01, 0.1, 0.3, 0.5):
             count = math.ceil(share * among)
             chosen = np.sort(draw.choice(among, count, replace=False))
-            reader = BitReader(packed := bits.pack_positions(chosen, among))
+            reader = BitReader(packed := pack_positions(chosen, among))
             assert reader.read_positions(count, among).tolist() == chosen.tolist()
             reader.end()
             assert 8 * len(packed) <= math.log2(math.comb(among, count)) + 0.7 * count + 24

@@ -7,7 +7,7 @@ import pytest
 import torch
 from scipy import stats
 
-from unalike.aggregation.privacy.noise import gaussian, poisson_sample
+from unalike.aggregation.privacy import gaussian, poisson_sample
 
 
 def test_noise_is_normal_with_the_given_spread_and_never_repeats():

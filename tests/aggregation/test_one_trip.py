@@ -9,10 +9,10 @@ import numpy as np
 import pytest
 import torch
 
-from unalike.aggregation.secure import ciphers, specs
-from unalike.aggregation.secure.server import OneTripSum, TooFew
+from unalike.aggregation.secure.double_masking import add_own_mask, add_pair_mask
 from unalike.aggregation.secure.site_key import PRIME, SiteKey
-from unalike.aggregation.secure.vector import terms_of
+from unalike.aggregation.secure.sums import OneTripSum, TooFew
+from unalike.aggregation.secure.vector import gather_declared, terms_of
 from unalike.core.channels import Channel
 from unalike.core.errors import InputError
 from unalike.disclosure.declarations import SECURE_CHANNEL, STAGES, describe_reply
@@ -30,7 +30,7 @@ def summing(keys):
         {name: key.public for name, key in keys.items()},
         dict.fromkeys(keys, CHANNELS),
     )
-    return OneTripSum(public, channels, specs.gather_declared([CHANNELS]), 3)
+    return OneTripSum(public, channels, gather_declared([CHANNELS]), 3)
 
 
 def masked(key, group, values, weight=1.0):
@@ -50,8 +50,8 @@ def test_both_kinds_of_mask_keep_their_bytes(tmp_path, keys):
     group["entries"] = [["update", "w", "float32", [20_000], "mean", False]]
     vector = keys["a"].masked([], 2.0, group, 3)
     assert hashlib.sha256(vector).hexdigest().startswith("2a9bf3915b8950ef")
-    ciphers.add_own_mask(vector, bytes(16), 1)
-    ciphers.add_pair_mask(vector, bytes(32), 1, 0)
+    add_own_mask(vector, bytes(16), 1)
+    add_pair_mask(vector, bytes(32), 1, 0)
     assert hashlib.sha256(vector).hexdigest().startswith("4ea70a707c8abf71")
 
 

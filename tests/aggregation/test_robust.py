@@ -5,7 +5,7 @@ from scipy.optimize import minimize
 from scipy.stats import trim_mean
 
 from unalike.aggregation.robust import CONTRARY, TOO_LONG, DecodedReply, aggregate
-from unalike.config.uplink import Robust
+from unalike.config.experiment import Robust
 from unalike.core.channels import Channel
 
 RULES = ("median", "trimmed-mean", "krum", "multi-krum", "geometric-median")

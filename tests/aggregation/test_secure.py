@@ -6,20 +6,22 @@ import pytest
 import torch
 from Crypto.Protocol.SecretSharing import Shamir
 
-from unalike.aggregation.secure import ciphers
-from unalike.aggregation.secure.fixed_point import NARROW
-from unalike.aggregation.secure.graph import graph_for
-from unalike.aggregation.secure.masker import Declined, Masker
-from unalike.aggregation.secure.server import TooFew, secure_sum
-from unalike.aggregation.secure.specs import parse
-from unalike.aggregation.secure.stages import (
+from unalike.aggregation.secure.double_masking import (
     SECURE_CHANNEL,
+    Declined,
+    KeyPair,
+    Masker,
+    add_own_mask,
+    add_pair_mask,
     as_bytes,
     as_rows,
     as_tensor,
     most_reply_bytes,
+    secure_sum,
 )
-from unalike.aggregation.secure.vector import Vector, terms_of
+from unalike.aggregation.secure.graph import graph_for
+from unalike.aggregation.secure.sums import TooFew
+from unalike.aggregation.secure.vector import NARROW, Vector, parse_specs, terms_of
 from unalike.core.channels import Channel, Inbox
 from unalike.core.messages import decode, encode
 from unalike.disclosure.declarations import STAGES
@@ -371,8 +373,8 @@ def test_the_servers_view_of_one_client_is_uniform(late):
         return Shamir.combine(shares)
 
     def remove_pair_mask(seed, public, other):
-        secret = ciphers.KeyPair(seed).secret_with(public)
-        ciphers.add_pair_mask(view, secret, nodes[other], nodes["0"])
+        secret = KeyPair(seed).secret_with(public)
+        add_pair_mask(view, secret, nodes[other], nodes["0"])
 
     view = cohort.maskers["0"].answer(MASKED, question)[SECURE_CHANNEL]["vector"].numpy()
     assert uniformity(view) > 1e-9
@@ -380,16 +382,16 @@ def test_the_servers_view_of_one_client_is_uniform(late):
         for other in "123":
             remove_pair_mask(recovered("0"), keys[other], other)
     else:
-        ciphers.add_own_mask(view, recovered("0"), -1)
+        add_own_mask(view, recovered("0"), -1)
         remove_pair_mask(recovered("1"), keys["0"], "1")
     assert uniformity(view) > 1e-9
 
     # The seeds that the server lacks are all that stands between it and the plain vector.
     if late:
-        ciphers.add_own_mask(view, cohort.maskers["0"]._own_seed, -1)
+        add_own_mask(view, cohort.maskers["0"]._own_seed, -1)
     else:
         for other in "23":
             remove_pair_mask(cohort.maskers["0"]._pair_seed, keys[other], other)
-    form = Vector(parse(as_bytes(question[SECURE_CHANNEL]["entries"])))
+    form = Vector(parse_specs(as_bytes(question[SECURE_CHANNEL]["entries"])))
     assert np.array_equal(view, form.encode(terms_of(*inputs["0"]), inputs["0"][1]))
     assert uniformity(view) < 1e-9

@@ -4,8 +4,8 @@ from math import comb
 import numpy as np
 import pytest
 
-from unalike.aggregation.secure.fixed_point import MOST_CLIENTS, NARROW, WIDE
 from unalike.aggregation.secure.graph import FAILURE, graph_for, risks
+from unalike.aggregation.secure.vector import MOST_CLIENTS, NARROW, WIDE
 
 
 def counted_risk(clients, neighbours, threshold):

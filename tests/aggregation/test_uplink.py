@@ -6,11 +6,10 @@ import numpy as np
 import pytest
 import torch
 
+from unalike.aggregation.compression import Downlink
 from unalike.aggregation.corruption import corrupt_among, corrupted, flipped
-from unalike.aggregation.downlink import Downlink
 from unalike.aggregation.uplink import Uplink
-from unalike.config.conditions import Corruption
-from unalike.config.uplink import Compression, UplinkSettings
+from unalike.config.experiment import Compression, Corruption, UplinkSettings
 from unalike.core.channels import Channel
 from unalike.core.messages import decode, encode
 from unalike.core.task import Task

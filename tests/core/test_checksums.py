@@ -2,8 +2,8 @@ import pytest
 import torch
 from safetensors.torch import load
 
-from unalike.core.checksums import is_sound, verified, with_checksum
 from unalike.core.messages import decode, encode, pieces
+from unalike.core.tensor_files import is_sound, verified, with_checksum
 
 MESSAGES = [{"model": {"w": torch.arange(3.0)}}, {}]
 

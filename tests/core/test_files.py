@@ -9,8 +9,7 @@ import numpy as np
 import pytest
 
 import unalike
-from unalike.aggregation.privacy.accounting import Release
-from unalike.aggregation.privacy.budget import PrivacyBudget
+from unalike.aggregation.privacy import PrivacyBudget, Release
 from unalike.core import files
 from unalike.core.errors import InputError
 from unalike.core.tensor_files import save_arrays

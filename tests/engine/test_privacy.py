@@ -14,12 +14,9 @@ import pytest
 import torch
 
 import unalike
-from unalike.aggregation.privacy import noise
-from unalike.aggregation.privacy.accounting import noise_for
-from unalike.aggregation.privacy.budget import PrivacyBudget
-from unalike.aggregation.privacy.noise import NoisySum
+from unalike.aggregation.privacy import NoisySum, PrivacyBudget, noise_for
 from unalike.aggregation.uplink import UNCLIPPED, Uplink
-from unalike.config.uplink import Privacy, UplinkSettings
+from unalike.config.experiment import Privacy, UplinkSettings
 from unalike.core.channels import Channel, Inbox
 from unalike.core.errors import InputError
 from unalike.core.phase import Phase
@@ -157,7 +154,8 @@ def test_cohorts_are_poisson_and_owe_nothing_to_the_seed(go, clouds, googles, mo
     # The sampler's own law is tested with it. Here: whatever it draws is the cohort, uncut.
     draws, rates = iter([range(37), [5]]), []
     monkeypatch.setattr(
-        noise, "poisson_sample", lambda *given: rates.append(given) or np.array(next(draws))
+        "unalike.aggregation.privacy.poisson_sample",
+        lambda *given: rates.append(given) or np.array(next(draws)),
     )
     run = go(clouds([3] * 40), rounds=2, schedule={"fraction": 0.5}, **private("client"))
     assert [len(line["answered"]) for line in run.lines()] == [37, 1] and rates == [(40, 0.5)] * 2
@@ -165,7 +163,9 @@ def test_cohorts_are_poisson_and_owe_nothing_to_the_seed(go, clouds, googles, mo
 
 @pytest.mark.parametrize("secure", [False, True])
 def test_an_empty_cohort_is_paid_for_and_noised(go, clouds, releases, monkeypatch, secure):
-    monkeypatch.setattr(noise, "poisson_sample", lambda *_: np.array([], dtype=int))
+    monkeypatch.setattr(
+        "unalike.aggregation.privacy.poisson_sample", lambda *_: np.array([], dtype=int)
+    )
     wide = {"name": "mlp", "hidden": [500]}
     run = go(clouds(), rounds=2, model=wide, **private("client", clip=1, secure=secure))
     claim = run.results["privacy"]
@@ -176,7 +176,9 @@ def test_an_empty_cohort_is_paid_for_and_noised(go, clouds, releases, monkeypatc
 
 def test_sums_that_dropouts_can_fail_get_no_credit_for_sampling(go, clouds, monkeypatch):
     rates = []
-    monkeypatch.setattr(noise, "poisson_sample", lambda _, q: rates.append(q) or np.arange(4))
+    monkeypatch.setattr(
+        "unalike.aggregation.privacy.poisson_sample", lambda _, q: rates.append(q) or np.arange(4)
+    )
     sampled = {"rounds": 2, "schedule": {"fraction": 0.8}}
     settings = sampled | private("client", clip=1, secure=True)
     steady = go(clouds([3] * 20), **settings).results["privacy"]
@@ -225,7 +227,9 @@ def test_the_adaptive_clip_finds_the_median(tmp_path):
 
 @pytest.mark.parametrize(("lr", "sign"), [(1e-4, -1), (30.0, 1)])
 def test_clients_vote_the_clip_toward_their_norms(go, clouds, monkeypatch, lr, sign):
-    monkeypatch.setattr(noise, "gaussian", lambda shape, _: torch.zeros(shape).double())
+    monkeypatch.setattr(
+        "unalike.aggregation.privacy.gaussian", lambda shape, _: torch.zeros(shape).double()
+    )
     run = go(clouds(), rounds=2, train={"lr": lr}, **private("client"))
     first, second = (line["clip"] for line in run.lines())
     assert second / first == pytest.approx(math.exp(sign * 0.1))

@@ -5,8 +5,7 @@ import polars as pl
 import pytest
 
 import unalike
-from unalike.aggregation.privacy.accounting import Release
-from unalike.aggregation.privacy.budget import PrivacyBudget
+from unalike.aggregation.privacy import PrivacyBudget, Release
 from unalike.deploy.https.audit_log import AuditLog
 
 

@@ -6,8 +6,7 @@ import torch
 from torch import nn
 from torch.nn.functional import cross_entropy
 
-from unalike.config.arguments import experiment_for
-from unalike.config.reading import merged, spelled_out
+from unalike.config.reading import experiment_for, merged, spelled_out
 from unalike.data.prepare import prepare
 from unalike.testing.observed_run import ObservedRun
 

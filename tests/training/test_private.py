@@ -9,7 +9,7 @@ import pytest
 import torch
 from torch import nn
 
-from unalike.aggregation.privacy.budget import BudgetExhausted, PrivacyBudget
+from unalike.aggregation.privacy import BudgetExhausted, PrivacyBudget
 from unalike.config.experiment import MethodSettings, TrainSettings
 from unalike.core.client import Client
 from unalike.core.errors import InputError

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from unalike.config.conditions import Corruption
+from unalike.config.experiment import Corruption
 from unalike.core.channels import Channels, learned_channels
 from unalike.core.messages import Message
 from unalike.core.seeds import derive

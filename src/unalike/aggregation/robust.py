@@ -12,7 +12,7 @@ import torch
 from scipy.stats import theilslopes
 from torch import Tensor
 
-from unalike.config.uplink import Robust
+from unalike.config.experiment import Robust
 from unalike.core.channels import Channels, Inbox, leading, learned_channels
 from unalike.core.messages import Message, Tensors
 

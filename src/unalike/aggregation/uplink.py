@@ -9,9 +9,8 @@ import math
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from unalike.aggregation.compression import sparse
-from unalike.aggregation.compression.codec import PACKED, Codec
-from unalike.config.uplink import UplinkSettings
+from unalike.aggregation.compression import PACKED, Codec, pack_rows, unpack_rows
+from unalike.config.experiment import UplinkSettings
 from unalike.core.channels import Channel, Channels
 from unalike.core.messages import Message, Tensors
 from unalike.core.vectors import scalar, squared_norm
@@ -65,14 +64,14 @@ class Uplink:
             reply |= {UNCLIPPED: {"vote": scalar(fitted - 0.5)}} if self._adapts else {}
         if self.settings.compress:
             return self._compress(reply, state, self.settings.compress.feedback)
-        return reply | {name: sparse.pack_rows(reply[name]) for name in self._sparse(reply)}, None
+        return reply | {name: pack_rows(reply[name]) for name in self._sparse(reply)}, None
 
     def restore(self, message: Message) -> Message:
         """One reply, or a secure sum of them, in its declared shapes. Raises DecodeError."""
         if self.settings.compress:
             return message | {n: self._decompress(n, message[n]) for n in self._compressed(message)}
         return message | {
-            name: sparse.unpack_rows(message[name], self.channels[name].like or {})
+            name: unpack_rows(message[name], self.channels[name].like or {})
             for name in self._sparse(message)
         }
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from unalike.config.arguments import experiment_for
+from unalike.config.reading import experiment_for
 from unalike.data.prepare import prepare
 from unalike.engine.executors.selection import repeatable
 from unalike.inspection.inspect import inspect_data

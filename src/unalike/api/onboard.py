@@ -8,9 +8,8 @@ from typing import Any
 
 import torch
 
-from unalike.config.arguments import PythonObjects
 from unalike.config.experiment import Experiment
-from unalike.config.reading import experiment_from, merged
+from unalike.config.reading import PythonObjects, experiment_from, merged
 from unalike.core.errors import InputError, quoted
 from unalike.core.files import write_json
 from unalike.core.results import Results

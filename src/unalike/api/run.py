@@ -6,9 +6,8 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from unalike.config.arguments import PythonObjects, experiment_for
 from unalike.config.experiment import Experiment
-from unalike.config.reading import merged
+from unalike.config.reading import PythonObjects, experiment_for, merged
 from unalike.core.errors import InputError
 from unalike.core.files import read_json
 from unalike.core.results import Results

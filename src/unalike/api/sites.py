@@ -5,8 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from unalike.config.arguments import experiment_for
-from unalike.config.reading import merged
+from unalike.config.reading import experiment_for, merged
 from unalike.core.errors import InputError
 from unalike.deploy.coordinator.service import CoordinatorService, list_sites
 from unalike.deploy.https.address import Address

@@ -10,8 +10,7 @@ import torch
 
 from unalike.auditing.leakage import attack_models, attack_updates
 from unalike.auditing.traffic import LOG, list_logged, list_simulated
-from unalike.config.experiment import MethodSettings
-from unalike.config.uplink import Privacy
+from unalike.config.experiment import MethodSettings, Privacy
 from unalike.core.baselines import baseline_of
 from unalike.core.errors import InputError, listed, quoted
 from unalike.core.files import read_json

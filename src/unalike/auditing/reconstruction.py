@@ -11,8 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from unalike.aggregation.privacy.budget import PrivacyBudget
-from unalike.aggregation.privacy.noise import gaussian
+from unalike.aggregation.privacy import PrivacyBudget, gaussian
 from unalike.core.client import Client, LocalTrainer
 from unalike.core.messages import Tensors
 from unalike.core.phase import Batch, FitResult, Phase

@@ -5,15 +5,211 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import ConfigDict, Field, field_validator, model_validator
 
-from unalike.config.conditions import ClockSettings, FaultSettings, ScheduleSettings
-from unalike.config.uplink import DownlinkSettings, UplinkSettings
 from unalike.core.baselines import ALONE, Baseline, baseline_of
-from unalike.core.registry import Momentum, Positive
+from unalike.core.registry import Momentum, NonNegative, Positive, Share
 from unalike.core.settings import Settings
 from unalike.data.config.settings import DataSettings
 from unalike.methods.base.server_step import Optimizer
 from unalike.models.architectures.catalogue import FAMILIES
 from unalike.models.factory import label
+
+Kind = Literal["sync", "deadline", "async"]
+
+KEYS_OF = {
+    "deadline": ("deadline", "quorum", "overselect"),
+    "async": ("buffer", "staleness", "max_staleness"),
+}
+
+
+class ScheduleSettings(Settings):
+    """Without a `kind`, it is the method's own."""
+
+    kind: Kind | None = None
+    fraction: float = Field(default=1.0, gt=0, le=1)
+    evaluate_every: int = Field(default=1, ge=0)
+    test_every: int = Field(default=0, ge=0)
+    absent: list[str] = Field(default_factory=list)
+    deadline: Positive | None = None
+    quorum: Share | None = None
+    overselect: float | None = Field(default=None, ge=1, le=100)
+    buffer: int | None = Field(default=None, ge=1)
+    staleness: float | None = Field(default=None, ge=0, le=100)
+    max_staleness: int | None = Field(default=None, ge=0)
+    adapt: Literal["steps", "width"] | None = None
+    retries: int | None = Field(default=None, ge=0, le=100)
+
+
+class Spread(Settings):
+    """Values from `low` to `high` among the clients, in an order that may follow their data."""
+
+    low: NonNegative
+    high: Positive
+    follows: Literal["size", "label"] | None = None
+    correlation: float | None = Field(default=None, ge=-1, le=1)
+
+    @model_validator(mode="after")
+    def _makes_sense(self) -> Self:
+        if self.low > self.high:
+            raise ValueError("low is above high. Swap them")
+        if self.correlation is not None and self.follows is None:
+            raise ValueError('correlation with what? Set follows to "size" or "label"')
+        return self
+
+
+Amount = Positive | Spread
+Chance = Share | Spread
+
+
+def _check_spreads(section: Settings, amounts: tuple[str, ...], chances: tuple[str, ...]) -> None:
+    for key in amounts:
+        if isinstance(own := getattr(section, key), Spread) and not own.low:
+            raise ValueError(f"{key}.low is 0. Give it a value above 0")
+    for key in chances:
+        if isinstance(own := getattr(section, key), Spread) and own.high > 1:
+            raise ValueError(f"{key} is a chance, and its high is above 1. Lower it")
+
+
+class ClockSettings(Settings):
+    speed: Amount = 1000.0
+    bandwidth: Amount = 100.0
+    memory: Amount | None = None
+    battery: Amount | None = None
+    recharge: Positive = 3600.0
+    availability: Chance = 1.0
+    jitter: float = Field(default=0.0, ge=0, le=3)
+    trace: str | None = None
+
+    @model_validator(mode="after")
+    def _in_range(self) -> Self:
+        _check_spreads(self, ("speed", "bandwidth", "memory", "battery"), ("availability",))
+        return self
+
+
+class Corruption(Settings):
+    kind: Literal["sign-flip", "scale", "noise", "nan", "label-flip"] = "sign-flip"
+    fraction: float | None = Field(default=None, gt=0, le=1)
+    clients: Annotated[list[str], Field(min_length=1)] | None = None
+    factor: float | None = Field(default=None, gt=0, le=1e12)
+
+    @model_validator(mode="after")
+    def _says_who(self) -> Self:
+        if (self.fraction is None) == (self.clients is None):
+            raise ValueError("say who is corrupt by fraction or by clients. Set one of the two")
+        if self.factor is not None and self.kind in ("nan", "label-flip"):
+            raise ValueError(f'kind = "{self.kind}" has no factor. Remove it')
+        return self
+
+
+class FaultSettings(Settings):
+    dropout: Chance | None = None
+    corrupt: Corruption | None = None
+
+    @model_validator(mode="after")
+    def _in_range(self) -> Self:
+        _check_spreads(self, (), ("dropout",))
+        return self
+
+
+Kept = Annotated[float, Field(gt=0, le=1)]
+Rule = Literal["mean", "median", "trimmed-mean", "krum", "multi-krum", "geometric-median"]
+Clip = Positive | Literal["adaptive"]
+
+
+class Compression(Settings):
+    """The stages run in this order, whichever are set."""
+
+    rank: int | None = Field(default=None, ge=1)
+    random_k: Kept | None = None
+    top_k: Kept | None = None
+    bits: int | None = Field(default=None, ge=1, le=8)
+
+    @model_validator(mode="after")
+    def _does_something(self) -> Self:
+        if not (self.rank or self.random_k or self.top_k or self.bits):
+            raise ValueError("it names no stage. Set top_k, random_k, bits or rank, or remove it")
+        return self
+
+
+class UplinkCompression(Compression):
+    feedback: bool = True
+
+    @property
+    def adds(self) -> bool:
+        """Whether the sum of clients' encodings is the encoding of their sum."""
+        return not (self.rank or self.top_k or self.bits)
+
+
+class Screen(Settings):
+    norm: float | None = Field(default=None, gt=1)
+    cosine: float | None = Field(default=None, gt=-1, lt=1)
+
+    @model_validator(mode="after")
+    def _does_something(self) -> Self:
+        if self.norm is None and self.cosine is None:
+            raise ValueError("it names no test. Set norm or cosine, or remove it")
+        return self
+
+
+class Robust(Settings):
+    rule: Rule = "mean"
+    fraction: float = Field(default=0.2, gt=0, lt=0.5)
+    clip: Clip | None = None
+    screen: Screen | None = None
+
+    @field_validator("screen", mode="before")
+    @classmethod
+    def _true_is_by_norm(cls, screen: object) -> object:
+        return ({"norm": 3.0} if screen else None) if isinstance(screen, bool) else screen
+
+    @model_validator(mode="after")
+    def _does_something(self) -> Self:
+        if self.rule == "mean" and self.clip is None and self.screen is None:
+            raise ValueError("it guards against nothing. Set rule, clip or screen, or remove it")
+        return self
+
+
+class Privacy(Settings):
+    level: Literal["client", "record"]
+    epsilon: float = Field(gt=0, le=1e4)
+    delta: float = Field(default=1e-5, gt=0, lt=0.1)
+    clip: Clip | None = None
+
+    @model_validator(mode="after")
+    def _records_have_a_fixed_clip(self) -> Self:
+        if self.level == "record" and self.clip == "adaptive":
+            raise ValueError('clip = "adaptive" is for level = "client". Give a number, such as 1')
+        return self
+
+
+class UplinkSettings(Settings):
+    """A training settles `secure = "auto"` before it starts. It stays "auto" only in a simulation
+    of sites that would mask, which gets their sums without spending time on masks.
+    """
+
+    compress: UplinkCompression | None = None
+    robust: Robust | None = None
+    privacy: Privacy | None = None
+    secure: bool | Literal["auto"] = "auto"
+    least: int | None = Field(default=None, ge=3)
+
+    @model_validator(mode="after")
+    def _least_has_a_use(self) -> Self:
+        if self.least is not None and self.secure is not True:
+            raise ValueError("least is the fewest clients in a secure sum. Set secure = true")
+        return self
+
+    @property
+    def fewest(self) -> int:
+        """Of two, either could take its own reply from the sum and read the other's."""
+        return self.least or 3
+
+    @property
+    def level(self) -> str | None:
+        return self.privacy.level if self.privacy else None
+
+
+class DownlinkSettings(Settings):
+    compress: Compression | None = None
 
 
 class CompareSettings(Settings):

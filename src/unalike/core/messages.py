@@ -11,8 +11,8 @@ from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
 from unalike.core import tensor_files
-from unalike.core.checksums import Bytes as Bytes
 from unalike.core.tensor_files import CODES, TORCH_DTYPES, Framework, Source, raw_bytes
+from unalike.core.tensor_files import Bytes as Bytes
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -1,20 +1,93 @@
-"""A method: both halves of one paper, and what it may declare and build."""
+"""A method: both halves of one paper, and what it may declare and build.
+
+The server half works through a `Federation`, and the client half through a `Client`.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple, Protocol
 
+import numpy as np
 from torch import Tensor, nn
 
 from unalike.core.channels import Channels, Inbox
 from unalike.core.client import Client
 from unalike.core.errors import InputError
-from unalike.core.federation import Federation, Member
 from unalike.core.messages import Message, Tensors
 from unalike.core.parts import BUFFERS, EVERYTHING, HEAD, NOTHING, PARAMETERS, Layout, Part
 from unalike.core.phase import Phase, split
 from unalike.core.task import Task
+
+
+class Member(NamedTuple):
+    """What the server knows of a client. `rows` are its training rows."""
+
+    number: int
+    name: str
+    rows: int
+    layout: Layout
+
+
+class Federation(Protocol):
+    """All that server code can reach. It hides the schedule and the executor from a method."""
+
+    @property
+    def layouts(self) -> Sequence[Layout]:
+        """The architectures in use."""
+
+    @property
+    def members(self) -> Sequence[Member]:
+        """All clients, by their numbers."""
+
+    @property
+    def round(self) -> int:
+        """The present round, from 1. It is 0 in `Method.init`."""
+
+    @property
+    def rng(self) -> np.random.Generator:
+        """The server's own stream for this round."""
+
+    @property
+    def weight(self) -> float:
+        """The total weight of all clients, whether or not they take part in this round."""
+
+    @property
+    def min_count(self) -> int:
+        """The fewest people that a figure which the server works out should rest on."""
+
+    @property
+    def cohort(self) -> Sequence[Member]:
+        """The clients sampled for this round."""
+
+    @property
+    def pools(self) -> Sequence[Member]:
+        """For each architecture, a stand-in that holds all training rows. Simulation only."""
+
+    def effort(self, member: Member) -> float:
+        """The share of a whole model that `member` can train in time, as its history shows."""
+
+    def ask(
+        self,
+        op: str,
+        message_for: Callable[[Member], Message],
+        to: Sequence[Member] | None = None,
+        additive: bool = False,
+    ) -> Inbox:
+        """Run the client half of `op` at `to` (default: the cohort), any number of times a round.
+
+        A client whose reply is not accepted keeps the state that it had.
+
+        An `additive` question has one message for all, and its replies are exact sums over rows
+        that depend on nothing but those rows and the messages. A simulation may then answer it for
+        all clients in one pass.
+        """
+
+    def at_server(self, op: str, message_for: Callable[[Member], Message]) -> Inbox:
+        """Run the client half of `op` at the server, on the public rows, once an architecture.
+
+        The server keeps no client state: what it must remember belongs in its own.
+        """
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ They are written out here because each also gives its terms, from which paired i
 A new metric is a function that gives its terms, and an entry in `METRICS`.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -222,3 +223,30 @@ def metric_for(name: str | None, task: Task) -> Metric:
         )
     target = f"{task.classes} classes" if task.classes else "a number"
     raise InputError(f"metric: {quoted(name)} cannot score {target}. Use {listed(suitable)}.")
+
+
+_NOTICEABLE = 0.01
+
+RoundScore = Sequence[float]
+"""One client's validation rows, its loss on them, and its score signed so that higher is better."""
+
+
+def score_round(sums: Sequence[float], sign: int) -> RoundScore:
+    """From its four validation sums, which must be of some rows."""
+    rows, loss, scored, score = sums
+    return rows, loss / rows, sign * score / (scored or 1)
+
+
+def improves(new: RoundScore, best: RoundScore | None) -> bool:
+    return best is None or new[1] < best[1] * (1 - _NOTICEABLE)
+
+
+def is_clearly_better(best: RoundScore, common: RoundScore | None) -> bool:
+    """Whether a client that shares nothing keeps its own best round in place of the common one.
+
+    One round for all is chosen mostly by the large clients' rows, and may leave a small one half
+    trained. But a small client's few rows choose badly, so its own must win by a margin.
+    """
+    rows, loss, score = best[:3]
+    # Half a rough standard error of the loss.
+    return common is None or (common[1] > loss * (1 + 0.5 / math.sqrt(rows)) and score >= common[2])

@@ -9,8 +9,8 @@ from collections.abc import Iterator, Sequence
 from scipy.stats import binom
 
 from unalike.aggregation import robust
-from unalike.aggregation.privacy import accounting
-from unalike.config.conditions import KEYS_OF
+from unalike.aggregation.privacy import noise_for
+from unalike.config.experiment import KEYS_OF
 from unalike.core.channels import Channel
 from unalike.core.errors import InputError, quoted
 from unalike.core.parts import Layout
@@ -240,7 +240,7 @@ def _privacy(plan: Plan, uploads: _Uploads, clients: int) -> Iterator[str]:
             'would not hide it. Use uplink.privacy.level = "client".'
         )
     # This raises if Opacus is missing, or if no noise could meet the budget.
-    accounting.noise_for(privacy.epsilon, privacy.delta, 1.0, 1)
+    noise_for(privacy.epsilon, privacy.delta, 1.0, 1)
     if experiment.data.balance:
         yield "data.balance needs each class's count, which is outside the accounting. Remove it."
     if ledger := _find_channel(uploads, "ledger"):

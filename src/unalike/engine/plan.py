@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from unalike.aggregation.downlink import Downlink
+from unalike.aggregation.compression import Downlink
 from unalike.aggregation.uplink import Uplink
 from unalike.config.experiment import EngineSettings, Experiment
 from unalike.core.errors import InputError, quoted, suggestion

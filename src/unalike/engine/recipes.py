@@ -6,10 +6,10 @@ from typing import Any
 
 import unalike.methods  # noqa: F401 (fills the registry)
 from unalike.config.experiment import CommonOptions, Experiment, MethodSettings
-from unalike.config.validation import validated
 from unalike.core import registry
 from unalike.core.errors import InputError, quoted, said, suggestion
 from unalike.core.method import Method
+from unalike.core.settings import validated
 from unalike.methods.base.corrections import CORRECTIONS
 from unalike.models import user_models
 from unalike.models.factory import GIVEN, label

@@ -13,9 +13,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from unalike.config.experiment import Experiment
-from unalike.core.checksums import is_sound
 from unalike.core.errors import InputError
 from unalike.core.files import read_json, replace_file
+from unalike.core.tensor_files import is_sound
 from unalike.engine.plan import planned_rounds
 from unalike.engine.server.rounds import CHECKPOINT, Checkpoint
 from unalike.engine.storage.directory import RunDirectory

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from unalike.aggregation import robust
-from unalike.core.federation import Member
+from unalike.core.method import Member
 from unalike.core.seeds import stream
 from unalike.engine.plan import Plan
 from unalike.engine.requests import NO_MEMORY

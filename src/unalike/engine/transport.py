@@ -12,12 +12,13 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from unalike.aggregation.secure.server import Converse, Sums, secure_sum
+from unalike.aggregation.secure.double_masking import Converse, secure_sum
+from unalike.aggregation.secure.sums import Sums
 from unalike.aggregation.uplink import Uplink
 from unalike.config.experiment import Experiment
 from unalike.core.channels import Channels
-from unalike.core.federation import Member
 from unalike.core.messages import Bytes, Message, pieces
+from unalike.core.method import Member
 from unalike.core.metrics import Array
 from unalike.core.parts import Layout
 from unalike.data.encoding.encoding import Encoding

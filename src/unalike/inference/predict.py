@@ -8,10 +8,10 @@ from typing import Any
 
 import polars as pl
 
-from unalike.config.validation import validated
 from unalike.core.errors import InputError
 from unalike.core.files import replace_file
 from unalike.core.metrics import decisions
+from unalike.core.settings import validated
 from unalike.data.checks.ranges import refuse_unlike, wild_columns
 from unalike.data.config.settings import DataSettings
 from unalike.data.new_rows import read_new_rows

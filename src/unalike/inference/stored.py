@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from unalike.config.arguments import PythonObjects
 from unalike.config.migrations import stored_experiment
+from unalike.config.reading import PythonObjects
 from unalike.core.errors import InputError, listed, quoted, suggestion
 from unalike.core.files import read_json
 from unalike.core.messages import Tensors

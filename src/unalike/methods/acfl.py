@@ -5,8 +5,8 @@ from scipy.cluster.hierarchy import fcluster, linkage
 from scipy.spatial.distance import squareform
 from torch import Tensor
 
-from unalike.core.federation import Federation
 from unalike.core.messages import Message, Tensors
+from unalike.core.method import Federation
 from unalike.core.registry import Positive, Share, method
 from unalike.core.vectors import cosines
 from unalike.methods.base.tailoring import Replies, Tailoring, group_means, weights_of

@@ -8,8 +8,8 @@ from torch import Tensor
 from unalike.core.channels import Channel, Channels, Inbox
 from unalike.core.client import Client
 from unalike.core.errors import InputError, quoted
-from unalike.core.federation import Federation, Member
 from unalike.core.messages import Message
+from unalike.core.method import Federation, Member
 from unalike.core.parts import Layout
 from unalike.core.registry import Positive, method
 from unalike.core.vectors import scalar, scaled

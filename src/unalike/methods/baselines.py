@@ -11,9 +11,18 @@ from numpy.typing import NDArray
 from unalike.core.channels import Channel, Channels
 from unalike.core.client import Client
 from unalike.core.errors import InputError
-from unalike.core.federation import Federation, Member
 from unalike.core.messages import Message, Tensors
-from unalike.core.method import COLUMNS, POOLED_ROWS, Correction, Maker, Method, Model, Need
+from unalike.core.method import (
+    COLUMNS,
+    POOLED_ROWS,
+    Correction,
+    Federation,
+    Maker,
+    Member,
+    Method,
+    Model,
+    Need,
+)
 from unalike.core.parts import EVERYTHING, Layout
 from unalike.core.phase import Phase
 from unalike.core.registry import Learner, method

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from unalike.core.client import Client
-from unalike.core.federation import Federation, Member
 from unalike.core.messages import Message, Tensors
+from unalike.core.method import Federation, Member
 from unalike.core.phase import Phase, Steer
 from unalike.core.registry import NonNegative, Positive, Share, method
 from unalike.methods.base.tailoring import Replies, Tailoring

@@ -5,9 +5,8 @@ from pydantic import Field
 
 from unalike.core.channels import Channel, Channels, Inbox
 from unalike.core.client import Client
-from unalike.core.federation import Federation
 from unalike.core.messages import Message
-from unalike.core.method import DefaultSchedule, Method
+from unalike.core.method import DefaultSchedule, Federation, Method
 from unalike.core.parts import PARAMETERS, Layout
 from unalike.core.registry import NonNegative, method
 from unalike.methods.base.averaging import Averaging

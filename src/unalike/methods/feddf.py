@@ -3,9 +3,8 @@ from dataclasses import dataclass, replace
 
 from unalike.core.channels import Channel, Channels, Inbox
 from unalike.core.client import Client
-from unalike.core.federation import Federation, Member
 from unalike.core.messages import Message, Tensors
-from unalike.core.method import PUBLIC_ROWS, Need
+from unalike.core.method import PUBLIC_ROWS, Federation, Member, Need
 from unalike.core.parts import EVERYTHING, PARAMETERS, Layout
 from unalike.core.phase import Distilling, Phase, task_scores
 from unalike.core.registry import Count, Positive, method

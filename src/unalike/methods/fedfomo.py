@@ -6,8 +6,8 @@ from torch import Tensor
 
 from unalike.core.channels import Channel, Channels
 from unalike.core.client import Client
-from unalike.core.federation import Federation, Member
 from unalike.core.messages import Message, Tensors
+from unalike.core.method import Federation, Member
 from unalike.core.parts import Layout
 from unalike.core.phase import Phase
 from unalike.core.registry import Count, Share, method

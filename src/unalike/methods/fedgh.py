@@ -7,9 +7,8 @@ from torch import Tensor, nn
 from unalike.core.channels import Channel, Channels
 from unalike.core.client import Client
 from unalike.core.errors import InputError
-from unalike.core.federation import Federation, Member
 from unalike.core.messages import Message, Tensors
-from unalike.core.method import CLASSES, HIDDEN_LAYER, Method
+from unalike.core.method import CLASSES, HIDDEN_LAYER, Federation, Member, Method
 from unalike.core.parts import BODY, EVERYTHING, HEAD, Layout
 from unalike.core.phase import Phase, features
 from unalike.core.registry import Count, method

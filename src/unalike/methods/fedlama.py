@@ -6,8 +6,8 @@ from pydantic import Field
 
 from unalike.core.channels import Channel, Channels, Inbox
 from unalike.core.client import Client
-from unalike.core.federation import Federation, Member
 from unalike.core.messages import Message, Tensors
+from unalike.core.method import Federation, Member
 from unalike.core.parts import PARAMETERS, Layout, layers
 from unalike.core.registry import method
 from unalike.core.vectors import scalar

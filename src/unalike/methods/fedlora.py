@@ -7,8 +7,8 @@ from torch import Tensor
 
 from unalike.core.channels import Channel, Channels, Inbox, leading
 from unalike.core.client import Client
-from unalike.core.federation import Federation, Member
 from unalike.core.messages import Message, Tensors
+from unalike.core.method import Federation, Member
 from unalike.core.parts import EVERYTHING, PARAMETERS, Layout
 from unalike.core.registry import method
 from unalike.methods.base.averaging import Averaging

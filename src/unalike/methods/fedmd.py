@@ -2,9 +2,8 @@ from dataclasses import dataclass
 
 from unalike.core.channels import Channel, Channels
 from unalike.core.client import Client
-from unalike.core.federation import Federation
 from unalike.core.messages import Message
-from unalike.core.method import PUBLIC_ROWS, Method
+from unalike.core.method import PUBLIC_ROWS, Federation, Method
 from unalike.core.parts import EVERYTHING, Layout
 from unalike.core.phase import Distilling, Phase, task_scores
 from unalike.core.registry import Count, Positive, method

@@ -5,8 +5,8 @@ import torch
 from pydantic import Field
 
 from unalike.core.channels import Inbox
-from unalike.core.federation import Federation
 from unalike.core.messages import Message
+from unalike.core.method import Federation
 from unalike.core.registry import method
 from unalike.core.vectors import flat, minimise_on_simplex, unflat
 from unalike.methods.base.averaging import Averaging

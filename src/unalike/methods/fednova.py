@@ -1,7 +1,7 @@
 from unalike.core.channels import Channel, Channels, Inbox
 from unalike.core.client import Client
-from unalike.core.federation import Federation
 from unalike.core.messages import Message
+from unalike.core.method import Federation
 from unalike.core.parts import Layout
 from unalike.core.phase import FitResult
 from unalike.core.registry import method

@@ -7,9 +7,8 @@ from torch import Tensor, nn
 
 from unalike.core.channels import Channel, Channels, Inbox
 from unalike.core.client import Client
-from unalike.core.federation import Federation, Member
 from unalike.core.messages import Message
-from unalike.core.method import CLASSES, HIDDEN_LAYER, Need
+from unalike.core.method import CLASSES, HIDDEN_LAYER, Federation, Member, Need
 from unalike.core.parts import BODY, HEAD, Layout, Part
 from unalike.core.phase import Batch, Phase, features, split
 from unalike.core.registry import NonNegative, method

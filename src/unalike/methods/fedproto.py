@@ -8,9 +8,8 @@ from torch import Tensor, nn
 from unalike.core.channels import Channels
 from unalike.core.client import Client
 from unalike.core.errors import InputError, quoted
-from unalike.core.federation import Federation, Member
 from unalike.core.messages import Message
-from unalike.core.method import CLASSES, HIDDEN_LAYER, Maker, Method
+from unalike.core.method import CLASSES, HIDDEN_LAYER, Federation, Maker, Member, Method
 from unalike.core.parts import Layout, under
 from unalike.core.phase import Batch, Phase, features, head_of, split
 from unalike.core.registry import NonNegative, method

@@ -3,9 +3,8 @@ from typing import Literal
 
 from unalike.core.channels import Channel, Channels, Inbox
 from unalike.core.client import Client
-from unalike.core.federation import Federation
 from unalike.core.messages import Message, Tensors
-from unalike.core.method import Method
+from unalike.core.method import Federation, Method
 from unalike.core.phase import Phase
 from unalike.core.registry import NonNegative, method
 from unalike.core.vectors import scalar, squared_norm

@@ -2,10 +2,9 @@ from dataclasses import dataclass, replace
 
 from unalike.core.channels import Channel, Channels, Inbox
 from unalike.core.client import Client
-from unalike.core.federation import Federation
 from unalike.core.forms.ratings import ITEM, count_embeddings
 from unalike.core.messages import Message
-from unalike.core.method import Method
+from unalike.core.method import Federation, Method
 from unalike.core.parts import HEAD, Layout, under
 from unalike.core.registry import Positive, method
 from unalike.methods.base.averaging import Averaging

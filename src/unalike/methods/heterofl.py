@@ -10,9 +10,8 @@ from torch import Tensor
 from unalike.core.channels import Channels, Inbox, leading, padded
 from unalike.core.client import Client
 from unalike.core.errors import InputError, quoted
-from unalike.core.federation import Federation, Member
 from unalike.core.messages import Message, Tensors
-from unalike.core.method import HIDDEN_LAYER, Need
+from unalike.core.method import HIDDEN_LAYER, Federation, Member, Need
 from unalike.core.parts import EVERYTHING, PARAMETERS, Layout, layers
 from unalike.core.registry import method
 from unalike.core.vectors import flat, scalar

@@ -7,9 +7,8 @@ from pydantic import Field
 
 from unalike.core.channels import Channel, Channels, Inbox
 from unalike.core.client import Client
-from unalike.core.federation import Federation
 from unalike.core.messages import Message, Tensors
-from unalike.core.method import list_fine_tunings
+from unalike.core.method import Federation, list_fine_tunings
 from unalike.core.parts import PARAMETERS, Layout
 from unalike.core.phase import Phase
 from unalike.core.registry import method

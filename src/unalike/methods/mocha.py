@@ -7,9 +7,8 @@ from pydantic import Field
 from torch import Tensor
 
 from unalike.core.client import Client
-from unalike.core.federation import Federation, Member
 from unalike.core.messages import Message, Tensors
-from unalike.core.method import LINEAR_MODEL, Need
+from unalike.core.method import LINEAR_MODEL, Federation, Member, Need
 from unalike.core.phase import Phase, Steer
 from unalike.core.registry import Positive, method
 from unalike.core.vectors import unflat

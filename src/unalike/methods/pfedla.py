@@ -4,8 +4,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from unalike.core.federation import Federation, Member
 from unalike.core.messages import Message, Tensors
+from unalike.core.method import Federation, Member
 from unalike.core.parts import layers
 from unalike.core.registry import Positive, method
 from unalike.core.vectors import prefixed, squared_norm, within

@@ -2,8 +2,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from unalike.core.client import Client
-from unalike.core.federation import Federation, Member
 from unalike.core.messages import Message, Tensors
+from unalike.core.method import Federation, Member
 from unalike.core.parts import BUFFERS, PARAMETERS
 from unalike.core.phase import Phase, Step
 from unalike.core.registry import Count, Positive, method

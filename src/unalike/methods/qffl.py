@@ -2,8 +2,8 @@ from dataclasses import dataclass
 
 from unalike.core.channels import Channel, Channels, Inbox
 from unalike.core.client import Client
-from unalike.core.federation import Federation
 from unalike.core.messages import Message
+from unalike.core.method import Federation
 from unalike.core.parts import Layout
 from unalike.core.registry import NonNegative, method
 from unalike.core.vectors import scalar, scaled, squared_norm

@@ -10,9 +10,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from unalike.config.conditions import FaultSettings, ScheduleSettings
-from unalike.config.experiment import Experiment, MethodSettings, ModelSettings
-from unalike.config.uplink import DownlinkSettings, UplinkSettings
+from unalike.config.experiment import (
+    DownlinkSettings,
+    Experiment,
+    FaultSettings,
+    MethodSettings,
+    ModelSettings,
+    ScheduleSettings,
+    UplinkSettings,
+)
 from unalike.core.baselines import CONTROLS, Baseline
 from unalike.core.errors import InputError, listed, quoted, require, suggestion
 from unalike.core.files import json_line, replace_file

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from unalike.aggregation.privacy.budget import PrivacyBudget
-from unalike.config.uplink import Privacy
+from unalike.aggregation.privacy import PrivacyBudget
+from unalike.config.experiment import Privacy
 from unalike.core.results import Results, Section
 from unalike.engine.client.record_privacy import budget_file, clip_of
 from unalike.engine.server.rounds import Training

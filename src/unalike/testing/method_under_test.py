@@ -13,8 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from unalike.config.arguments import experiment_for
-from unalike.config.reading import merged
+from unalike.config.reading import experiment_for, merged
 from unalike.core.errors import InputError
 from unalike.core.seeds import stream
 from unalike.data.prepare import prepare

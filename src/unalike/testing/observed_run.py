@@ -8,8 +8,8 @@ from typing import Any, NamedTuple, Self
 
 from unalike.config.experiment import Experiment
 from unalike.core.errors import quoted
-from unalike.core.federation import Member
 from unalike.core.messages import Message, Tensors, decode
+from unalike.core.method import Member
 from unalike.core.metrics import Array
 from unalike.core.parts import Layout
 from unalike.data.prepared import PreparedData

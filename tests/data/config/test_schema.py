@@ -10,8 +10,8 @@ import torch
 from new_inputs import inputs_of
 from PIL import Image
 
-from unalike.config.validation import validated
 from unalike.core.errors import InputError
+from unalike.core.settings import validated
 from unalike.data.agreement.questions import pack
 from unalike.data.config.settings import DataSettings
 from unalike.data.encoding.declared import declared

@@ -7,8 +7,7 @@ from scipy.stats import somersd
 
 import unalike
 from unalike import InputError
-from unalike.aggregation.compression import sparse
-from unalike.aggregation.compression.bits import DecodeError
+from unalike.aggregation.compression import DecodeError, unpack_rows
 from unalike.core.forms.ratings import list_items
 from unalike.core.metrics import METRICS
 
@@ -70,9 +69,7 @@ def test_an_item_moves_by_the_damped_mean_over_those_who_rated_it(go, traffic):
 
     moved, plain = table(True), table(False)
     like = {"items.weight": plain}
-    steps = torch.stack(
-        [sparse.unpack_rows(up["update"], like)["items.weight"] for *_, up in traffic]
-    )
+    steps = torch.stack([unpack_rows(up["update"], like)["items.weight"] for *_, up in traffic])
     raters = steps.any(2).sum(0)[:, None]
     assert raters.max() > 2
     torch.testing.assert_close(plain, steps.mean(0))
@@ -127,7 +124,7 @@ def test_concordance_is_somers_d_rescaled():
 def test_sparse_rows_at_impossible_places_are_refused(places):
     sent = {"w": torch.ones(2, 4), "@rows.w": torch.tensor(places, dtype=torch.int32)}
     with pytest.raises(DecodeError):
-        sparse.unpack_rows(sent, {"w": torch.zeros(100, 4)})
+        unpack_rows(sent, {"w": torch.zeros(100, 4)})
 
 
 @pytest.mark.parametrize(

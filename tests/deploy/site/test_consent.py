@@ -7,10 +7,10 @@ import pytest
 import torch
 
 import unalike
-from unalike.aggregation.secure import specs
-from unalike.aggregation.secure.server import OneTripSum
 from unalike.aggregation.secure.site_key import SiteKey
-from unalike.config.arguments import experiment_for
+from unalike.aggregation.secure.sums import OneTripSum
+from unalike.aggregation.secure.vector import gather_declared
+from unalike.config.reading import experiment_for
 from unalike.core.messages import decode, encode
 from unalike.data.agreement.questions import channels, pack
 from unalike.deploy.coordinator.service import CoordinatorService
@@ -231,7 +231,7 @@ def test_a_masked_sum_of_the_survey_does_not_leave_bare_or_for_two_sites(invited
     keys = {"a": site.answer({"kind": "hello"}, EMPTY)[0]["key"]}
     keys["b"] = SiteKey(site.client.work / "other.key").public
     summed = dict.fromkeys(keys, channels("count", decode(body.read())))
-    group = OneTripSum(keys, summed, specs.gather_declared(summed.values()), 2).group("a")
+    group = OneTripSum(keys, summed, gather_declared(summed.values()), 2).group("a")
     with pytest.raises(unalike.InputError, match="a sum over 2 sites"):
         site.answer(task | {"group": group}, body)
 

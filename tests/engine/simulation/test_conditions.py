@@ -8,7 +8,7 @@ from drill import taking
 
 import unalike
 from unalike import InputError
-from unalike.aggregation.compression.codec import PACKED
+from unalike.aggregation.compression import PACKED
 from unalike.aggregation.robust import TOO_LONG
 from unalike.core.messages import decode, encode
 from unalike.engine.client.runtime import ClientRuntime

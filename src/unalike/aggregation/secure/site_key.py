@@ -15,8 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from unalike.aggregation.secure.fixed_point import Ring, add_mask
-from unalike.aggregation.secure.vector import TensorSpec, Term, Vector
+from unalike.aggregation.secure.vector import Ring, TensorSpec, Term, Vector, add_mask
 from unalike.core.errors import InputError
 from unalike.core.files import read_record, write_record
 

@@ -1,20 +1,92 @@
-"""A reply and its weight as one vector of ring elements, and a sum of those as `Inbox` reduces it.
+"""A reply and its weight as one vector of 64-bit integers, and a sum of those as `Inbox` gives it.
 
-Every client's vector has a place for every tensor of the sum. What a client leaves out is zeros,
-which are masked like the rest.
+Every client's vector has a place for every tensor that any client declares, or announces on an open
+channel: one that declares no `like`. What a client leaves out is zeros, masked like the rest.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+from pydantic import TypeAdapter
 
-from unalike.aggregation.secure.fixed_point import NARROW, WIDE, FixedPoint, Floats, Ring
 from unalike.core.channels import Channel, Channels
 from unalike.core.messages import AnyMessage, dtype_name
+from unalike.core.tensor_files import TORCH_DTYPES
+
+Floats = NDArray[np.float64]
+Ring = NDArray[np.int64]
+
+MOST_CLIENTS = 65_000
+_BITS = 48
+MASK_PIECE = 1 << 14
+"""A mask is made in pieces of so many elements, which stay in the processor's cache."""
+
+
+@dataclass(frozen=True)
+class FixedPoint:
+    """Real numbers in signed digits of 48 bits, one to an element of the ring of 64-bit integers.
+
+    The other 16 bits take the carries, so a sum of `MOST_CLIENTS` numbers in range cannot wrap.
+    """
+
+    digits: int
+    step: float
+
+    @property
+    def limit(self) -> float:
+        """One client's numbers must be smaller than this in size."""
+        return self._unit(self.digits) / 2
+
+    def holds(self, numbers: Floats | float) -> bool:
+        return bool(np.all(np.abs(numbers) < self.limit))
+
+    def encode(self, numbers: Floats) -> Ring:
+        """All the lowest digits, then the next, and so on."""
+        if not self.holds(numbers):
+            raise OverflowError(f"a number is not finite, or not below {self.limit:.1e} in size")
+        encoded = np.empty((self.digits, len(numbers)), dtype=np.int64)
+        for place in reversed(range(self.digits)):
+            # Units are powers of two, so only the lowest digit loses anything to rounding.
+            encoded[place] = digit = np.rint(numbers / self._unit(place))
+            numbers = numbers - digit * self._unit(place)
+        return encoded.reshape(-1)
+
+    def decode(self, elements: Ring) -> Floats:
+        """The numbers that a sum of encodings stands for."""
+        digits = elements.reshape(self.digits, len(elements) // self.digits).copy()
+        # Carrying first lets large numbers cancel exactly, as integers.
+        for place in range(self.digits - 1):
+            carry = (digits[place] + (1 << _BITS - 1)) >> _BITS
+            digits[place] -= carry << _BITS
+            digits[place + 1] += carry
+        numbers = np.zeros(digits.shape[1])
+        for place, digit in enumerate(digits):
+            numbers += digit * self._unit(place)
+        return numbers
+
+    def _unit(self, place: int) -> float:
+        return self.step * 2.0 ** (_BITS * place)
+
+
+NARROW = FixedPoint(digits=2, step=2.0**-40)
+"""For parameters times weights. The weights are secret and may be 1e-3 or 1e8, so no scale can be
+agreed that would fit both in one element."""
+
+WIDE = FixedPoint(digits=10, step=2.0**-240)
+"""For table statistics and totals of weights: every bit of a float64 from 1e-56 to 1e71."""
+
+
+def add_mask(vector: Ring, stream: Callable[[int, int], bytes], sign: int) -> None:
+    """In place. `stream(start, size)` gives `size` random bytes for the piece from `start` on."""
+    apply = np.add if sign > 0 else np.subtract
+    for start in range(0, len(vector), MASK_PIECE):
+        piece = vector[start : start + MASK_PIECE]
+        apply(piece, np.frombuffer(stream(start, piece.nbytes), "<i8"), out=piece)
 
 
 class TensorSpec(NamedTuple):
@@ -178,3 +250,89 @@ def _axes(places: _Places, spec: TensorSpec) -> list[Floats]:
 
 def _leading(shape: Sequence[int]) -> tuple[Any, ...]:
     return (*map(slice, shape), ...)
+
+
+MOST_ANNOUNCED_BYTES = 1 << 16
+MOST_ANNOUNCED_NUMBERS = 1 << 24
+"""Over all clients: each of them must mask whatever any one announces."""
+
+_MOST_AXES = 16
+_LIST = TypeAdapter(list[TensorSpec])
+
+
+def dump_specs(specs: Iterable[TensorSpec]) -> bytes:
+    return _LIST.dump_json(list(specs))
+
+
+def parse_specs(text: bytes) -> list[TensorSpec]:
+    """Raises ValueError unless `text` is a list of specs."""
+    specs = _LIST.validate_json(text)
+    if any(e.dtype not in TORCH_DTYPES.values() or len(e.shape) > _MOST_AXES for e in specs):
+        raise ValueError("a tensor has an unknown type, or too many axes")
+    if any(size < 0 for spec in specs for size in spec.shape):
+        raise ValueError("a tensor has an axis of negative length")
+    return specs
+
+
+def announce_specs(reply: AnyMessage, channels: Channels) -> bytes:
+    """The forms of those tensors in `reply` that the declarations leave open."""
+    return dump_specs(
+        TensorSpec.of(channel, name, tensor, channels[channel])
+        for channel, tensors in reply.items()
+        if channels[channel].like is None
+        for name, tensor in tensors.items()
+    )
+
+
+def check_announced(text: bytes, channels: Channels) -> list[TensorSpec]:
+    """Raises ValueError unless a client with these declarations may announce `text`."""
+    specs = parse_specs(text)
+    open_ = {(name, c.reduce, c.sliced) for name, c in channels.items() if c.like is None}
+    if any((spec.channel, spec.reduce, spec.sliced) not in open_ for spec in specs):
+        raise ValueError("a tensor is announced on a channel that is not open")
+    if len({spec.key for spec in specs}) < len(specs):
+        raise ValueError("a tensor is announced twice")
+    return specs
+
+
+def gather_declared(everyone: Iterable[Channels]) -> list[TensorSpec]:
+    room: dict[tuple[str, str], TensorSpec] = {}
+    for channels in everyone:
+        for channel, declared in channels.items():
+            for name, tensor in (declared.like or {}).items():
+                spec = TensorSpec.of(channel, name, tensor, declared)
+                joined = room.get(spec.key, spec).joined(spec)
+                if joined is None:
+                    raise ValueError(
+                        f"{name!r} on channel {channel!r} is declared in forms that cannot be added"
+                    )
+                room[spec.key] = joined
+    return list(room.values())
+
+
+def agree_on_specs(
+    declared: list[TensorSpec], announcements: Mapping[int, list[TensorSpec]]
+) -> tuple[list[TensorSpec], list[int]]:
+    """The specs of the sum, and the clients whose announcements have room in it.
+
+    Where announcements clash or are too large together, the commoner forms win.
+    """
+    room = {spec.key: spec for spec in declared}
+    spare = MOST_ANNOUNCED_NUMBERS
+    votes = Counter(spec for specs in announcements.values() for spec in specs)
+    refused = set()
+    for spec in sorted(votes, key=lambda spec: (-votes[spec], spec)):
+        before = room.get(spec.key)
+        joined = (before or spec).joined(spec)
+        if joined and joined.dtype == spec.dtype and _size(joined) - _size(before) <= spare:
+            room[spec.key] = joined
+            spare -= _size(joined) - _size(before)
+        else:
+            refused.add(spec)
+    fitting = [client for client, own in announcements.items() if refused.isdisjoint(own)]
+    return list(room.values()), fitting
+
+
+def _size(spec: TensorSpec | None) -> int:
+    # An empty tensor's other axes count too, or they could be of any length.
+    return math.prod(max(size, 1) for size in spec.shape) if spec else 0

@@ -13,11 +13,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from unalike.aggregation.secure.server import OneTripSum, Sums
+from unalike.aggregation.secure.sums import OneTripSum, Sums
 from unalike.config.experiment import Experiment
 from unalike.core.errors import InputError, printable
-from unalike.core.federation import Member
 from unalike.core.messages import Message
+from unalike.core.method import Member
 from unalike.data.encoding.encoding import Encoding
 from unalike.data.rows import Rows
 from unalike.deploy.coordinator.enrolment import Enrolment

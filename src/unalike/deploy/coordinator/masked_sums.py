@@ -9,13 +9,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-from unalike.aggregation.secure import specs
-from unalike.aggregation.secure.server import Converse, OneTripSum, Sums, TooFew, require_clients
-from unalike.aggregation.secure.stages import most_reply_bytes
+from unalike.aggregation.secure.double_masking import Converse, most_reply_bytes
+from unalike.aggregation.secure.sums import OneTripSum, Sums, TooFew, require_clients
+from unalike.aggregation.secure.vector import agree_on_specs, check_announced, gather_declared
 from unalike.core.channels import Channels
 from unalike.core.errors import printable
-from unalike.core.federation import Member
 from unalike.core.messages import Message, decode
+from unalike.core.method import Member
 from unalike.deploy.coordinator.dispatcher import expect
 from unalike.deploy.coordinator.enrolment import Enrolment
 from unalike.deploy.coordinator.replies import bound_size, check_whole
@@ -39,7 +39,7 @@ class MaskedSums:
         channels = question.summed_channels([member for member in members if member.name in active])
         closed = all(c.like is not None for own in channels.values() for c in own.values())
         if closed and len(channels) >= self._fewest:
-            self._planned = self._one_trip(channels, specs.gather_declared(channels.values()))
+            self._planned = self._one_trip(channels, gather_declared(channels.values()))
         return self._planned
 
     def note(self, site: str, done: Done) -> None:
@@ -69,8 +69,8 @@ class MaskedSums:
         channels, announced = question.summed_channels([result.member for result in results]), {}
         for place, (site, own) in enumerate(channels.items()):
             with suppress(ValueError):
-                announced[place] = specs.check_announced(self._said[site].entries.encode(), own)
-        room, places = specs.agree(specs.gather_declared(channels.values()), announced)
+                announced[place] = check_announced(self._said[site].entries.encode(), own)
+        room, places = agree_on_specs(gather_declared(channels.values()), announced)
         require_clients(len(places), self._fewest)
         fitting = {results[place].member.name: results[place] for place in places}
         summing = self._one_trip({site: channels[site] for site in fitting}, room)

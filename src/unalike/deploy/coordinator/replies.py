@@ -8,11 +8,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from unalike.aggregation.compression.bits import DecodeError
+from unalike.aggregation.compression import DecodeError
 from unalike.core.channels import Channel, Channels, UndeclaredUpload, check_reply
 from unalike.core.errors import printable
-from unalike.core.federation import Member
 from unalike.core.messages import Message, decode_checked, finite
+from unalike.core.method import Member
 from unalike.core.tensor_files import header_of
 from unalike.core.vectors import scalar
 from unalike.deploy.https.mailbox import Refused

@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from unalike.aggregation.secure import specs
-from unalike.aggregation.secure.server import OneTripSum, TooFew
+from unalike.aggregation.secure.sums import OneTripSum, TooFew
+from unalike.aggregation.secure.vector import gather_declared
 from unalike.core.channels import Channels, Inbox
 from unalike.core.errors import InputError
 from unalike.core.messages import Message, decode
@@ -90,5 +90,5 @@ class SiteSurvey(Survey):
                 f"A masked sum needs {fewest} sites, and {len(channels)} are left. Bring one back "
                 "and go on with `unalike resume`, or start a run with uplink.secure = false."
             )
-        room = specs.gather_declared(channels.values())
+        room = gather_declared(channels.values())
         return OneTripSum(self._keys(list(channels)), channels, room, fewest)

@@ -10,10 +10,9 @@ from typing import Any
 from flwr.app import Message
 from flwr.clientapp import ClientApp
 
-from unalike.config.validation import validated
 from unalike.core.errors import InputError
 from unalike.core.messages import Bytes
-from unalike.core.settings import Settings
+from unalike.core.settings import Settings, validated
 from unalike.deploy.flower import content
 from unalike.deploy.https.audit_log import AuditLog, describe_payload
 from unalike.deploy.https.invites import Invite

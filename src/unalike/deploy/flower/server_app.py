@@ -7,8 +7,7 @@ from typing import Any
 
 from flwr.serverapp import ServerApp
 
-from unalike.config.arguments import experiment_for
-from unalike.config.reading import merged
+from unalike.config.reading import experiment_for, merged
 from unalike.core.errors import InputError
 from unalike.deploy.coordinator.service import CoordinatorService, list_sites
 from unalike.deploy.flower.queue import FlowerQueue

@@ -7,8 +7,7 @@ from typing import Any
 
 from pydantic import Field
 
-from unalike.config.conditions import FaultSettings
-from unalike.config.experiment import EngineSettings, Experiment
+from unalike.config.experiment import EngineSettings, Experiment, FaultSettings
 from unalike.config.reading import experiment_from, with_paths
 from unalike.core.baselines import ALONE, Baseline, baseline_of
 from unalike.core.errors import InputError, quoted

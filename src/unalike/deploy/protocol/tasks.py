@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, TypeVar
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
 
 from unalike.aggregation.secure.site_key import parse_key
-from unalike.aggregation.secure.specs import MOST_ANNOUNCED_BYTES
+from unalike.aggregation.secure.vector import MOST_ANNOUNCED_BYTES
 from unalike.core.channels import Channels
 from unalike.core.errors import InputError, printable
 

@@ -6,10 +6,9 @@ from functools import cached_property
 from typing import Any
 
 from unalike.aggregation.uplink import UNCLIPPED
-from unalike.config.experiment import Experiment, MethodSettings
+from unalike.config.experiment import Experiment, MethodSettings, UplinkSettings
 from unalike.config.migrations import offered_data_keys
 from unalike.config.reading import experiment_from
-from unalike.config.uplink import UplinkSettings
 from unalike.core.baselines import ALONE, CONTROLS, baseline_of
 from unalike.core.errors import InputError, quoted
 from unalike.core.method import Method

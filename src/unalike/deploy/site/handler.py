@@ -12,12 +12,11 @@ from typing import Any
 
 import numpy as np
 
-from unalike.core.best_round import RoundScore, improves, is_clearly_better, score_round
-from unalike.core.checksums import is_sound
 from unalike.core.errors import InputError, quoted
 from unalike.core.files import read_record, write_record
 from unalike.core.messages import decode_checked, pieces
-from unalike.core.tensor_files import header_of, parse_header
+from unalike.core.metrics import RoundScore, improves, is_clearly_better, score_round
+from unalike.core.tensor_files import header_of, is_sound, parse_header
 from unalike.deploy.https.invites import Invite
 from unalike.deploy.https.payloads import EMPTY, STATE_LOST, Body
 from unalike.deploy.https.task_client import Rejected, TaskClient

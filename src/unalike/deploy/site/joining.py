@@ -6,7 +6,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from unalike.config.arguments import PythonObjects
+from unalike.config.reading import PythonObjects
 from unalike.core.errors import InputError, quoted
 from unalike.core.task import Task
 from unalike.data.encoding.declared import declared

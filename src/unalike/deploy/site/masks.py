@@ -7,9 +7,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from unalike.aggregation.secure import specs
 from unalike.aggregation.secure.site_key import SiteKey
-from unalike.aggregation.secure.vector import terms_of
+from unalike.aggregation.secure.vector import announce_specs, terms_of
 from unalike.core.channels import Channels
 from unalike.core.errors import InputError
 from unalike.core.files import writing
@@ -49,7 +48,7 @@ class SiteMasks:
             if task.group:
                 found: Reply = {}, self._mask(*summand, channels, task.group)
             elif all(term.in_range() for term in terms_of(*summand, channels)):
-                found = {"entries": specs.announce(summand[0], channels).decode()}, ()
+                found = {"entries": announce_specs(summand[0], channels).decode()}, ()
             else:
                 raise OverflowError
         except OverflowError:

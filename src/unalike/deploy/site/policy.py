@@ -9,10 +9,9 @@ from pydantic import Field
 
 from unalike.config.experiment import Experiment
 from unalike.config.reading import merged, read_file
-from unalike.config.validation import validated
 from unalike.core.errors import InputError, listed, printable, quoted
 from unalike.core.forms.registry import OWN_FILES
-from unalike.core.settings import Settings
+from unalike.core.settings import Settings, validated
 from unalike.data.config.settings import DataSettings
 from unalike.deploy.protocol.offer import PUBLIC, Offer
 from unalike.disclosure.minimums import site_min_count

@@ -7,7 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from unalike.aggregation.secure.masker import Declined, Masker
+from unalike.aggregation.secure.double_masking import Declined, Masker
 from unalike.core.channels import Channels
 from unalike.core.errors import InputError, quoted
 from unalike.core.files import flush

@@ -10,13 +10,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from unalike.aggregation.privacy.budget import BudgetExhausted, PrivacyBudget
-from unalike.config.uplink import Privacy
+from unalike.aggregation.privacy import BudgetExhausted, PrivacyBudget
+from unalike.config.experiment import Privacy
 from unalike.core.channels import Inbox, check_reply
 from unalike.core.client import Client
 from unalike.core.errors import InputError
-from unalike.core.federation import Member
 from unalike.core.messages import Message
+from unalike.core.method import Member
 from unalike.core.parts import Layout
 from unalike.core.seeds import stream
 from unalike.core.vectors import scalar

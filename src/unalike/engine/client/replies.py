@@ -2,7 +2,7 @@
 
 from unalike.aggregation.corruption import corrupted
 from unalike.aggregation.uplink import Uplink
-from unalike.config.uplink import UplinkSettings
+from unalike.config.experiment import UplinkSettings
 from unalike.core.client import Client
 from unalike.core.messages import Message, encode, finite
 from unalike.core.seeds import stream

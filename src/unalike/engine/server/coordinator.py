@@ -7,14 +7,14 @@ from typing import Any
 
 import torch
 
-from unalike.aggregation.privacy.noise import NoisySum
+from unalike.aggregation.privacy import NoisySum
 from unalike.aggregation.uplink import Uplink
-from unalike.config.uplink import UplinkSettings
-from unalike.core.best_round import RoundScore, score_round
+from unalike.config.experiment import UplinkSettings
 from unalike.core.channels import Channel, Channels, Inbox
 from unalike.core.errors import InputError
-from unalike.core.federation import Member
 from unalike.core.messages import Message
+from unalike.core.method import Member
+from unalike.core.metrics import RoundScore, score_round
 from unalike.core.parts import Layout
 from unalike.core.seeds import stream
 from unalike.engine.client import periods

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from unalike.core.federation import Member
 from unalike.core.messages import Message
+from unalike.core.method import Member
 from unalike.core.vectors import flat
 
 MOST_CLIENTS = 12

@@ -7,14 +7,14 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import chain, islice
 
-from unalike.aggregation.compression.bits import DecodeError
+from unalike.aggregation.compression import DecodeError
 from unalike.aggregation.robust import DecodedReply, aggregate
-from unalike.aggregation.secure.fixed_point import NARROW
-from unalike.aggregation.secure.server import TooFew, require_clients
-from unalike.config.uplink import Robust
+from unalike.aggregation.secure.sums import TooFew, require_clients
+from unalike.aggregation.secure.vector import NARROW
+from unalike.config.experiment import Robust
 from unalike.core.channels import Channel, Inbox, scale_updates
-from unalike.core.federation import Member
 from unalike.core.messages import Message, decode, finite
+from unalike.core.method import Member
 from unalike.engine.requests import NOT_FINITE, WEIGHT
 from unalike.engine.server import diagnostics
 from unalike.engine.server.round_record import RoundRecord

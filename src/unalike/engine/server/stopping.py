@@ -5,8 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 from unalike.config.experiment import Experiment
-from unalike.core.best_round import RoundScore, improves, is_clearly_better
-from unalike.core.metrics import Metric
+from unalike.core.metrics import Metric, RoundScore, improves, is_clearly_better
 from unalike.core.registry import learner_of
 from unalike.core.task import Task
 from unalike.engine.plan import BLIND_ROUNDS

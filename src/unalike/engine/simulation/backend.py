@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from unalike.aggregation.secure.masker import Declined, Masker
-from unalike.aggregation.secure.server import Sums
+from unalike.aggregation.secure.double_masking import Declined, Masker
+from unalike.aggregation.secure.sums import Sums
 from unalike.config.experiment import Experiment
-from unalike.core.federation import Member
 from unalike.core.files import damaged
 from unalike.core.messages import Message, decode
+from unalike.core.method import Member
 from unalike.data.encoding.encoding import Encoding
 from unalike.data.rows import SPLITS, Rows
 from unalike.disclosure.declarations import STAGES

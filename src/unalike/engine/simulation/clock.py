@@ -9,9 +9,8 @@ import numpy as np
 from scipy.special import ndtri
 from scipy.stats import rankdata
 
-from unalike.config.conditions import ClockSettings, Spread
-from unalike.config.experiment import Experiment
-from unalike.core.federation import Member
+from unalike.config.experiment import ClockSettings, Experiment, Spread
+from unalike.core.method import Member
 from unalike.core.seeds import derive, stream
 from unalike.data.rows import Rows
 from unalike.engine.requests import NO_MEMORY

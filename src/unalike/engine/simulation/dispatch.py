@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Generic, TypeVar
 
 from unalike.config.experiment import Experiment
-from unalike.core.federation import Member
 from unalike.core.messages import Bytes, Message, encode
+from unalike.core.method import Member
 from unalike.engine.client.runtime import ClientRuntime
 from unalike.engine.requests import ClientReply, ClientRequest, Executor, Role
 from unalike.engine.transport import ClientResult, PoolMember, Question, ServerMember

@@ -13,10 +13,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-from unalike.core.checksums import verified, with_checksum
 from unalike.core.errors import InputError
 from unalike.core.files import damaged, writing
 from unalike.core.messages import Bytes, Message, decode, pieces
+from unalike.core.tensor_files import verified, with_checksum
 
 _Versions = Container[tuple[int, int]]
 

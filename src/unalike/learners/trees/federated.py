@@ -9,9 +9,8 @@ import torch
 
 from unalike.core.channels import Channel, Channels, Inbox
 from unalike.core.client import Client
-from unalike.core.federation import Federation, Member
 from unalike.core.messages import Message, Tensors
-from unalike.core.method import COLUMNS, Maker, Method, Model
+from unalike.core.method import COLUMNS, Federation, Maker, Member, Method, Model
 from unalike.core.parts import Layout
 from unalike.core.phase import Phase
 from unalike.core.task import Task

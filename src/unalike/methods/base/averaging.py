@@ -8,9 +8,8 @@ from typing import Any, ClassVar, Literal
 from unalike.core.channels import Channel, Channels, Inbox
 from unalike.core.client import Client
 from unalike.core.errors import InputError, quoted
-from unalike.core.federation import Federation, Member
 from unalike.core.messages import Message, Tensors
-from unalike.core.method import Correction, Method, Need, list_fine_tunings
+from unalike.core.method import Correction, Federation, Member, Method, Need, list_fine_tunings
 from unalike.core.parts import BODY, BUFFERS, EVERYTHING, HEAD, NOTHING, PARAMETERS, Layout, Part
 from unalike.core.phase import Phase
 from unalike.methods.base.server_step import ServerStep

@@ -7,9 +7,8 @@ import torch
 
 from unalike.core.channels import Channel, Channels, Inbox
 from unalike.core.client import Client
-from unalike.core.federation import Federation
 from unalike.core.messages import Message, Tensors
-from unalike.core.method import Correction
+from unalike.core.method import Correction, Federation
 from unalike.core.parts import layers
 from unalike.core.phase import Phase, Steer
 from unalike.core.vectors import scalar, scaled, squared_norm

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from unalike.core.channels import Inbox
 from unalike.core.client import Client
-from unalike.core.federation import Federation, Member
 from unalike.core.messages import Message, Tensors, digest
+from unalike.core.method import Federation, Member
 from unalike.core.parts import BUFFERS, Part
 from unalike.core.phase import Phase
 from unalike.core.vectors import flat, unflat

@@ -8,9 +8,9 @@ from typing import Any, Self
 from unalike.config.experiment import Experiment
 from unalike.config.migrations import stored_experiment
 from unalike.core.errors import InputError, quoted
-from unalike.core.federation import Member
 from unalike.core.files import damaged, read_json, replace_file, write_json
 from unalike.core.messages import Message, digest, encode
+from unalike.core.method import Member
 from unalike.data.encoding.encoding import Encoding
 from unalike.engine.plan import Plan
 from unalike.engine.server.rounds import Training

@@ -12,9 +12,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from unalike.aggregation.privacy.accounting import Release, noise_for
-from unalike.aggregation.privacy.budget import PrivacyBudget
-from unalike.aggregation.privacy.noise import gaussian, poisson_sample
+from unalike.aggregation.privacy import PrivacyBudget, Release, gaussian, noise_for, poisson_sample
 from unalike.core.client import Client
 from unalike.core.phase import Phase
 from unalike.models import rng

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from unalike.aggregation.privacy.accounting import require_opacus
+from unalike.aggregation.privacy import require_opacus
 from unalike.core.client import Client
 from unalike.core.errors import InputError, quoted, said
 from unalike.core.phase import Batch, Phase

@@ -1,8 +1,4 @@
-"""Named tensors as one string of bytes: low rank, random-k, top-k and quantisation, in that order.
-
-The bytes are: a bit for each declared name that is there; their shapes, if they may be slices; the
-positions that top-k kept; and the values, as they are or as a scale for each block and a code each.
-"""
+"""Smaller replies and messages: codes for bits, a lossy `Codec`, sparse rows, and the downlink."""
 
 import hashlib
 import json
@@ -12,12 +8,12 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from unalike.aggregation.compression import bits
-from unalike.aggregation.compression.bits import BitReader, DecodeError, Octets
-from unalike.config.uplink import Compression
-from unalike.core.messages import Tensors
+from unalike.config.experiment import Compression
+from unalike.core.messages import Message, Tensors
+from unalike.core.parts import Layout
 from unalike.core.vectors import squared_norm
 
 PACKED = "@packed"
@@ -29,9 +25,97 @@ _SHRINKS = (0.7, 0.5, 0.35, 0.25, 0.1, 0.03, 0.01, 0.001, 0.0)
 _Shapes = dict[str, tuple[int, ...]]
 
 
+Ints = NDArray[np.int64]
+Octets = NDArray[np.uint8]
+
+
+class DecodeError(ValueError):
+    """These bytes are not what the codec writes."""
+
+
+class BitReader:
+    """Reads what `pack_numbers` and `pack_positions` wrote."""
+
+    def __init__(self, content: Octets) -> None:
+        self._rest = content
+
+    def take(self, count: int) -> Octets:
+        if count > len(self._rest):
+            raise DecodeError("it is cut short")
+        taken, self._rest = self._rest[:count], self._rest[count:]
+        return taken
+
+    def end(self) -> None:
+        if len(self._rest):
+            raise DecodeError("it is too long")
+
+    def read_numbers(self, count: int, width: int) -> Ints:
+        content = self.take(-(-count * width // 8))
+        if width == 8:
+            return content.astype(np.int64)
+        bits = np.unpackbits(content, count=count * width).reshape(count, width)
+        found = np.zeros(count, np.int64)
+        for column in bits.T:
+            found = found << 1 | column
+        return found
+
+    def read_positions(self, count: int, among: int) -> Ints:
+        if _is_dense(count, among):
+            found = np.flatnonzero(self.read_numbers(among, 1))
+        else:
+            low = _low_bits(count, among)
+            ends = np.flatnonzero(self.read_numbers(count + (among >> low), 1))
+            if len(ends) != count:
+                raise DecodeError("it has the wrong number of positions")
+            found = (ends - np.arange(count)) << low | self.read_numbers(count, low)
+        if len(found) != count or (np.diff(found) <= 0).any() or (found >= among).any():
+            raise DecodeError("its positions are out of order or out of range")
+        return found
+
+
+def pack_numbers(values: NDArray[np.integer], width: int) -> Octets:
+    """Each value in `width` bits, the highest first."""
+    if width == 8:
+        return values.astype(np.uint8)
+    bits = np.empty((len(values), width), np.uint8)
+    for place in range(width):
+        bits[:, place] = values >> (width - 1 - place) & 1
+    return np.packbits(bits)
+
+
+def pack_positions(ascending: Ints, among: int) -> Octets:
+    """Elias and Fano's code, about 2 + log2(among / count) bits each; or a bitmap, if shorter."""
+    count = len(ascending)
+    if _is_dense(count, among):
+        return _bitmap(ascending, among)
+    low = _low_bits(count, among)
+    highs = _bitmap((ascending >> low) + np.arange(count), count + (among >> low))
+    return np.concatenate([highs, pack_numbers(ascending & (1 << low) - 1, low)])
+
+
+def _bitmap(ones: Ints, length: int) -> Octets:
+    marks = np.zeros(length, np.uint8)
+    marks[ones] = 1
+    return np.packbits(marks)
+
+
+def _low_bits(count: int, among: int) -> int:
+    return max((among // max(count, 1)).bit_length() - 1, 0)
+
+
+def _is_dense(count: int, among: int) -> bool:
+    low = _low_bits(count, among)
+    return among <= count * (low + 1) + (among >> low)
+
+
 @dataclass(frozen=True)
 class Codec:
-    """For the floating tensors of `like`. Both ends draw random-k's positions from `key`."""
+    """For the floating tensors of `like`. Both ends draw random-k's positions from `key`.
+
+    Its stages are low rank, random-k, top-k and quantisation, in that order. The bytes are: a bit
+    for each declared name that is there; their shapes, if they may be slices; the positions that
+    top-k kept; and the values, as they are or as a scale for each block and a code each.
+    """
 
     settings: Compression
     like: Mapping[str, Tensor]
@@ -44,7 +128,7 @@ class Codec:
 
     def pack(self, tensors: Tensors) -> Tensor:
         names = [name for name in self.names if name in tensors]
-        parts = [bits.pack_numbers(np.array([name in tensors for name in self.names], np.uint8), 1)]
+        parts = [pack_numbers(np.array([name in tensors for name in self.names], np.uint8), 1)]
         if self.sliced:
             sizes = [size for name in names for size in tensors[name].shape]
             parts.append(np.array(sizes, "<u4").view(np.uint8))
@@ -52,7 +136,7 @@ class Codec:
         values = torch.cat([torch.zeros(0, dtype=self._dtype), *pieces]).to(self._dtype).numpy()
         if (kept := _share(self.settings.top_k, len(values))) < len(values):
             chosen = np.sort(np.argpartition(-np.abs(values), kept - 1)[:kept])
-            parts.append(bits.pack_positions(chosen, len(values)))
+            parts.append(pack_positions(chosen, len(values)))
             values = values[chosen]
 
         def encode(factor: float) -> Tensor:
@@ -186,7 +270,7 @@ def _quantise(values: np.ndarray, width: int) -> list[Octets]:
         scales = (blocks * levels).sum(1, keepdims=True) / squares.clip(1)
     codes = (levels > 0 if width == 1 else levels + top).reshape(-1)[:count].astype(np.uint8)
     with np.errstate(over="ignore"):
-        return [scales.astype("<f4").reshape(-1).view(np.uint8), bits.pack_numbers(codes, width)]
+        return [scales.astype("<f4").reshape(-1).view(np.uint8), pack_numbers(codes, width)]
 
 
 def _dequantise(reader: BitReader, count: int, width: int) -> np.ndarray:
@@ -195,3 +279,96 @@ def _dequantise(reader: BitReader, count: int, width: int) -> np.ndarray:
     levels = 2 * codes - 1 if width == 1 else codes - (2 ** (width - 1) - 1)
     with np.errstate(all="ignore"):
         return (levels * scales.repeat(_BLOCK)[:count]).astype(np.float32)
+
+
+ROWS = "@rows."
+"""Followed by a tensor's name, it names the positions of the rows that travel under that name."""
+
+_IN_THE_HEADER = 128
+
+
+def pack_rows(tensors: Tensors) -> Tensors:
+    """Each tensor as its rows that are not zero and their positions, if that is shorter."""
+    found = dict(tensors)
+    for name, tensor in tensors.items():
+        if tensor.dim() == 0 or tensor.nbytes <= _IN_THE_HEADER:
+            continue
+        width = tensor.numel() // len(tensor)
+        rows = np.unique(np.flatnonzero((tensor != 0).numpy()) // width).astype(np.int32)
+        size = len(rows) * width * tensor.itemsize + rows.nbytes + _IN_THE_HEADER + len(name)
+        if size < tensor.nbytes:
+            positions = torch.from_numpy(rows)
+            found |= {name: tensor.index_select(0, positions), ROWS + name: positions}
+    return found
+
+
+def unpack_rows(tensors: Tensors, like: Mapping[str, Tensor]) -> Tensors:
+    """Raises DecodeError for what `pack_rows` cannot have given."""
+    found = {name: tensor for name, tensor in tensors.items() if not name.startswith(ROWS)}
+    for key in tensors.keys() - found.keys():
+        name, positions = key.removeprefix(ROWS), tensors[key]
+        if name not in found or name not in like or not like[name].dim():
+            raise DecodeError("it has positions of no declared rows")
+        rows, whole = found[name], like[name]
+        if positions.dtype != torch.int32 or positions.dim() != 1:
+            raise DecodeError("its positions are not a list of int32")
+        if rows.dtype != whole.dtype or rows.shape != (len(positions), *whole.shape[1:]):
+            raise DecodeError("its rows are not as declared, or not one for each position")
+        places = positions.numpy().astype(np.int64)
+        if (np.diff(places, prepend=-1, append=len(whole)) <= 0).any():
+            raise DecodeError("its positions are out of order or out of range")
+        found[name] = whole.new_zeros(whole.shape).index_copy_(0, torch.from_numpy(places), rows)
+    return found
+
+
+MIRROR = "@mirror."
+"""Followed by a channel, it names the mirror of that channel, at both ends."""
+
+
+@dataclass(frozen=True)
+class Downlink:
+    """Compressed messages to a client, of which only the difference from a mirror travels.
+
+    Both ends hold that mirror of what the client last received, so what one message loses is part
+    of the next. The mirrors advance with the client's state, and so roll back with it.
+    """
+
+    settings: Compression
+    layout: Layout
+    key: tuple[int | str, ...]
+
+    def pack(self, message: Message, mirror: Message) -> Message:
+        """`mirror` moves on as the client's will. A tensor that is new to it goes whole."""
+        packed = dict(message)
+        for channel, tensors in message.items():
+            known = mirror.get(MIRROR + channel, {})
+            moved = {
+                name: tensor - known[name]
+                for name, tensor in tensors.items()
+                if name in known and known[name].shape == tensor.shape
+            }
+            if moved:
+                rest = {name: tensor for name, tensor in tensors.items() if name not in moved}
+                packed[channel] = rest | {PACKED: self._codec(channel, known).pack(moved)}
+        self.unpack(packed, mirror)
+        return packed
+
+    def unpack(self, packed: Message, mirror: Message) -> Message:
+        message: Message = {}
+        for channel, tensors in packed.items():
+            known = mirror.get(MIRROR + channel, {})
+            message[channel] = own = {n: t for n, t in tensors.items() if n != PACKED}
+            if PACKED in tensors:
+                moved = self._codec(channel, known).unpack(tensors[PACKED])
+                own |= {name: known[name] + step for name, step in moved.items()}
+            if mirrored := {n: t for n, t in own.items() if self._tolerates_error(n, t)}:
+                mirror[MIRROR + channel] = known | mirrored
+        return message
+
+    def _tolerates_error(self, name: str, tensor: Tensor) -> bool:
+        """Not a setting, nor a statistic such as a variance, which must stay above zero."""
+        is_buffer = any(f".{name}".endswith(f".{buffer}") for buffer in self.layout.buffers)
+        return tensor.is_floating_point() and tensor.dim() > 0 and not is_buffer
+
+    def _codec(self, channel: str, known: Tensors) -> Codec:
+        return Codec(self.settings, known, (*self.key, "down", channel))

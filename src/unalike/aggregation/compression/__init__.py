@@ -1,1 +1,0 @@
-"""Smaller replies and messages: low rank, sparse and quantised."""
