@@ -20,11 +20,10 @@ from runner import table
 import unalike
 from unalike.core.metrics import METRICS
 from unalike.study.evaluation import paired
-from unalike.study.evaluation.client_verdicts import judge_clients
-from unalike.study.evaluation.paired import Gain, Sample
+from unalike.study.evaluation.paired import Gain, Sample, judge_clients
 
 sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))
-from study.test_paired import NAMES, two_models
+from study.evaluation.test_paired import NAMES, two_models
 
 ROWS = (20, 60, 200, 2000)
 KINDS = {f"{n} visits": {"visits": n} for n in (1, 5, 12)}

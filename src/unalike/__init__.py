@@ -13,12 +13,10 @@ from unalike.core.errors import InputError
 if TYPE_CHECKING:
     from unalike.api.admin import drop, invite, revoke, status
     from unalike.api.audit import audit
-    from unalike.api.demo import demo
+    from unalike.api.finished import export, predict, report
     from unalike.api.inspect import inspect
-    from unalike.api.models import export, predict
     from unalike.api.onboard import onboard
-    from unalike.api.report import report
-    from unalike.api.run import compare, resume, run
+    from unalike.api.run import compare, demo, resume, run
     from unalike.api.sites import join, serve
     from unalike.methods import catalogue as methods
 
@@ -48,8 +46,8 @@ __all__ = [
 
 # The others are each in the module of their own name.
 _MODULES = {
-    **dict.fromkeys(("compare", "resume"), "run"),
-    **dict.fromkeys(("export", "predict"), "models"),
+    **dict.fromkeys(("compare", "demo", "resume"), "run"),
+    **dict.fromkeys(("export", "predict", "report"), "finished"),
     **dict.fromkeys(("join", "serve"), "sites"),
     **dict.fromkeys(("drop", "invite", "revoke", "status"), "admin"),
 }

@@ -21,7 +21,7 @@ STORED = Path(__file__).parents[1] / "stored/format-1"
 @pytest.fixture
 def brief(monkeypatch):
     """Eight epochs at most, for tests that do not ask how good the model is."""
-    monkeypatch.setattr("unalike.study.onboarding.adaptation._STRETCHES", (1, 7))
+    monkeypatch.setattr("unalike.study.onboarding._STRETCHES", (1, 7))
 
 
 @pytest.fixture

@@ -23,10 +23,9 @@ from unalike.engine.storage import models
 from unalike.engine.storage.directory import FORMAT, NEWCOMER, SITE, RunDirectory
 from unalike.models.factory import label
 from unalike.study.delivery import write_index
-from unalike.study.onboarding.adaptation import FEWEST_ROWS
-from unalike.study.onboarding.newcomers import Adapted, Onboarding
-from unalike.study.onboarding.warm_start import INDEX, WarmStarts
+from unalike.study.onboarding import FEWEST_ROWS, Adapted, Onboarding
 from unalike.study.progress import Progress
+from unalike.study.warm_start import INDEX, WarmStarts
 
 _ALL_TRAIN = [1.0, 0.0, 0.0]
 _OF_THE_RUN = (

@@ -1,6 +1,7 @@
-"""`run`, `compare` and `resume`."""
+"""The commands that simulate a federation: `run`, `compare`, `resume` and `demo`."""
 
 import os
+import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
@@ -155,3 +156,21 @@ def _start(
 def _check_workers(workers: int | None) -> None:
     if workers is not None and workers < 1:
         raise InputError(f"--workers is {workers}. Give 1 or more, or leave it out.")
+
+
+def demo(
+    out: str | os.PathLike[str] | None = None,
+    *,
+    workers: int | None = None,
+    overwrite: bool = False,
+    progress: bool = True,
+) -> dict[str, Any]:
+    """Run pFedES on scikit-learn's digits, among clients with four architectures, offline.
+
+    Without `out`, the run directory is temporary. Returns `results.json`.
+    """
+    if out is None:
+        with tempfile.TemporaryDirectory() as folder:
+            return demo(folder, workers=workers, progress=progress)
+    experiment = Path(__file__).with_name("demo.toml")
+    return run(experiment, out, workers=workers, overwrite=overwrite, progress=progress)

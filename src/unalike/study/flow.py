@@ -23,16 +23,15 @@ from unalike.engine.storage.directory import COMPARISON, RUN, RunDirectory
 from unalike.engine.system import usable_cores
 from unalike.inspection.inspect import inspect_data
 from unalike.inspection.label_counts import label_counts
-from unalike.study.comparison import train_comparison
 from unalike.study.context import SimulationContext, load_context
 from unalike.study.delivery import deliver_models
 from unalike.study.evaluation import contributions
-from unalike.study.evaluation.results import build_results
+from unalike.study.evaluation.scores import build_results
 from unalike.study.evaluation.verdict import judge
-from unalike.study.onboarding.held_out import score_newcomers
+from unalike.study.onboarding import score_newcomers
+from unalike.study.plans import plan_run, train_comparison, train_run
 from unalike.study.progress import Progress
 from unalike.study.series import Comparison, Series, plan_series
-from unalike.study.single_method import plan_run, train_run
 from unalike.study.stored_inspection import without_small_cells
 from unalike.study.trainings import Trainings
 

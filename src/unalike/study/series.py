@@ -1,27 +1,34 @@
 """The comparisons that one `compare` makes: for each fold, or each seed and point of a sweep.
 
-Each stands alone, tuning included: one seed's validation rows are another's test rows.
+Each stands alone, tuning included: one seed's validation rows are another's test rows. Each may
+also hold some clients out, to score them as newcomers.
 """
 
 import time
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from itertools import product
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
 from unalike.config.experiment import Experiment
 from unalike.config.reading import flattened, overridden
-from unalike.core.errors import InputError, quoted
+from unalike.core.errors import InputError, quoted, suggestion
 from unalike.core.results import Results, Section, Summary
-from unalike.data.rows import Rows
+from unalike.core.seeds import derive, stream
+from unalike.data.prepare import prepare
+from unalike.data.prepared import PreparedData
+from unalike.data.rows import SPLITS, Rows
 from unalike.data.splitting.splits import count_folds
-from unalike.study.comparison import plan_comparison
-from unalike.study.context import SimulationContext, load_context
+from unalike.data.table.table import Ints
+from unalike.study.context import SimulationContext, load_context, named_clients
 from unalike.study.evaluation.scores import cross_fit
-from unalike.study.onboarding.held_out import hold_out_newcomers
-from unalike.study.tuning.spaces import SearchSpace
+from unalike.study.onboarding import FEWEST_ROWS
+from unalike.study.plans import plan_comparison
+from unalike.study.search_spaces import SearchSpace
 
 _SMALL_TABLE, _MOST_FOLDS = 5000, 5
 # Rows that were read for the checks are kept until their turn, up to so many bytes.
@@ -160,3 +167,73 @@ def _over_seeds(summaries: Sequence[Summary]) -> Section:
         if key in ("weighted", "gain"):
             found[f"{key}_sd"] = float(np.std(values, ddof=1)) if len(values) > 1 else None
     return found
+
+
+_USUAL_ROWS = 20
+
+
+def hold_out_newcomers(experiment: Experiment, given: object) -> tuple[PreparedData, Rows]:
+    """The members' data, encoded as if they were all; and each newcomer's few rows and its tests.
+
+    The fingerprint is of all clients' rows.
+    """
+    if experiment.data.changes:
+        raise InputError(
+            "compare.newcomers scores a client that comes after training, and this data changes "
+            "between rounds. Remove one of the two."
+        )
+    dtype, pick = getattr(torch, experiment.train.dtype), partial(_held_out, experiment)
+    data = prepare(experiment.data, experiment.seed, given, dtype, outsiders=pick)
+    rows, out = data.rows, pick(data.rows.names)
+    members, newcomers, most = {}, {}, experiment.compare.newcomer_rows or _USUAL_ROWS
+    for number, name in enumerate(rows.names):
+        spans = [rows.span(number, split) for split in SPLITS]
+        train, validation, test = (np.arange(span.start, span.stop) for span in spans)
+        if name not in out:
+            members[name] = train, validation, test
+            continue
+        if len(train) < FEWEST_ROWS:
+            raise InputError(
+                f"{quoted(name)} is held out, and has under {FEWEST_ROWS} training rows to learn "
+                "from. Name other clients in compare.newcomers."
+            )
+        drawn = stream(experiment.seed, "few rows", name.casefold()).permutation(train)
+        newcomers[name] = np.sort(drawn[:most]), validation[:0], test
+    inside, order = _only(rows, members)
+    strata = {key: (words, codes[order]) for key, (words, codes) in data.strata.items()}
+    return replace(data, rows=inside, strata=strata), _only(rows, newcomers)[0]
+
+
+def _held_out(experiment: Experiment, names: Sequence[str]) -> frozenset[str]:
+    """Those that are named; or a draw, in which a client's lot depends on its name alone."""
+    asked = experiment.compare.newcomers
+    needed = {"model.clients": list(experiment.model.clients)} | named_clients(experiment)
+    keys = {name: key for key, own in needed.items() for name in own}
+    if isinstance(asked, int):
+        free = [name for name in names if name not in keys]
+        free.sort(key=lambda name: derive(experiment.seed, "newcomers", name.casefold()))
+        if asked > (most := min(len(free), len(names) - 1)):
+            raise InputError(
+                f"compare.newcomers is {asked}, and only {most} of the {len(names)} clients can be "
+                "held out. Lower it."
+            )
+        return frozenset(free[:asked])
+    for name in asked or ():
+        if name not in names:
+            hint = suggestion(name, names)
+            raise InputError(f"compare.newcomers: no client is {quoted(name)}. {hint}")
+        if name in keys:
+            raise InputError(
+                f"{quoted(name)} is in compare.newcomers and {keys[name]}. Choose one."
+            )
+    if set(asked or ()) == set(names):
+        raise InputError("compare.newcomers leaves no client to train. Remove one from it.")
+    return frozenset(asked or ())
+
+
+def _only(rows: Rows, places: Mapping[str, Sequence[Ints]]) -> tuple[Rows, Ints]:
+    """The rows at these places, which are by client and split; and the places in their order."""
+    parts = [own[split] for split in range(len(SPLITS)) for own in places.values()]
+    order, edges, count = np.concatenate(parts), np.cumsum([0, *map(len, parts)]), len(places)
+    bounds = np.stack([edges[s * count : (s + 1) * count + 1] for s in range(len(SPLITS))])
+    return replace(rows.at(order, bounds), names=[*places]), order

@@ -6,8 +6,7 @@ from scipy import stats
 
 from unalike.core.metrics import METRICS
 from unalike.core.results import Results
-from unalike.study.evaluation.client_verdicts import judge_clients
-from unalike.study.evaluation.paired import Gain, Sample
+from unalike.study.evaluation.paired import Gain, Sample, judge_clients
 from unalike.study.evaluation.scores import score_predictions
 from unalike.study.evaluation.verdict import give_verdict
 

@@ -28,8 +28,7 @@ from unalike.engine.transport import Census
 from unalike.models.factory import label
 from unalike.study.delivery import places_of_alone
 from unalike.study.evaluation import blending
-from unalike.study.evaluation.results import assemble, with_traffic
-from unalike.study.evaluation.scores import client_scores, summarise
+from unalike.study.evaluation.scores import assemble, client_scores, summarise, with_traffic
 from unalike.study.trainings import Leaderboard, TrainedMethod, Trainings
 
 _LISTS, _TABLES = (

@@ -21,10 +21,9 @@ from unalike.deploy.protocol.offer import Offer, portable, portable_name
 from unalike.engine.recipes import with_defaults
 from unalike.engine.transport import Census
 from unalike.methods import candidates, contenders, default_learners
-from unalike.study.comparison import plan_comparison
 from unalike.study.context import RunContext, with_learners_model
-from unalike.study.single_method import plan_run
-from unalike.study.tuning.contenders import under_method
+from unalike.study.plans import plan_comparison, plan_run
+from unalike.study.search_spaces import under_method
 
 _STAND_INS = (
     Encoding(features=ArrayInputs(shape=[8]), target=Target(name="y", classes=["a", "b"])),

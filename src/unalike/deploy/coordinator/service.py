@@ -25,11 +25,10 @@ from unalike.engine.recipes import make_method, with_defaults
 from unalike.engine.recovery import recover, restart
 from unalike.engine.storage.directory import RunDirectory
 from unalike.engine.transport import Census
-from unalike.study.comparison import plan_comparison, train_comparison
 from unalike.study.context import RunContext, check_at_once
 from unalike.study.evaluation.verdict import judge
+from unalike.study.plans import RunPlan, plan_comparison, plan_run, train_comparison, train_run
 from unalike.study.progress import Progress
-from unalike.study.single_method import RunPlan, plan_run, train_run
 from unalike.study.trainings import Trainings
 
 _M_MMAP_THRESHOLD, _M_MMAP_MAX = -3, -4

@@ -30,15 +30,14 @@ from unalike.study.context import SimulationContext
 from unalike.study.delivery import deliver_models, places_of_alone
 from unalike.study.evaluation.blending import BlendClient, BlendTerms
 from unalike.study.evaluation.paired import BLOCKS, Sample
-from unalike.study.evaluation.results import build_results, score_method
-from unalike.study.evaluation.scores import gain_in
+from unalike.study.evaluation.scores import build_results, gain_in, score_method
 from unalike.study.evaluation.verdict import judge
 from unalike.study.flow import write_results
 from unalike.study.guarantee import spend_of
 from unalike.study.progress import Progress
+from unalike.study.search_spaces import search_spaces
 from unalike.study.trainings import Leaderboard, TrainedMethod, Trainings
-from unalike.study.tuning.spaces import search_spaces
-from unalike.study.tuning.tuner import choose_settings
+from unalike.study.tuning import choose_settings
 
 
 @dataclass(frozen=True)

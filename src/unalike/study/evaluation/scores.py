@@ -1,22 +1,39 @@
-"""From predictions to each client's scores, gain and verdict, and their summary.
+"""From predictions to `Results`: each client's scores, gain and verdict, and their summaries.
 
 A verdict mostly goes by the delivered model's figures on its test rows. Where it goes by others,
 those are the `evidence`. Undefined scores are skipped, and counted.
 """
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import astuple
+from statistics import fmean
 from typing import Any
 
 import numpy as np
 
-from unalike.core.baselines import ALONE, POOLED
-from unalike.core.metrics import METRICS, Array, Metric
-from unalike.core.results import ClientScores, Evidence, Figures, Results, Scores, Summary
+from unalike.core.baselines import ALONE, POOLED, Baseline, baseline_of
+from unalike.core.metrics import METRICS, Array, Metric, decisions, metrics_of
+from unalike.core.results import (
+    ClientScores,
+    Evidence,
+    Figures,
+    Results,
+    Scores,
+    Section,
+    Summary,
+    TrainingSummary,
+)
+from unalike.data.rows import SPLITS, Rows
+from unalike.engine.client.replay_memory import CHANGES
+from unalike.engine.storage.directory import FORMAT, RunDirectory
+from unalike.engine.storage.journal import Journal
+from unalike.engine.transport import Census
+from unalike.models.factory import label
+from unalike.study.context import SimulationContext
 from unalike.study.evaluation import paired
-from unalike.study.evaluation.client_verdicts import judge_clients
-from unalike.study.evaluation.paired import Gain, Sample
+from unalike.study.evaluation.paired import Gain, Sample, judge_clients
+from unalike.study.trainings import Leaderboard, TrainedMethod, parts_of
 
 
 def score_predictions(
@@ -160,3 +177,261 @@ def _means(each: Sequence[Figures], rows: Sequence[int], *fields: str) -> dict[s
 
 def _stand_ins(each: Iterable[Figures]) -> str | None:
     return " or ".join(dict.fromkeys(own.stand_in for own in each if own.stand_in)) or None
+
+
+def build_results(
+    context: SimulationContext,
+    directory: RunDirectory,
+    leaderboard: Leaderboard,
+    delivered: TrainedMethod,
+    baselines: Mapping[str, TrainedMethod],
+    among: int | None = None,
+) -> Results:
+    """From rows that are at hand. A real site is one `among` several clients."""
+
+    def score(trained: TrainedMethod) -> Scores:
+        return score_method(context, trained, baselines, among)
+
+    rows, scores, metrics = context.rows, score(delivered), metrics_of(context.task)
+    clients, sizes = dict(scores.clients), rows.counts("test").tolist()
+    for number, (name, client) in enumerate(scores.clients.items()):
+        y, ours = context.labels[rows.span(number, "test")], delivered.predicted[number]
+        clients[name] = client.but(
+            metrics={key: metric.score(ours, y) for key, metric in metrics.items()},
+            digest=delivered.stored[number]["digest"],
+            **{"choice": delivered.choices[number]} if delivered.choices else {},
+        )
+    spreads = {
+        key: spread([own.metrics[key] for own in clients.values()], sizes, metric)
+        for key, metric in metrics.items()
+    }
+    scores = Scores(clients=clients, summary=scores.summary.but(metrics=spreads))
+    at_home = [n for n, own in clients.items() if own.choice and all(map(baseline_of, own.choice))]
+    if at_home and (best := leaderboard.offered.get(leaderboard.best_federated or "")):
+        theirs = score(best).clients
+        clients |= {n: with_stand_in(clients[n], theirs[n], best.name) for n in at_home}
+        scores = with_verdicts(clients, scores.summary, sizes, among or len(sizes))
+    alone = baselines[ALONE].predicted if ALONE in baselines else None
+    sections: dict[str, Any] = {
+        "groups": score_groups(context, delivered.predicted, alone),
+        "encoding": {"bytes_up": context.data.bytes_up, "bytes_down": context.data.bytes_down},
+        "baselines": {
+            name: _summarise_baseline(context, own, parts_of(Baseline(name), leaderboard.baselines))
+            for name, own in baselines.items()
+        },
+    }
+    if context.experiment.data.periods:
+        every = {**leaderboard.contenders, **baselines}
+        sections["periods"] = score_periods(context, leaderboard.leader, every)
+    return assemble(context.metric, directory, leaderboard, delivered, scores, score, **sections)
+
+
+def assemble(
+    metric: Metric,
+    directory: RunDirectory,
+    leaderboard: Leaderboard,
+    delivered: TrainedMethod,
+    scores: Scores,
+    score: Callable[[TrainedMethod], Scores],
+    **sections: Any,
+) -> Results:
+    """`scores` are those of what was `delivered`, and `score` gives a contender's by itself."""
+    clients = scores.clients
+    if leaderboard.contenders:
+        choices = [own.choice for own in clients.values() if own.choice]
+        methods, by_client = {}, {name: dict[str, float | None]() for name in clients}
+        for method, trained in leaderboard.contenders.items():
+            theirs = score(trained)
+            for name, own in theirs.clients.items():
+                by_client[name][method] = own.score
+            methods[method] = theirs.summary.but(
+                chosen=sum(choice.get(method, 0) for choice in choices) / max(len(choices), 1),
+                training=trained.summary,
+                log=trained.job.log.relative_to(directory.path).as_posix(),
+            )
+        clients = {name: own.but(methods=by_client[name]) for name, own in clients.items()}
+        sections.update(winner=leaderboard.leader.name, trials=leaderboard.trials, methods=methods)
+    return Results(
+        format=FORMAT,
+        metric=metric.name,
+        method=label(delivered.experiment.method.name or ""),
+        clients=clients,
+        summary=scores.summary,
+        privacy=delivered.privacy,
+        training=delivered.summary,
+        **sections,
+    )
+
+
+def score_method(
+    context: SimulationContext,
+    trained: TrainedMethod,
+    baselines: Mapping[str, TrainedMethod],
+    among: int | None = None,
+) -> Scores:
+    """By the run's own metric."""
+    rows = context.rows
+    tests = {name: Sample.of(rows, context.labels, n) for n, name in enumerate(rows.names)}
+    theirs = {name: baseline.predicted for name, baseline in baselines.items()}
+    if ALONE in theirs:
+        # Without training rows, a client has no model of its own to compare with.
+        trains = rows.counts("train") > 0
+        theirs[ALONE] = [own if has else own * np.nan for own, has in zip(theirs[ALONE], trains)]
+    scores = score_predictions(context.metric, trained.predicted, theirs, tests, among)
+    return with_traffic(scores, context.census, trained)
+
+
+def with_traffic(scores: Scores, census: Census, trained: TrainedMethod) -> Scores:
+    """With each client's rows, model, rounds and bytes, and the totals of the bytes."""
+    counts, clients = {split: getattr(census, split).tolist() for split in SPLITS}, {}
+    for number, name in enumerate(census.names):
+        rounds, up, down = trained.traffic.get(name, (0, 0, 0))
+        rows = {split: counts[split][number] for split in SPLITS}
+        clients[name] = scores.clients[name].but(
+            rows=rows, model=trained.models[number], rounds=rounds, bytes_up=up, bytes_down=down
+        )
+    summary = scores.summary.but(
+        bytes_up=sum(own.bytes_up for own in clients.values()),
+        bytes_down=sum(own.bytes_down for own in clients.values()),
+    )
+    return Scores(clients=clients, summary=summary)
+
+
+def _summarise_baseline(
+    context: SimulationContext, blend: TrainedMethod, parts: Mapping[str, TrainedMethod]
+) -> TrainingSummary:
+    if not blend.choices:
+        return blend.summary
+    entries = {
+        name: {
+            "model": part.summary.model,
+            "score": score_method(context, part, {}).summary.weighted,
+            "chosen": fmean(choice.get(name, 0) for choice in blend.choices),
+        }
+        for name, part in parts.items()
+    }
+    return blend.summary.but(parts=entries)
+
+
+def score_groups(
+    context: SimulationContext, ours: Sequence[Array], alone: Sequence[Array] | None
+) -> list[Section]:
+    """An entry for each way of grouping. A group's scores are means over its clients' own.
+
+    A column's value that too few people in the test rows have is not named, only counted.
+    """
+    rows, named = context.rows, context.experiment.report.groups
+    numbers = {name: number for number, name in enumerate(rows.names)}
+    ways: list[tuple[str | None, dict[str, dict[int, Any]]]] = []
+    if named:
+        members = {g: {numbers[name]: slice(None) for name in own} for g, own in named.items()}
+        ways.append((None, members))
+    for column, (words, codes) in context.data.strata.items():
+        own = [codes[rows.span(number, "test")] for number in range(len(rows.names))]
+        ways.append(
+            (column, {w: dict(enumerate(c == i for c in own)) for i, w in enumerate(words)})
+        )
+    found = []
+    for by, members in ways:
+        scored = {
+            group: _group(context, picked, ours, alone)
+            for group, picked in members.items()
+            if by is None or len(np.unique(_people(rows, picked))) >= rows.min_people
+        }
+        rates = [own["tpr"] for own in scored.values() if own["tpr"] is not None]
+        gap = max(rates) - min(rates) if len(rates) > 1 else None
+        too_small = len(members) - len(scored)
+        found.append({"column": by, "groups": scored, "tpr_gap": gap, "too_small": too_small})
+    return found
+
+
+def _people(rows: Rows, picked: Mapping[int, Any]) -> Array:
+    return np.concatenate([rows.people(rows.span(n, "test"))[own] for n, own in picked.items()])
+
+
+def _group(
+    context: SimulationContext,
+    picked: Mapping[int, Any],
+    ours: Sequence[Array],
+    alone: Sequence[Array] | None,
+) -> Section:
+    """`picked` says which of each client's test rows are in the group."""
+    labels, task = context.labels, context.task
+    ys = {n: labels[context.rows.span(n, "test")][rows] for n, rows in picked.items()}
+    sizes, metrics = [len(y) for y in ys.values()], metrics_of(task)
+
+    def mean(name: str, predicted: Sequence[Array]) -> float | None:
+        return weighted(
+            [metrics[name].score(predicted[n][picked[n]], y) for n, y in ys.items()], sizes
+        )
+
+    own = context.metric.name
+    found: Section = {
+        "rows": sum(sizes),
+        **Figures(score=mean(own, ours), alone=mean(own, alone) if alone else None).plain(),
+        "metrics": {name: mean(name, ours) for name in metrics},
+        "tpr": None,
+        "tpr_interval": None,
+    }
+    if task.classes == 2:
+        hits = decisions(
+            np.concatenate([ours[n][picked[n]][y == 1] for n, y in ys.items()]), task.weights
+        )
+        positives = _people(context.rows, picked)[np.concatenate(list(ys.values())) == 1]
+        if len(np.unique(positives)) >= context.rows.min_people:
+            # It is slow to import, and most runs have no groups.
+            from scipy.stats import binomtest
+
+            interval = binomtest(int(hits.sum()), len(hits)).proportion_ci(method="wilson")
+            found |= {"tpr": float(hits.mean()), "tpr_interval": list(map(float, interval))}
+    return found
+
+
+def score_periods(
+    context: SimulationContext, main: TrainedMethod, trained: Mapping[str, TrainedMethod]
+) -> Section:
+    """Scores, alarms and forgetting under each training. Only `main` has them for each client."""
+    keys = context.experiment.data.periods
+    assert keys is not None
+    methods = {name: _followed(context, own) for name, own in {main.name: main, **trained}.items()}
+    clients = {name: own.pop("clients") for name, own in methods.items()}[main.name]
+    found = {"starts": keys.starts, "rounds": keys.rounds, "method": main.name}
+    return found | {"methods": methods, "clients": clients}
+
+
+def _followed(context: SimulationContext, trained: TrainedMethod) -> Section:
+    rows, metric, keys = context.rows, context.metric, context.experiment.data.periods
+    assert keys is not None
+    every, labels = range(len(keys.starts)), context.labels
+    log = {
+        own["round"]: own["periods"] for own in Journal.open(trained.job.log) if "periods" in own
+    }
+    ends = [log.get((period + 1) * keys.rounds, {}).get("clients", {}) for period in every]
+    clients, sizes = {}, []
+    for number, name in enumerate(rows.names):
+        first = rows.span(number, "test").start
+        spans = [rows.span(number, "test", period, period) for period in every]
+        own = [trained.predicted[number][s.start - first : s.stop - first] for s in spans]
+        final = [metric.score(predicted, labels[span]) for predicted, span in zip(own, spans)]
+        clients[name] = _forgetting([end.get(name) for end in ends], final, metric.sign)
+        clients[name]["alarms"] = [
+            {"round": round, "period": keys.starts[period], "change": CHANGES[change]}
+            for round, period, change in (trained.alarms[number] if trained.alarms else ())
+        ]
+        sizes.append(list(map(len, own)))
+    then, final = (
+        [
+            weighted([own[key][period] for own in clients.values()], [n[period] for n in sizes])
+            for period in every
+        ]
+        for key in ("then", "final")
+    )
+    curve = [{"round": round, "scores": own["scores"]} for round, own in log.items()]
+    return _forgetting(then, final, metric.sign) | {"curve": curve, "clients": clients}
+
+
+def _forgetting(then: Sequence[float | None], final: Sequence[float | None], sign: int) -> Section:
+    """The mean loss on an earlier period's test rows, from that period's end to the run's."""
+    pairs = zip(then[:-1], final)
+    losses = [sign * (old - new) for old, new in pairs if old is not None and new is not None]
+    return {"then": then, "final": final, "forgetting": fmean(losses) if losses else None}

@@ -1,7 +1,7 @@
 """`welcome/`: all that a newcomer needs of a finished run. It holds no client's own model."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
@@ -9,7 +9,7 @@ from unalike.config.experiment import Experiment
 from unalike.config.migrations import stored_experiment
 from unalike.core.errors import InputError, quoted
 from unalike.core.files import damaged, read_json, replace_file, write_json
-from unalike.core.messages import Message, digest, encode
+from unalike.core.messages import Message, Tensors, digest, encode
 from unalike.core.method import Member
 from unalike.data.encoding.encoding import Encoding
 from unalike.engine.plan import Plan
@@ -20,7 +20,7 @@ from unalike.engine.storage.models import check_reference_outputs, take_referenc
 from unalike.engine.storage.state_store import read_file
 from unalike.models.client_data import without_client_data
 from unalike.models.factory import label
-from unalike.study.onboarding.adaptation import Start
+from unalike.models.functional import FunctionalModel
 from unalike.study.trainings import TrainedMethod, Trainings
 
 INDEX = "welcome.json"
@@ -39,6 +39,19 @@ def store_warm_starts(trainings: Trainings, trained: Iterable[TrainedMethod]) ->
     ]
     index = {"format": FORMAT, "encoding": backend.encoding.to_json(), "methods": entries}
     write_json(folder / INDEX, index)
+
+
+@dataclass(frozen=True)
+class Start:
+    """What a newcomer may start from. Without a method's `message`, it trains alone.
+
+    `initial` stands in for the model's first weights.
+    """
+
+    plan: Plan
+    functional_model: FunctionalModel
+    message: Message = field(default_factory=dict)
+    initial: Tensors = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

@@ -7,9 +7,9 @@ import pytest
 import unalike
 from unalike.config.experiment import Experiment
 from unalike.core.task import Task
-from unalike.study.tuning import tuner
-from unalike.study.tuning.samplers import Trial
-from unalike.study.tuning.spaces import search_spaces
+from unalike.study import tuning as tuner
+from unalike.study.search_spaces import search_spaces
+from unalike.study.tuning import Trial
 
 OPEN = {"model": None, "method": None, "rounds": None, "train": {"lr": None}}
 

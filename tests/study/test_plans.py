@@ -8,7 +8,7 @@ from unalike.config.reading import experiment_from
 from unalike.data.encoding.declared import declared
 from unalike.engine.transport import Census
 from unalike.study.context import RunContext
-from unalike.study.single_method import plan_run
+from unalike.study.plans import plan_run
 
 PRIVATE = {"privacy": {"level": "record", "epsilon": 4.0}}
 

@@ -6,12 +6,12 @@ import pytest
 
 import unalike
 from unalike import InputError
-from unalike.study.onboarding import held_out
+from unalike.study import onboarding
 
 
 @pytest.fixture
 def compare(tmp_path, monkeypatch):
-    monkeypatch.setattr("unalike.study.onboarding.adaptation._STRETCHES", (1, 7))
+    monkeypatch.setattr("unalike.study.onboarding._STRETCHES", (1, 7))
 
     def compare(data, out, more=None, **keys):
         settings = {"model": "linear", "rounds": 2, "train": {"lr": 0.3}, "workers": 1}
@@ -58,7 +58,7 @@ def test_a_stop_before_onboarding_resumes_to_the_same_results(
 
     whole = compare(clouds(), "whole", newcomers=1)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(held_out.Onboarding, "receive", stop)
+        patch.setattr(onboarding.Onboarding, "receive", stop)
         compare(clouds(), "cut", newcomers=1)
     assert unalike.resume(tmp_path / "cut", clouds(), workers=1, progress=False) == whole
 

@@ -1,1 +1,0 @@
-"""Models for clients that never took part."""

@@ -1,1 +1,0 @@
-"""Choosing methods and settings, on validation rows."""
