@@ -82,14 +82,14 @@ def test_nothing_costs_nothing_and_no_noise_costs_everything():
 def test_the_noise_is_the_least_that_fits_beside_the_others(epsilon):
     beside = [Release(8 / epsilon, 1)]
     with warnings.catch_warnings(action="error"):
-        noise = noise_for(epsilon, 1e-5, 0.02, 500, beside)
+        noise = noise_for(epsilon, 1e-5, 0.02, 500, *beside)
     fits, less = (epsilon_of([*beside, Release(noise * f, 0.02, 500)], 1e-5) for f in (1, 0.998))
     assert fits <= epsilon < less
 
 
 def test_a_budget_that_is_already_gone_is_refused():
     with pytest.raises(InputError, match="Raise epsilon"):
-        noise_for(1, 1e-5, 1, 10, [Release(1, 1)])
+        noise_for(1, 1e-5, 1, 10, Release(1, 1))
 
 
 @pytest.mark.parametrize("release", [(1, 0.1, -1), (math.nan, 0.1), (1, 1.5), (1, 0.1, 0.5)])

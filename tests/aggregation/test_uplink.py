@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from unalike.aggregation.compression import Downlink
-from unalike.aggregation.corruption import corrupt_among, corrupted, flipped
+from unalike.aggregation.robust import corrupt_among, corrupted, flipped
 from unalike.aggregation.uplink import Uplink
 from unalike.config.experiment import Compression, Corruption, UplinkSettings
 from unalike.core.channels import Channel

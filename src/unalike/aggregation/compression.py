@@ -16,17 +16,19 @@ from unalike.core.messages import Message, Tensors
 from unalike.core.parts import Layout
 from unalike.core.vectors import squared_norm
 
-PACKED = "@packed"
-"""The name under which a channel's string of bytes travels."""
-
-_BLOCK, _REFITS = 256, 4
-_SHRINKS = (0.7, 0.5, 0.35, 0.25, 0.1, 0.03, 0.01, 0.001, 0.0)
-
-_Shapes = dict[str, tuple[int, ...]]
-
-
 Ints = NDArray[np.int64]
 Octets = NDArray[np.uint8]
+
+PACKED = "@packed"
+"""The name under which a channel's string of bytes travels."""
+ROWS = "@rows."
+"""Followed by a tensor's name, it names the positions of the rows that travel under that name."""
+MIRROR = "@mirror."
+"""Followed by a channel, it names the mirror of that channel, at both ends."""
+
+_IN_THE_HEADER = 128
+_BLOCK, _REFITS = 256, 4
+_SHRINKS = (0.7, 0.5, 0.35, 0.25, 0.1, 0.03, 0.01, 0.001, 0.0)
 
 
 class DecodeError(ValueError):
@@ -60,10 +62,9 @@ class BitReader:
         return found
 
     def read_positions(self, count: int, among: int) -> Ints:
-        if _is_dense(count, among):
+        if (low := _count_low_bits(count, among)) is None:
             found = np.flatnonzero(self.read_numbers(among, 1))
         else:
-            low = _low_bits(count, among)
             ends = np.flatnonzero(self.read_numbers(count + (among >> low), 1))
             if len(ends) != count:
                 raise DecodeError("it has the wrong number of positions")
@@ -86,9 +87,8 @@ def pack_numbers(values: NDArray[np.integer], width: int) -> Octets:
 def pack_positions(ascending: Ints, among: int) -> Octets:
     """Elias and Fano's code, about 2 + log2(among / count) bits each; or a bitmap, if shorter."""
     count = len(ascending)
-    if _is_dense(count, among):
+    if (low := _count_low_bits(count, among)) is None:
         return _bitmap(ascending, among)
-    low = _low_bits(count, among)
     highs = _bitmap((ascending >> low) + np.arange(count), count + (among >> low))
     return np.concatenate([highs, pack_numbers(ascending & (1 << low) - 1, low)])
 
@@ -99,13 +99,10 @@ def _bitmap(ones: Ints, length: int) -> Octets:
     return np.packbits(marks)
 
 
-def _low_bits(count: int, among: int) -> int:
-    return max((among // max(count, 1)).bit_length() - 1, 0)
-
-
-def _is_dense(count: int, among: int) -> bool:
-    low = _low_bits(count, among)
-    return among <= count * (low + 1) + (among >> low)
+def _count_low_bits(count: int, among: int) -> int | None:
+    """How many bits of each position are written as they are. None where a bitmap is shorter."""
+    low = max((among // max(count, 1)).bit_length() - 1, 0)
+    return None if among <= count * (low + 1) + (among >> low) else low
 
 
 @dataclass(frozen=True)
@@ -169,12 +166,11 @@ class Codec:
         else:
             values[chosen] = reader.take(kept * values.itemsize).copy().view(values.dtype)
         reader.end()
-        return {
-            name: self._multiply_out(self._spread(name, piece, self._size(shape)), shape).to(
-                self.like[name].dtype, copy=True
-            )
-            for (name, shape), piece in zip(shapes.items(), torch.from_numpy(values).split(sizes))
-        }
+        tensors = {}
+        for (name, shape), piece in zip(shapes.items(), torch.from_numpy(values).split(sizes)):
+            whole = self._multiply_out(self._spread(name, piece, self._size(shape)), shape)
+            tensors[name] = whole.to(self.like[name].dtype, copy=True)
+        return tensors
 
     def thin(self, tensors: Mapping[str, Tensor]) -> Tensors:
         """Random-k alone, and unpacked, so that clients' encodings can be added up."""
@@ -184,11 +180,10 @@ class Codec:
         }
 
     def unthin(self, thinned: Tensors) -> Tensors:
-        return {
+        return thinned | {
             name: self._spread(name, own, self.like[name].numel()).view(self.like[name].shape)
-            if own.is_floating_point()
-            else own
             for name, own in thinned.items()
+            if own.is_floating_point()
         }
 
     @property
@@ -196,8 +191,8 @@ class Codec:
         doubles = any(tensor.dtype == torch.float64 for tensor in self.like.values())
         return torch.float64 if doubles else torch.float32
 
-    def _read_shapes(self, reader: BitReader) -> _Shapes:
-        shapes: _Shapes = {}
+    def _read_shapes(self, reader: BitReader) -> dict[str, tuple[int, ...]]:
+        shapes = {}
         for name, there in zip(self.names, reader.read_numbers(len(self.names), 1)):
             if there:
                 shapes[name] = whole = tuple(self.like[name].shape)
@@ -281,12 +276,6 @@ def _dequantise(reader: BitReader, count: int, width: int) -> np.ndarray:
         return (levels * scales.repeat(_BLOCK)[:count]).astype(np.float32)
 
 
-ROWS = "@rows."
-"""Followed by a tensor's name, it names the positions of the rows that travel under that name."""
-
-_IN_THE_HEADER = 128
-
-
 def pack_rows(tensors: Tensors) -> Tensors:
     """Each tensor as its rows that are not zero and their positions, if that is shorter."""
     found = dict(tensors)
@@ -319,10 +308,6 @@ def unpack_rows(tensors: Tensors, like: Mapping[str, Tensor]) -> Tensors:
             raise DecodeError("its positions are out of order or out of range")
         found[name] = whole.new_zeros(whole.shape).index_copy_(0, torch.from_numpy(places), rows)
     return found
-
-
-MIRROR = "@mirror."
-"""Followed by a channel, it names the mirror of that channel, at both ends."""
 
 
 @dataclass(frozen=True)

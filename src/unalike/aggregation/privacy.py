@@ -14,6 +14,7 @@ import warnings
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from functools import cache, cached_property, lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -35,9 +36,14 @@ from unalike.core.messages import Tensors
 ORDERS = (*(1 + tenths / 10 for tenths in range(1, 100)), *range(11, 64), 128, 256, 512, 1024)
 """The defaults of Google's dp-accounting, so that anyone can check a figure with it. Opacus's
 binomial coefficients overflow soon after the last."""
+COHORT = "the cohort"
+"""The one sender that a method sees. Who answered, and whether anyone did, is not released."""
 
 _LEAST_NOISE, _MOST_NOISE = 2.0**-6, 2.0**24
 _PRECISION = 1.001
+_FORMAT = 1
+_TERMS, _BLOCK = 4, 1 << 14
+_FIRST_CLIP, _CLIP_RATE = 0.5, 0.2
 
 
 class Release(NamedTuple):
@@ -68,17 +74,10 @@ def epsilon_of(releases: Iterable[Release], delta: float) -> float:
     return _epsilon(tuple(release for release in merge_releases(releases) if release.rate), delta)
 
 
-def noise_for(
-    epsilon: float, delta: float, rate: float, count: int, beside: Sequence[Release] = ()
-) -> float:
-    """The least noise, to 0.1%, that keeps `count` releases and those `beside` within `epsilon`."""
-    return _search_noise(epsilon, delta, rate, count, tuple(beside))
-
-
 @lru_cache(maxsize=1 << 14)
-def _search_noise(
-    epsilon: float, delta: float, rate: float, count: int, beside: tuple[Release, ...]
-) -> float:
+def noise_for(epsilon: float, delta: float, rate: float, count: int, *beside: Release) -> float:
+    """The least noise, to 0.1%, that keeps `count` releases and those `beside` within `epsilon`."""
+
     def cost(noise: float) -> float:
         return epsilon_of([*beside, Release(noise, rate, count)], delta)
 
@@ -141,13 +140,11 @@ def require_opacus() -> Any:
     return rdp
 
 
-_FORMAT = 1
-
-
 class BudgetExhausted(Exception):
     """The budget does not cover a release. Nothing was written down, so nothing may be released."""
 
 
+@dataclass
 class PrivacyBudget:
     """A budget, and the releases that were paid from it, in a file that no resume rolls back.
 
@@ -155,16 +152,20 @@ class PrivacyBudget:
     The file must be there if the budget is known to have been `used`.
     """
 
-    def __init__(self, path: Path, epsilon: float, delta: float, used: bool = False) -> None:
-        self.path, self.epsilon, self.delta = path, epsilon, delta
-        self._seen, self._fresh_folders = used, list[Path]()
+    path: Path
+    epsilon: float
+    delta: float
+    used: bool = False
 
     @classmethod
     def open(cls, path: Path, epsilon: float, delta: float, used: bool = False) -> Self:
         """Make its folder, and refuse a damaged record at once."""
-        budget = cls(path, epsilon, delta, used)
-        budget._fresh_folders = [own for own in path.absolute().parents if not own.exists()]
+        fresh = [folder for folder in path.absolute().parents if not folder.exists()]
         path.parent.mkdir(parents=True, exist_ok=True)
+        # A power cut may undo a new name until the folder that holds it is on the disk too.
+        for folder in fresh:
+            sync_folder(folder.parent)
+        budget = cls(path, epsilon, delta, used)
         budget._read()
         return budget
 
@@ -221,38 +222,29 @@ class PrivacyBudget:
             record = json.loads(self.path.read_bytes())
             if record.pop("sha256") != _digest(record) or record["format"] != _FORMAT:
                 raise ValueError
-            found = (
-                merge_releases(Release(**entry) for entry in record["releases"]),
-                dict(record["drawn"]),
-            )
+            releases = merge_releases(Release(**entry) for entry in record["releases"])
+            drawn = dict(record["drawn"])
         except (OSError, ValueError, TypeError, KeyError, AttributeError) as error:
-            if isinstance(error, FileNotFoundError) and not self._seen:
+            if isinstance(error, FileNotFoundError) and not self.used:
                 return [], {}
             raise InputError(
                 f"{self.path}, the record of privacy spent, is damaged or cannot be read. Restore "
                 "it as it last was. Without it, take the whole budget as spent."
             ) from None
-        self._seen = True
-        return found
+        self.used = True
+        return releases, drawn
 
     def _write(self, releases: list[Release], drawn: dict[str, float]) -> None:
         entries = [release._asdict() for release in releases]
         record = {"format": _FORMAT, "releases": entries, "drawn": drawn}
         text = json.dumps(record | {"sha256": _digest(record)}, allow_nan=False) + "\n"
         replace_file(self.path, text.encode())
-        # A power cut may undo a new name until the folder that holds it is on the disk too.
-        for folder in self._fresh_folders:
-            sync_folder(folder.parent)
-        self._seen, self._fresh_folders = True, []
+        self.used = True
 
 
 def _digest(record: dict[str, Any]) -> str:
     """A changed digit leaves valid JSON, and could lower the spend."""
     return hashlib.sha256(json.dumps(record, sort_keys=True).encode()).hexdigest()
-
-
-_TERMS = 4
-_BLOCK = 1 << 14
 
 
 def gaussian(shape: Sequence[int], std: float) -> Tensor:
@@ -290,12 +282,6 @@ def _uniform(count: int) -> NDArray[np.float64]:
     """The middles of 2^52 equal parts of (0, 1). They are exact, symmetric, and never 0 or 1."""
     bits = np.frombuffer(os.urandom(8 * count), np.uint64) >> np.uint64(12)
     return (bits.view(np.int64) + 0.5) * 2.0**-52
-
-
-COHORT = "the cohort"
-"""The one sender that a method sees. Who answered, and whether anyone did, is not released."""
-
-_FIRST_CLIP, _CLIP_RATE = 0.5, 0.2
 
 
 class NoisySum:

@@ -1,6 +1,7 @@
-"""Robust aggregation of one question's replies: `aggregate` screens, clips, and reduces by a rule.
+"""Corrupt clients: the rules that withstand them, and at the end, faults to rehearse with.
 
-The functions of `rows` are the rules' arithmetic. They take a matrix with a row for each client.
+`aggregate` screens one question's replies, clips them, and reduces them by a rule. The functions of
+`rows` are the rules' arithmetic. They take a matrix with a row for each client.
 """
 
 import math
@@ -8,14 +9,22 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from scipy.stats import theilslopes
 from torch import Tensor
 
-from unalike.config.experiment import Robust
-from unalike.core.channels import Channels, Inbox, leading, learned_channels
+from unalike.config.experiment import Corruption, Robust
+from unalike.core.channels import Channels, Inbox, cast_rounded, leading, learned_channels
 from unalike.core.messages import Message, Tensors
+from unalike.core.seeds import derive
+from unalike.core.task import Task
+from unalike.core.vectors import squared_norm
 
+TOO_LONG = "its update was far longer than the others', for a client of its size"
+CONTRARY = "its update pointed against the others'"
+
+_FACTORS = {"sign-flip": 1.0, "scale": 10.0, "noise": 10.0}
 _WEISZFELD_STEPS = 100
 _FEWEST_FOR_A_SLOPE, _MOST_FOR_A_SLOPE = 5, 1000
 
@@ -50,11 +59,6 @@ def squared_distances(rows: Tensor) -> Tensor:
     return (gram.diagonal() + gram.diagonal().unsqueeze(1) - 2 * gram).clamp(min=0)
 
 
-def krum_scores(rows: Tensor, corrupt: int) -> Tensor:
-    """Each row's squared distances to its n - f - 2 nearest others (Blanchard et al., 2017)."""
-    return squared_distances(rows).sort(1).values[:, : len(rows) - corrupt - 1].sum(1)
-
-
 def geometric_shares(rows: Tensor, weights: Tensor) -> Tensor:
     """The shares that mix the rows into their weighted geometric median, by Weiszfeld's steps."""
     squares, shares = squared_distances(rows), weights / weights.sum()
@@ -79,10 +83,6 @@ def usual_norms(norms: Tensor, sizes: Tensor) -> Tensor:
         slope = min(max(float(theilslopes(y[some], x[some])[0]), 0.0), 1.0)
     line = slope * x + (y - slope * x).quantile(0.5)
     return line.maximum(y.quantile(0.5)).exp()
-
-
-TOO_LONG = "its update was far longer than the others', for a client of its size"
-CONTRARY = "its update pointed against the others'"
 
 
 class DecodedReply(NamedTuple):
@@ -186,7 +186,9 @@ def _weigh(rule: str, rows: Tensor, weights: Tensor, corrupt: int) -> tuple[Tens
     """Each reply's weight under the rule, and whether it was outvoted."""
     count = len(rows)
     if "krum" in rule:
-        places = krum_scores(rows, corrupt).argsort(stable=True).argsort()
+        # Each row's squared distances to its n - f - 2 nearest others (Blanchard et al., 2017).
+        scores = squared_distances(rows).sort(1).values[:, : count - corrupt - 1].sum(1)
+        places = scores.argsort(stable=True).argsort()
         chosen = places < (1 if rule == "krum" else count - corrupt)
         return weights * chosen, places >= count - corrupt
     if rule == "geometric-median":
@@ -209,9 +211,8 @@ def _by_coordinate(inbox: Inbox, replies: Sequence[DecodedReply], trim: int) -> 
     for channel, by_name in by_channel.items():
         reduced: Tensors = {}
         for name, every in by_name.items():
-            shape, dtype = _largest_shape(every), every[0].dtype
-            middle = trimmed_mean(_stack(every, shape), trim).view(shape)
-            reduced[name] = (middle if dtype.is_floating_point else middle.round()).to(dtype)
+            rows, shape = _stack(every)
+            reduced[name] = cast_rounded(trimmed_mean(rows, trim).view(shape), every[0].dtype)
         inbox.settle(channel, reduced)
 
 
@@ -232,9 +233,7 @@ class _UpdateMatrix:
             if tensor.is_floating_point()
         }
         for (channel, name), kind in sorted(kinds.items()):
-            tensors = [sent.reply.get(channel, {}).get(name) for sent in replies]
-            shape = _largest_shape([tensor for tensor in tensors if tensor is not None])
-            block = _stack(tensors, shape)
+            block, shape = _stack([sent.reply.get(channel, {}).get(name) for sent in replies])
             origin = median(block).to(block) if kind == "value" else block.new_zeros(1)
             blocks.append((block - origin).nan_to_num(0))
             origins.append(origin.expand(block.shape[1]))
@@ -243,26 +242,56 @@ class _UpdateMatrix:
             self.offsets, self.origin = torch.cat(blocks, 1), torch.cat(origins)
 
     def replace_update(self, sent: DecodedReply, offset: Tensor) -> DecodedReply:
-        reply, row = (
-            {channel: dict(own) for channel, own in sent.reply.items()},
-            offset + self.origin,
-        )
+        reply = {channel: dict(own) for channel, own in sent.reply.items()}
+        row = offset + self.origin
         for (channel, name), (shape, span) in self.columns.items():
             if (old := reply.get(channel, {}).get(name)) is not None:
                 reply[channel][name] = leading(row[span].view(shape), old.shape).to(old.dtype)
         return sent._replace(reply=reply)
 
 
-def _largest_shape(tensors: Sequence[Tensor]) -> list[int]:
-    return [max(sizes) for sizes in zip(*(tensor.shape for tensor in tensors))]
-
-
-def _stack(tensors: Sequence[Tensor | None], shape: list[int]) -> Tensor:
-    """A flat row for each tensor, with NaN where it is absent or only a slice."""
-    singles = all(tensor is None or tensor.dtype == torch.float32 for tensor in tensors)
-    dtype = torch.float32 if singles else torch.float64
+def _stack(tensors: Sequence[Tensor | None]) -> tuple[Tensor, list[int]]:
+    """A flat row for each tensor, with NaN where it is absent or a slice; and the whole shape."""
+    sent = [tensor for tensor in tensors if tensor is not None]
+    shape = [max(sizes) for sizes in zip(*(tensor.shape for tensor in sent))]
+    dtype = torch.float32 if all(t.dtype == torch.float32 for t in sent) else torch.float64
     block = torch.full((len(tensors), *shape), math.nan, dtype=dtype)
     for row, tensor in zip(block, tensors):
         if tensor is not None:
             leading(row, tensor.shape).copy_(tensor)
-    return block.view(len(tensors), math.prod(shape))
+    return block.view(len(tensors), math.prod(shape)), shape
+
+
+def corrupt_among(settings: Corruption | None, names: Sequence[str], seed: int) -> frozenset[str]:
+    if settings is None or settings.fraction is None:
+        return frozenset((settings and settings.clients) or ())
+    drawn = sorted(names, key=lambda name: derive(seed, "corrupt", name.casefold()))
+    return frozenset(drawn[: max(1, int(settings.fraction * len(names) + 0.5))])
+
+
+def flipped(y: Tensor, task: Task) -> Tensor:
+    """The classes in reverse order, or numbers mirrored about their mean."""
+    return task.classes - 1 - y if task.classes else -y
+
+
+def corrupted(
+    reply: Message, channels: Channels, settings: Corruption, rng: np.random.Generator
+) -> Message:
+    if settings.kind == "label-flip":
+        return reply
+    found, factor = dict(reply), settings.factor or _FACTORS.get(settings.kind, math.nan)
+    for channel in learned_channels(channels):
+        own = {n: t for n, t in reply.get(channel, {}).items() if t.is_floating_point()}
+        if not own:
+            continue
+        if settings.kind == "noise":
+            spread = factor * math.sqrt(squared_norm(own) / sum(t.numel() for t in own.values()))
+            own = {
+                n: t + torch.as_tensor(rng.normal(0, spread, t.shape), dtype=t.dtype)
+                for n, t in own.items()
+            }
+        else:
+            signed = -factor if settings.kind == "sign-flip" else factor
+            own = {n: t * signed for n, t in own.items()}
+        found[channel] = reply[channel] | own
+    return found

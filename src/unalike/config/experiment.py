@@ -3,17 +3,19 @@
 from collections.abc import Collection
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import ConfigDict, Field, field_validator, model_validator
+from pydantic import ConfigDict, Field, field_validator
 
 from unalike.core.baselines import ALONE, Baseline, baseline_of
-from unalike.core.registry import Momentum, NonNegative, Positive, Share
+from unalike.core.registry import Count, Momentum, NonNegative, Positive, Share
 from unalike.core.settings import Settings
 from unalike.data.config.settings import DataSettings
 from unalike.methods.base.server_step import Optimizer
 from unalike.models.architectures.catalogue import FAMILIES
 from unalike.models.factory import label
 
-Kind = Literal["sync", "deadline", "async"]
+Kept = Annotated[float, Field(gt=0, le=1)]
+Rule = Literal["mean", "median", "trimmed-mean", "krum", "multi-krum", "geometric-median"]
+Clip = Positive | Literal["adaptive"]
 
 KEYS_OF = {
     "deadline": ("deadline", "quorum", "overselect"),
@@ -24,7 +26,7 @@ KEYS_OF = {
 class ScheduleSettings(Settings):
     """Without a `kind`, it is the method's own."""
 
-    kind: Kind | None = None
+    kind: Literal["sync", "deadline", "async"] | None = None
     fraction: float = Field(default=1.0, gt=0, le=1)
     evaluate_every: int = Field(default=1, ge=0)
     test_every: int = Field(default=0, ge=0)
@@ -47,13 +49,11 @@ class Spread(Settings):
     follows: Literal["size", "label"] | None = None
     correlation: float | None = Field(default=None, ge=-1, le=1)
 
-    @model_validator(mode="after")
-    def _makes_sense(self) -> Self:
+    def model_post_init(self, context: object) -> None:
         if self.low > self.high:
             raise ValueError("low is above high. Swap them")
         if self.correlation is not None and self.follows is None:
             raise ValueError('correlation with what? Set follows to "size" or "label"')
-        return self
 
 
 Amount = Positive | Spread
@@ -79,10 +79,8 @@ class ClockSettings(Settings):
     jitter: float = Field(default=0.0, ge=0, le=3)
     trace: str | None = None
 
-    @model_validator(mode="after")
-    def _in_range(self) -> Self:
+    def model_post_init(self, context: object) -> None:
         _check_spreads(self, ("speed", "bandwidth", "memory", "battery"), ("availability",))
-        return self
 
 
 class Corruption(Settings):
@@ -91,28 +89,19 @@ class Corruption(Settings):
     clients: Annotated[list[str], Field(min_length=1)] | None = None
     factor: float | None = Field(default=None, gt=0, le=1e12)
 
-    @model_validator(mode="after")
-    def _says_who(self) -> Self:
+    def model_post_init(self, context: object) -> None:
         if (self.fraction is None) == (self.clients is None):
             raise ValueError("say who is corrupt by fraction or by clients. Set one of the two")
         if self.factor is not None and self.kind in ("nan", "label-flip"):
             raise ValueError(f'kind = "{self.kind}" has no factor. Remove it')
-        return self
 
 
 class FaultSettings(Settings):
     dropout: Chance | None = None
     corrupt: Corruption | None = None
 
-    @model_validator(mode="after")
-    def _in_range(self) -> Self:
+    def model_post_init(self, context: object) -> None:
         _check_spreads(self, (), ("dropout",))
-        return self
-
-
-Kept = Annotated[float, Field(gt=0, le=1)]
-Rule = Literal["mean", "median", "trimmed-mean", "krum", "multi-krum", "geometric-median"]
-Clip = Positive | Literal["adaptive"]
 
 
 class Compression(Settings):
@@ -123,11 +112,9 @@ class Compression(Settings):
     top_k: Kept | None = None
     bits: int | None = Field(default=None, ge=1, le=8)
 
-    @model_validator(mode="after")
-    def _does_something(self) -> Self:
+    def model_post_init(self, context: object) -> None:
         if not (self.rank or self.random_k or self.top_k or self.bits):
             raise ValueError("it names no stage. Set top_k, random_k, bits or rank, or remove it")
-        return self
 
 
 class UplinkCompression(Compression):
@@ -143,11 +130,9 @@ class Screen(Settings):
     norm: float | None = Field(default=None, gt=1)
     cosine: float | None = Field(default=None, gt=-1, lt=1)
 
-    @model_validator(mode="after")
-    def _does_something(self) -> Self:
+    def model_post_init(self, context: object) -> None:
         if self.norm is None and self.cosine is None:
             raise ValueError("it names no test. Set norm or cosine, or remove it")
-        return self
 
 
 class Robust(Settings):
@@ -161,11 +146,9 @@ class Robust(Settings):
     def _true_is_by_norm(cls, screen: object) -> object:
         return ({"norm": 3.0} if screen else None) if isinstance(screen, bool) else screen
 
-    @model_validator(mode="after")
-    def _does_something(self) -> Self:
+    def model_post_init(self, context: object) -> None:
         if self.rule == "mean" and self.clip is None and self.screen is None:
             raise ValueError("it guards against nothing. Set rule, clip or screen, or remove it")
-        return self
 
 
 class Privacy(Settings):
@@ -174,11 +157,9 @@ class Privacy(Settings):
     delta: float = Field(default=1e-5, gt=0, lt=0.1)
     clip: Clip | None = None
 
-    @model_validator(mode="after")
-    def _records_have_a_fixed_clip(self) -> Self:
+    def model_post_init(self, context: object) -> None:
         if self.level == "record" and self.clip == "adaptive":
             raise ValueError('clip = "adaptive" is for level = "client". Give a number, such as 1')
-        return self
 
 
 class UplinkSettings(Settings):
@@ -192,11 +173,9 @@ class UplinkSettings(Settings):
     secure: bool | Literal["auto"] = "auto"
     least: int | None = Field(default=None, ge=3)
 
-    @model_validator(mode="after")
-    def _least_has_a_use(self) -> Self:
+    def model_post_init(self, context: object) -> None:
         if self.least is not None and self.secure is not True:
             raise ValueError("least is the fewest clients in a secure sum. Set secure = true")
-        return self
 
     @property
     def fewest(self) -> int:
@@ -237,11 +216,9 @@ class CompareSettings(Settings):
             return [str(own) for own in given]
         raise ValueError('give a number of clients, or their names in a list, such as ["CA"].')
 
-    @model_validator(mode="after")
-    def _rows_are_newcomers(self) -> Self:
+    def model_post_init(self, context: object) -> None:
         if self.newcomer_rows and not self.newcomers:
             raise ValueError("newcomer_rows is for held-out clients. Set compare.newcomers too")
-        return self
 
 
 class GateSettings(Settings):
@@ -259,18 +236,16 @@ class ReportSettings(Settings):
 
 class ModelSettings(Settings):
     name: str | Annotated[list[str], Field(min_length=1)] | None = None
-    hidden: list[Annotated[int, Field(ge=1)]] | None = None
+    hidden: list[Count] | None = None
     clients: dict[str, str] = Field(default_factory=dict)
     outputs: Literal["auto", "scores"] = "auto"
 
-    @model_validator(mode="after")
-    def _hidden_has_a_use(self) -> Self:
+    def model_post_init(self, context: object) -> None:
         takers = {"mlp", "mlp-bn", *FAMILIES}.intersection(map(str.lower, self.in_use))
         if self.hidden is not None and self.names and not takers:
             raise ValueError(
                 'model.hidden gives the widths of "mlp", which no client has. Remove it'
             )
-        return self
 
     @property
     def names(self) -> list[str]:
@@ -326,17 +301,11 @@ class TrainSettings(Settings):
     clip: float | None = Field(default=None, gt=0)
     dtype: Literal["float32", "float64"] = "float32"
 
-    @model_validator(mode="after")
-    def _momentum_is_sgds(self) -> Self:
+    def model_post_init(self, context: object) -> None:
         if self.momentum and self.optimizer != "sgd":
             raise ValueError('momentum belongs to optimizer = "sgd". Remove one of the two')
-        return self
-
-    @model_validator(mode="after")
-    def _one_length(self) -> Self:
         if self.steps is not None and self.epochs != 1:
             raise ValueError("steps and epochs both say how long a client trains. Remove one")
-        return self
 
 
 class EngineSettings(Settings):
@@ -368,11 +337,9 @@ class Experiment(Settings):
     gate: GateSettings = Field(default_factory=GateSettings)
     report: ReportSettings = Field(default_factory=ReportSettings)
 
-    @model_validator(mode="after")
-    def _one_precision(self) -> Self:
+    def model_post_init(self, context: object) -> None:
         if self.engine.mixed_precision and self.train.dtype != "float32":
             raise ValueError("engine.mixed_precision would undo train.dtype. Remove one of the two")
-        return self
 
     def plain(self) -> dict[str, Any]:
         """What TOML or JSON can hold, and `model_validate` reads back."""

@@ -163,12 +163,6 @@ class PythonObjects:
         # In one order, so that the same objects get the same names when a run is resumed.
         self.settings = anchored(self._plain(dict(sorted(spelled.items()))), Path.cwd())
 
-    @property
-    def doubles(self) -> bool:
-        """Whether a module was given in float64, which the run should then not round away."""
-        modules = [own for own in self.objects.values() if isinstance(own, nn.Module)]
-        return any(p.dtype == torch.float64 for module in modules for p in module.parameters())
-
     def _plain(self, value: Any) -> Any:
         if callable(value):
             return self._name(value)
@@ -206,7 +200,9 @@ def experiment_for(
             base = PythonObjects({"data": {"source": source}}).settings
         source = None
     values = merged(base, given.settings)
-    if given.doubles:
+    # The run should not round away a module that was given in float64.
+    modules = [own for own in given.objects.values() if isinstance(own, nn.Module)]
+    if any(p.dtype == torch.float64 for module in modules for p in module.parameters()):
         values = merged({"train": {"dtype": "float64"}}, values)
     try:
         return experiment_from(values), source, given

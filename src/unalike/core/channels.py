@@ -99,9 +99,6 @@ def scale_updates(reply: Message, channels: Channels, factor: float) -> Message:
     return reply | {name: {n: t * factor for n, t in reply[name].items()} for name in updates}
 
 
-_ADDED_EXACTLY = ("float64", "int64")
-
-
 @dataclass
 class _Total:
     """One name's weighted sum in float64. Where slices are sent, each entry has its own weight."""
@@ -128,7 +125,7 @@ class _Total:
     def mean(self) -> Tensor:
         """An entry that nobody sent has a mean of 0."""
         weight = self.weight if self.entry_weights is None else self.entry_weights.clamp(min=1e-300)
-        return _as(self.value / weight, self.dtype)
+        return cast_rounded(self.value / weight, self.dtype)
 
 
 def leading(tensor: Tensor, shape: Sequence[int]) -> Tensor:
@@ -180,7 +177,7 @@ class Inbox:
                     zero = tensor.new_zeros(tensor.shape).double()
                     weights = zero.clone() if declared.sliced else None
                     totals[name] = _Total(tensor.dtype, zero, entry_weights=weights)
-                    if declared.reduce != "sum" or dtype_name(tensor) not in _ADDED_EXACTLY:
+                    if declared.reduce != "sum" or dtype_name(tensor) not in ("float64", "int64"):
                         totals[name].step = self.step
                 share = 1.0 if declared.weights is None else float(reply[declared.weights][name])
                 totals[name].add(tensor, factor * share)
@@ -195,12 +192,14 @@ class Inbox:
         return {name: total.mean() for name, total in totals.items() if total.weight > 0}
 
     def sum(self, channel: str) -> Tensors:
-        return {n: _as(t.value, t.dtype) for n, t in self._totals.get(channel, {}).items()}
+        totals = self._totals.get(channel, {})
+        return {name: cast_rounded(total.value, total.dtype) for name, total in totals.items()}
 
     def each(self, channel: str) -> dict[str, Tensors]:
         """The replies by client."""
         return self._apart.get(channel, {})
 
 
-def _as(value: Tensor, dtype: torch.dtype) -> Tensor:
+def cast_rounded(value: Tensor, dtype: torch.dtype) -> Tensor:
+    """To a type of whole numbers by rounding, where `Tensor.to` would cut."""
     return (value if dtype.is_floating_point else value.round()).to(dtype)

@@ -32,37 +32,22 @@ class Member(NamedTuple):
 class Federation(Protocol):
     """All that server code can reach. It hides the schedule and the executor from a method."""
 
-    @property
-    def layouts(self) -> Sequence[Layout]:
-        """The architectures in use."""
-
-    @property
-    def members(self) -> Sequence[Member]:
-        """All clients, by their numbers."""
-
-    @property
-    def round(self) -> int:
-        """The present round, from 1. It is 0 in `Method.init`."""
-
-    @property
-    def rng(self) -> np.random.Generator:
-        """The server's own stream for this round."""
-
-    @property
-    def weight(self) -> float:
-        """The total weight of all clients, whether or not they take part in this round."""
-
-    @property
-    def min_count(self) -> int:
-        """The fewest people that a figure which the server works out should rest on."""
-
-    @property
-    def cohort(self) -> Sequence[Member]:
-        """The clients sampled for this round."""
-
-    @property
-    def pools(self) -> Sequence[Member]:
-        """For each architecture, a stand-in that holds all training rows. Simulation only."""
+    layouts: Sequence[Layout]
+    """The architectures in use."""
+    members: Sequence[Member]
+    """All clients, by their numbers."""
+    round: int
+    """The present round, from 1. It is 0 in `Method.init`."""
+    rng: np.random.Generator
+    """The server's own stream for this round."""
+    weight: float
+    """The total weight of all clients, whether or not they take part in this round."""
+    min_count: int
+    """The fewest people that a figure which the server works out should rest on."""
+    cohort: Sequence[Member]
+    """The clients sampled for this round."""
+    pools: Sequence[Member]
+    """For each architecture, a stand-in that holds all training rows. Simulation only."""
 
     def effort(self, member: Member) -> float:
         """The share of a whole model that `member` can train in time, as its history shows."""
@@ -163,8 +148,7 @@ class Model(ABC):
 class Maker(Protocol):
     """Builds fresh, seeded modules for `Method.build`."""
 
-    @property
-    def task(self) -> Task: ...
+    task: Task
 
     @property
     def embedder(self) -> str | None:

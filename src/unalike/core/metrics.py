@@ -7,6 +7,7 @@ A new metric is a function that gives its terms, and an entry in `METRICS`.
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,10 @@ from unalike.core.forms.ratings import count_embeddings
 from unalike.core.task import Task
 
 Array = NDArray[Any]
+RoundScore = Sequence[float]
+"""One client's validation rows, its loss on them, and its score signed so that higher is better."""
+
+_NOTICEABLE = 0.01
 
 
 @dataclass(frozen=True)
@@ -32,8 +37,8 @@ class Metric:
 
     name: str
     by_row: Callable[[Array, Array], list[Array]]
-    higher_is_better: bool
     suits: Callable[[Task], bool]
+    higher_is_better: bool = True
     root: bool = False
     adjustment: Callable[[float], float] | None = None
     rank_based: bool = False
@@ -88,6 +93,27 @@ def validation_sums(
         rows, loss = len(y), loss * len(y) / rows
     scored = 0 if score is None else len(y)
     return np.array([rows, loss, scored, scored * (score or 0)], np.float64)
+
+
+def score_round(sums: Sequence[float], sign: int) -> RoundScore:
+    """From its four validation sums, which must be of some rows."""
+    rows, loss, scored, score = sums
+    return rows, loss / rows, sign * score / (scored or 1)
+
+
+def improves(new: RoundScore, best: RoundScore | None) -> bool:
+    return best is None or new[1] < best[1] * (1 - _NOTICEABLE)
+
+
+def is_clearly_better(best: RoundScore, common: RoundScore | None) -> bool:
+    """Whether a client that shares nothing keeps its own best round in place of the common one.
+
+    One round for all is chosen mostly by the large clients' rows, and may leave a small one half
+    trained. But a small client's few rows choose badly, so its own must win by a margin.
+    """
+    rows, loss, score = best[:3]
+    # Half a rough standard error of the loss.
+    return common is None or (common[1] > loss * (1 + 0.5 / math.sqrt(rows)) and score >= common[2])
 
 
 def _accuracy_terms(predicted: Array, y: Array) -> list[Array]:
@@ -167,35 +193,21 @@ def _is_numeric(task: Task) -> bool:
     return task.classes is None
 
 
-def _of_decisions(name: str, by_row: Callable[[Array, Array], list[Array]]) -> Metric:
-    return Metric(name, by_row, True, _has_classes, adjustment=lambda n: 1.0, uses_decisions=True)
-
+_of_decisions = partial(Metric, suits=_has_classes, adjustment=lambda n: 1.0, uses_decisions=True)
+_of_ranks = partial(Metric, rank_based=True)
+_of_errors = partial(Metric, higher_is_better=False)
 
 METRICS = {
     metric.name: metric
     for metric in (
-        Metric(
-            "auc",
-            _auc_terms,
-            True,
-            lambda task: task.classes == 2,
-            adjustment=lambda n: 0.25 / n,
-            rank_based=True,
-        ),
+        _of_ranks("auc", _auc_terms, lambda task: task.classes == 2, adjustment=lambda n: 0.25 / n),
         _of_decisions("accuracy", _accuracy_terms),
         _of_decisions("balanced-accuracy", _balanced_accuracy_terms),
         _of_decisions("f1", _f1_terms),
-        Metric("log-loss", _log_loss_terms, False, _has_classes),
-        Metric("rmse", lambda p, y: [(p - y) ** 2], False, _is_numeric, root=True),
-        Metric("mae", lambda p, y: [np.abs(p - y)], False, _is_numeric),
-        Metric(
-            "concordance",
-            _concordance_terms,
-            True,
-            _is_one_users,
-            adjustment=lambda n: 1.0,
-            rank_based=True,
-        ),
+        _of_errors("log-loss", _log_loss_terms, _has_classes),
+        _of_errors("rmse", lambda p, y: [(p - y) ** 2], _is_numeric, root=True),
+        _of_errors("mae", lambda p, y: [np.abs(p - y)], _is_numeric),
+        _of_ranks("concordance", _concordance_terms, _is_one_users, adjustment=lambda n: 1.0),
     )
 }
 """A task's default is the first that suits it."""
@@ -223,30 +235,3 @@ def metric_for(name: str | None, task: Task) -> Metric:
         )
     target = f"{task.classes} classes" if task.classes else "a number"
     raise InputError(f"metric: {quoted(name)} cannot score {target}. Use {listed(suitable)}.")
-
-
-_NOTICEABLE = 0.01
-
-RoundScore = Sequence[float]
-"""One client's validation rows, its loss on them, and its score signed so that higher is better."""
-
-
-def score_round(sums: Sequence[float], sign: int) -> RoundScore:
-    """From its four validation sums, which must be of some rows."""
-    rows, loss, scored, score = sums
-    return rows, loss / rows, sign * score / (scored or 1)
-
-
-def improves(new: RoundScore, best: RoundScore | None) -> bool:
-    return best is None or new[1] < best[1] * (1 - _NOTICEABLE)
-
-
-def is_clearly_better(best: RoundScore, common: RoundScore | None) -> bool:
-    """Whether a client that shares nothing keeps its own best round in place of the common one.
-
-    One round for all is chosen mostly by the large clients' rows, and may leave a small one half
-    trained. But a small client's few rows choose badly, so its own must win by a margin.
-    """
-    rows, loss, score = best[:3]
-    # Half a rough standard error of the loss.
-    return common is None or (common[1] > loss * (1 + 0.5 / math.sqrt(rows)) and score >= common[2])

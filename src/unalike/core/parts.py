@@ -1,9 +1,9 @@
 """A client's tensors by name, and ways to pick some of them."""
 
 import operator
-from collections.abc import Callable, Hashable, Iterable, Set
+from collections.abc import Callable, Iterable, Set
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cache, cached_property
 
 import torch
 
@@ -68,30 +68,38 @@ class Layout:
 class Part:
     """A choice of tensors that means something in any architecture. Combine with |, & and -."""
 
-    rule: Callable[..., Set[str]]
-    arguments: tuple[Hashable, ...] = ()
-
-    def pick(self, layout: Layout) -> Set[str]:
-        return self.rule(layout, *self.arguments)
+    pick: Callable[[Layout], Set[str]]
 
     def __or__(self, other: "Part") -> "Part":
-        return Part(_combined, (operator.or_, self, other))
+        return _combine(operator.or_, self, other)
 
     def __and__(self, other: "Part") -> "Part":
-        return Part(_combined, (operator.and_, self, other))
+        return _combine(operator.and_, self, other)
 
     def __sub__(self, other: "Part") -> "Part":
-        return Part(_combined, (operator.sub, self, other))
+        return _combine(operator.sub, self, other)
 
 
+# These three are cached so that equal arguments give equal parts: clients stack only on those.
+@cache
+def _combine(join: Callable[[Set[str], Set[str]], Set[str]], left: Part, right: Part) -> Part:
+    return Part(lambda layout: join(left.pick(layout), right.pick(layout)))
+
+
+@cache
 def under(submodule: str) -> Part:
     """Everything inside the named submodule."""
-    return Part(_under, (submodule,))
+    return Part(lambda layout: {n for n in layout.initial if n.startswith(submodule + ".")})
 
 
+@cache
 def last_layers(count: int) -> Part:
     """The parameters of the head, and of the layers that were defined last."""
-    return Part(_last_layers, (count,))
+
+    def pick(layout: Layout) -> Set[str]:
+        return set().union(*list(layers(layout.names(PARAMETERS)).values())[-count:])
+
+    return Part(pick)
 
 
 def layers(names: Iterable[str]) -> dict[str, list[str]]:
@@ -100,22 +108,6 @@ def layers(names: Iterable[str]) -> dict[str, list[str]]:
     for name in sorted(names, key=lambda name: name.split(".")[-2:-1] == ["head"]):
         found.setdefault(name.rpartition(".")[0], []).append(name)
     return found
-
-
-def _last_layers(layout: Layout, count: int) -> Set[str]:
-    return {
-        name for own in list(layers(layout.names(PARAMETERS)).values())[-count:] for name in own
-    }
-
-
-def _under(layout: Layout, submodule: str) -> Set[str]:
-    return {name for name in layout.initial if name.startswith(submodule + ".")}
-
-
-def _combined(
-    layout: Layout, join: Callable[[Set[str], Set[str]], Set[str]], left: Part, right: Part
-) -> Set[str]:
-    return join(left.pick(layout), right.pick(layout))
 
 
 NOTHING = Part(lambda layout: frozenset())

@@ -8,6 +8,11 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
 
 from unalike.core.errors import InputError, listed, mistyped, printable, quoted
 
+_Model = TypeVar("_Model", bound=BaseModel)
+_OTHER_WORDS = {"learning_rate": "lr", "learning-rate": "lr", "label": "target", "alfa": "alpha"}
+_GENERAL = ("", "data", "train", "engine")
+"""Sections whose keys mean the same wherever they are written. `gate.loss` is no `train.loss`."""
+
 
 def _as_text(value: object) -> object:
     """`positive = 1` and `missing = [-9]` name cells, which are text."""
@@ -23,9 +28,6 @@ class Settings(BaseModel):
     """Settings that cannot change, and that refuse unknown keys and values of another type."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, strict=True, allow_inf_nan=False)
-
-
-_Model = TypeVar("_Model", bound=BaseModel)
 
 
 def validated(model: type[_Model], values: Mapping[str, Any], prefix: str = "") -> _Model:
@@ -76,11 +78,6 @@ def _keys(model: type[BaseModel], prefix: str = "") -> Iterator[str]:
         for kind in (field.annotation, *get_args(field.annotation)):
             if isinstance(kind, type) and issubclass(kind, BaseModel):
                 yield from _keys(kind, f"{prefix}{name}.")
-
-
-_OTHER_WORDS = {"learning_rate": "lr", "learning-rate": "lr", "label": "target", "alfa": "alpha"}
-_GENERAL = ("", "data", "train", "engine")
-"""Sections whose keys mean the same wherever they are written. `gate.loss` is no `train.loss`."""
 
 
 def _nearest(unknown: str, known: list[str], prefix: str) -> str:

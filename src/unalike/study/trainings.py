@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from unalike.aggregation.corruption import corrupt_among
+from unalike.aggregation.robust import corrupt_among
 from unalike.config.experiment import Experiment
 from unalike.core.baselines import ALONE, Baseline
 from unalike.core.metrics import Array

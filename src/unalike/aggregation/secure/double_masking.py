@@ -16,6 +16,7 @@ import math
 import secrets
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
+from functools import partial
 
 import numpy as np
 import torch
@@ -28,34 +29,31 @@ from cryptography.hazmat.primitives.hashes import SHA256
 from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 from torch import Tensor
 
+from unalike.aggregation.secure import vector
 from unalike.aggregation.secure.graph import graph_for
 from unalike.aggregation.secure.sums import Sums, decode_sums, require_clients
-from unalike.aggregation.secure.vector import (
-    MASK_PIECE,
-    MOST_ANNOUNCED_BYTES,
-    MOST_CLIENTS,
-    WIDE,
-    Ring,
-    Vector,
-    add_mask,
-    agree_on_specs,
-    announce_specs,
-    check_announced,
-    dump_specs,
-    gather_declared,
-    parse_specs,
-    terms_of,
-)
+from unalike.aggregation.secure.vector import Ring, Vector
 from unalike.core.channels import Channels, check_reply
 from unalike.core.errors import InputError
 from unalike.core.messages import Message, Tensors, digest
 from unalike.disclosure.declarations import SECURE_CHANNEL, STAGES
 
 KEYS, SHARES, MASKED, UNMASK = STAGES
-
-Form = Mapping[str, tuple[torch.dtype, tuple[int, ...]]]
+SEED_BYTES = 16
+"""Keys are derived from seeds, which halves what must be split into shares."""
+KEY_BYTES = 32
+PRINT_BYTES = 16
+SEALED_BYTES = 2 * SEED_BYTES + 16
 
 _HEADER_BYTES = 256
+_ZEROS = memoryview(bytes(8 * vector.MASK_PIECE))
+# Every key seals one text or makes one mask, so the nonces can be fixed.
+_NONCE, _COUNTER = bytes(12), bytes(16)
+
+Form = Mapping[str, tuple[torch.dtype, tuple[int, ...]]]
+Converse = Callable[[str, Mapping[str, Message]], Iterable[tuple[str, Message]]]
+"""Puts one stage's question to the named clients, and yields the replies of those that answer."""
+_Tables = dict[int, list[bytes]]
 
 
 def reply_form(stage: str, question: Tensors) -> Form:
@@ -64,7 +62,7 @@ def reply_form(stage: str, question: Tensors) -> Form:
     if stage == KEYS:
         return {
             "keys": (torch.uint8, (2 * KEY_BYTES,)),
-            "entries": (torch.uint8, (MOST_ANNOUNCED_BYTES,)),
+            "entries": (torch.uint8, (vector.MOST_ANNOUNCED_BYTES,)),
         }
     if stage == SHARES:
         return {
@@ -72,11 +70,9 @@ def reply_form(stage: str, question: Tensors) -> Form:
             "prints": (torch.uint8, (rows, 2 * PRINT_BYTES)),
         }
     if stage == MASKED:
-        length = Vector(parse_specs(as_bytes(question["entries"]))).length
+        length = Vector(vector.parse_specs(as_bytes(question["entries"]))).length
         return {"vector": (torch.int64, (length,))}
-    if stage == UNMASK:
-        return {"shares": (torch.uint8, (rows, SEED_BYTES))}
-    raise ValueError(f"{stage!r} is not a stage of a secure sum")
+    return {"shares": (torch.uint8, (rows, SEED_BYTES))}
 
 
 def most_reply_bytes(stage: str, message: Message) -> int:
@@ -112,38 +108,24 @@ def as_rows(table: Tensor) -> list[bytes]:
     return [row.tobytes() for row in table.numpy()]
 
 
-SEED_BYTES = 16
-"""Keys are derived from seeds, which halves what must be split into shares."""
-KEY_BYTES = 32
-PRINT_BYTES = 16
-SEALED_BYTES = 2 * SEED_BYTES + 16
-
-_ZEROS = memoryview(bytes(8 * MASK_PIECE))
-# Every key seals one text or makes one mask, so the nonces can be fixed.
-_NONCE, _COUNTER = bytes(12), bytes(16)
-
-
 class KeyPair:
     def __init__(self, seed: bytes) -> None:
         self._private = X25519PrivateKey.from_private_bytes(_derive(seed, "key pair"))
-
-    @property
-    def public(self) -> bytes:
-        return self._private.public_key().public_bytes_raw()
+        self.public = self._private.public_key().public_bytes_raw()
 
     def secret_with(self, public: bytes) -> bytes:
         """Raises ValueError for a key of low order, with which the secret would be known to all."""
         return self._private.exchange(X25519PublicKey.from_public_bytes(public))
 
 
-def add_own_mask(vector: Ring, seed: bytes, sign: int) -> None:
-    _add_stream(vector, _derive(seed, "own mask"), sign)
+def add_own_mask(masked: Ring, seed: bytes, sign: int) -> None:
+    _add_stream(masked, _derive(seed, "own mask"), sign)
 
 
-def add_pair_mask(vector: Ring, secret: bytes, node: int, other: int) -> None:
+def add_pair_mask(masked: Ring, secret: bytes, node: int, other: int) -> None:
     """Add the mask of `node`, which cancels the one that `other` adds."""
     key = _derive(secret, f"mask of {min(node, other)} and {max(node, other)}")
-    _add_stream(vector, key, 1 if node < other else -1)
+    _add_stream(masked, key, 1 if node < other else -1)
 
 
 def seal(shares: bytes, secret: bytes, dealer: int, holder: int) -> bytes:
@@ -170,9 +152,9 @@ def _derive(secret: bytes, purpose: str) -> bytes:
     return HKDF(SHA256(), KEY_BYTES, salt=None, info=f"unalike {purpose}".encode()).derive(secret)
 
 
-def _add_stream(vector: Ring, key: bytes, sign: int) -> None:
+def _add_stream(masked: Ring, key: bytes, sign: int) -> None:
     stream = Cipher(algorithms.AES(key), modes.CTR(_COUNTER)).encryptor()
-    add_mask(vector, lambda _, size: stream.update(_ZEROS[:size]), sign)
+    vector.add_mask(masked, lambda _, size: stream.update(_ZEROS[:size]), sign)
 
 
 class Declined(Exception):
@@ -188,8 +170,8 @@ class Masker:
         check_reply(reply, channels)
         self.name = name
         self._weight, self._min_clients = weight, min_clients
-        self._terms = terms_of(reply, weight, channels)
-        self._announcement = announce_specs(reply, channels)
+        self._terms = vector.terms_of(reply, weight, channels)
+        self._announcement = vector.announce_specs(reply, channels)
         # The server may recover the first seed or the second, and never the third.
         self._own_seed = secrets.token_bytes(SEED_BYTES)
         self._pair_seed = secrets.token_bytes(SEED_BYTES)
@@ -220,7 +202,7 @@ class Masker:
 
     def _check_left(self, step: int, question: Tensors) -> None:
         left = question["left"]
-        if left.dtype != torch.bool or left.dim() != 1 or not 0 < len(left) <= MOST_CLIENTS:
+        if left.dtype != torch.bool or left.dim() != 1 or not 0 < len(left) <= vector.MOST_CLIENTS:
             raise ValueError("it does not mark the clients that are left")
         if step == 0:
             node = question["seat"]
@@ -241,7 +223,7 @@ class Masker:
 
     def _keys(self, question: Tensors) -> Tensors:
         # Declining now spares the others the recovery of this client's masks.
-        if not WIDE.holds(self._weight):
+        if not vector.WIDE.holds(self._weight):
             raise Declined("its weight is out of the secure sum's range")
         for term in self._terms:
             if not term.in_range():
@@ -250,7 +232,7 @@ class Masker:
                     f"sum's range: times its weight, it must be finite and below "
                     f"{term.spec.code.limit:.1e} in size"
                 )
-        if len(self._announcement) > MOST_ANNOUNCED_BYTES:
+        if len(self._announcement) > vector.MOST_ANNOUNCED_BYTES:
             raise Declined("it has too many tensors of undeclared form for a secure sum")
         keys = KeyPair(self._pair_seed).public + KeyPair(self._seal_seed).public
         return {"keys": as_tensor(keys), "entries": as_tensor(self._announcement)}
@@ -261,8 +243,9 @@ class Masker:
         self._pair_secrets = {s: pairing.secret_with(k[:KEY_BYTES]) for s, k in keys.items()}
         self._seal_secrets = {s: sealing.secret_with(k[KEY_BYTES:]) for s, k in keys.items()}
         if not self._own_shares:
-            own, pair = self._split(self._own_seed), self._split(self._pair_seed)
-            self._own_shares = [one + other for one, other in zip(own, pair)]
+            split = partial(Shamir.split, self._graph.threshold, len(self._neighbourhood))
+            shares = zip(split(self._own_seed), split(self._pair_seed))
+            self._own_shares = [own + pair for (_, own), (_, pair) in shares]
         sealed = (
             seal(both, self._seal_secrets[node], self._node, node) if node in keys else None
             for node, both in zip(self._neighbourhood, self._own_shares)
@@ -278,18 +261,18 @@ class Masker:
 
     def _masked(self, question: Tensors) -> Tensors:
         sealed = self._neighbours_rows(question, "sealed", SEALED_BYTES)
-        form = Vector(parse_specs(as_bytes(question["entries"])))
-        vector = form.encode(self._terms, self._weight)
-        add_own_mask(vector, self._own_seed, 1)
+        form = Vector(vector.parse_specs(as_bytes(question["entries"])))
+        masked = form.encode(self._terms, self._weight)
+        add_own_mask(masked, self._own_seed, 1)
         for node in sealed:
-            add_pair_mask(vector, self._pair_secrets[node], self._node, node)
+            add_pair_mask(masked, self._pair_secrets[node], self._node, node)
         # Shares that do not open are passed over: the dealer's other holders may be enough.
         self._held = {
             node: unseal(text, self._seal_secrets[node], node, self._node)
             for node, text in sealed.items()
         }
         self._held[self._node] = self._own_shares[self._neighbourhood.index(self._node)]
-        return {"vector": torch.from_numpy(vector)}
+        return {"vector": torch.from_numpy(masked)}
 
     def _unmask(self, question: Tensors) -> Tensors:
         """A share of each survivor's own seed, and of each dropout's pair seed."""
@@ -301,12 +284,6 @@ class Masker:
         }
         return {"shares": as_table(map(shares.get, self._neighbourhood), SEED_BYTES)}
 
-    def _split(self, seed: bytes) -> list[bytes]:
-        return [
-            share
-            for _, share in Shamir.split(self._graph.threshold, len(self._neighbourhood), seed)
-        ]
-
     def _neighbours_rows(self, question: Tensors, name: str, width: int) -> dict[int, bytes]:
         table, left = question[name], question["left"].numpy()
         if table.dtype != torch.uint8 or table.shape != (len(self._neighbourhood), width):
@@ -315,25 +292,21 @@ class Masker:
         return {node: row for node, row in rows if left[node] and node != self._node}
 
 
-Converse = Callable[[str, Mapping[str, Message]], Iterable[tuple[str, Message]]]
-"""Puts one stage's question to the named clients, and yields the replies of those that answer."""
-
-
 def secure_sum(converse: Converse, channels: Mapping[str, Channels], min_clients: int) -> Sums:
     """Reduce the replies of the clients that `channels` names, as `Inbox` would, in four stages.
 
     A client that is silent or whose reply is malformed has dropped out. Raises `TooFew`.
     """
-    if len(channels) > MOST_CLIENTS:
+    if len(channels) > vector.MOST_CLIENTS:
         raise InputError(
-            f"A secure sum takes at most {MOST_CLIENTS:,} clients, and {len(channels):,} were "
-            "asked. Lower schedule.fraction."
+            f"A secure sum takes at most {vector.MOST_CLIENTS:,} clients, and {len(channels):,} "
+            "were asked. Lower schedule.fraction."
         )
     require_clients(len(channels), max(min_clients, 1))
     staged = _StagedSum(converse, channels, min_clients)
-    vector, keys = staged.gather_keys()
+    form, keys = staged.gather_keys()
     sealed, prints = staged.gather_shares(keys)
-    total, survivors = staged.add_vectors(vector, sealed)
+    total, survivors = staged.add_vectors(form, sealed)
     for node, seed in staged.recover_seeds(prints, survivors).items():
         if node in survivors:
             add_own_mask(total, seed, -1)
@@ -343,7 +316,7 @@ def secure_sum(converse: Converse, channels: Mapping[str, Channels], min_clients
         for other in survivors.intersection(staged.graph.neighbourhood(node)):
             add_pair_mask(total, pairing.secret_with(keys[other][:KEY_BYTES]), node, other)
     summed = {staged.names[node] for node in survivors}
-    return decode_sums(vector, total, channels, [name for name in channels if name in summed])
+    return decode_sums(form, total, channels, [name for name in channels if name in summed])
 
 
 class _StagedSum:
@@ -358,7 +331,7 @@ class _StagedSum:
         self._needed = self.graph.needed(min_clients)
 
     def gather_keys(self) -> tuple[Vector, dict[int, bytes]]:
-        declared = gather_declared(self._channels.values())
+        declared = vector.gather_declared(self._channels.values())
         probe = KeyPair(secrets.token_bytes(SEED_BYTES))
         keys, announced = {}, {}
         everyone = range(len(self.names))
@@ -369,13 +342,11 @@ class _StagedSum:
                 probe.secret_with(keys[node][:KEY_BYTES])
                 probe.secret_with(keys[node][KEY_BYTES:])
                 own = self._channels[self.names[node]]
-                announced[node] = check_announced(as_bytes(reply["entries"]), own)
-        room, nodes = agree_on_specs(declared, announced)
+                announced[node] = vector.check_announced(as_bytes(reply["entries"]), own)
+        room, nodes = vector.agree_on_specs(declared, announced)
         return Vector(room), {node: keys[node] for node in nodes}
 
-    def gather_shares(
-        self, keys: Mapping[int, bytes]
-    ) -> tuple[dict[int, list[bytes]], dict[int, list[bytes]]]:
+    def gather_shares(self, keys: Mapping[int, bytes]) -> tuple[_Tables, _Tables]:
         """Each dealer's sealed shares and their fingerprints, in the order of its neighbourhood."""
 
         def question(node: int) -> Tensors:
@@ -386,10 +357,8 @@ class _StagedSum:
             sealed[node], prints[node] = as_rows(reply["sealed"]), as_rows(reply["prints"])
         return sealed, prints
 
-    def add_vectors(
-        self, vector: Vector, sealed: Mapping[int, list[bytes]]
-    ) -> tuple[Ring, set[int]]:
-        room = as_tensor(dump_specs(vector.specs))
+    def add_vectors(self, form: Vector, sealed: _Tables) -> tuple[Ring, set[int]]:
+        room = as_tensor(vector.dump_specs(form.specs))
 
         def question(node: int) -> Tensors:
             rows = (
@@ -398,15 +367,13 @@ class _StagedSum:
             )
             return {"sealed": as_table(rows, SEALED_BYTES), "entries": room}
 
-        total, survivors = np.zeros(vector.length, dtype=np.int64), set()
+        total, survivors = np.zeros(form.length, dtype=np.int64), set()
         for node, reply in self._ask(MASKED, sealed, question):
             total += reply["vector"].numpy()
             survivors.add(node)
         return total, survivors
 
-    def recover_seeds(
-        self, prints: Mapping[int, list[bytes]], survivors: set[int]
-    ) -> dict[int, bytes]:
+    def recover_seeds(self, prints: _Tables, survivors: set[int]) -> dict[int, bytes]:
         """Each survivor's own seed, and the pair seed of each dealer that then dropped out."""
         shares: dict[int, list[tuple[int, bytes]]] = {dealer: [] for dealer in prints}
         for node, reply in self._ask(UNMASK, survivors, lambda node: {}):

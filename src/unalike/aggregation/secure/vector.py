@@ -22,9 +22,13 @@ Floats = NDArray[np.float64]
 Ring = NDArray[np.int64]
 
 MOST_CLIENTS = 65_000
-_BITS = 48
+MOST_ANNOUNCED_BYTES = 1 << 16
+MOST_ANNOUNCED_NUMBERS = 1 << 24
+"""Over all clients: each of them must mask whatever any one announces."""
 MASK_PIECE = 1 << 14
 """A mask is made in pieces of so many elements, which stay in the processor's cache."""
+_BITS = 48
+_MOST_AXES = 16
 
 
 @dataclass(frozen=True)
@@ -157,6 +161,7 @@ def terms_of(reply: AnyMessage, weight: float, channels: Channels) -> list[Term]
 class _Places(NamedTuple):
     """Where one tensor's numbers lie."""
 
+    spec: TensorSpec
     values: Floats
     weight: Floats
     """The senders' weight for a mean, and their number for a sum."""
@@ -164,6 +169,29 @@ class _Places(NamedTuple):
     """If sliced: along each axis in turn, how many clients sent that far."""
     weights: Floats
     """If a sliced mean: the senders' weight, value by value."""
+
+    def fill(self, term: Term) -> None:
+        spec, shape = self.spec, term.spec.shape
+        self.values.reshape(spec.shape)[_leading(shape)] = term.values()
+        self.weight.fill(term.factor if spec.reduce == "mean" else 1)
+        if spec.sliced:
+            for axis, size in zip(self._axes(), shape):
+                axis[:size] = 1
+            if spec.reduce == "mean":
+                self.weights.reshape(spec.shape)[_leading(shape)] = term.factor
+
+    def reduce(self) -> Floats:
+        spec, values = self.spec, self.values
+        if spec.reduce == "mean":
+            weights = self.weights if spec.sliced else self.weight
+            values = np.divide(values, weights, out=np.zeros_like(values), where=weights > 0)
+        values = values.reshape(spec.shape)
+        if spec.sliced:
+            return values[_leading([int(np.count_nonzero(axis)) for axis in self._axes()])]
+        return values
+
+    def _axes(self) -> list[Floats]:
+        return np.split(self.extents, np.cumsum(self.spec.shape, dtype=np.int64))[:-1]
 
 
 def _sizes(spec: TensorSpec) -> list[tuple[FixedPoint, int]]:
@@ -191,9 +219,9 @@ class Vector:
         numbers = {code: np.zeros(count) for code, count in self._counts().items()}
         numbers[WIDE][-1] = weight
         left = {term.spec.key: term for term in terms}
-        for spec, places in self._places(numbers):
+        for spec, places in zip(self.specs, self._places(numbers)):
             if spec.key in left and spec.joined(left[spec.key].spec) == spec:
-                _fill(places, spec, left.pop(spec.key))
+                places.fill(left.pop(spec.key))
         for channel, name in left:
             raise ValueError(f"the sum has no place for {name!r} on channel {channel!r}")
         return np.concatenate([code.encode(some) for code, some in numbers.items()])
@@ -202,8 +230,8 @@ class Vector:
         """The mean or sum of each tensor that anyone sent, and the total weight."""
         cut = NARROW.digits * self._counts()[NARROW]
         numbers = {NARROW: NARROW.decode(total[:cut]), WIDE: WIDE.decode(total[cut:])}
-        sent = ((spec, places) for spec, places in self._places(numbers) if places.weight[0] > 0)
-        return {spec: _reduced(places, spec) for spec, places in sent}, float(numbers[WIDE][-1])
+        sent = (places for places in self._places(numbers) if places.weight[0] > 0)
+        return {places.spec: places.reduce() for places in sent}, float(numbers[WIDE][-1])
 
     def _counts(self) -> dict[FixedPoint, int]:
         counts = {NARROW: 0, WIDE: 1}
@@ -212,51 +240,20 @@ class Vector:
                 counts[code] += count
         return counts
 
-    def _places(self, numbers: dict[FixedPoint, Floats]) -> Iterator[tuple[TensorSpec, _Places]]:
+    def _places(self, numbers: dict[FixedPoint, Floats]) -> Iterator[_Places]:
         rest = dict(numbers)
         for spec in self.specs:
             views = []
             for code, count in _sizes(spec):
                 views.append(rest[code][:count])
                 rest[code] = rest[code][count:]
-            yield spec, _Places(*views)
-
-
-def _fill(places: _Places, spec: TensorSpec, term: Term) -> None:
-    shape = term.spec.shape
-    places.values.reshape(spec.shape)[_leading(shape)] = term.values()
-    places.weight.fill(term.factor if spec.reduce == "mean" else 1)
-    if spec.sliced:
-        for axis, size in zip(_axes(places, spec), shape):
-            axis[:size] = 1
-        if spec.reduce == "mean":
-            places.weights.reshape(spec.shape)[_leading(shape)] = term.factor
-
-
-def _reduced(places: _Places, spec: TensorSpec) -> Floats:
-    values = places.values
-    if spec.reduce == "mean":
-        weights = places.weights if spec.sliced else places.weight
-        values = np.divide(values, weights, out=np.zeros_like(values), where=weights > 0)
-    values = values.reshape(spec.shape)
-    if spec.sliced:
-        return values[_leading([int(np.count_nonzero(axis)) for axis in _axes(places, spec)])]
-    return values
-
-
-def _axes(places: _Places, spec: TensorSpec) -> list[Floats]:
-    return np.split(places.extents, np.cumsum(spec.shape, dtype=np.int64))[:-1]
+            yield _Places(spec, *views)
 
 
 def _leading(shape: Sequence[int]) -> tuple[Any, ...]:
     return (*map(slice, shape), ...)
 
 
-MOST_ANNOUNCED_BYTES = 1 << 16
-MOST_ANNOUNCED_NUMBERS = 1 << 24
-"""Over all clients: each of them must mask whatever any one announces."""
-
-_MOST_AXES = 16
 _LIST = TypeAdapter(list[TensorSpec])
 
 

@@ -97,7 +97,8 @@ def passes(plan: Plan, model: str, public: Tensor | None) -> tuple[int | None, .
 
 def first_questions(plan: Plan, layout: Layout) -> list[tuple[str, Message]]:
     """Each op of round one with its message, for a client that is alone in the federation."""
-    federation = _SilentFederation([layout], [Member(0, "a client", 1, layout)])
+    members = [Member(0, "a client", 1, layout)]
+    federation = _SilentFederation([layout], members, members)
     plan.method.round(federation, plan.method.init(federation))
     return federation.asked
 
@@ -108,16 +109,13 @@ class _SilentFederation:
 
     layouts: Sequence[Layout]
     members: Sequence[Member]
+    cohort: Sequence[Member]
     asked: list[tuple[str, Message]] = field(default_factory=list)
     round: int = 1
     weight: float = 1.0
     min_count: int = 1
     pools: Sequence[Member] = ()
     rng: np.random.Generator = field(default_factory=stream)
-
-    @property
-    def cohort(self) -> Sequence[Member]:
-        return self.members
 
     def effort(self, member: Member) -> float:
         return 1.0

@@ -1,6 +1,6 @@
 """The engine's part of a client's half: what is done to a message before it, and a reply after."""
 
-from unalike.aggregation.corruption import corrupted
+from unalike.aggregation.robust import corrupted
 from unalike.aggregation.uplink import Uplink
 from unalike.config.experiment import UplinkSettings
 from unalike.core.client import Client

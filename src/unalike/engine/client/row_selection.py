@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from unalike.aggregation.corruption import corrupt_among, flipped
+from unalike.aggregation.robust import corrupt_among, flipped
 from unalike.core.errors import InputError
 from unalike.core.messages import Tensors
 from unalike.core.seeds import stream

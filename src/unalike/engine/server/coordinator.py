@@ -78,10 +78,10 @@ class Coordinator:
 
     def _enrol(self, census: Census) -> None:
         self._census, layouts, experiment = census, self.transport.layouts, self.plan.experiment
-        self.layouts = list(layouts.values())
+        self.layouts: Sequence[Layout] = list(layouts.values())
         # Under privacy, a count of rows is not released.
         rows = (census.train.clip(0, 1) if experiment.uplink.privacy else census.train).tolist()
-        self.members = [
+        self.members: Sequence[Member] = [
             Member(number, name, rows[number], layouts[self.plan.model_of(number, name)])
             for number, name in enumerate(census.names)
         ]
@@ -101,7 +101,7 @@ class Coordinator:
         self.weight = float(sum(map(self._weight_of, self.trainees)))
         self.sizes = CohortSizes.of(self.plan, len(self.trainees))
         # A pool's state is stored beside the clients', so its number follows theirs.
-        self.pools = [
+        self.pools: Sequence[Member] = [
             PoolMember(len(rows) + i, f"all rows, for {own.model} ({i + 1})", sum(rows), own)
             for i, own in enumerate(self.layouts)
         ]
@@ -248,7 +248,7 @@ class Coordinator:
 
     @property
     def _testers(self) -> list[Member]:
-        return [self.members[i] for i in self._census.test.nonzero()[0]]
+        return [self.members[i] for i in self._census.test.nonzero()[0].tolist()]
 
     def _weight_of(self, member: Member) -> float:
         return member.rows if self.plan.weighting == "size" else 1.0

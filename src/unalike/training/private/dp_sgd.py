@@ -61,7 +61,7 @@ class PrivateTrainer(SealedTrainer):
         self._round = sum(map(self._count_steps, plan.passes))
         counts = [self._count] * (2 if context.functional_model.task.classes else 1)
         planned = max(plan.rounds * self._round, 1)
-        self.noise = noise_for(plan.epsilon, plan.delta, self.rate, planned, counts)
+        self.noise = noise_for(plan.epsilon, plan.delta, self.rate, planned, *counts)
 
     def _count_labels(self, classes: int) -> Tensor:
         """Each class's noised count, plus the noise's spread: one that seems absent may not be."""
