@@ -46,18 +46,20 @@ def _explain(model: type[BaseModel], faults: list[Any], prefix: str) -> str:
         unknown = ".".join(map(str, fault["loc"]))
         return f"unknown key {quoted(prefix + unknown)}. {_nearest(unknown, known, prefix)}"
     place = printable(prefix + key) or "settings"
-    if fault["type"] == "value_error":
-        return f"{place}: {str(fault['ctx']['error']).rstrip('.')}."
+    # A union reports one fault for each of its members.
+    members = [other for other in faults if _key(other, known) == key]
+    if reasons := [other["ctx"]["error"] for other in members if other["type"] == "value_error"]:
+        return f"{place}: {str(reasons[0]).rstrip('.')}."
     if fault["type"] == "missing":
         return f"{place} is missing. Add it."
     if fault["type"] == "model_type":
         keys = [name for name in known if name.startswith(key + ".")]
         return f"{place} is a table, and not one value. Set one of {listed(keys)}."
-    # A union reports one fault for each of its members.
     wishes = dict.fromkeys(
-        other["msg"].replace("Input should be", "be").replace("a valid", "a")
-        for other in faults
-        if _key(other, known) == key
+        f"be a table with {quoted(other['loc'][-1])}"
+        if other["type"] == "missing"
+        else other["msg"].replace("Input should be", "be").replace("a valid", "a")
+        for other in members
     )
     found = fault["input"]
     shown = quoted(found) if isinstance(found, str) else printable(repr(found))[:80]
