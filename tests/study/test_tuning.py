@@ -7,7 +7,7 @@ import pytest
 import unalike
 from unalike.config.experiment import Experiment
 from unalike.core.task import Task
-from unalike.study import tuning as tuner
+from unalike.study import tuning
 from unalike.study.search_spaces import search_spaces
 from unalike.study.tuning import Trial
 
@@ -19,16 +19,14 @@ def chosen(monkeypatch):
     """What `run` chooses, where trials score as `merit` says and nothing trains."""
 
     def chosen(merit, unstable=lambda lr: False):
-        def tune(tuners, *_):
-            (own,) = tuners
-            while not own.done:
-                tried = own.space.at(own.proposal)
-                score = merit(tried.method.name, tried.model.name, tried.train.lr)
-                own.tell(Trial(score, 0.01, 5, unstable(tried.train.lr)))
+        def run_trial(space, point, _):
+            tried = space.at(point)
+            score = merit(tried.method.name, tried.model.name, tried.train.lr)
+            return Trial(score, 0.01, 5, unstable(tried.train.lr))
 
-        monkeypatch.setattr(tuner, "tune", tune)
+        monkeypatch.setattr(tuning, "_run_trial", run_trial)
         spaces = search_spaces(Experiment(), Task((4,), 2), lambda candidate: 1)
-        best = tuner.choose_settings(spaces, SimpleNamespace(validation_rows=100))
+        best = tuning.choose_settings(spaces, SimpleNamespace(validation_rows=100))
         return best.method.name, best.model.name, best.train.lr
 
     return chosen

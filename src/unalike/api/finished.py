@@ -23,6 +23,9 @@ from unalike.inference.stored import Blend, RunModels, refuse_collapsed
 from unalike.reporting import write_report
 from unalike.reporting.escapes import csv_text
 
+_FORM_KEYS = ("columns", "sheet", "charset", "decimal", "dates", "missing", "confirm")
+_LONGEST_HEADER = 1 << 22
+
 
 def predict(
     directory: str | os.PathLike[str],
@@ -54,12 +57,12 @@ def predict(
         source = Path(source).expanduser()
     run = RunDirectory(Path(directory))
     if out is not None:
-        check_replaceable(Path(out).expanduser(), run, source, overwrite)
+        _check_replaceable(Path(out).expanduser(), run, source, overwrite)
     with repeatable():
         blend = refuse_collapsed(RunModels(run, model, method).load(str(client)))
-        frame = predict_rows(blend, source, data or {}, trust_inputs)
+        frame = _predict_rows(blend, source, data or {}, trust_inputs)
     if out is not None:
-        write_predictions(frame, Path(out).expanduser())
+        _write_predictions(frame, Path(out).expanduser())
     return frame
 
 
@@ -100,11 +103,7 @@ def report(directory: str | os.PathLike[str], /, *, tensorboard: bool = False) -
     return place.report
 
 
-_FORM_KEYS = ("columns", "sheet", "charset", "decimal", "dates", "missing", "confirm")
-_LONGEST_HEADER = 1 << 22
-
-
-def predict_rows(
+def _predict_rows(
     blend: Blend, source: Any, form: Mapping[str, Any], trust_inputs: bool
 ) -> pl.DataFrame:
     """`form` has the keys of `[data]` that say how `source` is written, where not as the run's."""
@@ -115,9 +114,8 @@ def predict_rows(
     settings = first.plan.experiment.data
     if form:
         settings = validated(DataSettings, settings.model_dump() | dict(form), "data.")
-    context = {
-        key: first.weights[name] for name, key in first.functional_model.layout.context.items()
-    }
+    names = first.functional_model.layout.context
+    context = {key: first.weights[name] for name, key in names.items()}
     rows = read_new_rows(source, encoding, settings, first.plan.dtype, context)
     if not trust_inputs:
         trusted = settings.confirm if "confirm" in form else []
@@ -142,7 +140,7 @@ def predict_rows(
     return pl.DataFrame(kept | columns)
 
 
-def check_replaceable(path: Path, run: RunDirectory, source: Any, overwrite: bool) -> None:
+def _check_replaceable(path: Path, run: RunDirectory, source: Any, overwrite: bool) -> None:
     if run.owns(path):
         raise InputError(f"{path} is one of the run's own files. Change --out.")
     try:
@@ -179,7 +177,7 @@ def _holds_predictions(path: Path) -> bool:
     return len(after) != 1 and all(name.startswith("p_") for name in after)
 
 
-def write_predictions(frame: pl.DataFrame, path: Path) -> None:
+def _write_predictions(frame: pl.DataFrame, path: Path) -> None:
     content = csv_text(frame.to_dict()).encode()
     try:
         if path.exists() and not path.is_file():

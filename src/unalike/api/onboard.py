@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -27,7 +28,6 @@ from unalike.study.onboarding import FEWEST_ROWS, Adapted, Onboarding
 from unalike.study.progress import Progress
 from unalike.study.warm_start import INDEX, WarmStarts
 
-_ALL_TRAIN = [1.0, 0.0, 0.0]
 _OF_THE_RUN = (
     *("source", "partition", "synthetic", "test", "public", "periods", "report_by", "schema"),
     *("positive", "task", "balance", "categories", "image_size", "pixels"),
@@ -57,7 +57,8 @@ def onboard(
     `model` and `method` are as for `predict`. Where the method lets models differ, `model` may
     also be an architecture of the newcomer's own.
     """
-    folder, place, client = _folder(directory), RunDirectory(Path(out)), str(client)
+    folder = _find_warm_starts(RunDirectory(Path(directory)))
+    place, client = RunDirectory(Path(out)), str(client)
     if not client.strip():
         raise InputError("--client is empty. Give the newcomer a name.")
     if folder.resolve() in (place.path.resolve(), place.welcome.resolve()):
@@ -66,22 +67,21 @@ def onboard(
     given = PythonObjects({"model": model, "method": method, "data": data})
     shown = Progress(progress)
     with repeatable():
-        warm_starts = WarmStarts.read(folder)
-        experiments = [_as_given(own, given.settings) for own in warm_starts.experiments]
-        onboarding = Onboarding.load(warm_starts, experiments, given.objects, model is not None)
-        with TemporaryDirectory() as scratch:
-            split = "split" in (data or {})
-            rows = _rows(experiments[0], warm_starts, client, source, split, Path(scratch))
+        stored = WarmStarts.read(folder)
+        experiments = [_as_given(own, given.settings) for own in stored.experiments]
+        stored = replace(stored, experiments=experiments)
+        onboarding = Onboarding.load(stored, given.objects, keeps_model=model is not None)
+        rows = _read_rows(stored, client, source, split_given="split" in (data or {}))
         for notice in rows.notices:
             shown.notice(notice)
         newcomer = onboarding.receive(rows.rows, 0, shown)
         chosen, scores = newcomer.chosen, onboarding.score([newcomer])
-        if newcomer.alone.adaptation.best.error < chosen.adaptation.best.error:
+        if newcomer.alone.trial.error < chosen.trial.error:
             shown.notice(
                 "Training alone did better in cross-validation on these rows. That may be chance, "
                 "or this client may be unlike those of the run."
             )
-        plan = chosen.adaptation.start.plan
+        plan = chosen.start.plan
         with place.locked():
             place.check_free(overwrite)
             experiment = plan.experiment.but(report={"html": False})
@@ -100,36 +100,29 @@ def onboard(
     return results
 
 
-def _folder(directory: str | os.PathLike[str]) -> Path:
-    run = RunDirectory(Path(directory))
+def _find_warm_starts(run: RunDirectory) -> Path:
     if (run.path / INDEX).is_file():
         return run.path
-    if not run.manifest.exists() and (run.welcome / INDEX).is_file():
+    if (run.welcome / INDEX).is_file():
+        if run.manifest.exists():
+            run.check_finished()
         return run.welcome
     run.check_finished()
-    if (run.welcome / INDEX).is_file():
-        return run.welcome
-    reasons = {
+    reason = {
         SITE: "is a site's. Ask the coordinator for the folder welcome of its run.",
         NEWCOMER: "holds one newcomer's model. Give the run that it started from.",
-    }
-    raise InputError(
-        f"{run.path} "
-        + reasons.get(
-            run.read_manifest()["kind"],
-            f"has no welcome/{INDEX}, which earlier releases did not write. Train again from its "
-            "experiment.toml, into a new directory, and give that.",
-        )
+    }.get(run.read_manifest()["kind"]) or (
+        f"has no welcome/{INDEX}, which earlier releases did not write. Train again from its "
+        "experiment.toml, into a new directory, and give that."
     )
+    raise InputError(f"{run.path} {reason}")
 
 
 def _as_given(experiment: Experiment, given: Mapping[str, Any]) -> Experiment:
     """A stored experiment, with the newcomer's way of writing data, its model, and moved code."""
     data, changes = given.get("data", {}), {}
-    if fixed := [key for key in data if key in _OF_THE_RUN]:
-        raise InputError(
-            f"data.{fixed[0]} is settled by the run, and not by a newcomer. Remove it."
-        )
+    if key := next((key for key in data if key in _OF_THE_RUN), None):
+        raise InputError(f"data.{key} is settled by the run, and not by a newcomer. Remove it.")
     moved = given.get("method", {}).get("name")
     if isinstance(moved, str) and label(moved) == label(experiment.method.name or ""):
         changes["method"] = {"name": moved}
@@ -138,25 +131,19 @@ def _as_given(experiment: Experiment, given: Mapping[str, Any]) -> Experiment:
     return experiment_from(merged(experiment.plain(), {"data": data})).but(**changes)
 
 
-def _rows(
-    experiment: Experiment,
-    warm_starts: WarmStarts,
-    name: str,
-    source: Any,
-    split_given: bool,
-    scratch: Path,
-) -> PreparedData:
-    seed = experiment.seed
+def _read_rows(stored: WarmStarts, name: str, source: Any, split_given: bool) -> PreparedData:
+    experiment, encoding = stored.experiments[0], stored.encoding
     if isinstance(source, str | os.PathLike):
         source = Path(source).expanduser()
     dtype = getattr(torch, experiment.train.dtype)
-    settings = adapt_settings(experiment.data, warm_starts.encoding.task.form, scratch)
-    if not split_given:
-        whole = settings.model_copy(update={"split": _ALL_TRAIN})
-        column = settings.split if isinstance(settings.split, str) else None
-        if not (column and read_plain(source, whole, [], name).table.headings.find(column)):
-            settings = whole
-    data = read_site(settings, seed, name, source, dtype).prepared(warm_starts.encoding)
+    with TemporaryDirectory() as scratch:
+        settings = adapt_settings(experiment.data, encoding.task.form, Path(scratch))
+        if not split_given:
+            whole = settings.model_copy(update={"split": [1.0, 0.0, 0.0]})
+            column = settings.split if isinstance(settings.split, str) else None
+            if not (column and read_plain(source, whole, [], name).table.headings.find(column)):
+                settings = whole
+        data = read_site(settings, experiment.seed, name, source, dtype).prepared(encoding)
     if (count := int(data.rows.bounds[1, -1])) < FEWEST_ROWS:
         raise InputError(
             f"{quoted(name)} has {count} row to learn from, and cross-validation needs "
@@ -167,7 +154,7 @@ def _rows(
 
 def _store(place: RunDirectory, chosen: Adapted, data: PreparedData) -> str:
     """As a run stores its clients' models. Returns the digest."""
-    start, folder = chosen.adaptation.start, place.models
+    start, folder = chosen.start, place.models
     plan, model = start.plan, start.plan.experiment.model.names[0]
     folder.mkdir(exist_ok=True)
     names = plan.method.predicts_with(start.functional_model.layout)

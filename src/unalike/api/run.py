@@ -115,17 +115,34 @@ def resume(
                     else f"The run in {place.path} reads {experiment.data.source}. Pass no source."
                 )
             command = flow.compare if kind == COMPARISON else flow.run
-            found = command(
-                experiment, source, objects, reopen, workers, Progress(progress)
-            ).plain()
+            call = flow.Invocation(experiment, source, objects, reopen, workers, Progress(progress))
+            found = command(call).plain()
         if not place.report.exists():
             write_report(place, experiment.report.html, experiment.report.tensorboard)
     flow.raise_if_diverged(found, place)
     return found
 
 
+def demo(
+    out: str | os.PathLike[str] | None = None,
+    *,
+    workers: int | None = None,
+    overwrite: bool = False,
+    progress: bool = True,
+) -> dict[str, Any]:
+    """Run pFedES on scikit-learn's digits, among clients with four architectures, offline.
+
+    Without `out`, the run directory is temporary. Returns `results.json`.
+    """
+    if out is None:
+        with tempfile.TemporaryDirectory() as folder:
+            return demo(folder, workers=workers, progress=progress)
+    experiment = Path(__file__).with_name("demo.toml")
+    return run(experiment, out, workers=workers, overwrite=overwrite, progress=progress)
+
+
 def _start(
-    command: Callable[..., Results],
+    command: Callable[[flow.Invocation], Results],
     source: Any,
     out: str | os.PathLike[str],
     target: str | None,
@@ -147,7 +164,8 @@ def _start(
             directory.start(settled, fingerprints, kind)
             return directory
 
-        found = command(experiment, data, given.objects, start, workers, Progress(progress)).plain()
+        call = flow.Invocation(experiment, data, given.objects, start, workers, Progress(progress))
+        found = command(call).plain()
         write_report(directory, experiment.report.html, experiment.report.tensorboard)
     flow.raise_if_diverged(found, directory)
     return found
@@ -156,21 +174,3 @@ def _start(
 def _check_workers(workers: int | None) -> None:
     if workers is not None and workers < 1:
         raise InputError(f"--workers is {workers}. Give 1 or more, or leave it out.")
-
-
-def demo(
-    out: str | os.PathLike[str] | None = None,
-    *,
-    workers: int | None = None,
-    overwrite: bool = False,
-    progress: bool = True,
-) -> dict[str, Any]:
-    """Run pFedES on scikit-learn's digits, among clients with four architectures, offline.
-
-    Without `out`, the run directory is temporary. Returns `results.json`.
-    """
-    if out is None:
-        with tempfile.TemporaryDirectory() as folder:
-            return demo(folder, workers=workers, progress=progress)
-    experiment = Path(__file__).with_name("demo.toml")
-    return run(experiment, out, workers=workers, overwrite=overwrite, progress=progress)

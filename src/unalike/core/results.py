@@ -110,6 +110,10 @@ class TrainingSummary(Entry):
     shares: bool = True
     parts: dict[str, Section] = {}
 
+    @property
+    def blew_up(self) -> bool:
+        return self.unstable or self.diverged
+
 
 class Summary(Figures):
     """All clients together. That of one of `Results.methods` also has the last three fields."""

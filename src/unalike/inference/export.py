@@ -151,11 +151,9 @@ class _Predictor(nn.Module):
 def _onnx(blend: Blend) -> bytes:
     encoding = blend.encoding
     models = listed(dict.fromkeys(own.functional_model.layout.model for own in blend))
+    refusal = f"The model {models} cannot be written as ONNX"
     if any(own.functional_model.has_base for own in blend):
-        raise InputError(
-            f"The model {models} cannot be written as ONNX: its pretrained base is not "
-            f"part of the run. {_WITHOUT}."
-        )
+        raise InputError(f"{refusal}: its pretrained base is not part of the run. {_WITHOUT}.")
     x = torch.rand(5, *encoding.task.shape, generator=torch.Generator().manual_seed(0))
     low, high = encoding.features.span if encoding.features.kind == "array" else (-1, 1)
     x = x * (high - low) + low
@@ -170,12 +168,9 @@ def _onnx(blend: Blend) -> bytes:
         except Exception as error:  # The exporter and the runtime share no base class.
             fault = error.__cause__ or error
     reason = printable(str(fault).strip().partition("\n")[0][:200])
+    message = f"The built-in model {models} has no ONNX form. Instead,"
     if any(own.functional_model.own_code for own in blend):
-        message = (
-            f"The model {models} cannot be written as ONNX: {reason}. Simplify its forward; or"
-        )
-    else:
-        message = f"The built-in model {models} has no ONNX form. Instead,"
+        message = f"{refusal}: {reason}. Simplify its forward; or"
     raise InputError(f"{message} {_WITHOUT}.") from fault
 
 

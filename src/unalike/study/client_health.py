@@ -91,9 +91,7 @@ class ClientHealth:
         # Those who came to a round without a quorum are not the ones who missed it.
         lost = {name: why for name, why in record.get("lost", {}).items() if why != NO_QUORUM}
         in_vain = record.get("lost", {}).keys() - lost.keys()
-        unfit = {
-            name: reason for name, reason in lost.items() if reason in _ADVICE or ":" in reason
-        }
+        unfit = {name: why for name, why in lost.items() if why in _ADVICE or ":" in why}
         for name, reason in (record["screened"] | unfit).items():
             text = f"left out of some rounds, because {reason}. {_ADVICE.get(reason, '')}"
             self._said[text.strip()][name] = None
@@ -105,9 +103,8 @@ class ClientHealth:
         self._came.update({*record["answered"], *record["screened"]})
         self._in_vain.update(in_vain)
         self._shut.update(shut := {*record.get("outvoted", ()), *contrary})
-        norms = {
-            name: own["norm"] for name, own in record.get("ledger", {}).items() if "norm" in own
-        }
+        ledger = record.get("ledger", {})
+        norms = {name: own["norm"] for name, own in ledger.items() if "norm" in own}
         if shut and norms:
             limit = _LONG * np.median(list(norms.values()))
             self._long.update(name for name in shut if norms.get(name, 0) > limit)

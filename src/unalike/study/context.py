@@ -125,12 +125,11 @@ class RunContext:
         experiment, found = self.experiment, []
         if not self._with_trees or experiment.model != ModelSettings():
             return []
+        options = {} if experiment.method.name else experiment.method.model_dump()
         for name in default_learners():
             with suppress(InputError):
-                options = {} if experiment.method.name else experiment.method.model_dump()
-                own = with_learners_model(
-                    experiment.but(method=MethodSettings(**options | {"name": name}))
-                )
+                method = MethodSettings(**options | {"name": name})
+                own = with_learners_model(experiment.but(method=method))
                 self.vet(own)
                 if name in default_learners(experiment.trees, self.real):
                     found.append(own)
@@ -240,11 +239,7 @@ class SimulationContext(RunContext):
     """One whose rows are at hand: every client's, or at a real site its own."""
 
     def __init__(
-        self,
-        experiment: Experiment,
-        data: PreparedData,
-        objects: Mapping[str, Any],
-        trace: str = "",
+        self, experiment: Experiment, data: PreparedData, objects: Mapping[str, Any], trace: str
     ) -> None:
         super().__init__(experiment, census_of(data.rows), data.encoding, objects, data.rows.public)
         self.data, self._trace = data, trace
@@ -286,10 +281,9 @@ class SimulationContext(RunContext):
 
     def traits(self) -> dict[str, dict[str, float]]:
         """What may set those who miss rounds apart from the others, beside their size."""
-        rows, means = self.rows, mean_labels(self.rows).tolist()
+        names, means = self.census.names, mean_labels(self.rows).tolist()
         words = {None: "mean target", 2: "share of the positive class"}
-        trains = rows.counts("train").nonzero()[0].tolist()
-        own = {rows.names[i]: means[i] for i in trains}
+        own = {name: mean for name, mean, rows in zip(names, means, self.census.train) if rows}
         return {words.get(self.task.classes, "mean class number"): own}
 
     def begin(self, directory: RunDirectory, progress: Progress) -> None:

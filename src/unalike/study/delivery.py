@@ -24,7 +24,7 @@ from unalike.engine.storage.directory import FORMAT, RunDirectory
 from unalike.engine.storage.models import take_reference_outputs
 from unalike.study.context import SimulationContext
 from unalike.study.evaluation import blending
-from unalike.study.evaluation.blending import BlendClient, BlendTerms
+from unalike.study.evaluation.blending import BlendClient, BlendClients, BlendTerms
 from unalike.study.trainings import Leaderboard, TrainedMethod, parts_of
 from unalike.training.inference import blend_predictions
 
@@ -64,7 +64,7 @@ def deliver_models(
         baselines[baseline.value] = _blend(parts[baseline], list(parts.values()), shares)
     if leaderboard.offered:
         shares = blending.choose(clients, alone, may_blend, terms)
-        return _store_blends(context, directory, leaderboard, store, shares), baselines
+        return _store_blends(context, directory.models, leaderboard, store, shares), baselines
     stored = leader if any(leader.stored) else store(leader, directory.models)
     _index_models(context, directory.models, stored)
     return stored, baselines
@@ -76,7 +76,7 @@ def places_of_alone(offered: Iterable[str]) -> list[int]:
 
 def _blend_clients(
     context: SimulationContext, offered: Mapping[str, TrainedMethod]
-) -> dict[str, BlendClient]:
+) -> BlendClients:
     absent = set(context.experiment.schedule.absent)
     return {
         name: BlendClient(
@@ -92,21 +92,15 @@ def _blend_clients(
 def _blend(leader: TrainedMethod, parts: Sequence[TrainedMethod], shares: Array) -> TrainedMethod:
     """`leader`, with the predictions of each client's row of `shares`."""
     mixes = [[(s, part) for s, part in zip(row, parts) if s] for row in shares.tolist()]
-    return replace(
-        leader,
-        predicted=[
-            blend_predictions([(s, p.predicted[n]) for s, p in mix]) for n, mix in enumerate(mixes)
-        ],
-        choices=[{part.name: share for share, part in mix} for mix in mixes],
-    )
+    predicted = [
+        blend_predictions([(s, p.predicted[n]) for s, p in mix]) for n, mix in enumerate(mixes)
+    ]
+    choices = [{part.name: share for share, part in mix} for mix in mixes]
+    return replace(leader, predicted=predicted, choices=choices)
 
 
 def _store_blends(
-    context: SimulationContext,
-    directory: RunDirectory,
-    leaderboard: Leaderboard,
-    store: Store,
-    shares: Array,
+    context: SimulationContext, models: Path, leaderboard: Leaderboard, store: Store, shares: Array
 ) -> TrainedMethod:
     """Store the methods that any client has chosen.
 
@@ -116,13 +110,14 @@ def _store_blends(
     leader, parts = leaderboard.leader, list(leaderboard.offered.values())
     used = np.flatnonzero(shares.any(0)).tolist()
     for i in used:
-        folder = directory.models / f"part-{i}"
+        folder = models / f"part-{i}"
         folder.mkdir(exist_ok=True)
         parts[i] = store(parts[i], folder)
         _index_models(context, folder, parts[i])
     mixes = [{i: row[i] for i in used if row[i]} for row in shares.tolist()]
     blends = [{f"part-{i}": share for i, share in mix.items()} for mix in mixes]
-    write_json(directory.index, {"format": FORMAT, "blends": dict(zip(context.rows.names, blends))})
+    index = {"format": FORMAT, "blends": dict(zip(context.rows.names, blends))}
+    write_json(models / "index.json", index)
     sending = [parts[i] for i in used if parts[i].name not in ALONE.parts] or [parts[used[0]]]
     spends = [own.privacy for own in parts if own.privacy]
     return replace(

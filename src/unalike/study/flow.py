@@ -7,6 +7,7 @@ same code resumes a run.
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from typing import Any
 
 from unalike.config.experiment import Experiment
@@ -14,10 +15,9 @@ from unalike.core.errors import InputError
 from unalike.core.files import read_json, write_json
 from unalike.core.results import Results
 from unalike.engine.executors import selection
-from unalike.engine.executors.trial_pool import InlinePool, TrialPool, parallel_pool
+from unalike.engine.executors.trial_pool import parallel_pool
 from unalike.engine.plan import devices
 from unalike.engine.recipes import with_defaults
-from unalike.engine.requests import Executor
 from unalike.engine.simulation.backend import SimulationBackend
 from unalike.engine.storage.directory import COMPARISON, RUN, RunDirectory
 from unalike.engine.system import usable_cores
@@ -35,83 +35,68 @@ from unalike.study.series import Comparison, Series, plan_series
 from unalike.study.stored_inspection import without_small_cells
 from unalike.study.trainings import Trainings
 
-OpenDirectory = Callable[[Experiment, Mapping[str, str], str], RunDirectory]
-"""Starts or reopens the run with these settings, fingerprints and kind.
 
-Until it is called there is no directory, so whatever is refused leaves nothing behind.
-"""
+@dataclass(frozen=True)
+class Invocation:
+    """A command's arguments. `given` is data, and `objects` are code, from Python.
+
+    `open_directory` starts or reopens the run with these settings, fingerprints and kind. Until it
+    is called there is no directory, so whatever is refused leaves nothing behind.
+    """
+
+    experiment: Experiment
+    given: object
+    objects: Mapping[str, Any]
+    open_directory: Callable[[Experiment, Mapping[str, str], str], RunDirectory]
+    workers: int | None
+    progress: Progress
 
 
-def run(
-    experiment: Experiment,
-    given: object,
-    objects: Mapping[str, Any],
-    open_directory: OpenDirectory,
-    workers: int | None,
-    progress: Progress,
-) -> Results:
-    """One method and its baselines. `given` is data, and `objects` are code, from Python."""
-    experiment = with_defaults(experiment, objects)
-    context = load_context(experiment, given, objects)
+def run(call: Invocation) -> Results:
+    """One method and its baselines."""
+    experiment = with_defaults(call.experiment, call.objects)
+    context = load_context(experiment, call.given, call.objects)
     plan = plan_run(context, begun=not experiment.data.guarded)
 
-    directory = open_directory(experiment, context.fingerprints, RUN)
-    context.begin(directory, progress)
-    with selection.executor_for(context.runtime, experiment.engine, workers) as executor:
-        backend = SimulationBackend(context.runtime, executor)
-        trainings = Trainings(directory, backend, progress, context.traits)
+    directory = call.open_directory(experiment, context.fingerprints, RUN)
+    with _open_trainings(call, context, directory) as trainings:
         leaderboard = train_run(context, plan, trainings)
         delivered = deliver_models(context, directory, leaderboard, trainings.store)
-        results = build_results(context, directory, leaderboard, *delivered)
+        results = build_results(context, leaderboard, *delivered)
         if experiment.report.contributions and not results.training.diverged:
-            added = contributions.measure(
-                context, trainings, InlinePool(backend), leaderboard.leader
-            )
+            added = contributions.measure(context, trainings, leaderboard.leader)
             results = results.but(contributions=added)
-    return _finish(context, directory, results, progress, plan.tunes or experiment.fallback)
+    tuned = plan.tunes or experiment.fallback
+    return _finish(context, directory, judge(context, results, call.progress, tuned))
 
 
-def compare(
-    experiment: Experiment,
-    given: object,
-    objects: Mapping[str, Any],
-    open_directory: OpenDirectory,
-    workers: int | None,
-    progress: Progress,
-) -> Results:
+def compare(call: Invocation) -> Results:
     """Many methods, on each split of a series. The first is done last, and sums up the others."""
-    series = plan_series(experiment, given, objects)
+    series = plan_series(call.experiment, call.given, call.objects)
     first = series.take(0)
 
-    directory = open_directory(experiment, first.context.fingerprints, COMPARISON)
-    others = [_repeat(series, n, directory, workers, progress) for n in range(1, len(series))]
+    directory = call.open_directory(call.experiment, first.context.fingerprints, COMPARISON)
+    others = [_repeat(call, series, number, directory) for number in range(1, len(series))]
     if others:
-        progress.say(series.title(0))
-    results = _compare_once(first, directory, workers, progress, series.deadline(0))
-    return _finish(first.context, directory, series.sum_up(results, others), progress, tuned=True)
+        call.progress.say(series.title(0))
+    results = series.sum_up(_compare_once(call, first, directory, series.deadline(0)), others)
+    results = judge(first.context, results, call.progress, tuned=True)
+    return _finish(first.context, directory, results)
 
 
 def _compare_once(
-    comparison: Comparison,
-    directory: RunDirectory,
-    workers: int | None,
-    progress: Progress,
-    deadline: float | None,
+    call: Invocation, comparison: Comparison, directory: RunDirectory, deadline: float | None
 ) -> Results:
     context, contenders, newcomers = comparison
-    context.begin(directory, progress)
-    with _workers_for(context, workers, len(contenders)) as (executor, pool):
-        backend = SimulationBackend(context.runtime, executor)
-        trainings = Trainings(directory, backend, progress, context.traits)
-        leaderboard = train_comparison(context, contenders, trainings, pool, deadline)
+    with _open_trainings(call, context, directory, len(contenders)) as trainings:
+        leaderboard = train_comparison(context, contenders, trainings, deadline)
         delivered = deliver_models(context, directory, leaderboard, trainings.store)
-        results = build_results(context, directory, leaderboard, *delivered)
+        results = build_results(context, leaderboard, *delivered)
         # Not the winner: a method that shields clients from a harmful one also hides the harm.
         first = next(iter(leaderboard.contenders.values()))
         if contributions.are_wanted(context, first, max(own.cost for own in contenders)):
-            added = contributions.measure(context, trainings, pool, first)
-            results = results.but(contributions=added)
-    if newcomers and (scores := score_newcomers(context, newcomers, directory, progress)):
+            results = results.but(contributions=contributions.measure(context, trainings, first))
+    if newcomers and (scores := score_newcomers(context, newcomers, directory, call.progress)):
         results = results.but(newcomers=scores)
     if context.experiment.report.html:
         inspected = inspect_data(context.data, context.experiment.data, context.experiment.seed)
@@ -119,46 +104,40 @@ def _compare_once(
     return results
 
 
-def _repeat(
-    series: Series, number: int, parent: RunDirectory, workers: int | None, progress: Progress
-) -> Results:
+def _repeat(call: Invocation, series: Series, number: int, parent: RunDirectory) -> Results:
     """A comparison on another fold, seed or point of the sweep, in a directory of its own."""
     directory = RunDirectory(parent.repeats / str(number))
     if directory.results.exists():
         return Results.model_validate(read_json(directory.results))
-    progress.say(series.title(number))
-    comparison, progress = series.take(number), progress.fresh()
+    call.progress.say(series.title(number))
+    comparison, call = series.take(number), replace(call, progress=call.progress.fresh())
     context = comparison.context
     with directory.locked():
         if not directory.manifest.exists():
             directory.start(context.experiment, context.fingerprints, COMPARISON)
-        results = _compare_once(comparison, directory, workers, progress, series.deadline(number))
-        return _finish(context, directory, results, progress, tuned=True)
+        results = _compare_once(call, comparison, directory, series.deadline(number))
+        return _finish(context, directory, judge(context, results, call.progress, tuned=True))
 
 
 @contextmanager
-def _workers_for(
-    context: SimulationContext, workers: int | None, trainings: int
-) -> Iterator[tuple[Executor, TrialPool]]:
-    """Trainings side by side, unless dividing their rounds would use the workers better."""
-    runtime, engine, cores = context.runtime, context.experiment.engine, workers or usable_cores()
+def _open_trainings(
+    call: Invocation, context: SimulationContext, directory: RunDirectory, count: int = 1
+) -> Iterator[Trainings]:
+    """`count` of them run side by side, unless dividing their rounds uses the workers better."""
+    context.begin(directory, call.progress)
+    runtime, engine = context.runtime, context.experiment.engine
+    here = Trainings(directory, SimulationBackend(runtime, runtime), call.progress, context.traits)
+    cores = call.workers or usable_cores()
     local = engine.executor == "processes" and devices(engine)[0].type == "cpu"
-    if local and cores > 1 and (len(context.task.shape) == 1 or cores <= trainings):
-        with parallel_pool(runtime, min(cores, trainings)) as pool:
-            yield runtime, pool
+    if local and min(cores, count) > 1 and (len(context.task.shape) == 1 or cores <= count):
+        with parallel_pool(runtime, min(cores, count)) as pool:
+            yield replace(here, parallel=pool)
     else:
-        with selection.executor_for(runtime, engine, workers) as executor:
-            yield executor, InlinePool(SimulationBackend(runtime, executor))
+        with selection.executor_for(runtime, engine, call.workers) as executor:
+            yield replace(here, backend=SimulationBackend(runtime, executor))
 
 
-def _finish(
-    context: SimulationContext,
-    directory: RunDirectory,
-    results: Results,
-    progress: Progress,
-    tuned: bool,
-) -> Results:
-    results = judge(context, results, progress, tuned)
+def _finish(context: SimulationContext, directory: RunDirectory, results: Results) -> Results:
     write_results(context, directory, results)
     directory.tidy()
     return results

@@ -52,11 +52,12 @@ Arrival = tuple[Client, Sequence[Phase]]
 
 
 class NewcomerRows(NamedTuple):
-    """A newcomer's rows to learn from."""
+    """A newcomer's rows to learn from. `targets` is `y` in its own units."""
 
     name: str
     x: Tensor
     y: Tensor
+    targets: Array
     context: Tensors
     encoding: Encoding
 
@@ -73,6 +74,17 @@ class AdaptationTrial(NamedTuple):
     way: int = 0
     lr: float = 0.0
     stretches: int = 0
+
+
+class Adapted(NamedTuple):
+    """`predicted` is for the test rows, as is `unadapted`, from before its `training`."""
+
+    start: Start
+    trial: AdaptationTrial
+    client: Client
+    training: Section
+    predicted: Array
+    unadapted: Array
 
 
 class Adaptation:
@@ -102,35 +114,34 @@ class Adaptation:
         best = min(trials, key=lambda own: own.error)
         return best if _clearly_beats(best, trials[0]) else trials[0]
 
-    def arrival(self) -> Arrival:
-        """With all its rows."""
-        return self._arrive(torch.ones_like(self._folds, dtype=torch.bool))
+    def finish(self, tests: Tensor) -> Adapted:
+        """Repeat the best trial's training on all rows, and predict the rows `tests`."""
+        plan, model, best = self.start.plan, self.start.functional_model, self.best
+        client, ways = self._arrive(torch.ones_like(self._folds, dtype=torch.bool))
 
-    def finish(self) -> tuple[Client, dict[str, object]]:
-        """The newcomer after the best trial's training on all its rows, and that in figures."""
-        (client, ways), best = self.arrival(), self.best
-        if not best.stretches:
-            return client, {"epochs": 0, "lr": None, "parameters": 0}
-        client, stretches = self._at(client, best.lr), _STRETCHES[: best.stretches]
-        for epochs in stretches:
-            client.fit(replace(ways[best.way], epochs=epochs))
-        trained = sum(own.numel() for own in client.take(ways[best.way].part & PARAMETERS).values())
-        return client, {"epochs": sum(stretches), "lr": best.lr, "parameters": trained}
+        def predict() -> Array:
+            scores = inference.score_rows_exactly(model, client.weights, tests, plan.device(0))
+            return inference.decode_scores(scores, self.rows.encoding)
+
+        unadapted, stretches, trained = predict(), _STRETCHES[: best.stretches], 0
+        if stretches:
+            client, phase = self._at(client, best.lr), ways[best.way]
+            for epochs in stretches:
+                client.fit(replace(phase, epochs=epochs))
+            trained = sum(own.numel() for own in client.take(phase.part & PARAMETERS).values())
+        names = {"method": plan.experiment.method.label, "model": label(model.layout.model)}
+        effort = {"epochs": sum(stretches), "lr": best.lr or None, "parameters": trained}
+        return Adapted(self.start, best, client, names | effort, predict(), unadapted)
 
     def _trainer(self, lr: float) -> StackingTrainer:
-        plan = self.start.plan
+        plan, model = self.start.plan, self.start.functional_model
         train = plan.experiment.train.model_copy(update={"lr": lr})
-        return StackingTrainer(
-            TrainContext(self.start.functional_model, train, plan.device(0), False), stacking=False
-        )
+        return StackingTrainer(TrainContext(model, train, plan.device(0), False), stacking=False)
 
     def _arrive(self, among: Tensor) -> Arrival:
         start, rows, plan = self.start, self.rows, self.start.plan
-        layout, trainer = (
-            start.functional_model.layout,
-            self._trainer(plan.experiment.train.lr or 0),
-        )
-        own = rows.x[among], rows.y[among]
+        layout, own = start.functional_model.layout, (rows.x[among], rows.y[among])
+        trainer = self._trainer(plan.experiment.train.lr or 0)
         client = Client(
             rows.name, plan.task, layout, *own, {}, self._key, trainer, context=rows.context
         )
@@ -164,9 +175,7 @@ class Adaptation:
             held = self._folds == fold
             scores[held] = client.compute(task_scores, rows=(rows.x[held], rows.y[held])).double()
         predicted = inference.decode_scores(scores, rows.encoding)
-        squares = np.square(
-            residuals(predicted, inference.decode_targets(rows.y, rows.encoding))
-        ).sum(1)
+        squares = np.square(residuals(predicted, rows.targets)).sum(1)
         if task.weights:
             weights = np.take(task.weights, rows.y.numpy())
             squares = squares * weights / weights.mean()
@@ -183,17 +192,6 @@ def _clearly_beats(trial: AdaptationTrial, other: AdaptationTrial) -> bool:
 
 
 @dataclass(frozen=True)
-class Adapted:
-    """`predicted` is for the test rows, as is `unadapted`, from before its `training`."""
-
-    adaptation: Adaptation
-    client: Client
-    training: Section
-    predicted: Array
-    unadapted: Array
-
-
-@dataclass(frozen=True)
 class Newcomer:
     """`methods` has its model under each method, by label."""
 
@@ -204,7 +202,7 @@ class Newcomer:
 
     @property
     def chosen(self) -> Adapted:
-        return min(self.methods.values(), key=lambda own: own.adaptation.best.error)
+        return min(self.methods.values(), key=lambda own: own.trial.error)
 
 
 @dataclass(frozen=True)
@@ -217,29 +215,24 @@ class Onboarding:
     refusals: list[InputError]
 
     @classmethod
-    def load(
-        cls,
-        warm_starts: WarmStarts,
-        experiments: Sequence[Experiment],
-        objects: Mapping[str, Any],
-        keeps_model: bool = False,
-    ) -> Self:
-        """`experiments` stand in for the stored ones, and a newcomer has their first model.
+    def load(cls, stored: WarmStarts, objects: Mapping[str, Any], keeps_model: bool) -> Self:
+        """A newcomer has the first model of each stored experiment.
 
         Unless it `keeps_model`, training alone may also use a linear one, as suits few rows.
         """
-        if not any(warm_starts.models):
+        experiments = stored.experiments
+        if not any(stored.models):
             raise InputError(
                 f"Nothing that a newcomer can start from is left by "
                 f"{listed(own.method.label for own in experiments)}. Train a method that shares "
                 'weights, such as "fedavg" or "pfedes".'
             )
-        task, starts, alone, refusals = warm_starts.encoding.task, [], [], []
-        for experiment, models in zip(experiments, warm_starts.models):
+        task, starts, alone, refusals = stored.encoding.task, [], [], []
+        for experiment, models in zip(experiments, stored.models):
             try:
                 if models:
                     own = _with_model(experiment, experiment.model.names[0])
-                    starts.append(warm_starts.read_start(models, make_plan(own, task, objects)))
+                    starts.append(stored.read_start(models, make_plan(own, task, objects)))
             except InputError as error:
                 refusals.append(_refusal(experiment, error))
         if not starts:
@@ -260,7 +253,7 @@ class Onboarding:
                 unfit = InputError(f"There is no model to train alone, for comparison: {error}")
         if not alone:
             raise unfit
-        return cls(warm_starts.encoding, starts, alone, refusals)
+        return cls(stored.encoding, starts, alone, refusals)
 
     def receive(self, rows: Rows, number: int, progress: Progress) -> Newcomer:
         """The client `number` learns from its training and validation rows."""
@@ -269,11 +262,12 @@ class Onboarding:
         x, y = (torch.cat([column[span] for span in spans]) for column in (rows.x, rows.y))
         if encoding.classes:
             x, y = x[y >= 0], y[y >= 0]  # No model has an output for the rest.
-        few = NewcomerRows(name, x, y, rows.contexts.of(name, 0) if rows.contexts else {}, encoding)
+        context = rows.contexts.of(name, 0) if rows.contexts else {}
+        few = NewcomerRows(name, x, y, inference.decode_targets(y, encoding), context, encoding)
         tests, methods, refusals = rows.x[rows.span(number, "test")], {}, [*self.refusals]
         for start in self.starts:
             try:
-                methods[start.plan.experiment.method.label] = _adapt(Adaptation(start, few), tests)
+                methods[start.plan.experiment.method.label] = Adaptation(start, few).finish(tests)
             except InputError as error:
                 refusals.append(_refusal(start.plan.experiment, error))
         if not methods:
@@ -282,7 +276,7 @@ class Onboarding:
             progress.notice(str(refusal))
         best = min((Adaptation(start, few) for start in self.alone), key=lambda own: own.best.error)
         sample = Sample.of(rows, inference.decode_targets(rows.y, encoding), number)
-        return Newcomer(few, sample, methods, _adapt(best, tests))
+        return Newcomer(few, sample, methods, best.finish(tests))
 
     def score(self, newcomers: Sequence[Newcomer]) -> Scores:
         """Those of the chosen models, and a summary for each method."""
@@ -297,10 +291,10 @@ class Onboarding:
 
         scores, clients = score_all([own.chosen for own in newcomers]), {}
         for own in newcomers:
-            y, chosen = inference.decode_targets(own.rows.y, self.encoding), own.chosen
+            y, chosen = own.rows.targets, own.chosen
             cross_validated = Figures(
-                score=metric.score(chosen.adaptation.best.predicted, y),
-                alone=metric.score(own.alone.adaptation.best.predicted, y),
+                score=metric.score(chosen.trial.predicted, y),
+                alone=metric.score(own.alone.trial.predicted, y),
             )
             clients[own.rows.name] = scores.clients[own.rows.name].but(
                 rows={"train": len(y), "validation": 0, "test": len(own.tests.y)},
@@ -322,10 +316,10 @@ def score_newcomers(
     context: SimulationContext, rows: Rows, directory: RunDirectory, progress: Progress
 ) -> Scores | None:
     """Each is onboarded from what `directory` has stored."""
-    warm_starts, engine = WarmStarts.read(directory.welcome), context.experiment.engine
-    experiments, newcomers = [own.but(engine=engine) for own in warm_starts.experiments], []
+    stored, newcomers = WarmStarts.read(directory.welcome), []
+    here = [own.but(engine=context.experiment.engine) for own in stored.experiments]
     try:
-        onboarding = Onboarding.load(warm_starts, experiments, context.objects)
+        onboarding = Onboarding.load(replace(stored, experiments=here), context.objects, False)
         with progress.stage("Onboarding"):
             for number in range(len(rows.names)):
                 progress.advance(number, len(rows.names), "", "newcomer")
@@ -344,16 +338,3 @@ def _refusal(experiment: Experiment, reason: InputError) -> InputError:
 def _with_model(experiment: Experiment, model: str) -> Experiment:
     hidden = None if model == "linear" else experiment.model.hidden
     return experiment.but(model={"name": model, "hidden": hidden})
-
-
-def _adapt(adaptation: Adaptation, tests: torch.Tensor) -> Adapted:
-    (client, training), plan = adaptation.finish(), adaptation.start.plan
-    model = adaptation.start.functional_model
-
-    def predict(own: Client) -> Array:
-        scores = inference.score_rows_exactly(model, own.weights, tests, plan.device(0))
-        return inference.decode_scores(scores, adaptation.rows.encoding)
-
-    named = {"method": plan.experiment.method.label, "model": label(model.layout.model)}
-    unadapted = predict(adaptation.arrival()[0])
-    return Adapted(adaptation, client, named | training, predict(client), unadapted)

@@ -17,7 +17,7 @@ from unalike.core.baselines import ALONE, baseline_of
 from unalike.core.errors import InputError, listed
 from unalike.core.files import read_json, replace_file, write_json
 from unalike.core.registry import learner_of
-from unalike.engine.executors.trial_pool import TrialJob, TrialPool
+from unalike.engine.executors.trial_pool import TrialJob
 from unalike.engine.recipes import with_defaults
 from unalike.study.context import RunContext
 from unalike.study.progress import Progress
@@ -25,6 +25,11 @@ from unalike.study.search_spaces import LR, SearchSpace, is_open, list_contender
 from unalike.study.trainings import Leaderboard, TrainedMethod, Trainings, parts_of
 from unalike.study.tuning import Tuner, choose_settings, tune
 from unalike.study.warm_start import store_warm_starts
+
+# Shares of the time that is left: for tuning, and then for training in full.
+_TUNING, _TRAINING = 0.5, 0.75
+# After so many trials, a log loss or an RMSE of so many times the trees' is hopeless.
+_FIRST_TRIALS, _FAR_BEHIND = 2, 1.07
 
 
 class RunPlan(NamedTuple):
@@ -80,9 +85,8 @@ def _no_guessing(context: RunContext, unsettled: list[list[SearchSpace]]) -> str
     if context.real and context.experiment.uplink.privacy:
         cause, remedy = "Under uplink.privacy, sites send no validation scores", "Choose"
     else:
-        cause = (
-            f"There are no validation rows{' at one site' * context.real} of data.min_count people"
-        )
+        where = " at one site" if context.real else ""
+        cause = f"There are no validation rows{where} of data.min_count people"
         remedy = "Give data.split a larger validation share; or choose"
     return (
         f"{cause}, so settings cannot be tuned, and a guess can cost much. {remedy} them on other "
@@ -105,12 +109,6 @@ def train_run(context: RunContext, plan: RunPlan, trainings: Trainings) -> Leade
     return Leaderboard(main, baselines, offered, best_federated=main.name)
 
 
-# Shares of the time that is left: for tuning, and then for training in full.
-_TUNING, _TRAINING = 0.5, 0.75
-# After so many trials, a log loss or an RMSE of so many times the trees' is hopeless.
-_FIRST_TRIALS, _FAR_BEHIND = 2, 1.07
-
-
 def plan_comparison(context: RunContext) -> list[SearchSpace]:
     """The contenders. Raises InputError for whatever cannot work."""
     context.check_names()
@@ -128,18 +126,14 @@ def plan_comparison(context: RunContext) -> list[SearchSpace]:
 
 
 def train_comparison(
-    context: RunContext,
-    contenders: Sequence[SearchSpace],
-    trainings: Trainings,
-    pool: TrialPool,
-    deadline: float | None,
+    context: RunContext, spaces: Sequence[SearchSpace], trainings: Trainings, deadline: float | None
 ) -> Leaderboard:
     """`deadline` is a monotonic time. It also writes the winner's log and settings."""
     with trainings.progress.stage("Tuning"):
-        tuned, trials = _tune(context, contenders, trainings, pool, deadline)
+        tuned, trials = _tune(context, spaces, trainings, deadline)
     if ALONE in context.baselines:
         tuned += {own.method.name: own for own in map(context.control, tuned) if own}.values()
-    trained = _train(tuned, trainings, pool, deadline)
+    trained = _train(tuned, trainings, deadline)
     kinds = {name: baseline_of(name) for name in trained}
     offered = {name: trained[name] for name, own in kinds.items() if not (own and own.pools_rows)}
     baselines = {name: own for name, own in trained.items() if kinds[name]}
@@ -156,14 +150,10 @@ def train_comparison(
 
 
 def _tune(
-    context: RunContext,
-    contenders: Sequence[SearchSpace],
-    trainings: Trainings,
-    pool: TrialPool,
-    deadline: float | None,
+    context: RunContext, spaces: Sequence[SearchSpace], trainings: Trainings, deadline: float | None
 ) -> tuple[list[Experiment], int]:
     """Each contender's best settings, and the most trials that any of them had."""
-    tuners = [Tuner.for_contender(own, context.experiment.compare.trials) for own in contenders]
+    tuners = [Tuner(own, context.experiment.compare.trials) for own in spaces]
     # Once full trainings have begun, a resumed comparison must not tune any further.
     settled = trainings.folder("tuned") / "trials.json"
     most = read_json(settled) if settled.exists() else None
@@ -171,10 +161,10 @@ def _tune(
     if any(learner_of(tuner.space.name) and tuner.most for tuner in tuners):
         start = time.monotonic()
         first = _FIRST_TRIALS if most is None else min(most, _FIRST_TRIALS)
-        tune(tuners, trainings, pool, seconds, first)
+        tune(tuners, trainings, seconds, first)
         seconds = seconds and max(seconds - (time.monotonic() - start), 1e-3)
         tuners = _prune(context, tuners, trainings.progress)
-    count = tune(tuners, trainings, pool, seconds, most)
+    count = tune(tuners, trainings, seconds, most)
     if most is None:
         settled.parent.mkdir(parents=True, exist_ok=True)
         write_json(settled, count)
@@ -210,10 +200,10 @@ def _prune(context: RunContext, tuners: list[Tuner], progress: Progress) -> list
 
 
 def _train(
-    tuned: Sequence[Experiment], trainings: Trainings, pool: TrialPool, deadline: float | None
+    tuned: Sequence[Experiment], trainings: Trainings, deadline: float | None
 ) -> dict[str, TrainedMethod]:
+    directory, pool, jobs = trainings.directory, trainings.pool, dict[str, TrialJob]()
     waves, left = -(-len(tuned) // pool.count), _share(_TRAINING, deadline)
-    directory, jobs = trainings.directory, dict[str, TrialJob]()
     for number, experiment in enumerate(tuned):
         name = experiment.method.label
         log = directory.methods / f"{number}.jsonl"

@@ -23,6 +23,10 @@ LR = "train.lr"
 _SGD_RATES = (0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1.0)
 _ADAM_RATES = (3e-5, 1e-4, 3e-4, 1e-3, 3e-3, 1e-2, 3e-2)
 _FIRST_RATE = 4
+_WEIGHT_DECAYS = (0.0, 1e-3, 1e-2, 1e-1)
+_FACTORS = {"mu": (0.1, 10), "server_lr": (0.3, 3)}
+_TUNABLE = ("train.", "method.", "model.")
+_MOST_TRIAL_ROUNDS = 40
 
 Point = dict[str, int]
 """For each key that is open, a place among its values."""
@@ -131,12 +135,6 @@ def _models(experiment: Experiment, task: Task) -> Sequence[Sequence[str | list[
     return [["linear", "mlp"], ["mlp-bn"]]
 
 
-_WEIGHT_DECAYS = (0.0, 1e-3, 1e-2, 1e-1)
-_FACTORS = {"mu": (0.1, 10), "server_lr": (0.3, 3)}
-_TUNABLE = ("train.", "method.", "model.")
-_MOST_TRIAL_ROUNDS = 40
-
-
 def list_contenders(context: RunContext) -> list[SearchSpace]:
     """The federated ones, and then the baselines."""
     experiment, asked = context.experiment, context.experiment.compare.methods
@@ -183,9 +181,8 @@ def under_method(context: RunContext, experiment: Experiment, name: str) -> Expe
     given = experiment.method
     if name == given.label:
         return experiment
-    base, plus, correction = (
-        name.rpartition("+") if "+" in name.rpartition(":")[2] else (name, "", "")
-    )
+    corrected = "+" in name.rpartition(":")[2]
+    base, plus, correction = name.rpartition("+") if corrected else (name, "", "")
     own = entry_for(base, context.objects).options.model_fields
     # Beside a method's name, options are that method's. Without one, for all that take them.
     named = given.name is not None
@@ -200,37 +197,33 @@ def under_method(context: RunContext, experiment: Experiment, name: str) -> Expe
 
 def _contender(context: RunContext, experiment: Experiment, grid: Mapping[str, Any]) -> SearchSpace:
     """One space over all the candidate models, with more keys open than `run` has."""
-    candidates = search_spaces(experiment, context.task, context.check)
-    fixed, given = (
-        with_defaults(candidates[0].experiment, context.objects),
-        experiment.method.options,
-    )
+    models = search_spaces(experiment, context.task, context.check)
+    fixed, given = with_defaults(models[0].experiment, context.objects), experiment.method.options
     entry = entry_for(experiment.method.name or "", context.objects)
     takes = {f"method.{key}" for key in entry.options.model_fields}
     space: dict[str, Sequence[Any]] = {}
     first: dict[str, int] = {}
-    contender = SearchSpace(fixed, space, first, candidates[0].cost, bool(grid), _MOST_TRIAL_ROUNDS)
+    contender = SearchSpace(fixed, space, first, models[0].cost, bool(grid), _MOST_TRIAL_ROUNDS)
 
     def open_key(key: str, values: Sequence[Any], place: int = 0) -> None:
         space[key], first[key] = values, place
 
+    if not (entry.learner or baseline_of(experiment.method.name)):
+        takes |= {f"method.{key}" for key in ("correction", *CommonOptions.model_fields)}
+    for key, values in grid.items():
+        if key in takes or not (entry.learner or key.startswith("method.")):
+            open_key(key, values)
     if entry.learner:
-        for key in (key for key in grid if key in takes):
-            open_key(key, grid[key])
         for key, values in () if grid else entry.learner.tunes.items():
             if key not in given:
                 open_key(f"method.{key}", values, values.index(entry.defaults[key]))
         return contender
-    if not baseline_of(experiment.method.name):
-        takes |= {f"method.{key}" for key in ("correction", *CommonOptions.model_fields)}
-    for key in (key for key in grid if key in takes or not key.startswith("method.")):
-        open_key(key, grid[key])
     if "model.name" in space:
         suits = [name for name in space["model.name"] if _runs(context, fixed, "model.name", name)]
         # Where none suits, the check below gives the reason.
         open_key("model.name", suits or space["model.name"])
-    elif len(candidates) > 1:
-        open_key("model.name", [own.experiment.model.name for own in candidates])
+    elif len(models) > 1:
+        open_key("model.name", [own.experiment.model.name for own in models])
     if experiment.train.lr is None and LR not in space:
         # Under a grid every point is tried, so the ladder is cut to its likeliest rungs.
         rates = learning_rates(experiment)
@@ -277,15 +270,9 @@ def _grid(experiment: Experiment) -> dict[str, list[Any]]:
     return grid
 
 
-def _check_options(
-    context: RunContext, grid: Mapping[str, Any], found: Sequence[SearchSpace]
-) -> None:
-    given = context.experiment.method.options
-    unused = [
-        f"method.{key}"
-        for key in given
-        if not any(key in c.experiment.method.options for c in found)
-    ]
+def _check_options(context: RunContext, grid: Mapping[str, Any], found: list[SearchSpace]) -> None:
+    taken = {key for contender in found for key in contender.experiment.method.options}
+    unused = [f"method.{key}" for key in context.experiment.method.options if key not in taken]
     for name in grid.get("model.name", ()):
         if not any(name in contender.values.get("model.name", ()) for contender in found):
             last = [contender for contender in found if "model.name" in contender.values][-1]

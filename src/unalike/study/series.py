@@ -35,6 +35,7 @@ _SMALL_TABLE, _MOST_FOLDS = 5000, 5
 _MOST_KEPT = 1 << 29
 _FIGURES = ("mean", "weighted", "worst", "std", "gain", "bytes_up", "bytes_down")
 _SEED, _FOLD = "seed", "data.fold"
+_USUAL_ROWS = 20
 
 
 class Comparison(NamedTuple):
@@ -117,7 +118,9 @@ def plan_series(experiment: Experiment, given: object, objects: Mapping[str, Any
         own = overridden(experiment, points[number]).but(compare={"seeds": 1, "sweep": fixed})
         if number:
             own = own.but(report={"html": False, "contributions": False})
-        data, newcomers = hold_out_newcomers(own, given) if own.compare.newcomers else (given, None)
+        data, newcomers = (
+            _hold_out_newcomers(own, given) if own.compare.newcomers else (given, None)
+        )
         context = load_context(own, data, objects)
         return Comparison(context, plan_comparison(context), newcomers)
 
@@ -169,10 +172,7 @@ def _over_seeds(summaries: Sequence[Summary]) -> Section:
     return found
 
 
-_USUAL_ROWS = 20
-
-
-def hold_out_newcomers(experiment: Experiment, given: object) -> tuple[PreparedData, Rows]:
+def _hold_out_newcomers(experiment: Experiment, given: object) -> tuple[PreparedData, Rows]:
     """The members' data, encoded as if they were all; and each newcomer's few rows and its tests.
 
     The fingerprint is of all clients' rows.
@@ -206,7 +206,7 @@ def hold_out_newcomers(experiment: Experiment, given: object) -> tuple[PreparedD
 
 def _held_out(experiment: Experiment, names: Sequence[str]) -> frozenset[str]:
     """Those that are named; or a draw, in which a client's lot depends on its name alone."""
-    asked = experiment.compare.newcomers
+    asked = experiment.compare.newcomers or []
     needed = {"model.clients": list(experiment.model.clients)} | named_clients(experiment)
     keys = {name: key for key, own in needed.items() for name in own}
     if isinstance(asked, int):
@@ -218,17 +218,15 @@ def _held_out(experiment: Experiment, names: Sequence[str]) -> frozenset[str]:
                 "held out. Lower it."
             )
         return frozenset(free[:asked])
-    for name in asked or ():
+    for name in asked:
         if name not in names:
             hint = suggestion(name, names)
             raise InputError(f"compare.newcomers: no client is {quoted(name)}. {hint}")
-        if name in keys:
-            raise InputError(
-                f"{quoted(name)} is in compare.newcomers and {keys[name]}. Choose one."
-            )
-    if set(asked or ()) == set(names):
+        if key := keys.get(name):
+            raise InputError(f"{quoted(name)} is in compare.newcomers and {key}. Choose one.")
+    if set(asked) == set(names):
         raise InputError("compare.newcomers leaves no client to train. Remove one from it.")
-    return frozenset(asked or ())
+    return frozenset(asked)
 
 
 def _only(rows: Rows, places: Mapping[str, Sequence[Ints]]) -> tuple[Rows, Ints]:

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -13,7 +12,7 @@ from unalike.core.baselines import ALONE, Baseline
 from unalike.core.metrics import Array
 from unalike.core.registry import learner_of
 from unalike.core.results import Section, TrainingSummary
-from unalike.engine.executors.trial_pool import TrialJob
+from unalike.engine.executors.trial_pool import InlinePool, TrialJob, TrialPool
 from unalike.engine.server.coordinator import Validation
 from unalike.engine.server.rounds import Training
 from unalike.engine.server.stopping import StoppingRule, merit
@@ -93,7 +92,7 @@ def parts_of(baseline: Baseline, trained: Mapping[str, TrainedMethod]) -> dict[s
 
 @dataclass(frozen=True)
 class Trainings:
-    """Trains in this process, and shows each round. With `start`, it is a `TrialPool` of one.
+    """Trains in this process, and shows each round. Jobs that are not shown go to `pool`.
 
     `traits` gives figures of each client that are at hand, by words that name them.
     """
@@ -102,7 +101,11 @@ class Trainings:
     backend: Backend
     progress: Progress
     traits: Callable[[], Mapping[str, Mapping[str, float]]] = dict
-    count = 1
+    parallel: TrialPool | None = None
+
+    @property
+    def pool(self) -> TrialPool:
+        return self.parallel or InlinePool(self.backend)
 
     @property
     def validation_rows(self) -> int:
@@ -119,16 +122,27 @@ class Trainings:
         log.parent.mkdir(exist_ok=True)
         return TrialJob(experiment, self.folder(role), log, horizon)
 
-    def start(self, job: TrialJob) -> Future[None]:
-        self._train(job, f"Trying {describe(job.experiment)}")
-        done: Future[None] = Future()
-        done.set_result(None)
-        return done
+    def train(self, job: TrialJob, title: str) -> Training:
+        training = job.training(self.backend)
+        metric = training.coordinator.plan.metric.name
+
+        def watch(done: int, total: int, best: Validation | None) -> None:
+            score = best.score if best else None
+            note = "" if score is None else f", validation {metric} {score:.4g}"
+            self.progress.advance(done, total, note)
+
+        with self.progress.stage(title):
+            training.run(horizon := job.horizon, watch)
+            # A training that is cut short would lose to one that merely learns faster.
+            while _may_go_on(job.horizon, horizon.rounds) and _is_rising(training, horizon.rounds):
+                horizon = replace(horizon, rounds=horizon.rounds + job.horizon.rounds)
+                training.run(horizon, watch)
+        return training
 
     def finish(self, job: TrialJob, models: Path | None) -> TrainedMethod:
         """Train to the end, and predict the held-out rows from the kept round."""
         experiment, name = job.experiment, job.experiment.method.label
-        training = self._train(job, describe(experiment))
+        training = self.train(job, describe(experiment))
         at, coordinator = training.checkpoint, training.coordinator
         self.progress.say(f"{describe(experiment)}: kept round {at.kept} of {at.round}.")
         if at.out_of_time:
@@ -175,23 +189,6 @@ class Trainings:
         census = self.backend.census
         return {name: rows for name, rows in zip(census.names, census.train.tolist()) if rows}
 
-    def _train(self, job: TrialJob, title: str) -> Training:
-        training = job.training(self.backend)
-        metric = training.coordinator.plan.metric.name
-
-        def watch(done: int, total: int, best: Validation | None) -> None:
-            score = best.score if best else None
-            note = "" if score is None else f", validation {metric} {score:.4g}"
-            self.progress.advance(done, total, note)
-
-        with self.progress.stage(title):
-            training.run(horizon := job.horizon, watch)
-            # A training that is cut short would lose to one that merely learns faster.
-            while _may_go_on(job.horizon, horizon.rounds) and _is_rising(training, horizon.rounds):
-                horizon = replace(horizon, rounds=horizon.rounds + job.horizon.rounds)
-                training.run(horizon, watch)
-        return training
-
     def _summarise(self, training: Training, job: TrialJob) -> TrainingSummary:
         at, coordinator, plan = training.checkpoint, training.coordinator, training.coordinator.plan
         layouts = {member.layout for member in coordinator.members}
@@ -200,13 +197,12 @@ class Trainings:
         constant = math.log(plan.task.classes) if plan.task.classes else 0.5
         blew_up = at.best is not None and (at.best.loss or 0) > _UNSTABLE * constant
         fell = at.kept >= (at.collapsed or math.inf)
-        experiment = job.experiment
         improving = at.improved == at.round and self.validation_rows > 0 and not plan.periods
         if improving and _may_go_on(job.horizon, at.round):
             improving = False  # Only its loss still creeps down, or it would have gone on.
         summary = TrainingSummary(
-            **main_settings(experiment),
-            weight_decay=experiment.train.weight_decay or 0.0,
+            **main_settings(job.experiment),
+            weight_decay=job.experiment.train.weight_decay or 0.0,
             rounds=at.round,
             kept_round=at.kept,
             own_rounds=len(at.own.departures),

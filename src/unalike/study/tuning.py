@@ -6,12 +6,13 @@ from the seed and the trials alone, so a resumed search walks through the same o
 
 import math
 import shutil
-import sys
 import time
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import asdict, dataclass, replace
-from typing import Any, Self
+from functools import partial
+from itertools import product
+from typing import Any
 
 import optuna
 
@@ -19,7 +20,7 @@ from unalike.config.experiment import Experiment
 from unalike.core.metrics import metric_for
 from unalike.core.registry import learner_of
 from unalike.core.seeds import derive
-from unalike.engine.executors.trial_pool import TrialJob, TrialPool
+from unalike.engine.executors.trial_pool import TrialJob
 from unalike.engine.requests import NOT_FINITE
 from unalike.engine.server.rounds import Checkpoint
 from unalike.engine.server.stopping import StoppingRule
@@ -32,6 +33,12 @@ _OTHER_RATE, _LOWER_LOSS = 0.1, 0.005
 # Training that took this many rounds to peak would only be slower at a lower rate.
 _SLOW_ROUNDS = 25
 _TRIES_FOR_A_NEW_POINT = 30
+# A trial's length is bounded by a count of multiplications, and not by the clock, so that the
+# choice repeats. Each row costs some overhead too, here in multiplications.
+_WORK_A_TRIAL, _OVERHEAD_A_ROW, _SHORTEST_TRIAL = 2e11, 1e5, 3
+# By how many standard errors a less plain candidate has to win.
+_LESS_PLAIN = 1.0
+_CAUTIOUS_RATE = 3
 
 
 @dataclass(frozen=True)
@@ -71,129 +78,8 @@ class Trial:
 
 
 Tried = tuple[Point, Trial]
-Sampler = Generator[Point, Trial, Tried | None]
-"""One that returns a point has chosen it. Otherwise the least bad trial wins."""
-
-
-def least_bad(tried: Sequence[Tried]) -> Tried:
-    return min(tried, key=lambda pair: pair[1].badness)
-
-
-def climb_rates(space: SearchSpace, start: Point, directions: Sequence[int]) -> Sampler:
-    """Move along the ladder of learning rates for as long as that clearly pays."""
-    here, trial = start, (yield start)
-    for step in directions if start else ():
-        while 0 <= here[LR] + step < len(space.values[LR]):
-            if trial.unstable if step > 0 else trial.slow:
-                break
-            other = yield (point := {LR: here[LR] + step})
-            # Where two rates both diverge, the way out is down.
-            if not (other.has_better_rate(trial) or trial.unstable):
-                break
-            here, trial = point, other
-        if here is not start:
-            break
-    return here, trial
-
-
-def try_neighbours(space: SearchSpace) -> Sampler:
-    """A point next to the best so far, the lower first. For few options, each dear to try."""
-    tried = [(space.first, (yield space.first))]
-    while True:
-        best, known = least_bad(tried)[0], [point for point, _ in tried]
-        near = [
-            best | {key: best[key] + step}
-            for key, values in space.values.items()
-            for step in (-1, 1)
-            if 0 <= best[key] + step < len(values)
-        ]
-        if (point := next((own for own in near if own not in known), None)) is None:
-            return None
-        tried.append((point, (yield point)))
-
-
-def sample_by_tpe(space: SearchSpace) -> Sampler:
-    """Each model at the usual settings and at a lower rate; then optuna's proposals, or a grid."""
-    optuna.logging.set_verbosity(optuna.logging.WARNING)
-    seed = derive(space.experiment.seed, "tuning", space.name) % 2**32
-    study = optuna.create_study(sampler=optuna.samplers.TPESampler(n_startup_trials=2, seed=seed))
-    # Ladders are searched as whole numbers, so that neighbours inform each other.
-    axes: dict[str, optuna.distributions.BaseDistribution] = {
-        key: optuna.distributions.IntDistribution(0, len(values) - 1)
-        for key, values in space.values.items()
-    }
-    models = [{"model.name": i} for i in range(len(space.values.get("model.name", ())))]
-    lower = [{LR: space.first[LR] - 1}] if space.first.get(LR) else []
-    opening = [space.first | model | rate for rate in ({}, *lower) for model in models or [{}]]
-    tried: list[Tried] = []
-
-    def proposals() -> Iterator[Point]:
-        yield from opening
-        for _ in range(0 if space.exhaustive else _TRIES_FOR_A_NEW_POINT):
-            asked = study.ask(axes)
-            study.tell(asked, state=optuna.trial.TrialState.FAIL)
-            # With so few trials, none can be spared for a rate far from the best so far.
-            if abs(asked.params.get(LR, 0) - least_bad(tried)[0].get(LR, 0)) < 2:
-                yield asked.params
-        yield from space.points()
-
-    while len(tried) < space.size:
-        known = [point for point, _ in tried]
-        point = next(own for own in proposals() if own not in known)
-        trial = yield point
-        tried.append((point, trial))
-        study.add_trial(
-            optuna.trial.create_trial(params=point, distributions=axes, value=trial.badness)
-        )
-    return None
-
-
-# A trial's length is bounded by a count of multiplications, and not by the clock, so that the
-# choice repeats. Each row costs some overhead too, here in multiplications.
-_WORK_A_TRIAL, _OVERHEAD_A_ROW, _SHORTEST_TRIAL = 2e11, 1e5, 3
-# By how many standard errors a less plain candidate has to win.
-_LESS_PLAIN = 1.0
-_CAUTIOUS_RATE = 3
-
-
-class Tuner:
-    """The trials in one search space: at `most` so many, at the points that `sampler` proposes."""
-
-    def __init__(self, space: SearchSpace, sampler: Sampler, most: int = sys.maxsize) -> None:
-        self.space, self.most, self._sampler = space, most, sampler
-        self.tried: list[Tried] = []
-        self.proposal: Point | None = next(sampler)
-        self.chosen: Tried | None = None
-
-    @classmethod
-    def for_contender(cls, space: SearchSpace, trials: int) -> Self:
-        most = space.size if space.exhaustive else min(trials, space.size)
-        if not learner_of(space.experiment.method.name):
-            return cls(space, sample_by_tpe(space), most)
-        sample = sample_by_tpe if space.exhaustive else try_neighbours
-        return cls(space, sample(space), most if space.size > 1 else 0)
-
-    @property
-    def done(self) -> bool:
-        return self.proposal is None or len(self.tried) >= self.most
-
-    @property
-    def least_loss(self) -> float:
-        return min((trial.loss for _, trial in self.tried if not trial.unstable), default=math.inf)
-
-    def tell(self, trial: Trial) -> None:
-        """How the `proposal` did."""
-        assert self.proposal is not None
-        self.tried.append((self.proposal, trial))
-        try:
-            self.proposal = None if self.done else self._sampler.send(trial)
-        except StopIteration as end:
-            self.proposal, self.chosen = None, end.value
-
-    def best(self, among: int) -> Experiment:
-        """Of the first `among` trials."""
-        tried = self.tried[:among]
-        return self.space.at(least_bad(tried)[0] if tried else self.space.first)
+Sampler = Callable[[Sequence[Tried]], Iterator[Point]]
+"""From the trials so far, the points to try next, the most promising first."""
 
 
 def choose_settings(spaces: Sequence[SearchSpace], trainings: Trainings) -> Experiment:
@@ -210,20 +96,64 @@ def choose_settings(spaces: Sequence[SearchSpace], trainings: Trainings) -> Expe
         alike = [point for own, point, _ in tuned if own.experiment.model == space.experiment.model]
         # What is personal trains on fewer rows, and so bears no higher rate than the first method.
         start, directions = (alike[0], [-1]) if alike and space.first else (space.first, [1, -1])
-        tuner = Tuner(space, climb_rates(space, start, directions))
-        tune([tuner], trainings, trainings)
-        assert tuner.chosen is not None
-        tuned.append((space, *tuner.chosen))
+        tuned.append((space, *_climb_rates(space, start, directions, trainings)))
     top = max((trial for *_, trial in tuned), key=lambda own: (not own.unstable, own.merit))
     return next(own.at(point) for own, point, trial in tuned if not top.beats(trial, _LESS_PLAIN))
 
 
+def _climb_rates(space: SearchSpace, start: Point, steps: list[int], trainings: Trainings) -> Tried:
+    """Move along the ladder of learning rates for as long as that clearly pays."""
+    here, trial = start, _run_trial(space, start, trainings)
+    for step in steps if start else ():
+        while 0 <= here[LR] + step < len(space.values[LR]):
+            if trial.unstable if step > 0 else trial.slow:
+                break
+            other = _run_trial(space, point := {LR: here[LR] + step}, trainings)
+            # Where two rates both diverge, the way out is down.
+            if not (other.has_better_rate(trial) or trial.unstable):
+                break
+            here, trial = point, other
+        if here is not start:
+            break
+    return here, trial
+
+
+class Tuner:
+    """The trials of one of `compare`'s contenders: at `most` so many, the next at `proposal`."""
+
+    def __init__(self, space: SearchSpace, trials: int) -> None:
+        self.space, self.tried = space, list[Tried]()
+        self.most = space.size if space.exhaustive else min(trials, space.size)
+        learner = learner_of(space.experiment.method.name)
+        if learner and space.size == 1:
+            self.most = 0
+        few = learner and not space.exhaustive
+        self._sampler: Sampler = partial(_list_neighbours, space) if few else _start_tpe(space)
+        self.proposal: Point | None = space.first
+
+    @property
+    def done(self) -> bool:
+        return self.proposal is None or len(self.tried) >= self.most
+
+    @property
+    def least_loss(self) -> float:
+        return min((trial.loss for _, trial in self.tried if not trial.unstable), default=math.inf)
+
+    def tell(self, trial: Trial) -> None:
+        """How the `proposal` did."""
+        assert self.proposal is not None
+        self.tried.append((self.proposal, trial))
+        known, points = [point for point, _ in self.tried], self._sampler(self.tried)
+        self.proposal = None if self.done else next((p for p in points if p not in known), None)
+
+    def best(self, among: int) -> Experiment:
+        """Of the first `among` trials."""
+        tried = self.tried[:among]
+        return self.space.at(_least_bad(tried) if tried else self.space.first)
+
+
 def tune(
-    tuners: Sequence[Tuner],
-    trainings: Trainings,
-    pool: TrialPool,
-    seconds: float | None = None,
-    most: int | None = None,
+    tuners: Sequence[Tuner], trainings: Trainings, seconds: float | None, most: int | None
 ) -> int:
     """Run trials, always for whoever has had fewest, and return how many of them count.
 
@@ -231,8 +161,7 @@ def tune(
     count as every tuner has had.
     """
     start, running = time.monotonic(), dict[Future[None], tuple[Tuner, TrialJob]]()
-    journal, total = Journal.open(trainings.directory.trials), sum(tuner.most for tuner in tuners)
-    records = {repr(record["settings"]): record for record in journal}
+    pool, records, total = trainings.pool, _read_records(trainings), sum(t.most for t in tuners)
     # With little time, trials are cut short so that each contender gets two.
     allowance = None if seconds is None else seconds * pool.count / (2 * len(tuners))
     while True:
@@ -242,32 +171,80 @@ def tune(
         in_time = seconds is None or time.monotonic() - start <= seconds
         if free and in_time and len(running) < pool.count:
             tuner = min(free, key=lambda each: len(each.tried))
-            job = _trial_job(tuner, trainings, allowance)
+            job = _make_job(tuner.space, tuner.proposal or {}, trainings, allowance)
             if record := records.get(repr(_key(job.experiment))):
-                tuner.tell(_trial_from(record, job.experiment, trainings))
+                tuner.tell(_read_trial(record, job, trainings))
             else:
                 running[pool.start(job)] = tuner, job
         elif running:
             for done in wait(running, return_when=FIRST_COMPLETED).done:
                 done.result()
                 tuner, job = running.pop(done)
-                journal.append(record := _record_of(job, trainings))
-                shutil.rmtree(job.folder)
-                tuner.tell(_trial_from(record, job.experiment, trainings))
+                tuner.tell(_note_trial(job, trainings))
             trainings.progress.advance(sum(len(t.tried) for t in tuners), total, "", "trial")
         else:
             return min((len(t.tried) for t in wanting), default=total if most is None else most)
 
 
-def _trial_job(tuner: Tuner, trainings: Trainings, seconds: float | None) -> TrialJob:
-    space, experiment = tuner.space, tuner.space.at(tuner.proposal or {})
+def _least_bad(tried: Sequence[Tried]) -> Point:
+    return min(tried, key=lambda pair: pair[1].badness)[0]
+
+
+def _list_neighbours(space: SearchSpace, tried: Sequence[Tried]) -> Iterator[Point]:
+    """The points next to the best so far, the lower first. For few options, each dear to try."""
+    best = _least_bad(tried)
+    for key, step in product(space.values, (-1, 1)):
+        if 0 <= best[key] + step < len(space.values[key]):
+            yield best | {key: best[key] + step}
+
+
+def _start_tpe(space: SearchSpace) -> Sampler:
+    """Each model at the usual settings and at a lower rate; then optuna's proposals, or a grid."""
+    optuna.logging.set_verbosity(optuna.logging.WARNING)
+    seed = derive(space.experiment.seed, "tuning", space.name) % 2**32
+    study = optuna.create_study(sampler=optuna.samplers.TPESampler(n_startup_trials=2, seed=seed))
+    # Ladders are searched as whole numbers, so that neighbours inform each other.
+    axes: dict[str, optuna.distributions.BaseDistribution] = {
+        key: optuna.distributions.IntDistribution(0, len(values) - 1)
+        for key, values in space.values.items()
+    }
+    models = [{"model.name": i} for i in range(len(space.values.get("model.name", ())))]
+    lower = [{LR: space.first[LR] - 1}] if space.first.get(LR) else []
+    opening = [space.first | model | rate for rate in ({}, *lower) for model in models or [{}]]
+
+    def propose(tried: Sequence[Tried]) -> Iterator[Point]:
+        last, value = tried[-1][0], tried[-1][1].badness
+        study.add_trial(optuna.trial.create_trial(params=last, distributions=axes, value=value))
+        yield from opening
+        for _ in range(0 if space.exhaustive else _TRIES_FOR_A_NEW_POINT):
+            asked = study.ask(axes)
+            study.tell(asked, state=optuna.trial.TrialState.FAIL)
+            # With so few trials, none can be spared for a rate far from the best so far.
+            if abs(asked.params.get(LR, 0) - _least_bad(tried).get(LR, 0)) < 2:
+                yield asked.params
+        yield from space.points()
+
+    return propose
+
+
+def _run_trial(space: SearchSpace, point: Point, trainings: Trainings) -> Trial:
+    """In this process, which shows its rounds."""
+    job = _make_job(space, point, trainings, None)
+    if record := _read_records(trainings).get(repr(_key(job.experiment))):
+        return _read_trial(record, job, trainings)
+    trainings.train(job, f"Trying {describe(job.experiment)}")
+    return _note_trial(job, trainings)
+
+
+def _make_job(
+    space: SearchSpace, at: Point, trainings: Trainings, seconds: float | None
+) -> TrialJob:
+    experiment = space.at(at)
     rows = int(trainings.backend.census.train.sum()) * experiment.schedule.fraction
     work = rows * experiment.train.epochs * (space.cost + _OVERHEAD_A_ROW)
     horizon = StoppingRule.patient(experiment)
-    rounds = min(
-        experiment.rounds or min(horizon.rounds, space.most_rounds or math.inf),
-        max(_WORK_A_TRIAL / work, _SHORTEST_TRIAL),
-    )
+    usual = experiment.rounds or min(horizon.rounds, space.most_rounds or math.inf)
+    rounds = min(usual, max(_WORK_A_TRIAL / work, _SHORTEST_TRIAL))
     if not experiment.schedule.evaluate_every:
         horizon = StoppingRule.of(experiment, validated=True)
         rounds = min(rounds, horizon.rounds)
@@ -276,8 +253,12 @@ def _trial_job(tuner: Tuner, trainings: Trainings, seconds: float | None) -> Tri
     return TrialJob(experiment, folder, folder / "rounds.jsonl", horizon)
 
 
-def _record_of(job: TrialJob, trainings: Trainings) -> dict[str, Any]:
-    """A trial's line in `trials.jsonl`."""
+def _read_records(trainings: Trainings) -> dict[str, Any]:
+    return {repr(line["settings"]): line for line in Journal.open(trainings.directory.trials)}
+
+
+def _note_trial(job: TrialJob, trainings: Trainings) -> Trial:
+    """Replace a finished trial's folder by a line in `trials.jsonl`."""
     at, log = Checkpoint.read(job.folder), list(Journal.open(job.log))
     assert at.best is not None
     failed = {name for line in log for name, why in line["screened"].items() if why == NOT_FINITE}
@@ -290,11 +271,13 @@ def _record_of(job: TrialJob, trainings: Trainings) -> dict[str, Any]:
     }
     for way in ("bytes_up", "bytes_down"):
         record[way] = sum(line[way] + line.get("validation", {}).get(way, 0) for line in log)
-    return record
+    Journal.open(trainings.directory.trials).append(record)
+    shutil.rmtree(job.folder)
+    return _read_trial(record, job, trainings)
 
 
-def _trial_from(record: Mapping[str, Any], experiment: Experiment, trainings: Trainings) -> Trial:
-    metric = metric_for(experiment.metric, trainings.backend.encoding.task)
+def _read_trial(record: Mapping[str, Any], job: TrialJob, trainings: Trainings) -> Trial:
+    metric = metric_for(job.experiment.metric, trainings.backend.encoding.task)
     score, loss = record["validation"]["score"], record["validation"]["loss"]
     loss = math.inf if loss is None else loss
     merit = -loss if score is None else metric.sign * score

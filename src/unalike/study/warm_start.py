@@ -124,10 +124,7 @@ def _stored(training: Training, folder: Path) -> dict[str, dict[str, Any]]:
             initial = {"digest": digest(built.layout.initial)}
             tensors = {"common": built.layout.initial}
             initial["common"] = _write(folder, initial["digest"], tensors)
-            entry |= {
-                "initial": initial,
-                "witness": take_reference_outputs(built, folder, initial),
-            }
+            entry.update(initial=initial, witness=take_reference_outputs(built, folder, initial))
         entries[model] = entry
     return entries
 

@@ -150,7 +150,6 @@ def _for_site(line: Mapping[str, Any], name: str) -> dict[str, Any]:
 
 
 def gather_results(
-    directory: RunDirectory,
     metric: Metric,
     census: Census,
     leaderboard: Leaderboard,
@@ -190,9 +189,7 @@ def gather_results(
     }
     return assemble(
         metric,
-        directory,
         leaderboard,
-        leaderboard.leader,
         scores.but(clients=clients),
         by_itself,
         groups=[],

@@ -20,7 +20,6 @@ from unalike.deploy.coordinator.planning import OfferPlanner
 from unalike.deploy.https.invites import check_names
 from unalike.deploy.protocol.offer import Offer, across_sites
 from unalike.deploy.protocol.tasks import parse_head
-from unalike.engine.executors.trial_pool import InlinePool
 from unalike.engine.recipes import make_method, with_defaults
 from unalike.engine.recovery import recover, restart
 from unalike.engine.storage.directory import RunDirectory
@@ -117,9 +116,9 @@ class CoordinatorService:
         else:
             budget = experiment.compare.budget
             deadline = budget and time.monotonic() + budget
-            leaderboard = train_comparison(context, plan, trainings, InlinePool(sites), deadline)
+            leaderboard = train_comparison(context, plan, trainings, deadline)
         closed = Closing(directory, sites, leaderboard, offer.masks_statistics).run(trainings)
-        results = gather_results(directory, context.metric, enrolment.census(), leaderboard, closed)
+        results = gather_results(context.metric, enrolment.census(), leaderboard, closed)
         found = judge(
             context, results.but(encoding=enrolment.record.traffic), progress, False
         ).plain()

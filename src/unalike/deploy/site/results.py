@@ -107,7 +107,7 @@ class SiteResults:
         delivered, blends = deliver_models(
             context, directory, leaderboard, self._store_model, _terms_of(task)
         )
-        results = build_results(context, directory, leaderboard, delivered, blends, task.sites)
+        results = build_results(context, leaderboard, delivered, blends, task.sites)
         results = results.but(
             site=self.consent.name,
             sites=task.sites,

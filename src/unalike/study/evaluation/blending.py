@@ -74,31 +74,6 @@ def channels(op: str, candidates: int) -> Channels:
     return {"choice": Channel(like[op], "sum")}
 
 
-def terms_among(
-    choosers: Mapping[str, "BlendClient"], alone: Sequence[int], blend: bool
-) -> BlendTerms:
-    """Both halves, where all the clients are here."""
-
-    def answer(client: BlendClient, op: str, message: Message) -> Message:
-        terms = unpack(message["terms"])
-        return client.answer(op, terms and BlendTerms(*terms), blend)
-
-    answers = {name: partial(answer, client) for name, client in choosers.items()}
-    survey = LocalSurvey(answers, lambda *_: {"choice": Channel(None, "sum")})
-    return agree(survey, list(choosers), alone)
-
-
-def choose(
-    choosers: Mapping[str, "BlendClient"],
-    alone: Sequence[int],
-    blend: bool,
-    terms: BlendTerms | None = None,
-) -> Array:
-    """Each client's shares, which need not leave it. Without `terms`, these are all the clients."""
-    terms = terms or terms_among(choosers, alone, blend)
-    return np.stack([own.shares(terms, alone, blend) for own in choosers.values()])
-
-
 class BlendClient:
     """The client's half. It holds each candidate's predictions for its validation rows.
 
@@ -107,11 +82,7 @@ class BlendClient:
     """
 
     def __init__(
-        self,
-        predicted: Sequence[Array],
-        y: Array,
-        untrained: Sequence[int] = (),
-        silent: bool = False,
+        self, predicted: list[Array], y: Array, untrained: Sequence[int] = (), silent: bool = False
     ) -> None:
         self._silent = silent
         self._misses = np.stack([residuals(own, y) for own in predicted], -1)
@@ -152,10 +123,8 @@ class BlendClient:
     def shares(self, terms: BlendTerms, alone: Sequence[int], blend: bool) -> Array:
         gram, offer = self._gram + terms.borrowed * self._others(terms), terms.offer
         usable = np.flatnonzero(self._usable).tolist()
-        shares, kept = (
-            np.zeros(len(gram)),
-            np.array([i for i in offer if i in usable] or usable or offer),
-        )
+        shares = np.zeros(len(gram))
+        kept = np.array([i for i in offer if i in usable] or usable or offer)
         while (found := _best(gram[np.ix_(kept, kept)], blend)).min() < _LEAST_SHARE:
             kept = np.delete(kept, found.argmin())
         shares[kept] = found.round(3)
@@ -179,6 +148,29 @@ class BlendClient:
             return False
         excess = ((self._misses @ shares) ** 2 - (self._misses @ alone) ** 2).sum(1)
         return bool(excess.mean() > _CLEARLY_WORSE * excess.std(ddof=1) / math.sqrt(len(excess)))
+
+
+BlendClients = Mapping[str, BlendClient]
+
+
+def terms_among(clients: BlendClients, alone: Sequence[int], blend: bool) -> BlendTerms:
+    """Both halves, where all the clients are here."""
+
+    def answer(client: BlendClient, op: str, message: Message) -> Message:
+        terms = unpack(message["terms"])
+        return client.answer(op, terms and BlendTerms(*terms), blend)
+
+    answers = {name: partial(answer, client) for name, client in clients.items()}
+    survey = LocalSurvey(answers, lambda *_: {"choice": Channel(None, "sum")})
+    return agree(survey, list(clients), alone)
+
+
+def choose(
+    clients: BlendClients, alone: Sequence[int], blend: bool, terms: BlendTerms | None = None
+) -> Array:
+    """Each client's shares, which need not leave it. Without `terms`, these are all the clients."""
+    terms = terms or terms_among(clients, alone, blend)
+    return np.stack([own.shares(terms, alone, blend) for own in clients.values()])
 
 
 def _gram(errors: Array) -> Array:

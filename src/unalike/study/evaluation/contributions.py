@@ -10,7 +10,7 @@ from unalike.core.errors import InputError
 from unalike.core.metrics import Array, residuals
 from unalike.core.registry import learner_of
 from unalike.core.results import Section
-from unalike.engine.executors.trial_pool import TrialJob, TrialPool
+from unalike.engine.executors.trial_pool import TrialJob
 from unalike.engine.server.stopping import StoppingRule
 from unalike.study.context import SimulationContext
 from unalike.study.evaluation import paired
@@ -37,7 +37,7 @@ def are_wanted(context: SimulationContext, trained: TrainedMethod, cost: int) ->
 
 
 def measure(
-    context: SimulationContext, trainings: Trainings, pool: TrialPool, main: TrainedMethod
+    context: SimulationContext, trainings: Trainings, main: TrainedMethod
 ) -> Section | None:
     """`main` is trained again to its kept round, with all clients and then without each."""
     rows, absent = context.rows, main.experiment.schedule.absent
@@ -47,20 +47,16 @@ def measure(
 
     def job(role: str, away: list[str]) -> TrialJob:
         schedule = {"absent": [*absent, *away], "evaluate_every": 0, "test_every": 0}
-        folder = trainings.folder(f"without-{role}")
-        horizon = StoppingRule(max(main.summary.kept_round, 1))
-        return TrialJob(
-            main.experiment.but(schedule=schedule), folder, folder / "rounds.jsonl", horizon
-        )
+        experiment = main.experiment.but(schedule=schedule)
+        folder, rounds = trainings.folder(f"without-{role}"), max(main.summary.kept_round, 1)
+        return TrialJob(experiment, folder, folder / "rounds.jsonl", StoppingRule(rounds))
 
     jobs = [job("none", []), *(job(str(i), [rows.names[i]]) for i in leavers)]
-    added, every = dict[str, Gain | None](), _trained(context, trainings, pool, jobs)
+    added, every = dict[str, Gain | None](), _validate_each(context, trainings, jobs)
     with trainings.progress.stage("Leaving each client out"):
         with_all = next(every)
         for number, without in zip(leavers, every):
-            added[rows.names[number]] = (
-                _rise(context, with_all, without, number) if with_all and without else None
-            )
+            added[rows.names[number]] = _rise(context, with_all, without, number)
             trainings.progress.advance(len(added), len(leavers), "", "client")
     total = sum(max(own.value, 0) for own in added.values() if own)
     # Shares of a total that is mostly noise would change with the seed.
@@ -82,42 +78,34 @@ def measure(
     }
 
 
-def _trained(
-    context: SimulationContext, trainings: Trainings, pool: TrialPool, jobs: list[TrialJob]
-) -> Iterator[list[Array] | None]:
-    """Each job's errors in turn, or None where its clients are too few to train."""
+def _validate_each(
+    context: SimulationContext, trainings: Trainings, jobs: list[TrialJob]
+) -> Iterator[list[Array]]:
+    """For each job, each client's squared validation errors; or none, if too few clients train.
+
+    The log loss has no bound, so one client with odd labels would decide everyone's contribution.
+    """
+    rows, pool = context.rows, trainings.pool
+    ys = [context.labels[rows.span(number, "validation")] for number in range(len(rows.names))]
     for first in range(0, len(jobs), 4 * pool.count):
         batch, started = jobs[first : first + 4 * pool.count], {}
         for job in batch:
             with suppress(InputError):
                 started[job.folder] = pool.start(job)
         for job in batch:
-            errors = None
+            delivered = []
             with suppress(InputError):
                 if job.folder in started:
                     started[job.folder].result()
-                    errors = _errors(context, trainings, job)
-            yield errors
-
-
-def _errors(context: SimulationContext, trainings: Trainings, job: TrialJob) -> list[Array]:
-    """Each client's squared errors on its validation rows.
-
-    The log loss has no bound, so one client with odd labels would decide everyone's contribution.
-    """
-    return [
-        np.square(
-            residuals(own.validated, context.labels[context.rows.span(number, "validation")])
-        ).sum(1)
-        for number, own in enumerate(trainings.deliver(job, None))
-    ]
+                    delivered = trainings.deliver(job, None)
+            yield [np.square(residuals(own.validated, y)).sum(1) for own, y in zip(delivered, ys)]
 
 
 def _rise(
     context: SimulationContext, before: list[Array], after: list[Array], away: int
 ) -> Gain | None:
     rises = {n: a - b for n, (a, b) in enumerate(zip(after, before)) if n != away and len(a)}
-    if not all(np.isfinite(own).all() for own in rises.values()):
+    if not (rises and all(np.isfinite(own).all() for own in rises.values())):
         return None
     labels = context.rows.y.numpy()
     gains = [

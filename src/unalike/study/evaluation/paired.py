@@ -21,6 +21,14 @@ BLOCKS = 6
 _TAIL, _NORMAL = 0.025, 1e6
 # Folds' models share most of their training rows, so their errors are not independent.
 _FOLDS_INFLATION = 1.4
+_FALSE_CLAIMS, _Z = 0.045, 1.96
+# The share of clients that have none of the common effect is one of these, each as likely.
+_EXCEPTIONS = np.array([0.1, 0.15, 0.25, 0.5])
+# Under the least of those, so that a client's own rows must speak for its verdict too.
+_MOST_RISK = 0.09
+_FEWEST_TO_LEAN, _MOST_FITTED, _MOST_POINTS = 5, 1000, 300
+# Standard errors in an effect that is found four times in five.
+_POWERED, _MOST_GROWTH = 2.8, 100
 
 
 class Sample(NamedTuple):
@@ -91,12 +99,10 @@ def of_terms(
     if not sample.in_time_order:
         return found
     by_time = _clustered(value, terms, [sample.blocks[kind] for kind in kinds], metric, BLOCKS)
-    widths = [own.half_width() or math.inf for own in (found, by_time)]
-    return (
-        replace(found, blocks=by_time.blocks)
-        if sample.people is not None and widths[0] > widths[1]
-        else by_time
-    )
+    by_people_wider = (found.half_width() or math.inf) > (by_time.half_width() or math.inf)
+    if sample.people is not None and by_people_wider:
+        return replace(found, blocks=by_time.blocks)
+    return by_time
 
 
 def _clustered(
@@ -121,18 +127,16 @@ def _clustered(
         pulls, degrees = pulls + pull, max(clusters - 1, 1.0)
         if metric and metric.adjustment:
             # As many independent rows would vary as much. The adjustment replaces their t.
-            rows = float(
-                np.clip(own.var() / variance + 1 if variance > 1e-20 else 0, degrees + 1, len(own))
-            )
+            as_many = own.var() / variance + 1 if variance > 1e-20 else 0
+            rows = float(np.clip(as_many, degrees + 1, len(own)))
             adjustment += metric.adjustment(rows) / (rows * (rows - 1))
             degrees = 1 / max(1 / degrees - 1 / (rows - 1), 1 / _NORMAL)
         parts.append((variance, degrees))
     # Where the two classes share their clusters, their degrees of freedom do not add up.
     shared = len(units) > 1 and len(np.intersect1d(units[0], units[1]))
     degrees = min(own for _, own in parts) if shared else _welch(parts)
-    return Gain(
-        value, float(pulls @ pulls), degrees, adjustment, pulls.tolist() if blocks else None
-    )
+    by_block = pulls.tolist() if blocks else None
+    return Gain(value, float(pulls @ pulls), degrees, adjustment, by_block)
 
 
 def _drift_factor(terms: Array) -> float:
@@ -170,9 +174,8 @@ def weighted(found: Sequence[Gain | None], rows: Sequence[int]) -> Gain | None:
         else:
             parts.append((variance, each.degrees))
     if series := [each.degrees for each in gains if each.blocks]:
-        parts.append(
-            (float(pulls @ pulls) + max(theirs, 0), series[0] if len(series) == 1 else BLOCKS - 1)
-        )
+        degrees = series[0] if len(series) == 1 else BLOCKS - 1
+        parts.append((float(pulls @ pulls) + max(theirs, 0), degrees))
     # Half a row for each model, once: for every client, it would swamp many small ones.
     adjustment = max(share**2 * each.adjustment for share, each in zip(shares, gains))
     return Gain(value, sum(part for part, _ in parts), _welch(parts), adjustment)
@@ -190,16 +193,6 @@ def _welch(parts: Sequence[tuple[float, float]]) -> float:
     if not (total := sum(variance for variance, _ in parts)) > 1e-20:
         return min(degrees for _, degrees in parts)
     return min(1 / sum((own / total) ** 2 / degrees for own, degrees in parts), _NORMAL)
-
-
-_FALSE_CLAIMS, _Z = 0.045, 1.96
-# The share of clients that have none of the common effect is one of these, each as likely.
-_EXCEPTIONS = np.array([0.1, 0.15, 0.25, 0.5])
-# Under the least of those, so that a client's own rows must speak for its verdict too.
-_MOST_RISK = 0.09
-_FEWEST_TO_LEAN, _MOST_FITTED, _MOST_POINTS = 5, 1000, 300
-# Standard errors in an effect that is found four times in five.
-_POWERED, _MOST_GROWTH = 2.8, 100
 
 
 def judge_clients(
@@ -254,24 +247,21 @@ def _borrowed(value: Array, errors: Array) -> tuple[Array, Array]:
     for start in range(0, len(value), _MOST_FITTED):
         block = slice(start, start + _MOST_FITTED)
         seen, noise = value[block], errors[block] ** 2
-        usual = (1 - exceptions[:, None]) * _density(
-            seen, mean[:, None], noise + spread[:, None] ** 2
-        )
-        usual /= usual + exceptions[:, None] * _density(seen, 0.0, noise)
-        pull = spread[:, None] ** 2 / (spread[:, None] ** 2 + noise)
-        centre = mean[:, None] + pull * (seen - mean[:, None])
+        usual = (1 - exceptions) * _density(seen, mean, noise + spread**2)
+        usual /= usual + exceptions * _density(seen, 0.0, noise)
+        pull = spread**2 / (spread**2 + noise)
+        centre = mean + pull * (seen - mean)
         right[block] = weight @ (usual * ndtr(sign * centre / np.sqrt(pull * noise)))
         expected[block] = weight @ (usual * centre)
     wrong = np.sort(1 - right)
-    bearable = (wrong.cumsum() <= _FALSE_CLAIMS * np.arange(1, len(wrong) + 1)) & (
-        wrong <= _MOST_RISK
-    )
-    claimed = (1 - right <= wrong[bearable].max(initial=-1)) & (sign * value > 0)
+    few_false = wrong.cumsum() <= _FALSE_CLAIMS * np.arange(1, len(wrong) + 1)
+    bearable = wrong[few_false & (wrong <= _MOST_RISK)].max(initial=-1)
+    claimed = (1 - right <= bearable) & (sign * value > 0)
     return sign * claimed * (weight @ (sign * mean > 0) > 1 - _TAIL / 2), expected
 
 
 def _posterior(value: Array, errors: Array) -> tuple[Array, Array, Array, Array]:
-    """The likeliest points of a grid of means, spreads and shares of exceptions, with weights."""
+    """The likeliest means, spreads and shares of exceptions of a grid, as columns; and weights."""
     scale = max(float(np.std(value)), float(np.median(errors)))
     means = np.median(value) + scale * np.sinh(np.linspace(-3, 3, 49)) / 4
     spreads = scale * np.linspace(0.04, 1.4, 12) ** 2
@@ -282,13 +272,9 @@ def _posterior(value: Array, errors: Array) -> tuple[Array, Array, Array, Array]
     none = _density(value, 0.0, errors**2)
     logs = np.concatenate([cells + np.log((1 - e) * usual + e * none).sum(1) for e in _EXCEPTIONS])
     best = np.argsort(-logs)[: _MOST_POINTS if len(value) > 100 else None]
-    share, point = np.divmod(best, len(mean))
-    return (
-        mean[point],
-        spread[point],
-        _EXCEPTIONS[share],
-        np.exp(logs[best] - logsumexp(logs[best])),
-    )
+    share, point = np.divmod(best[:, None], len(mean))
+    weight = np.exp(logs[best] - logsumexp(logs[best]))
+    return mean[point], spread[point], _EXCEPTIONS[share], weight
 
 
 def _density(value: Array, mean: Array | float, variance: Array) -> Array:

@@ -6,11 +6,12 @@ those are the `evidence`. Undefined scores are skipped, and counted.
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import astuple
+from dataclasses import astuple, replace
 from statistics import fmean
 from typing import Any
 
 import numpy as np
+from scipy.stats import binomtest
 
 from unalike.core.baselines import ALONE, POOLED, Baseline, baseline_of
 from unalike.core.metrics import METRICS, Array, Metric, decisions, metrics_of
@@ -26,7 +27,7 @@ from unalike.core.results import (
 )
 from unalike.data.rows import SPLITS, Rows
 from unalike.engine.client.replay_memory import CHANGES
-from unalike.engine.storage.directory import FORMAT, RunDirectory
+from unalike.engine.storage.directory import FORMAT
 from unalike.engine.storage.journal import Journal
 from unalike.engine.transport import Census
 from unalike.models.factory import label
@@ -34,6 +35,142 @@ from unalike.study.context import SimulationContext
 from unalike.study.evaluation import paired
 from unalike.study.evaluation.paired import Gain, Sample, judge_clients
 from unalike.study.trainings import Leaderboard, TrainedMethod, parts_of
+
+Scorer = Callable[[TrainedMethod], Scores]
+Group = Mapping[int, Any]
+"""By client number, which of its test rows are in a group."""
+
+
+def build_results(
+    context: SimulationContext,
+    leaderboard: Leaderboard,
+    delivered: TrainedMethod,
+    baselines: Mapping[str, TrainedMethod],
+    among: int | None = None,
+) -> Results:
+    """From rows that are at hand. A real site is one `among` several clients."""
+
+    def score(trained: TrainedMethod) -> Scores:
+        return score_method(context, trained, baselines, among)
+
+    rows, scores, metrics = context.rows, score(delivered), metrics_of(context.task)
+    clients, sizes = dict(scores.clients), rows.counts("test").tolist()
+    for number, (name, client) in enumerate(scores.clients.items()):
+        y, ours = context.labels[rows.span(number, "test")], delivered.predicted[number]
+        clients[name] = client.but(
+            metrics={key: metric.score(ours, y) for key, metric in metrics.items()},
+            digest=delivered.stored[number]["digest"],
+            **{"choice": delivered.choices[number]} if delivered.choices else {},
+        )
+    spreads = {
+        key: spread([own.metrics[key] for own in clients.values()], sizes, metric)
+        for key, metric in metrics.items()
+    }
+    scores = Scores(clients=clients, summary=scores.summary.but(metrics=spreads))
+    at_home = [n for n, own in clients.items() if own.choice and all(map(baseline_of, own.choice))]
+    if at_home and (best := leaderboard.offered.get(leaderboard.best_federated or "")):
+        # A client that chose only its own models is judged by another method, not against itself.
+        theirs = score(best).clients
+        for name in at_home:
+            figures = {"score": theirs[name].score, **_gain_fields(gain_in(theirs[name]))}
+            clients[name] = clients[name].but(evidence=Evidence(**figures, method=best.name))
+        scores = with_verdicts(clients, scores.summary, sizes, among or len(sizes))
+    alone = baselines[ALONE].predicted if ALONE in baselines else []
+    sections: dict[str, Any] = {
+        "groups": score_groups(context, delivered.predicted, alone),
+        "encoding": {"bytes_up": context.data.bytes_up, "bytes_down": context.data.bytes_down},
+        "baselines": {
+            name: _summarise_baseline(context, own, parts_of(Baseline(name), leaderboard.baselines))
+            for name, own in baselines.items()
+        },
+    }
+    if context.experiment.data.periods:
+        every = {**leaderboard.contenders, **baselines}
+        sections["periods"] = score_periods(context, leaderboard.leader, every)
+    return assemble(
+        context.metric, replace(leaderboard, leader=delivered), scores, score, **sections
+    )
+
+
+def assemble(
+    metric: Metric, leaderboard: Leaderboard, scores: Scores, score: Scorer, **sections: Any
+) -> Results:
+    """`scores` are those of the leader as it was delivered, and `score` gives a contender's."""
+    clients, delivered = scores.clients, leaderboard.leader
+    if leaderboard.contenders:
+        choices = [own.choice for own in clients.values() if own.choice]
+        methods, by_client = {}, {name: dict[str, float | None]() for name in clients}
+        for method, trained in leaderboard.contenders.items():
+            theirs = score(trained)
+            for name, own in theirs.clients.items():
+                by_client[name][method] = own.score
+            methods[method] = theirs.summary.but(
+                chosen=sum(choice.get(method, 0) for choice in choices) / max(len(choices), 1),
+                training=trained.summary,
+                log=f"{trained.job.log.parent.name}/{trained.job.log.name}",
+            )
+        clients = {name: own.but(methods=by_client[name]) for name, own in clients.items()}
+        sections.update(winner=delivered.name, trials=leaderboard.trials, methods=methods)
+    return Results(
+        format=FORMAT,
+        metric=metric.name,
+        method=label(delivered.experiment.method.name or ""),
+        clients=clients,
+        summary=scores.summary,
+        privacy=delivered.privacy,
+        training=delivered.summary,
+        **sections,
+    )
+
+
+def score_method(
+    context: SimulationContext,
+    trained: TrainedMethod,
+    baselines: Mapping[str, TrainedMethod],
+    among: int | None = None,
+) -> Scores:
+    """By the run's own metric."""
+    rows = context.rows
+    tests = {name: Sample.of(rows, context.labels, n) for n, name in enumerate(rows.names)}
+    theirs = {name: baseline.predicted for name, baseline in baselines.items()}
+    if ALONE in theirs:
+        # Without training rows, a client has no model of its own to compare with.
+        trains = rows.counts("train") > 0
+        theirs[ALONE] = [own if has else own * np.nan for own, has in zip(theirs[ALONE], trains)]
+    scores = score_predictions(context.metric, trained.predicted, theirs, tests, among)
+    return with_traffic(scores, context.census, trained)
+
+
+def with_traffic(scores: Scores, census: Census, trained: TrainedMethod) -> Scores:
+    """With each client's rows, model, rounds and bytes, and the totals of the bytes."""
+    counts, clients = {split: getattr(census, split).tolist() for split in SPLITS}, {}
+    for number, name in enumerate(census.names):
+        rounds, up, down = trained.traffic.get(name, (0, 0, 0))
+        rows = {split: counts[split][number] for split in SPLITS}
+        clients[name] = scores.clients[name].but(
+            rows=rows, model=trained.models[number], rounds=rounds, bytes_up=up, bytes_down=down
+        )
+    summary = scores.summary.but(
+        bytes_up=sum(own.bytes_up for own in clients.values()),
+        bytes_down=sum(own.bytes_down for own in clients.values()),
+    )
+    return Scores(clients=clients, summary=summary)
+
+
+def _summarise_baseline(
+    context: SimulationContext, blend: TrainedMethod, parts: Mapping[str, TrainedMethod]
+) -> TrainingSummary:
+    if not blend.choices:
+        return blend.summary
+    entries = {
+        name: {
+            "model": part.summary.model,
+            "score": score_method(context, part, {}).summary.weighted,
+            "chosen": fmean(choice.get(name, 0) for choice in blend.choices),
+        }
+        for name, part in parts.items()
+    }
+    return blend.summary.but(parts=entries)
 
 
 def score_predictions(
@@ -70,10 +207,8 @@ def _score_client(
 def client_scores(
     score: float | None, alone: float | None, pooled: float | None, gain: Gain | None, among: int
 ) -> ClientScores:
-    joint = gain.interval(among) if gain else None
-    return ClientScores(
-        score=score, alone=alone, pooled=pooled, **_gain_fields(gain), joint_interval=joint
-    )
+    figures, joint = _gain_fields(gain), gain.interval(among) if gain else None
+    return ClientScores(score=score, alone=alone, pooled=pooled, **figures, joint_interval=joint)
 
 
 def summarise(
@@ -101,21 +236,12 @@ def with_verdicts(
     judged = [own.judged for own in clients.values()]
     gains = list(map(gain_in, judged))
     if any(gains) and all(own.evidence for own, gain in zip(judged, gains) if gain):
-        score = weighted([own.score for own in judged], sizes)
-        overall = _gain_fields(paired.weighted(gains, sizes))
-        summary = summary.but(
-            evidence=Evidence(weighted=score, **overall, method=_stand_ins(judged))
-        )
+        score, gain = weighted([own.score for own in judged], sizes), paired.weighted(gains, sizes)
+        evidence = Evidence(weighted=score, **_gain_fields(gain), method=_stand_ins(judged))
+        summary = summary.but(evidence=evidence)
     verdicts = judge_clients(gains, sizes, among)
     clients = {name: own.but(**said) for (name, own), said in zip(clients.items(), verdicts)}
     return Scores(clients=clients, summary=summary)
-
-
-def with_stand_in(client: ClientScores, other: ClientScores, method: str) -> ClientScores:
-    """A client that chose only its own models is judged by another method, not against itself."""
-    return client.but(
-        evidence=Evidence(score=other.score, **_gain_fields(gain_in(other)), method=method)
-    )
 
 
 def cross_fit(folds: Sequence[Results]) -> Results:
@@ -179,142 +305,8 @@ def _stand_ins(each: Iterable[Figures]) -> str | None:
     return " or ".join(dict.fromkeys(own.stand_in for own in each if own.stand_in)) or None
 
 
-def build_results(
-    context: SimulationContext,
-    directory: RunDirectory,
-    leaderboard: Leaderboard,
-    delivered: TrainedMethod,
-    baselines: Mapping[str, TrainedMethod],
-    among: int | None = None,
-) -> Results:
-    """From rows that are at hand. A real site is one `among` several clients."""
-
-    def score(trained: TrainedMethod) -> Scores:
-        return score_method(context, trained, baselines, among)
-
-    rows, scores, metrics = context.rows, score(delivered), metrics_of(context.task)
-    clients, sizes = dict(scores.clients), rows.counts("test").tolist()
-    for number, (name, client) in enumerate(scores.clients.items()):
-        y, ours = context.labels[rows.span(number, "test")], delivered.predicted[number]
-        clients[name] = client.but(
-            metrics={key: metric.score(ours, y) for key, metric in metrics.items()},
-            digest=delivered.stored[number]["digest"],
-            **{"choice": delivered.choices[number]} if delivered.choices else {},
-        )
-    spreads = {
-        key: spread([own.metrics[key] for own in clients.values()], sizes, metric)
-        for key, metric in metrics.items()
-    }
-    scores = Scores(clients=clients, summary=scores.summary.but(metrics=spreads))
-    at_home = [n for n, own in clients.items() if own.choice and all(map(baseline_of, own.choice))]
-    if at_home and (best := leaderboard.offered.get(leaderboard.best_federated or "")):
-        theirs = score(best).clients
-        clients |= {n: with_stand_in(clients[n], theirs[n], best.name) for n in at_home}
-        scores = with_verdicts(clients, scores.summary, sizes, among or len(sizes))
-    alone = baselines[ALONE].predicted if ALONE in baselines else None
-    sections: dict[str, Any] = {
-        "groups": score_groups(context, delivered.predicted, alone),
-        "encoding": {"bytes_up": context.data.bytes_up, "bytes_down": context.data.bytes_down},
-        "baselines": {
-            name: _summarise_baseline(context, own, parts_of(Baseline(name), leaderboard.baselines))
-            for name, own in baselines.items()
-        },
-    }
-    if context.experiment.data.periods:
-        every = {**leaderboard.contenders, **baselines}
-        sections["periods"] = score_periods(context, leaderboard.leader, every)
-    return assemble(context.metric, directory, leaderboard, delivered, scores, score, **sections)
-
-
-def assemble(
-    metric: Metric,
-    directory: RunDirectory,
-    leaderboard: Leaderboard,
-    delivered: TrainedMethod,
-    scores: Scores,
-    score: Callable[[TrainedMethod], Scores],
-    **sections: Any,
-) -> Results:
-    """`scores` are those of what was `delivered`, and `score` gives a contender's by itself."""
-    clients = scores.clients
-    if leaderboard.contenders:
-        choices = [own.choice for own in clients.values() if own.choice]
-        methods, by_client = {}, {name: dict[str, float | None]() for name in clients}
-        for method, trained in leaderboard.contenders.items():
-            theirs = score(trained)
-            for name, own in theirs.clients.items():
-                by_client[name][method] = own.score
-            methods[method] = theirs.summary.but(
-                chosen=sum(choice.get(method, 0) for choice in choices) / max(len(choices), 1),
-                training=trained.summary,
-                log=trained.job.log.relative_to(directory.path).as_posix(),
-            )
-        clients = {name: own.but(methods=by_client[name]) for name, own in clients.items()}
-        sections.update(winner=leaderboard.leader.name, trials=leaderboard.trials, methods=methods)
-    return Results(
-        format=FORMAT,
-        metric=metric.name,
-        method=label(delivered.experiment.method.name or ""),
-        clients=clients,
-        summary=scores.summary,
-        privacy=delivered.privacy,
-        training=delivered.summary,
-        **sections,
-    )
-
-
-def score_method(
-    context: SimulationContext,
-    trained: TrainedMethod,
-    baselines: Mapping[str, TrainedMethod],
-    among: int | None = None,
-) -> Scores:
-    """By the run's own metric."""
-    rows = context.rows
-    tests = {name: Sample.of(rows, context.labels, n) for n, name in enumerate(rows.names)}
-    theirs = {name: baseline.predicted for name, baseline in baselines.items()}
-    if ALONE in theirs:
-        # Without training rows, a client has no model of its own to compare with.
-        trains = rows.counts("train") > 0
-        theirs[ALONE] = [own if has else own * np.nan for own, has in zip(theirs[ALONE], trains)]
-    scores = score_predictions(context.metric, trained.predicted, theirs, tests, among)
-    return with_traffic(scores, context.census, trained)
-
-
-def with_traffic(scores: Scores, census: Census, trained: TrainedMethod) -> Scores:
-    """With each client's rows, model, rounds and bytes, and the totals of the bytes."""
-    counts, clients = {split: getattr(census, split).tolist() for split in SPLITS}, {}
-    for number, name in enumerate(census.names):
-        rounds, up, down = trained.traffic.get(name, (0, 0, 0))
-        rows = {split: counts[split][number] for split in SPLITS}
-        clients[name] = scores.clients[name].but(
-            rows=rows, model=trained.models[number], rounds=rounds, bytes_up=up, bytes_down=down
-        )
-    summary = scores.summary.but(
-        bytes_up=sum(own.bytes_up for own in clients.values()),
-        bytes_down=sum(own.bytes_down for own in clients.values()),
-    )
-    return Scores(clients=clients, summary=summary)
-
-
-def _summarise_baseline(
-    context: SimulationContext, blend: TrainedMethod, parts: Mapping[str, TrainedMethod]
-) -> TrainingSummary:
-    if not blend.choices:
-        return blend.summary
-    entries = {
-        name: {
-            "model": part.summary.model,
-            "score": score_method(context, part, {}).summary.weighted,
-            "chosen": fmean(choice.get(name, 0) for choice in blend.choices),
-        }
-        for name, part in parts.items()
-    }
-    return blend.summary.but(parts=entries)
-
-
 def score_groups(
-    context: SimulationContext, ours: Sequence[Array], alone: Sequence[Array] | None
+    context: SimulationContext, ours: list[Array], alone: list[Array]
 ) -> list[Section]:
     """An entry for each way of grouping. A group's scores are means over its clients' own.
 
@@ -322,19 +314,16 @@ def score_groups(
     """
     rows, named = context.rows, context.experiment.report.groups
     numbers = {name: number for number, name in enumerate(rows.names)}
-    ways: list[tuple[str | None, dict[str, dict[int, Any]]]] = []
+    ways: dict[str | None, dict[str, Group]] = {}
     if named:
-        members = {g: {numbers[name]: slice(None) for name in own} for g, own in named.items()}
-        ways.append((None, members))
+        ways[None] = {g: {numbers[name]: slice(None) for name in own} for g, own in named.items()}
     for column, (words, codes) in context.data.strata.items():
         own = [codes[rows.span(number, "test")] for number in range(len(rows.names))]
-        ways.append(
-            (column, {w: dict(enumerate(c == i for c in own)) for i, w in enumerate(words)})
-        )
+        ways[column] = {w: dict(enumerate(c == i for c in own)) for i, w in enumerate(words)}
     found = []
-    for by, members in ways:
+    for by, members in ways.items():
         scored = {
-            group: _group(context, picked, ours, alone)
+            group: _score_group(context, picked, ours, alone)
             for group, picked in members.items()
             if by is None or len(np.unique(_people(rows, picked))) >= rows.min_people
         }
@@ -345,25 +334,20 @@ def score_groups(
     return found
 
 
-def _people(rows: Rows, picked: Mapping[int, Any]) -> Array:
+def _people(rows: Rows, picked: Group) -> Array:
     return np.concatenate([rows.people(rows.span(n, "test"))[own] for n, own in picked.items()])
 
 
-def _group(
-    context: SimulationContext,
-    picked: Mapping[int, Any],
-    ours: Sequence[Array],
-    alone: Sequence[Array] | None,
+def _score_group(
+    context: SimulationContext, picked: Group, ours: list[Array], alone: list[Array]
 ) -> Section:
-    """`picked` says which of each client's test rows are in the group."""
     labels, task = context.labels, context.task
     ys = {n: labels[context.rows.span(n, "test")][rows] for n, rows in picked.items()}
     sizes, metrics = [len(y) for y in ys.values()], metrics_of(task)
 
     def mean(name: str, predicted: Sequence[Array]) -> float | None:
-        return weighted(
-            [metrics[name].score(predicted[n][picked[n]], y) for n, y in ys.items()], sizes
-        )
+        scores = [metrics[name].score(predicted[n][picked[n]], y) for n, y in ys.items()]
+        return weighted(scores, sizes)
 
     own = context.metric.name
     found: Section = {
@@ -374,14 +358,10 @@ def _group(
         "tpr_interval": None,
     }
     if task.classes == 2:
-        hits = decisions(
-            np.concatenate([ours[n][picked[n]][y == 1] for n, y in ys.items()]), task.weights
-        )
+        of_positives = np.concatenate([ours[n][picked[n]][y == 1] for n, y in ys.items()])
+        hits = decisions(of_positives, task.weights)
         positives = _people(context.rows, picked)[np.concatenate(list(ys.values())) == 1]
         if len(np.unique(positives)) >= context.rows.min_people:
-            # It is slow to import, and most runs have no groups.
-            from scipy.stats import binomtest
-
             interval = binomtest(int(hits.sum()), len(hits)).proportion_ci(method="wilson")
             found |= {"tpr": float(hits.mean()), "tpr_interval": list(map(float, interval))}
     return found
@@ -393,19 +373,19 @@ def score_periods(
     """Scores, alarms and forgetting under each training. Only `main` has them for each client."""
     keys = context.experiment.data.periods
     assert keys is not None
-    methods = {name: _followed(context, own) for name, own in {main.name: main, **trained}.items()}
+    every = {main.name: main, **trained}
+    methods = {name: _follow_periods(context, own) for name, own in every.items()}
     clients = {name: own.pop("clients") for name, own in methods.items()}[main.name]
     found = {"starts": keys.starts, "rounds": keys.rounds, "method": main.name}
     return found | {"methods": methods, "clients": clients}
 
 
-def _followed(context: SimulationContext, trained: TrainedMethod) -> Section:
+def _follow_periods(context: SimulationContext, trained: TrainedMethod) -> Section:
     rows, metric, keys = context.rows, context.metric, context.experiment.data.periods
     assert keys is not None
     every, labels = range(len(keys.starts)), context.labels
-    log = {
-        own["round"]: own["periods"] for own in Journal.open(trained.job.log) if "periods" in own
-    }
+    lines = Journal.open(trained.job.log)
+    log = {line["round"]: line["periods"] for line in lines if "periods" in line}
     ends = [log.get((period + 1) * keys.rounds, {}).get("clients", {}) for period in every]
     clients, sizes = {}, []
     for number, name in enumerate(rows.names):
@@ -420,10 +400,7 @@ def _followed(context: SimulationContext, trained: TrainedMethod) -> Section:
         ]
         sizes.append(list(map(len, own)))
     then, final = (
-        [
-            weighted([own[key][period] for own in clients.values()], [n[period] for n in sizes])
-            for period in every
-        ]
+        [weighted([own[key][p] for own in clients.values()], [n[p] for n in sizes]) for p in every]
         for key in ("then", "final")
     )
     curve = [{"round": round, "scores": own["scores"]} for round, own in log.items()]

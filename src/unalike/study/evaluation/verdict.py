@@ -7,17 +7,7 @@ from unalike.config.experiment import GateSettings
 from unalike.core.baselines import ALONE, baseline_of
 from unalike.core.errors import listed, quoted
 from unalike.core.metrics import Metric
-from unalike.core.results import (
-    CANNOT_TELL,
-    GAINS,
-    LOSES,
-    Results,
-    Scores,
-    Section,
-    Summary,
-    TrainingSummary,
-    Verdict,
-)
+from unalike.core.results import CANNOT_TELL, GAINS, LOSES, Results, Section, Summary, Verdict
 from unalike.study.context import RunContext
 from unalike.study.guarantee import qualify_guarantee
 from unalike.study.progress import Progress
@@ -83,7 +73,7 @@ def _obstacle(results: Results, metric: Metric, named: ByVerdict) -> str | None:
     federated = [own for name, own in tried.items() if not baseline_of(name)]
     if not federated:
         return "No verdict: no federated method was tried."
-    if all(map(_blew_up, federated)) or (alone and _blew_up(alone)):
+    if all(own.blew_up for own in federated) or (alone and alone.blew_up):
         return "No verdict: training blew up, so the scores cannot be compared."
     if not any(own.shares for own in federated):
         return "No verdict: the method shares nothing, so any gain is not from joining."
@@ -94,10 +84,6 @@ def _obstacle(results: Results, metric: Metric, named: ByVerdict) -> str | None:
     if summary.gain_interval is None:
         return f"No verdict: there are too few test rows to compare by {metric.title}."
     return "No verdict: there is only one client." if results.parties == 1 else None
-
-
-def _blew_up(training: TrainingSummary) -> bool:
-    return training.unstable or training.diverged
 
 
 def _headline(results: Results, overall: str, unit: float, named: ByVerdict) -> tuple[bool, str]:
@@ -193,7 +179,7 @@ def _cautions(results: Results) -> Iterator[str]:
         )
 
 
-def check_gate(limits: GateSettings, results: Scores, metric: Metric) -> Section | None:
+def check_gate(limits: GateSettings, results: Results, metric: Metric) -> Section | None:
     """Whether the federation meets the limits that were set for relying on it, if any were.
 
     A gate that could judge no client has not been passed.
