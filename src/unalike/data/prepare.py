@@ -22,7 +22,6 @@ from unalike.data.agreement.client import (
 from unalike.data.agreement.questions import FEW_NUMBERS, channels, unpack
 from unalike.data.agreement.server import agree
 from unalike.data.agreement.targets import weigh_classes
-from unalike.data.checks.leaks import refuse_leaks
 from unalike.data.config.settings import NAMED, WITH_TEST_SET, DataSettings, Partition, Synthetic
 from unalike.data.datasets.images import load_images
 from unalike.data.datasets.synthetic import synthetic_inputs, synthetic_labels
@@ -42,9 +41,10 @@ from unalike.data.io.image_folders import ImageFolder
 from unalike.data.prepared import PreparedData, encode_dataset, finish_rows, refuse_other_form
 from unalike.data.rows import Rows
 from unalike.data.sources import refuse_column_keys
-from unalike.data.splitting.assignment import SplitDataset, split_dataset, undeclared_columns
+from unalike.data.splitting.assignment import SplitDataset, split_dataset
 from unalike.data.splitting.partitions import lay_out_common_test, partition_rows
-from unalike.data.splitting.row_order import RowAssignment, SplitKeys, lay_out
+from unalike.data.splitting.people import undeclared_columns
+from unalike.data.splitting.splits import RowAssignment, SplitKeys, lay_out
 from unalike.data.survey import LocalSurvey
 from unalike.data.table.names import order_classes
 from unalike.data.table.parsing import NUMBER, WORD
@@ -111,7 +111,6 @@ def read_dataset(
     if settings.controlled and source.x is None:
         refuse_row_as_header(source.table, source.roles["target"])
     dataset = split_dataset(source, settings, seed, notices, site)
-    refuse_leaks(dataset)
     if unused := undeclared_columns(source, settings):
         notices.append(f"Not used, as they are not in data.schema.columns: {listed(unused)}.")
     return dataset

@@ -1,1 +1,1 @@
-"""Data that cannot be right: other codes or units, a leak of the target, rows out of range."""
+"""Data that cannot be right: other codes or units, and new rows out of range."""

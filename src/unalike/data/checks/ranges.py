@@ -13,7 +13,7 @@ from torch import Tensor
 from unalike.core.errors import InputError, quoted
 from unalike.data.encoding.encoding import ArrayInputs, Category, Encoding, Number, OwnValues
 from unalike.data.rows import Rows
-from unalike.data.splitting.series import CALENDAR_COLUMN
+from unalike.data.splitting.leakage import CALENDAR_COLUMN
 from unalike.data.table.names import heading
 
 _ARRAY = "a row's largest value"

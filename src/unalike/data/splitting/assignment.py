@@ -11,42 +11,38 @@ from unalike.data.config.periods import PeriodKeys
 from unalike.data.config.settings import DataSettings
 from unalike.data.io.image_folders import ImageFolder
 from unalike.data.sources import Source
+from unalike.data.splitting.leakage import refuse_leaks, refuse_repeats, refuse_series
 from unalike.data.splitting.partitions import BY_LABEL, partition_rows, read_names
-from unalike.data.splitting.people import People, find_parted, find_people
-from unalike.data.splitting.repeats import refuse_repeats
-from unalike.data.splitting.row_order import RowAssignment, RowOrder, SplitKeys, lay_out
-from unalike.data.splitting.series import refuse_series
-from unalike.data.splitting.splits import read_splits
+from unalike.data.splitting.people import (
+    ParsedSource,
+    People,
+    find_parted,
+    find_people,
+    undeclared_columns,
+)
+from unalike.data.splitting.splits import RowAssignment, RowOrder, SplitKeys, lay_out, read_splits
 from unalike.data.table import limits
 from unalike.data.table.cells import Cells
-from unalike.data.table.names import are_codes, canonical, heading, label_key, lookalikes
+from unalike.data.table.names import are_codes, canonical, label_key, lookalikes
 from unalike.data.table.parsing import DATE, NA, NUMBER, PADDED, WORD, Floats
 from unalike.data.table.table import Ints, Table, factorised
-from unalike.disclosure.persons import may_identify
 
 
 @dataclass(frozen=True)
-class SplitDataset:
+class SplitDataset(ParsedSource):
     """Every simulated client's rows, or those of one real `site`, in the order of `layout`.
 
     `periods` has the period of each row in that order. `left_out` counts each client's training
     rows that were dropped for a rare label.
     """
 
-    source: Source
-    settings: DataSettings
     seed: int
     site: str | None
-    cells: Cells
     keys: SplitKeys
     layout: RowOrder
     people: People
     periods: Ints | None = None
     left_out: Ints | None = None
-
-    @property
-    def target(self) -> str:
-        return self.source.roles["target"]
 
     @cached_property
     def min_count(self) -> int:
@@ -74,7 +70,8 @@ def split_dataset(
     roles, target, remarks = source.roles, source.roles["target"], [] if steps else notices
     table = _relabelled(source.table, target, settings, remarks)
     cells = _parse(table, source, settings)
-    rows = _rows_with_a_target(cells, source, settings, remarks)
+    parsed = ParsedSource(source, settings, cells)
+    rows = _rows_with_a_target(parsed, remarks)
     rows = np.arange(len(table)) if steps else rows
     if site is not None and "client" in roles:
         rows = _rows_of(site, table, roles["client"], rows)
@@ -91,68 +88,55 @@ def split_dataset(
     assignment = RowAssignment([site or ""], rows, np.zeros_like(rows), splits)
     if site is None and not settings.partition:
         assignment = _own_clients(source, assignment, settings)
-    people = _find_dependence(source, cells, keys, assignment, settings, remarks)
+    people = _find_dependence(parsed, keys, assignment, remarks)
     keys = replace(keys, groups=people.groups)
     if site is None and settings.partition:
-        _check_partition(source, keys.labels[rows], settings)
+        if source.clients or "client" in roles:
+            raise InputError("This data has clients of its own. Remove data.partition.")
+        if settings.task == "regression" or len(np.unique(keys.labels[rows])) > limits.VALUES:
+            refuse_partition_by_label(settings, target)
         assignment = partition_rows(settings.partition, keys, rows, splits, seed)
-    _check_given_splits(source, keys, assignment, settings)
+    if assignment.splits is not None:
+        _check_given_splits(parsed, keys, assignment)
 
     layout = lay_out(assignment, keys, settings, seed, notices)
-    dataset = SplitDataset(source, settings, seed, site, cells, keys, layout, people)
+    dataset = SplitDataset(source, settings, cells, seed, site, keys, layout, people)
     if settings.periods:
         dataset = _in_periods(dataset, settings.periods)
     cells.confirm(dataset.layout.train)
     notices += cells.notices
+    refuse_leaks(parsed, people, dataset.layout)
     return dataset
 
 
 def _find_dependence(
-    source: Source,
-    cells: Cells,
-    keys: SplitKeys,
-    assignment: RowAssignment,
-    settings: DataSettings,
-    notices: list[str],
+    parsed: ParsedSource, keys: SplitKeys, assignment: RowAssignment, notices: list[str]
 ) -> People:
     """Find the people, and refuse rows that depend on one another in a way that is in doubt."""
+    source, settings = parsed.source, parsed.settings
     tested = isinstance(settings.split, str) or settings.split[0] < 1
-    inputs = input_columns(source, settings) if settings.guarded and tested else []
-    unordered, undecided = keys.times is None, settings.group is None
+    checked = bool(settings.guarded and tested and parsed.inputs)
+    unordered, undecided = keys.times is None, checked and settings.group is None
     if source.users is not None:
         # A rating's person is its user, whose place is told apart only within a client.
         users = source.users * len(assignment.names)
         users[assignment.rows] += assignment.owner
         people = People(users, keys.groups)
-    elif keys.groups is not None or not (source.identifiers or (inputs and undecided)):
-        people = People(source.groups if keys.groups is None else keys.groups, keys.groups)
+    elif keys.groups is None and (source.identifiers or undecided):
+        people = find_people(parsed, assignment, unordered and undecided, notices)
     else:
-        compared = inputs if unordered and undecided else []
-        people = find_people(source, cells, assignment, compared, settings, notices)
-    if not inputs:
-        return people
-    clients = {
-        name: assignment.rows[own] for name, own in zip(assignment.names, assignment.places())
-    }
+        people = People(source.groups if keys.groups is None else keys.groups, keys.groups)
+    clients = [assignment.rows[own] for own in assignment.places()] if checked else []
     unnamed = [
         people.one_row_each(rows)
-        for name, rows in clients.items()
+        for name, rows in zip(assignment.names, clients)
         if len(rows) and not people.are_named(name)
     ]
     if unnamed and undecided and (unordered or not settings.periods):
-        refuse_repeats(source, cells, unnamed, settings)
-    if unordered and assignment.splits is None and not settings.periods:
-        refuse_series(cells, source.roles["target"], inputs, [*clients.values()], people, settings)
+        refuse_repeats(parsed, unnamed)
+    if checked and unordered and assignment.splits is None and not settings.periods:
+        refuse_series(parsed, people, clients)
     return people
-
-
-def input_columns(source: Source, settings: DataSettings) -> list[str]:
-    """Those of a table that may be inputs, in an order that is the same at every site."""
-    if source.x is not None or settings.form:
-        return []
-    unused = [*source.roles.values(), *undeclared_columns(source, settings)]
-    names = source.table.without(unused).columns
-    return sorted((name for name in names if not may_identify(name)), key=heading)
 
 
 def refuse_partition_by_label(settings: DataSettings, target: str) -> None:
@@ -161,13 +145,6 @@ def refuse_partition_by_label(settings: DataSettings, target: str) -> None:
             f"data.partition.kind {quoted(settings.partition.kind)} deals rows by class, and "
             f'{quoted(target)} is not a class. Use "iid", "quantity" or "file".'
         )
-
-
-def undeclared_columns(source: Source, settings: DataSettings) -> list[str]:
-    """The columns that a schema leaves out."""
-    if settings.schema is None:
-        return []
-    return source.table.without([*settings.schema.columns, *source.roles.values()]).columns
 
 
 def read_codes(table: Table, column: str, rows: Ints) -> Ints:
@@ -183,8 +160,7 @@ def _parse(table: Table, source: Source, settings: DataSettings) -> Cells:
     textual = {table.headings.find(name) or name for name in categories}
     # Unused columns still show the file's form, as they will when new rows are read.
     unused = undeclared_columns(source, settings)
-    columns = table.without([*names, *unused]).columns
-    return Cells(table, columns, settings, textual, unused)
+    return Cells(table, table.without([*names, *unused]).columns, settings, textual, unused)
 
 
 def _rows_of(site: str, table: Table, column: str, rows: Ints) -> Ints:
@@ -211,10 +187,9 @@ def _relabelled(table: Table, target: str, settings: DataSettings, notices: list
     return replace(table, parts=table.parts | {target: [spelled.gather(codes)]})
 
 
-def _rows_with_a_target(
-    cells: Cells, source: Source, settings: DataSettings, notices: list[str]
-) -> Ints:
-    table, target = cells.table, source.roles["target"]
+def _rows_with_a_target(parsed: ParsedSource, notices: list[str]) -> Ints:
+    source, settings, cells = parsed.source, parsed.settings, parsed.cells
+    table, target = cells.table, parsed.target
     kinds, advice = cells.kinds[cells.index(target)], ""
     if (kinds == NA).any():
         known = np.flatnonzero(kinds >= WORD)
@@ -291,9 +266,8 @@ def _own_clients(source: Source, whole: RowAssignment, settings: DataSettings) -
             )
         return RowAssignment(names, rows, owner, splits)
     if source.x is None:
-        remedy = (
-            "Name the column of clients with --client (data.client), give a file for each client"
-        )
+        remedy = "Name the column of clients with --client (data.client)"
+        remedy += ", give a file for each client"
     elif isinstance(source.x, ImageFolder):
         remedy = "Lay the images out as client/class/file"
     else:
@@ -303,18 +277,8 @@ def _own_clients(source: Source, whole: RowAssignment, settings: DataSettings) -
     )
 
 
-def _check_partition(source: Source, labels: Ints, settings: DataSettings) -> None:
-    if source.clients or "client" in source.roles:
-        raise InputError("This data has clients of its own. Remove data.partition.")
-    if settings.task == "regression" or len(np.unique(labels)) > limits.VALUES:
-        refuse_partition_by_label(settings, source.roles["target"])
-
-
-def _check_given_splits(
-    source: Source, keys: SplitKeys, assignment: RowAssignment, settings: DataSettings
-) -> None:
-    if assignment.splits is None:
-        return
+def _check_given_splits(parsed: ParsedSource, keys: SplitKeys, assignment: RowAssignment) -> None:
+    source = parsed.source
     if "group" in source.roles and keys.groups is not None:
         people = keys.groups[assignment.rows] * len(assignment.names) + assignment.owner
         if len(parted := assignment.rows[find_parted(people, assignment.splits)]):
@@ -322,7 +286,7 @@ def _check_given_splits(
                 f"{source.table.describe(source.roles['group'], int(parted[0]))}, which an earlier "
                 "row has in another split. Give a group's rows one split, or remove data.group."
             )
-    if keys.times is not None and settings.steps == 1:
+    if keys.times is not None and parsed.settings.steps == 1:
         raise InputError("Both data.time and the partition's file give splits. Remove one.")
 
 

@@ -9,16 +9,10 @@ from unalike.core.errors import InputError, quoted
 from unalike.core.seeds import stream
 from unalike.data.config.settings import DataSettings, Partition
 from unalike.data.io.formats import read_table
-from unalike.data.splitting.row_order import (
-    RowAssignment,
-    RowOrder,
-    SplitKeys,
-    lay_out,
-    number_in_order,
-)
-from unalike.data.splitting.splits import read_splits
+from unalike.data.splitting.splits import RowAssignment, RowOrder, SplitKeys, lay_out, read_splits
 from unalike.data.table.names import canonical, natural, spellings
 from unalike.data.table.table import Ints, Table
+from unalike.disclosure.persons import first_equal
 
 BY_LABEL = ("dirichlet", "classes")
 
@@ -34,14 +28,13 @@ def deal(
     clients = partition.clients or 10
     if splits is not None and partition.samples:
         raise InputError("data.partition.samples needs data.split as shares, not as a column.")
-    groups = [np.flatnonzero(splits == s) for s in range(3)] if splits is not None else []
-    groups = groups or [np.arange(len(labels))]
+    every = np.arange(len(labels))
+    groups = [every] if splits is None else [every[splits == split] for split in range(3)]
     if (needed := clients * (partition.samples or 1)) > len(groups[0]):
+        fewer = "clients or samples" if partition.samples else "clients"
         raise InputError(
             f"data.partition needs {needed:,} rows for {clients:,} clients, and there are "
-            f"{len(groups[0]):,} to train on. Ask for fewer clients"
-            + " or samples" * bool(partition.samples)
-            + "."
+            f"{len(groups[0]):,} to train on. Ask for fewer {fewer}."
         )
     known = np.unique(labels[groups[0]])
     classes = np.searchsorted(known, labels).clip(max=len(known) - 1)
@@ -62,8 +55,8 @@ def deal(
     return [str(client) for client in range(clients)], owner
 
 
-def _read_partition(path: Path, total: int, rows: Ints) -> tuple[list[str], Ints, Ints | None]:
-    """Names, and the clients and splits of `rows`, from a file with a row for each of `total`."""
+def _read_partition(path: Path, total: int, rows: Ints, splits: Ints | None) -> RowAssignment:
+    """From a file with a row for each of the data's `total`."""
     table = read_table(path, DataSettings(), ["client", "split"])
     client, split = table.require("client", "data.partition.path"), table.headings.find("split")
     if odd := [name for name in table.columns if name not in (client, split)]:
@@ -73,8 +66,11 @@ def _read_partition(path: Path, total: int, rows: Ints) -> tuple[list[str], Ints
             f"{table.name} has {len(table):,} rows, and the data has {total:,}. "
             "Give it one row for each row of the data, in the same order."
         )
-    splits = read_splits(table, split, rows) if split else None
-    return *read_names(table, client, rows), splits
+    if split and splits is not None:
+        raise InputError("Both data.split and the partition's file give splits. Remove one.")
+    splits = read_splits(table, split, rows) if split else splits
+    names, owner = read_names(table, client, rows)
+    return RowAssignment(names, rows, owner, splits)
 
 
 def read_names(table: Table, column: str, rows: Ints) -> tuple[list[str], Ints]:
@@ -157,18 +153,14 @@ def partition_rows(
     partition: Partition, keys: SplitKeys, rows: Ints, splits: Ints | None, seed: int
 ) -> RowAssignment:
     """Deal `rows` to clients. A group is dealt whole, by its first row."""
-    labels = keys.labels
-    if partition.path is None:
-        first, unit = number_in_order(rows if keys.groups is None else keys.groups[rows])
-        names, owner = deal(
-            partition, labels[rows[first]], None if splits is None else splits[first], seed
-        )
-        owner = owner[unit]
-        return RowAssignment(names, rows[owner >= 0], owner[owner >= 0], splits)
-    names, owner, filed = _read_partition(Path(partition.path), len(labels), rows)
-    if filed is not None and splits is not None:
-        raise InputError("Both data.split and the partition's file give splits. Remove one.")
-    return RowAssignment(names, rows, owner, splits if filed is None else filed)
+    if partition.path is not None:
+        return _read_partition(Path(partition.path), len(keys.labels), rows, splits)
+    firsts = first_equal(rows if keys.groups is None else keys.groups[rows])
+    first, group = np.unique(firsts, return_inverse=True)
+    given = None if splits is None else splits[first]
+    names, owner = deal(partition, keys.labels[rows[first]], given, seed)
+    kept = owner[group] >= 0
+    return RowAssignment(names, rows[kept], owner[group[kept]], splits)
 
 
 def lay_out_common_test(

@@ -1,17 +1,155 @@
-"""Which of a client's rows train, validate and test. A split is its index in `SPLITS`."""
+"""Which of a client's rows train, validate and test, and the order that this puts them in.
+
+A split is its index in `SPLITS`.
+"""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import lru_cache
 
 import numpy as np
 from numpy.typing import NDArray
 
-from unalike.core.errors import InputError, quoted
+from unalike.core.errors import InputError, listed, quoted
 from unalike.core.seeds import derive, stream
+from unalike.data.config.settings import DataSettings
 from unalike.data.table.names import split_named
+from unalike.data.table.parsing import Floats
 from unalike.data.table.table import Ints, Table
+from unalike.disclosure.persons import first_equal
 
 _TEST = 2
+
+
+@dataclass(frozen=True)
+class RowAssignment:
+    """For each of `rows`, its client (an index in `names`) and, if already known, its split."""
+
+    names: list[str]
+    rows: Ints
+    owner: Ints
+    splits: Ints | None = None
+
+    def places(self) -> list[Ints]:
+        """For each client, the places of its rows among `rows`."""
+        ends = np.bincount(self.owner, minlength=len(self.names)).cumsum()
+        return np.split(np.argsort(self.owner, kind="stable"), ends[:-1])
+
+
+@dataclass(frozen=True)
+class SplitKeys:
+    """For every row of the source, what a split goes by: its label's code, its group, its time."""
+
+    labels: Ints
+    groups: Ints | None = None
+    times: Floats | None = None
+
+
+@dataclass(frozen=True)
+class RowOrder:
+    """`order` lists the source's rows as `Rows` holds them, with the same `bounds`.
+
+    `drawn` says that the splits were drawn by lot, so that `data.fold` can draw others.
+    """
+
+    names: list[str]
+    order: Ints
+    bounds: Ints
+    drawn: bool = False
+
+    @property
+    def train(self) -> Ints:
+        return self.order[: self.bounds[0, -1]]
+
+    @property
+    def train_by_client(self) -> dict[str, Ints]:
+        return dict(zip(self.names, np.split(self.train, self.bounds[0, 1:-1])))
+
+    @property
+    def splits_and_owners(self) -> tuple[Ints, Ints]:
+        """For each row of `order`, its split and its client."""
+        clients = len(self.names)
+        return np.divmod(np.repeat(np.arange(3 * clients), np.diff(self.bounds).ravel()), clients)
+
+
+def lay_out(
+    dealt: RowAssignment, keys: SplitKeys, settings: DataSettings, seed: int, notices: list[str]
+) -> RowOrder:
+    """Draw the splits unless they are known, and leave out clients that hold nothing.
+
+    Rows that have times come in their order.
+    """
+    names, rows, owner, splits = dealt.names, dealt.rows, dealt.owner, dealt.splits
+    held = np.bincount(owner, minlength=len(names)) > 0
+    if not held.all():
+        empty = [name for name, has in zip(names, held) if not has]
+        notices.append(f"Left out these clients, which have no rows: {listed(empty)}.")
+        names = [name for name, has in zip(names, held) if has]
+        owner = (np.cumsum(held) - 1)[owner]
+    drawn = splits is None and keys.times is None
+    if settings.fold and not drawn:
+        raise InputError("data.fold needs a split that is drawn, not given or by time. Remove it.")
+    if splits is None:
+        splits = _split(settings, RowAssignment(names, rows, owner), keys, seed)
+        if settings.guarded and settings.time and keys.groups is not None:
+            assert keys.times is not None and not isinstance(settings.split, str)
+            kept = _keep_in_sequence(settings.split, owner, splits, keys.times[rows])
+            if lost := len(rows) - np.count_nonzero(kept):
+                keep = "remove data.group" if settings.group else "set data.group = false"
+                notices.append(
+                    "Left out rows so that no group is in two splits, and no held-out row is "
+                    f"earlier than a training row: {lost:,} of {len(rows):,}. To split by time "
+                    f"alone, {keep}."
+                )
+            rows, owner, splits = rows[kept], owner[kept], splits[kept]
+    if splits.all():
+        raise InputError("No row is marked train. Mark some, or give data.split as shares.")
+    key = splits * len(names) + owner
+    edges = np.concatenate([[0], np.cumsum(np.bincount(key, minlength=3 * len(names)))])
+    bounds = np.stack([edges[s * len(names) : (s + 1) * len(names) + 1] for s in range(3)])
+    times = [keys.times[rows]] if settings.guarded and keys.times is not None else []
+    return RowOrder(names, rows[np.lexsort([*times, key])], bounds, drawn)
+
+
+def _split(settings: DataSettings, dealt: RowAssignment, keys: SplitKeys, seed: int) -> Ints:
+    """A group is split as one row, with its highest label and its first time."""
+    shares, names, rows, owner = settings.split, dealt.names, dealt.rows, dealt.owner
+    assert not isinstance(shares, str)
+    labels, group = keys.labels[rows], None
+    times = None if keys.times is None else keys.times[rows]
+    if keys.groups is not None:
+        firsts = first_equal(keys.groups[rows] * len(names) + owner)
+        first, group = np.unique(firsts, return_inverse=True)
+        owner, labels = owner[first], labels[first]
+        np.maximum.at(labels, group, keys.labels[rows])
+        groups = RowAssignment(names, first, owner)
+        labels = _renumber_by_lot(labels, groups, seed)
+        if keys.times is not None:
+            times = keys.times[rows[first]]
+            np.minimum.at(times, group, keys.times[rows])
+            if settings.guarded:
+                # Groups that start together go by lot, or all of a panel would train.
+                lots = _renumber_by_lot(np.arange(len(first)), groups, seed)
+                ranks = np.unique(times, return_inverse=True)[1]
+                times = ranks + (np.bincount(group) > 1) * lots / len(first)
+    if times is None:
+        splits = _draw_fold(shares, names, owner, labels, seed, settings.fold)
+    else:
+        splits = _split_by_time(shares, owner, times)
+    return splits if group is None else splits[group]
+
+
+def _renumber_by_lot(labels: Ints, groups: RowAssignment, seed: int) -> Ints:
+    """Each client's labels, numbered anew by lot.
+
+    A label that only two groups have must miss a split. In their own order, the same labels would
+    miss the same split at every client that is alike.
+    """
+    drawn = np.empty_like(labels)
+    for name, places in zip(groups.names, groups.places()):
+        held, ranks = np.unique(labels[places], return_inverse=True)
+        drawn[places] = stream(seed, "strata", name.casefold()).permutation(len(held))[ranks]
+    return drawn
 
 
 def read_splits(table: Table, column: str, rows: Ints) -> Ints:
@@ -36,10 +174,8 @@ def draw_splits(
     """
     order = np.argsort(owner, kind="stable")
     sizes = np.bincount(owner, minlength=len(names))
-    start = 0
-    for name, size in zip(names, sizes.tolist()):
-        stream(seed, "split", name.casefold()).shuffle(order[start : start + size])
-        start += size
+    for name, own in zip(names, np.split(order, sizes.cumsum()[:-1])):
+        stream(seed, "split", name.casefold()).shuffle(own)
 
     width = int(labels.max()) + 1
     key = owner[order] * width + labels[order]
@@ -54,21 +190,7 @@ def draw_splits(
     return splits
 
 
-def renumber_by_lot(labels: Ints, names: Sequence[str], owner: Ints, seed: int) -> Ints:
-    """Each client's labels, numbered anew by lot.
-
-    A label that only two groups have must miss a split. In their own order, the same labels would
-    miss the same split at every client that is alike.
-    """
-    drawn, order = np.empty_like(labels), np.argsort(owner, kind="stable")
-    ends = np.bincount(owner, minlength=len(names)).cumsum()
-    for name, places in zip(names, np.split(order, ends[:-1])):
-        held, ranks = np.unique(labels[places], return_inverse=True)
-        drawn[places] = stream(seed, "strata", name.casefold()).permutation(len(held))[ranks]
-    return drawn
-
-
-def split_by_time(shares: Sequence[float], owner: Ints, times: NDArray[np.float64]) -> Ints:
+def _split_by_time(shares: Sequence[float], owner: Ints, times: Floats) -> Ints:
     """Each client's earliest rows train and its latest test. Rows of one time stay together."""
     order = np.lexsort((times, owner))
     sizes = np.bincount(owner).tolist()
@@ -79,16 +201,16 @@ def split_by_time(shares: Sequence[float], owner: Ints, times: NDArray[np.float6
     return splits
 
 
-def keep_in_sequence(
-    shares: Sequence[float], owner: Ints, splits: Ints, times: NDArray[np.float64]
+def _keep_in_sequence(
+    shares: Sequence[float], owner: Ints, splits: Ints, times: Floats
 ) -> NDArray[np.bool_]:
     """The rows to keep, so that each client's splits follow one another in time.
 
     Where two overlap, the cut is as near as can be to that of a split by time alone.
     """
-    plain, kept = split_by_time(shares, owner, times), np.ones(len(owner), np.bool_)
+    plain, kept = _split_by_time(shares, owner, times), np.ones(len(owner), np.bool_)
 
-    def latest(among: NDArray[np.bool_], sign: int = 1) -> NDArray[np.float64]:
+    def latest(among: NDArray[np.bool_], sign: int = 1) -> Floats:
         ends = np.full(owner.max() + 1, -np.inf)
         np.maximum.at(ends, owner[among], sign * times[among])
         return sign * ends[owner]
@@ -106,10 +228,8 @@ def _pattern(rows: int, shares: tuple[float, ...]) -> Ints:
     exact = np.array(shares) * rows / sum(shares)
     sizes = np.floor(exact + 1e-9).astype(np.int64)
     # Largest remainders first; a tie goes to train, then test, without which nothing is scored.
-    for split in sorted((0, 2, 1), key=lambda s: round(sizes[s] - exact[s], 9))[
-        : rows - sizes.sum()
-    ]:
-        sizes[split] += 1
+    by_remainder = sorted((0, 2, 1), key=lambda s: round(sizes[s] - exact[s], 9))
+    sizes[by_remainder[: rows - sizes.sum()]] += 1
     if rows and not sizes[0]:
         sizes[sizes.argmax()] -= 1
         sizes[0] = 1
@@ -121,10 +241,12 @@ def count_folds(shares: Sequence[float]) -> int:
     return round(sum(shares) / shares[_TEST]) if shares[_TEST] else 1
 
 
-def draw_fold(
+def _draw_fold(
     shares: Sequence[float], names: Sequence[str], owner: Ints, labels: Ints, seed: int, fold: int
 ) -> Ints:
     """As `draw_splits`, which gives fold 0. A later one tests on rows that no earlier one did."""
+    if fold >= (count := count_folds(shares)):
+        raise InputError(f"data.split has {count} folds, from 0. Lower data.fold.")
     splits = draw_splits(shares, names, owner, labels, seed)
     untested = np.flatnonzero(splits != _TEST)
 
@@ -134,7 +256,7 @@ def draw_fold(
         return draw_splits(own, names, owner[among], labels[among], derive(seed, *key))
 
     for earlier in range(1, fold + 1):
-        later = count_folds(shares) - 1 - earlier
+        later = count - 1 - earlier
         tested = draw(untested, [later, 0, 1], earlier) == _TEST if later else untested >= 0
         splits = np.zeros_like(splits)
         splits[untested[tested]], untested = _TEST, untested[~tested]
