@@ -13,22 +13,16 @@ import torch
 from unalike.core.errors import InputError, listed, quoted
 from unalike.core.messages import Message
 from unalike.data.agreement.blinding import Blinder
-from unalike.data.agreement.client import (
-    SchemaClient,
-    describe_scales,
-    make_schema_clients,
-    refuse_too_few,
-)
+from unalike.data.agreement.client import SchemaClient, describe_scales, make_schema_clients
 from unalike.data.agreement.questions import FEW_NUMBERS, channels, unpack
-from unalike.data.agreement.server import agree
-from unalike.data.agreement.targets import weigh_classes
+from unalike.data.agreement.server import Agreement, agree
+from unalike.data.agreement.targets import SMALLER_COUNTS, weigh_classes
 from unalike.data.config.settings import NAMED, WITH_TEST_SET, DataSettings, Partition, Synthetic
 from unalike.data.datasets.images import load_images
 from unalike.data.datasets.synthetic import synthetic_inputs, synthetic_labels
 from unalike.data.encoding.declared import declared
 from unalike.data.encoding.encoding import (
     ArrayInputs,
-    Category,
     Encoding,
     TableInputs,
     Target,
@@ -43,7 +37,7 @@ from unalike.data.rows import Rows
 from unalike.data.sources import refuse_column_keys
 from unalike.data.splitting.assignment import SplitDataset, split_dataset
 from unalike.data.splitting.partitions import lay_out_common_test, partition_rows
-from unalike.data.splitting.people import undeclared_columns
+from unalike.data.splitting.people import explain_people, undeclared_columns
 from unalike.data.splitting.splits import RowAssignment, SplitKeys, lay_out
 from unalike.data.survey import LocalSurvey
 from unalike.data.table.names import order_classes
@@ -51,6 +45,9 @@ from unalike.data.table.parsing import NUMBER, WORD
 from unalike.data.table.table import Headings
 from unalike.disclosure.declarations import QUESTIONS
 
+_ABOUT_INPUTS = ("variety", "blind", "values", "coverage")
+_ANEW = "After any change to a file, have the coordinator stopped and resumed, and join again."
+_REFUSAL = "Check that the coordinator runs the experiment that this site agreed to."
 _FILE_NOTICES = 10
 Outsiders = Callable[[Sequence[str]], Collection[str]]
 
@@ -79,17 +76,14 @@ def prepare(
         return _prepare_named(str(settings.source), settings, seed, dtype)
 
     notices: list[str] = []
-    dataset = read_dataset(settings.source if given is None else given, settings, seed, notices)
+    dataset = _read_dataset(settings.source if given is None else given, settings, seed, notices)
     if settings.schema:
         refuse_other_form(dataset, encoding := declared(settings))
         return encode_dataset(dataset, encoding, dtype, notices)
     clients = make_schema_clients(dataset)
     for name in outsiders(list(clients)):
         del clients[name]
-    refuse_too_few(clients.values(), dataset)
-    survey = LocalSurvey({name: own.answer for name, own in clients.items()}, channels)
-    pictures = isinstance(dataset.source.x, ImageFolder)
-    encoding, judged, aside = agree(survey, settings, dataset.target, pictures)
+    (encoding, judged, aside), survey = _agree_locally(dataset, clients, holders=2)
     notices += [*judged, *describe_scales(clients.values())]
     if small := [n for n, c in clients.items() if c.visible.too_few and len(c.visible.rows)]:
         notices.append(
@@ -100,7 +94,7 @@ def prepare(
     return replace(data, bytes_up=survey.bytes_up, bytes_down=survey.bytes_down, aside=aside)
 
 
-def read_dataset(
+def _read_dataset(
     given: object, settings: DataSettings, seed: int, notices: list[str], site: str | None = None
 ) -> SplitDataset:
     """A path or data from Python, read and split: every client's, or that of one `site`."""
@@ -114,6 +108,22 @@ def read_dataset(
     if unused := undeclared_columns(source, settings):
         notices.append(f"Not used, as they are not in data.schema.columns: {listed(unused)}.")
     return dataset
+
+
+def _agree_locally(
+    dataset: SplitDataset, clients: dict[str, SchemaClient], holders: int
+) -> tuple[Agreement, LocalSurvey]:
+    # Where no client may answer because of an identifier, only its holder can name that.
+    columns = {dataset.people.columns.get(n) for n, own in clients.items() if len(own.visible.rows)}
+    if (named := [*filter(None, columns)]) and all(own.visible.too_few for own in clients.values()):
+        raise InputError(
+            f"No client has {dataset.min_count} people in its training rows, the fewest that a "
+            f"figure may rest on. {explain_people(named, dataset.settings)} Otherwise add people "
+            f"or {SMALLER_COUNTS}."
+        )
+    survey = LocalSurvey({name: own.answer for name, own in clients.items()}, channels)
+    pictures = isinstance(dataset.source.x, ImageFolder)
+    return agree(survey, dataset.settings, dataset.target, pictures, holders), survey
 
 
 def _prepare_named(
@@ -144,10 +154,8 @@ def _prepare_named(
             partition = settings.partition or Partition()
             dealt = partition_rows(partition, SplitKeys(labels), np.arange(len(labels)), None, seed)
             layout = lay_out(dealt, SplitKeys(labels), settings, seed, notices)
-        shape = list(images.pixels.shape[1:])
-        features = with_pixel_range(
-            ArrayInputs(shape=shape, pixel_max=images.pixel_max), settings.pixels
-        )
+        plain = ArrayInputs(shape=list(images.pixels.shape[1:]), pixel_max=images.pixel_max)
+        features = with_pixel_range(plain, settings.pixels)
         x = encode_array(features, images.pixels, layout.order, dtype)
     names = order_classes(dict.fromkeys(map(str, range(classes)), 0), settings.positive, "label")
     y = torch.from_numpy(np.argsort([int(name) for name in names])[labels[layout.order]])
@@ -158,18 +166,13 @@ def _prepare_named(
     return replace(finish_rows(rows, encoding, settings, seed, notices), drawn=layout.drawn)
 
 
-_ABOUT_INPUTS = ("variety", "blind", "values", "coverage")
-_ANEW = "After any change to a file, have the coordinator stopped and resumed, and join again."
-_REFUSAL = "Check that the coordinator runs the experiment that this site agreed to."
-
-
 def read_site(
     settings: DataSettings, seed: int, name: str, given: object, dtype: torch.dtype = torch.float32
 ) -> "SiteDataset":
     """A path or data from Python, read and split as the one client `name`."""
     settings = settings.model_copy(update=dict.fromkeys(("source", "partition", "public")))
     notices: list[str] = []
-    dataset = read_dataset(given, settings, seed, notices, name)
+    dataset = _read_dataset(given, settings, seed, notices, name)
     client = make_schema_clients(dataset)[name]
     if settings.schema:
         refuse_other_form(dataset, declared(settings))
@@ -228,11 +231,8 @@ class SiteDataset:
             encoding = declared(self._settings)
             return encoding, self.prepared(encoding).notices, {}
         own = self._client
-        refuse_too_few([own], self._dataset)
-        survey = LocalSurvey({"": own.answer}, channels)
-        encoding, notices, _ = agree(survey, self._settings, self.target, self.pictures, holders=1)
-        inputs = encoding.features.columns if isinstance(encoding.features, TableInputs) else []
-        texts = {column.name for column in inputs if isinstance(column, Category)}
+        (encoding, notices, _), _ = _agree_locally(self._dataset, {own.name: own}, holders=1)
+        texts = {column.name for column in encoding.categories}
         cells, rows = own.visible.cells, own.visible.rows
         texts.update(c for c in own.columns if (cells.kinds[cells.index(c), rows] == WORD).any())
         leaving = {name: own.common(name) for name in sorted(texts)}

@@ -19,7 +19,7 @@ from unalike.data.checks.conventions import refuse_misfits, refuse_unscaled
 from unalike.data.config.settings import DataSettings
 from unalike.data.datasets.shifts import plant
 from unalike.data.encoding.declared import UNDECLARED
-from unalike.data.encoding.encoding import UNKNOWN, Category, Encoding, TableInputs
+from unalike.data.encoding.encoding import UNKNOWN, Category, Encoding, TableInputs, Target
 from unalike.data.encoding.tensors import (
     encode_array,
     encode_table,
@@ -36,7 +36,7 @@ from unalike.data.splitting.people import undeclared_columns
 from unalike.data.table.names import heading, label_key
 from unalike.data.table.parsing import NUMBER, WORD
 from unalike.data.table.strata import Strata
-from unalike.data.table.table import Headings, Ints
+from unalike.data.table.table import Ints
 from unalike.data.table.value_counts import count_holders
 from unalike.disclosure.minimums import MIN_PEOPLE
 
@@ -70,10 +70,11 @@ def encode_dataset(
     Under disclosure control a notice gives a cell's place and not its text, since notices go into
     reports.
     """
-    dataset = _without_rare_labels(dataset, encoding, notices)
+    target = encoding.target.model_copy(update={"name": dataset.target})
+    dataset = _without_rare_labels(dataset, target, notices)
     source, settings, layout = dataset.source, dataset.settings, dataset.layout
     order, table = layout.order, source.table
-    y = _encode_targets(dataset, encoding, dtype, notices)
+    y = _encode_targets(dataset, target, dtype, notices)
     x = _encode_inputs(dataset, encoding, dtype, notices)
     origin = order - table.edges[table.origin_of(order)]
     # What a real site's minimum counts go by is not the coordinator's to waive.
@@ -93,7 +94,7 @@ def encode_dataset(
         columns = table.without(source.roles.values()).columns
         unshared = find_unshared(dataset.cells, columns, features, rows, order)
         rows = replace(rows, unshared=[*unshared])
-    names = [dataset.target] * bool(encoding.classes) + [c.name for c in _categories(encoding)]
+    names = [dataset.target] * bool(encoding.classes) + [c.name for c in encoding.categories]
     texts = map(dataset.cells.distinct, names)
     data = finish_rows(rows, encoding, settings, dataset.seed, notices, texts)
     aside = dict.fromkeys(undeclared_columns(source, settings), UNDECLARED)
@@ -150,7 +151,10 @@ def refuse_other_form(dataset: SplitDataset, encoding: Encoding) -> None:
         remedy = "Give data in that form" + ", or mend data.schema" * bool(dataset.settings.schema)
         raise InputError(f"{table.name} holds {found}, and the run takes {wanted}. {remedy}.")
     if isinstance(features, TableInputs):
-        _check_columns(dataset, features)
+        why = "data.schema.columns has it" if dataset.settings.schema else "the run trains with it"
+        remedy = "Add it, with empty cells if its values are not known."
+        for column in (column for column in features.columns if not column.optional):
+            table.require_everywhere(column.name, why, remedy)
     elif isinstance(x, ImageFolder):
         if features.pixel_max != 255 or len(features.shape) != 3 or features.shape[0] not in (1, 3):
             raise InputError(
@@ -177,28 +181,11 @@ def refuse_other_form(dataset: SplitDataset, encoding: Encoding) -> None:
         shaped(x, features, table.name)
 
 
-def _check_columns(dataset: SplitDataset, features: TableInputs) -> None:
-    why = "data.schema.columns has it" if dataset.settings.schema else "the run trains with it"
-    required = [column.name for column in features.columns if not column.optional]
-    for name in required:
-        dataset.source.table.require(name, why)
-    for origin in dataset.source.table.origins:
-        own = Headings(origin.columns)
-        if lacking := [name for name in required if not own.find(name)]:
-            raise InputError(
-                f"{origin.name} has no column {quoted(lacking[0])} ({why}). Add it, with "
-                "empty cells if its values are not known."
-            )
-
-
-def _without_rare_labels(
-    dataset: SplitDataset, encoding: Encoding, notices: list[str]
-) -> SplitDataset:
+def _without_rare_labels(dataset: SplitDataset, target: Target, notices: list[str]) -> SplitDataset:
     """Without the training rows whose label is no class, and too rare to leave their client."""
-    layout, cells, classes = dataset.layout, dataset.cells, encoding.classes
+    layout, cells, classes = dataset.layout, dataset.cells, target.classes
     if dataset.min_count == 1 or dataset.settings.schema or classes is None:
         return dataset
-    target = encoding.target.model_copy(update={"name": dataset.target})
     places = np.flatnonzero(encode_target(target, cells, layout.train, torch.float32).numpy() < 0)
     if not len(places):
         return dataset
@@ -225,15 +212,14 @@ def _without_rare_labels(
 
 
 def _encode_targets(
-    dataset: SplitDataset, encoding: Encoding, dtype: torch.dtype, notices: list[str]
+    dataset: SplitDataset, target: Target, dtype: torch.dtype, notices: list[str]
 ) -> Tensor:
     order, train = dataset.layout.order, dataset.layout.train
-    target = encoding.target.model_copy(update={"name": dataset.target})
     y = encode_target(target, dataset.cells, order, dtype)
-    if encoding.classes is None:
+    if target.classes is None:
         refuse_partition_by_label(dataset.settings, target.name)
     elif len(strays := train[y.numpy()[: len(train)] < 0]):
-        raise _stray(dataset, int(strays.min()), encoding.classes)
+        raise _stray(dataset, int(strays.min()), target.classes)
     elif len(unseen := order[y.numpy() < 0]):
         has = "is no class" if dataset.settings.controlled else "no training row has"
         notices.append(
@@ -250,7 +236,8 @@ def _encode_inputs(
     if isinstance(features, TableInputs):
         inputs = encode_table(features, dataset.cells, layout.order, dtype)
         refuse_misfits(dataset.cells, features, layout.train_by_client, dataset.settings)
-        notices += _odd_values(dataset, _categories(encoding))
+        notices += _stray_words(dataset, encoding.categories)
+        notices += _odd_values(dataset, encoding.categories)
         notices += _far_values(dataset, features, inputs[: len(layout.train)])
         return inputs
     assert x is not None
@@ -278,9 +265,6 @@ def _examples(dataset: SplitDataset, column: str, rows: Ints, most: int) -> str:
 
 def _odd_values(dataset: SplitDataset, categories: list[Category]) -> Iterator[str]:
     cells, settings = dataset.cells, dataset.settings
-    if not settings.schema:
-        forced = set(map(heading, settings.categories))
-        yield from _stray_words(dataset, [c for c in categories if heading(c.name) not in forced])
     rows = dataset.layout.order if settings.schema else dataset.layout.train
     for column in categories if settings.schema or settings.controlled else ():
         if not len(others := rows[read_positions(column, cells, rows) == UNKNOWN]):
@@ -329,7 +313,9 @@ def _far_values(dataset: SplitDataset, features: TableInputs, x: Tensor) -> Iter
 
 def _stray_words(dataset: SplitDataset, categories: list[Category]) -> Iterator[str]:
     cells, rows = dataset.cells, dataset.layout.order
-    for name in (column.name for column in categories):
+    forced = set(map(heading, dataset.settings.categories))
+    names = [] if dataset.settings.schema else [column.name for column in categories]
+    for name in (name for name in names if heading(name) not in forced):
         kinds = cells.kinds[cells.index(name), rows]
         words = rows[(kinds >= WORD) & (kinds < NUMBER)]
         if 0 < len(words) < np.count_nonzero(kinds >= NUMBER):
@@ -340,8 +326,3 @@ def _stray_words(dataset: SplitDataset, categories: list[Category]) -> Iterator[
                 f"{cell}, so the column is read as categories. "
                 "If it is a number, mend such cells or list them in data.missing."
             )
-
-
-def _categories(encoding: Encoding) -> list[Category]:
-    columns = encoding.features.columns if isinstance(encoding.features, TableInputs) else []
-    return [column for column in columns if isinstance(column, Category)]

@@ -82,9 +82,8 @@ class Rows:
         """With a `last`, only the rows of the periods from `first` to that."""
         start, stop = self.bounds[SPLITS.index(split), client : client + 2].tolist()
         if last is not None and self.periods is not None:
-            start, stop = (
-                start + self.periods[start:stop].searchsorted([first, last + 1])
-            ).tolist()
+            ends = start + self.periods[start:stop].searchsorted([first, last + 1])
+            return slice(*ends.tolist())
         return slice(start, stop)
 
     def people(self, span: slice) -> NDArray[np.int64]:

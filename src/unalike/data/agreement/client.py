@@ -1,6 +1,6 @@
 """The client's half of agreeing on an encoding."""
 
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -12,22 +12,19 @@ from unalike.core.errors import InputError, listed, quoted
 from unalike.core.messages import Message, Tensors
 from unalike.data.agreement.blinding import Blinder
 from unalike.data.agreement.questions import (
-    BUCKETS,
     FEW_NUMBERS,
     FEW_WORDS,
     SUMS,
-    bucket,
+    mark_buckets,
     pack,
     unpack,
 )
-from unalike.data.agreement.targets import SMALLER_COUNTS
 from unalike.data.agreement.visible import VisibleCells
 from unalike.data.checks import conventions
 from unalike.data.encoding.encoding import ArrayInputs
 from unalike.data.io.arrays import is_pixels
 from unalike.data.io.image_folders import ImageFolder
 from unalike.data.splitting.assignment import SplitDataset
-from unalike.data.splitting.people import explain_people
 from unalike.data.table import limits
 from unalike.data.table.cells import SERIAL_DATES
 from unalike.data.table.names import are_initials, canonical, heading, label_key
@@ -75,7 +72,8 @@ class SchemaClient:
             case "adopt":
                 return {}
             case "columns":
-                return {op: self._columns()}
+                said = {"columns": self.columns, "array": self._array and self._array.model_dump()}
+                return {op: pack(None if self.visible.too_few else said)}
             case "target":
                 return {op: self._target()}
             case "blind":
@@ -98,9 +96,11 @@ class SchemaClient:
             case "coverage":
                 sums = self._coverage(columns, question["values"])
             case "sum":
-                sums = iter([list(self._sums_of(columns))])
+                sums = iter([list(self._sum(columns))])
             case "spread":
-                self._refuse_other_marks(question.get("marks", []))
+                # Just what it has counted as recoded, so that a refusal tells nothing new.
+                for name in filter(self._dataset.settings.doubts, question.get("marks", [])):
+                    conventions.refuse_other_marks(name, self.name, {1, *self._values_of(name)})
                 self._compare(columns, np.array(question["magnitudes"]))
                 sums = self._spread(columns, np.array(question["means"]))
             case _:
@@ -123,10 +123,6 @@ class SchemaClient:
             if not free:
                 self._tallies[column] = tally
         return self._common[column]
-
-    def _columns(self) -> Tensors:
-        said = {"columns": self.columns, "array": self._array and self._array.model_dump()}
-        return pack(None if self.visible.too_few else said)
 
     def _count(self, columns: list[str]) -> _Sums:
         """Numbers count as whole, or as 0 and 1, only if all are: the rest could be one person."""
@@ -165,14 +161,14 @@ class SchemaClient:
         rare = bool((tally.people < floor).any())
         crowded = rare and len(tally.keys) > FEW_NUMBERS
         unrepeated = len(tally.values) * (rare and _seldom_repeat(tally, floor))
-        reply = {kind: torch.zeros(BUCKETS, dtype=torch.int32) for kind in ("numerals", "words")}
         # In a table, so many values settle the matter.
-        if not crowded or self._array:
-            labels = tally.counts(floor).keys()
-            numerals = labels & labelled.cells.tally(target, labelled.rows, NUMBER).keys()
-            for kind, found in (("numerals", numerals), ("words", labels - numerals)):
-                reply[kind][[bucket(canonical(word)) for word in found]] = 1
-        return reply | {"variety": torch.tensor([crowded, unrepeated], dtype=torch.int32)}
+        labels = set(tally.counts(floor) if not crowded or self._array else ())
+        numerals = labels & labelled.cells.tally(target, labelled.rows, NUMBER).keys()
+        return {
+            "numerals": mark_buckets(map(canonical, numerals)),
+            "words": mark_buckets(map(canonical, labels - numerals)),
+            "variety": torch.tensor([crowded, unrepeated], dtype=torch.int32),
+        }
 
     def _rarity(self, columns: list[str], classes: int) -> _Sums:
         """It is told only how many classes there are, so that no guess at a label can be tested."""
@@ -229,17 +225,17 @@ class SchemaClient:
                 values[[self.visible.is_identifier(name) for name in columns[some]]] = np.nan
             yield some, values
 
-    def _sums_of(self, columns: list[str]) -> Floats:
+    def _sum(self, columns: list[str]) -> Floats:
+        """Kept, since the question about spreads needs them again."""
         if (key := tuple(columns)) not in self._summed:
-            sums = _gathered(self._sum(columns))
+            sums = _gathered(self._sum_block(values) for _, values in self._numbers(columns))
             self._summed[key] = np.vstack([sums, *conventions.level_sums(*sums[1:])])
         return self._summed[key]
 
-    def _sum(self, columns: list[str]) -> _Sums:
-        for _, values in self._numbers(columns):
-            sized = (sizes := self.visible.sizes(values)) > 0
-            logs = np.log(sizes, out=np.zeros_like(values), where=sized)
-            yield np.nansum(values, axis=1), sized.sum(1), logs.sum(1), (logs**2).sum(1)
+    def _sum_block(self, values: Floats) -> list[Floats]:
+        sized = (sizes := self.visible.sizes(values)) > 0
+        logs = np.log(sizes, out=np.zeros_like(values), where=sized)
+        return [np.nansum(values, axis=1), sized.sum(1), logs.sum(1), (logs**2).sum(1)]
 
     def _spread(self, columns: list[str], means: Floats) -> _Sums:
         for some, values in self._numbers(columns):
@@ -247,15 +243,14 @@ class SchemaClient:
             yield np.nansum(distances, axis=1), np.nansum(distances**2, axis=1)
 
     def _compare(self, columns: list[str], everyone: Floats) -> None:
-        sums, found = self._sums_of(columns), dict[str, float]()
+        sums, found = self._sum(columns), dict[str, float]()
         with np.errstate(all="ignore"):
             signed = np.abs(sums[0]) < 0.75 * sums[1] * np.exp(sums[2] / sums[1])
         shifts = conventions.find_shifts(sums[1:], everyone, signed)
         for at in np.flatnonzero(shifts).tolist():
             name, shift = columns[at], float(shifts[at])
-            if len(
-                self._values_of(name)
-            ) < conventions.FEWEST_VALUES or not self._dataset.settings.doubts(name):
+            few = len(self._values_of(name)) < conventions.FEWEST_VALUES
+            if few or not self._dataset.settings.doubts(name):
                 continue
             if heading(name) != heading(self._dataset.target) or conventions.is_conversion(shift):
                 found[name] = shift
@@ -264,18 +259,9 @@ class SchemaClient:
         if found:
             raise conventions.other_units(self.name, found)
 
-    def _values_of(self, column: str) -> Floats:
+    def _values_of(self, column: str) -> list[float]:
         values = next(self._numbers([column]))[1]
-        return np.unique(values[~np.isnan(values)])
-
-    def _refuse_other_marks(self, columns: list[str]) -> None:
-        for name in filter(self._dataset.settings.doubts, columns):
-            # Just what it has counted as recoded, so that a refusal tells nothing new.
-            if (odd := set(self._values_of(name).tolist()) - {1}) in ({2}, {-1}):
-                pair = "1 and 2" if 2 in odd else "-1 and 1"
-                raise conventions.other_values(
-                    name, f"{pair} at {quoted(self.name)}, and 0 and 1 elsewhere"
-                )
+        return np.unique(values[~np.isnan(values)]).tolist()
 
     def _refuse_serial_dates(self, columns: list[str]) -> None:
         cells, categories = self.visible.cells, self.visible.categories
@@ -294,17 +280,6 @@ def make_schema_clients(dataset: SplitDataset) -> dict[str, SchemaClient]:
         name: SchemaClient(dataset, client, _describe_arrays(dataset, client))
         for client, name in enumerate(dataset.layout.names)
     }
-
-
-def refuse_too_few(clients: Collection[SchemaClient], dataset: SplitDataset) -> None:
-    """Where no client may answer because of an identifier, only its holder can name that."""
-    columns = {dataset.people.columns.get(own.name) for own in clients if len(own.visible.rows)}
-    if (named := [*filter(None, columns)]) and all(own.visible.too_few for own in clients):
-        raise InputError(
-            f"No client has {dataset.min_count} people in its training rows, the fewest that a "
-            f"figure may rest on. {explain_people(named, dataset.settings)} Otherwise add people "
-            f"or {SMALLER_COUNTS}."
-        )
 
 
 def describe_scales(clients: Iterable[SchemaClient]) -> Iterator[str]:

@@ -5,8 +5,7 @@ from collections import Counter
 from typing import NamedTuple
 
 from unalike.core.errors import InputError, listed, quoted
-from unalike.data.agreement.questions import FEW_NUMBERS, FEW_WORDS
-from unalike.data.agreement.survey import ColumnSums, ColumnSurvey
+from unalike.data.agreement.questions import FEW_NUMBERS, FEW_WORDS, ColumnSums, ColumnSurvey
 from unalike.data.agreement.targets import (
     SMALLER_COUNTS,
     agree_classes,
@@ -67,16 +66,16 @@ def agree(
     With `pictures`, inputs are image files, so clients may differ in the shape they propose. Under
     disclosure control, a text value leaves its clients if it is common at as many as `holders`.
     """
-    return _SchemaServer(ColumnSurvey(survey), settings, holders).run(ColumnSums(target), pictures)
+    return _SchemaServer(ColumnSurvey(survey, settings), holders).run(ColumnSums(target), pictures)
 
 
 class _SchemaServer:
-    def __init__(self, survey: ColumnSurvey, settings: DataSettings, holders: int) -> None:
-        self.survey, self.settings, self.holders = survey, settings, holders
+    def __init__(self, survey: ColumnSurvey, holders: int) -> None:
+        settings = self.settings = survey.settings
+        self.survey, self.notices, self.holders = survey, survey.notices, holders
         self.but_for_few = _BUT_FOR_FEW * (settings.controlled and settings.min_count > 1)
         self.forced = set(map(heading, settings.categories))
         self.clients = 0
-        self.notices: list[str] = []
         self.aside: dict[str, list[str]] = {}
 
     def run(self, target: ColumnSums, pictures: bool) -> Agreement:
@@ -84,29 +83,30 @@ class _SchemaServer:
         columns, array = self._layout(pictures)
         array = self._standardised(with_pixel_range(array, settings.pixels))
         survey.learn("count", [*columns, target])
-        labelled = is_labelled(survey, target, settings, array is not None, self.notices)
+        labelled = is_labelled(survey, target, array is not None)
         dated = [c.name for c in columns if c.dates and c.numbers]
         looked_at = [column for column in columns if _needs_a_look(column) or column.name in dated]
         survey.learn("variety", looked_at, dated=dated)
 
-        kinds = {column.name: self._kind(column) for column in columns}
-        texts = [column for column in columns if kinds[column.name] is Category]
+        for column in columns:
+            self._choose_kind(column)
+        texts = [column for column in columns if column.kind is Category]
         labels = self._values(texts, labelled)
         # One site's preview cannot know which classes the others have.
         if labelled and self.but_for_few and self.holders > 1:
-            refuse_rare_labels(survey, target, labels, settings)
+            refuse_rare_labels(survey, target, labels)
         valued = [column for column in texts if column.values]
         survey.learn("coverage", valued, values=[column.values for column in valued])
-        kinds |= {column.name: self._text_kind(column) for column in texts}
-        numeric = [column for column in columns if kinds[column.name] is Number]
+        for column in (column for column in texts if heading(column.name) not in self.forced):
+            self._review_category(column)
+        numeric = [column for column in columns if column.kind is Number]
         survey.measure(numeric if labelled else [*numeric, target])
 
-        encoding = Encoding(
-            target=agree_classes(target.name, labels, settings, array is None, self.notices)
-            if labelled
-            else agree_quantity(target, settings),
-            features=array or self._table([c for c in columns if kinds[c.name]], kinds),
-        )
+        if labelled:
+            output = agree_classes(survey, target.name, labels, array is None)
+        else:
+            output = agree_quantity(target, settings)
+        encoding = Encoding(target=output, features=array or self._table(columns))
         survey.put("adopt", encoding=encoding.to_json())
         aside = {name: why for why, names in self.aside.items() for name in names}
         return Agreement(encoding, self.notices, aside)
@@ -125,10 +125,8 @@ class _SchemaServer:
         arrays = [ArrayInputs.model_validate(r["array"]) for r in replies.values() if r["array"]]
         if arrays and pictures:
             sizes = Counter(tuple(array.shape[1:]) for array in arrays)
-            shape = [
-                max(array.shape[0] for array in arrays),
-                *max(sorted(sizes), key=sizes.__getitem__),
-            ]
+            size = max(sorted(sizes), key=sizes.__getitem__)
+            shape = [max(array.shape[0] for array in arrays), *size]
             ends = [end for array in arrays for end in array.levels or ()]
             levels = [min(ends), max(ends)] if ends else None
             return [], ArrayInputs(shape=shape, pixel_max=255, levels=levels)
@@ -172,46 +170,43 @@ class _SchemaServer:
         means, scales = [c.mean for c in channels], [c.spread or 1.0 for c in channels]
         return array.model_copy(update={"means": means, "scales": scales})
 
-    def _kind(self, column: ColumnSums) -> type[Number | Category] | None:
-        """`Category` is provisional: `_text_kind` has the last word."""
+    def _choose_kind(self, column: ColumnSums) -> None:
+        """`Category` is provisional: `_review_category` has the last word."""
+        unrepeated = column.unrepeated == column.filled >= FEW_NUMBERS
+        numbered = ID.fullmatch(column.name) or (unrepeated and SERIAL.fullmatch(column.name))
         if column.identifiers > column.filled:
             self._set_aside(column, IDENTIFIER)
-            return None
-        if not column.filled:
+        elif not column.filled:
             self._set_aside(column, _EMPTY + self.but_for_few)
-            return None
-        if heading(column.name) in self.forced:
-            return Category
-        if column.all_yes_or_no or column.dates == column.filled:
-            return Number
-        if column.whole == column.filled:
-            unrepeated = column.unrepeated == column.filled >= FEW_NUMBERS
-            if ID.fullmatch(column.name) or (SERIAL.fullmatch(column.name) and unrepeated):
-                self._set_aside(column, IDENTIFIER)
-                return None
-        if column.all_numbers:
-            return Category if column.padded and not column.uneven else Number
-        return Number if _has_strays(column) and column.crowded else Category
+        elif heading(column.name) in self.forced:
+            column.kind = Category
+        elif column.all_yes_or_no or column.dates == column.filled:
+            column.kind = Number
+        elif numbered and column.whole == column.filled:
+            self._set_aside(column, IDENTIFIER)
+        elif column.all_numbers:
+            column.kind = Category if column.padded and not column.uneven else Number
+        else:
+            column.kind = Number if column.has_strays and column.crowded else Category
 
-    def _text_kind(self, column: ColumnSums) -> type[Number | Category] | None:
-        if heading(column.name) in self.forced:
-            return Category
+    def _review_category(self, column: ColumnSums) -> None:
+        uncommon = column.filled - column.covered
+        measured = column.numbers >= uncommon > max(FEW_NUMBERS, column.numbers / 2)
+        few = len(column.values) <= (FEW_NUMBERS if column.has_strays else FEW_WORDS)
         if ID.fullmatch(column.name) and len(column.values) > FEW_NUMBERS:
             self._set_aside(column, IDENTIFIER)
-            return None
-        uncommon = column.filled - column.covered
-        if column.numbers >= uncommon > max(FEW_NUMBERS, column.numbers / 2) and not column.padded:
-            return Number  # Measurements among placeholders, such as a dash for "not taken".
-        few = FEW_NUMBERS if _has_strays(column) else FEW_WORDS
-        if len(column.values) <= few and 2 * column.covered >= column.filled:
-            return Category
+        elif measured and not column.padded:
+            column.kind = Number  # Measurements among placeholders, such as a dash for "not taken".
+        elif few and 2 * column.covered >= column.filled:
+            column.kind = Category
         # A stray word among numbers is refused by the client that holds it, which knows the line.
-        if _has_strays(column):
-            return Number
-        if column.unshared and 0 < len(column.values) <= few:
-            return Category  # Its other values are common too, each at one client.
-        self._set_aside(column, _UNSHARED if column.unshared and not column.values else FREE_TEXT)
-        return None
+        elif column.has_strays:
+            column.kind = Number
+        elif column.unshared and not column.values:
+            self._set_aside(column, _UNSHARED)
+        # Where values are unshared, the others are common too, each at one client.
+        elif not (column.unshared and few):
+            self._set_aside(column, FREE_TEXT)
 
     def _values(self, columns: list[ColumnSums], labels: bool) -> dict[str, dict[str, int]]:
         """Note the columns' common values on them, and return each client's label counts."""
@@ -221,14 +216,11 @@ class _SchemaServer:
         shared = self.survey.find_shared(columns, self.holders) if controlled and names else None
         replies = self.survey.each("values", shared, columns=names, labels=labels)
         for column in columns:
-            found = Counter(
-                v for reply in replies.values() for v in reply["categories"][column.name]
-            )
-            wanted = are_codes(found) or heading(column.name) in self.forced
-            if not wanted:
+            held = {client: reply["categories"][column.name] for client, reply in replies.items()}
+            found = Counter(value for own in held.values() for value in own)
+            if not (are_codes(found) or heading(column.name) in self.forced):
                 del found["NA"]
             column.values = sorted(spellings(found).values(), key=lambda v: natural(canonical(v)))
-            held = {client: reply["categories"][column.name] for client, reply in replies.items()}
             column.apart = _apart(held, column.values)
             self._refuse_spellings(column, held)
         return {client: reply["labels"] for client, reply in replies.items()}
@@ -241,10 +233,9 @@ class _SchemaServer:
             where = (f"{listed(held[its[0]])} at {listed(its)}" for its in found.values())
             raise other_values(column.name, ", and ".join(where))
 
-    def _table(
-        self, columns: list[ColumnSums], kinds: dict[str, type[Number | Category] | None]
-    ) -> TableInputs:
-        made = [self._number(c) if kinds[c.name] is Number else self._category(c) for c in columns]
+    def _table(self, columns: list[ColumnSums]) -> TableInputs:
+        read = [column for column in columns if column.kind]
+        made = [self._number(c) if c.kind is Number else self._category(c) for c in read]
         inputs = [column for column in made if column]
         notices = [
             f"Set aside {listed(names)}: {why}."
@@ -257,7 +248,7 @@ class _SchemaServer:
             advice = f"Add a column of numbers or categories, or {lower}."
             raise InputError(" ".join(["No column is left to learn from.", *notices, advice]))
         self.notices += notices
-        self._report_lacking([column for column, kept in zip(columns, made) if kept])
+        self._report_lacking([column for column in columns if column.kind])
         return TableInputs(missing=[*MISSING, *self.settings.missing], columns=inputs)
 
     def _report_lacking(self, columns: list[ColumnSums]) -> None:
@@ -344,6 +335,7 @@ class _SchemaServer:
         return Category(name=column.name, values=values, indicator=gaps, optional=optional)
 
     def _set_aside(self, column: ColumnSums, why: str) -> None:
+        column.kind = None
         self.aside.setdefault(why, []).append(column.name)
 
 
@@ -360,11 +352,6 @@ def _apart(held: dict[str, list[str]], values: list[str]) -> tuple[str, list[str
     return None
 
 
-def _has_strays(column: ColumnSums) -> bool:
-    """Whether most cells, but not all, are numbers; or dates."""
-    return column.filled / 2 < max(column.numbers, column.dates) < column.filled
-
-
 def _needs_a_look(column: ColumnSums) -> bool:
     serial = column.whole == column.filled and SERIAL.fullmatch(column.name)
-    return bool(column.padded or column.yes_no or serial or _has_strays(column))
+    return bool(column.padded or column.yes_no or serial or column.has_strays)

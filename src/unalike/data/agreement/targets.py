@@ -4,8 +4,14 @@ from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 
 from unalike.core.errors import InputError, listed, quoted
-from unalike.data.agreement.questions import BUCKETS, FEW_NUMBERS, FEW_WORDS, bucket
-from unalike.data.agreement.survey import ColumnSums, ColumnSurvey
+from unalike.data.agreement.questions import (
+    BUCKETS,
+    FEW_NUMBERS,
+    FEW_WORDS,
+    ColumnSums,
+    ColumnSurvey,
+    bucket,
+)
 from unalike.data.checks.conventions import refuse_other_labels
 from unalike.data.config.settings import DataSettings
 from unalike.data.encoding.encoding import Target
@@ -20,20 +26,18 @@ from unalike.data.table.names import (
     spellings,
 )
 
-_DISTINCT = 'or, if they are different classes, set data.task = "classification".'
+Tallies = Mapping[str, Mapping[str, int]]
+"""Each client's rows by label."""
+
 SMALLER_COUNTS = "lower data.min_count; or, in a simulation, set data.disclosure_control = false"
+_FOR_SMALL_CLIENTS = f" Where clients have few rows of each class, also {SMALLER_COUNTS}."
 MOST_LEFT_OUT = 0.1
 """The share of all training rows that may be left out for their label."""
 
 
-def is_labelled(
-    survey: ColumnSurvey,
-    target: ColumnSums,
-    settings: DataSettings,
-    indices: bool,
-    notices: list[str],
-) -> bool:
+def is_labelled(survey: ColumnSurvey, target: ColumnSums, indices: bool) -> bool:
     """Whether the target is a class. With `indices`, so is any count of them numbered from 0."""
+    settings, notices = survey.settings, survey.notices
     if settings.controlled and not target.filled:
         raise _too_rare(target.name, "no value")
     if settings.task:
@@ -52,12 +56,10 @@ def is_labelled(
     many = unrepeated or crowded or distinct > (FEW_NUMBERS if numeric else FEW_WORDS)
     if not numeric:
         if unrepeated:
-            small = f" Where clients have few rows of each class, also {SMALLER_COUNTS}."
+            small = _FOR_SMALL_CLIENTS if scattered else ""
             raise InputError(
                 f"{quoted(name)} has another text in nearly every row, so it cannot be a class. "
-                'Choose another target, or set data.task = "classification".'
-                + small
-                * bool(scattered)
+                f'Choose another target, or set data.task = "classification".{small}'
             )
         return True
     if many and not target.all_numbers:
@@ -84,14 +86,9 @@ def is_labelled(
     return labelled
 
 
-def refuse_rare_labels(
-    survey: ColumnSurvey,
-    target: ColumnSums,
-    tallies: Mapping[str, Mapping[str, int]],
-    settings: DataSettings,
-) -> None:
+def refuse_rare_labels(survey: ColumnSurvey, target: ColumnSums, tallies: Tallies) -> None:
     """A label that is rare at one client may be a class at another, so the clients are asked."""
-    labels = {label for own in tallies.values() for label in own}
+    settings, labels = survey.settings, {label for own in tallies.values() for label in own}
     classes = len(set(map(label_key(labels), labels)))
     counted = sum(sum(own.values()) for own in tallies.values())
     # Under periods, `filled` counts only the first.
@@ -110,21 +107,21 @@ def too_many_left_out(target: str, settings: DataSettings) -> InputError:
     )
 
 
-def agree_classes(
-    name: str,
-    tallies: Mapping[str, Mapping[str, int]],
-    settings: DataSettings,
-    table: bool,
-    notices: list[str],
-) -> Target:
+def agree_classes(survey: ColumnSurvey, name: str, tallies: Tallies, table: bool) -> Target:
     """The classes among the labels that each client counted."""
-    tally: Counter[str] = Counter()
+    settings, notices, tally = survey.settings, survey.notices, Counter[str]()
     for own in tallies.values():
         tally.update(own)
     key = label_key(tally)
-    spelled, merged = spellings(tally, key), Counter[str]()
-    for label, count in tally.items():
-        merged[spelled[key(label)]] += count
+    spelled = spellings(tally, key)
+
+    def by_class(labels: Mapping[str, int]) -> Counter[str]:
+        counts = Counter[str]()
+        for label, count in labels.items():
+            counts[spelled[key(label)]] += count
+        return counts
+
+    merged = by_class(tally)
     if others := sorted(label for label in tally if label not in merged and not is_number(label)):
         pairs = [f"{quoted(label)} as {quoted(spelled[key(label)])}" for label in others[:4]]
         notices.append(
@@ -143,21 +140,30 @@ def agree_classes(
     if not settings.task and (pair := lookalikes(merged)):
         raise InputError(
             f"{quoted(name)} has both {quoted(pair[0])} and {quoted(pair[1])}. Spell them alike, "
-            f"in the data or with data.labels; {_DISTINCT}"
+            "in the data or with data.labels; or, if they are different classes, set data.task = "
+            '"classification".'
         )
     if not (settings.task or settings.partition):
-        held = {client: Counter[str]() for client, own in tallies.items() if own}
-        for client, counts in held.items():
-            for label, count in tallies[client].items():
-                counts[spelled[key(label)]] += count
+        held = {client: by_class(own) for client, own in tallies.items() if own}
         if not settings.confirms(name):
             refuse_other_labels(name, held, table)
-        if not all(map(is_number, merged)):
-            _report_lone_labels(held, notices)
+        holders = Counter(label for own in held.values() for label in own)
+        alone = sorted((label for label, count in holders.items() if count == 1), key=natural)
+        if alone and len(held) > 1 and len(holders) > 2 and not all(map(is_number, merged)):
+            notices.append(
+                f"Classes that only one client has: {listed(alone)}. If one is another spelling of "
+                "a label, say so in data.labels."
+            )
     classes = order_classes(merged, _positive(merged, settings), name)
-    return Target(
-        name=name, classes=classes, weights=weigh_classes([merged[c] for c in classes], settings)
-    )
+    weights = weigh_classes([merged[label] for label in classes], settings)
+    return Target(name=name, classes=classes, weights=weights)
+
+
+def _positive(labels: Collection[str], settings: DataSettings) -> str | None:
+    """As given; or of a yes and a no, the yes."""
+    said = {polarity(label): label for label in labels}
+    plain = len(labels) == 2 and said.keys() == {0, 1} and settings.guarded
+    return said[1] if plain and settings.positive is None else settings.positive
 
 
 def agree_quantity(target: ColumnSums, settings: DataSettings) -> Target:
@@ -185,29 +191,10 @@ def weigh_classes(counts: Sequence[int], settings: DataSettings) -> list[float] 
     return [share / max(count, 1) for count in counts]
 
 
-def _positive(labels: Collection[str], settings: DataSettings) -> str | None:
-    """As given; or of a yes and a no, the yes."""
-    said = {polarity(label): label for label in labels}
-    plain = len(labels) == 2 and said.keys() == {0, 1} and settings.guarded
-    return said[1] if plain and settings.positive is None else settings.positive
-
-
 def _too_rare(target: str, found: str) -> InputError:
     return InputError(
         f"{quoted(target)} has {found} that data.min_count people share in one client's training "
         f"rows, so there is nothing to learn. Add rows, choose another target or {SMALLER_COUNTS}."
-    )
-
-
-def _report_lone_labels(held: Mapping[str, Collection[str]], notices: list[str]) -> None:
-    """A label that only one client uses may be its spelling of another."""
-    holders = Counter(label for own in held.values() for label in own)
-    alone = sorted((label for label, count in holders.items() if count == 1), key=natural)
-    if len(held) < 2 or len(holders) < 3 or not alone:
-        return
-    notices.append(
-        f"Classes that only one client has: {listed(alone)}. If one is another spelling of a "
-        "label, say so in data.labels."
     )
 
 

@@ -23,6 +23,7 @@ Marks = NDArray[np.bool_]
 
 _SAMPLE = 256
 _MANY_VALUES = 20
+_BLOCK = 1 << 20
 
 
 class StandIn(NamedTuple):
@@ -111,10 +112,6 @@ def _median(kinds: Bytes, keys: Floats, kept: Marks) -> int | None:
         return None
     places = np.flatnonzero(kept & (kinds == np.bincount(kinds[kept]).argmax()))
     return int(places[np.argpartition(keys[places], len(places) // 2)[len(places) // 2]])
-
-
-_BLOCK = 1 << 20
-_NOTHING = StandIn(np.zeros(0, np.int64), None)
 
 
 class VisibleCells:
@@ -214,7 +211,7 @@ class VisibleCells:
         silent = [self.too_few or self.is_withheld(name) for name in columns]
         found = {} if all(silent) or self.floor == 1 else self._rare(columns, kinds, values)
         for at, name in enumerate(columns):
-            self._stand_ins[name] = _NOTHING if silent[at] else found.get(at)
+            self._stand_ins[name] = StandIn(self.rows[:0], None) if silent[at] else found.get(at)
 
     def _rare(self, columns: list[str], kinds: Bytes, values: Floats) -> dict[int, StandIn]:
         keys, words = values.copy(), kinds == WORD
@@ -244,27 +241,18 @@ class VisibleCells:
         if column in self._channels and not is_personal(column):
             return False
         _, (kinds,), (values,) = next(self._blocks([column]))
-        distinct = len(np.unique(values[kinds >= NUMBER]))
+        filled, numbers = np.count_nonzero(kinds >= WORD), values[kinds >= NUMBER]
+        answers = np.count_nonzero(kinds == YES_NO) + np.count_nonzero(np.isin(numbers, (0, 1)))
+        whole = np.count_nonzero(numbers == np.floor(numbers))
+        if answers == filled or (len(numbers) == filled and whole < filled):
+            return False
+        # Whatever its name suggests, a column may hold kinds of people.
+        ordinary = heading(column) in self._people.ordinary.get(self._client, ())
+        if is_personal(column) and not ordinary:
+            return True
+        distinct = len(np.unique(numbers))
         if (words := (kinds >= WORD) & (kinds < NUMBER)).any():
             distinct += len(np.unique(self.cells.distinct(column)[1][self.rows[words]]))
-        ordinary = heading(column) in self._people.ordinary.get(self._client, ())
-        return _are_identifiers(column, kinds, values, distinct, ordinary)
-
-
-def _are_identifiers(
-    name: str, kinds: Bytes, values: Floats, distinct: int, ordinary: bool
-) -> bool:
-    """Whether one client's cells of this column, with so many different texts, are identifiers.
-
-    `ordinary` says that they hold kinds of people, whatever the name suggests.
-    """
-    filled, numbers = np.count_nonzero(kinds >= WORD), values[kinds >= NUMBER]
-    answers = np.count_nonzero(kinds == YES_NO) + np.count_nonzero((numbers == 0) | (numbers == 1))
-    whole = np.count_nonzero(numbers == np.floor(numbers))
-    if answers == filled or (len(numbers) == filled and whole < filled):
-        return False
-    if is_personal(name) and not ordinary:
-        return True
-    if ID.fullmatch(name):
-        return bool(whole == filled or distinct > HANDFUL)
-    return bool(SERIAL.fullmatch(name) and whole == filled == distinct >= HANDFUL)
+        if ID.fullmatch(column):
+            return bool(whole == filled or distinct > HANDFUL)
+        return bool(SERIAL.fullmatch(column) and whole == filled == distinct >= HANDFUL)

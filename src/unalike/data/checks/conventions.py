@@ -32,6 +32,12 @@ from unalike.data.table.table import Ints
 
 Coding = frozenset[str]
 
+FEWEST_VALUES = 10
+"""A column with fewer different values at a client is a count or a trait of that client."""
+_LEAST_SHIFT, _SPREADS = np.log(1.75), 2.5
+_CONVERSIONS = np.log([2.205, 2.54, 3.281, 7, 10, 12, 18.02, 24, 38.67, 60, 88.4, 100, 1e3, 1e6])
+_UNSCALED = 10
+"""The size that values should mostly be within, where nothing scales them."""
 _LARGE_CLIENT = 20
 _PLACEHOLDERS = {"-", "--", "*", "unknown", "unk", "missing", "-9", "-99", "-999", "99", "999"}
 _DIFFERENT = 'If they are different classes, set data.task = "classification".'
@@ -77,23 +83,21 @@ def refuse_other_labels(name: str, tallies: Mapping[str, Counter[str]], table: b
         return
     if not are_spellings(found) or not (table or len(labels) <= 4 or all(map(is_number, labels))):
         return
-    (usual, _), *others = found.items()
+    usual, *others = found
     # Labels that one number stands for in two codings can be mended only where they are.
-    clash = any(own & usual for own, _ in others)
+    clash = any(own & usual for own in others)
     ranked = {own: _ranked(sum(map(tallies.__getitem__, found[own]), Counter())) for own in found}
-    pairs = [pair for own, _ in others for pair in zip(ranked[own], ranked[usual])]
+    pairs = [pair for own in others for pair in zip(ranked[own], ranked[usual])]
     pairs = pairs[: len(usual)] if clash else pairs
     line = f"data.labels = {{ {', '.join(f'{quoted(a)} = {quoted(b)}' for a, b in pairs)} }}"
     where = "; ".join(
         f"{listed(sorted(own, key=natural))} at {listed(its)}" for own, its in found.items()
     )
-    remedy = f"Check which is which, and set {line}."
+    remedy = f"set {line}"
     if clash:
-        remedy = (
-            f"Check which is which, and convert the file of {listed(others[0][1])}. A real site "
-            f"may instead set {line} for itself."
-        )
-    raise InputError(f"{quoted(name)} is {where}. {remedy} {_DIFFERENT}")
+        odd_clients = listed(found[others[0]])
+        remedy = f"convert the file of {odd_clients}. A real site may instead {remedy} for itself"
+    raise InputError(f"{quoted(name)} is {where}. Check which is which, and {remedy}. {_DIFFERENT}")
 
 
 def other_values(column: str, where: str) -> InputError:
@@ -101,6 +105,13 @@ def other_values(column: str, where: str) -> InputError:
         f"{quoted(column)} is {where}. If those mean the same, write them alike in every file. "
         f"If they do not, set data.confirm = [{quoted(column)}]."
     )
+
+
+def refuse_other_marks(column: str, client: str, values: set[float]) -> None:
+    """In a column whose yes and no are 0 and 1 elsewhere."""
+    if values in ({1, 2}, {-1, 1}):
+        pair = "1 and 2" if 2 in values else "-1 and 1"
+        raise other_values(column, f"{pair} at {quoted(client)}, and 0 and 1 elsewhere")
 
 
 def _ranked(tally: Counter[str]) -> list[str]:
@@ -111,12 +122,6 @@ def _ranked(tally: Counter[str]) -> list[str]:
     return sorted(tally, key=lambda label: bool(polarity(label)) if known else -tally[label])
 
 
-FEWEST_VALUES = 10
-"""A column with fewer different values at a client is a count or a trait of that client."""
-_LEAST_SHIFT, _SPREADS = np.log(1.75), 2.5
-_CONVERSIONS = np.log([2.205, 2.54, 3.281, 7, 10, 12, 18.02, 24, 38.67, 60, 88.4, 100, 1e3, 1e6])
-
-
 def level_sums(counts: Floats, logs: Floats, squares: Floats) -> list[Floats]:
     """What a client adds so that two camps can be found: 1, its logarithms' variance, and four
     powers of their mean. All follow from the sums that it sends anyway.
@@ -124,10 +129,7 @@ def level_sums(counts: Floats, logs: Floats, squares: Floats) -> list[Floats]:
     says = counts >= FEWEST_VALUES
     means = logs / np.maximum(counts, 1)
     variances = squares / np.maximum(counts, 1) - means**2
-    return [
-        np.where(says, own, 0.0)
-        for own in (np.ones_like(means), variances, means, means**2, means**3, means**4)
-    ]
+    return [np.where(says, own, 0.0) for own in (1, variances, means, means**2, means**3, means**4)]
 
 
 def find_shifts(own: Floats, everyone: Floats, signed: NDArray[np.bool_]) -> Floats:
@@ -164,14 +166,6 @@ def find_shifts(own: Floats, everyone: Floats, signed: NDArray[np.bool_]) -> Flo
         return np.where((counts >= FEWEST_VALUES).all(0), np.nan_to_num(found), 0)
 
 
-def _shift_from(values: Floats, mean: float, spread: float) -> float:
-    """As `find_shifts`, for a client that knows only the agreed mean and spread."""
-    with np.errstate(all="ignore"):
-        means = np.array([values.mean(), mean])
-        shift, spreads = np.log(means[0] / means[1]), np.abs([values.std(), spread] / means)
-    return float(shift) if _are_far(shift, spreads.max()) and _are_alike(*spreads) else 0.0
-
-
 def is_conversion(shift: float) -> bool:
     """Targets truly differ tenfold, as pay does. So there only a known factor counts."""
     return bool(np.abs(_CONVERSIONS - abs(shift)).min() < 0.06)
@@ -192,10 +186,6 @@ def _are_far(shift: Floats, spread: Floats) -> NDArray[np.bool_]:
 
 def _are_alike(ours: Floats, theirs: Floats) -> NDArray[np.bool_]:
     return np.minimum(ours, theirs) > np.maximum(np.maximum(ours, theirs) / 3, 1e-4)
-
-
-_UNSCALED = 10
-"""The size that values should mostly be within, where nothing scales them."""
 
 
 def refuse_misfits(
@@ -261,17 +251,18 @@ def _refuse_other_pair(cells: Cells, column: Category, client: str, rows: Ints) 
 
 
 def _refuse_far(values: Floats, column: Number, client: str, settings: DataSettings) -> None:
-    distinct = np.unique(values)
     if column.kind == "yes-no":
-        if set(distinct.tolist()) in ({1, 2}, {-1, 1}):
-            pair = " and ".join(f"{value:g}" for value in distinct)
-            raise other_values(column.name, f"{pair} at {quoted(client)}, and 0 and 1 elsewhere")
+        refuse_other_marks(column.name, client, set(values.tolist()))
     elif settings.schema:
         raise _outside(column.name, client)
-    elif len(distinct) >= FEWEST_VALUES and (
-        shift := _shift_from(values, column.mean, column.scale)
-    ):
-        raise other_units(client, {column.name: shift})
+    elif len(np.unique(values)) >= FEWEST_VALUES:
+        # As `find_shifts`, for a client that knows only the agreed mean and spread.
+        with np.errstate(all="ignore"):
+            means = np.array([values.mean(), column.mean])
+            shift = np.log(means[0] / means[1])
+            spreads = np.abs([values.std(), column.scale] / means)
+        if _are_far(shift, spreads.max()) and _are_alike(*spreads):
+            raise other_units(client, {column.name: shift})
 
 
 def _outside(column: str, client: str) -> InputError:

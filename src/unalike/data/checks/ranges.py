@@ -15,6 +15,7 @@ from unalike.data.encoding.encoding import ArrayInputs, Category, Encoding, Numb
 from unalike.data.rows import Rows
 from unalike.data.splitting.leakage import CALENDAR_COLUMN
 from unalike.data.table.names import heading
+from unalike.data.table.parsing import Floats
 
 _ARRAY = "a row's largest value"
 _MARGIN, _WILD = 0.1, 1.5
@@ -115,21 +116,18 @@ def refuse_unlike(
         filled = values[~missing]
         if isinstance(column, Category) or len(filled) < _FEWEST_NEW_ROWS:
             continue
-        outside, usual = (filled < seen.low) | (filled > seen.high), (seen.low, seen.high)
-        low, middle, high = (
-            np.array([usual[0], np.median(filled), usual[1]]) * column.scale + column.mean
-        )
         if seen.flag:
             others = ~_is_flag(filled, column)
             # Under 1 and 2 for 0 and 1, most rows may look right.
-            if others.any() and (
-                others.mean() > 0.5 or len(np.unique(filled[~others])) < 2 <= others.sum()
-            ):
+            recoded = len(np.unique(filled[~others])) < 2 <= others.sum()
+            if recoded or others.mean() > 0.5:
                 raise InputError(
                     f"{name} was 0 or 1 in training, and here has values such as "
                     f"{filled[others][0] * column.scale + column.mean:.4g}. {remedy}"
                 )
-        elif outside.mean() > 0.5:
+        elif (outside := (filled < seen.low) | (filled > seen.high)).mean() > 0.5:
+            standard = np.array([seen.low, np.median(filled), seen.high])
+            low, middle, high = standard * column.scale + column.mean
             raise InputError(
                 f"{name} lies outside what training saw in {outside.sum():,} of {len(filled):,} "
                 f"rows: it is about {middle:.5g}, and was from {low:.5g} to {high:.5g}. Check its "
@@ -149,9 +147,7 @@ def wild_columns(x: Tensor, encoding: Encoding, ranges: Ranges) -> list[str | No
     return found.tolist()
 
 
-def _columns(
-    x: Tensor, encoding: Encoding
-) -> Iterator[tuple[Number | Category, NDArray[np.float64]]]:
+def _columns(x: Tensor, encoding: Encoding) -> Iterator[tuple[Number | Category, Floats]]:
     """Each column's standardised values, NaN where a row has none. A known category is 1."""
     features = encoding.features
     if isinstance(features, ArrayInputs):
@@ -173,7 +169,7 @@ def _is_a_time(column: Number | Category) -> bool:
     return column.kind == "date" or bool(CALENDAR_COLUMN.fullmatch(heading(column.name)))
 
 
-def _is_flag(values: NDArray[np.float64], column: Number) -> NDArray[np.bool_]:
+def _is_flag(values: Floats, column: Number) -> NDArray[np.bool_]:
     """A gap that has no input of its own is at the mean."""
     raw = values * column.scale + column.mean
     return (np.abs(np.abs(raw - 0.5) - 0.5) < 1e-4) | (values == 0) | np.isnan(values)

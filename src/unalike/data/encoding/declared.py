@@ -28,30 +28,24 @@ def declared(settings: DataSettings) -> Encoding:
     if schema.columns and settings.target is None:
         raise InputError("Say which column to predict, with --target or data.target.")
     form = load_reader(settings.form).declare(settings) if settings.form else None
+    array = None
     if form and settings.spec.has_channels:
-        features = with_pixel_range(
-            _channels(form, form.names("channels"), settings), settings.pixels
-        )
-        return Encoding(features=features, target=_target(schema, settings))
-    array = (
-        ArrayInputs(shape=schema.shape, pixel_max=schema.pixel_max, levels=schema.levels, form=form)
-        if schema.shape
-        else None
-    )
+        array = _channels(form, schema, settings)
+    elif schema.shape:
+        pixel_max, levels = schema.pixel_max, schema.levels
+        array = ArrayInputs(shape=schema.shape, pixel_max=pixel_max, levels=levels, form=form)
     # By name, as in an agreement: stored settings need not keep the order of a table's keys.
     ordered = sorted(schema.columns, key=lambda name: natural(heading(name)))
     columns = [_column(name, schema.columns[name]) for name in ordered]
     table = TableInputs(missing=[*MISSING, *settings.missing], columns=columns)
-    return Encoding(
-        features=with_pixel_range(array, settings.pixels) or table, target=_target(schema, settings)
-    )
+    features = with_pixel_range(array, settings.pixels) or table
+    return Encoding(features=features, target=_target(schema, settings))
 
 
-def _channels(form: DataForm, names: list[str], settings: DataSettings) -> ArrayInputs:
+def _channels(form: DataForm, schema: Schema, settings: DataSettings) -> ArrayInputs:
     """Each is scaled by its declared range. Without any, values are taken as they are."""
-    assert settings.schema is not None
-    shape = form.channel_shape
-    facts = {heading(name): fact for name, fact in settings.schema.columns.items()}
+    shape, names = form.channel_shape, form.names("channels")
+    facts = {heading(name): fact for name, fact in schema.columns.items()}
     if not facts:
         return ArrayInputs(shape=shape, form=form)
     columns = [_column(name, facts[name]) for name in names if name in facts]

@@ -3,7 +3,7 @@
 An encoding is stored with every model, so its JSON may only ever grow.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from itertools import accumulate
 from typing import Annotated, Any, Literal, Self, TypeVar
 
@@ -110,13 +110,10 @@ class TableInputs(Settings):
         return [(column, slice(end - column.width, end)) for column, end in zip(self.columns, ends)]
 
     @property
-    def described(self) -> tuple[InputColumn, ...]:
-        return tuple(
-            InputColumn(
-                c.name, at.start, len(getattr(c, "values", ())), c.indicator, c.kind == "yes-no"
-            )
-            for c, at in self.placed
-        )
+    def described(self) -> Iterator[InputColumn]:
+        for column, at in self.placed:
+            values, yes_no = len(getattr(column, "values", ())), column.kind == "yes-no"
+            yield InputColumn(column.name, at.start, values, column.indicator, yes_no)
 
     @property
     def measured(self) -> list[int]:
@@ -213,11 +210,16 @@ class Encoding(Settings):
         form = self.features.form if isinstance(self.features, ArrayInputs) else None
         columns = self.features.described if isinstance(self.features, TableInputs) else ()
         shape = tuple(self.features.shape)
-        return Task(shape, count, tuple(weights) if weights else None, form, columns)
+        return Task(shape, count, tuple(weights) if weights else None, form, tuple(columns))
 
     @property
     def classes(self) -> list[str] | None:
         return self.target.classes
+
+    @property
+    def categories(self) -> list[Category]:
+        columns = self.features.columns if isinstance(self.features, TableInputs) else []
+        return [column for column in columns if isinstance(column, Category)]
 
     def widened(self, values: OwnValues) -> Self:
         """With these values after each column's shared ones, and any further columns at the end."""
@@ -225,9 +227,8 @@ class Encoding(Settings):
             return self
         columns = {column.name: column for column in self.features.columns}
         for name in sorted(values, key=heading):
-            own = columns.get(name) or Category(
-                name=name, values=[], indicator=False, optional=True
-            )
+            empty = Category(name=name, values=[], indicator=False, optional=True)
+            own = columns.get(name, empty)
             assert isinstance(own, Category)
             columns[name] = own.model_copy(update={"values": [*own.values, *values[name]]})
         features = self.features.model_copy(update={"columns": list(columns.values())})
@@ -237,14 +238,11 @@ class Encoding(Settings):
         """Where its inputs are among those of a `widened` one."""
         if self.features.shape == wider.features.shape:
             return slice(None)
-        return [
-            place
-            for ours, theirs in zip(self.task.columns, wider.task.columns)
-            for place in (
-                *range(theirs.start, theirs.start + max(ours.values, 1)),
-                *[theirs.start + max(theirs.values, 1)] * ours.gaps,
-            )
-        ]
+        places: list[int] = []
+        for ours, theirs in zip(self.task.columns, wider.task.columns):
+            places += range(theirs.start, theirs.start + max(ours.values, 1))
+            places += [theirs.start + max(theirs.values, 1)] * ours.gaps
+        return places
 
     def to_json(self) -> dict[str, Any]:
         return self.model_dump(mode="json")

@@ -61,7 +61,8 @@ def encode_array(features: ArrayInputs, array: Array, rows: Ints, dtype: torch.d
 
 def encode_target(target: Target, cells: Cells, rows: Ints, dtype: torch.dtype) -> Tensor:
     if target.classes is not None:
-        found = _positions(cells, target.name, rows, target.classes, label_key(target.classes))
+        column = Category(name=target.name, values=target.classes, indicator=False)
+        found = read_positions(column, cells, rows, label_key(target.classes))
         return torch.from_numpy(np.maximum(found, UNKNOWN))
     otherwise = ', or set data.task = "classification"'
     numbers = cells.as_values(target.name, rows, _CELL_KINDS["number"], otherwise)
@@ -75,18 +76,14 @@ def read_numbers(column: Number, cells: Cells, rows: Ints, otherwise: str = "") 
     return cells.as_values(column.name, rows, _CELL_KINDS[column.kind], otherwise)
 
 
-def read_positions(column: Category, cells: Cells, rows: Ints) -> Ints:
-    """Each row's index among the column's values, or else UNKNOWN or ABSENT."""
-    return _positions(cells, column.name, rows, column.values, canonical)
-
-
-def _positions(
-    cells: Cells, column: str, rows: Ints, values: list[str], key: Callable[[str], str]
+def read_positions(
+    column: Category, cells: Cells, rows: Ints, key: Callable[[str], str] = canonical
 ) -> Ints:
-    words, codes = cells.distinct(column)
-    known = {key(value): index for index, value in enumerate(values)}
+    """Each row's index among the column's values, or else UNKNOWN or ABSENT."""
+    words, codes = cells.distinct(column.name)
+    known = {key(value): index for index, value in enumerate(column.values)}
     lookup = np.array([known.get(key(word), UNKNOWN) for word in words], dtype=np.int64)
-    filled = cells.kinds[cells.index(column), rows] >= (NA if "NA" in values else WORD)
+    filled = cells.kinds[cells.index(column.name), rows] >= (NA if "NA" in column.values else WORD)
     return np.where(filled, lookup[codes[rows]], ABSENT)
 
 
@@ -130,9 +127,8 @@ def own_values(rows: Rows, client: int | None) -> OwnValues:
         for code, count in zip(*_common(own.codes[span], rows.people(span), rows.min_people))
     )
     chosen: dict[str, list[str]] = {}
-    for _, _, value, column in found[
-        : min(_MOST_VALUES, _MOST_CELLS // max(span.stop - span.start, 1))
-    ]:
+    most = min(_MOST_VALUES, _MOST_CELLS // max(span.stop - span.start, 1))
+    for _, _, value, column in found[:most]:
         chosen.setdefault(column, []).append(value)
     return chosen
 

@@ -50,6 +50,8 @@ _PARTED = (
 
 @dataclass(frozen=True)
 class ParsedSource:
+    """A source with its cells, as `data.labels` has renamed them."""
+
     source: Source
     settings: DataSettings
     cells: Cells
