@@ -2,7 +2,7 @@ import pytest
 
 from unalike.core.metrics import METRICS
 from unalike.core.results import TrainingSummary
-from unalike.reporting.header import find_alarms
+from unalike.reporting.page import find_alarms
 from unalike.reporting.run import LoggedRound, TrainingLog
 
 FALLING, RISING = [0.7, 0.6, 0.5, 0.4, 0.3, 0.2], [0.5, 0.6, 0.7, 0.75, 0.8, 0.85]

@@ -4,7 +4,7 @@ import pytest
 
 from unalike import InputError
 from unalike.reporting import ledger
-from unalike.reporting.table import format_bytes
+from unalike.reporting.tables import format_bytes
 
 EVENTS = ("clock", "late", "lost", "ledger")
 

@@ -1,4 +1,5 @@
 import html
+import importlib
 import json
 import pkgutil
 import shutil
@@ -10,14 +11,16 @@ import unalike
 from unalike.core.errors import InputError
 from unalike.reporting import page as pages
 from unalike.reporting import sections, write_report
-from unalike.reporting.sections import SECTIONS
-from unalike.reporting.sections.features import align
+from unalike.reporting.sections.differences import align
 
 SHOWN = {"html": True}
 
 
-def test_every_module_among_the_sections_is_on_the_page():
-    assert sorted(SECTIONS) == sorted(own.name for own in pkgutil.iter_modules(sections.__path__))
+def test_every_section_is_on_the_page_once():
+    names = (own.name for own in pkgutil.iter_modules(sections.__path__, f"{sections.__name__}."))
+    defined = [vars(importlib.import_module(name)) for name in names]
+    shows = [own[name] for own in defined for name in own if name.startswith("show_")]
+    assert sorted(pages.SECTIONS, key=id) == sorted(shows, key=id)
 
 
 def test_the_verdict_comes_first_and_the_records_last(stored):

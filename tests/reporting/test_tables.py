@@ -3,7 +3,7 @@ import csv
 import pytest
 
 from unalike.engine.storage.directory import TABLES
-from unalike.reporting.table import ReportTable
+from unalike.reporting.tables import ReportTable
 
 
 def rows(run, name):

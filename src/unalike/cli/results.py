@@ -8,7 +8,7 @@ from unalike.core.baselines import ALONE, CONTROLS, POOLED
 from unalike.core.results import CANNOT_TELL, Results, Scores
 from unalike.models.factory import label
 from unalike.reporting import tables
-from unalike.reporting.table import ReportTable
+from unalike.reporting.tables import ReportTable
 
 _MOST_CLIENTS = 200
 _GAIN = {"gain": "gain", "gain_interval": "95% interval"}

@@ -8,7 +8,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from unalike.reporting.table import Columns, ReportTable
+from unalike.reporting.tables import Columns, ReportTable
 
 OUTCOMES = ("used", "outvoted", "screened", "unused", "late", "lost", "offline")
 

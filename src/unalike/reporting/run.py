@@ -16,9 +16,9 @@ from unalike.core.results import Results, TrainingSummary
 from unalike.disclosure.minimums import MIN_PEOPLE, suppressed
 from unalike.engine.storage.directory import RunDirectory
 from unalike.reporting.ledger import Ledger, read_ledger, read_lines
-from unalike.reporting.table import ReportTable
-from unalike.reporting.tables import all_tables
+from unalike.reporting.tables import ReportTable, all_tables
 
+_NUMERIC = ("rmse", "mae")
 _EVENTS = ("ledger", "late", "lost", "screened", "offline", "outvoted")
 
 
@@ -84,7 +84,7 @@ class FinishedRun:
 
     @property
     def numeric(self) -> bool:
-        return self.metric.name in ("rmse", "mae")
+        return self.metric.name in _NUMERIC
 
     @property
     def early(self) -> bool:
@@ -110,20 +110,13 @@ def read_run(directory: RunDirectory) -> FinishedRun:
         if leader and leader.ledger and not hides_cohorts(results):
             with blamed(leader.ledger):
                 ledger = read_ledger(leader.ledger)
-        return FinishedRun(
-            name=directory.path.name,
-            seed=seed,
-            version=version,
-            target=target,
-            results=results,
-            metric=metric,
-            tables=all_tables(results),
-            logs=logs,
-            leader=leader,
-            ledger=ledger,
-            labels=_read_labels(directory.labels, metric.name in ("rmse", "mae")),
-            findings=_read_findings(directory.inspection),
-        )
+        name, tables = directory.path.name, all_tables(results)
+        labels = _read_labels(directory.labels, metric.name in _NUMERIC)
+    with blamed(path := directory.inspection):
+        findings = list(map(str, read_json(path)["findings"])) if path.exists() else []
+    return FinishedRun(
+        name, seed, version, target, results, metric, tables, logs, leader, ledger, labels, findings
+    )
 
 
 def hides_cohorts(results: Results) -> bool:
@@ -229,8 +222,3 @@ def _read_labels(path: Path, numeric: bool) -> LabelCounts | None:
         if numeric:
             classes = [f"bin {n} of {len(classes)}" for n in range(1, len(classes) + 1)]
         return LabelCounts(classes, list(clients), counts, totals)
-
-
-def _read_findings(path: Path) -> list[str]:
-    with blamed(path):
-        return list(map(str, read_json(path)["findings"])) if path.exists() else []
