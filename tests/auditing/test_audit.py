@@ -8,7 +8,7 @@ import pytest
 from torch import nn
 
 from unalike.api.audit import audit
-from unalike.auditing.targets import find_targets, match_rows
+from unalike.auditing.inference_attacks import find_targets, match_rows
 from unalike.cli.printing import print_audit
 from unalike.core.errors import InputError
 from unalike.data.config.settings import DataSettings
@@ -73,6 +73,13 @@ def test_at_epsilon_one_the_same_run_leaks_nothing_beyond_the_bound(go, level, v
     assert inverted["views"][view]["picked"] < 0.5
     # At client level, the coordinator sees an update before any noise.
     assert level == "record" or inverted["views"]["sent"]["error"] < 1e-3
+
+
+def test_with_few_held_out_rows_it_says_that_the_model_was_not_attacked(go):
+    clients = nonsense(6)
+    found = audit(go(clients, rounds=1, data={"disclosure_control": False}).path, clients)
+    assert not found["leakage"]["models"]
+    assert "The shared model was not attacked" in found["not_measured"][0]
 
 
 def test_a_member_is_compared_with_a_held_out_row_of_its_client_and_class():

@@ -14,9 +14,8 @@ from unalike.core.channels import UndeclaredUpload
 from unalike.data.config.settings import DataSettings
 from unalike.data.prepare import prepare
 from unalike.inspection.client import InspectionClient
-from unalike.inspection.inspect import inspect_data
+from unalike.inspection.inspect import inspect_data, nearest_alpha
 from unalike.inspection.label_counts import label_counts
-from unalike.inspection.server import nearest_alpha
 
 KEYS = {"target": "ill", "client": "site"}
 

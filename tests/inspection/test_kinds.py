@@ -5,7 +5,7 @@ import polars as pl
 import pytest
 from scipy import stats
 
-from unalike.inspection.shifts import Gaps, gap
+from unalike.inspection.shifts import Gaps, measure_gap
 
 SKEWS = [({"kind": "iid"}, []), ({"kind": "dirichlet", "alpha": 0.5}, ["label"])]
 SLOPES = np.array([1.0, -1.0, 0.5, 0, 0, 0])
@@ -93,8 +93,8 @@ def test_many_tiny_clients_with_rare_values_are_not_called_unalike(look):
 
 def test_a_gap_has_honest_chances_and_the_planted_size():
     draw = np.random.default_rng(0)
-    noise = Gaps.of(np.array([gap(draw.standard_t(5, (40, 5))) for _ in range(1000)]))
+    noise = Gaps.of(np.array([measure_gap(draw.standard_t(5, (40, 5))) for _ in range(1000)]))
     assert stats.kstest(noise.p[:-1], "uniform").statistic < 0.1
     assert np.mean(noise.p < 0.01) < 0.015
-    moved = Gaps.of(np.array([gap(draw.normal(0.2, 1, (40, 4))) for _ in range(300)]))
+    moved = Gaps.of(np.array([measure_gap(draw.normal(0.2, 1, (40, 4))) for _ in range(300)]))
     assert moved.size[-1] == pytest.approx(0.4, rel=0.05)

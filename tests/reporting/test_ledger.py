@@ -3,7 +3,6 @@ import csv
 import pytest
 
 from unalike import InputError
-from unalike.reporting import ledger
 from unalike.reporting.tables import format_bytes
 
 EVENTS = ("clock", "late", "lost", "ledger")
@@ -36,7 +35,7 @@ def test_a_runs_ledger_has_a_row_for_each_client_and_round(go, clouds, read_page
 
 
 def test_the_page_adds_up_each_clients_rounds_and_the_csv_is_one_table(stored, monkeypatch):
-    monkeypatch.setattr(ledger, "_ROWS_AT_A_TIME", 5)
+    monkeypatch.setattr("unalike.reporting.run._ROWS_AT_A_TIME", 5)
     run = stored.rename(["=1+1", "b", "c", "d"])
     run.results["winner"], log = "fedavg", run.logs["fedavg"]
     first, second, *rest = run.lines(log)

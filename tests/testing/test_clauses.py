@@ -11,7 +11,6 @@ import unalike
 from unalike.core.method import Need
 from unalike.kit import BUFFERS, CLASSES, HEAD, Averaging, Channel, Phase
 from unalike.testing import check as contract
-from unalike.testing import clauses
 
 
 @pytest.fixture
@@ -19,9 +18,9 @@ def ruling(monkeypatch):
     """The ruling of the one clause that has these words."""
 
     def ruling(words, method, **settings):
-        only = {text: clause for text, clause in clauses.CLAUSES.items() if words in text}
+        only = {text: clause for text, clause in contract.CLAUSES.items() if words in text}
         monkeypatch.setattr(contract, "CLAUSES", only)
-        monkeypatch.setattr(clauses, "_LOOKS", (4,))
+        monkeypatch.setattr(contract, "_LOOKS", (4,))
         (found,) = contract.check(lambda: method(**settings))
         return found
 
@@ -235,7 +234,7 @@ def test_a_faulty_method_fails_with_a_reason(ruling, words, method, settings, re
 
 
 def test_every_clause_has_a_faulty_method():
-    assert all(any(fault[0] in words for fault in FAULTS) for words in clauses.CLAUSES)
+    assert all(any(fault[0] in words for fault in FAULTS) for words in contract.CLAUSES)
 
 
 def test_one_fault_fails_one_clause():

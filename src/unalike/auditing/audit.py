@@ -1,35 +1,34 @@
-"""An audit from start to end: what was sent, what the attacks find, and both in words."""
+"""An audit from start to end: what was sent, what the attacks find, and both in words.
+
+Throughout, `gaps` collects a sentence on each thing that could not be measured.
+"""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from unalike.auditing.leakage import attack_models, attack_updates
-from unalike.auditing.traffic import LOG, list_logged, list_simulated
+from unalike.auditing.inference_attacks import attack_models
+from unalike.auditing.reconstruction import Guarantee, Skipped, reconstruct
+from unalike.auditing.traffic import Trained, list_logged, list_simulated
 from unalike.config.experiment import MethodSettings, Privacy
 from unalike.core.baselines import baseline_of
-from unalike.core.errors import InputError, listed, quoted
+from unalike.core.errors import InputError, listed, quoted, said
 from unalike.core.files import read_json
 from unalike.data.prepare import prepare
 from unalike.data.prepared import PreparedData
 from unalike.deploy.protocol.offer import SiteCode
 from unalike.deploy.site.rows import prepare_adopted
 from unalike.disclosure.minimums import MIN_PEOPLE
-from unalike.engine.plan import Plan, make_plan
+from unalike.engine.plan import make_plan
 from unalike.engine.storage.directory import COORDINATOR, FORMAT, SITE, RunDirectory
 from unalike.inference.stored import RunModels
-from unalike.models.functional import FunctionalModel
 from unalike.study.guarantee import spend_of
 
 _CLOSE, _PICKED = 0.5, 0.5
-
-
-class _NoRows(Exception):
-    """The text says why, and what to do."""
 
 
 def audit_run(
@@ -46,11 +45,8 @@ def audit_run(
     kept = cache(lambda: [(own.plan, own.functional_model) for own in models.load_one_of_each()])
     if kind in (COORDINATOR, SITE):
         keys = manifest.get("experiment", {}).get("data", {})
-        other = witness / LOG if witness and witness.is_dir() else witness
         min_count = keys.get("min_count", MIN_PEOPLE)
-        found["log"], found["sent"] = list_logged(
-            directory.path / LOG, other, kind == SITE, min_count
-        )
+        found |= list_logged(directory.path, witness, kind == SITE, min_count)
         if "disclosure_control" not in keys:
             gaps.append(
                 "This run began under a release without minimum counts, so its replies may "
@@ -65,7 +61,7 @@ def audit_run(
         if attacks:
             data = _read_rows(directory, kind, source)
             if (form := data.encoding.task.form) and form.linked:
-                raise _NoRows(
+                raise Skipped(
                     "the attacks take each row by itself, and these rows are linked. A "
                     "client's stored model holds its data, so guard it as you do the data."
                 )
@@ -73,8 +69,8 @@ def audit_run(
             privacy = None if "blends" in models.index else privacy
             trainings = [*kept(), *_tried(models, results, data, gaps)]
             attacked = {"models": attack_models(models, data, privacy, 1 - confidence, gaps)}
-            found["leakage"] = attacked | attack_updates(trainings, data, privacy, gaps)
-    except _NoRows as reason:
+            found["leakage"] = attacked | _attack_updates(trainings, data, privacy, gaps)
+    except Skipped as reason:
         gaps.append(f"Nothing was attacked: {reason}")
     return found | {"findings": list(_describe(found)), "not_measured": gaps}
 
@@ -88,30 +84,28 @@ def _own_spend(directory: RunDirectory, claim: Mapping[str, Any]) -> dict[str, A
 
 def _read_rows(directory: RunDirectory, kind: str, source: Any) -> PreparedData:
     if kind == COORDINATOR:
-        raise _NoRows("a coordinator has no rows. Run `unalike audit` at a site.")
+        raise Skipped("a coordinator has no rows. Run `unalike audit` at a site.")
     if not directory.results.exists():
-        raise _NoRows("the run has not finished. Run `unalike resume` on it.")
+        raise Skipped("the run has not finished. Run `unalike resume` on it.")
     if kind == SITE:
         try:
             return prepare_adopted(directory, source)
         except InputError as error:
-            raise _NoRows(f"the site's rows cannot be read again. {error}") from None
+            raise Skipped(f"the site's rows cannot be read again. {error}") from None
     return _read_again(directory, source)
 
 
 def _read_again(directory: RunDirectory, source: Any) -> PreparedData:
     experiment = directory.experiment()
-    if source is None and experiment.data.source is None:
-        raise _NoRows("the data came from Python. Pass it again: unalike.audit(directory, source).")
-    if source is not None and experiment.data.source is not None:
-        raise InputError(
-            f"The run in {directory.path} reads {experiment.data.source}. Pass no source."
-        )
+    keys, dtype = experiment.data, getattr(torch, experiment.train.dtype)
+    if source is None and keys.source is None:
+        raise Skipped("the data came from Python. Pass it again: unalike.audit(directory, source).")
+    if source is not None and keys.source is not None:
+        raise InputError(f"The run in {directory.path} reads {keys.source}. Pass no source.")
     try:
-        dtype = getattr(torch, experiment.train.dtype)
-        data = prepare(experiment.data, experiment.seed, source, dtype)
+        data = prepare(keys, experiment.seed, source, dtype)
     except InputError as error:
-        raise _NoRows(f"the data cannot be read again. {error}") from None
+        raise Skipped(f"the data cannot be read again. {error}") from None
     if data.fingerprint != directory.read_manifest()["fingerprints"]["data"]:
         raise InputError(
             f"The data changed since the run in {directory.path} started, so its training rows "
@@ -122,7 +116,7 @@ def _read_again(directory: RunDirectory, source: Any) -> PreparedData:
 
 def _tried(
     models: RunModels, results: Mapping[str, Any], data: PreparedData, gaps: list[str]
-) -> Iterator[tuple[Plan, FunctionalModel]]:
+) -> Iterator[Trained]:
     """Each method that clients trained under, whether or not they chose its model in the end."""
     experiment, site = models.directory.experiment(), models.directory.read_manifest().get("site")
     compared = [own["training"] for own in results.get("methods", {}).values()]
@@ -144,27 +138,51 @@ def _tried(
             gaps.append(f"The updates of {method.label} were not attacked. {error}")
 
 
-def _planned(models: RunModels, source: Any, gaps: list[str]) -> list[tuple[Plan, FunctionalModel]]:
-    """Of an unfinished run, from its settings. `gaps` gets the reason if they do not say."""
+def _planned(models: RunModels, source: Any, gaps: list[str]) -> list[Trained]:
+    """Of an unfinished run, from its settings."""
     experiment = models.directory.experiment()
     try:
         if experiment.method.name is None or not experiment.model.names:
-            raise _NoRows("the run chooses its method or model, and has not finished.")
+            raise Skipped("the run chooses its method or model, and has not finished.")
         data = _read_again(models.directory, source)
-    except _NoRows as reason:
+    except Skipped as reason:
         gaps.append(f"The channels are not listed: {reason}")
         return []
     plan = make_plan(experiment, data.encoding.task, models.given.objects)
     return [(plan, own) for own in plan.functional_models(data.rows.names).values()]
 
 
+def _attack_updates(
+    trainings: Iterable[Trained], data: PreparedData, privacy: Guarantee, gaps: list[str]
+) -> dict[str, Any]:
+    """Reconstruction under each method that sends anything. The most telling result is kept."""
+    senders: dict[str, Trained] = {}
+    for plan, model in trainings:
+        if any(plan.method.uploads(op, model.layout) for op in plan.method.ops):
+            senders.setdefault(plan.experiment.method.label, (plan, model))
+    inverted: list[dict[str, Any]] = []
+    for name, (plan, model) in senders.items():
+        under, private = f" under {name}" * (len(senders) > 1), plan.experiment.uplink.privacy
+        try:
+            if private and privacy is None:
+                raise Skipped("a run that chooses among models does not record each one's noise")
+            found = reconstruct(plan, model, data.rows, privacy if private else None)
+            inverted.append(found | {"method": name})
+        except Skipped as reason:
+            gaps.append(f"No input was reconstructed{under}: {reason}.")
+        except (RuntimeError, ValueError) as error:
+            # Some layers have no second derivative, and some cannot train on a single row.
+            gaps.append(f"No input was reconstructed{under}: the attack raised {said(error)}.")
+    gaps += ["No input was reconstructed: clients send nothing."] * (not senders)
+    # First the method whose updates give most away, to one who can read them.
+    inverted.sort(key=lambda own: (own["hidden_by_secure_sum"], own["views"]["sent"]["error"]))
+    return {"reconstruction": next(iter(inverted), None), "inverted": list(senders)}
+
+
 def _describe(found: Mapping[str, Any]) -> Iterator[str]:
     if chain := found["log"]:
-        against = (
-            f"It agrees with {chain['witness']}."
-            if chain["witness"]
-            else "Only the other side's log would show a log that was written afresh."
-        )
+        afresh = "Only the other side's log would show a log that was written afresh."
+        against = f"It agrees with {chain['witness']}." if chain["witness"] else afresh
         yield f"The log's chain holds, over {chain['lines']:,} lines. {against}"
     for name, site in found["sent"].get("sites", {}).items():
         if unknown := [f"{m['kind']} {m['op']}" for m in site["messages"] if m["holds"] is None]:
@@ -182,7 +200,7 @@ def _describe(found: Mapping[str, Any]) -> Iterator[str]:
         yield from _describe_updates(inverted)
 
 
-def _describe_model(own: Mapping[str, Any], privacy: Mapping[str, Any] | None) -> Iterator[str]:
+def _describe_model(own: Mapping[str, Any], privacy: Guarantee) -> Iterator[str]:
     attack, allowed = own["membership"], own["epsilon_allowed"]
     (low, high), least = attack["auc_interval"], attack["epsilon_at_least"]
     leaks = low > 0.5 or attack["advantage_interval"][0] > 0 or least > 0

@@ -1,13 +1,11 @@
 """How well one row's update gives its input away, beside the mean row as a guess."""
 
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -15,6 +13,7 @@ from unalike.aggregation.privacy import PrivacyBudget, gaussian
 from unalike.core.client import Client, LocalTrainer
 from unalike.core.messages import Tensors
 from unalike.core.phase import Batch, FitResult, Phase
+from unalike.core.seeds import stream
 from unalike.core.vectors import flat
 from unalike.data.rows import Rows
 from unalike.engine.client import record_privacy
@@ -29,45 +28,44 @@ from unalike.training.trainer import StackingTrainer
 _SOLVED, _MATCHED, _CANDIDATES, _STEPS = 16, 4, 100, 150
 _AMPLE_EPSILON = 1e3
 """One at which the noised count of one row is 1."""
+Guarantee = Mapping[str, Any] | None
+"""The entry `privacy` of a run's results."""
+Row = tuple[Tensor, Tensor]
+Span = tuple[float, float]
+Phases = list[tuple[Phase, Tensors]]
 
 
-class NoUpdate(Exception):
-    """The method gives this attack nothing to work on. The text says why."""
+class Skipped(Exception):
+    """An attack has nothing to work on. The text says why, and what to do."""
 
 
 def reconstruct(
-    plan: Plan,
-    model: FunctionalModel,
-    rows: Rows,
-    privacy: Mapping[str, Any] | None,
-    draw: np.random.Generator,
+    plan: Plan, model: FunctionalModel, rows: Rows, privacy: Guarantee
 ) -> dict[str, Any]:
-    """`privacy` is the run's entry in its results. Raises NoUpdate."""
+    """Raises Skipped."""
     if model.model:
-        raise NoUpdate("the attack is for networks. The threat model says what histograms show")
+        raise Skipped("the attack is for networks. The threat model says what histograms show")
+    draw = stream(plan.experiment.seed, "audit", "rows")
     places = torch.from_numpy(draw.permutation(int(rows.bounds[0, -1]))[:_CANDIDATES])
     x, y = rows.x[places], rows.y[places]
     mean = rows.x[: rows.bounds[0, -1]].mean(0, keepdim=True)
-    clip, step_noise, sum_noise = _noise_terms(privacy)
     public, limits = RowSelector(rows, plan).public, (float(x.min()), float(x.max()))
     guesses: dict[str, list[Tensor]] = {}
     for i in range(min(_SOLVED, len(x))):
         row = x[i : i + 1], y[i : i + 1]
-        update, phases = _single_update(plan, model, row, public, clip, step_noise)
+        update, phases = _single_update(plan, model, row, public, privacy)
         if (prefix := _find_first_linear(model, update)) is None and i == _MATCHED:
             break
         views = {"sent": update}
-        if sum_noise:
-            noise = {name: gaussian(own.shape, sum_noise).to(own) for name, own in update.items()}
+        if privacy and privacy["level"] == "client":
+            deviation = privacy["sum_multiplier"] * privacy["clip"]
+            noise = {name: gaussian(own.shape, deviation).to(own) for name, own in update.items()}
             views["released"] = {name: own + noise[name] for name, own in update.items()}
         for view, seen in views.items():
-            guess = (
-                _match_gradient(model, seen, phases, mean, row[1], limits)
-                if prefix is None
-                else _solve_input(seen, prefix)
-            )
-            if guess is None:
-                raise NoUpdate("what the method sends is not an update that this attack can read")
+            if prefix is None:
+                guess = _match_gradient(model, seen, phases, mean, row[1], limits)
+            else:
+                guess = _solve_input(seen, prefix)
             guesses.setdefault(view, []).append(guess.double().nan_to_num().clamp(*limits))
     truth, centre = x.flatten(1).double(), mean.flatten().double()
     count = len(guesses["sent"])
@@ -79,19 +77,6 @@ def reconstruct(
         "hidden_by_secure_sum": plan.experiment.uplink.secure is True,
         "views": {view: _judge(torch.stack(own), truth, centre) for view, own in guesses.items()},
     }
-
-
-def _noise_terms(privacy: Mapping[str, Any] | None) -> tuple[float | None, float, float]:
-    """The clip, the least multiplier of any client's steps, and the deviation of a sum's noise."""
-    if privacy is None:
-        return None, 0.0, 0.0
-    if privacy["level"] == "client":
-        return privacy["clip"], 0.0, privacy["sum_multiplier"] * privacy["clip"]
-    # A client's first release is its counts.
-    steps = [step["noise"] for own in privacy["clients"].values() for step in own["releases"][1:]]
-    if not steps:
-        raise NoUpdate("no client took a noised step")
-    return privacy["clip"], min(steps), 0.0
 
 
 def _judge(guesses: Tensor, truth: Tensor, centre: Tensor) -> dict[str, float]:
@@ -106,45 +91,35 @@ def _error(guesses: Tensor, truth: Tensor) -> float:
     return float((guesses - truth).square().mean(1).sqrt().median())
 
 
-@dataclass
-class RecordingTrainer:
-    """A trainer that notes each phase, with the weights that it started from."""
+class RecordingTrainer(StackingTrainer):
+    """It notes each phase, with the weights that it started from."""
 
-    trainer: LocalTrainer
-    phases: list[tuple[Phase, Tensors]] = field(default_factory=list)
+    def __init__(self, context: TrainContext) -> None:
+        super().__init__(context, stacking=False)
+        self.phases: Phases = []
 
     def fit(self, client: Client, phase: Phase) -> FitResult:
         self.phases.append((phase, dict(client.weights)))
-        return self.trainer.fit(client, phase)
-
-    def compute(self, client: Client, phase: Phase, weights: Tensors) -> Tensor:
-        return self.trainer.compute(client, phase, weights)
+        return super().fit(client, phase)
 
 
 def _single_update(
-    plan: Plan,
-    model: FunctionalModel,
-    row: tuple[Tensor, Tensor],
-    public: Tensor | None,
-    clip: float | None,
-    noise: float,
-) -> tuple[Tensors, list[tuple[Phase, Tensors]]]:
-    """A one-row client's first update as the server decodes it, and its phases without privacy.
-
-    `clip` is that of privacy at either level, and `noise` is the multiplier of a DP-SGD step.
-    """
+    plan: Plan, model: FunctionalModel, row: Row, public: Tensor | None, privacy: Guarantee
+) -> tuple[Tensors, Phases]:
+    """A one-row client's first update as the server decodes it, and its phases without privacy."""
     layout, level = model.layout, plan.experiment.uplink.level
+    clip = privacy["clip"] if privacy and level == "client" else None
     context = TrainContext(model, plan.experiment.train, torch.device("cpu"), False)
-    recorder = RecordingTrainer(StackingTrainer(context, stacking=False))
+    recorder = RecordingTrainer(context)
 
-    def update(trainer: LocalTrainer, sealed: bool) -> Tensors:
+    def update(trainer: LocalTrainer) -> Tensors:
         found: Tensors = {}
         state: dict[str, Tensors] = {}
         for op, message in record_privacy.first_questions(plan, layout):
             key = (plan.experiment.seed, "audit", op)
             client = Client("audit", plan.task, layout, *row, state, key, trainer, public)
-            client = SealedClient.of(client, trainer) if sealed else client
-            uplink = plan.uplink(op, layout, 1, clip if level == "client" else None)
+            client = client if trainer is recorder else SealedClient.of(client, trainer)
+            uplink = plan.uplink(op, layout, 1, clip)
             sent, _ = uplink.send(plan.method.client(op, client, message), client.state)
             for channel, tensors in uplink.bounded(uplink.restore(sent)).items():
                 if uplink.declared[channel].kind != "value":
@@ -153,15 +128,19 @@ def _single_update(
                     found = {n: own - layout.initial[n] for n, own in tensors.items()} | found
         return found
 
-    plain = update(recorder, False)
-    if level != "record" or clip is None:
+    plain = update(recorder)
+    if level != "record" or privacy is None:
         return plain, recorder.phases
+    # A client's first release is its counts.
+    steps = [step["noise"] for own in privacy["clients"].values() for step in own["releases"][1:]]
+    if not steps:
+        raise Skipped("no client took a noised step")
     with TemporaryDirectory() as folder:
         budget = PrivacyBudget.open(Path(folder) / "spend.json", math.inf, 1e-5)
-        terms = PrivacyPlan(_AMPLE_EPSILON, 1e-5, clip, 1, (None,))
+        terms = PrivacyPlan(_AMPLE_EPSILON, 1e-5, privacy["clip"], 1, (None,))
         private = PrivateTrainer(context, *row, budget, terms)
-        private.noise = noise
-        return update(private, True), recorder.phases
+        private.noise = min(steps)
+        return update(private), recorder.phases
 
 
 def _find_first_linear(model: FunctionalModel, update: Tensors) -> str | None:
@@ -181,21 +160,16 @@ def _solve_input(update: Tensors, prefix: str) -> Tensor:
 
 
 def _match_gradient(
-    model: FunctionalModel,
-    update: Tensors,
-    phases: Sequence[tuple[Phase, Tensors]],
-    start: Tensor,
-    y: Tensor,
-    span: tuple[float, float],
-) -> Tensor | None:
+    model: FunctionalModel, update: Tensors, phases: Phases, start: Tensor, y: Tensor, span: Span
+) -> Tensor:
     """The input whose gradient points most nearly against the update (Geiping et al., 2020).
 
-    The label is taken as known. None where no phase trains what is shared on the row alone.
+    The label is taken as known. It takes a phase that trains what is shared on the row alone.
     """
     layout, sent = model.layout, update.keys() & model.layout.parameters
     fitting = [p for p in phases if p[0].rows is None and sent & set(layout.names(p[0].part))]
     if not fitting:
-        return None
+        raise Skipped("what the method sends is not an update that this attack can read")
     phase, weights = fitting[0]
     names = [name for name in layout.names(phase.part) if name in sent]
     leaves = {name: weights[name].clone().requires_grad_() for name in names}

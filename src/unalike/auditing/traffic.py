@@ -17,7 +17,8 @@ from unalike.engine.requests import VALIDATE, WEIGHT
 from unalike.engine.storage.directory import RunDirectory
 from unalike.models.functional import FunctionalModel
 
-LOG = "log.jsonl"
+Trained = tuple[Plan, FunctionalModel]
+_LOG = "log.jsonl"
 _TASKS, _REJECTED = ("task-sent", "task-received"), ("reply-refused", "reply-stale")
 _BESIDE = {
     "test": "sums of test losses and scores, for a curve",
@@ -25,21 +26,18 @@ _BESIDE = {
 }
 
 
-def list_logged(
-    log: Path, witness: Path | None, at_site: bool, min_count: int
-) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The state of the chain, and the replies. Raises InputError at the first line at fault.
+def list_logged(path: Path, witness: Path | None, at_site: bool, min_count: int) -> dict[str, Any]:
+    """The state of the `log`, and what was `sent`. Raises InputError at the first line at fault.
 
     A site logs a reply before it leaves. The coordinator describes only those that it accepts.
     """
-    entries = verify(log, witness)
+    witness = witness / _LOG if witness and witness.is_dir() else witness
+    entries = verify(path / _LOG, witness)
     tasks: dict[tuple[str, str], Mapping[str, Any]] = {}
     sites: dict[str, dict[str, Any]] = {}
     for entry in (entry for entry in entries if "site" in entry):
-        site = sites.setdefault(
-            entry["site"], {"replies": 0, "bytes_up": 0, "rejected": 0, "messages": {}}
-        )
-        key = entry["site"], entry.get("task", "")
+        blank = {"replies": 0, "bytes_up": 0, "rejected": 0, "messages": {}}
+        site, key = sites.setdefault(entry["site"], blank), (entry["site"], entry.get("task", ""))
         if entry["event"] in _TASKS:
             tasks[key] = entry
         elif entry["event"] in _REJECTED:
@@ -52,7 +50,7 @@ def list_logged(
             for own in site["messages"].values()
         ]
     chain = {"lines": len(entries), "last_hash": entries[-1]["hash"] if entries else None}
-    return chain | {"witness": witness and str(witness)}, {"sites": sites}
+    return {"log": chain | {"witness": witness and str(witness)}, "sent": {"sites": sites}}
 
 
 def _count(site: dict[str, Any], task: Mapping[str, Any], reply: Mapping[str, Any]) -> None:
@@ -75,12 +73,11 @@ def _count(site: dict[str, Any], task: Mapping[str, Any], reply: Mapping[str, An
 
 
 def list_simulated(
-    directory: RunDirectory,
-    plans: Iterable[tuple[Plan, FunctionalModel]],
-    results: Mapping[str, Any],
+    directory: RunDirectory, plans: Iterable[Trained], results: Mapping[str, Any]
 ) -> dict[str, Any]:
     """`plans` are those of the stored models. `results` are empty for an unfinished run."""
-    clients = {name: _blank(own["model"]) for name, own in results.get("clients", {}).items()}
+    blank: dict[str, Any] = {"model": None, "asked": 0, "rounds": 0, "bytes_up": 0}
+    clients = {n: blank | {"model": own["model"]} for n, own in results.get("clients", {}).items()}
     # A comparison's rounds.jsonl is a copy of its winner's log.
     logs = sorted(directory.methods.glob("*.jsonl")) or [directory.rounds]
     beside: dict[str, dict[str, Any]] = {}
@@ -88,7 +85,7 @@ def list_simulated(
     words = {"validation": describe_reply("work", VALIDATE, min_count) or ""} | _BESIDE
     for line in (line for log in logs for line in _lines(log)):
         for name, (up, _) in line["bytes"].items():
-            own = clients.setdefault(name, _blank(None))
+            own = clients.setdefault(name, dict(blank))
             own["asked"] += 1
             own["bytes_up"] += up
         for name in line["answered"]:
@@ -102,10 +99,6 @@ def list_simulated(
         _add(beside, "encoding", holds, size)
     channels = [row for plan, model in plans for row in _channels(plan, model.layout)]
     return {"clients": clients, "channels": channels, "beside": beside}
-
-
-def _blank(model: str | None) -> dict[str, Any]:
-    return {"model": model, "asked": 0, "rounds": 0, "bytes_up": 0}
 
 
 def _add(beside: dict[str, dict[str, Any]], key: str, holds: str, size: int | None) -> None:

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Annotated, Any, NoReturn
 
 import typer
+from typer import Argument, Option
 
 import unalike
 from unalike.cli import printing
@@ -24,33 +25,31 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 
-Directory = Annotated[Path, typer.Argument(metavar="DIR", help="The run directory.")]
-Input = Annotated[
-    str, typer.Argument(metavar="INPUT", help="An experiment file, or data with --target.")
-]
-Out = Annotated[Path, typer.Option(metavar="DIR", help="Where the run is written.")]
-Target = Annotated[str | None, typer.Option(help="The column to predict.")]
-Clients = Annotated[str | None, typer.Option(help="The column that names the clients.")]
+Directory = Annotated[Path, Argument(metavar="DIR", help="The run directory.")]
+Input = Annotated[str, Argument(metavar="INPUT", help="An experiment file, or data with --target.")]
+Out = Annotated[Path, Option(metavar="DIR", help="Where the run is written.")]
+Target = Annotated[str | None, Option(help="The column to predict.")]
+Clients = Annotated[str | None, Option(help="The column that names the clients.")]
 Overrides = Annotated[
     list[str] | None,
-    typer.Option("--set", metavar="KEY=VALUE", help="Override a key, as in train.lr=0.01."),
+    Option("--set", metavar="KEY=VALUE", help="Override a key, as in train.lr=0.01."),
 ]
 Moved = Annotated[
-    str | None, typer.Option(metavar="FILE.py:NAME", help="Where your own code for it is now.")
+    str | None, Option(metavar="FILE.py:NAME", help="Where your own code for it is now.")
 ]
-Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
-Workers = Annotated[int | None, typer.Option(help="Worker processes. Default: the usable cores.")]
-Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace a run that is in --out.")]
-Name = Annotated[str, typer.Argument(metavar="NAME", help="The site.")]
+Json = Annotated[bool, Option("--json", help="Print JSON.")]
+Workers = Annotated[int | None, Option(help="Worker processes. Default: the usable cores.")]
+Overwrite = Annotated[bool, Option("--overwrite", help="Replace a run that is in --out.")]
+Name = Annotated[str, Argument(metavar="NAME", help="The site.")]
 Form = Annotated[
     list[str] | None,
-    typer.Option("--set", metavar="KEY=VALUE", help="FILE's form, as in data.dates=day-first."),
+    Option("--set", metavar="KEY=VALUE", help="FILE's form, as in data.dates=day-first."),
 ]
 
 
 @app.command()
 def demo(
-    out: Annotated[Path | None, typer.Option(metavar="DIR", help="Keep the run here.")] = None,
+    out: Annotated[Path | None, Option(metavar="DIR", help="Keep the run here.")] = None,
     workers: Workers = None,
     overwrite: Overwrite = False,
 ) -> None:
@@ -71,8 +70,7 @@ def run(
 ) -> None:
     """Train one method, and score every client beside training alone."""
     with _training(out):
-        options = _settings(overrides)
-        options |= {"workers": workers, "overwrite": overwrite}
+        options = {**_settings(overrides), "workers": workers, "overwrite": overwrite}
         _finish(unalike.run(source, out, target=target, client=client, **options), out)
 
 
@@ -84,15 +82,15 @@ def compare(
     client: Clients = None,
     methods: Annotated[
         str | None,
-        typer.Option(metavar="A,B", help="Such as fedavg,fedper+spc. Default: those that suit."),
+        Option(metavar="A,B", help="Such as fedavg,fedper+spc. Default: those that suit."),
     ] = None,
-    seeds: Annotated[int | None, typer.Option(help="Repeat it all on this many splits.")] = None,
+    seeds: Annotated[int | None, Option(help="Repeat it all on this many splits.")] = None,
     budget: Annotated[
-        float | None, typer.Option(metavar="SECONDS", help="End in about this time.")
+        float | None, Option(metavar="SECONDS", help="End in about this time.")
     ] = None,
     sweeps: Annotated[
         list[str] | None,
-        typer.Option("--sweep", metavar="KEY=A,B", help="Repeat it all for each value of a key."),
+        Option("--sweep", metavar="KEY=A,B", help="Repeat it all for each value of a key."),
     ] = None,
     overrides: Overrides = None,
     workers: Workers = None,
@@ -100,8 +98,7 @@ def compare(
 ) -> None:
     """Tune and compare methods, choose a model for each client, and say whether to federate."""
     with _training(out):
-        options = _settings(overrides, sweeps)
-        options |= {"workers": workers, "overwrite": overwrite}
+        options = {**_settings(overrides, sweeps), "workers": workers, "overwrite": overwrite}
         options |= {"methods": methods, "seeds": seeds, "budget": budget}
         _finish(unalike.compare(source, out, target=target, client=client, **options), out)
 
@@ -130,7 +127,7 @@ def resume(directory: Directory, workers: Workers = None) -> None:
 def report(
     directory: Directory,
     tensorboard: Annotated[
-        bool, typer.Option("--tensorboard", help="Write the curves for TensorBoard too.")
+        bool, Option("--tensorboard", help="Write the curves for TensorBoard too.")
     ] = False,
 ) -> None:
     """Write report.html and its tables again."""
@@ -140,17 +137,17 @@ def report(
 @app.command()
 def predict(
     directory: Directory,
-    file: Annotated[Path, typer.Argument(metavar="FILE", help="The rows to predict.")],
-    client: Annotated[str, typer.Option(metavar="NAME", help="Whose model predicts.")],
-    out: Annotated[Path, typer.Option(metavar="CSV", help="Where the predictions go.")],
+    file: Annotated[Path, Argument(metavar="FILE", help="The rows to predict.")],
+    client: Annotated[str, Option(metavar="NAME", help="Whose model predicts.")],
+    out: Annotated[Path, Option(metavar="CSV", help="Where the predictions go.")],
     model: Moved = None,
     method: Moved = None,
     overrides: Form = None,
     overwrite: Annotated[
-        bool, typer.Option("--overwrite", help="Replace a file that is not earlier predictions.")
+        bool, Option("--overwrite", help="Replace a file that is not earlier predictions.")
     ] = False,
     trust_inputs: Annotated[
-        bool, typer.Option("--trust-inputs", help="Score rows that are unlike the training rows.")
+        bool, Option("--trust-inputs", help="Score rows that are unlike the training rows.")
     ] = False,
 ) -> None:
     """Predict with one client's model, a row for each input row."""
@@ -162,17 +159,15 @@ def predict(
 @app.command()
 def export(
     directory: Directory,
-    client: Annotated[str, typer.Option(metavar="NAME", help="Whose model is written.")],
-    out: Annotated[Path, typer.Option(metavar="DIR", help="The folder to write.")],
-    onnx: Annotated[bool, typer.Option(help="Write ONNX too.")] = True,
+    client: Annotated[str, Option(metavar="NAME", help="Whose model is written.")],
+    out: Annotated[Path, Option(metavar="DIR", help="The folder to write.")],
+    onnx: Annotated[bool, Option(help="Write ONNX too.")] = True,
     model: Moved = None,
     method: Moved = None,
-    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace an export.")] = False,
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace an export.")] = False,
     include: Annotated[
         str | None,
-        typer.Option(
-            metavar="graph|users|values", help="Also write this part of the client's data."
-        ),
+        Option(metavar="graph|users|values", help="Also write this part of the client's data."),
     ] = None,
 ) -> None:
     """Write one client's model and its encoding, for use without unalike."""
@@ -183,13 +178,13 @@ def export(
 @app.command()
 def onboard(
     directory: Annotated[
-        Path, typer.Argument(metavar="DIR", help="A finished run, or its welcome folder.")
+        Path, Argument(metavar="DIR", help="A finished run, or its welcome folder.")
     ],
-    file: Annotated[Path, typer.Argument(metavar="FILE", help="The newcomer's labelled rows.")],
-    client: Annotated[str, typer.Option(metavar="NAME", help="The newcomer's name.")],
-    out: Annotated[Path, typer.Option(metavar="DIR", help="Where its model is written.")],
+    file: Annotated[Path, Argument(metavar="FILE", help="The newcomer's labelled rows.")],
+    client: Annotated[str, Option(metavar="NAME", help="The newcomer's name.")],
+    out: Annotated[Path, Option(metavar="DIR", help="Where its model is written.")],
     model: Annotated[
-        str | None, typer.Option(metavar="NAME", help="Its model. Default: the run's first.")
+        str | None, Option(metavar="NAME", help="Its model. Default: the run's first.")
     ] = None,
     method: Moved = None,
     overrides: Form = None,
@@ -215,7 +210,7 @@ def methods(
     as_json: Json = False,
     check: Annotated[
         str | None,
-        typer.Option(metavar="NAME", help="Hold this method, or FILE.py:NAME, to the contract."),
+        Option(metavar="NAME", help="Hold this method, or FILE.py:NAME, to the contract."),
     ] = None,
 ) -> None:
     """List the methods and their options, or check one."""
@@ -234,7 +229,7 @@ def methods(
 def audit(
     directory: Directory,
     witness: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="The other side's log.jsonl, to check by.")
+        Path | None, Option(metavar="FILE", help="The other side's log.jsonl, to check by.")
     ] = None,
     model: Moved = None,
     method: Moved = None,
@@ -248,25 +243,25 @@ def audit(
 @app.command()
 def serve(
     source: Annotated[
-        str, typer.Argument(metavar="INPUT", help="An experiment file. Its data.source is ignored.")
+        str, Argument(metavar="INPUT", help="An experiment file. Its data.source is ignored.")
     ],
     out: Out,
-    clients: Annotated[str, typer.Option(metavar="A,B", help="The sites to invite.")],
-    listen: Annotated[str, typer.Option(metavar="HOST:PORT")] = "127.0.0.1:8443",
+    clients: Annotated[str, Option(metavar="A,B", help="The sites to invite.")],
+    listen: Annotated[str, Option(metavar="HOST:PORT")] = "127.0.0.1:8443",
     public_url: Annotated[
-        str | None, typer.Option(metavar="URL", help="The address that the invites give.")
+        str | None, Option(metavar="URL", help="The address that the invites give.")
     ] = None,
     certificate: Annotated[
-        Path | None, typer.Option(metavar="PEM", help="Your own, in place of one that is made.")
+        Path | None, Option(metavar="PEM", help="Your own, in place of one that is made.")
     ] = None,
-    key: Annotated[Path | None, typer.Option(metavar="PEM", help="That certificate's key.")] = None,
+    key: Annotated[Path | None, Option(metavar="PEM", help="That certificate's key.")] = None,
     trust: Annotated[
-        Path | None, typer.Option(metavar="PEM", help="The authority that sites are to trust.")
+        Path | None, Option(metavar="PEM", help="The authority that sites are to trust.")
     ] = None,
     compare: Annotated[
-        bool, typer.Option("--compare", help="Compare methods, and give each site its verdict.")
+        bool, Option("--compare", help="Compare methods, and give each site its verdict.")
     ] = False,
-    methods: Annotated[str | None, typer.Option(metavar="A,B", help="Those to compare.")] = None,
+    methods: Annotated[str | None, Option(metavar="A,B", help="Those to compare.")] = None,
     target: Target = None,
     overrides: Overrides = None,
     overwrite: Overwrite = False,
@@ -281,39 +276,34 @@ def serve(
             raise InputError("--set compare.KEY=VALUE is for a comparison, which --compare starts.")
         keys |= {"methods": [name.strip() for name in methods.split(",")]} if methods else {}
         options: dict[str, Any] = {"certificate": certificate, "key": key, "trust": trust}
-        options |= {
-            "clients": clients,
-            "listen": listen,
-            "public_url": public_url,
-            "target": target,
-        }
-        options |= {"compare": keys if compare else False, "overwrite": overwrite}
+        options |= {"clients": clients, "listen": listen, "public_url": public_url}
+        options |= {"target": target, "compare": keys if compare else False, "overwrite": overwrite}
         _finish(unalike.serve(source, out, **options, **settings), out)
 
 
 @app.command()
 def join(
-    invite: Annotated[Path, typer.Argument(metavar="INVITE", help="The coordinator's file.")],
-    data: Annotated[str, typer.Option(metavar="FILE", help="This site's rows.")],
-    out: Annotated[Path | None, typer.Option(metavar="DIR", help="Where its run is kept.")] = None,
-    yes: Annotated[bool, typer.Option("--yes", help="Agree to what will be sent.")] = False,
+    invite: Annotated[Path, Argument(metavar="INVITE", help="The coordinator's file.")],
+    data: Annotated[str, Option(metavar="FILE", help="This site's rows.")],
+    out: Annotated[Path | None, Option(metavar="DIR", help="Where its run is kept.")] = None,
+    yes: Annotated[bool, Option("--yes", help="Agree to what will be sent.")] = False,
     check: Annotated[
-        bool, typer.Option("--check", help="Read the data, say what would leave, and send nothing.")
+        bool, Option("--check", help="Read the data, say what would leave, and send nothing.")
     ] = False,
-    policy: Annotated[Path | None, typer.Option(metavar="TOML", help="This site's rules.")] = None,
+    policy: Annotated[Path | None, Option(metavar="TOML", help="This site's rules.")] = None,
     share_scores: Annotated[
-        bool, typer.Option("--share-scores", help="Let the coordinator see its test scores.")
+        bool, Option("--share-scores", help="Let the coordinator see its test scores.")
     ] = False,
     model: Annotated[
-        str | None, typer.Option(metavar="NAME", help="Its private model, if the method allows.")
+        str | None, Option(metavar="NAME", help="Its private model, if the method allows.")
     ] = None,
     code: Annotated[
         list[Path] | None,
-        typer.Option(metavar="FILE.py", help="Your copy of a model's or a method's file."),
+        Option(metavar="FILE.py", help="Your copy of a model's or a method's file."),
     ] = None,
     overrides: Annotated[
         list[str] | None,
-        typer.Option("--set", metavar="KEY=VALUE", help="FILE's form, as in data.decimal=,"),
+        Option("--set", metavar="KEY=VALUE", help="FILE's form, as in data.decimal=,"),
     ] = None,
     overwrite: Overwrite = False,
 ) -> None:
@@ -325,12 +315,8 @@ def join(
 
     with _training(out):
         options: dict[str, Any] = {"policy": policy, "share_scores": share_scores, "model": model}
-        options |= {
-            "code": code or [],
-            "data": _data_keys("join", overrides),
-            "overwrite": overwrite,
-        }
-        found = unalike.join(invite, data, out, yes=agrees, check=check, **options)
+        options |= {"code": code or [], "data": _data_keys("join", overrides), "check": check}
+        found = unalike.join(invite, data, out, yes=agrees, overwrite=overwrite, **options)
         if check:
             print(printing.describe_disclosure(found) + "\nNothing was sent.")
         else:

@@ -15,14 +15,13 @@ from rich.table import Table
 from unalike.core.errors import listed, printable, quoted
 
 _MOST_CLIENTS, _MOST_COLUMNS, _MOST_SHARES, _MOST_ATTRIBUTES = 30, 60, 10, 5
-_SHIFTS = ("label", "feature", "concept")
+Rows = Sequence[Sequence[Any]]
+"""Cells are text, or whole numbers, which get thousands separators."""
+_SHIFTS, _DESCRIBED = ("label", "feature", "concept"), ("sends", "keeps", "shows")
 
 
 def print_table(
-    header: Sequence[str],
-    rows: Sequence[Sequence[str]],
-    right: Container[int] = (),
-    total: bool = False,
+    header: Sequence[str], rows: Rows, right: Container[int] = (), total: bool = False
 ) -> None:
     """After an empty line, and never cut to the terminal's width. A `total` is the last row."""
     if not rows:
@@ -31,7 +30,8 @@ def print_table(
     for place, heading in enumerate(header):
         table.add_column(printable(heading), justify="right" if place in right else "left")
     for number, row in enumerate(rows, 1):
-        table.add_row(*map(printable, row), end_section=total and number == len(rows) - 1)
+        cells = (f"{own:,}" if isinstance(own, int) else printable(own) for own in row)
+        table.add_row(*cells, end_section=total and number == len(rows) - 1)
     console = Console(width=10_000, markup=False, emoji=False, force_jupyter=False)
     with console.capture() as captured:
         console.print(table)
@@ -48,15 +48,10 @@ def print_methods(methods: Sequence[Mapping[str, Any]]) -> None:
             name if default is None else f"{name} = {json.dumps(default, default=repr)}"
             for name, default in method["options"].items()
         ]
-        details = [
-            f"{key.title()} {method[key]}." for key in ("sends", "keeps", "shows") if method[key]
-        ]
+        details = [f"{key.title()} {method[key]}." for key in _DESCRIBED if method[key]]
         details += ["Models may differ."] * method.get("models_may_differ", False)
-        lists = {
-            "Needs": method.get("needs"),
-            "Takes": method.get("combines_with"),
-            "Options:": options,
-        }
+        needs, takes = method.get("needs"), method.get("combines_with")
+        lists = {"Needs": needs, "Takes": takes, "Options:": options}
         details += [f"{title} {', '.join(words)}." for title, words in lists.items() if words]
         print_text(f"{method['name']:<11} {method['summary']}", " " * 12)
         print_text(" " * 12 + " ".join(details), " " * 12)
@@ -74,20 +69,15 @@ def print_inspection(found: Mapping[str, Any]) -> None:
         f"Clients: {len(found['clients']):,}. Training rows: {found['rows']:,}. "
         f"Inputs: {shape} ({inputs['kind']}). Target: {quoted(target['name'])}, {classes}."
     )
-    if found["columns"]:
-        _print_columns(found["columns"])
+    lines = [[column["name"], column["kind"], _details(column)] for column in found["columns"]]
+    print_table(["column", "read as", ""], lines[:_MOST_COLUMNS])
+    if len(lines) > _MOST_COLUMNS:
+        print_text(f"These are the first {_MOST_COLUMNS} of {len(lines):,} columns: see --json.")
     _print_clients(found)
     if found["notices"]:
         print()
     for notice in found["notices"]:
         print_text(notice, "  ")
-
-
-def _print_columns(columns: Sequence[Mapping[str, Any]]) -> None:
-    lines = [[column["name"], column["kind"], _details(column)] for column in columns]
-    print_table(["column", "read as", ""], lines[:_MOST_COLUMNS])
-    if len(lines) > _MOST_COLUMNS:
-        print_text(f"These are the first {_MOST_COLUMNS} of {len(lines):,} columns: see --json.")
 
 
 def _details(column: Mapping[str, Any]) -> str:
@@ -118,13 +108,9 @@ def _print_clients(found: Mapping[str, Any]) -> None:
             return [name, "0"]
         numbers = [figures.get(key) for key in ("entropy", "jensen_shannon", "wasserstein")]
         numbers += [figures["shifts"][kind] for kind in _SHIFTS]
-        return [
-            name,
-            str(figures["rows"]),
-            *(f"{figures[key]:.5g}" for key in moments),
-            *("-" if number is None else f"{number:.2f}" for number in numbers),
-            _shares(figures["shares"], target["classes"]),
-        ]
+        cells = [f"{figures[key]:.5g}" for key in moments]
+        cells += ["-" if number is None else f"{number:.2f}" for number in numbers]
+        return [name, str(figures["rows"]), *cells, _shares(figures["shares"], target["classes"])]
 
     sizes = {kind: s["size"] if s["found"] else None for kind, s in found["shifts"].items()}
     header = ["client", "rows", *moments, "entropy", "JS", "W", *_SHIFTS, "shares, %"]
@@ -170,10 +156,10 @@ def _print_sites(sites: Mapping[str, Any]) -> None:
         for own in site["messages"]:
             held = ", ".join(f"{c} ({size['numbers']:,})" for c, size in own["channels"].items())
             rounds = "{} to {}".format(*own["rounds"]) if own["rounds"] else ""
-            counts = [f"{own[key]:,}" for key in ("replies", "bytes_up")]
-            lines.append([name, f"{own['kind']} {own['op']}", rounds, *counts, held or "none"])
+            asked = f"{own['kind']} {own['op']}"
+            lines.append([name, asked, rounds, own["replies"], own["bytes_up"], held or "none"])
         if site["rejected"]:
-            lines.append([name, "(replies not taken)", "", f"{site['rejected']:,}"])
+            lines.append([name, "(replies not taken)", "", site["rejected"]])
         elif not site["messages"]:
             lines.append([name, "(nothing)"])
     header = ["site", "asked for", "rounds", "replies", "bytes", "channels (numbers in all)"]
@@ -189,20 +175,20 @@ def _print_simulation(sent: Mapping[str, Any]) -> None:
     keys, lines = ["method", "model", "op", "channel"], []
     for own in sent["channels"]:
         seen = "a secure sum" if own["masked"] else "each reply"
-        size = "any" if own["tensors"] is None else f"{own['numbers']:,}"
+        size = "any" if own["tensors"] is None else own["numbers"]
         names = [own[key] for key in keys]
         lines.append([*names, seen, size, listed(own["tensors"], 3) if own["tensors"] else ""])
     print_table([*keys, "seen as", "numbers", "tensors"], lines, right=(5,))
-    lines = []
-    for name, own in sent["beside"].items():
-        size = "" if own["bytes_up"] is None else f"{own['bytes_up']:,}"
-        lines.append([name, f"{own['times']:,}", size, own["holds"]])
+    lines = [
+        [name, own["times"], "" if own["bytes_up"] is None else own["bytes_up"], own["holds"]]
+        for name, own in sent["beside"].items()
+    ]
     print_table(["beside training", "times", "bytes", "holding"], lines, right=(1, 2))
     clients = sorted(sent["clients"].items(), key=lambda item: -item[1]["bytes_up"])
-    lines = []
-    for name, own in clients[:_MOST_CLIENTS]:
-        counts = [f"{own[key]:,}" for key in ("asked", "rounds", "bytes_up")]
-        lines.append([name, own["model"] or "", *counts])
+    lines = [
+        [name, own["model"] or "", own["asked"], own["rounds"], own["bytes_up"]]
+        for name, own in clients[:_MOST_CLIENTS]
+    ]
     print_table(["client", "model", "asked", "accepted", "bytes"], lines, right=(2, 3, 4))
     if len(clients) > _MOST_CLIENTS:
         print_text(f"These {_MOST_CLIENTS} of the {len(clients):,} clients sent the most.")
@@ -214,15 +200,14 @@ def _print_attacks(models: Mapping[str, Any], confidence: float) -> None:
         attack, allowed = own["membership"], own["epsilon_allowed"]
         figures = [_within(attack, "auc"), _within(attack, "advantage")]
         bounds = [f"{attack['epsilon_at_least']:.2f}", "-" if allowed is None else f"{allowed:.2f}"]
-        members.append([name, f"{attack['pairs']:,}", *figures, *bounds])
+        members.append([name, attack["pairs"], *figures, *bounds])
         for column in own["attributes"][:_MOST_ATTRIBUTES]:
             shares = [f"{column[key]:.2f}" for key in ("members", "held_out")]
             columns.append([name, column["column"], *shares, _within(column, "excess")])
     header = ["membership", "pairs", "AUC", "advantage", "epsilon at least", "allowed"]
     print_table(header, members, right=range(1, 6))
-    print_table(
-        ["attributes", "column", "right: members", "held-out", "excess"], columns, (2, 3, 4)
-    )
+    header = ["attributes", "column", "right: members", "held-out", "excess"]
+    print_table(header, columns, right=(2, 3, 4))
     print_text(f"Intervals are at {100 * confidence:g}%. A stronger attack may find more.")
 
 
@@ -256,8 +241,7 @@ def print_status(found: dict[str, Any]) -> None:
     print_text(f"Stage: {stage}{round}.{waiting}")
     lines = []
     for own in found["sites"]:
-        figures = (f"{own[key]:,}" for key in ("tasks", "bytes_up", "bytes_down"))
+        figures = own["tasks"], own["bytes_up"], own["bytes_down"]
         lines.append([own["name"], own["state"], "yes" if own["present"] else "no", *figures])
-    print_table(
-        ["site", "state", "in touch", "open tasks", "bytes up", "bytes down"], lines, (3, 4, 5)
-    )
+    header = ["site", "state", "in touch", "open tasks", "bytes up", "bytes down"]
+    print_table(header, lines, right=(3, 4, 5))

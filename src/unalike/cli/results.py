@@ -11,6 +11,7 @@ from unalike.reporting import tables
 from unalike.reporting.tables import ReportTable
 
 _MOST_CLIENTS = 200
+Records = Sequence[Mapping[str, Any]]
 _GAIN = {"gain": "gain", "gain_interval": "95% interval"}
 
 
@@ -49,21 +50,18 @@ def print_newcomer(results: Mapping[str, Any]) -> None:
 
 def _print_clients(results: Results, digits: str) -> None:
     table, summary, records = tables.clients(results), results.summary.judged, []
+    judged = results.verdict if results.verdict and results.verdict.federate is not None else None
     for own in table.records:
         rows = own["rows"] | {"test": own.get("test_rows", own["rows"]["test"])}
         verdict = "" if own.get("verdict") in (None, CANNOT_TELL) else own["verdict"]
         remark = f"{verdict} ({own['basis']})".strip() if own["basis"] else verdict
-        remark *= bool(results.verdict and results.verdict.federate is not None)
+        remark *= bool(judged)
         if own["score"] is None and (fallback := own.get("fallback")):
             own, remark = {**own, **fallback}, f"({fallback['metric']})"
         records.append({**own, "rows": rows, "verdict": remark})
     totals = {split: sum(own["rows"][split] for own in records) for split in ("train", "test")}
     overall = summary.plain() | {"client": "all", "rows": totals, "score": summary.weighted}
-    if (
-        (judged := results.verdict)
-        and judged.federate is not None
-        and judged.overall != CANNOT_TELL
-    ):
+    if judged and judged.overall != CANNOT_TELL:
         overall["verdict"] = judged.overall
     headings = {"client": "client", "rows.train": "train", "rows.test": "test", "model": "model"}
     headings["score"] = results.metric
@@ -100,11 +98,7 @@ def _print_methods(results: Results, digits: str) -> None:
 
 
 def _print(
-    table: ReportTable,
-    headings: Mapping[str, str],
-    records: Sequence[Any],
-    totals: Sequence[Any],
-    digits: str,
+    table: ReportTable, headings: Mapping[str, str], records: Records, totals: Records, digits: str
 ) -> None:
     """A key that the table does not define is a column of text."""
     kinds = {key: table.columns.get(key, ("", "text")) for key in headings}
@@ -115,7 +109,7 @@ def _print(
     print_table(list(headings.values()), list(zip(*columns)), right, total=bool(totals))
 
 
-def _print_series(series: Sequence[Mapping[str, Any]], digits: str) -> None:
+def _print_series(series: Records, digits: str) -> None:
     """A row for each setting, and a column for each method."""
 
     def cell(own: Mapping[str, Any]) -> str:
@@ -125,13 +119,10 @@ def _print_series(series: Sequence[Mapping[str, Any]], digits: str) -> None:
     keys = list(series[0]["settings"])
     names = list(dict.fromkeys(name for point in series for name in point["methods"]))
     names += ["choice", *["newcomers"] * any("newcomers" in point for point in series)]
-    rows = [
-        [
-            *map(str, own["settings"].values()),
-            *(cell((own | own["methods"]).get(n) or {}) for n in names),
-        ]
-        for own in series
-    ]
+    rows = []
+    for own in series:
+        cells = (cell({**own, **own["methods"]}.get(name) or {}) for name in names)
+        rows.append([*map(str, own["settings"].values()), *cells])
     print_table([*keys, *names], rows, right=range(len(keys), len(rows[0])))
     if (seeds := len(series[0]["choice"]["by_seed"])) > 1:
         print_text(f"Means and standard deviations over {seeds} seeds. The rest is of the first.")

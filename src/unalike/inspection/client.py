@@ -1,23 +1,83 @@
-"""The client's half of an inspection."""
+"""The questions of an inspection, all that a reply to each may hold, and how a client answers.
 
+| op        | Channel   | Holds, of training rows only                                  | Reduced |
+|-----------|-----------|---------------------------------------------------------------|---------|
+| `totals`  | `totals`  | rows by class or on a fine grid; the sums of inputs           | sum     |
+| `moments` | `labels`  | rows by class or bin; a numeric target's mean and spread      | each    |
+|           | `moments` | sums of products of inputs and targets                        | sum     |
+|           | `columns` | targets by each column's bins; counts of repeats and of rises | sum     |
+| `gaps`    | `gaps`    | five numbers for each of `TESTS`; a distance                  | each    |
+|           | `moved`   | the squares of each input's mean residual                     | sum     |
+
+Nothing about single inputs travels on an `each` channel.
+"""
+
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
-from unalike.core.messages import Message
+from unalike.core.channels import Channel, Channels
+from unalike.core.messages import Message, Tensors
 from unalike.core.seeds import stream
 from unalike.data.table.parsing import Floats
-from unalike.inspection.projection import RowProjection
-from unalike.inspection.questions import GRID, to_arrays, to_tensors
-from unalike.inspection.shifts import FIGURES, Arrays, gap
-from unalike.inspection.suspects import column_sums
+from unalike.inspection.shifts import FIGURES, TESTS, Arrays, RowProjection, measure_gap
+from unalike.inspection.suspects import SERIAL_COUNTS, column_sums
 
+GRID = np.sinh(np.linspace(-8, 8, 2048)) / 20
+"""Where a standardised target is counted. Steps grow with the distance, to suit long tails."""
 _SAMPLE = 2000
 _MIDDLES = (GRID[1:] + GRID[:-1]) / 2
 _Reply = dict[str, dict[str, Any]]
+
+
+def to_tensors(arrays: Mapping[str, Any]) -> Tensors:
+    return {name: torch.from_numpy(np.array(a, np.float64)) for name, a in arrays.items()}
+
+
+def to_arrays(tensors: Tensors) -> Arrays:
+    return {name: tensor.numpy() for name, tensor in tensors.items()}
+
+
+def declare_channels(view: RowProjection, op: str, message: Message) -> Channels:
+    """What may be sent in reply to this question."""
+    classes = len(view.encoding.classes or [])
+    if op == "totals":
+        sums = dict.fromkeys(("first", "second"), (view.width,))
+        return {op: Channel(_like(rows=(), targets=(classes or len(GRID),), **sums), "sum")}
+    if op == "gaps":
+        return {
+            op: Channel(_like(tests=(len(TESTS), len(FIGURES)), wasserstein=()), "each"),
+            "moved": Channel(_like(squares=(view.size,)), "sum"),
+        }
+    question, size, linear = message["question"], view.size, view.linear
+    outputs = len(question["kept"]) if classes else 1
+    terms = outputs if classes else len(question["knots"]) + 2
+    moments = _like(
+        traits=(size, size),
+        between=(size, size),
+        terms=(terms, terms),
+        both=(terms, size),
+        own_terms=(terms, terms),
+        own_both=(terms, linear),
+        inputs=(linear, linear),
+        slopes=(linear, outputs),
+    )
+    labels = _like(counts=(classes or len(question["edges"]) + 1,), moments=(0 if classes else 2,))
+    declared = {op: Channel(moments, "sum"), "labels": Channel(labels, "each")}
+    if slots := view.slots:
+        serial = (len(SERIAL_COUNTS), len(slots.numbers))
+        like = _like(rows=(slots.count,), sums=(slots.count, outputs), squares=(), serial=serial)
+        declared["columns"] = Channel(like, "sum")
+    return declared
+
+
+def _like(**shapes: tuple[int, ...]) -> Tensors:
+    return {name: torch.zeros(shape, dtype=torch.float64) for name, shape in shapes.items()}
 
 
 @dataclass
@@ -34,8 +94,6 @@ class InspectionClient:
 
     def answer(self, op: str, message: Message) -> Message:
         halves = {"totals": self._totals, "moments": self._moments, "gaps": self._gaps}
-        if op not in halves:
-            raise ValueError(f"{op!r} is not a question of an inspection")
         reply = halves[op](to_arrays(message.get("question", {}))) if len(self.y) else {}
         return {channel: to_tensors(arrays) for channel, arrays in reply.items()}
 
@@ -75,18 +133,17 @@ class InspectionClient:
         inputs, y = _centred(traits[:, : self.view.linear]), self.y.numpy()
         contrasts = _centred(targets).T @ traits
         sizes = ((targets if self.view.encoding.classes else _centred(targets)) ** 2).sum(0)
-        reply: _Reply = {
-            "moments": {
-                "traits": traits.T @ traits,
-                "between": contrasts.T @ (contrasts / sizes.clip(1e-9)[:, None]),
-                "terms": terms.T @ terms,
-                "both": terms.T @ traits,
-                "own_terms": _centred(terms).T @ terms,
-                "own_both": terms.T @ inputs,
-                "inputs": inputs.T @ inputs,
-                "slopes": inputs.T @ targets,
-            }
+        products = {
+            "traits": traits.T @ traits,
+            "between": contrasts.T @ (contrasts / sizes.clip(1e-9)[:, None]),
+            "terms": terms.T @ terms,
+            "both": terms.T @ traits,
+            "own_terms": _centred(terms).T @ terms,
+            "own_both": terms.T @ inputs,
+            "inputs": inputs.T @ inputs,
+            "slopes": inputs.T @ targets,
         }
+        reply: _Reply = {"moments": products}
         if self.view.encoding.classes:
             reply["labels"] = {"counts": self._targets()}
         else:
@@ -109,12 +166,12 @@ class InspectionClient:
         within = residuals @ question["whiten"]
         contrasts = self._contrasts(inputs, terms, question)
         tests = [
-            gap(self._pearson_residuals(question)),
-            gap((traits - question["mean"]) @ question["whiten"]),
-            gap(within),
-            gap(within @ question["across"]),
-            gap(contrasts, weights),
-            gap(contrasts @ question["along"], weights),
+            measure_gap(self._pearson_residuals(question)),
+            measure_gap((traits - question["mean"]) @ question["whiten"]),
+            measure_gap(within),
+            measure_gap(within @ question["across"]),
+            measure_gap(contrasts, weights),
+            measure_gap(contrasts @ question["along"], weights),
             *self._errors(_centred(inputs), weights, question),
         ]
         distance = self._wasserstein(question["targets"])
@@ -145,7 +202,10 @@ class InspectionClient:
         # One rule's slope is flatter where a class is near certain.
         gain = _gain(fitted, targets, 0.4) if self.view.encoding.classes else 1
         errors = targets - gain * fitted
-        return [gap(inputs @ question["whiten_inputs"], errors), gap(fitted, errors)]
+        return [
+            measure_gap(inputs @ question["whiten_inputs"], errors),
+            measure_gap(fitted, errors),
+        ]
 
     def _wasserstein(self, everyone: Floats) -> float:
         differences = self._targets() / len(self.y) - everyone

@@ -26,11 +26,9 @@ def label_counts(prepared: PreparedData) -> dict[str, Any]:
         classes = _bin_names(edges)
         # Encoding may have moved a value that lies on an edge to just below it.
         labels = np.searchsorted(edges, values + 1e-5 * encoding.target.scale, "right")
-    return {
-        "classes": classes,
-        "rows": dict(zip(rows.names, rows.counts("train").tolist())),
-        "clients": counts_by_client(rows, labels, len(classes)),
-    }
+    totals = dict(zip(rows.names, rows.counts("train").tolist()))
+    counts = counts_by_client(rows, labels, len(classes))
+    return {"classes": classes, "rows": totals, "clients": counts}
 
 
 def counts_by_client(rows: Rows, labels: Ints, classes: int) -> dict[str, list[int | None]]:

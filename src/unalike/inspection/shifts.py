@@ -5,18 +5,27 @@ length of a sum is the rows' own squares plus their products in pairs. The pairs
 if residuals are only noise, whatever its law, so the test needs no normal rows and no big clients.
 """
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from scipy.special import chdtrc
+from torch import Tensor
+from torch.nn.functional import adaptive_avg_pool2d
 
+from unalike.core.seeds import stream
+from unalike.data.encoding.encoding import Encoding, TableInputs
 from unalike.data.table.parsing import Floats
-from unalike.inspection.projection import RowProjection
+from unalike.inspection.suspects import Slots
 
+_WIDEST = 128
+_PROJECTED = 64
+_SIDE = 7
+_CLIP = 4
 Arrays = dict[str, NDArray[Any]]
-
 TESTS = ("label", "inputs", "within", "beyond", "contrast", "along", "errors", "fit")
 """In what a client may differ from all clients together.
 
@@ -41,7 +50,53 @@ _BETWEEN_CLASSES = 0.65
 _RIDGE = 0.05
 
 
-def gap(residuals: Floats, weights: Floats | None = None) -> list[float]:
+class RowProjection:
+    """The few numbers by which rows are compared. Both halves derive it from encoding and seed.
+
+    A row's `linear` values are a coarse copy of an image, a narrow row, or a wide one's projection.
+    Means of those cannot show added noise or another spread. So a row's traits, `size` in all, are
+    those values and then an image's roughness, or how far each quantity is from its mean.
+    """
+
+    def __init__(self, encoding: Encoding, seed: int) -> None:
+        self.encoding, self.seed = encoding, seed
+        features, shape = encoding.features, encoding.features.shape
+        self.table = features if isinstance(features, TableInputs) else None
+        planar = len(shape) == 3 or (len(shape) == 2 and getattr(features, "pixel_max", None))
+        self.images = bool(planar) and min(shape[-2:]) > 4 and math.prod(shape[:-2]) <= 4
+        self.linear, self.projection = math.prod(shape), None
+        if self.images:
+            self.grid = [min(side, _SIDE) for side in shape[-2:]]
+            self.linear = math.prod([*shape[:-2], *self.grid])
+        elif self.linear > _WIDEST:
+            draw = stream(seed, "inspect", "projection")
+            self.projection = torch.from_numpy(draw.standard_normal((self.linear, _PROJECTED)))
+            self.linear = _PROJECTED
+        self.measured = [] if self.images else list(range(self.linear))
+        if self.table and self.projection is None:
+            self.measured = self.table.measured
+        self.width = self.linear + self.images
+        self.size = self.width + len(self.measured)
+        self.kind = "table" if self.table else "images" if self.images else "array"
+        self.slots = Slots(self.table, encoding.task.outputs) if self.table else None
+
+    def values(self, x: Tensor) -> Floats:
+        """(rows, `width`), in the inputs' own scale."""
+        if self.images:
+            planes = x.reshape(len(x), -1, *x.shape[-2:])
+            rough = sum(planes.diff(dim=axis).abs_().mean((1, 2, 3)) for axis in (2, 3))
+            coarse = adaptive_avg_pool2d(planes, (self.grid[0], self.grid[1])).flatten(1)
+            return np.column_stack([coarse.numpy(), np.asarray(rough)]).astype(np.float64)
+        flat = x.flatten(1).double()
+        return (flat if self.projection is None else flat @ self.projection).numpy()
+
+    def traits(self, values: Floats, centre: Floats, scale: Floats) -> Floats:
+        """(rows, `size`). Clipped, so that one wild cell is not taken for a shift."""
+        standard = ((values - centre) / scale).clip(-_CLIP, _CLIP)
+        return np.concatenate([standard, np.abs(standard[:, self.measured])], axis=1)
+
+
+def measure_gap(residuals: Floats, weights: Floats | None = None) -> list[float]:
     """`FIGURES` for the sum over rows of weights (outer) residuals. Rows come in random order."""
     rows, some = len(residuals), residuals[:_GRAM]
     squares, gram = np.einsum("ij,ij->i", residuals, residuals), some @ some.T
@@ -166,19 +221,16 @@ def summarize_shift(found: NDArray[np.bool_], gaps: Gaps, names: list[str]) -> d
     """One odd client draws the reference away from all others, so only the farthest are named."""
     sizes = np.where(found, gaps.size, 0)[:-1]
     far = np.argsort(-sizes, kind="stable")[: np.sum((sizes > 0) & (sizes >= sizes.max() / 2))]
-    return {
-        "found": bool(found.any()),
-        "size": float(gaps.size[-1]),
-        "clients": [names[client] for client in far],
-    }
+    farthest = [names[client] for client in far]
+    return {"found": bool(found.any()), "size": float(gaps.size[-1]), "clients": farthest}
 
 
-def find_moved_columns(view: RowProjection, squares: Floats, rows: float) -> list[str]:
+def find_moved_columns(view: RowProjection, squares: Floats) -> list[str]:
     """The columns whose means or spreads differ most between clients with like targets."""
     if view.table is None or view.projection is not None:
         return []
-    each = squares[: view.linear] / rows
-    each[view.measured] += squares[view.linear :] / rows
+    each = squares[: view.linear].copy()
+    each[view.measured] += squares[view.linear :]
     sizes = {column.name: each[at].max() for column, at in view.table.placed}
     least = max(sizes.values()) / 4
     return sorted((n for n in sizes if sizes[n] >= least > 0), key=lambda name: -sizes[name])

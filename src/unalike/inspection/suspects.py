@@ -30,11 +30,7 @@ class Slots:
         sizes = [1 + (len(c.values) if isinstance(c, Category) else bins) for c in table.columns]
         self.starts, self.count = np.cumsum(sizes) - sizes, sum(sizes)
         placed = list(enumerate(table.placed))
-        self.categories = [
-            (i, slice(at.start, at.start + len(c.values)))
-            for i, (c, at) in placed
-            if isinstance(c, Category)
-        ]
+        self.categories = [(i, c, at) for i, (c, at) in placed if isinstance(c, Category)]
         numbers = [(i, c, at) for i, (c, at) in placed if isinstance(c, Number)]
         self.numbers = np.array([i for i, _, _ in numbers], np.int64)
         self.inputs = np.array([at.start for _, _, at in numbers], np.int64)
@@ -43,19 +39,20 @@ class Slots:
         self.scales = np.array([column.scale for _, column, _ in numbers])
         self.plain = np.array([column.kind == "number" for _, column, _ in numbers], np.bool_)
 
-    def of(self, x: Floats) -> Ints:
-        """(rows, columns)."""
+    def locate(self, x: Floats) -> Ints:
+        """The slot of each cell, as (rows, columns)."""
         slots = np.empty((len(x), len(self.names)), np.int64)
         absent = (x[:, self.inputs + self.marked] == 1) & self.marked
         slots[:, self.numbers] = np.where(absent, 0, 1 + self.edges.searchsorted(x[:, self.inputs]))
-        for column, at in self.categories:
-            slots[:, column] = x[:, at] @ np.arange(1, at.stop - at.start + 1)
+        for column, category, at in self.categories:
+            count = len(category.values)
+            slots[:, column] = x[:, at.start : at.start + count] @ np.arange(1, count + 1)
         return slots + self.starts
 
 
 def column_sums(slots: Slots, x: Floats, targets: Floats) -> dict[str, Any]:
     """The client's half."""
-    places, columns = slots.of(x).ravel(), len(slots.names)
+    places, columns = slots.locate(x).ravel(), len(slots.names)
     sums = [np.bincount(places, target.repeat(columns), slots.count) for target in targets.T]
     return {
         "rows": np.bincount(places, minlength=slots.count),
@@ -73,22 +70,13 @@ def _serial_counts(distances: Floats, means: Floats) -> list[NDArray[Any]]:
     # How many repeats there would be, were the values drawn at random from their range.
     span = ranked[-1] - ranked[0] + 1
     expected = rows - span * -np.expm1(rows * np.log1p(-1 / (span + 1e-9)))
-    return [
-        fractions.sum(0),
-        np.full(len(means), rows - 1),
-        (values[1:] > values[:-1]).sum(0),
-        (ranked[1:] == ranked[:-1]).sum(0),
-        expected,
-    ]
+    rises, repeats = (values[1:] > values[:-1]).sum(0), (ranked[1:] == ranked[:-1]).sum(0)
+    return [fractions.sum(0), np.full(len(means), rows - 1), rises, repeats, expected]
 
 
-def find_suspects(slots: Slots, sums: Mapping[str, Floats]) -> list[dict[str, Any]]:
+def find_suspects(slots: Slots, sums: Mapping[str, Floats]) -> Iterator[dict[str, Any]]:
     """The server's half, from the sum of all clients' `column_sums`."""
-    return [*_leaks(slots, sums), *_identifiers(slots, sums["serial"])]
-
-
-def _leaks(slots: Slots, sums: Mapping[str, Floats]) -> Iterator[dict[str, Any]]:
-    """By the adjusted R squared of the target's mean in each slot."""
+    # Leaks go by the adjusted R squared of the target's mean in each slot.
     counts, totals, squares = sums["rows"], sums["sums"], float(sums["squares"])
     rows, overall = counts.sum() / len(slots.names), totals.sum(0) / len(slots.names)
     spread = squares - overall @ overall / rows
@@ -100,10 +88,7 @@ def _leaks(slots: Slots, sums: Mapping[str, Floats]) -> Iterator[dict[str, Any]]
         if (share := 1 - (unexplained / spare) / (spread / (rows - 1))) >= _LEAK:
             why = f"it alone explains {share:.0%} of the target's variance"
             yield {"column": name, "kind": "leak", "used": True, "why": why}
-
-
-def _identifiers(slots: Slots, serial: Floats) -> Iterator[dict[str, Any]]:
-    fractions, steps, rises, repeats, expected = serial
+    fractions, steps, rises, repeats, expected = sums["serial"]
     whole = slots.plain & (fractions == 0) & (steps >= _FEW_ROWS)
     rising = rises >= 0.98 * steps
     for index in np.flatnonzero(whole & (rising | (expected >= 8 + 20 * repeats))):

@@ -6,11 +6,10 @@ does not apply. `show_columns` is a short model.
 """
 
 from collections.abc import Callable, Iterator
-from functools import cache
 from importlib.resources import files
 from typing import Any
 
-from jinja2 import Environment, PackageLoader, Template
+from jinja2 import Environment, PackageLoader
 from jinja2.utils import htmlsafe_json_dumps
 
 from unalike.core.errors import listed, quoted, without_cells
@@ -45,6 +44,11 @@ _PAGE_ROWS = 25
 # Bytes for a table's rows. plotly takes nearly 5 MB, and the whole must stay under 10.
 _ROOM, _OTHERS_ROOM = {"clients": 2_500_000, "ledger": 1_000_000}, 400_000
 _JSON: dict[str, Any] = {"ensure_ascii": False, "allow_nan": False, "separators": (",", ":")}
+_LOADER = PackageLoader("unalike", "reporting")
+_JINJA = Environment(loader=_LOADER, autoescape=True, trim_blocks=True, lstrip_blocks=True)
+_JINJA.filters |= {"clipped": clipped, "listed": listed}
+_JINJA.policies["json.dumps_kwargs"] = _JSON
+
 _TONES = {True: "yes", False: "no", None: "none"}
 _MOST_NOTICES = 30
 # Times a loss's lowest value. Overfitting alone can raise the one on validation rows severalfold.
@@ -62,7 +66,8 @@ def render_page(run: FinishedRun) -> str:
     if len(notices) > _MOST_NOTICES:
         notices[_MOST_NOTICES:] = [f"{len(notices) - _MOST_NOTICES:,} more are in results.json."]
     sections = [section for show in SECTIONS if (section := show(run))]
-    return _template().render(
+    return _JINJA.get_template("page.html").render(
+        fitting_rows=_fitting_rows,
         run=run,
         headline=headline,
         reasons=reasons,
@@ -77,15 +82,6 @@ def render_page(run: FinishedRun) -> str:
         page_rows=_PAGE_ROWS,
         plotly=(files("plotly") / "package_data" / "plotly.min.js").read_text("utf-8"),
     )
-
-
-@cache
-def _template() -> Template:
-    loader = PackageLoader("unalike", "reporting")
-    environment = Environment(loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True)
-    environment.filters |= {"clipped": clipped, "listed": listed, "fitting_rows": _fitting_rows}
-    environment.policies["json.dumps_kwargs"] = _JSON
-    return environment.get_template("page.html")
 
 
 def _fitting_rows(table: ReportTable) -> list[list[str]]:

@@ -1,20 +1,35 @@
-"""One small run, which can be watched, disturbed, stopped and compared with another."""
+"""The small runs on which a method is checked, and their made-up clients and models.
 
+A run can be watched, disturbed, stopped and compared with another.
+"""
+
+import copy
+import itertools
+import math
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
+import numpy as np
+import torch
+from torch import Tensor, nn
+
 from unalike.config.experiment import Experiment
-from unalike.core.errors import quoted
+from unalike.config.reading import experiment_for, merged
+from unalike.core.errors import InputError, quoted
 from unalike.core.messages import Message, Tensors, decode
 from unalike.core.method import Member
 from unalike.core.metrics import Array
 from unalike.core.parts import Layout
+from unalike.core.seeds import stream
+from unalike.data.prepare import prepare
 from unalike.data.prepared import PreparedData
 from unalike.engine.client.runtime import ClientRuntime, is_stacked
 from unalike.engine.executors.selection import executor_for
+from unalike.engine.recipes import make_method
 from unalike.engine.requests import Batch, ClientReply, ClientRequest, Executor, is_the_methods
 from unalike.engine.server.rounds import Training
 from unalike.engine.server.stopping import StoppingRule
@@ -22,6 +37,8 @@ from unalike.engine.simulation.backend import SimulationBackend
 from unalike.engine.storage import models, state_store
 
 _REJECTED = "the contract rejects it"
+BATCH, ROUNDS = 8, 3
+_HELD_OUT, _WIDTH = 15, 16
 
 
 class Violation(Exception):
@@ -81,18 +98,15 @@ class ObservedRun:
         """Forget all that is not on disk, the method object included."""
         self.runtime = ClientRuntime(self._data.rows, self._data.encoding, self._objects)
         self._executor: Executor = self.runtime
-        log = self._folder / "rounds.jsonl"
-        self.training = Training.open(
-            self._experiment, SimulationBackend(self.runtime, self), self._folder, log
-        )
+        backend, log = SimulationBackend(self.runtime, self), self._folder / "rounds.jsonl"
+        self.training = Training.open(self._experiment, backend, self._folder, log)
         self.coordinator = coordinator = self.training.coordinator
         begin = coordinator.begin
 
         def begin_without_the_absent(round: int) -> None:
             begin(round)
-            coordinator.cohort = [
-                m for m in coordinator.cohort if not self._is_absent(round, m.name)
-            ]
+            cohort = coordinator.cohort
+            coordinator.cohort = [m for m in cohort if not self._is_absent(round, m.name)]
 
         coordinator.begin = begin_without_the_absent  # type: ignore[method-assign]
         return self
@@ -169,20 +183,138 @@ class ObservedRun:
         return [replace(reply, fault=_REJECTED) if hit else reply]
 
     def _record(self, request: ClientRequest, reply: ClientReply) -> None:
+        op = request.op
         if reply.fault not in (None, _REJECTED):
-            raise self._violation(request, reply)
-        if reply.fault is None and request.role == "client" and is_the_methods(request.op):
+            rows = [own.rows for own in self.coordinator.members if own.name == request.name]
+            who = quoted(request.name) + (f" (training rows: {rows[0]})" if rows else "")
+            doing = f"answering {quoted(op)}" if is_the_methods(op) else "being scored"
+            raise Violation(
+                f"In round {request.round}, {who} was left out while {doing}, because "
+                f"{reply.fault}. Look for a division by zero, a mean of no rows, or a step that is "
+                "too long."
+            )
+        if reply.fault is None and request.role == "client" and is_the_methods(op):
             versions = request.version, request.tick if reply.wrote_state else request.version
             messages = map(decode, (request.message, reply.content))
             states = (state_store.read(request.folder, request.number, own) for own in versions)
             layout = self.coordinator.members[request.number].layout
-            self.calls.append(RecordedCall(request.op, layout, *messages, *states))
+            self.calls.append(RecordedCall(op, layout, *messages, *states))
 
-    def _violation(self, request: ClientRequest, reply: ClientReply) -> Violation:
-        rows = [member.rows for member in self.coordinator.members if member.name == request.name]
-        who = quoted(request.name) + (f" (training rows: {rows[0]})" if rows else "")
-        doing = f"answering {quoted(request.op)}" if is_the_methods(request.op) else "being scored"
-        return Violation(
-            f"In round {request.round}, {who} was left out while {doing}, because {reply.fault}. "
-            "Look for a division by zero, a mean of no rows, or a step that is too long."
-        )
+
+@dataclass(frozen=True)
+class Fixture:
+    """A model, and clients "a", "b" and so on with `sizes` training rows.
+
+    The usual sizes leave batches of unlike lengths, which a stack has to fill up.
+    """
+
+    model: Any
+    shape: tuple[int, ...] = (6,)
+    numbers: bool = False
+    sizes: tuple[int, ...] = (23, 20, 17, 13)
+
+    def clients(self) -> dict[str, dict[str, tuple[Any, Any]]]:
+        """Three classes that lie well apart, or a linear target, with a shift for each client."""
+        draw, size = stream("contract"), math.prod(self.shape)
+        centres = 3 * np.eye(3)[:, np.arange(size) % 3] / math.sqrt(2)
+
+        def rows(count: int, shift: Any) -> tuple[Any, Any]:
+            labels = draw.permutation(count) % 3
+            x = centres[labels] + shift + 0.7 * draw.normal(size=(count, size))
+            y = x @ (centres[0] - centres[1]) if self.numbers else labels
+            return x.reshape(count, *self.shape).astype(np.float32), y
+
+        clients = {}
+        for name, count in zip("abcdefgh", self.sizes):
+            counts = {"train": count, "validation": _HELD_OUT, "test": _HELD_OUT}
+            shift = 0.3 * draw.normal(size=size)
+            clients[name] = {split: rows(n, shift) for split, n in counts.items() if n}
+        return clients
+
+
+class Awkward(nn.Module):
+    """It has BatchNorm, a frozen layer, two layers with one weight, and integer buffers."""
+
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__()
+        self.columns = nn.Buffer(torch.arange(inputs).flip(0))
+        self.frozen = nn.Linear(inputs, _WIDTH).requires_grad_(False)
+        self.first, self.second = nn.Linear(_WIDTH, _WIDTH), nn.Linear(_WIDTH, _WIDTH)
+        self.second.weight = self.first.weight
+        self.norm, self.last = nn.BatchNorm1d(_WIDTH), nn.Linear(_WIDTH, outputs)
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = self.frozen(x.flatten(1).index_select(1, self.columns))
+        return self.last(self.norm(self.second(self.first(x).relu())).relu())
+
+
+class AwkwardProbe(Awkward):
+    """Only its last layer trains, for a method that needs a linear model."""
+
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__(inputs, outputs)
+        self.norm = nn.BatchNorm1d(_WIDTH, affine=False)
+        self.requires_grad_(False).last.requires_grad_(True)
+
+
+def normed(inputs: int, outputs: int) -> nn.Module:
+    body = nn.Flatten(), nn.Linear(inputs, _WIDTH), nn.BatchNorm1d(_WIDTH), nn.ReLU()
+    return nn.Sequential(*body, nn.Linear(_WIDTH, outputs))
+
+
+class MethodUnderTest:
+    """`table` is the `[method]` table. Making one refuses a bad name or option."""
+
+    def __init__(self, table: Mapping[str, Any], folder: Path) -> None:
+        self._table = table
+        self._folders = (folder / str(number) for number in itertools.count())
+        self._data: dict[Fixture, PreparedData] = {}
+        experiment, _, given = experiment_for(None, None, None, {"method": table})
+        self.method = make_method(experiment.method, given.objects)[0]
+
+    def new_run(self, fixture: Fixture | None = None, **changes: Any) -> ObservedRun:
+        """A run that has not begun. By default it is `plain` again."""
+        fixture = fixture or self.fixture
+        settings = {
+            "method": self._table,
+            "model": {"name": fixture.model},
+            "data": {"task": "regression" if fixture.numbers else "classification"},
+            "train": {"lr": 0.1, "batch_size": BATCH},
+            "engine": {"stack": False, "device": "cpu"},
+        }
+        experiment, _, given = experiment_for(None, None, None, merged(settings, changes))
+        if (rows := replace(fixture, model=None)) not in self._data:
+            self._data[rows] = prepare(experiment.data, 0, fixture.clients())
+        # A copy, in case the method changes its rows.
+        data = copy.deepcopy(self._data[rows])
+        return ObservedRun(experiment, data, given.objects, next(self._folders))
+
+    @cached_property
+    def fixture(self) -> Fixture:
+        """The first plain one that the method accepts."""
+        models = Fixture(f"mlp-{_WIDTH}"), Fixture(normed), Fixture("linear")
+        return self._accepted([*models, Fixture("lenet", (1, 8, 8))])
+
+    @cached_property
+    def plain(self) -> ObservedRun:
+        """Looped, inline, unbroken, and evaluated after every round, for the report too."""
+        return self.new_run().run(ROUNDS, diagnosed=True)
+
+    @cached_property
+    def awkward(self) -> ObservedRun:
+        fixtures = [replace(self.fixture, model=model) for model in (Awkward, AwkwardProbe)]
+        try:
+            fixture = self._accepted(fixtures)
+        except InputError as error:
+            raise NotApplicable(f"It refuses such a model. {error}") from None
+        return self.new_run(fixture).run(ROUNDS - 1)
+
+    def _accepted(self, fixtures: Iterable[Fixture]) -> Fixture:
+        refusals = []
+        for fixture in fixtures:
+            try:
+                self.new_run(fixture)
+                return fixture
+            except InputError as error:
+                refusals.append(error)
+        raise refusals[0]

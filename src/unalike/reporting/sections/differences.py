@@ -146,7 +146,8 @@ def show_features(run: FinishedRun) -> Section:
     x, y = (side | {"range": [v.min() - 0.15, v.max() + 0.15]} for v in every[:, :2].T)
     layout = {"legend": {"orientation": "v", "x": 1.02, "y": 1, "yanchor": "top"}}
     by_label = [_by_label(run, own, classes) for own in rounds.values()]
-    by_client = [_by_client(own, names) for own in rounds.values()]
+    colours = dict(zip(names, cycle(COLOURS)))
+    by_client = [[_dots(n, own[n], colours[n]) for n in sorted(own)] for own in rounds.values()]
     views = {"By target" if run.numeric else "By class": by_label, "By client": by_client}
     captions = [f"Round {round}" for round in rounds]
     drawn = [
@@ -184,11 +185,6 @@ def _dots(name: str, rows: Array, colour: str) -> Trace:
     x, y = rows[:, :2].round(2).T.tolist()
     trace = charts.dots(name, colour, 7, "" if name else "a mean", x=x, y=y, opacity=0.8)
     return trace | {"name": label(name, 16)} if name else trace
-
-
-def _by_client(points: Points, names: list[str]) -> list[Trace]:
-    colours = zip(names, cycle(COLOURS))
-    return [_dots(name, points[name], colour) for name, colour in colours if name in points]
 
 
 def _by_label(run: FinishedRun, points: Points, classes: list[int]) -> list[Trace]:

@@ -11,8 +11,7 @@ from unalike.engine.client.replay_memory import CHANGES
 from unalike.reporting import charts
 from unalike.reporting.charts import BLUE, COLOURS, FEW, GREY, Axis, Chart, Trace, axis
 from unalike.reporting.escapes import label
-from unalike.reporting.ledger import FIGURES, OUTCOMES, Account, Ledger
-from unalike.reporting.run import FinishedRun, hides_cohorts
+from unalike.reporting.run import FIGURES, OUTCOMES, Account, FinishedRun, Ledger, hides_cohorts
 from unalike.reporting.sections import Section
 from unalike.reporting.tables import Columns, ReportTable
 

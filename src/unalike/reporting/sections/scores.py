@@ -1,5 +1,6 @@
 """Sections that break the scores down: by method, column, setting, metric and group."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -13,11 +14,11 @@ from unalike.reporting.run import FinishedRun
 from unalike.reporting.sections import Section
 from unalike.reporting.tables import CHOICE, as_toml
 
-_MOST_COLUMNS = 20
-_MOST_SETTINGS = 60
+_MOST_COLUMNS, _MOST_POINTS = 20, 60
 
 
 def show_methods(run: FinishedRun) -> Section | None:
+    """A comparison's methods, side by side."""
     if not run.results.methods:
         return None
     score = run.metric.title
@@ -40,9 +41,7 @@ def show_columns(run: FinishedRun) -> Section | None:
     training = next((plain for own in summaries if (plain := own.plain()).get("importance")), None)
     if training is None:
         return None
-    names, shares = zip(
-        *sorted(training["importance"].items(), key=lambda own: -own[1])[:_MOST_COLUMNS]
-    )
+    names, shares = zip(*Counter(training["importance"]).most_common(_MOST_COLUMNS))
     bars = charts.bars("", BLUE, "%{x:.1%}", x=charts.short(shares))
     x = axis("share of the gain", tickformat=".0%")
     text = (
@@ -80,7 +79,7 @@ def _line(run: FinishedRun, name: str, x: Sequence[float], y: Sequence[Any]) -> 
 
 
 def _seeds(run: FinishedRun, point: Mapping[str, Any]) -> Chart:
-    places = charts.thinned(range(len(point["choice"]["by_seed"])), _MOST_SETTINGS)
+    places = charts.thinned(range(len(point["choice"]["by_seed"])), _MOST_POINTS)
     seeds = [run.seed + place for place in places]
     data = [
         _line(run, name, seeds, [own["by_seed"][place] for place in places])
@@ -91,7 +90,7 @@ def _seeds(run: FinishedRun, point: Mapping[str, Any]) -> Chart:
 
 
 def _sweep(run: FinishedRun, points: Sequence[Mapping[str, Any]]) -> Chart:
-    points = charts.thinned(points, _MOST_SETTINGS)
+    points = charts.thinned(points, _MOST_POINTS)
     keys = list(points[0]["settings"])
     title = {"title": {"text": label(", ".join(keys), 100)}}
     x: list[float]
