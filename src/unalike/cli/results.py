@@ -34,8 +34,9 @@ def print_results(plain: Mapping[str, Any]) -> None:
 def print_newcomer(results: Mapping[str, Any]) -> None:
     ((name, own),), metric = results["clients"].items(), results["metric"]
     adapted = f"adapted {own['parameters']:,} parameters for {own['epochs']} epochs"
+    start = "trains alone" if own["method"] == ALONE else f"starts from {own['method']}"
     print_text(
-        f"{name} starts from {own['method']} ({own['model']}), and its {own['rows']['train']:,} "
+        f"{name} {start} ({own['model']}), and its {own['rows']['train']:,} "
         f"rows {adapted if own['epochs'] else 'gave no cause to change that model'}."
     )
     if own["score"] is not None:
