@@ -65,7 +65,7 @@ def read_new_rows(
     name = printable(source.name) if isinstance(source, Path) else "x"
     name = "the frame" if is_frame(source) else name
     if form := features.form:
-        x, kept = load_reader(form.kind).read_new(source, form, settings, context or {}, notices)
+        x, kept = load_reader(form.kind)(settings, notices).read_new(source, form, context or {})
     else:
         x, kept = _read_arrays(source, name, features, settings, notices)
     return NewRows(encode_array(features, x, np.arange(len(x)), dtype), kept, notices, name)
@@ -89,11 +89,8 @@ def _encode_table(
     silent = [*numeric, *roles, *settings.ignore, *settings.categories, settings.group or ""]
     cells = Cells(whole, names, extended, categories, whole.without(silent).columns)
     rows = np.arange(len(table))
-    blank = {
-        c.name: np.isnan(read_numbers(c, cells, rows))
-        for c in features.columns
-        if isinstance(c, Number)
-    }
+    numbers = [column for column in features.columns if isinstance(column, Number)]
+    blank = {column.name: np.isnan(read_numbers(column, cells, rows)) for column in numbers}
     x = encode_table(features, cells, rows, dtype)
 
     notices = [*table.notices, *cells.notices]

@@ -18,8 +18,7 @@ from unalike.data.agreement.questions import FEW_NUMBERS, channels, unpack
 from unalike.data.agreement.server import Agreement, agree
 from unalike.data.agreement.targets import SMALLER_COUNTS, weigh_classes
 from unalike.data.config.settings import NAMED, WITH_TEST_SET, DataSettings, Partition, Synthetic
-from unalike.data.datasets.images import load_images
-from unalike.data.datasets.synthetic import synthetic_inputs, synthetic_labels
+from unalike.data.datasets.named import load_images, synthetic_inputs, synthetic_labels
 from unalike.data.encoding.declared import declared
 from unalike.data.encoding.encoding import (
     ArrayInputs,

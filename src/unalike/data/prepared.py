@@ -31,11 +31,11 @@ from unalike.data.io.arrays import is_pixels
 from unalike.data.io.image_folders import ImageFolder
 from unalike.data.new_rows import read_new_rows, shaped
 from unalike.data.rows import Rows
+from unalike.data.sources import Strata
 from unalike.data.splitting.assignment import SplitDataset, refuse_partition_by_label
 from unalike.data.splitting.people import undeclared_columns
 from unalike.data.table.names import heading, label_key
 from unalike.data.table.parsing import NUMBER, WORD
-from unalike.data.table.strata import Strata
 from unalike.data.table.table import Ints
 from unalike.data.table.value_counts import count_holders
 from unalike.disclosure.minimums import MIN_PEOPLE

@@ -1,6 +1,6 @@
 """Users' own data, from files or from Python, gathered into one form."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -13,32 +13,22 @@ from unalike.core.errors import InputError, listed, printable, quoted
 from unalike.core.forms.form import DataForm
 from unalike.data.config.settings import DataSettings
 from unalike.data.identifiers import read_file_identifiers, read_identifiers
-from unalike.data.io.arrays import (
-    Array,
-    as_array,
-    as_inputs,
-    from_dataset,
-    is_pixels,
-)
+from unalike.data.io import frames
+from unalike.data.io.arrays import Array, as_array, as_inputs, from_dataset, is_pixels
 from unalike.data.io.content import stem
 from unalike.data.io.files import find_files, holds_tables
 from unalike.data.io.formats import read_table
-from unalike.data.io.frames import (
-    from_arrays,
-    from_frame,
-    is_array_file,
-    is_frame,
-    load_arrays,
-    pick_array,
-)
 from unalike.data.io.image_folders import ImageFolder, find_images
 from unalike.data.io.parquet import refuse_damaged
 from unalike.data.rows import Contexts
-from unalike.data.table.names import canonical, heading, natural, split_named
-from unalike.data.table.strata import Strata, read_strata
+from unalike.data.table.names import canonical, heading, natural, spellings, split_named
 from unalike.data.table.table import NO_HEADER, Ints, Origin, Table
 from unalike.disclosure.persons import Identifier
 
+Strata = dict[str, tuple[list[str], Ints]]
+"""For each column of `data.report_by`, its values, and each row's index among them."""
+
+_MOST_VALUES = 50
 _ACCEPTED = "a data frame, an (x, y) pair, a torch Dataset, or a mapping from client names to those"
 
 
@@ -88,7 +78,21 @@ def read_plain(
     """Tables, images or arrays, from a path or from Python: every client's, or one `site`'s."""
     if isinstance(given, str | Path):
         return _from_files(str(given), settings, notices, site is not None)
-    return _from_python(given, settings) if site is None else _from_site(given, site, settings)
+    if site is None and isinstance(given, Mapping):
+        return _from_clients(given, settings)
+    if site is not None and isinstance(given, Mapping) and not _are_splits(given):
+        own = [data for key, data in given.items() if canonical(str(key)) == canonical(site)]
+        if len(own) != 1:
+            raise InputError(
+                f"The data's keys are {listed(given)}. Give the data of {quoted(site)} alone."
+            )
+        given = own[0]
+    if frames.is_frame(given):
+        return _from_tables(
+            [frames.from_frame(given, "the frame")], None, settings, site is not None
+        )
+    refuse_column_keys(settings if site is None else _fit_to_site(settings, []), "arrays")
+    return _from_splits(given, "the data")
 
 
 def _from_files(source: str, settings: DataSettings, notices: list[str], site: bool) -> Source:
@@ -103,7 +107,7 @@ def _from_files(source: str, settings: DataSettings, notices: list[str], site: b
     wanted = [name for key, name in settings.roles.items() if not (site and key == "client")]
     parts = [
         _from_array_file(file, settings, len(files) == 1, site)
-        if is_array_file(file)
+        if frames.is_array_file(file)
         else Source(read_table(file, settings, wanted), {})
         for file in files
     ]
@@ -112,16 +116,11 @@ def _from_files(source: str, settings: DataSettings, notices: list[str], site: b
     return replace(_stack(parts), clients=clients)
 
 
-def _from_python(given: object, settings: DataSettings) -> Source:
-    if is_frame(given):
-        return _from_tables([from_frame(given, "the frame")], None, settings)
-    if not isinstance(given, Mapping):
-        refuse_column_keys(settings, "arrays")
-        return _from_pair(given, "the data")
+def _from_clients(given: Mapping[Any, object], settings: DataSettings) -> Source:
     held = {str(name): data for name, data in given.items()}
     if not held or len(held) < len(given) or "" in held:
         raise InputError("Give one client or more, each with a name of its own.")
-    if len(held) > 1 and all(split_named(name) >= 0 for name in held):
+    if len(held) > 1 and _are_splits(held):
         raise InputError(
             f"The data's keys are {listed(held)}, which are splits, not clients. "
             'Give {client: {"train": (x, y), "test": (x, y)}}.'
@@ -130,8 +129,8 @@ def _from_python(given: object, settings: DataSettings) -> Source:
         raise InputError("The mapping's keys name the clients. Remove data.client.")
     names = sorted(held, key=natural)
     places = [f"client {quoted(name)}" for name in names]
-    if all(map(is_frame, held.values())):
-        tables = [from_frame(held[name], place) for name, place in zip(names, places)]
+    if all(map(frames.is_frame, held.values())):
+        tables = [frames.from_frame(held[name], place) for name, place in zip(names, places)]
         return _from_tables(tables, names, settings)
     refuse_column_keys(settings, "arrays")
     parts = [_from_splits(held[name], place) for name, place in zip(names, places)]
@@ -140,18 +139,8 @@ def _from_python(given: object, settings: DataSettings) -> Source:
     return replace(_stack(parts), clients=names)
 
 
-def _from_site(given: object, name: str, settings: DataSettings) -> Source:
-    if isinstance(given, Mapping) and not all(split_named(str(key)) >= 0 for key in given):
-        own = [data for key, data in given.items() if canonical(str(key)) == canonical(name)]
-        if len(own) != 1:
-            raise InputError(
-                f"The data's keys are {listed(given)}. Give the data of {quoted(name)} alone."
-            )
-        given = own[0]
-    if is_frame(given):
-        return _from_tables([from_frame(given, "the frame")], None, settings, site=True)
-    refuse_column_keys(_fit_to_site(settings, []), "arrays")
-    return _from_splits(given, "the data")
+def _are_splits(keys: Iterable[object]) -> bool:
+    return all(split_named(str(key)) >= 0 for key in keys)
 
 
 def _fit_to_site(settings: DataSettings, tables: list[Table]) -> DataSettings:
@@ -209,8 +198,24 @@ def _from_tables(
         )
     roles = {key: name for name, key in taken.items() if key in settings.roles}
     used = whole.without(name for name, key in taken.items() if key == "ignore")
-    strata, identifiers = read_strata(whole, settings.report_by), read_identifiers(whole, settings)
+    strata, identifiers = _read_strata(whole, settings.report_by), read_identifiers(whole, settings)
     return Source(used, roles, clients, strata=strata, identifiers=identifiers, whole=whole)
+
+
+def _read_strata(table: Table, columns: Sequence[str]) -> Strata:
+    found = {}
+    for name in (table.require(column, "data.report_by") for column in columns):
+        words, codes = table.distinct(name)
+        spelled = spellings(dict(zip(words, np.bincount(codes).tolist())))
+        if len(spelled) > _MOST_VALUES:
+            raise InputError(
+                f"data.report_by: {quoted(name)} has {len(spelled):,} different values, and "
+                f"at most {_MOST_VALUES} can be shown. Add a column with fewer, such as age bands."
+            )
+        keys = sorted(spelled, key=natural)
+        places = np.array([keys.index(canonical(word)) for word in words])
+        found[name] = [spelled[key] or "(empty)" for key in keys], places[codes]
+    return found
 
 
 def _from_images(images: ImageFolder, settings: DataSettings) -> Source:
@@ -228,10 +233,10 @@ def _from_images(images: ImageFolder, settings: DataSettings) -> Source:
 
 def _from_array_file(file: Path, settings: DataSettings, alone: bool, site: bool) -> Source:
     """`x` holds the inputs. Without it, the file's arrays are the columns of a table."""
-    name, arrays = printable(file.name), load_arrays(file)
+    name, arrays = printable(file.name), frames.load_arrays(file)
     inputs = next((key for key in arrays if heading(key) == "x"), None)
     if all(array.ndim == 1 for array in arrays.values()) and settings.target is not None:
-        return Source(from_arrays(arrays, name), {})
+        return Source(frames.from_arrays(arrays, name), {})
     if inputs is None:
         raise InputError(
             f'{name} has {listed(arrays)}, and no "x". Use numpy.savez(file, x=x, y=y).'
@@ -241,8 +246,7 @@ def _from_array_file(file: Path, settings: DataSettings, alone: bool, site: bool
     roles = {"target": "y"} | own | settings.roles
     if site and heading(roles.get("client", "")) not in map(heading, arrays):
         roles.pop("client", None)
-    columns = {own: pick_array(arrays, own, f"data.{key}", name) for key, own in roles.items()}
-    return Source(from_arrays(columns, name, len(x)), roles, x=x)
+    return Source(frames.pick_columns(arrays, roles, name, len(x)), roles, x=x)
 
 
 def _from_splits(given: object, place: str) -> Source:
@@ -272,7 +276,7 @@ def _from_pair(given: Any, place: str) -> Source:
     x, y = as_inputs(given[0], f"{place}: x"), as_array(given[1], f"{place}: y")
     if y.dtype.kind == "f" and y.size == len(x):
         as_inputs(y.reshape(-1), f"{place}: y")
-    return Source(from_arrays({"y": y}, place, len(x)), {"target": "y"}, x=x)
+    return Source(frames.from_arrays({"y": y}, place, len(x)), {"target": "y"}, x=x)
 
 
 def _stack(parts: list[Source]) -> Source:

@@ -12,8 +12,8 @@ import pytest
 from PIL import Image
 
 from unalike.core.errors import InputError
-from unalike.data.datasets import images
-from unalike.data.datasets.images import load_images
+from unalike.data.datasets import named as images
+from unalike.data.datasets.named import load_images
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (12, 3, 32, 32), dtype=np.uint8)
 GREY, LABELS = PIXELS[:, :1, :28, :28], np.arange(12, dtype=np.uint8) % 10

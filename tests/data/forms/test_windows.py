@@ -177,7 +177,7 @@ def test_a_client_with_too_few_test_rows_for_a_window_is_told(ready):
     [
         (long(), keys(time=None), "Name its column in data.time"),
         (long(), keys({"length": 61}), "Lower data.windows.length"),
-        (long(), keys({"channels": ["id", "state"]}), "in data.windows and data.target"),
+        (long(), keys({"channels": ["id", "state"]}), "in data.target and data.windows"),
         (long(), keys({"channels": ["levle"]}), 'Did you mean "level"'),
         (long(), keys(client=None, partition={"kind": "iid"}), "would scatter a series"),
         (long(), keys(schema={"classes": ["off", "on"], "shape": [2, 4]}), r"shape to \[2, 5\]"),

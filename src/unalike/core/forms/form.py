@@ -39,10 +39,8 @@ class DataForm(Settings):
     @property
     def channel_shape(self) -> list[int]:
         """The channels and a mark for each modality, and any steps as a second axis."""
-        width, steps = (
-            len(self.names("channels") + self.names("modalities")),
-            self.facts.get("length"),
-        )
+        width = len(self.names("channels") + self.names("modalities"))
+        steps = self.facts.get("length")
         return [width, steps] if isinstance(steps, int) else [width]
 
 

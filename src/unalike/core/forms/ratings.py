@@ -37,6 +37,5 @@ def count_embeddings(form: DataForm | None) -> EmbeddingSizes | None:
     """None for other data than ratings."""
     if form is None or form.kind != "ratings":
         return None
-    return EmbeddingSizes(
-        str(form.facts["items"]).count("\n") + 2, int(str(form.facts["users"])) + 1
-    )
+    items, users = str(form.facts["items"]), int(str(form.facts["users"]))
+    return EmbeddingSizes(items.count("\n") + 2, users + 1)

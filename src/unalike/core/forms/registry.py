@@ -18,7 +18,7 @@ class FormSpec:
     """What a form declares. The defaults describe tables, images and plain arrays."""
 
     reader: str = ""
-    """A module under `unalike.data.forms`, which is imported only when rows are read."""
+    """A `Reader` under `unalike.data.forms`, which is imported only when rows are read."""
     beside: str | None = None
     """Another form whose table may be given too. This form's reader then reads both."""
     model: str | None = None
@@ -48,20 +48,10 @@ class FormSpec:
 class FormKeys(Settings):
     spec: ClassVar[FormSpec]
 
-    @property
-    def changes(self) -> bool:
-        """Whether a client's data differs between rounds."""
-        return False
-
-    @property
-    def steps(self) -> int:
-        """How many consecutive rows of the user's table make one row."""
-        return 1
-
 
 class TextKeys(FormKeys):
     spec = FormSpec(
-        reader="text",
+        reader="text:TextReader",
         model="hf",
         own_file="encoder",
         pretrained=True,
@@ -72,11 +62,11 @@ class TextKeys(FormKeys):
         compare_methods_if_models_differ=("fedlora", "pfedes"),
     )
 
-    column: Text = Field(description="The column of text.")
-    encoder: Text = Field(
-        description='A name on the Hugging Face Hub, or a folder, such as "./encoder".'
-    )
-    tokens: int = Field(default=128, ge=4, le=8192, description="Longer texts are cut to this.")
+    column: Text
+    encoder: Text
+    """A name on the Hugging Face Hub, or a folder, such as "./encoder"."""
+    tokens: int = Field(default=128, ge=4, le=8192)
+    """Longer texts are cut to this."""
 
 
 MOST_PLACES = 2**24 - 1
@@ -85,7 +75,7 @@ MOST_PLACES = 2**24 - 1
 
 class RatingKeys(FormKeys):
     spec = FormSpec(
-        reader="ratings",
+        reader="ratings:RatingReader",
         model="mf",
         own_file="catalogue",
         client_data="users",
@@ -94,46 +84,39 @@ class RatingKeys(FormKeys):
         has_scale=True,
     )
 
-    item: Text = Field(description="The column that names the item.")
-    user: Text | None = Field(
-        default=None, description="The column that names the user. Default: a client is one user."
-    )
-    catalogue: Text | None = Field(
-        default=None,
-        description="A public table with the column of items. Default: those that were rated.",
-    )
-    users: int | None = Field(
-        default=None,
-        ge=1,
-        le=MOST_PLACES,
-        description="A public bound on the users of one client. Default: all clients' users.",
-    )
+    item: Text
+    user: Text | None = None
+    """The column that names the user. Default: a client is one user."""
+    catalogue: Text | None = None
+    """A public table with the column of items. Default: those that were rated."""
+    users: int | None = Field(default=None, ge=1, le=MOST_PLACES)
+    """A public bound on the users of one client. Default: all clients' users."""
 
 
 class GraphKeys(FormKeys):
     spec = FormSpec(
-        reader="graph", model="gcn", own_file="edges", client_data="graph", has_periods=False
+        reader="graph:GraphReader",
+        model="gcn",
+        own_file="edges",
+        client_data="graph",
+        has_periods=False,
     )
 
-    edges: Text | None = Field(default=None, description="A file, folder or glob of edges.")
-    node: Text = Field(default="node", description="The column that names each node.")
-    ends: list[Text] = Field(
-        default=["source", "target"],
-        min_length=2,
-        max_length=2,
-        description="The columns that name an edge's two nodes.",
-    )
-    features: list[Text] | None = Field(
-        default=None, min_length=1, description="The nodes' inputs. Default: all other columns."
-    )
-    communities: int | None = Field(
-        default=None, ge=1, description="Deal the graph's communities to this many clients."
-    )
-    since: Text | None = Field(default=None, description="The column of an edge's first round.")
-    until: Text | None = Field(default=None, description="The column of an edge's last round.")
-    rewire: float | dict[str, float] = Field(
-        default=0.0, description="The share of edges that move at random each round; or by client."
-    )
+    edges: Text | None = None
+    """A file, folder or glob of edges."""
+    node: Text = "node"
+    ends: list[Text] = Field(default=["source", "target"], min_length=2, max_length=2)
+    """The columns that name an edge's two nodes."""
+    features: list[Text] | None = Field(default=None, min_length=1)
+    """The nodes' inputs. Default: all other columns."""
+    communities: int | None = Field(default=None, ge=1)
+    """Deal the graph's communities to this many clients."""
+    since: Text | None = None
+    """The column of an edge's first round."""
+    until: Text | None = None
+    """The column of an edge's last round."""
+    rewire: float | dict[str, float] = 0.0
+    """The share of edges that move at random each round; or by client."""
 
     @field_validator("rewire", mode="before")
     @classmethod
@@ -147,15 +130,14 @@ class GraphKeys(FormKeys):
     def rewires(self) -> bool:
         return any(self.rewire.values()) if isinstance(self.rewire, dict) else self.rewire > 0
 
-    @property
-    def changes(self) -> bool:
-        return bool(self.rewires or self.since or self.until)
-
 
 class ModalityKeys(FormKeys):
-    spec = FormSpec(reader="channels", model="fusion", has_channels=True, beside="windows")
+    spec = FormSpec(
+        reader="channels:ChannelReader", model="fusion", has_channels=True, beside="windows"
+    )
 
-    channels: dict[str, list[Text]] = Field(description="The columns of each modality.")
+    channels: dict[str, list[Text]]
+    """The columns of each modality."""
 
     @field_validator("channels")
     @classmethod
@@ -174,61 +156,45 @@ class ModalityKeys(FormKeys):
 
 
 class WindowKeys(FormKeys):
-    spec = FormSpec(reader="channels", model="cnn-1d", has_channels=True)
+    spec = FormSpec(reader="channels:ChannelReader", model="cnn-1d", has_channels=True)
 
-    length: int = Field(ge=2, le=1_000_000, description="The rows in a window.")
-    stride: int | None = Field(
-        default=None,
-        ge=1,
-        description="The rows from one training window to the next. Default: length.",
-    )
-    time: Text | None = Field(
-        default=None, description="The column that puts the rows in order. Default: data.time."
-    )
-    series: Text | None = Field(
-        default=None, description="A column, such as the machine, where a client has many series."
-    )
-    channels: list[Text] | None = Field(
-        default=None, min_length=1, description="The columns of inputs. Default: all others."
-    )
-    pause: float = Field(
-        default=5.0, gt=1, description="No window spans a step this many times the usual one."
-    )
-
-    @property
-    def steps(self) -> int:
-        return self.length
+    length: int = Field(ge=2, le=1_000_000)
+    """The rows in a window."""
+    stride: int | None = Field(default=None, ge=1)
+    """The rows from one training window to the next. Default: length."""
+    time: Text | None = None
+    """The column that puts the rows in order. Default: data.time."""
+    series: Text | None = None
+    """A column, such as the machine, where a client has many series."""
+    channels: list[Text] | None = Field(default=None, min_length=1)
+    """The columns of inputs. Default: all others."""
+    pause: float = Field(default=5.0, gt=1)
+    """No window spans a step this many times the usual one."""
 
 
 class FormTables(Settings):
     """The part of `[data]` that says which form the rows have."""
 
-    text: TextKeys | None = Field(
-        default=None, description="Sentences, as the tokens of a pretrained encoder."
-    )
-    ratings: RatingKeys | None = Field(default=None, description="Users' ratings of items.")
-    graph: GraphKeys | None = Field(default=None, description="Nodes of a graph.")
-    modalities: ModalityKeys | None = Field(
-        default=None, description="Inputs of several kinds, of which a client may hold only some."
-    )
-    windows: WindowKeys | None = Field(
-        default=None, description="Windows of a long table with a time column."
-    )
+    text: TextKeys | None = None
+    """Sentences, as the tokens of a pretrained encoder."""
+    ratings: RatingKeys | None = None
+    graph: GraphKeys | None = None
+    modalities: ModalityKeys | None = None
+    """Inputs of several kinds, of which a client may hold only some."""
+    windows: WindowKeys | None = None
+    """Windows of a long table with a time column."""
 
     @model_validator(mode="after")
     def _one_form(self) -> Self:
-        if others := [kind for kind in self._given if kind not in (self.form, self.spec.beside)]:
-            raise ValueError(f"{self.form} and {others[0]} both say what a row is. Remove one.")
+        for kind in FORMS:
+            if getattr(self, kind) and kind not in (self.form, self.spec.beside):
+                raise ValueError(f"{self.form} and {kind} both say what a row is. Remove one.")
         return self
-
-    @property
-    def _given(self) -> dict[str, FormKeys]:
-        return {kind: keys for kind in FORMS if (keys := getattr(self, kind))}
 
     @property
     def form(self) -> str | None:
         """None for a table, images or plain arrays."""
-        return next(iter(self._given), None)
+        return next((kind for kind in FORMS if getattr(self, kind)), None)
 
     @property
     def spec(self) -> FormSpec:
@@ -237,20 +203,13 @@ class FormTables(Settings):
     @property
     def steps(self) -> int:
         """Over 1 where rows are windows, which their reader has already split by time."""
-        return max((keys.steps for keys in self._given.values()), default=1)
-
-    @property
-    def changes(self) -> bool:
-        """Whether a client's data differs between rounds."""
-        return any(keys.changes for keys in self._given.values())
+        return self.windows.length if self.windows else 1
 
     @property
     def local_facts(self) -> dict[str, str]:
         """What models must know of the form, and its public facts may not hold, such as a path."""
-        form, key = self.form, self.spec.own_file
-        return (
-            {key: getattr(self._given[form], key)} if form and key and self.spec.pretrained else {}
-        )
+        form, key = self.form or "", self.spec.own_file or ""
+        return {key: getattr(getattr(self, form), key)} if self.spec.pretrained else {}
 
 
 PLAIN = FormSpec()

@@ -31,26 +31,18 @@ Levels = Annotated[list[int], AfterValidator(_rising)]
 class Schema(Settings):
     """All that an encoding is made of, so that no row need be looked at."""
 
-    classes: list[Text] | None = Field(
-        default=None,
-        min_length=2,
-        description="The target's classes. Of two, the last is positive.",
-    )
-    range: list[float] | None = Field(
-        default=None, description="The least and greatest value of a numeric target."
-    )
-    columns: dict[str, Fact] = Field(
-        default={}, description='For each input: a range, its categories, or "yes-no".'
-    )
-    shape: list[Annotated[int, Field(ge=1)]] | None = Field(
-        default=None, min_length=1, description="The shape of a row of arrays or images."
-    )
-    pixel_max: int | None = Field(
-        default=None, gt=0, description="The value of white, where rows are pixels."
-    )
-    levels: Levels | None = Field(
-        default=None, description="Black and white in image files of more than 8 bits."
-    )
+    classes: list[Text] | None = Field(default=None, min_length=2)
+    """The target's classes. Of two, the last is positive."""
+    range: list[float] | None = None
+    """The least and greatest value of a numeric target."""
+    columns: dict[str, Fact] = Field(default={})
+    """For each input: a range, its categories, or "yes-no"."""
+    shape: list[Annotated[int, Field(ge=1)]] | None = Field(default=None, min_length=1)
+    """The shape of a row of arrays or images."""
+    pixel_max: int | None = Field(default=None, gt=0)
+    """The value of white, where rows are pixels."""
+    levels: Levels | None = None
+    """Black and white in image files of more than 8 bits."""
 
     @property
     def categories(self) -> list[str]:
@@ -127,10 +119,9 @@ def _fact(name: str, fact: Any) -> Fact:
 
 
 def _rises(ends: Sequence[Any]) -> bool:
-    numbers = len(ends) == 2 and all(
-        isinstance(e, int | float) and type(e) is not bool for e in ends
-    )
-    return numbers and -1e300 < ends[0] < ends[1] < 1e300 and ends[1] - ends[0] > 1e-300
+    if len(ends) != 2 or any(type(end) is bool or not isinstance(end, int | float) for end in ends):
+        return False
+    return bool(-1e300 < ends[0] < ends[1] < 1e300 and ends[1] - ends[0] > 1e-300)
 
 
 def _refuse_repeats(place: str, texts: list[str], key: Callable[[str], str]) -> None:

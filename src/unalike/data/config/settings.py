@@ -2,6 +2,8 @@
 
 import math
 import warnings
+from datetime import UTC, date, datetime
+from itertools import pairwise
 from pathlib import Path
 from typing import Annotated, Literal, Self, get_args
 
@@ -10,7 +12,6 @@ from pydantic import Field, field_validator, model_validator
 from unalike.core.errors import listed, quoted
 from unalike.core.forms.registry import FormTables
 from unalike.core.settings import Settings, Text
-from unalike.data.config.periods import PeriodKeys
 from unalike.data.config.schema import Schema
 from unalike.data.table.names import heading
 
@@ -33,33 +34,24 @@ _PARTITION_KEYS = {
 class Partition(Settings):
     """How data without clients of its own is dealt to clients."""
 
-    kind: Literal["iid", "dirichlet", "classes", "quantity", "file", Shift] = Field(
-        default="dirichlet", description="How the rows are dealt. A shift means iid with it."
-    )
-    clients: int | None = Field(default=None, ge=1, description="How many clients. Default: 10.")
-    alpha: float | None = Field(
-        default=None,
-        gt=0,
-        description="For dirichlet and quantity: the smaller, the less alike. Default: 0.5.",
-    )
-    samples: int | None = Field(
-        default=None, ge=1, description="For iid and dirichlet: exactly this many rows a client."
-    )
-    classes: int | None = Field(
-        default=None, ge=1, description="For classes: how many each client holds. Default: 2."
-    )
-    path: Text | None = Field(
-        default=None, description="For file: a CSV of client and split, a row for each data row."
-    )
-    shift: Shift | None = Field(
-        default=None, description="A change to the inputs or labels of groups of clients."
-    )
-    groups: int | None = Field(
-        default=None, ge=2, description="For a shift: client i is in group i mod groups."
-    )
-    strength: float | None = Field(
-        default=None, gt=0, le=1e6, description="For a shift of inputs: its size in the last group."
-    )
+    kind: Literal["iid", "dirichlet", "classes", "quantity", "file", Shift] = "dirichlet"
+    """How the rows are dealt. A shift means iid with it."""
+    clients: int | None = Field(default=None, ge=1)
+    """How many clients. Default: 10."""
+    alpha: float | None = Field(default=None, gt=0)
+    """For dirichlet and quantity: the smaller, the less alike. Default: 0.5."""
+    samples: int | None = Field(default=None, ge=1)
+    """For iid and dirichlet: exactly this many rows a client."""
+    classes: int | None = Field(default=None, ge=1)
+    """For classes: how many each client holds. Default: 2."""
+    path: Text | None = None
+    """For file: a CSV of client and split, a row for each data row."""
+    shift: Shift | None = None
+    """A change to the inputs or labels of groups of clients."""
+    groups: int | None = Field(default=None, ge=2)
+    """For a shift: client i is in group i mod groups."""
+    strength: float | None = Field(default=None, gt=0, le=1e6)
+    """For a shift of inputs: its size in the last group."""
 
     @property
     def dealing(self) -> str:
@@ -72,15 +64,11 @@ class Partition(Settings):
         return self.shift if self.kind in _PARTITION_KEYS else self.kind
 
     @model_validator(mode="after")
-    def _keys_suit_the_shift(self) -> Self:
+    def _keys_suit_the_kind(self) -> Self:
         if self.groups and not self.planted:
             raise ValueError('groups belongs to a shift. Remove it, or add shift = "rotation".')
         if self.strength and self.planted not in FEATURE_SHIFTS:
             raise ValueError(f"strength belongs to the shifts {listed(FEATURE_SHIFTS)}. Remove it.")
-        return self
-
-    @model_validator(mode="after")
-    def _keys_suit_the_kind(self) -> Self:
         takes = _PARTITION_KEYS[self.dealing] + ("shift",) * (self.kind == self.dealing)
         for key, value in self:
             if key not in ("kind", "groups", "strength", *takes) and value is not None:
@@ -96,22 +84,87 @@ class Partition(Settings):
 class Synthetic(Settings):
     """The size of `source = "synthetic"`."""
 
-    clients: int = Field(default=20, ge=1, description="How many clients.")
-    rows: int = Field(default=200, ge=1, description="Rows a client.")
-    features: int = Field(default=32, ge=1, description="Numbers a row.")
-    classes: int = Field(default=2, ge=2, description="How many classes.")
-    heterogeneity: float = Field(
-        default=0.5, ge=0, le=100, description="How far clients differ. At 0 they are alike."
-    )
+    clients: int = Field(default=20, ge=1)
+    rows: int = Field(default=200, ge=1)
+    """Rows a client."""
+    features: int = Field(default=32, ge=1)
+    """Numbers a row."""
+    classes: int = Field(default=2, ge=2)
+    heterogeneity: float = Field(default=0.5, ge=0, le=100)
+    """How far clients differ. At 0 they are alike."""
+
+
+class PeriodKeys(Settings):
+    """Rows that arrive over time. The keys are public, so all sites count the same periods."""
+
+    column: Text | None = None
+    """The column that places a row in time. Default: data.time."""
+    starts: list[int | float | str] = Field(min_length=2)
+    """The number or date at which each period starts."""
+    rounds: int = Field(ge=1)
+    """The rounds that each period lasts."""
+    memory: int = Field(default=200, ge=0)
+    """The rows that a client keeps, to test against and replay."""
+    false_alarms: float = Field(default=1e-4, ge=0, le=0.1)
+    """The chance of an alarm in a period with no change."""
+
+    @field_validator("starts", mode="before")
+    @classmethod
+    def _numbers_or_dates(cls, starts: object) -> object:
+        if not isinstance(starts, list):
+            return starts
+        starts = [own.isoformat() if isinstance(own, date) else own for own in starts]
+        if {type(own) for own in starts} != {str} and not all(
+            type(own) is not bool and isinstance(own, int | float) for own in starts
+        ):
+            raise ValueError("give numbers alone, such as [1, 2, 3], or dates alone.")
+        if any(early >= late for early, late in pairwise(map(_parse_start, starts))):
+            raise ValueError("give them in order, each later than the one before.")
+        return starts
+
+    @model_validator(mode="after")
+    def _a_rate_within_reach(self) -> Self:
+        if 0 < self.false_alarms < 1e-6:
+            raise ValueError("false_alarms below 1e-6 takes too long to test. Raise it, or give 0.")
+        return self
+
+    @property
+    def dated(self) -> bool:
+        return isinstance(self.starts[0], str)
+
+    @property
+    def edges(self) -> list[float]:
+        """`starts` as a table's cells hold them: dates are days since 1970."""
+        return list(map(_parse_start, self.starts))
+
+    @property
+    def all_rounds(self) -> int:
+        return self.rounds * len(self.starts)
+
+    def at(self, round: int) -> int:
+        """The period of that round, counted from 0."""
+        return min(max(round - 1, 0) // self.rounds, len(self.starts) - 1)
+
+
+def _parse_start(start: float | str) -> float:
+    if not isinstance(start, str):
+        return start
+    try:
+        moment = datetime.fromisoformat(start)
+    except ValueError:
+        raise ValueError(
+            f"{quoted(start)} is not a date. Write dates like 2024-01-31, and numbers unquoted."
+        ) from None
+    # A little early, so that a row at the very start is not rounded to before it.
+    return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp() / 86400 - 1e-9
 
 
 # pydantic warns that the key hides a method of that name, which it has itself deprecated.
 with warnings.catch_warnings(action="ignore"):
 
     class _Declaring(Settings):
-        schema: Schema | None = Field(  # type: ignore[assignment]
-            default=None, description="Public facts that fix the encoding, so no client is asked."
-        )
+        schema: Schema | None = None  # type: ignore[assignment]
+        """Public facts that fix the encoding, so no client is asked."""
 
 
 class _PlainKeys(_Declaring):
@@ -147,10 +200,8 @@ class _PlainKeys(_Declaring):
     pixels: list[float] | None = None
     test: Literal["official"] | None = None
     public: float | Text | None = None
-    partition: Partition | None = Field(
-        default=None, description="Deals out data that has no clients of its own."
-    )
-    synthetic: Synthetic | None = Field(default=None, description="The size of the synthetic set.")
+    partition: Partition | None = None
+    synthetic: Synthetic | None = None
 
     @field_validator("split", mode="before")
     @classmethod
@@ -198,7 +249,7 @@ class _PlainKeys(_Declaring):
 class DataSettings(FormTables, _PlainKeys):
     """Where the rows are, what is predicted, and who holds which."""
 
-    periods: PeriodKeys | None = Field(default=None, description="Rows that arrive over time.")
+    periods: PeriodKeys | None = None
 
     @model_validator(mode="after")
     def _keys_suit_each_other(self) -> Self:
@@ -206,10 +257,6 @@ class DataSettings(FormTables, _PlainKeys):
             raise ValueError(f"{self.source} has rows of its own form. Remove {self.form}.")
         if self.time is not None and isinstance(self.split, str):
             raise ValueError("time and a split column both decide the splits. Remove one.")
-        return self
-
-    @model_validator(mode="after")
-    def _periods_have_a_column(self) -> Self:
         if self.periods is None:
             return self
         if self.source in NAMED or not self.spec.has_periods:
@@ -273,7 +320,9 @@ class DataSettings(FormTables, _PlainKeys):
 
     @property
     def changes(self) -> bool:
-        return self.periods is not None or super().changes
+        """Whether a client's data differs between rounds."""
+        graph = self.graph
+        return bool(self.periods or (graph and (graph.rewires or graph.since or graph.until)))
 
     @property
     def label_columns(self) -> list[str]:

@@ -4,7 +4,8 @@ Shifts act on encoded rows, in place, and on all splits of a client alike.
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from itertools import product
 
 import numpy as np
 import torch
@@ -18,6 +19,7 @@ from unalike.data.encoding.encoding import ArrayInputs, Encoding, Number
 from unalike.data.rows import SPLITS, Rows
 
 _STRENGTH = {"noise": 0.5, "brightness": 0.5, "offset": 1.0}
+_GROUPS = {"rotation": 4, "permuted-labels": 2, "reversed-labels": 5}
 _BLOCK = 1 << 21
 _Key = tuple[int | str, ...]
 _Change = Callable[[Tensor, int, _Key], Tensor]
@@ -27,37 +29,28 @@ _Change = Callable[[Tensor, int, _Key], Tensor]
 def plant(partition: Partition | None, rows: Rows, encoding: Encoding, seed: int) -> None:
     if partition is None or (shift := partition.planted) is None:
         return
-    groups = partition.groups or _usual_groups(shift, len(rows.names))
-    if not 2 <= groups <= len(rows.names):
+    clients = len(rows.names)
+    groups = partition.groups or min(_GROUPS.get(shift, clients), clients)
+    if not 2 <= groups <= clients:
         raise InputError(
             f"data.partition: {quoted(shift)} needs two groups or more, and a client for each. "
-            f"Raise clients from {len(rows.names)}, or lower groups."
+            f"Raise clients from {clients}, or lower groups."
         )
     if shift in FEATURE_SHIFTS:
-        values, change = rows.x, _of_inputs(shift, partition.strength, groups, rows, encoding, seed)
+        change = _move_inputs(shift, partition.strength, groups, rows, encoding, seed)
     else:
-        values, change = rows.y, _of_targets(shift, groups, rows, encoding, seed)
+        change = _relabel(shift, groups, rows, encoding, seed)
+    values = rows.x if shift in FEATURE_SHIFTS else rows.y
     step = max(1, _BLOCK // values[0].numel())
-    for client, span, key in _blocks(rows, step):
+    for (client, name), split in product(enumerate(rows.names), SPLITS):
         if group := client % groups:
-            values[span] = change(values[span], group, (seed, "shift", *key))
+            own = values[rows.span(client, split)]
+            for start in range(0, len(own), step):
+                block = own[start : start + step]
+                block[:] = change(block, group, (seed, "shift", name, split, start))
 
 
-def _usual_groups(shift: str, clients: int) -> int:
-    usual = {"rotation": 4, "permuted-labels": 2, "reversed-labels": 5}
-    return min(usual.get(shift, clients), clients)
-
-
-def _blocks(rows: Rows, step: int) -> Iterator[tuple[int, slice, _Key]]:
-    for client, name in enumerate(rows.names):
-        for split in SPLITS:
-            span = rows.span(client, split)
-            for start in range(span.start, span.stop, step):
-                block = slice(start, min(start + step, span.stop))
-                yield client, block, (name, split, start - span.start)
-
-
-def _of_inputs(
+def _move_inputs(
     shift: str, strength: float | None, groups: int, rows: Rows, encoding: Encoding, seed: int
 ) -> _Change:
     """The last group gets the whole `strength`, and the others even steps up to it."""
@@ -71,11 +64,11 @@ def _of_inputs(
             'Use "noise" or "offset".'
         )
     low, high = features.span if isinstance(features, ArrayInputs) else (0, 0)
-    units = high - low if pixels else _units(shift, rows, encoding)
+    units = high - low if pixels else _measure_units(shift, rows, encoding)
 
     def change(x: Tensor, group: int, key: _Key) -> Tensor:
         if shift == "rotation":
-            return _turned(x - low, group * step) + low
+            return _rotate(x - low, group * step) + low
         if shift == "noise":
             moves = torch.from_numpy(stream(*key).standard_normal(x.shape, np.float32))
         elif shift == "offset":
@@ -83,12 +76,15 @@ def _of_inputs(
         else:
             moves = torch.ones(())
         moved = x + moves.to(x.dtype) * units * (group * step)
-        return moved.clamp_(low, high) if pixels else _keeping_gaps(moved, x, encoding)
+        for column, at in [] if isinstance(features, ArrayInputs) else features.placed:
+            if isinstance(column, Number) and column.indicator:  # What is missing stays so.
+                moved[x[:, at.start + 1] == 1, at.start] = 0
+        return moved.clamp_(low, high) if pixels else moved
 
     return change
 
 
-def _units(shift: str, rows: Rows, encoding: Encoding) -> Tensor:
+def _measure_units(shift: str, rows: Rows, encoding: Encoding) -> Tensor:
     """Each input's spread in training rows; or 0 for a mark, which is no measurement."""
     if isinstance(encoding.features, ArrayInputs):
         return rows.x[: rows.bounds[0, -1]].std(0, correction=0)
@@ -99,16 +95,7 @@ def _units(shift: str, rows: Rows, encoding: Encoding) -> Tensor:
     return rows.x.new_zeros(rows.x.shape[1]).index_fill_(0, torch.tensor(measured), 1)
 
 
-def _keeping_gaps(moved: Tensor, x: Tensor, encoding: Encoding) -> Tensor:
-    for column, at in (
-        [] if isinstance(encoding.features, ArrayInputs) else encoding.features.placed
-    ):
-        if isinstance(column, Number) and column.indicator:
-            moved[x[:, at.start + 1] == 1, at.start] = 0
-    return moved
-
-
-def _turned(x: Tensor, degrees: float) -> Tensor:
+def _rotate(x: Tensor, degrees: float) -> Tensor:
     """Anticlockwise about the centre. What comes in from outside the frame is 0."""
     height, width = x.shape[-2:]
     if degrees % (90 if height == width else 180) == 0:
@@ -120,7 +107,7 @@ def _turned(x: Tensor, degrees: float) -> Tensor:
     return grid_sample(planes, grid, align_corners=False).reshape(x.shape)
 
 
-def _of_targets(shift: str, groups: int, rows: Rows, encoding: Encoding, seed: int) -> _Change:
+def _relabel(shift: str, groups: int, rows: Rows, encoding: Encoding, seed: int) -> _Change:
     classes = len(encoding.classes or [])
     if shift == "permuted-labels" and groups > classes:
         raise InputError(

@@ -27,7 +27,7 @@ def declared(settings: DataSettings) -> Encoding:
         raise InputError("There is no data.schema. Declare the classes and columns in one.")
     if schema.columns and settings.target is None:
         raise InputError("Say which column to predict, with --target or data.target.")
-    form = load_reader(settings.form).declare(settings) if settings.form else None
+    form = load_reader(settings.form)(settings).declare() if settings.form else None
     array = None
     if form and settings.spec.has_channels:
         array = _channels(form, schema, settings)

@@ -2,12 +2,14 @@
 
 import gzip
 import io
-import zipfile
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
+from tarfile import TarError
+from zipfile import BadZipFile, ZipFile
 
 from unalike.core.errors import InputError, printable
 from unalike.data.config.settings import DataSettings
@@ -17,16 +19,27 @@ _UNICODE = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "
 _LEGACY = ("cp1252", "gb18030")
 """A table has little prose, so each further candidate makes these two be misread more often."""
 ZIP, GZIP = b"PK\x03\x04", b"\x1f\x8b"
-DAMAGED = (OSError, EOFError, ValueError, RuntimeError, zlib.error, zipfile.BadZipFile)
-"""What gzip and zipfile raise. InputError is a ValueError too, so let it pass first."""
+DAMAGED = (OSError, EOFError, ValueError, RuntimeError, zlib.error, BadZipFile, TarError)
+"""What archives and their readers raise."""
+
+
+@contextmanager
+def reading(path: Path, remedy: str, fault: str = "") -> Iterator[None]:
+    """Turns an error into one message. `fault` is its reason, unless the system gives one."""
+    try:
+        yield
+    except InputError:  # A ValueError too.
+        raise
+    except DAMAGED as error:
+        reason = getattr(error, "strerror", None) or fault or error
+        raise InputError(f"Cannot read {printable(str(path))}: {reason}. {remedy}") from None
 
 
 def read_content(path: Path) -> bytes:
     """The bytes, gunzipped if need be. A zip archive stays one, but its size is checked."""
-    name = printable(path.name)
-    try:
+    with reading(path, "Check the file.", "it is damaged or cut short"):
         content = path.read_bytes()
-        size = len(content)
+        name, size = printable(path.name), len(content)
         if content.startswith(GZIP):
             unpacked = io.BytesIO()
             with gzip.open(io.BytesIO(content)) as stream:
@@ -35,13 +48,8 @@ def read_content(path: Path) -> bytes:
                     limits.check_unpacked(name, size, unpacked.tell())
             content = unpacked.getvalue()
         if content.startswith(ZIP):
-            members = zipfile.ZipFile(io.BytesIO(content)).infolist()
+            members = ZipFile(io.BytesIO(content)).infolist()
             limits.check_unpacked(name, size, sum(member.file_size for member in members))
-    except InputError:
-        raise
-    except DAMAGED as error:
-        reason = getattr(error, "strerror", None) or "it is damaged or cut short"
-        raise InputError(f"Cannot read {printable(str(path))}: {reason}. Check the file.") from None
     return content
 
 

@@ -55,7 +55,7 @@ def read_delimited(file: TableFile) -> Table:
     content = content.replace(b"\r\r\n", b"\n") if b"\r" in content else content
     if footer := _ROW_COUNT.search(content, max(len(content) - 200, 0)):
         content = content[: footer.start() + 1]
-    start = list(islice(_lines(content), LOOKED_AT))
+    start = list(islice(_open_text(content), LOOKED_AT))
     # SQL shells and SAP draw lines of dashes around the header.
     ruled = any(map(_RULE.fullmatch, start[:10]))
     start = [line for line in start if not (ruled and _RULE.fullmatch(line))]
@@ -65,9 +65,8 @@ def read_delimited(file: TableFile) -> Table:
     delimiter = declared[1] if declared and declared[1] != '"' else _sniff_delimiter(start)
 
     def read(quotes: bool) -> Table:
-        records: _Records = islice(
-            _split_records(content, delimiter, source, quotes), bool(declared), None
-        )
+        records = _split_records(content, delimiter, source, quotes)
+        records = islice(records, bool(declared), None)
         if ruled:
             records = (r for r in records if not _RULE.fullmatch(r[1].replace("\0", "|")))
         if quotes and _has_row_names(start, delimiter):
@@ -106,7 +105,7 @@ def _read_records(file: TableFile, records: _Records, delimiter: str) -> Table:
     names, start = find_header(file, rows, [f"{file.name}, line {line}" for line, _ in first])
     lines, last = [np.empty(0, np.int64)], []
     columns: list[list[Part]] = [[pl.Series(dtype=pl.String)] for _ in names]
-    for numbers, block in _blocks(chain(first[start:], records), len(names) == 1):
+    for numbers, block in _gather_blocks(chain(first[start:], records), len(names) == 1):
         _check_rows(file.name, names, numbers, block)
         lines.append(numbers)
         last = [record.split("\0") for record in block.tail(LAST_ROWS)]
@@ -144,7 +143,7 @@ def _check_rows(source: str, names: list[str], lines: Ints, records: pl.Series) 
         )
 
 
-def _lines(content: bytes) -> io.TextIOWrapper:
+def _open_text(content: bytes) -> io.TextIOWrapper:
     return io.TextIOWrapper(io.BytesIO(content), "utf-8")
 
 
@@ -169,15 +168,19 @@ def _sniff_delimiter(lines: list[str]) -> str:
 
 
 def _split_records(content: bytes, delimiter: str, source: str, quotes: bool) -> _Records:
-    lines = enumerate(_lines(content), 1)
+    lines = enumerate(_open_text(content), 1)
+    spaced = re.compile(f'" +(?={re.escape(delimiter)}|$)')
     for number, line in lines:
         if not quotes or '"' not in line:
             yield number, line.removesuffix("\n").replace(delimiter, "\0")
             continue
         # The reader takes further lines only while a quote is open.
         rest = chain([line], (text for _, text in lines))
+        # Spaces between a closing quote and the delimiter are no fault, but it refuses them.
+        tight = (spaced.sub('"', text) if '" ' in text else text for text in rest)
+        reader = csv.reader(tight, delimiter=delimiter, skipinitialspace=True, strict=True)
         try:
-            record = "\0".join(_quoted_cells(rest, delimiter))
+            record = "\0".join(next(reader))
         except csv.Error as error:
             raise _OpenQuote(
                 f"{source}, line {number}: a quote is not closed where its cell ends"
@@ -188,14 +191,7 @@ def _split_records(content: bytes, delimiter: str, source: str, quotes: bool) ->
         yield number, _AS_TEXT.sub(r"\1", record) if '="' in record else record
 
 
-def _quoted_cells(lines: Iterator[str], delimiter: str) -> list[str]:
-    # Spaces between a closing quote and the delimiter are no fault, but the reader refuses them.
-    spaced = re.compile(f'" +(?={re.escape(delimiter)}|$)')
-    tight = (spaced.sub('"', line) if '" ' in line else line for line in lines)
-    return next(csv.reader(tight, delimiter=delimiter, skipinitialspace=True, strict=True))
-
-
-def _blocks(records: _Records, single: bool) -> Iterator[tuple[Ints, pl.Series]]:
+def _gather_blocks(records: _Records, single: bool) -> Iterator[tuple[Ints, pl.Series]]:
     """Records some megabytes at a time, without blank lines and the empty rows at the end.
 
     Empty rows between others stay, so that predictions line up with the file. In a table of a

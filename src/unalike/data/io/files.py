@@ -4,7 +4,7 @@ from pathlib import Path
 
 from unalike.core.errors import InputError, listed, printable, quoted, suggestion
 from unalike.data.config.settings import NAMED
-from unalike.data.io.content import stem
+from unalike.data.io.content import reading, stem
 from unalike.data.io.formats import FORMATS
 from unalike.data.table.names import natural
 
@@ -15,38 +15,26 @@ _NOTES = ("readme", "license", "licence", "notes")
 def find_files(source: str, notices: list[str]) -> list[Path]:
     """The file, the folder's tables, or the glob's matches, in the natural order of stems."""
     path = Path(source)
-    try:
+    with reading(path, "Check data.source."):
         if path.is_dir():
-            found = _in_folder(path, notices)
-        elif path.exists():
-            found = [path]
+            found = _list_tables(path, notices)
         else:
-            found = _matches(path)
-    except (OSError, ValueError) as error:
-        if isinstance(error, InputError):
-            raise
-        reason = getattr(error, "strerror", None) or error
-        raise InputError(f"Cannot read {printable(source)}: {reason}. Check data.source.") from None
+            found = [path] if path.exists() else _glob(path)
     return sorted(found, key=lambda file: (natural(stem(file)), file))
 
 
 def holds_tables(source: Path, target: str | None) -> bool:
     """Whether this is a folder of tables, though it may hold images too, such as charts."""
-    try:
-        entries = visible(source) if source.is_dir() else []
-    except OSError as error:
-        reason = error.strerror
-        raise InputError(f"Cannot read {quoted(source, 300)}: {reason}. Check the path.") from None
+    with reading(source, "Check the path."):
+        entries = list_visible(source) if source.is_dir() else []
     flat = not any(entry.is_dir() for entry in entries)
     return any(map(_is_table, entries)) and (flat or target is not None)
 
 
-def visible(folder: Path) -> list[Path]:
+def list_visible(folder: Path) -> list[Path]:
     """A folder's entries, without those that systems and spreadsheets leave there."""
-    try:
-        entries = [entry for entry in folder.iterdir() if not _hidden(entry)]
-    except OSError as error:
-        raise InputError(f"Cannot read {printable(str(folder))}: {error.strerror}.") from None
+    with reading(folder, "Check the path."):
+        entries = [entry for entry in folder.iterdir() if not _is_hidden(entry)]
     return sorted(entries, key=lambda entry: natural(entry.name))
 
 
@@ -55,8 +43,8 @@ def _is_table(file: Path) -> bool:
     return name.endswith(_ENDINGS) and stem(file).lower() not in _NOTES
 
 
-def _in_folder(folder: Path, notices: list[str]) -> list[Path]:
-    entries = visible(folder)
+def _list_tables(folder: Path, notices: list[str]) -> list[Path]:
+    entries = list_visible(folder)
     tables = [entry for entry in entries if entry.is_file() and _is_table(entry)]
     if not tables:
         raise InputError(
@@ -69,16 +57,16 @@ def _in_folder(folder: Path, notices: list[str]) -> list[Path]:
     return tables
 
 
-def _matches(pattern: Path) -> list[Path]:
+def _glob(pattern: Path) -> list[Path]:
     # The folders that exist are taken literally: their names may hold brackets.
     root = next(parent for parent in pattern.parents if parent.is_dir())
     rest = pattern.relative_to(root)
-    if found := [file for file in root.glob(str(rest)) if file.is_file() and not _hidden(file)]:
+    if found := [file for file in root.glob(str(rest)) if file.is_file() and not _is_hidden(file)]:
         return found
-    nearby = sorted(entry.name for entry in root.iterdir() if not _hidden(entry))
+    nearby = sorted(entry.name for entry in list_visible(root))
     advice = suggestion(rest.parts[0], [*NAMED, *nearby])
     raise InputError(f"No file matches data.source, {quoted(pattern, 300)}. {advice}")
 
 
-def _hidden(file: Path) -> bool:
+def _is_hidden(file: Path) -> bool:
     return file.name.startswith((".", "~$", "__MACOSX", "Thumbs.db", "desktop.ini"))

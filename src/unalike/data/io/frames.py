@@ -15,6 +15,8 @@ from unalike.data.io.content import read_content
 from unalike.data.table.names import heading
 from unalike.data.table.table import Origin, Table, certain
 
+Arrays = Mapping[str, NDArray[Any]]
+
 
 def is_frame(given: object) -> bool:
     """Whether this is a polars or pandas frame, found without importing pandas."""
@@ -39,11 +41,8 @@ def from_frame(frame: Any, source: str, first: int = 0) -> Table:
         raise InputError(f"{source} has no column of numbers, text or dates. Give it some.")
     frame = frame.drop(odd).with_columns(pl.col(pl.Duration).dt.total_microseconds() / 1e6)
     table = Table.of(origin, frame.columns, ([column] for column in frame))
-    if odd:
-        return table.with_notices(
-            f"Not read from {source}, as they hold lists or objects: {listed(odd)}."
-        )
-    return table
+    notice = f"Not read from {source}, as they hold lists or objects: {listed(odd)}."
+    return table.with_notices(notice) if odd else table
 
 
 def from_values(values: list[Any]) -> pl.Series:
@@ -63,7 +62,7 @@ def _from_pandas(column: Any) -> pl.Series:
     return from_values([None if absent else cell for cell, absent in cells])
 
 
-def from_arrays(arrays: Mapping[str, NDArray[Any]], place: str, rows: int | None = None) -> Table:
+def from_arrays(arrays: Arrays, place: str, rows: int | None = None) -> Table:
     """Arrays of one value a row, as columns."""
     rows = max(map(len, arrays.values()), default=0) if rows is None else rows
     columns = []
@@ -108,9 +107,12 @@ def load_arrays(path: Path) -> dict[str, NDArray[Any]]:
         ) from None
 
 
-def pick_array(arrays: Mapping[str, NDArray[Any]], name: str, key: str, place: str) -> NDArray[Any]:
-    """The array that `key` names, in any letter case."""
-    for own, array in arrays.items():
-        if heading(own) == heading(name):
-            return array
-    raise InputError(f"{place} has no array {quoted(name)} ({key}). {suggestion(name, arrays)}")
+def pick_columns(arrays: Arrays, wanted: Mapping[str, str], place: str, rows: int | None) -> Table:
+    """The arrays that some keys of `[data]` name, in any letter case."""
+    columns = {}
+    for key, name in wanted.items():
+        if not (found := [own for own in arrays if heading(own) == heading(name)]):
+            hint = suggestion(name, arrays)
+            raise InputError(f"{place} has no array {quoted(name)} (data.{key}). {hint}")
+        columns[name] = arrays[found[0]]
+    return from_arrays(columns, place, rows)

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageFile, ImageOps
 
 from unalike.core.errors import InputError, listed, printable, quoted
-from unalike.data.io.files import visible
+from unalike.data.io.files import list_visible
 from unalike.data.table import limits
 from unalike.data.table.names import split_named
 from unalike.data.table.table import Ints
@@ -47,12 +47,8 @@ class ImageFolder:
         """What each level of folders stands for. The last is the class."""
         depth = Counter(len(file.parts) for file in self.files).most_common(1)[0][0]
         odd = next((file for file in self.files if len(file.parts) != depth), None)
-        roles = [
-            "split"
-            if all(split_named(name) >= 0 for name in set(self.folders(level)))
-            else "client"
-            for level in range(0 if odd else depth - 2)
-        ]
+        above = [set(self.folders(level)) for level in range(0 if odd else depth - 2)]
+        roles = ["split" if min(map(split_named, names)) >= 0 else "client" for names in above]
         if odd or depth < 2 or len(set(roles)) < len(roles):
             raise InputError(
                 f"{self.name} has the image {quoted(odd or self.files[0], 200)}. Lay all images "
@@ -110,7 +106,10 @@ class ImageFolder:
                 if _is_deep(image):
                     plain = _scale(_read_values(image), levels)
                 else:
-                    plain = _put_on_white(ImageOps.exif_transpose(image))
+                    plain = ImageOps.exif_transpose(image)
+                    if plain.has_transparency_data:  # Converting would show what lies under it.
+                        white = Image.new("RGBA", plain.size, "white")
+                        plain = Image.alpha_composite(white, plain.convert("RGBA"))
                     plain = plain.convert("L" if channels == 1 else "RGB")
                 sized = plain.resize((width, height), Image.Resampling.BILINEAR)
             out[:] = np.atleast_3d(np.asarray(sized)).transpose(2, 0, 1)
@@ -153,7 +152,7 @@ def _is_image(file: Path) -> bool:
 
 
 def _walk(folder: Path, depth: int) -> Iterator[Path]:
-    for entry in visible(folder):
+    for entry in list_visible(folder):
         yield from _walk(entry, depth - 1) if depth and entry.is_dir() else [entry]
 
 
@@ -200,10 +199,3 @@ def _scale(values: NDArray[Any], levels: Sequence[int] | None) -> Image.Image:
     shares = (values.astype(np.float64) - low) / (high - low)
     # The few images beyond the levels stay distinct, but a hot pixel must not upset training.
     return Image.fromarray((255 * shares.clip(-1, 2)).astype(np.float32))
-
-
-def _put_on_white(image: Image.Image) -> Image.Image:
-    """Pillow's own conversion shows what lies under transparent pixels."""
-    if image.has_transparency_data:
-        return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image

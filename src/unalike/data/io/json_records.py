@@ -61,9 +61,7 @@ def _parse(content: bytes, source: str, whole: bool) -> Iterator[tuple[int, Any]
                 json.dumps(value, ensure_ascii=False).encode()  # Refuses half a surrogate pair.
         except (ValueError, RecursionError) as error:
             line = number + getattr(error, "lineno", 1) - 1 if whole else number
-            reason = (
-                error.args[0] if type(error) is InputError else getattr(error, "msg", "damaged")
-            )
+            reason = error if type(error) is InputError else getattr(error, "msg", "damaged")
             raise InputError(
                 f"{source}, line {line} is not sound JSON ({reason}). Write one object a line."
             ) from None

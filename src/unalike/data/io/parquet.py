@@ -27,6 +27,7 @@ while size := sys.stdin.buffer.readline():
         scan.collect()
     print(flush=True)
 """
+_DAMAGED = "is a damaged Parquet file. Write it again."
 _sound: set[int] = set()
 """The hashes of the contents that have passed their trial."""
 
@@ -40,21 +41,20 @@ def read_parquet(file: TableFile) -> Table:
     _try_apart([(source, content)])
     try:
         scan = pl.scan_parquet(io.BytesIO(content))
-        limits.check_shape(
-            source, scan.select(pl.len()).collect().item(), len(scan.collect_schema())
-        )
+        rows = scan.select(pl.len()).collect().item()
+        limits.check_shape(source, rows, len(scan.collect_schema()))
         frame = scan.collect()
     except (pl.exceptions.PolarsError, pl.exceptions.PanicException, OSError):
-        raise _damaged(source) from None
+        raise InputError(f"{source} {_DAMAGED}") from None
     return from_frame(frame, source, first=1)
 
 
 def refuse_damaged(files: Iterable[Path]) -> None:
     """Try the Parquet files among these together, which saves starting a process for each."""
-    _try_apart(_contents(files))
+    _try_apart(_read_contents(files))
 
 
-def _contents(files: Iterable[Path]) -> Iterator[tuple[str, bytes]]:
+def _read_contents(files: Iterable[Path]) -> Iterator[tuple[str, bytes]]:
     for file in filter(os.path.isfile, files):
         with suppress(*DAMAGED):  # Whoever reads the file says so.
             with file.open("rb") as stream:
@@ -78,9 +78,5 @@ def _try_apart(contents: Iterable[tuple[str, bytes]]) -> None:
             trial.stdin.writelines([b"%d\n" % len(content), content])
             trial.stdin.flush()
             if not trial.stdout.readline():
-                raise _damaged(source)
+                raise InputError(f"{source} {_DAMAGED}")
             _sound.add(hash(content))
-
-
-def _damaged(source: str) -> InputError:
-    return InputError(f"{source} is a damaged Parquet file. Write it again.")

@@ -119,12 +119,8 @@ def _to_dates(numbers: pl.Series, program: str, shown: str) -> pl.Series | None:
         return _apply_labels(numbers / 1000 % _DAY, {})
     if period := _STATA_PERIOD.fullmatch(shown):
         in_a_year, length, unit = _PERIODS[period[1]]
-        count = (
-            pl.lit(numbers)
-            .clip(-20_000 * in_a_year, 20_000 * in_a_year)
-            .floor()
-            .cast(pl.Int32, strict=False)
-        )
+        bounded = pl.lit(numbers).clip(-20_000 * in_a_year, 20_000 * in_a_year)
+        count = bounded.floor().cast(pl.Int32, strict=False)
         offset = pl.format("{}" + unit, count % in_a_year * length)
         return pl.select(pl.date(1960 + count // in_a_year, 1, 1).dt.offset_by(offset)).to_series()
     for formats, seconds, start in _DATES[program]:
@@ -144,10 +140,8 @@ def _apply_labels(column: pl.Series, labels: Mapping[Any, str]) -> pl.Series:
     column = column.fill_nan(None)
     text = certain(column).str.strip_suffix(".0")
     if labels := _keep_meant(labels, set(column.drop_nulls().unique()) if labels else set()):
-        words = column.cast(pl.Float64).replace_strict(
-            {float(code): word for code, word in labels.items()}, default=None
-        )
-        return words.fill_null(text)
+        words = {float(code): word for code, word in labels.items()}
+        return column.cast(pl.Float64).replace_strict(words, default=None).fill_null(text)
     return text
 
 

@@ -7,8 +7,7 @@ import numpy as np
 import polars as pl
 
 from unalike.core.errors import InputError, listed, quoted
-from unalike.data.config.periods import PeriodKeys
-from unalike.data.config.settings import DataSettings
+from unalike.data.config.settings import DataSettings, PeriodKeys
 from unalike.data.io.image_folders import ImageFolder
 from unalike.data.sources import Source
 from unalike.data.splitting.leakage import refuse_leaks, refuse_repeats, refuse_series

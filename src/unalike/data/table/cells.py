@@ -103,9 +103,8 @@ class Cells:
 
     def confirm(self, train: Ints) -> None:
         """Refuse a form that held-out rows chose against what training rows alone would give."""
-        for (index, kind), chosen, alone in zip(
-            self._ambiguities, self._chosen, self._judge(train)
-        ):
+        judged = zip(self._ambiguities, self._chosen, self._judge(train))
+        for (index, kind), chosen, alone in judged:
             if (differs := (alone != chosen) & (alone > 0)).any():
                 rows = self._find_ambiguous(index, kind)
                 self._refuse(index, kind, rows[differs[self.table.origin_of(rows)]])
@@ -208,7 +207,8 @@ class Cells:
     def _holds(self, index: int, kind: int, rows: Ints | slice) -> bool:
         """Whether most filled cells are of this kind."""
         kinds = self.kinds[index, rows]
-        return bool(2 * np.count_nonzero(_are(kinds, kind)) > np.count_nonzero(kinds >= WORD))
+        fitting = kinds >= NUMBER if kind == NUMBER else kinds == kind
+        return bool(2 * np.count_nonzero(fitting) > np.count_nonzero(kinds >= WORD))
 
     def _find_ambiguous(self, index: int, kind: int) -> Ints:
         return np.flatnonzero((self._forms[index] == EITHER) & (self.kinds[index] == kind))
@@ -245,7 +245,3 @@ class Cells:
         if len(rows):
             cell = self.table.describe(self.columns[index], int(rows[0]))
             raise InputError(f"{cell}, and the file does not settle {_UNSETTLED[kind]}")
-
-
-def _are(kinds: NDArray[np.uint8], kind: int) -> NDArray[np.bool_]:
-    return kinds >= NUMBER if kind == NUMBER else kinds == kind

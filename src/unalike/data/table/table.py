@@ -214,9 +214,8 @@ def packed(cells: pl.Series) -> bytes:
     joined = cells.str.join("\0")
     # Compression takes as long as all the rest of reading, so it is kept for long cells.
     long = joined.str.len_bytes().item() > 12 * len(cells)
-    return (
-        joined.to_frame().write_ipc(None, compression="zstd" if long else "uncompressed").getvalue()
-    )
+    stream = joined.to_frame().write_ipc(None, compression="zstd" if long else "uncompressed")
+    return stream.getvalue()
 
 
 def _join_text(parts: list[Part]) -> pl.Series:

@@ -8,7 +8,7 @@ import torch
 from unalike.core.client import Client
 from unalike.core.messages import Message, Tensors
 from unalike.core.metrics import Array, Metric
-from unalike.data.config.periods import PeriodKeys
+from unalike.data.config.settings import PeriodKeys
 from unalike.engine.client.replay_memory import ReplayMemory
 
 

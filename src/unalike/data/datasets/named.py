@@ -1,19 +1,24 @@
-"""The named image sets: found or fetched, and read from their upstream formats, never pickles."""
+"""The named sets. Images are found or fetched, and read from their upstream formats, never pickles.
+
+Synthetic clients have a Gaussian cloud for each class, which each client sees a little moved.
+"""
 
 import math
 import os
 import tarfile
-import zlib
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path, PurePosixPath
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
 from unalike.core.errors import InputError, listed, printable, quoted
-from unalike.data.io.content import read_content, to_utf8
+from unalike.core.seeds import stream
+from unalike.data.config.settings import Synthetic
+from unalike.data.io.content import read_content, reading, to_utf8
 from unalike.data.io.image_folders import ImageFolder, find_images
 from unalike.data.table.table import Ints
 
@@ -26,6 +31,9 @@ class DownloadSource:
     files: dict[str, str]
 
 
+_TORONTO = "https://www.cs.toronto.edu/~kriz/"
+_CIFAR_10_SUM = "sha256:c4a38c50a1bc5f3a1c5537f2155ab9d68f9f25eb1ed8d9ddda3db29a59bca1dd"
+_CIFAR_100_SUM = "sha256:58a81ae192c23a4be8b1804d68e518ed807d710a4eb253b1f2a199162a40d8ec"
 UPSTREAM = {
     "mnist": DownloadSource(
         (
@@ -51,28 +59,12 @@ UPSTREAM = {
             "t10k-labels-idx1-ubyte.gz": "md5:bb300cfdad3c16e7a12a480ee83cd310",
         },
     ),
-    "cifar-10": DownloadSource(
-        ("https://www.cs.toronto.edu/~kriz/",),
-        {
-            "cifar-10-binary.tar.gz": (
-                "sha256:c4a38c50a1bc5f3a1c5537f2155ab9d68f9f25eb1ed8d9ddda3db29a59bca1dd"
-            )
-        },
-    ),
-    "cifar-100": DownloadSource(
-        ("https://www.cs.toronto.edu/~kriz/",),
-        {
-            "cifar-100-binary.tar.gz": (
-                "sha256:58a81ae192c23a4be8b1804d68e518ed807d710a4eb253b1f2a199162a40d8ec"
-            )
-        },
-    ),
+    "cifar-10": DownloadSource((_TORONTO,), {"cifar-10-binary.tar.gz": _CIFAR_10_SUM}),
+    "cifar-100": DownloadSource((_TORONTO,), {"cifar-100-binary.tar.gz": _CIFAR_100_SUM}),
 }
 
 SYSTEM = Path("/usr/share/datasets")
 """Where Debian's dataset-fashion-mnist puts its files."""
-
-
 Pixels = NDArray[np.uint8]
 
 
@@ -153,10 +145,11 @@ _TINY_FOLDER = "tiny-imagenet-200"
 
 def _read_tiny_imagenet() -> Images:
     """Its test images have no labels, so `val` stands for them. Classes go by their ids' order."""
-    homes = _list_folders("tiny-imagenet")
-    places = [
-        p for home in homes for p in (home, home / _TINY_FOLDER, home.with_name(_TINY_FOLDER))
-    ]
+    places = (
+        place
+        for home in _list_folders("tiny-imagenet")
+        for place in (home, home / _TINY_FOLDER, home.with_name(_TINY_FOLDER))
+    )
     root = next((place for place in places if (place / "train").is_dir()), None)
     if root is None:
         raise InputError(
@@ -165,12 +158,22 @@ def _read_tiny_imagenet() -> Images:
         )
     train, held = _list_images(root / "train"), _list_images(root / "val")
     ids = {name: index for index, name in enumerate(sorted({file.parts[0] for file in train}))}
-    listing = root / "val" / "val_annotations.txt"
-    named = _read_annotations(listing, ids)
+    listing, named = root / "val" / "val_annotations.txt", {}
+    place = printable(str(listing))
+    # Each line has a file's name, its class's id, and a box.
+    lines = to_utf8(read_content(listing), place, []).decode().splitlines()
+    for number, line in enumerate(lines, 1):
+        if not (cells := line.split()):
+            continue
+        if len(cells) < 2 or cells[1] not in ids:
+            raise InputError(
+                f"{place}, line {number}: {quoted(line)} names no class of the train folder. "
+                "Unpack the set again."
+            )
+        named[cells[0]] = ids[cells[1]]
     if odd := sorted(named.keys() ^ {file.name for file in held}):
         raise InputError(
-            f"{printable(str(listing))} and the images beside it differ in {quoted(odd[0])}. "
-            "Unpack the set again."
+            f"{place} and the images beside it differ in {quoted(odd[0])}. Unpack the set again."
         )
     labels = [ids[file.parts[0]] for file in train] + [named[file.name] for file in held]
     files = ["train" / file for file in train] + ["val" / file for file in held]
@@ -184,22 +187,6 @@ def _list_images(folder: Path) -> list[Path]:
     return images.files
 
 
-def _read_annotations(path: Path, ids: dict[str, int]) -> dict[str, int]:
-    """Each line has a file's name, its class's id, and a box."""
-    place, named = printable(str(path)), {}
-    lines = to_utf8(read_content(path), place, []).decode().splitlines()
-    for number, line in enumerate(lines, 1):
-        if not (cells := line.split()):
-            continue
-        if len(cells) < 2 or cells[1] not in ids:
-            raise InputError(
-                f"{place}, line {number}: {quoted(line)} names no class of the train folder. "
-                "Unpack the set again."
-            )
-        named[cells[0]] = ids[cells[1]]
-    return named
-
-
 @dataclass(frozen=True)
 class _Cifar:
     classes: int
@@ -208,26 +195,16 @@ class _Cifar:
     files: tuple[str, ...]
 
 
+_BATCHES = (*(f"data_batch_{batch}.bin" for batch in range(1, 6)), "test_batch.bin")
 _CIFAR = {
-    "cifar-10": _Cifar(
-        10,
-        1,
-        "cifar-10-batches-bin",
-        (*(f"data_batch_{batch}.bin" for batch in range(1, 6)), "test_batch.bin"),
-    ),
+    "cifar-10": _Cifar(10, 1, "cifar-10-batches-bin", _BATCHES),
     "cifar-100": _Cifar(100, 2, "cifar-100-binary", ("train.bin", "test.bin")),
 }
 _CIFAR_SHAPE = (3, 32, 32)
+_reading = partial(
+    reading, remedy="Replace it.", fault="it is damaged, or not in the upstream format"
+)
 _PICKLED = ("cifar-*-python*", "cifar-10-batches-py", "data_batch_1", "meta")
-
-
-@contextmanager
-def _reading(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except (OSError, EOFError, ValueError, zlib.error, tarfile.TarError) as error:
-        reason = getattr(error, "strerror", None) or "it is damaged, or not in the upstream format"
-        raise InputError(f"Cannot read {printable(str(path))}: {reason}. Replace it.") from None
 
 
 def _read_idx_set(name: str, folder: Path) -> Images | None:
@@ -289,3 +266,44 @@ def _parse_cifar(content: bytes, form: _Cifar) -> Pixels:
     if records[:, form.label_bytes - 1].max() >= form.classes:
         raise ValueError("a label is out of range")
     return records
+
+
+_BLOCK = 1 << 20
+_RADIUS = 1.8
+"""Of the class centres, in units of noise: two classes are then told apart 9 times in 10."""
+
+
+def synthetic_labels(size: Synthetic, seed: int) -> Ints:
+    """Every row's class, client after client. Heterogeneity tilts each client's class shares."""
+    draw = stream(seed, "synthetic", "labels")
+    tilt = size.heterogeneity * draw.standard_normal((size.clients, size.classes))
+    weights = np.exp(tilt - tilt.max(1, keepdims=True))
+    counts = draw.multinomial(size.rows, weights / weights.sum(1, keepdims=True))
+    labels = np.repeat(np.tile(np.arange(size.classes), size.clients), counts.ravel())
+    return draw.permuted(labels.reshape(size.clients, size.rows), axis=1).ravel()
+
+
+def synthetic_inputs(
+    size: Synthetic, seed: int, labels: Ints, order: Ints, dtype: torch.dtype
+) -> Tensor:
+    """The inputs of the rows in `order`, a permutation, made in blocks and put straight there."""
+    draw = stream(seed, "synthetic", "inputs")
+    centres = draw.standard_normal((size.classes, size.features))
+    centres -= centres.mean(0)
+    # Centred, so two centres are opposite; they are then as far apart as orthogonal ones.
+    reach = _RADIUS * math.sqrt(1 - 1 / size.classes)
+    centres *= reach / math.sqrt((centres**2).sum(1).mean())
+    sway = size.heterogeneity * _RADIUS / math.sqrt(size.features)
+
+    position = np.empty_like(order)
+    position[order] = np.arange(len(order))
+    x = torch.empty(len(order), size.features, dtype=dtype)
+    step = max(1, _BLOCK // (max(size.rows, size.classes) * size.features))
+    for first in range(0, size.clients, step):
+        clients = min(step, size.clients - first)
+        rows = slice(first * size.rows, (first + clients) * size.rows)
+        own = (centres + sway * draw.standard_normal((clients, *centres.shape))).astype(np.float32)
+        block = draw.standard_normal((clients * size.rows, size.features), dtype=np.float32)
+        block += own[np.repeat(np.arange(clients), size.rows), labels[rows]]
+        x.index_copy_(0, torch.from_numpy(position[rows]), torch.from_numpy(block).to(dtype))
+    return x
