@@ -33,8 +33,8 @@ class Rig:
 
     def link(self, site="a"):
         invite = self.invites[site] if isinstance(site, str) else site
-        self.links.append(TaskClient(invite, self.root / invite.name, self.said.append))
-        return self.links[-1].__enter__()
+        self.links.append(TaskClient(invite, self.root / invite.name, self.said.append).__enter__())
+        return self.links[-1]
 
     def connect(self):
         context = ssl.create_default_context(cadata=self.invites["a"].certificate)
@@ -67,7 +67,7 @@ def running(tmp_path, monkeypatch):
         rig = Rig(tmp_path, hub)
         yield rig
         for link in rig.links:
-            link.close()
+            link.__exit__()
 
 
 def label(head, body):

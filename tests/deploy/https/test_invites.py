@@ -11,7 +11,7 @@ from unalike.deploy.https.invites import Invite, Roster, check_names
 def opened(folder):
     (folder / "wire").mkdir(exist_ok=True)
     log = AuditLog.open(folder / "log.jsonl")
-    roster = Roster(folder, "https://localhost", None, log, lambda _: None, {})
+    roster = Roster(folder, Invite("", "https://localhost", None, ""), log, lambda _: None)
     roster.load()
     return roster
 

@@ -10,7 +10,6 @@ import ssl
 from dataclasses import dataclass, fields, replace
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
-from typing import NamedTuple
 from urllib.parse import urlsplit
 
 from cryptography import x509
@@ -22,8 +21,9 @@ from unalike.core.errors import InputError, quoted
 from unalike.core.files import PRIVATE, damaged, read_record, replace_file, write_json
 from unalike.deploy.https.invites import is_trust, is_url
 
-Key = ec.EllipticCurvePrivateKey
+_Authority = tuple[x509.Certificate, ec.EllipticCurvePrivateKey]
 
+_PEM = serialization.Encoding.PEM
 _PEM_CERTIFICATE = re.compile(f"{ssl.PEM_HEADER}.*?{ssl.PEM_FOOTER}", re.DOTALL)
 _REMEDIES = {
     errno.EADDRINUSE: "Stop the program that has the port, or give --listen another.",
@@ -111,23 +111,20 @@ def _is_everywhere(host: str) -> bool:
         return bool(re.fullmatch("[0.]+", host))
 
 
-class Identity(NamedTuple):
-    context: ssl.SSLContext
-    fingerprint: str  # SHA-256 of the certificate that is served
-    trust: str | None  # what the invites carry
+def load_identity(folder: Path, address: Address) -> tuple[ssl.SSLContext, str, str | None]:
+    """The server's context, the SHA-256 of its certificate, and what the invites are to trust.
 
-
-def load_identity(folder: Path, address: Address) -> Identity:
-    """From the user's files, or else from an authority of its own, which is kept in `folder`."""
+    They come from the user's files, or else from an authority of its own, kept in `folder`.
+    """
     trust = _read_certificates(address.trust, "--trust") if address.trust else None
     if address.certificate and address.key:
         chain, key = address.certificate, address.key
     else:
-        authority, signer = _load_authority(folder)
-        trust = trust or _encode_certificate(authority).decode()
+        authority = _load_authority(folder)
+        trust = trust or authority[0].public_bytes(_PEM).decode()
         # Sites trust the authority, so this one is made anew: it never lapses or lacks a host.
         chain = key = folder / "server.key"
-        replace_file(key, _issue_server_key(authority, signer, address.hosts), mode=PRIVATE)
+        replace_file(key, _issue(authority, address.hosts), mode=PRIVATE)
     served = x509.load_pem_x509_certificate(_read_certificates(chain, "--certificate").encode())
     if served.not_valid_after_utc < datetime.now(UTC):
         raise InputError(f"{chain} expired on {served.not_valid_after_utc:%Y-%m-%d}. Renew it.")
@@ -141,7 +138,7 @@ def load_identity(folder: Path, address: Address) -> Identity:
             f"{key} cannot be read as the key of {chain}. "
             "Give --key the matching private key, in PEM and without a password."
         ) from None
-    return Identity(context, served.fingerprint(hashes.SHA256()).hex(), trust)
+    return context, served.fingerprint(hashes.SHA256()).hex(), trust
 
 
 def _read_certificates(path: Path, option: str) -> str:
@@ -155,45 +152,29 @@ def _read_certificates(path: Path, option: str) -> str:
     return pem
 
 
-def _load_authority(folder: Path) -> tuple[x509.Certificate, Key]:
+def _load_authority(folder: Path) -> _Authority:
     # One file holds both halves, so that no kill can part them.
     path, public = folder / "authority.key", folder / "authority.pem"
     if not path.exists() and not public.exists():
-        key = ec.generate_private_key(ec.SECP256R1())
-        name = _encode_name(f"unalike authority {secrets.token_hex(4)}")
-        draft = _draft_certificate(name, key, days=3650, signs=True).issuer_name(name)
-        certificate = draft.sign(key, hashes.SHA256())
-        replace_file(path, _encode_key(key) + _encode_certificate(certificate), mode=PRIVATE)
+        replace_file(path, _issue(None, []), mode=PRIVATE)
     try:
         signer = serialization.load_pem_private_key(path.read_bytes(), None)
         authority = x509.load_pem_x509_certificate(path.read_bytes())
     except (FileNotFoundError, ValueError):
         raise damaged(path) from None
-    if not isinstance(signer, Key):
+    if not isinstance(signer, ec.EllipticCurvePrivateKey):
         raise damaged(path)
     if not public.exists():
-        replace_file(public, _encode_certificate(authority))
+        replace_file(public, authority.public_bytes(_PEM))
     return authority, signer
 
 
-def _issue_server_key(authority: x509.Certificate, signer: Key, hosts: list[str]) -> bytes:
-    """A new key and its certificate, in PEM."""
-    key = ec.generate_private_key(ec.SECP256R1())
-    issuer = x509.AuthorityKeyIdentifier.from_issuer_public_key(signer.public_key())
-    draft = (
-        _draft_certificate(_encode_name("unalike coordinator"), key, days=820, signs=False)
-        .issuer_name(authority.subject)
-        .add_extension(issuer, critical=False)
-        .add_extension(x509.ExtendedKeyUsage([ExtendedKeyUsageOID.SERVER_AUTH]), critical=False)
-        .add_extension(x509.SubjectAlternativeName(map(_encode_host, hosts)), critical=False)
-    )
-    return _encode_key(key) + _encode_certificate(draft.sign(signer, hashes.SHA256()))
-
-
-def _draft_certificate(
-    subject: x509.Name, key: Key, days: int, signs: bool
-) -> x509.CertificateBuilder:
-    now = datetime.now(UTC)
+def _issue(authority: _Authority | None, hosts: list[str]) -> bytes:
+    """A new key and its certificate, in PEM: a server's, or with no `authority` an authority's."""
+    key, now, signs = ec.generate_private_key(ec.SECP256R1()), datetime.now(UTC), not authority
+    name = f"unalike authority {secrets.token_hex(4)}" if signs else "unalike coordinator"
+    subject = x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, name)])
+    issuer, signer = (authority[0].subject, authority[1]) if authority else (subject, key)
     usage = x509.KeyUsage(
         digital_signature=True,
         content_commitment=False,
@@ -205,18 +186,28 @@ def _draft_certificate(
         encipher_only=False,
         decipher_only=False,
     )
-    return (
+    draft = (
         x509.CertificateBuilder()
+        .issuer_name(issuer)
         .subject_name(subject)
         .public_key(key.public_key())
         .serial_number(x509.random_serial_number())
         # A site's clock may be behind.
         .not_valid_before(now - timedelta(days=2))
-        .not_valid_after(now + timedelta(days=days))
+        .not_valid_after(now + timedelta(days=3650 if signs else 820))
         .add_extension(x509.BasicConstraints(signs, 0 if signs else None), critical=True)
         .add_extension(usage, critical=True)
         .add_extension(x509.SubjectKeyIdentifier.from_public_key(key.public_key()), critical=False)
     )
+    if authority:
+        for extension in (
+            x509.AuthorityKeyIdentifier.from_issuer_public_key(signer.public_key()),
+            x509.ExtendedKeyUsage([ExtendedKeyUsageOID.SERVER_AUTH]),
+            x509.SubjectAlternativeName(map(_encode_host, hosts)),
+        ):
+            draft = draft.add_extension(extension, critical=False)
+    pem = key.private_bytes(_PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
+    return pem + draft.sign(signer, hashes.SHA256()).public_bytes(_PEM)
 
 
 def _encode_host(host: str) -> x509.GeneralName:
@@ -224,17 +215,3 @@ def _encode_host(host: str) -> x509.GeneralName:
         return x509.IPAddress(ipaddress.ip_address(host))
     except ValueError:
         return x509.DNSName(host)
-
-
-def _encode_name(text: str) -> x509.Name:
-    return x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, text)])
-
-
-def _encode_certificate(certificate: x509.Certificate) -> bytes:
-    return certificate.public_bytes(serialization.Encoding.PEM)
-
-
-def _encode_key(key: Key) -> bytes:
-    return key.private_bytes(
-        serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
-    )

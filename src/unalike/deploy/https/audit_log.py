@@ -21,6 +21,7 @@ from unalike.deploy.https.payloads import Head, PayloadHeader
 
 Entry = dict[str, Any]
 
+_HEAD = ".head"
 _START = "0" * 64
 _SEAL = b',"hash":"%s"}\n'
 _SEAL_SIZE = len(_SEAL % _START.encode())
@@ -33,27 +34,25 @@ _SYNC_EVERY = 1.0
 class AuditLog:
     """The writer of one log, for any number of threads. It will not extend a broken chain."""
 
-    def __init__(self, path: Path, lines: int, last_hash: str, size: int) -> None:
-        self.path = path
-        self._lock = threading.RLock()
-        self._lines, self._hash, self._size = lines, last_hash, size
+    def __init__(self, path: Path) -> None:
+        self.path, self._lock = path, threading.RLock()
+        self._lines, self._hash, self._size = 0, _START, 0
         self._synced = time.monotonic()
 
     @classmethod
     def open(cls, path: Path) -> Self:
         """Start a log, or check the one that is there and go on after its last whole line."""
-        lines, last_hash, size = 0, _START, 0
-        if not _head_path(path).exists() and not (path.exists() and path.stat().st_size):
-            cls(path, lines, last_hash, size).sync()
+        log, head = cls(path), path.with_suffix(_HEAD)
+        if not head.exists() and not (path.exists() and path.stat().st_size):
+            log.sync()
         try:
             for entry, length in _walk(path):
-                lines, last_hash, size = entry["n"], entry["hash"], size + length
+                log._lines, log._hash, log._size = entry["n"], entry["hash"], log._size + length
         except InputError as error:
-            raise InputError(
-                f"{error} To go on with a new log, move it and {_head_path(path).name} elsewhere."
-            ) from None
-        os.truncate(path, size)
-        return cls(path, lines, last_hash, size)
+            remedy = f"To go on with a new log, move it and {head.name} elsewhere."
+            raise InputError(f"{error} {remedy}") from None
+        os.truncate(path, log._size)
+        return log
 
     @property
     def mark(self) -> str:
@@ -86,11 +85,8 @@ class AuditLog:
             # The log goes first: a head that a power cut left ahead of it would look like a cut.
             with writing(self.path), self.path.open("ab") as file:
                 sync(file.fileno())
-            write_json(
-                _head_path(self.path),
-                {"format": 1, "n": self._lines, "hash": self._hash},
-                mode=0o644,
-            )
+            head = {"format": 1, "n": self._lines, "hash": self._hash}
+            write_json(self.path.with_suffix(_HEAD), head, mode=0o644)
             self._synced = time.monotonic()
 
     def close(self) -> None:
@@ -103,11 +99,7 @@ def describe_payload(header: PayloadHeader | None, head: Head | None = None) -> 
     """What the log says of a task or a reply."""
     facts = {key: _bound(head[key]) for key in _QUOTED if head and key in head}
     if header:
-        facts |= {
-            "head_sha256": header.head_sha256,
-            "body_sha256": header.sha256,
-            "size": header.size,
-        }
+        facts.update(head_sha256=header.head_sha256, body_sha256=header.sha256, size=header.size)
     return facts
 
 
@@ -127,15 +119,15 @@ def verify(path: Path, witness: Path | None = None) -> list[Entry]:
         if (mark := parse_mark(seen.get("peer"))) and (seen.get("site") in sites or not sites):
             number, digest = int(mark[:-65]), mark[-64:]
             if number > len(entries) or entries[number - 1]["hash"] != digest:
-                raise _break_at(
-                    path, number, f"is not the line that {witness}, line {seen['n']}, recorded"
-                )
+                fault = f"is not the line that {witness}, line {seen['n']}, recorded"
+                raise _break_at(path, number, fault)
     return entries
 
 
 def _walk(path: Path) -> Iterator[tuple[Entry, int]]:
     # The head is read first, since the log may be growing.
-    known = read_record(_head_path(path), "n", "hash") if _head_path(path).exists() else None
+    head = path.with_suffix(_HEAD)
+    known_lines, known_hash = read_record(head, "n", "hash") if head.exists() else (None, None)
     number, previous = 0, _START
     try:
         file = path.open("rb")
@@ -153,18 +145,14 @@ def _walk(path: Path) -> Iterator[tuple[Entry, int]]:
             if entry.get("previous") != previous:
                 raise _break_at(path, max(number - 1, 1), "was replaced, or else the next line was")
             previous = entry["hash"]
-            if known and known[0] == number and known[1] != previous:
-                raise _break_at(
-                    path, number, f"is not the line that {_head_path(path).name} recorded"
-                )
+            if number == known_lines and previous != known_hash:
+                raise _break_at(path, number, f"is not the line that {head.name} recorded")
             yield entry, len(line)
-    if known is None or not isinstance(known[0], int):
-        raise InputError(
-            f"{_head_path(path)} is missing or damaged, so the end of {path.name} cannot be "
-            "checked. Restore it."
-        )
-    if number < known[0]:
-        raise _break_at(path, number + 1, f"was removed or cut: the log had {known[0]:,} lines")
+    if not isinstance(known_lines, int):
+        fault = f"is missing or damaged, so the end of {path.name} cannot be checked"
+        raise InputError(f"{head} {fault}. Restore it.")
+    if number < known_lines:
+        raise _break_at(path, number + 1, f"was removed or cut: the log had {known_lines:,} lines")
 
 
 def _unseal(line: bytes) -> Entry | None:
@@ -183,10 +171,6 @@ def _bound(value: Any) -> Any:
         return "..."
     plain = len(text) <= _QUOTE_LIMIT and text.count("[") + text.count("{") <= 500
     return value if plain else text[:_QUOTE_LIMIT] + "..."
-
-
-def _head_path(path: Path) -> Path:
-    return path.with_suffix(".head")
 
 
 def _break_at(path: Path, number: int, fault: str) -> InputError:

@@ -19,8 +19,6 @@ from unalike.core.files import PRIVATE, damaged, read_record, sync_folder, write
 from unalike.deploy.https.audit_log import AuditLog
 
 _LARGEST = 1 << 21
-
-
 # What Windows forbids is forbidden everywhere, since an invite travels.
 _UNSAFE = re.compile(r'[/\\:*?"<>|]|^[. ]|[. ]$|^(con|prn|aux|nul|com\d|lpt\d)(\.|$)', re.I)
 _LONGEST_NAME = 200
@@ -56,12 +54,18 @@ class Invite:
                 f"{path} is an invite from another version of unalike. "
                 "Install the version that the coordinator runs."
             )
-        for key, is_sound in _FIELDS.items():
-            if key not in record or not is_sound(record[key]):
-                raise _unusable(path, f'its "{key}" is missing or damaged')
-        if not isinstance(offer := record.get("offer", {}), dict):
-            raise _unusable(path, 'its "offer" is damaged')
-        return cls(**{key: record[key] for key in _FIELDS}, offer=offer)
+        record.setdefault("offer", {})
+        name, secret = record.get("name"), record.get("secret")
+        sound = {
+            "name": isinstance(name, str) and name and name.isprintable(),
+            "url": is_url(record.get("url")),
+            "certificate": "certificate" in record and is_trust(record["certificate"]),
+            "secret": isinstance(secret, str) and re.fullmatch("[!-~]{1,512}", secret),
+            "offer": isinstance(record["offer"], dict),
+        }
+        if faults := [key for key in sound if not sound[key]]:
+            raise _unusable(path, f'its "{faults[0]}" is missing or damaged')
+        return cls(**{key: record[key] for key in sound})
 
     def write(self, path: Path) -> None:
         write_json(path, {"format": 1} | asdict(self), mode=PRIVATE)
@@ -79,10 +83,6 @@ def is_url(url: object) -> bool:
         return False
 
 
-def _is_name(name: object) -> bool:
-    return isinstance(name, str) and name != "" and name.isprintable()
-
-
 def is_trust(text: object) -> bool:
     """Whether `text` is certificates in PEM that `ssl` can load, or None."""
     if not isinstance(text, str):
@@ -92,13 +92,6 @@ def is_trust(text: object) -> bool:
     except (ssl.SSLError, ValueError, TypeError):
         return False
     return True
-
-
-def _is_secret(secret: object) -> bool:
-    return isinstance(secret, str) and bool(re.fullmatch("[!-~]{1,512}", secret))
-
-
-_FIELDS = {"name": _is_name, "url": is_url, "certificate": is_trust, "secret": _is_secret}
 
 
 def _unusable(path: Path | str, fault: str) -> InputError:
@@ -116,21 +109,15 @@ class RosterEntry(NamedTuple):
 class Roster:
     """Who was invited, and who still takes part. Of each secret it keeps the hash alone.
 
-    `changed` is called after each change, with the name of the site if it has left.
+    Each invite is `blank` with a name and a secret. `changed` is called after each change, with
+    the name of the site if it has left.
     """
 
     def __init__(
-        self,
-        folder: Path,
-        url: str,
-        trust: str | None,
-        log: AuditLog,
-        changed: Callable[[str | None], None],
-        offer: dict[str, Any],
+        self, folder: Path, blank: Invite, log: AuditLog, changed: Callable[[str | None], None]
     ) -> None:
         self._path, self._invites = folder / "wire" / "roster.json", folder / "invites"
-        self._url, self._trust, self._offer = url, trust, offer
-        self._log, self._changed = log, changed
+        self._blank, self._log, self._changed = blank, log, changed
         self._lock = threading.Lock()
         # Replaced and never altered, so that readers need no lock.
         self.sites: dict[str, RosterEntry] = {}
@@ -144,7 +131,15 @@ class Roster:
             except (TypeError, AttributeError):
                 raise damaged(self._path) from None
         self._invites.mkdir(mode=0o700, exist_ok=True)
-        self._recover()
+        url, trust = self._blank.url, self._blank.certificate
+        for name in self.sites:
+            if self._read_working_invite(name, self._draft(name)):
+                self._draft(name).replace(self._file(name))
+            invite = self._read_working_invite(name, self._file(name))
+            if invite and (invite.url, invite.certificate) != (url, trust):
+                replace(invite, url=url, certificate=trust).write(self._file(name))
+        for path in [*self._invites.glob(".*.draft"), *self._invites.glob(".*.part")]:
+            path.unlink()
 
     def admits(self, name: str, secret: str) -> bool:
         entry = self.sites.get(name, RosterEntry("revoked", "-" * 64))
@@ -164,28 +159,28 @@ class Roster:
         return self._file(name)
 
     def revoke(self, name: str) -> None:
-        self._move(name, ("active", "dropped"), "revoked", "revoked")
+        self._move(name, "revoked")
         self._file(name).unlink(missing_ok=True)
 
     def drop(self, name: str) -> None:
-        self._move(name, ("active",), "dropped", "dropped")
+        self._move(name, "dropped")
 
     def readmit(self, name: str) -> None:
         if self.sites[name].state == "dropped":
-            self._move(name, ("dropped",), "active", "returned")
+            self._move(name, "active")
 
-    def _move(self, name: str, sources: tuple[str, ...], state: str, event: str) -> None:
+    def _move(self, name: str, state: str) -> None:
         with self._lock:
-            if name not in self.sites:
-                raise InputError(
-                    f"{quoted(name)} was never invited. {suggestion(name, self.sites)}"
-                )
-            if self.sites[name].state in sources:
-                self._store(event, {name: self.sites[name]._replace(state=state)})
-                self._changed(None if state == "active" else name)
+            if (entry := self.sites.get(name)) is None:
+                hint = suggestion(name, self.sites)
+                raise InputError(f"{quoted(name)} was never invited. {hint}")
+            if entry.state not in (state, "revoked"):
+                event, leaver = ("returned", None) if state == "active" else (state, name)
+                self._store(event, {name: entry._replace(state=state)})
+                self._changed(leaver)
 
     def _issue(self, names: list[str]) -> None:
-        """An invite takes its name only once its hash is stored, and `_recover` ends the job if
+        """An invite takes its name only once its hash is stored, and `load` ends the job if
         a kill comes between. So an invite that can be seen always works."""
         if not names:
             return
@@ -193,7 +188,7 @@ class Roster:
         sites = {}
         for name in names:
             secret = secrets.token_urlsafe(32)
-            Invite(name, self._url, self._trust, secret, self._offer).write(self._draft(name))
+            replace(self._blank, name=name, secret=secret).write(self._draft(name))
             sites[name] = RosterEntry("active", hash_secret(secret))
         self._store("invited", sites)
         for name in names:
@@ -209,16 +204,6 @@ class Roster:
         stored = {name: entry._asdict() for name, entry in sites.items()}
         write_record(self._path, {"sites": stored})
         self.sites = sites
-
-    def _recover(self) -> None:
-        for name in self.sites:
-            if self._read_working_invite(name, self._draft(name)):
-                self._draft(name).replace(self._file(name))
-            invite = self._read_working_invite(name, self._file(name))
-            if invite and (invite.url, invite.certificate) != (self._url, self._trust):
-                replace(invite, url=self._url, certificate=self._trust).write(self._file(name))
-        for path in [*self._invites.glob(".*.draft"), *self._invites.glob(".*.part")]:
-            path.unlink()
 
     def _read_working_invite(self, name: str, path: Path) -> Invite | None:
         try:
@@ -238,19 +223,15 @@ def check_names(names: Sequence[str]) -> None:
     """Refuse names that cannot each have a file of their own on every system."""
     taken: dict[str, str] = {}
     for name in names:
-        if (
-            not name.isprintable()
-            or not 0 < len(name.encode()) <= _LONGEST_NAME
-            or _UNSAFE.search(name)
-        ):
+        fits = name.isprintable() and 0 < len(name.encode()) <= _LONGEST_NAME
+        if not fits or _UNSAFE.search(name):
             raise InputError(
                 f"{quoted(name)} cannot name a site, since it cannot name a file. Use up to "
                 f'{_LONGEST_NAME} bytes without / \\ : * ? " < > |, with no dot or space at either '
                 "end, and no device's name such as NUL."
             )
-        if (
-            other := taken.setdefault(unicodedata.normalize("NFKC", name).casefold(), name)
-        ) != name:
+        other = taken.setdefault(unicodedata.normalize("NFKC", name).casefold(), name)
+        if other != name:
             raise InputError(
                 f"The sites {quoted(other)} and {quoted(name)} would share one file where case "
                 "is ignored. Rename one."

@@ -16,7 +16,6 @@ Check = Callable[[Head, Body], None]
 
 # Seconds: longer than any pause of a healthy site between two requests.
 _LATELY = 5.0
-_REMEMBERED = 64
 
 
 class Refused(Exception):
@@ -47,10 +46,8 @@ class SiteQueue:
     """One site's tasks, oldest first, and its traffic. `polls` wake its waiting requests."""
 
     tasks: dict[str, OpenTask] = field(default_factory=dict)
-    accepted: deque[tuple[str, PayloadHeader]] = field(
-        default_factory=lambda: deque(maxlen=_REMEMBERED)
-    )
-    polls: set[Callable[[], None]] = field(default_factory=set)
+    accepted: deque[tuple[str, PayloadHeader]] = field(default_factory=lambda: deque(maxlen=64))
+    polls: set[Callable[[], object]] = field(default_factory=set)
     seen: float = -math.inf
     knows_end: bool = False
     bytes_up: int = 0
@@ -153,7 +150,8 @@ class Mailbox:
                 self._replies[task] = reply._replace(retries=reply.retries + 1)
             return repeated
 
-    def notice_roster_change(self, leaver: str | None) -> None:
+    def notice_change(self, leaver: str | None) -> None:
+        """The roster has changed. A site that has left loses its tasks."""
         with self.lock:
             if leaver is not None:
                 for task in list(self._queues[leaver].tasks):

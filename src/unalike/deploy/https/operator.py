@@ -18,9 +18,9 @@ _FILE = "operator.json"
 _LOOPBACK = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
 
-def write_credential(folder: Path, host: str, port: int, fingerprint: str) -> str:
+def write_credential(folder: Path, listening: tuple[str, int], fingerprint: str) -> str:
     """Note where the coordinator listens, and return the operator's secret, old or new."""
-    path = folder / _FILE
+    path, (host, port) = folder / _FILE, listening
     secret = read_record(path, "secret")[0] if path.exists() else secrets.token_urlsafe(32)
     place = {"host": _LOOPBACK.get(host, host), "port": port, "fingerprint": fingerprint}
     write_record(path, place | {"secret": secret})

@@ -4,26 +4,23 @@ Each is a payload: a small JSON head, and a body of any size that never has to f
 """
 
 import hashlib
-import io
 import json
 import math
 import os
 import re
-import tempfile
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple, Self
+from tempfile import NamedTemporaryFile
+from typing import IO, Any, NamedTuple, Self
 
 from unalike.core.errors import printable
 from unalike.core.files import writing
 
 # Both the largest body that stays in memory and the unit of streaming: 500 of them are 33 MB.
 PIECE = 1 << 16
-Piece = bytes | bytearray | memoryview
-
-
 VERSION = 1
 HEAD_LIMIT = 1 << 20
 # A larger body is offered before it is sent, so that a refusal costs no upload.
@@ -42,18 +39,17 @@ LOG = "Unalike-Log"
 ANNOUNCED = ("Unalike-Head-Size", "Unalike-Head-Sha256", "Unalike-Body-Size", "Unalike-Body-Sha256")
 
 Head = dict[str, Any]
+Piece = bytes | bytearray | memoryview
 
 
+@dataclass(frozen=True, eq=False)
 class Body:
     """Bytes in memory, or in the file `path`, which goes when the body is garbage collected."""
 
-    def __init__(self, content: bytes | Path, size: int, sha256: str) -> None:
-        self.size = size
-        self.sha256 = sha256
-        self.path = content if isinstance(content, Path) else None
-        self._held = content if isinstance(content, bytes) else b""
-        if self.path:
-            weakref.finalize(self, _remove, self.path, os.getpid())
+    size: int
+    sha256: str
+    held: bytes = field(default=b"", repr=False)
+    path: Path | None = None
 
     @classmethod
     def of(cls, pieces: Iterable[Piece], spool: Path) -> "Body":
@@ -63,34 +59,20 @@ class Body:
                 writer.add(piece)
             return writer.seal()
 
-    def open(self) -> BinaryIO:
-        return self.path.open("rb") if self.path else io.BytesIO(self._held)
-
     def read(self) -> bytes:
-        return self.path.read_bytes() if self.path else self._held
-
-    def pieces(self) -> Iterator[bytes]:
-        with self.open() as file:
-            while piece := file.read(PIECE):
-                yield piece
-
-    def __repr__(self) -> str:
-        return f"Body(size={self.size}, sha256={self.sha256!r})"
+        return self.path.read_bytes() if self.path else self.held
 
 
-EMPTY = Body(b"", 0, hashlib.sha256().hexdigest())
+EMPTY = Body(0, hashlib.sha256().hexdigest())
 
 
 class BodyWriter:
     """Builds a body from pieces. Unless it is sealed, it leaves nothing behind."""
 
     def __init__(self, spool: Path) -> None:
-        self.size = 0
-        self._spool = spool
-        self._hash = hashlib.sha256()
-        self._held = bytearray()
-        self._file: BinaryIO | None = None
-        self._path: Path | None = None
+        self._spool, self.size = spool, 0
+        self._hash, self._held = hashlib.sha256(), bytearray()
+        self._file: IO[bytes] | None = None
 
     def add(self, piece: Piece) -> None:
         self.size += memoryview(piece).nbytes
@@ -100,29 +82,30 @@ class BodyWriter:
             return
         if self._file is None:
             self._spool.mkdir(parents=True, exist_ok=True)
-            descriptor, name = tempfile.mkstemp(".body", dir=self._spool)
-            self._file, self._path = os.fdopen(descriptor, "wb"), Path(name)
+            self._file = NamedTemporaryFile(suffix=".body", dir=self._spool, delete=False)  # noqa: SIM115
         with writing(self._spool):
             self._file.writelines([self._held, piece])
         self._held.clear()
 
     def seal(self) -> Body:
+        path = Path(self._file.name) if self._file else None
+        body = Body(self.size, self._hash.hexdigest(), bytes(self._held), path)
         if self._file:
             with writing(self._spool):
                 self._file.close()
-        body = Body(self._path or bytes(self._held), self.size, self._hash.hexdigest())
-        self._path = None
+            weakref.finalize(body, _remove, self._file.name, os.getpid())
+            self._file = None
         return body
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        if self._file and self._path:
+        if self._file:
             # On a full disk, closing fails just as the write did.
             with suppress(OSError):
                 self._file.close()
-            self._path.unlink(missing_ok=True)
+            _remove(self._file.name, os.getpid())
 
 
 def empty_spool(spool: Path) -> None:
@@ -132,11 +115,11 @@ def empty_spool(spool: Path) -> None:
         path.unlink(missing_ok=True)
 
 
-def _remove(path: Path, owner: int) -> None:
+def _remove(path: str, owner: int) -> None:
     # A forked worker collects its copy of a body that the parent still needs.
     if os.getpid() == owner:
         with suppress(OSError):
-            path.unlink()
+            Path(path).unlink()
 
 
 class Damaged(Exception):
@@ -191,10 +174,12 @@ class Payload(NamedTuple):
         return cls(dict(head), text, body, header)
 
     def pieces(self) -> Iterator[bytes]:
-        pieces = self.body.pieces()
         # One write carries the whole of a small message.
-        yield self.text + next(pieces, b"")
-        yield from pieces
+        yield self.text + self.body.held
+        if self.body.path:
+            with self.body.path.open("rb") as file:
+                while piece := file.read(PIECE):
+                    yield piece
 
     def headers(self) -> dict[str, str]:
         return self.header.headers() | {
@@ -210,8 +195,7 @@ class PayloadReader(BodyWriter):
         if header.head_size > HEAD_LIMIT:
             raise Damaged(describe_excess("head", header.head_size, HEAD_LIMIT))
         super().__init__(spool)
-        self._header = header
-        self._text = bytearray()
+        self._header, self._text = header, bytearray()
 
     def add(self, piece: Piece) -> None:
         lacking = self._header.head_size - len(self._text)
@@ -226,7 +210,11 @@ class PayloadReader(BodyWriter):
             raise Damaged(f"Only {length:,} of {self._header.length:,} bytes came.")
         if self._header != (len(text), hashlib.sha256(text).hexdigest(), body.size, body.sha256):
             raise Damaged("The bytes do not have the SHA-256 that was announced.")
-        return Payload(_parse_head(text), text, body, self._header)
+        with suppress(ValueError, RecursionError):
+            head = json.loads(text.decode(), parse_float=_parse_float, parse_constant=_parse_float)
+            if isinstance(head, dict):
+                return Payload(head, text, body, self._header)
+        raise Malformed("The head is not a JSON object in UTF-8 with finite numbers.")
 
 
 def read_error(status: int, content: bytes) -> tuple[str, str]:
@@ -242,17 +230,7 @@ def describe_excess(part: str, size: int, most: int) -> str:
     return f"The {part} has {size:,} bytes, and at most {most:,} are allowed."
 
 
-def _parse_head(text: bytes) -> Head:
-    try:
-        head = json.loads(text.decode(), parse_float=_parse_finite, parse_constant=_parse_finite)
-    except (ValueError, RecursionError):
-        head = None
-    if not isinstance(head, dict):
-        raise Malformed("The head is not a JSON object in UTF-8 with finite numbers.")
-    return head
-
-
-def _parse_finite(text: str) -> float:
+def _parse_float(text: str) -> float:
     if not math.isfinite(number := float(text)):
         raise ValueError(text)
     return number

@@ -25,14 +25,7 @@ from unalike.deploy.https import payloads
 from unalike.deploy.https.audit_log import AuditLog, describe_payload, parse_mark
 from unalike.deploy.https.invites import Roster, hash_secret
 from unalike.deploy.https.mailbox import Mailbox, OpenTask, Refused, SiteQueue
-from unalike.deploy.https.payloads import (
-    Damaged,
-    Malformed,
-    Payload,
-    PayloadHeader,
-    PayloadReader,
-    describe_excess,
-)
+from unalike.deploy.https.payloads import Damaged, Malformed, Payload, PayloadHeader, PayloadReader
 from unalike.deploy.https.status import StatusCollector, collect_status, render_page
 
 Endpoint = Callable[[Request], Awaitable[Response]]
@@ -62,13 +55,14 @@ class RateLimit:
     def take(self) -> bool:
         now = time.monotonic()
         self._left, self._at = min(self._rate, self._left + (now - self._at) * self._rate), now
-        if self._left < 1:
-            return False
-        self._left -= 1
-        return True
+        allowed = self._left >= 1
+        self._left -= allowed
+        return allowed
 
 
 class Authenticator:
+    """Who is calling, and whether they call too often."""
+
     def __init__(self, roster: Roster, operator_sha256: str) -> None:
         self._roster, self._operator = roster, operator_sha256
         self._rates: dict[str, RateLimit] = defaultdict(lambda: RateLimit(REQUESTS_A_SECOND))
@@ -162,32 +156,26 @@ class Routes:
         self._note("task-sent", request, site, task=task.id, **facts)
         task.fetches += 1
         headers = task.payload.headers() | {payloads.TASK: task.id}
-        return StreamingResponse(self._stream(task.payload, queue), headers=headers)
+        if task.payload.body.path:
+            return StreamingResponse(self._stream(task.payload, queue), headers=headers)
+        # Streaming starts two more tasks, which cost a small payload more than its bytes do.
+        queue.bytes_down += task.payload.header.length
+        return Response(b"".join(task.payload.pieces()), headers=headers)
 
     async def _await_news(self, request: Request, queue: SiteQueue, wait: float) -> None:
         """Until there is news for the site, or it hangs up, or `wait` seconds pass."""
-        loop, news = asyncio.get_running_loop(), asyncio.Event()
-
-        def wake() -> None:
-            loop.call_soon_threadsafe(news.set)
-
-        async def watch() -> None:
-            while (await request.receive())["type"] != "http.disconnect":
-                pass
-            news.set()
-
         with self.mailbox.lock:
             if queue.tasks or self.mailbox.finished or self.mailbox.closed:
                 return
+            hang_up = asyncio.create_task(_await_hang_up(request))
+            wake = partial(asyncio.get_running_loop().call_soon_threadsafe, hang_up.cancel)
             queue.polls.add(wake)
-        watching, timer = loop.create_task(watch()), loop.call_later(wait, news.set)
         try:
-            await news.wait()
-            if watching.done():
+            await asyncio.wait([hang_up], timeout=wait)
+            if hang_up.done() and not hang_up.cancelled():
                 raise ClientDisconnect
         finally:
-            watching.cancel()
-            timer.cancel()
+            hang_up.cancel()
             with self.mailbox.lock:
                 queue.polls.discard(wake)
 
@@ -205,30 +193,32 @@ class Routes:
     async def _reply(self, request: Request) -> Response:
         """A reply, or the offer of one: its header alone, to learn whether it is worth sending."""
         site, wanted = await self.callers.admit_site(request), request.path_params["task"]
-        header = payload = None
+        queue, facts = self.mailbox.queue(site), {}
         with self.callers.limit(site):
-            self.mailbox.queue(site).touch()
+            queue.touch()
             try:
                 with _refusing_damage():
                     header = PayloadHeader.read(request.headers)
+                facts = describe_payload(header)
                 if task := self._find_task(site, wanted, header):
                     if request.method == "POST":
                         return JSONResponse({"outcome": "wanted"}, 202)
-                    payload = await self._receive(request, header, self.mailbox.queue(site))
+                    payload = await self._receive(request, header, queue)
+                    facts = describe_payload(header, payload.head)
                     await _run_check(task, payload)
-                    self._accept(request, task, payload)
+                    # Meanwhile it may have been withdrawn, or answered by a twin of this request.
+                    with self.mailbox.lock:
+                        if self._find_task(site, wanted, header):
+                            self._note("reply-accepted", request, site, task=wanted, **facts)
+                            retries = _parse_count(request.headers.get(payloads.RETRIES), 0)
+                            self.mailbox.accept(task, payload, retries)
                 return JSONResponse({"outcome": "accepted"})
             except HttpError as refusal:
                 if refusal.status < 500:
-                    self._note(
-                        "reply-stale" if refusal.status == 409 else "reply-refused",
-                        request,
-                        site,
-                        # Anything else in the id's place is the caller's text, and is not kept.
-                        task=wanted if re.fullmatch("[0-9a-f]{32}", wanted) else None,
-                        **describe_payload(header, payload.head if payload else None),
-                        reason=str(refusal)[:1000],
-                    )
+                    event = "reply-stale" if refusal.status == 409 else "reply-refused"
+                    # Anything else in the id's place is the caller's text, and is not kept.
+                    kept = wanted if re.fullmatch("[0-9a-f]{32}", wanted) else None
+                    self._note(event, request, site, task=kept, **facts, reason=str(refusal)[:1000])
                 raise
 
     def _find_task(self, site: str, wanted: str, header: PayloadHeader) -> OpenTask | None:
@@ -240,12 +230,10 @@ class Routes:
             task = self.mailbox.queue(site).tasks.get(wanted)
         if task is None:
             raise HttpError(409, "stale", "This site has no such open task.")
-        if header.head_size > payloads.HEAD_LIMIT:
-            raise HttpError(
-                413, "oversized", describe_excess("head", header.head_size, payloads.HEAD_LIMIT)
-            )
-        if header.size > task.most:
-            raise HttpError(413, "oversized", describe_excess("reply", header.size, task.most))
+        limits = ("head", header.head_size, payloads.HEAD_LIMIT), ("reply", header.size, task.most)
+        for part, size, most in limits:
+            if size > most:
+                raise HttpError(413, "oversized", payloads.describe_excess(part, size, most))
         return task
 
     async def _receive(self, request: Request, header: PayloadHeader, queue: SiteQueue) -> Payload:
@@ -260,15 +248,6 @@ class Routes:
                     queue.touch()
                     patience.reschedule(loop.time() + payloads.SILENCE)
             return reader.finish()
-
-    def _accept(self, request: Request, task: OpenTask, payload: Payload) -> None:
-        # During the upload the task may have been withdrawn, or answered by a twin of this request.
-        with self.mailbox.lock:
-            if self._find_task(task.site, task.id, payload.header):
-                facts = describe_payload(payload.header, payload.head)
-                self._note("reply-accepted", request, task.site, task=task.id, **facts)
-                retries = _parse_count(request.headers.get(payloads.RETRIES), 0)
-                self.mailbox.accept(task, payload, retries)
 
     def _refuse_if_stopping(self) -> None:
         if self.mailbox.closed:
@@ -306,18 +285,16 @@ class Routes:
             return self._stamp(request, await endpoint(request))
         except ClientDisconnect:
             return Response(status_code=204)
-        except HttpError as refusal:
-            return self._refuse(request, refusal)
+        except HttpError as error:
+            return self._refuse(request, error)
         except Exception as error:
             # Sites try again for ever, so a fault that stayed in this thread would be a hang.
             self.mailbox.fail(error)
-            if not isinstance(error, OSError | MemoryError):
-                return self._refuse(
-                    request, HttpError(503, "fault", "The coordinator met a fault.")
-                )
-            reason = getattr(error, "strerror", None) or type(error).__name__
-            message = f"The coordinator cannot store it: {reason}."
-            return self._refuse(request, HttpError(507, "storage", message))
+            refusal = HttpError(503, "fault", "The coordinator met a fault.")
+            if isinstance(error, OSError | MemoryError):
+                reason = getattr(error, "strerror", None) or type(error).__name__
+                refusal = HttpError(507, "storage", f"The coordinator cannot store it: {reason}.")
+            return self._refuse(request, refusal)
 
     async def _refuse_route(self, request: Request, error: Exception) -> Response:
         asked = re.match("/v([0-9]{1,9})/", request.scope["path"])
@@ -340,9 +317,8 @@ class Routes:
         length = request.headers.get("Content-Length", "0")
         small = length.isdecimal() and int(length) <= payloads.HEAD_LIMIT + payloads.OFFER_ABOVE
         unbounded = not small or "Transfer-Encoding" in request.headers
-        if refusal.status == 408 or (
-            unbounded and refusal.status in (401, 404, 405, 409, 413, 429)
-        ):
+        unread = refusal.status in (401, 404, 405, 409, 413, 429)
+        if refusal.status == 408 or (unbounded and unread):
             response.headers["Connection"] = "close"
         return self._stamp(request, response)
 
@@ -353,6 +329,11 @@ class Routes:
         if request.scope.get("site"):
             response.headers[payloads.LOG] = self.log.mark
         return response
+
+
+async def _await_hang_up(request: Request) -> None:
+    while (await request.receive())["type"] != "http.disconnect":
+        pass
 
 
 async def _run_check(task: OpenTask, payload: Payload) -> None:

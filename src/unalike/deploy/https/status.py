@@ -37,22 +37,21 @@ th, td { padding: .2rem 1.5rem .2rem 0; text-align: left; border-bottom: 1px sol
 
 
 def collect_status(mailbox: Mailbox, roster: Roster) -> Status:
+    def describe(name: str, state: str) -> Status:
+        queue = mailbox.queue(name)
+        silent = 0.0 if queue.polls else round(time.monotonic() - queue.seen, 1)
+        return {
+            "name": name,
+            "state": state,
+            "present": mailbox.present(name),
+            "tasks": len(queue.tasks),
+            "silent_seconds": silent if math.isfinite(silent) else None,
+            "bytes_up": queue.bytes_up,
+            "bytes_down": queue.bytes_down,
+        }
+
     with mailbox.lock:
-        sites = []
-        for name, entry in roster.sites.items():
-            queue = mailbox.queue(name)
-            silent = 0.0 if queue.polls else round(time.monotonic() - queue.seen, 1)
-            sites.append(
-                {
-                    "name": name,
-                    "state": entry.state,
-                    "present": mailbox.present(name),
-                    "tasks": len(queue.tasks),
-                    "silent_seconds": silent if math.isfinite(silent) else None,
-                    "bytes_up": queue.bytes_up,
-                    "bytes_down": queue.bytes_down,
-                }
-            )
+        sites = [describe(name, entry.state) for name, entry in roster.sites.items()]
         return _FACTS | mailbox.facts | {"finished": mailbox.finished, "sites": sites}
 
 

@@ -4,9 +4,8 @@ import math
 import random
 import re
 import ssl
-import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple, Self, TypeVar
 from urllib.parse import quote
@@ -18,22 +17,10 @@ from unalike.core.errors import InputError, printable, quoted
 from unalike.deploy.https import payloads
 from unalike.deploy.https.audit_log import AuditLog, describe_payload, parse_mark
 from unalike.deploy.https.invites import Invite
-from unalike.deploy.https.payloads import (
-    EMPTY,
-    Body,
-    Damaged,
-    Head,
-    Malformed,
-    Payload,
-    PayloadHeader,
-    PayloadReader,
-    empty_spool,
-    read_error,
-)
+from unalike.deploy.https.payloads import Body, Damaged, Head, Malformed, Payload, PayloadHeader
 
 T = TypeVar("T")
 
-_SECONDS_TO_CONNECT = 15
 _BACK_OFF = tenacity.wait_exponential(multiplier=0.1, exp_base=1.5, max=15)
 # tenacity's own jitter draws from `random`, which a site's training may have seeded.
 _JITTER = random.SystemRandom()
@@ -54,28 +41,30 @@ class ReceivedTask(NamedTuple):
     body: Body
 
 
-def _say(text: str) -> None:
-    print(text, file=sys.stderr)
-
-
 class TaskClient:
     """Calls wait out any outage. InputError is for faults that waiting cannot mend, and OSError
     for this machine's own disk. Use it in a `with` block, from one thread."""
 
-    def __init__(self, invite: Invite, folder: Path, say: Callable[[str], None] = _say) -> None:
-        self.invite = invite
+    def __init__(self, invite: Invite, folder: Path, say: Callable[[str], None]) -> None:
+        self.invite, self._say = invite, say
         self._folder, self.spool = folder, folder / "spool"
-        self._http: httpx.Client | None = None
-        self._say = say
-        self._has_answered = self._in_outage = False
+        self._headers = {
+            "User-Agent": f"python-httpx/{httpx.__version__}",
+            "Accept-Encoding": "identity",
+            "Authorization": f"Bearer {invite.secret}",
+            payloads.SITE: quote(invite.name, safe=""),
+        }
+        self._has_answered = self._in_outage = self._finished = False
 
     def __enter__(self) -> Self:
-        empty_spool(self.spool)
+        payloads.empty_spool(self.spool)
         self._log = AuditLog.open(self._folder / "log.jsonl")
+        self._http = _make_http_client(self.invite.certificate)
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.close()
+        self._http.close()
+        self._log.close()
 
     def next(self, patience: float = math.inf) -> ReceivedTask | None:
         """The oldest unanswered task, when there is one. None once the run has finished.
@@ -83,17 +72,15 @@ class TaskClient:
         Also None if the coordinator is still out of reach after `patience` seconds.
         """
         with suppress(Outage):
-            while (outcome := self._retry(lambda _: self._poll(), patience)) == "idle":
-                pass
-            if isinstance(outcome, ReceivedTask):
-                return outcome
-        self.close()
+            while not self._finished:
+                if task := self._retry(lambda _: self._poll(), patience):
+                    return task
         return None
 
-    def reply(self, task: ReceivedTask, head: Head, body: Body | None = None) -> bool:
+    def reply(self, task: ReceivedTask, head: Head, body: Body = payloads.EMPTY) -> bool:
         """True if the reply was accepted, now or before. False if the task is stale."""
         try:
-            payload = Payload.of(head, body or EMPTY)
+            payload = Payload.of(head, body)
         except Malformed as error:
             raise Rejected(str(error)) from None
         facts = {"task": task.id} | describe_payload(payload.header, head)
@@ -105,13 +92,6 @@ class TaskClient:
             raise Rejected(reason)
         self._note(_EVENTS[response.status_code], response, **facts)
         return response.status_code == 200
-
-    def close(self) -> None:
-        """Hang up, and put the log on the disk. A later call connects again."""
-        if self._http:
-            self._http.close()
-        self._http = None
-        self._log.close()
 
     def _retry(self, attempt: Callable[[int], T], patience: float = math.inf) -> T:
         """Call `attempt`, with the count of those before it, until it meets no outage."""
@@ -134,32 +114,30 @@ class TaskClient:
             self._in_outage, reason = True, str(state.outcome.exception()).rstrip(".")
             self._say(f"Waiting for {self.invite.url} ({reason}), and trying again.")
 
-    def _poll(self) -> ReceivedTask | str:
+    def _poll(self) -> ReceivedTask | None:
         # After an outage the answer is wanted at once, to tell that it is over.
         wait = 0 if self._in_outage else payloads.LONGEST_POLL
         with self._request("GET", f"task?wait={wait}", {}) as response:
             if response.status_code == 200 and payloads.PROTOCOL in response.headers:
                 return self._download(response)
             self._check_status(response, (204, 410))
-        if response.status_code == 204:
-            return "idle"
-        self._note("finished", response)
-        return "finished"
+        if response.status_code == 410:
+            self._note("finished", response)
+            self._finished = True
+        return None
 
     def _download(self, response: httpx.Response) -> ReceivedTask:
-        task = response.headers.get(payloads.TASK, "")
+        if not re.fullmatch("[0-9a-f]{32}", task := response.headers.get(payloads.TASK, "")):
+            raise Outage("The task has no id.")
         try:
-            if not re.fullmatch("[0-9a-f]{32}", task):
-                raise Damaged("The task has no id.")
-            with PayloadReader(PayloadHeader.read(response.headers), self.spool) as reader:
+            header = PayloadHeader.read(response.headers)
+            with payloads.PayloadReader(header, self.spool) as reader:
                 for piece in response.iter_raw():
                     reader.add(piece)
                 payload = reader.finish()
         except (Damaged, Malformed) as error:
             raise Outage(error) from None
-        self._note(
-            "task-received", response, task=task, **describe_payload(payload.header, payload.head)
-        )
+        self._note("task-received", response, task=task, **describe_payload(header, payload.head))
         return ReceivedTask(task, payload.head, payload.body)
 
     def _upload(
@@ -187,10 +165,13 @@ class TaskClient:
         self, method: str, path: str, headers: dict[str, str], body: Iterator[bytes] | None = None
     ) -> Iterator[httpx.Response]:
         """A response whose body is yet to be read."""
-        url, headers = self.invite.url, headers | {payloads.LOG: self._log.mark}
-        self._http = self._http or _make_http_client(self.invite)
+        url = self.invite.url
+        headers = {**self._headers, **headers, payloads.LOG: self._log.mark}
+        target = f"{url.rstrip('/')}/v{payloads.VERSION}/{path}"
+        # The client's own way to build a request parses the URL three times.
+        request = httpx.Request(method, target, headers=headers, content=body)
         try:
-            with self._http.stream(method, path, headers=headers, content=body) as response:
+            with closing(self._http.send(request, stream=True)) as response:
                 version = response.headers.get(payloads.PROTOCOL)
                 if version not in (None, str(payloads.VERSION)):
                     raise InputError(
@@ -210,7 +191,7 @@ class TaskClient:
             for piece in response.iter_raw():
                 if len(content := content + piece) > payloads.HEAD_LIMIT:
                     break
-        error, message = read_error(status, content)
+        error, message = payloads.read_error(status, content)
         if ours and status in expected:
             return message
         if status == 413 and response.request.method == "PUT":
@@ -233,20 +214,14 @@ class TaskClient:
         self._log.add(event, site=self.invite.name, **facts, peer=peer)
 
 
-def _make_http_client(invite: Invite) -> httpx.Client:
-    context = ssl.create_default_context(cadata=invite.certificate)
+def _make_http_client(trust: str | None) -> httpx.Client:
+    context = ssl.create_default_context(cadata=trust)
     # The certificate in an invite need not be a root.
     context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
     try:
         return httpx.Client(
-            base_url=f"{invite.url.rstrip('/')}/v{payloads.VERSION}/",
-            headers={
-                "Authorization": f"Bearer {invite.secret}",
-                payloads.SITE: quote(invite.name, safe=""),
-                "Accept-Encoding": "identity",
-            },
             verify=context,
-            timeout=httpx.Timeout(payloads.SILENCE, connect=_SECONDS_TO_CONNECT),
+            timeout=httpx.Timeout(payloads.SILENCE, connect=15),
             # Firewalls forget an idle connection without a word, and a call on it would hang.
             limits=httpx.Limits(keepalive_expiry=payloads.SILENCE),
         )

@@ -6,7 +6,8 @@ import ssl
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from concurrent.futures import Future
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any, Self
 
@@ -18,7 +19,7 @@ from unalike.core.errors import InputError
 from unalike.deploy.https import operator
 from unalike.deploy.https.address import Address, load_identity
 from unalike.deploy.https.audit_log import AuditLog
-from unalike.deploy.https.invites import Roster, hash_secret
+from unalike.deploy.https.invites import Invite, Roster, hash_secret
 from unalike.deploy.https.mailbox import Mailbox
 from unalike.deploy.https.payloads import SILENCE, empty_spool
 from unalike.deploy.https.routes import Authenticator, Routes
@@ -47,28 +48,21 @@ class TaskServer(Mailbox):
             try:
                 stack.enter_context(FileLock(wire / "lock", timeout=0, thread_local=False))
             except Timeout:
-                raise InputError(
-                    f"{folder} is in use by another coordinator. Stop that one first."
-                ) from None
+                message = f"{folder} is in use by another coordinator. Stop that one first."
+                raise InputError(message) from None
             listener, address = address.bind()
             stack.enter_context(listener)
-            self.url, tls = address.url, load_identity(wire, address)
+            context, fingerprint, trust = load_identity(wire, address)
             address.write(wire / "address.json")
             empty_spool(self.spool)
-            log = AuditLog.open(folder / "log.jsonl")
-            stack.callback(log.close)
-            roster = Roster(
-                folder, self.url, tls.trust, log, self.notice_roster_change, self._offer
-            )
-            roster.load()
-            host, port = listener.getsockname()[:2]
-            secret = operator.write_credential(folder, host, port, tls.fingerprint)
-            callers = Authenticator(roster, hash_secret(secret))
-            self.roster, self.app = (
-                roster,
-                Routes(self, roster, callers, log, self.spool).build_app(),
-            )
-            stack.enter_context(_serving(self.app, listener, tls.context, self.fail))
+            log = stack.enter_context(closing(AuditLog.open(folder / "log.jsonl")))
+            blank = Invite("", address.url, trust, "", self._offer)
+            self.url, self.roster = address.url, Roster(folder, blank, log, self.notice_change)
+            self.roster.load()
+            secret = operator.write_credential(folder, listener.getsockname()[:2], fingerprint)
+            callers = Authenticator(self.roster, hash_secret(secret))
+            self.app = Routes(self, self.roster, callers, log, self.spool).build_app()
+            stack.enter_context(_Server(self.app, context).running(listener, self.fail))
             stack.callback(self.close)
             self._stack = stack.pop_all()
         return self
@@ -92,16 +86,52 @@ class TaskServer(Mailbox):
 class _Server(uvicorn.Server):
     """It stops at once when told, where uvicorn's own looks ten times a second."""
 
-    def __init__(self, config: uvicorn.Config) -> None:
+    def __init__(self, app: ASGIApp, context: ssl.SSLContext) -> None:
+        config = uvicorn.Config(
+            app,
+            http="h11",
+            ws="none",
+            lifespan="off",
+            log_config=None,
+            # It reports a download that a site broke off as an error.
+            log_level="critical",
+            access_log=False,
+            proxy_headers=False,
+            timeout_keep_alive=SILENCE + 15,
+        )
         super().__init__(config)
-        self.ready = threading.Event()
-        self.stop: Callable[[], object] = lambda: None
+        self._context, self._ready = context, threading.Event()
+        self._stopping: Future[None] = Future()
+
+    @contextmanager
+    def running(
+        self, listener: socket.socket, fail: Callable[[BaseException], None]
+    ) -> Iterator[None]:
+        """Serve in a thread for the length of the block. `fail` is told if the server dies."""
+
+        def run() -> None:
+            try:
+                asyncio.run(self.serve([listener]))
+            except BaseException as error:
+                fail(error)
+            finally:
+                self._ready.set()
+
+        self.config.load()
+        self.config.ssl = self._context
+        _allow_files()
+        thread = threading.Thread(target=run, name="unalike-hub", daemon=True)
+        thread.start()
+        try:
+            self._ready.wait()
+            yield
+        finally:
+            self._stopping.cancel()
+            thread.join(5 * _GRACE)
 
     async def main_loop(self) -> None:
-        loop, stopping = asyncio.get_running_loop(), asyncio.Event()
-        self.stop = lambda: loop.call_soon_threadsafe(stopping.set)
-        self.ready.set()
-        await stopping.wait()
+        self._ready.set()
+        await asyncio.wait([asyncio.wrap_future(self._stopping)])
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         # uvicorn's own waits for each site to return the TLS farewell, which one at work won't.
@@ -113,52 +143,6 @@ class _Server(uvicorn.Server):
             for connection in list(self.server_state.connections):
                 connection.transport.abort()
             await asyncio.sleep(0)
-
-
-@contextmanager
-def _serving(
-    app: ASGIApp,
-    listener: socket.socket,
-    context: ssl.SSLContext,
-    fail: Callable[[BaseException], None],
-) -> Iterator[None]:
-    """Serve `app` for the length of the block. `fail` is told if the server dies."""
-    config = uvicorn.Config(
-        app,
-        http="h11",
-        ws="none",
-        lifespan="off",
-        log_config=None,
-        # It reports a download that a site broke off as an error.
-        log_level="critical",
-        access_log=False,
-        proxy_headers=False,
-        timeout_keep_alive=SILENCE + 15,
-    )
-    config.load()
-    config.ssl = context
-    server = _Server(config)
-    _allow_files()
-
-    def run() -> None:
-        try:
-            asyncio.run(server.serve([listener]))
-        except BaseException as error:
-            fail(error)
-        finally:
-            server.ready.set()
-
-    thread = threading.Thread(target=run, name="unalike-hub", daemon=True)
-    thread.start()
-    try:
-        server.ready.wait()
-        yield
-    finally:
-        server.ready.wait()
-        # The loop is closed already if the server died.
-        with suppress(RuntimeError):
-            server.stop()
-        thread.join(5 * _GRACE)
 
 
 def _allow_files() -> None:
