@@ -30,7 +30,7 @@ unalike.predict("run", sys.argv[1], "a")
 unalike.export("run", "a", "exported")
 """
 PRIVATE_RAY = """
-from unalike.engine.executors.ray.connection import connected
+from unalike.engine.executors.ray_connection import connected
 with connected(None, cpus=1):
     import ray
     assert ray.get(ray.remote(lambda: 7).remote()) == 7

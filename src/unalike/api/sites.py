@@ -8,9 +8,8 @@ from typing import Any
 from unalike.config.reading import experiment_for, merged
 from unalike.core.errors import InputError
 from unalike.deploy.coordinator.service import CoordinatorService, list_sites
-from unalike.deploy.https.address import Address
 from unalike.deploy.https.invites import Invite
-from unalike.deploy.https.task_server import TaskServer
+from unalike.deploy.https.task_server import Address, TaskServer
 from unalike.deploy.outcome import report_outcome
 from unalike.deploy.site import joining, rows
 from unalike.deploy.site.consent import Consent

@@ -5,6 +5,7 @@ the plan, the method's uploads and the number of clients, which yields its reaso
 """
 
 from collections.abc import Iterator, Sequence
+from operator import attrgetter
 
 from scipy.stats import binom
 
@@ -27,10 +28,10 @@ def chance_of_failed_sum(plan: Plan, clients: int, real: bool) -> float:
         return 0.0
     if real or plan.timed or plan.periods:
         return 1.0
-    return chance_of_short_cohort(plan, clients)
+    return _chance_of_short_cohort(plan, clients)
 
 
-def chance_of_short_cohort(plan: Plan, clients: int) -> float:
+def _chance_of_short_cohort(plan: Plan, clients: int) -> float:
     """That some round's Poisson cohort is too small for a secure sum, by a union bound."""
     fewest, rate = plan.experiment.uplink.fewest, plan.experiment.schedule.fraction
     return min(float(binom.cdf(fewest - 1, clients, rate)) * plan.rounds, 1.0)
@@ -85,29 +86,18 @@ def _find_channel(uploads: _Uploads, trait: str) -> str | None:
 
 
 def _gradient_options(plan: Plan, uploads: _Uploads, clients: int) -> Iterator[str]:
-    experiment = plan.experiment
-    for key, given in {
-        "uplink.privacy": experiment.uplink.privacy,
-        "uplink.compress": experiment.uplink.compress,
-        "uplink.robust": experiment.uplink.robust,
-        "downlink.compress": experiment.downlink.compress,
-        "faults.corrupt": experiment.faults.corrupt,
-        "schedule.adapt": experiment.schedule.adapt,
-        "data.periods": experiment.data.periods,
-    }.items():
-        if given:
+    wire = ("uplink.privacy", "uplink.compress", "uplink.robust", "downlink.compress")
+    for key in (*wire, "faults.corrupt", "schedule.adapt", "data.periods"):
+        if attrgetter(key)(plan.experiment):
             yield f"{key} is for models that gradient descent trains. Remove it, or use a network."
 
 
 def _idle_options(plan: Plan, uploads: _Uploads, clients: int) -> Iterator[str]:
-    experiment, schedule = plan.experiment, plan.experiment.schedule
-    given = {f"uplink.{key}": value for key, value in experiment.uplink if key != "secure"} | {
-        "downlink.compress": experiment.downlink.compress,
-        "faults.dropout": experiment.faults.dropout,
-        "faults.corrupt": experiment.faults.corrupt,
-        "schedule.kind": plan.schedule != "sync",
-        "schedule.adapt": schedule.adapt,
-    }
+    experiment = plan.experiment
+    given = {f"uplink.{key}": value for key, value in experiment.uplink if key != "secure"}
+    for key in ("downlink.compress", "faults.dropout", "faults.corrupt"):
+        given[key] = attrgetter(key)(experiment)
+    given |= {"schedule.kind": plan.schedule != "sync", "schedule.adapt": experiment.schedule.adapt}
     if plan.needs_pool:
         given |= {"uplink.secure": experiment.uplink.secure is True, "[clock]": experiment.clock}
     elif not uploads:
@@ -124,8 +114,8 @@ def _schedule(plan: Plan, uploads: _Uploads, clients: int) -> Iterator[str]:
     if method.asynchronous and plan.schedule != "async":
         yield "it is made for replies that come at any time. Remove schedule.kind."
     for kind, keys in KEYS_OF.items():
-        for key in (key for key in keys if getattr(settings, key) is not None):
-            if kind != plan.schedule:
+        for key in keys:
+            if kind != plan.schedule and getattr(settings, key) is not None:
                 yield f'schedule.{key} is for schedule.kind = "{kind}". Set that, or remove it.'
     if plan.schedule == "async" and method.lockstep:
         remedy = (
@@ -151,9 +141,8 @@ def _schedule(plan: Plan, uploads: _Uploads, clients: int) -> Iterator[str]:
 
 
 def _compression(plan: Plan, uploads: _Uploads, clients: int) -> Iterator[str]:
-    if plan.experiment.uplink.compress and not any(
-        channel.is_difference for channel in uploads.values()
-    ):
+    updates = any(channel.is_difference for channel in uploads.values())
+    if plan.experiment.uplink.compress and not updates:
         yield (
             "it sends values and not updates, and what compression drops from a value is never "
             "made up. Remove uplink.compress."
@@ -218,7 +207,7 @@ def _secure_sum(plan: Plan, uploads: _Uploads, clients: int) -> Iterator[str]:
             "uplink.secure = false."
         )
     privacy = settings.privacy if settings.level == "client" else None
-    if privacy and chance_of_short_cohort(plan, clients) > privacy.delta:
+    if privacy and _chance_of_short_cohort(plan, clients) > privacy.delta:
         yield (
             "a Poisson cohort may be too small for a secure sum, and that would show. Raise "
             "schedule.fraction."
@@ -229,12 +218,13 @@ def _privacy(plan: Plan, uploads: _Uploads, clients: int) -> Iterator[str]:
     experiment = plan.experiment
     if (privacy := experiment.uplink.privacy) is None:
         return
-    if privacy.level == "record" and plan.task.form and plan.task.form.linked:
+    form = plan.task.form if privacy.level == "record" else None
+    if form and form.linked:
         yield (
             "a row also reaches the gradients of the rows that it is linked to, so clipping each "
             'row\'s own would not hide it. Use uplink.privacy.level = "client".'
         )
-    if privacy.level == "record" and plan.task.form and plan.task.form.shifting:
+    if form and form.shifting:
         yield (
             "one more row can change how other rows are numbered, so clipping each row's gradient "
             'would not hide it. Use uplink.privacy.level = "client".'
@@ -250,9 +240,8 @@ def _privacy(plan: Plan, uploads: _Uploads, clients: int) -> Iterator[str]:
         )
     if plan.weighting == "validation":
         yield "a validation score as a weight is outside the accounting. Remove method.weighting."
-    if isinstance(experiment.data.public, float) or (
-        plan.needs_public and not experiment.data.public
-    ):
+    public = experiment.data.public
+    if isinstance(public, float) or (plan.needs_public and not public):
         yield "a slice of clients' rows would be made public. Set data.public to a file."
     if privacy.level == "client":
         yield from _privacy_of_clients(plan, uploads, clients)

@@ -144,21 +144,17 @@ def make_plan(
     method, weighting = make_method(experiment.method, objects)
     if experiment.uplink.level == "client" and method.weighs:
         weighting = experiment.method.options.get("weighting", "equal")
-    _check_periods(experiment)
-    return Plan(experiment, task, method, weighting, objects, devices(experiment.engine), tuned)
-
-
-def _check_periods(experiment: Experiment) -> None:
-    if (keys := experiment.data.periods) and experiment.rounds not in (None, keys.all_rounds):
+    if (periods := experiment.data.periods) and experiment.rounds not in (None, periods.all_rounds):
         raise InputError(
-            f"rounds is {experiment.rounds}, and data.periods has {len(keys.starts)} "
-            f"periods of {keys.rounds} rounds. Remove rounds."
+            f"rounds is {experiment.rounds}, and data.periods has {len(periods.starts)} "
+            f"periods of {periods.rounds} rounds. Remove rounds."
         )
-    if keys and experiment.uplink.level == "record":
+    if periods and experiment.uplink.level == "record":
         raise InputError(
             "Privacy for records accounts for one fixed set of rows, and data.periods changes "
             'it. Use uplink.privacy.level = "client", or remove data.periods.'
         )
+    return Plan(experiment, task, method, weighting, objects, devices(experiment.engine), tuned)
 
 
 def devices(settings: EngineSettings) -> list[torch.device]:

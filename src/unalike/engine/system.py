@@ -1,10 +1,8 @@
 """What the engine asks of the operating system."""
 
 import ctypes
-import signal
 import sys
 
-_PR_SET_PDEATHSIG = 1
 _M_MXFAST, _M_TRIM_THRESHOLD, _M_MMAP_MAX = 1, -1, -4
 
 
@@ -13,12 +11,6 @@ def usable_cores() -> int:
     from joblib import cpu_count
 
     return int(cpu_count())
-
-
-def die_with_parent() -> None:
-    """A worker that outlived a killed run would go on writing into its directory."""
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
 def keep_freed_memory() -> None:

@@ -7,7 +7,7 @@ from pathlib import Path
 from flwr.simulation import run_simulation
 
 from unalike import flower
-from unalike.engine.executors.ray.connection import confined
+from unalike.engine.executors.ray_connection import confined
 
 folder = Path(sys.argv[1])
 

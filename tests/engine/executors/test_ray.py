@@ -23,9 +23,9 @@ from unalike.config.experiment import EngineSettings
 from unalike.core.channels import UndeclaredUpload
 from unalike.core.errors import InputError
 from unalike.core.registry import METHODS, RegisteredMethod
+from unalike.engine.executors import ray_connection as connection
 from unalike.engine.executors import selection
 from unalike.engine.executors.processes import WorkerLost
-from unalike.engine.executors.ray import connection
 from unalike.engine.requests import Batch, ClientRequest
 
 if find_spec("ray"):
@@ -138,7 +138,7 @@ def kill_node(cluster: Any, node: Any) -> None:
 @pytest.fixture
 def watch(monkeypatch: pytest.MonkeyPatch) -> Callable[..., Sent]:
     """Record each batch before it is sent, and call `then` with the record, executor and slot."""
-    from unalike.engine.executors.ray.executor import RayExecutor
+    from unalike.engine.executors.ray_executor import RayExecutor
 
     def start(then: Callable[..., None] = lambda *_: None) -> Sent:
         sent: Sent = []
@@ -241,13 +241,13 @@ def test_a_dead_worker_is_replaced_and_lost_copies_are_sent_again(
 def test_with_no_worker_left_a_run_stops_and_can_be_resumed(
     cluster, file, expected, watch, monkeypatch, tmp_path
 ):
-    from unalike.engine.executors.ray import actor_pool
+    from unalike.engine.executors.ray_executor import Worker
 
     def kill(sent: Sent, executor: Any, slot: Any) -> None:
         if sent[-1][0][0].round == 3:
             # The replacement asks for what no node has, as if the cluster had no room.
-            executor._pool._actor = ray.remote(actor_pool.Worker).options(resources={"absent": 1})
-            patch.setattr(actor_pool, "_SECONDS_WITHOUT_WORKERS", 0.5)
+            executor._pool._actor = ray.remote(Worker).options(resources={"absent": 1})
+            patch.setattr("unalike.engine.executors.ray_executor._SECONDS_WITHOUT_WORKERS", 0.5)
             ray.kill(slot.actor)
 
     watch(kill)
@@ -293,8 +293,13 @@ def test_the_command_starts_a_ray_of_its_own(file, expected, tmp_path):
 
 
 def test_a_batch_goes_to_the_node_with_its_state_but_no_worker_waits():
-    from unalike.engine.executors.ray.actor_pool import ActorSlot
-    from unalike.engine.executors.ray.executor import RayExecutor, _Job, _state_path, _StateCopy
+    from unalike.engine.executors.ray_executor import (
+        ActorSlot,
+        RayExecutor,
+        _Job,
+        _state_path,
+        _StateCopy,
+    )
 
     pool = SimpleNamespace(size=3, idle=[ActorSlot(None, "here"), ActorSlot(None, "here")])
     executor, waiting = RayExecutor(pool, None), []

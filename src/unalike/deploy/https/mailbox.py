@@ -6,16 +6,18 @@ import secrets
 import threading
 import time
 from collections import defaultdict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from unalike.deploy.https.invites import RosterEntry
 from unalike.deploy.https.payloads import EMPTY, Body, Head, Payload, PayloadHeader
 
 Check = Callable[[Head, Body], None]
 
 # Seconds: longer than any pause of a healthy site between two requests.
 _LATELY = 5.0
+_NO_FACTS = {"stage": None, "round": None, "rounds": None, "waiting": (), "score": None}
 
 
 class Refused(Exception):
@@ -62,7 +64,7 @@ class Mailbox:
 
     def __init__(self) -> None:
         self.lock = threading.Condition()
-        self.facts: dict[str, Any] = {}
+        self._facts: dict[str, Any] = {}
         self.finished = self.closed = False
         self._queues: dict[str, SiteQueue] = defaultdict(SiteQueue)
         self._open: dict[str, OpenTask] = {}
@@ -130,7 +132,13 @@ class Mailbox:
         # A copy, which fails here and not in the server's thread if it is not JSON.
         facts = json.loads(json.dumps(facts, default=float), parse_constant=lambda _: None)
         with self.lock:
-            self.facts |= facts
+            self._facts |= facts
+
+    def describe(self, roster: Mapping[str, RosterEntry]) -> dict[str, Any]:
+        """The status, with a row for each site of the roster."""
+        with self.lock:
+            sites = [self._describe_site(name, entry.state) for name, entry in roster.items()]
+            return _NO_FACTS | self._facts | {"finished": self.finished, "sites": sites}
 
     def accept(self, task: OpenTask, reply: Payload, retries: int) -> None:
         with self.lock:
@@ -172,6 +180,19 @@ class Mailbox:
             for task in list(self._open):
                 self.withdraw(task)
             self._wake(*self._queues)
+
+    def _describe_site(self, name: str, state: str) -> dict[str, Any]:
+        queue = self._queues[name]
+        silent = 0.0 if queue.polls else round(time.monotonic() - queue.seen, 1)
+        return {
+            "name": name,
+            "state": state,
+            "present": self.present(name),
+            "tasks": len(queue.tasks),
+            "silent_seconds": silent if math.isfinite(silent) else None,
+            "bytes_up": queue.bytes_up,
+            "bytes_down": queue.bytes_down,
+        }
 
     def _wait(self, ready: Callable[[], bool], timeout: float) -> None:
         self.lock.wait_for(lambda: self._fault or ready(), min(timeout, threading.TIMEOUT_MAX))

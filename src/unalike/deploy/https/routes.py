@@ -11,9 +11,12 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
+from typing import Any
 from urllib.parse import unquote
 
+import jinja2
 from prometheus_client import generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
@@ -26,15 +29,32 @@ from unalike.deploy.https.audit_log import AuditLog, describe_payload, parse_mar
 from unalike.deploy.https.invites import Roster, hash_secret
 from unalike.deploy.https.mailbox import Mailbox, OpenTask, Refused, SiteQueue
 from unalike.deploy.https.payloads import Damaged, Malformed, Payload, PayloadHeader, PayloadReader
-from unalike.deploy.https.status import StatusCollector, collect_status, render_page
 
-Endpoint = Callable[[Request], Awaitable[Response]]
+Endpoint = Callable[..., Awaitable[Response]]
 
 REQUESTS_A_SECOND = 2000
 REQUESTS_AT_ONCE = 8
 FAILURES_A_SECOND = 20
 _PENALTY = 1.0
 _POLICY = {"Content-Security-Policy": "default-src 'none'; style-src 'unsafe-inline'"}
+_PAGE = """<!doctype html>
+<html lang="en"><meta charset="utf-8"><meta http-equiv="refresh" content="5">
+<meta name="viewport" content="width=device-width"><title>unalike coordinator</title>
+<style>
+:root { color-scheme: light dark; font: 15px/1.5 system-ui }
+body { margin: 2rem } table { border-collapse: collapse; margin-bottom: 2rem }
+th, td { padding: .2rem 1.5rem .2rem 0; text-align: left; border-bottom: 1px solid #8884 }
+</style>
+<h1>unalike coordinator</h1>
+<table>{% for key, value in status.items() if key != "sites" %}
+<tr><th>{{ key | capitalize }}</th><td>{{ value }}</td></tr>{% endfor %}
+</table>
+<table><tr><th>Site</th><th>State</th><th>Present</th><th>Open tasks</th><th>Silent for (s)</th>
+<th>Bytes up</th><th>Bytes down</th></tr>{% for site in status.sites %}
+<tr>{% for value in site.values() %}<td>{{ value }}</td>{% endfor %}</tr>{% endfor %}
+</table>
+</html>
+"""
 
 
 class HttpError(Exception):
@@ -43,6 +63,20 @@ class HttpError(Exception):
     def __init__(self, status: int, error: str, message: str) -> None:
         super().__init__(message)
         self.status, self.error = status, error
+
+    def answer(self, request: Request) -> Response:
+        response = JSONResponse({"error": self.error, "message": str(self)}, self.status)
+        if self.status == 401:
+            response.headers["WWW-Authenticate"] = 'Basic realm="unalike", charset="UTF-8"'
+        if self.status in (429, 503, 507):
+            response.headers["Retry-After"] = "1"
+        # The rest of a small upload is read and dropped, so that its sender gets to hear why.
+        length = request.headers.get("Content-Length", "0")
+        small = length.isdecimal() and int(length) <= payloads.HEAD_LIMIT + payloads.OFFER_ABOVE
+        unbounded = not small or "Transfer-Encoding" in request.headers
+        if self.status == 408 or (unbounded and self.status in (401, 404, 405, 409, 413, 429)):
+            response.headers["Connection"] = "close"
+        return response
 
 
 class RateLimit:
@@ -124,7 +158,7 @@ class Routes:
         ]
         app = Starlette(
             routes=[Route(p, partial(self._respond, to), methods=[verb]) for verb, p, to in routes],
-            exception_handlers={HTTPException: self._refuse_route},
+            exception_handlers={HTTPException: partial(self._respond, _refuse_route)},
         )
         # Behind a reverse proxy, a redirect would name the wrong host.
         app.router.redirect_slashes = False
@@ -261,14 +295,15 @@ class Routes:
 
     async def _status(self, request: Request) -> Response:
         await self.callers.admit_operator(request)
-        status = collect_status(self.mailbox, self.roster)
+        status = self.mailbox.describe(self.roster.sites)
         if "text/html" in request.headers.get("Accept", ""):
-            return HTMLResponse(render_page(status), headers=_POLICY)
+            page = jinja2.Template(_PAGE, autoescape=True, finalize=_format_cell)
+            return HTMLResponse(page.render(status=status), headers=_POLICY)
         return JSONResponse(status)
 
     async def _metrics(self, request: Request) -> Response:
         await self.callers.admit_operator(request)
-        collector = StatusCollector(collect_status(self.mailbox, self.roster), self._responses)
+        collector = _StatusCollector(self.mailbox.describe(self.roster.sites), self._responses)
         return Response(generate_latest(collector), media_type="text/plain; version=0.0.4")
 
     async def _command(self, act: Callable[[str], object], request: Request) -> Response:
@@ -280,55 +315,38 @@ class Routes:
             raise HttpError(422, "name", str(error)) from None
         return JSONResponse({"outcome": "done"})
 
-    async def _respond(self, endpoint: Endpoint, request: Request) -> Response:
+    async def _respond(self, endpoint: Endpoint, request: Request, *more: object) -> Response:
         try:
-            return self._stamp(request, await endpoint(request))
+            response = await endpoint(request, *more)
         except ClientDisconnect:
             return Response(status_code=204)
-        except HttpError as error:
-            return self._refuse(request, error)
+        except HttpError as refusal:
+            response = refusal.answer(request)
         except Exception as error:
             # Sites try again for ever, so a fault that stayed in this thread would be a hang.
             self.mailbox.fail(error)
-            refusal = HttpError(503, "fault", "The coordinator met a fault.")
+            fault = HttpError(503, "fault", "The coordinator met a fault.")
             if isinstance(error, OSError | MemoryError):
                 reason = getattr(error, "strerror", None) or type(error).__name__
-                refusal = HttpError(507, "storage", f"The coordinator cannot store it: {reason}.")
-            return self._refuse(request, refusal)
-
-    async def _refuse_route(self, request: Request, error: Exception) -> Response:
-        asked = re.match("/v([0-9]{1,9})/", request.scope["path"])
-        if asked and int(asked[1]) != payloads.VERSION:
-            message = (
-                f"This coordinator speaks version {payloads.VERSION} of the protocol, not "
-                f"version {asked[1]}. Install the same version of unalike on both sides."
-            )
-            return self._refuse(request, HttpError(404, "version", message))
-        code = error.status_code if isinstance(error, HTTPException) else 404
-        return self._refuse(request, HttpError(code, "route", "There is no such route."))
-
-    def _refuse(self, request: Request, refusal: HttpError) -> Response:
-        response = JSONResponse({"error": refusal.error, "message": str(refusal)}, refusal.status)
-        if refusal.status == 401:
-            response.headers["WWW-Authenticate"] = 'Basic realm="unalike", charset="UTF-8"'
-        if refusal.status in (429, 503, 507):
-            response.headers["Retry-After"] = "1"
-        # The rest of a small upload is read and dropped, so that its sender gets to hear why.
-        length = request.headers.get("Content-Length", "0")
-        small = length.isdecimal() and int(length) <= payloads.HEAD_LIMIT + payloads.OFFER_ABOVE
-        unbounded = not small or "Transfer-Encoding" in request.headers
-        unread = refusal.status in (401, 404, 405, 409, 413, 429)
-        if refusal.status == 408 or (unbounded and unread):
-            response.headers["Connection"] = "close"
-        return self._stamp(request, response)
-
-    def _stamp(self, request: Request, response: Response) -> Response:
+                fault = HttpError(507, "storage", f"The coordinator cannot store it: {reason}.")
+            response = fault.answer(request)
         self._responses[response.status_code] += 1
         response.headers[payloads.PROTOCOL] = str(payloads.VERSION)
         response.headers["Cache-Control"] = "no-store"
         if request.scope.get("site"):
             response.headers[payloads.LOG] = self.log.mark
         return response
+
+
+async def _refuse_route(request: Request, error: HTTPException) -> Response:
+    asked = re.match("/v([0-9]{1,9})/", request.scope["path"])
+    if asked and int(asked[1]) != payloads.VERSION:
+        message = (
+            f"This coordinator speaks version {payloads.VERSION} of the protocol, not "
+            f"version {asked[1]}. Install the same version of unalike on both sides."
+        )
+        raise HttpError(404, "version", message)
+    raise HttpError(error.status_code, "route", "There is no such route.")
 
 
 async def _await_hang_up(request: Request) -> None:
@@ -380,3 +398,52 @@ def _read_secret(request: Request) -> str:
         except ValueError:
             return ""
     return value.strip() if scheme.lower() == "bearer" else ""
+
+
+@dataclass
+class _StatusCollector:
+    """What Prometheus scrapes. `responses` are counted by their HTTP status."""
+
+    status: dict[str, Any]
+    responses: Counter[int]
+
+    def collect(self) -> Iterator[Metric]:
+        for key, meaning in (
+            ("round", "The round in progress."),
+            ("rounds", "The rounds planned."),
+            ("score", "The best validation score of the training so far."),
+            ("finished", "1 once the run has finished."),
+        ):
+            if isinstance(self.status[key], int | float):
+                yield GaugeMetricFamily(f"unalike_{key}", meaning, self.status[key])
+        waiting = set(self.status["waiting"] or ())
+        sites = [
+            site | {"active": site["state"] == "active", "awaited": site["name"] in waiting}
+            for site in self.status["sites"]
+        ]
+        for kind, key, meaning in (
+            (GaugeMetricFamily, "active", "1 unless the site is dropped or revoked."),
+            (GaugeMetricFamily, "present", "1 if the site is in touch or at work."),
+            (GaugeMetricFamily, "awaited", "1 if the run is waiting for the site."),
+            (GaugeMetricFamily, "tasks", "Open tasks."),
+            (CounterMetricFamily, "bytes_up", "Bytes of replies received."),
+            (CounterMetricFamily, "bytes_down", "Bytes of tasks sent."),
+        ):
+            family = kind(f"unalike_site_{key}", meaning, labels=["site"])
+            for site in sites:
+                family.add_metric([site["name"]], site[key])
+            yield family
+        counts = CounterMetricFamily("unalike_responses", "HTTP responses.", labels=["status"])
+        for code, count in sorted(self.responses.items()):
+            counts.add_metric([str(code)], count)
+        yield counts
+
+
+def _format_cell(value: Any) -> str:
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    if isinstance(value, int | float):
+        return f"{value:,}" if isinstance(value, int) else f"{value:.6g}"
+    if isinstance(value, list | tuple):
+        return ", ".join(map(str, value))
+    return "" if value is None else str(value)

@@ -7,6 +7,7 @@ socket of its own, which closes when the worker dies.
 """
 
 import copyreg
+import ctypes
 import gc
 import multiprocessing
 import os
@@ -17,6 +18,7 @@ import sys
 import traceback
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from multiprocessing.connection import wait
 from multiprocessing.process import BaseProcess
 from typing import Any, Self
@@ -28,10 +30,11 @@ from unalike.core.channels import UndeclaredUpload
 from unalike.core.errors import InputError
 from unalike.data.encoding.encoding import Encoding
 from unalike.data.rows import Rows
-from unalike.engine import system
 from unalike.engine.client.runtime import ClientRuntime
 from unalike.engine.requests import Batch, ClientReply
+from unalike.engine.system import keep_freed_memory
 
+_PR_SET_PDEATHSIG = 1
 _VIEWS_AS_BYTES: dict[type, Any] = {memoryview: lambda view: (bytes, (bytes(view),))}
 
 
@@ -39,11 +42,12 @@ class WorkerLost(ChildProcessError):
     """A worker ended in the middle of a run."""
 
 
+@dataclass
 class WorkerProcess:
     """The parent's end of one worker, which takes one call at a time."""
 
-    def __init__(self, process: BaseProcess, link: socket.socket) -> None:
-        self.process, self.link = process, link
+    process: BaseProcess
+    link: socket.socket
 
     def send(self, function: Callable[[ClientRuntime, Any], Any], argument: Any) -> None:
         """Have the worker call `function` with its own runtime and `argument`."""
@@ -63,7 +67,7 @@ class ProcessPool:
     """`count` workers for the length of a `with` block. It is an `Executor`."""
 
     def __init__(self, runtime: ClientRuntime, count: int) -> None:
-        self._runtime, self._count = runtime, count
+        self._runtime, self.count = runtime, count
         self.workers: list[WorkerProcess] = []
         self._busy: dict[Any, tuple[WorkerProcess, Batch]] = {}
 
@@ -71,7 +75,7 @@ class ProcessPool:
         runtime, forks = self._runtime, _can_fork()
         context: Any = torch.multiprocessing.get_context("fork" if forks else "spawn")
         objects = runtime.objects if forks else cloudpickle.dumps(runtime.objects)
-        for place in range(self._count):
+        for place in range(self.count):
             ours, theirs = socket.socketpair()
             inherited = [ours, *(worker.link for worker in self.workers)] if forks else []
             arguments = theirs, inherited, place, runtime.rows, runtime.encoding, objects
@@ -147,8 +151,10 @@ def _work(
     # Ctrl-C reaches the whole process group, and is the parent's to handle.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    system.die_with_parent()
-    system.keep_freed_memory()
+    if sys.platform == "linux":
+        # A worker that outlived a killed run would go on writing into its directory.
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    keep_freed_memory()
     # Collecting the objects inherited from the parent would copy every page that holds one.
     gc.freeze()
     torch.set_num_threads(1)

@@ -8,9 +8,8 @@ import torch
 from unalike.config.experiment import EngineSettings
 from unalike.core.errors import InputError, quoted
 from unalike.engine.client.runtime import ClientRuntime
+from unalike.engine.executors import ray_connection
 from unalike.engine.executors.processes import ProcessPool
-from unalike.engine.executors.ray import connection
-from unalike.engine.executors.ray.code import CodePacker
 from unalike.engine.plan import devices
 from unalike.engine.requests import Executor
 from unalike.engine.system import usable_cores
@@ -24,7 +23,7 @@ def check(settings: EngineSettings) -> None:
             raise InputError(
                 f'engine.device is {quoted(settings.device)}, but Ray picks GPUs. Use "cuda".'
             )
-        connection.check(settings.address)
+        ray_connection.check(settings.address)
     elif settings.address is not None:
         raise InputError(
             f"engine.address names a Ray cluster, and engine.executor is "
@@ -36,34 +35,22 @@ def check(settings: EngineSettings) -> None:
 def executor_for(
     runtime: ClientRuntime, settings: EngineSettings, workers: int | None
 ) -> Iterator[Executor]:
-    places = devices(settings)
+    places, clients = devices(settings), len(runtime.rows.names)
     cuda = places[0].type == "cuda"
     if settings.executor == "ray":
-        with _on_ray(runtime, settings, workers, cuda) as executor:
-            yield executor
+        check(settings)
+        with ray_connection.connected(settings.address, min(workers or usable_cores(), clients)):
+            # Only now, since the connection decides how Ray is imported.
+            from unalike.engine.executors.ray_executor import ActorPool, RayExecutor
+
+            with closing(ActorPool(runtime, min(workers or clients, clients), cuda)) as pool:
+                pool.start()
+                yield RayExecutor(pool, dict(runtime.objects))
         return
-    workers = min(workers or (len(places) if cuda else usable_cores()), len(runtime.rows.names))
+    workers = min(workers or (len(places) if cuda else usable_cores()), clients)
     inline = settings.executor == "inline" or workers == 1
     with closing(runtime) if inline else ProcessPool(runtime, workers) as executor:
         yield executor
-
-
-@contextmanager
-def _on_ray(
-    runtime: ClientRuntime, settings: EngineSettings, workers: int | None, cuda: bool
-) -> Iterator[Executor]:
-    check(settings)
-    connection.import_on_loopback()
-    from unalike.engine.executors.ray.actor_pool import ActorPool
-    from unalike.engine.executors.ray.executor import RayExecutor
-
-    clients = len(runtime.rows.names)
-    most = min(workers or clients, clients)
-    with (
-        connection.connected(settings.address, cpus=min(workers or usable_cores(), clients)),
-        ActorPool(runtime, most, cuda) as pool,
-    ):
-        yield RayExecutor(pool, CodePacker(runtime.objects))
 
 
 @contextmanager

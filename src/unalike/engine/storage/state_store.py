@@ -23,11 +23,11 @@ _Versions = Container[tuple[int, int]]
 
 def read(folder: str, number: int, version: int) -> Message:
     """Version 0 is the empty state that every client starts with."""
-    return read_file(_path(folder, number, version)) if version else {}
+    return read_file(state_path(folder, number, version)) if version else {}
 
 
 def write(folder: str, number: int, version: int, state: Message) -> None:
-    write_file(_path(folder, number, version), state)
+    write_file(state_path(folder, number, version), state)
 
 
 def read_file(path: str | Path) -> Message:
@@ -62,12 +62,8 @@ def file_content(message: Message) -> bytes:
     return b"".join(with_checksum(pieces(message)))
 
 
-def state_file(number: int, version: int) -> str:
-    return f"{number}.{version}.safetensors"
-
-
-def _path(folder: str, number: int, version: int) -> str:
-    return f"{folder}/{state_file(number, version)}"
+def state_path(folder: str | Path, number: int, version: int) -> str:
+    return f"{folder}/{number}.{version}.safetensors"
 
 
 @dataclass(frozen=True)
@@ -140,7 +136,7 @@ class StateStore:
             path.unlink(missing_ok=True)
 
     def files(self, number: int, version: int) -> list[Path]:
-        state = Path(_path(self.folder, number, version))
+        state = Path(state_path(self.folder, number, version))
         return [state, state.with_suffix(".mirror")] if self._mirrored else [state]
 
     def fresh(self) -> list[Path]:
@@ -164,7 +160,7 @@ class StateStore:
         """Delete the versions that nothing needs. Only after a checkpoint is that certain."""
         for number, version in self._garbage:
             if version and (number, version) not in spared:
-                os.unlink(_path(self.folder, number, version))  # noqa: PTH108
+                os.unlink(state_path(self.folder, number, version))  # noqa: PTH108
                 if self._mirrored:
                     self.files(number, version)[1].unlink(missing_ok=True)
         self._garbage = [entry for entry in self._garbage if entry in spared]
@@ -205,7 +201,7 @@ class PendingStates:
                 shutil.copyfile(old, path)
 
     def sweep(self, in_flight: _Versions) -> None:
-        for path in self._folder.glob("[0-9]*.[0-9]*.*") if self._folder.exists() else ():
+        for path in self._folder.glob("[0-9]*.[0-9]*.*"):
             number, tick, _ = path.name.split(".")
             if (int(number), int(tick)) not in in_flight:
                 path.unlink()

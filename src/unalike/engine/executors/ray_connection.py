@@ -9,7 +9,7 @@ import sys
 import threading
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from functools import cache
+from functools import cache, partial
 
 from unalike.core import telemetry
 from unalike.core.errors import InputError, quoted, require
@@ -81,19 +81,14 @@ def connected(address: str | None, cpus: int) -> Iterator[None]:
         if handler is not None and threading.current_thread() is threading.main_thread():
             stack.callback(signal.signal, signal.SIGTERM, handler)
         stack.callback(ray.shutdown)
+        init = partial(ray.init, logging_level=logging.ERROR)
         if address is None:
             with confined():
-                ray.init(
-                    address="local",
-                    num_cpus=cpus,
-                    resources={"TPU": 0},
-                    include_dashboard=False,
-                    logging_level=logging.ERROR,
-                )
+                init(address="local", num_cpus=cpus, resources={"TPU": 0}, include_dashboard=False)
         else:
             try:
                 with _environment(_OWN_GPUS):
-                    ray.init(address=address, logging_level=logging.ERROR)
+                    init(address=address)
             except (ConnectionError, RuntimeError) as error:
                 raise _unreachable(address, error.__cause__ or error) from None
         yield

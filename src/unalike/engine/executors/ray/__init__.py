@@ -1,1 +1,0 @@
-"""The Ray executor. Only `connection` and `code` can be imported without Ray."""
