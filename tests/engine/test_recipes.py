@@ -8,7 +8,7 @@ import torch
 import unalike
 from unalike.config.experiment import MethodSettings
 from unalike.engine.recipes import make_method
-from unalike.methods.base.server_step import ServerStep
+from unalike.methods.base.averaging import ServerStep
 
 
 @pytest.mark.parametrize(

@@ -1,13 +1,18 @@
 """What the catalogue says of a method is what users consent to, so it must match the code."""
 
+from dataclasses import FrozenInstanceError
+
 import pytest
 
 import unalike
-from unalike import InputError
+from unalike import InputError, kit
 from unalike.config.reading import experiment_from
+from unalike.core import registry, types
 from unalike.core.baselines import ALONE, POOLED
 from unalike.core.task import Task
 from unalike.engine.plan import make_plan
+from unalike.methods import base
+from unalike.methods.baselines import Pooled
 
 CATALOGUE = {own["name"]: own for own in unalike.methods()}
 NETWORKS = [name for name, own in CATALOGUE.items() if "a table" not in own["needs"]]
@@ -61,6 +66,31 @@ def test_the_options_of_a_class_are_the_fields_that_it_adds():
     for options, words in [({"needs": []}, "has no option"), ({"mu": -1.0}, "method.mu")]:
         with pytest.raises(InputError, match=words):
             planned("moon", **options)
+
+
+def test_a_registered_class_is_a_frozen_dataclass_unless_it_has_an_init(monkeypatch):
+    monkeypatch.setattr(registry, "METHODS", {})
+
+    @kit.method("with-fields")
+    class WithFields(kit.Averaging):
+        tau: float = 1.0
+
+    @kit.method("with-init")
+    class WithInit(Pooled):
+        tau: float
+
+        def __init__(self, tau: float = 2.0):
+            self.tau = tau
+
+    assert registry.METHODS["with-fields"].defaults == {"tau": 1.0}
+    assert WithInit(3.0).tau == 3.0
+    with pytest.raises(FrozenInstanceError):
+        WithFields(tau=2.0).tau = 3.0
+
+
+def test_the_built_in_methods_are_written_with_the_names_of_the_kit():
+    offered = vars(base) | vars(types)
+    assert [name for name in kit.__all__ if offered.get(name) is not vars(kit)[name]] == ["check"]
 
 
 def test_no_default_switches_a_methods_own_step_off():

@@ -6,7 +6,7 @@ from torch import nn
 
 from unalike import InputError
 from unalike.core.phase import Batch, mark_head, split
-from unalike.methods.base.prototypes import off_prototype, prototypes
+from unalike.methods.base.prototypes import average, measure_gap
 
 
 class HeadFirst(nn.Module):
@@ -35,11 +35,11 @@ def test_a_model_that_ends_in_no_linear_layer_has_no_features():
 
 def test_a_client_sends_the_classes_that_it_has_with_their_shares():
     client = SimpleNamespace(y=torch.tensor([0, 0, 0, 2]), disclosable=slice(None))
-    reply = prototypes(torch.tensor([[1.0], [2], [6], [9]]), client)
+    reply = average(torch.tensor([[1.0], [2], [6], [9]]), client)
     assert reply == {"prototypes": {"0": 3, "2": 9}, "shares": {"0": 0.75, "2": 0.25}}
 
 
 def test_a_class_without_a_prototype_is_not_pulled_to_zero():
     table = {"prototypes": torch.tensor([[1.0, 1], [0, 0]]), "known": torch.tensor([1.0, 0])}
     batch = Batch(None, torch.tensor([0, 1]), table, None)
-    assert off_prototype(torch.tensor([[2.0, 4], [5, 5]]), batch).tolist() == [5, 0]
+    assert measure_gap(torch.tensor([[2.0, 4], [5, 5]]), batch).tolist() == [5, 0]

@@ -1,6 +1,6 @@
 import torch
 
-from unalike.methods.base.server_step import ServerStep
+from unalike.methods.base.averaging import ServerStep
 
 
 def test_it_is_torchs_sgd_on_the_clipped_negative_update():

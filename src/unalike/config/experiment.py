@@ -9,7 +9,7 @@ from unalike.core.baselines import ALONE, Baseline, baseline_of
 from unalike.core.registry import Count, Momentum, NonNegative, Positive, Share
 from unalike.core.settings import Settings
 from unalike.data.config.settings import DataSettings
-from unalike.methods.base.server_step import Optimizer
+from unalike.methods.base.averaging import Optimizer
 from unalike.models.architectures.catalogue import FAMILIES
 from unalike.models.factory import label
 

@@ -209,6 +209,8 @@ class Method(ABC):
     default_schedule: ClassVar[DefaultSchedule] = DefaultSchedule()
     narrows: ClassVar[bool] = False
     """Whether it acts on `federation.effort`. A method with a `sliced` upload is taken to."""
+    featured: ClassVar[str] = ""
+    """Where the client's model is inside `build`'s module, for `features`."""
 
     @property
     def asynchronous(self) -> bool:
@@ -248,7 +250,7 @@ class Method(ABC):
 
     def features(self, net: nn.Module, x: Tensor) -> Tensor:
         """What the report draws of `build`'s module. By default, its model's features."""
-        return split(net, x)[0]
+        return split(net.get_submodule(self.featured), x)[0]
 
     def summary(self, state: Message, task: Task) -> dict[str, Any]:
         """Plain data for the results, about the kept round. The report draws an `importance`."""

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from importlib.metadata import entry_points
-from typing import Annotated, Any, TypeVar, get_type_hints
+from typing import Annotated, Any, TypeVar, cast, dataclass_transform, get_type_hints
 
 from pydantic import Field, create_model
 
@@ -15,9 +15,11 @@ from unalike.core.method import Method
 from unalike.core.settings import Settings
 
 Count = Annotated[int, Field(ge=1)]
+TwoOrMore = Annotated[int, Field(ge=2)]
 Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
 Share = Annotated[float, Field(ge=0, le=1)]
+PositiveShare = Annotated[float, Field(gt=0, le=1)]
 Momentum = Annotated[float, Field(ge=0, lt=1)]
 
 ENTRY_POINTS = "unalike.methods"
@@ -90,13 +92,17 @@ class RegisteredMethod:
 METHODS: dict[str, RegisteredMethod] = {}
 
 
+@dataclass_transform(frozen_default=True, kw_only_default=True)
 def method(name: str, learner: Learner | None = None) -> Callable[[_Recipe], _Recipe]:
-    """Register a function that returns a Method; or a Method's dataclass, whose options are the
-    fields that it adds."""
+    """Register a function that returns a Method; or a Method's class, whose options are the
+    fields that it adds. Such a class is made a frozen dataclass, unless it has an `__init__`."""
 
     def register(recipe: _Recipe) -> _Recipe:
         if name in METHODS and METHODS[name].recipe.__module__.startswith("unalike."):
             raise InputError(f"{quoted(name)} is a built-in method. Give yours another name.")
+        has_fields = isinstance(recipe, type) and inspect.get_annotations(recipe)
+        if has_fields and "__init__" not in vars(recipe):
+            dataclass(frozen=True, kw_only=True)(cast(type, recipe))
         METHODS[name] = RegisteredMethod(name, recipe, learner)
         return recipe
 

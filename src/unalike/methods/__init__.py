@@ -1,4 +1,4 @@
-"""The catalogue: one file a paper, written against `unalike.core` and `base` alone.
+"""The catalogue: one file a paper, written with `base`, as a researcher's is with the kit.
 
 Every command has a Python function of its name, so this package can be called: `unalike.methods()`.
 """

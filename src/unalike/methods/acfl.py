@@ -1,14 +1,11 @@
-from dataclasses import dataclass
-
 import torch
 from scipy.cluster.hierarchy import fcluster, linkage
 from scipy.spatial.distance import squareform
 from torch import Tensor
 
-from unalike.core.messages import Message, Tensors
-from unalike.core.method import Federation
-from unalike.core.registry import Positive, Share, method
+from unalike.core.types import Federation, Message, Tensors
 from unalike.core.vectors import cosines
+from unalike.methods.base import Positive, Share, method
 from unalike.methods.base.tailoring import Replies, Tailoring, group_means, weights_of
 
 # A few alike clients pair off by chance too often to be cut again.
@@ -16,7 +13,6 @@ _MOST_PARTS, _FEWEST_TO_CUT_AGAIN = 10, 6
 
 
 @method("acfl")
-@dataclass(frozen=True, kw_only=True)
 class Acfl(Tailoring):
     """Regroups clients in every round by the cosine of their updates, and counts the groups itself.
 

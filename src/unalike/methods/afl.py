@@ -1,24 +1,17 @@
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from unalike.core.channels import Channel, Channels, Inbox
-from unalike.core.client import Client
 from unalike.core.errors import InputError, quoted
-from unalike.core.messages import Message
-from unalike.core.method import Federation, Member
-from unalike.core.parts import Layout
-from unalike.core.registry import Positive, method
+from unalike.core.types import Channels, Client, Federation, Inbox, Layout, Member, Message
 from unalike.core.vectors import scalar, scaled
-from unalike.methods.base.averaging import Averaging
+from unalike.methods.base import Averaging, Channel, Positive, method
 from unalike.methods.base.tailoring import weights_of
 
 
 @method("afl")
-@dataclass(frozen=True, kw_only=True)
 class Afl(Averaging):
     """Minimises the loss of the worst client, or worst group of clients (Mohri et al., 2019).
 

@@ -1,19 +1,14 @@
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 from torch import Tensor
 
-from unalike.core.client import Client
-from unalike.core.messages import Message, Tensors
-from unalike.core.parts import PARAMETERS
-from unalike.core.phase import Batch, Phase, Step
-from unalike.core.registry import Share, method
+from unalike.core.types import Client, Message, Tensors
 from unalike.core.vectors import flat, prefixed, scalar, scaled, within
+from unalike.methods.base import PARAMETERS, Batch, Phase, Share, Step, method
 from unalike.methods.base.paired import Pair, Paired
 
 
 @method("apfl")
-@dataclass(frozen=True, kw_only=True)
 class Apfl(Paired):
     """Predicts with a learned mixture of personal and shared weights (Deng et al., 2020).
 

@@ -8,43 +8,28 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from unalike.core.channels import Channel, Channels
-from unalike.core.client import Client
 from unalike.core.errors import InputError
-from unalike.core.messages import Message, Tensors
-from unalike.core.method import (
-    COLUMNS,
-    POOLED_ROWS,
-    Correction,
-    Federation,
-    Maker,
-    Member,
-    Method,
-    Model,
-    Need,
-)
-from unalike.core.parts import EVERYTHING, Layout
-from unalike.core.phase import Phase
-from unalike.core.registry import Learner, method
+from unalike.core.method import COLUMNS, POOLED_ROWS, Correction
 from unalike.core.task import Task
-from unalike.methods.base.averaging import Averaging
+from unalike.core.types import Channels, Client, Federation, Layout, Member, Message, Tensors
+from unalike.methods import base
 from unalike.methods.pfedes import pfedes
 
 # Each takes an input of its own, so only the largest clients are told apart.
 _MOST_CLIENTS = 200
 
 
-@method("alone")
-def alone() -> Method:
+@base.method("alone")
+def alone() -> base.Method:
     """Each client trains its own model on its own rows: what joining has to beat.
 
     Sends: nothing. Keeps: the whole model.
     """
-    return Averaging(personal=EVERYTHING, models_may_differ=True)
+    return base.Averaging(personal=base.EVERYTHING, models_may_differ=True)
 
 
-@method("alone-trees", Learner("lightgbm", rounds=1, own_values=True))
-def alone_trees() -> Method:
+@base.method("alone-trees", base.Learner("lightgbm", rounds=1, own_values=True))
+def alone_trees() -> base.Method:
     """Each client's own LightGBM, tuned by cross-validation: a part of `alone` on tables.
 
     Sends: nothing. Keeps: the whole model.
@@ -54,8 +39,8 @@ def alone_trees() -> Method:
     return FitAlone(forest.Trees, local.fit_rows)
 
 
-@method("alone-boosting", Learner("boosting", rounds=1, own_values=True))
-def alone_boosting() -> Method:
+@base.method("alone-boosting", base.Learner("boosting", rounds=1, own_values=True))
+def alone_boosting() -> base.Method:
     """The personal part of `trees`, with no shared forest: a part of `alone` on tables.
 
     Sends: nothing. Keeps: the whole model.
@@ -65,8 +50,8 @@ def alone_boosting() -> Method:
     return FitAlone(forest.Trees, personal.fit_rows)
 
 
-@method("alone-linear", Learner("ridge", rounds=1, own_values=True))
-def alone_linear() -> Method:
+@base.method("alone-linear", base.Learner("ridge", rounds=1, own_values=True))
+def alone_linear() -> base.Method:
     """Each client's own ridge or logistic regression: a part of `alone` on tables.
 
     Sends: nothing. Keeps: the whole model.
@@ -81,11 +66,11 @@ _unshared.__doc__ = """pFedES with nothing shared: a part of `alone` wherever `p
 
 Sends: nothing. Keeps: the whole model.
 """
-method("alone-pfedes")(_unshared)
+base.method("alone-pfedes")(_unshared)
 
 
-@method("pooled")
-class Pooled(Method):
+@base.method("pooled")
+class Pooled(base.Method):
     """One model for each architecture, trained on all clients' rows as if they could be pooled.
 
     Sends: its rows, so it runs in simulation only. Keeps: nothing.
@@ -95,13 +80,13 @@ class Pooled(Method):
     weighs = False
     needs = (POOLED_ROWS,)
 
-    def with_correction(self, correction: Correction) -> Method:
+    def with_correction(self, correction: Correction) -> base.Method:
         raise InputError(
             "it trains in one place, with no drift to correct. Remove method.correction."
         )
 
     def uploads(self, op: str, layout: Layout) -> Channels:
-        return {"model": Channel(layout.take(EVERYTHING), reduce="each")}
+        return {"model": base.Channel(layout.take(base.EVERYTHING), reduce="each")}
 
     def round(self, federation: Federation, state: Message) -> Message:
         pools = federation.pools
@@ -111,15 +96,15 @@ class Pooled(Method):
 
     def client(self, op: str, client: Client, message: Message) -> Message:
         self.predictor(client, message)
-        client.fit(Phase())
-        return {"model": client.take(EVERYTHING)}
+        client.fit(base.Phase())
+        return {"model": client.take(base.EVERYTHING)}
 
     def publish(self, state: Message, member: Member) -> Message:
         return {"model": state.get(member.layout.key, {})}
 
 
-@method("pooled-trees", Learner("lightgbm", rounds=1, own_values=True))
-def pooled_trees() -> Method:
+@base.method("pooled-trees", base.Learner("lightgbm", rounds=1, own_values=True))
+def pooled_trees() -> base.Method:
     """LightGBM on all clients' rows, with the client as a column: a part of `pooled` on tables.
 
     Sends: its rows, so it runs in simulation only. Keeps: nothing.
@@ -129,8 +114,8 @@ def pooled_trees() -> Method:
     return FitPooled(forest.Trees, local.fit_rows, local.for_client)
 
 
-@method("pooled-linear", Learner("ridge", rounds=1, own_values=True))
-def pooled_linear() -> Method:
+@base.method("pooled-linear", base.Learner("ridge", rounds=1, own_values=True))
+def pooled_linear() -> base.Method:
     """Ridge or logistic regression with the client as a column: a part of `pooled` on tables.
 
     Sends: its rows, so it runs in simulation only. Keeps: nothing.
@@ -141,16 +126,16 @@ def pooled_linear() -> Method:
 
 
 @dataclass(frozen=True)
-class FitAlone(Method):
+class FitAlone(base.Method):
     """Fits a `Model` in one round. In a pool, `fit` is also given each row's client, or -1."""
 
-    model: Callable[[Task], Model]
+    model: Callable[[Task], base.Model]
     fit: Callable[[Client, NDArray[Any] | None], Tensors]
-    needs: tuple[Need, ...] = field(default=(COLUMNS,), kw_only=True)
+    needs: tuple[base.Need, ...] = field(default=(COLUMNS,), kw_only=True)
 
     weighs = False
 
-    def build(self, make: Maker) -> Model:
+    def build(self, make: base.Maker) -> base.Model:
         return self.model(make.task)
 
     def uploads(self, op: str, layout: Layout) -> Channels:
@@ -173,10 +158,10 @@ class FitPooled(FitAlone):
     """On all clients' rows, with the client as a column. `for_client` fills that column in."""
 
     for_client: Callable[[Tensors, int], Tensors]
-    needs: tuple[Need, ...] = field(default=(COLUMNS, POOLED_ROWS), kw_only=True)
+    needs: tuple[base.Need, ...] = field(default=(COLUMNS, POOLED_ROWS), kw_only=True)
 
     def uploads(self, op: str, layout: Layout) -> Channels:
-        return {"model": Channel(None, "each")}
+        return {"model": base.Channel(None, "each")}
 
     def round(self, federation: Federation, state: Message) -> Message:
         models = federation.ask("train", lambda pool: {}, federation.pools).each("model")

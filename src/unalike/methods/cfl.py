@@ -1,14 +1,11 @@
-from dataclasses import dataclass
-
 import torch
 from scipy.cluster.hierarchy import fcluster, linkage
 from scipy.spatial.distance import squareform
 from torch import Tensor
 
-from unalike.core.messages import Message, Tensors
-from unalike.core.method import Federation
-from unalike.core.registry import Positive, Share, method
+from unalike.core.types import Federation, Message, Tensors
 from unalike.core.vectors import cosines
+from unalike.methods.base import Positive, Share, method
 from unalike.methods.base.tailoring import Replies, Tailoring, group_means, weights_of
 
 # A split waits for every member's update, but not for ever for a client that has never answered.
@@ -16,7 +13,6 @@ _TURNS_TO_WAIT = 5
 
 
 @method("cfl")
-@dataclass(frozen=True, kw_only=True)
 class Cfl(Tailoring):
     """FedAvg within groups, which split in two when their updates conflict (Sattler et al., 2021).
 

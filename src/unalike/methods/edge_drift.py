@@ -5,16 +5,10 @@ from typing import Annotated
 import torch
 from pydantic import Field
 
-from unalike.core.channels import Channel, Channels
-from unalike.core.client import Client
 from unalike.core.forms.graph import measure_change, rewire_edges
-from unalike.core.messages import Message
-from unalike.core.method import Method
-from unalike.core.parts import Layout
-from unalike.core.phase import Phase
-from unalike.core.registry import Share, method
+from unalike.core.types import Channels, Client, Layout, Message
 from unalike.core.vectors import scalar
-from unalike.methods.base.averaging import Averaging
+from unalike.methods.base import Averaging, Channel, Method, Phase, Share, method
 
 
 @method("edge-drift")
@@ -60,9 +54,8 @@ class Weighed(Perturbed):
     def client(self, op: str, client: Client, message: Message) -> Message:
         reply, changed = super().client(op, client, message), 0.0
         if (edges := client.context.get("edges")) is not None:
-            changed = measure_change(
-                client.state.get("last", client.context)["edges"].numpy(), edges.numpy()
-            )
+            last = client.state.get("last", client.context)["edges"]
+            changed = measure_change(last.numpy(), edges.numpy())
             client.state["last"] = {"edges": edges}
         say = (1 + abs(self.emphasis) * changed) ** (1 if self.emphasis > 0 else -1)
         return reply | {"say": {name: scalar(say) for name in reply["update"]}}

@@ -1,26 +1,19 @@
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Annotated
 
 import torch
-from pydantic import Field
 
-from unalike.core.client import Client
-from unalike.core.messages import Message, Tensors
-from unalike.core.parts import Part, last_layers
-from unalike.core.phase import Phase, Step
-from unalike.core.registry import Count, Positive, method
+from unalike.core.parts import last_layers
+from unalike.core.types import Client, Message, Tensors
 from unalike.core.vectors import prefixed, scaled, within
-from unalike.methods.base.averaging import Averaging
+from unalike.methods import base
 
 # The paper trains the first blend until the loss settles, which its code takes ten epochs to see.
 _FIRST_EPOCHS = 10
 
 
-@method("fedala")
-@dataclass(frozen=True, kw_only=True)
-class FedAla(Averaging):
+@base.method("fedala")
+class FedAla(base.Averaging):
     """Learns, weight by weight, how much of the shared model to take over (Zhang et al., 2023).
 
     Sends: its model's difference from the shared one. Keeps: its last layers, and their blend.
@@ -29,17 +22,17 @@ class FedAla(Averaging):
     rows: ten epochs the first time, and then one. A client predicts with the blend.
     """
 
-    layers: Count = 1
-    eta: Positive = 1.0
-    sample: Annotated[float, Field(gt=0, le=1)] = 0.8
+    layers: base.Count = 1
+    eta: base.Positive = 1.0
+    sample: base.PositiveShare = 0.8
 
     @property
-    def top(self) -> Part:
+    def top(self) -> base.Part:
         return last_layers(self.layers)
 
-    def phases_for(self, client: Client, message: Message) -> Iterator[Phase]:
+    def phases_for(self, client: Client, message: Message) -> Iterator[base.Phase]:
         client.state["blend"] = self._blend(client)
-        yield Phase()
+        yield base.Phase()
         client.state["local"] = client.take(self.top)
 
     def predictor(self, client: Client, message: Message) -> None:
@@ -54,7 +47,7 @@ class FedAla(Averaging):
         known = client.state.get("blend")
         shares = known or {name: torch.ones_like(old) for name, old in local.items()}
         rows = client.rng.permutation(len(client.y))[: math.ceil(self.sample * len(client.y))]
-        phase = Phase(
+        phase = base.Phase(
             self.top,
             epochs=1 if known else _FIRST_EPOCHS,
             given=prefixed("local", local) | prefixed("gap", gap) | prefixed("share", shares),
@@ -65,7 +58,7 @@ class FedAla(Averaging):
         client.load({name: local[name] + gap[name] * shares[name] for name in local})
         return shares
 
-    def step(self, step: Step) -> Tensors:
+    def step(self, step: base.Step) -> Tensors:
         local, gap, shares = (within(key, step.batch.given) for key in ("local", "gap", "share"))
         slopes = step.gradient({n: local[n] + gap[n] * shares[n] for n in local}, step.batch)
         for name, slope in slopes.items():

@@ -1,20 +1,14 @@
 import math
-from collections.abc import Iterable
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from unalike.core.client import Client
-from unalike.core.messages import Message, Tensors
-from unalike.core.method import Federation, Member
-from unalike.core.phase import Phase, Steer
-from unalike.core.registry import NonNegative, Positive, Share, method
+from unalike.core.types import Client, Federation, Member, Message, Tensors
+from unalike.methods.base import NonNegative, Phase, Positive, Share, Steer, method
 from unalike.methods.base.tailoring import Replies, Tailoring
 
 
 @method("fedamp")
-@dataclass(frozen=True, kw_only=True)
 class FedAmp(Tailoring):
     """Each client is pulled toward a mixture of the models nearest its own (Huang et al., 2021).
 
@@ -38,7 +32,7 @@ class FedAmp(Tailoring):
             return super().start(state, member)
         return each["attention"][member.number] @ each["models"]
 
-    def phases_for(self, client: Client, message: Message) -> Iterable[Phase]:
+    def phases_for(self, client: Client, message: Message) -> list[Phase]:
         return [Phase(steers=(Steer(anchor=message["model"], pull=self.mu),))]
 
     def tailor(self, state: Message, replies: Replies, federation: Federation) -> Tensors:

@@ -1,20 +1,13 @@
 from dataclasses import dataclass
-from typing import Annotated
 
-from pydantic import Field
-
-from unalike.core.channels import Channel, Channels, Inbox
-from unalike.core.client import Client
-from unalike.core.messages import Message
-from unalike.core.method import DefaultSchedule, Federation, Method
-from unalike.core.parts import PARAMETERS, Layout
-from unalike.core.registry import NonNegative, method
-from unalike.methods.base.averaging import Averaging
+from unalike.core.method import DefaultSchedule
+from unalike.core.types import Channels, Client, Federation, Inbox, Layout, Message
+from unalike.methods import base
 from unalike.methods.base.corrections import Proximal
 
 
-@method("fedasync")
-def fedasync(alpha: Annotated[float, Field(gt=0, le=1)] = 0.6, mu: NonNegative = 0.005) -> Method:
+@base.method("fedasync")
+def fedasync(alpha: base.PositiveShare = 0.6, mu: base.NonNegative = 0.005) -> base.Method:
     """Each client's model is mixed into the server's as it comes (Xie et al., 2019).
 
     Sends: its model. Keeps: nothing.
@@ -26,7 +19,7 @@ def fedasync(alpha: Annotated[float, Field(gt=0, le=1)] = 0.6, mu: NonNegative =
 
 
 @dataclass(frozen=True, kw_only=True)
-class FedAsync(Averaging):
+class FedAsync(base.Averaging):
     alpha: float
 
     combines = "rescaled"
@@ -34,12 +27,12 @@ class FedAsync(Averaging):
 
     def uploads(self, op: str, layout: Layout) -> Channels:
         channels = dict(super().uploads(op, layout))
-        return {"model": Channel(channels.pop("update").like), **channels}
+        return {"model": base.Channel(channels.pop("update").like), **channels}
 
     def client(self, op: str, client: Client, message: Message) -> Message:
         reply = super().client(op, client, message)
         del reply["update"]
-        return reply | {"model": client.take(PARAMETERS)}
+        return reply | {"model": client.take(base.PARAMETERS)}
 
     def apply(self, state: Message, inbox: Inbox, federation: Federation) -> Message:
         share, model = self.alpha * inbox.freshness, state["model"]

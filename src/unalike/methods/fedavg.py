@@ -1,7 +1,4 @@
-from unalike.core.method import Method
-from unalike.core.phase import Phase
-from unalike.core.registry import Count, method
-from unalike.methods.base.averaging import Averaging
+from unalike.methods.base import Averaging, Count, Method, Phase, method
 
 
 @method("fedavg")

@@ -1,7 +1,4 @@
-from unalike.core.method import Method
-from unalike.core.registry import Momentum, Positive, method
-from unalike.methods.base.averaging import Averaging
-from unalike.methods.base.server_step import ServerStep
+from unalike.methods.base import Averaging, Method, Momentum, Positive, ServerStep, method
 
 
 @method("fedavgm")

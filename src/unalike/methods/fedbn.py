@@ -1,7 +1,5 @@
-from unalike.core.method import NORM_LAYERS, Method
-from unalike.core.parts import NORMS
-from unalike.core.registry import method
-from unalike.methods.base.averaging import Averaging
+from unalike.core.method import NORM_LAYERS
+from unalike.methods.base import NORMS, Averaging, Method, method
 
 
 @method("fedbn")

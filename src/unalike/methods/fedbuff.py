@@ -1,6 +1,5 @@
 from unalike.core.method import DefaultSchedule
-from unalike.core.registry import method
-from unalike.methods.base.averaging import Averaging
+from unalike.methods.base import Averaging, method
 
 
 @method("fedbuff")

@@ -1,20 +1,14 @@
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
-from unalike.core.channels import Channel, Channels, Inbox
-from unalike.core.client import Client
-from unalike.core.messages import Message, Tensors
-from unalike.core.method import PUBLIC_ROWS, Federation, Member, Need
-from unalike.core.parts import EVERYTHING, PARAMETERS, Layout
-from unalike.core.phase import Distilling, Phase, task_scores
-from unalike.core.registry import Count, Positive, method
+from unalike.core.phase import Distilling, task_scores
+from unalike.core.types import Channels, Client, Federation, Inbox, Layout, Member, Message, Tensors
 from unalike.core.vectors import prefixed, within
-from unalike.methods.base.averaging import Averaging
+from unalike.methods import base
 
 
-@method("feddf")
-@dataclass(frozen=True, kw_only=True)
-class FedDf(Averaging):
+@base.method("feddf")
+class FedDf(base.Averaging):
     """Averages each architecture, then distils all clients' models into it (Lin et al., 2020).
 
     Sends: its model's update, and its scores on the public rows. Keeps: nothing.
@@ -24,10 +18,10 @@ class FedDf(Averaging):
     with the clients' optimizer, where the paper runs Adam until validation stalls.
     """
 
-    distill_epochs: Count = 1
-    temperature: Positive = 1.0
+    distill_epochs: base.Count = 1
+    temperature: base.Positive = 1.0
 
-    needs: tuple[Need, ...] = (PUBLIC_ROWS,)
+    needs: tuple[base.Need, ...] = (base.PUBLIC_ROWS,)
     models_may_differ: bool = True
     combines = "reweighted"
 
@@ -36,18 +30,18 @@ class FedDf(Averaging):
 
     def uploads(self, op: str, layout: Layout) -> Channels:
         if op == "distil":
-            return {"model": Channel(prefixed(layout.key, layout.take(PARAMETERS)))}
+            return {"model": base.Channel(prefixed(layout.key, layout.take(base.PARAMETERS)))}
         channels = {
             name: replace(channel, like=prefixed(layout.key, dict(channel.like or {})))
             for name, channel in super().uploads(op, layout).items()
         }
-        return channels | {"scores": Channel(None)}
+        return channels | {"scores": base.Channel(None)}
 
     def init(self, federation: Federation) -> Message:
         """The model holds each architecture's tensors, under that architecture's key."""
         model: Tensors = {}
         for layout in federation.layouts:
-            model |= prefixed(layout.key, layout.take(EVERYTHING))
+            model |= prefixed(layout.key, layout.take(base.EVERYTHING))
         return {"model": model}
 
     def publish(self, state: Message, member: Member) -> Message:
@@ -59,16 +53,14 @@ class FedDf(Averaging):
         key, rows = client.layout.key, client.public_rows
         if op == "distil":
             client.load(message["model"])
-            loss, scores = Distilling(self.temperature), message["scores"]["public"]
-            client.fit(Phase(PARAMETERS, loss, self.distill_epochs, rows=rows, extra=scores))
-            return {"model": prefixed(key, client.take(PARAMETERS))}
+            phase = base.Phase(base.PARAMETERS, Distilling(self.temperature), self.distill_epochs)
+            client.fit(replace(phase, rows=rows, extra=message["scores"]["public"]))
+            return {"model": prefixed(key, client.take(base.PARAMETERS))}
         reply = {name: prefixed(key, t) for name, t in super().client(op, client, message).items()}
         return reply | {"scores": {"public": client.compute(task_scores, rows=rows)}}
 
     def apply(self, state: Message, inbox: Inbox, federation: Federation) -> Message:
         averaged = super().apply(state, inbox, federation)
         ensemble = {"scores": inbox.mean("scores")}
-        distilled = federation.at_server(
-            "distil", lambda own: self.publish(averaged, own) | ensemble
-        )
-        return averaged | {"model": averaged["model"] | distilled.mean("model")}
+        taught = federation.at_server("distil", lambda own: self.publish(averaged, own) | ensemble)
+        return averaged | {"model": averaged["model"] | taught.mean("model")}

@@ -1,6 +1,4 @@
-from unalike.core.method import Method
-from unalike.core.registry import Positive, method
-from unalike.methods.base.averaging import Averaging
+from unalike.methods.base import Averaging, Method, Positive, method
 from unalike.methods.base.corrections import Dynamic
 
 

@@ -1,27 +1,14 @@
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
-from typing import Annotated, Any
-
 import torch
-from pydantic import Field
 from torch import Tensor, nn
 
-from unalike.core.client import Client
-from unalike.core.messages import Message
-from unalike.core.method import Maker
-from unalike.core.parts import HEAD, Part, under
-from unalike.core.phase import Batch, Phase
-from unalike.core.registry import method
 from unalike.core.seeds import stream
+from unalike.core.types import Client, Message
 from unalike.core.vectors import perturb
-from unalike.methods.base.averaging import Averaging
-
-_SHARES = under("mixture")
+from unalike.methods import base
 
 
-@method("fedem")
-@dataclass(frozen=True, kw_only=True)
-class FedEm(Averaging):
+@base.method("fedem")
+class FedEm(base.Averaging):
     """Shared models that each client mixes in its own shares, by EM (Marfoq et al., 2021).
 
     Sends: every component's update. Keeps: its shares.
@@ -30,30 +17,28 @@ class FedEm(Averaging):
     Each gets only its share of a row's gradient, so it likes `components` times FedAvg's rate.
     """
 
-    components: Annotated[int, Field(ge=2)] = 3
+    components: base.TwoOrMore = 3
 
-    personal: Part = _SHARES
+    personal: base.Part = base.under("mixture")
+    featured = "models.0"
 
-    def build(self, make: Maker) -> nn.Module:
+    def build(self, make: base.Maker) -> nn.Module:
         return Mixture(make, self.components)
 
-    def features(self, net: Any, x: Tensor) -> Tensor:
-        return super().features(net.models[0], x)
-
-    def phases_for(self, client: Client, message: Message) -> Iterable[Phase]:
+    def phases_for(self, client: Client, message: Message) -> list[base.Phase]:
         beliefs = (client.weights["mixture.shares"].log() - client.compute(losses)).softmax(1)
         client.load({"mixture.shares": beliefs.mean(0)})
-        return [Phase(under("models"), expected_loss, extra=beliefs)]
+        return [base.Phase(base.under("models"), expected_loss, extra=beliefs)]
 
-    def arrive(self, client: Client, welcome: Message) -> Sequence[Phase]:
+    def arrive(self, client: Client, welcome: Message) -> list[base.Phase]:
         """As in the paper, a newcomer's shares come from one step of EM."""
         super().arrive(client, welcome)
         client.load({"mixture.shares": (-client.compute(losses)).softmax(1).mean(0)})
-        return [Phase(HEAD), Phase()]
+        return [base.Phase(base.HEAD), base.Phase()]
 
 
 class Mixture(nn.Module):
-    def __init__(self, make: Maker, components: int) -> None:
+    def __init__(self, make: base.Maker, components: int) -> None:
         super().__init__()
         self.task, self.mixture = make.task, nn.Module()
         self.mixture.register_buffer("shares", torch.full((components,), 1 / components))
@@ -73,9 +58,9 @@ class Mixture(nn.Module):
         return (scores.log_softmax(1) + shares.clamp(min=1e-30).log()).logsumexp(2)
 
 
-def losses(net: Mixture, batch: Batch) -> Tensor:
+def losses(net: Mixture, batch: base.Batch) -> Tensor:
     return torch.stack([batch.loss(scores) for scores in net.each(batch.x)], 1)
 
 
-def expected_loss(net: Mixture, batch: Batch) -> Tensor:
+def expected_loss(net: Mixture, batch: base.Batch) -> Tensor:
     return (losses(net, batch) * batch.extra).sum(1)

@@ -1,22 +1,13 @@
-from collections.abc import Iterable
-from dataclasses import dataclass
-
 import torch
 from torch import Tensor
 
-from unalike.core.channels import Channel, Channels
-from unalike.core.client import Client
-from unalike.core.messages import Message, Tensors
-from unalike.core.method import Federation, Member
-from unalike.core.parts import Layout
-from unalike.core.phase import Phase
-from unalike.core.registry import Count, Share, method
+from unalike.core.types import Channels, Client, Federation, Layout, Member, Message, Tensors
 from unalike.core.vectors import flat, unflat
+from unalike.methods.base import Channel, Count, Phase, Share, method
 from unalike.methods.base.tailoring import Replies, Tailoring
 
 
 @method("fedfomo")
-@dataclass(frozen=True, kw_only=True)
 class FedFomo(Tailoring):
     """Each client moves toward the peers' models that lower its loss (Zhang et al., 2021).
 
@@ -49,7 +40,7 @@ class FedFomo(Tailoring):
         models = state["each"]["models"][state["each"]["peers"][member.number]]
         return super().message(state, member) | {"peers": {"models": models}}
 
-    def phases_for(self, client: Client, message: Message) -> Iterable[Phase]:
+    def phases_for(self, client: Client, message: Message) -> list[Phase]:
         return [Phase(rows=_rows(client, judging=False))]
 
     def client(self, op: str, client: Client, message: Message) -> Message:

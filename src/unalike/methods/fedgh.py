@@ -1,23 +1,16 @@
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 
-from unalike.core.channels import Channel, Channels
-from unalike.core.client import Client
 from unalike.core.errors import InputError
-from unalike.core.messages import Message, Tensors
-from unalike.core.method import CLASSES, HIDDEN_LAYER, Federation, Member, Method
-from unalike.core.parts import BODY, EVERYTHING, HEAD, Layout
-from unalike.core.phase import Phase, features
-from unalike.core.registry import Count, method
-from unalike.methods.base.prototypes import check_one_width, prototype_channels, prototypes
+from unalike.core.types import Channels, Client, Federation, Layout, Member, Message, Tensors
+from unalike.methods import base
+from unalike.methods.base import prototypes
 
 
-@method("fedgh")
-@dataclass(frozen=True, kw_only=True)
-class FedGh(Method):
+@base.method("fedgh")
+class FedGh(base.Method):
     """The server trains one head on every client's class means (Yi et al., 2023).
 
     Sends: its class means, which the server sees apart. Keeps: the whole model.
@@ -26,25 +19,25 @@ class FedGh(Method):
     length. The paper takes a step for each client, at a rate that has to be tuned.
     """
 
-    head_steps: Count = 20
+    head_steps: base.Count = 20
 
     models_may_differ = True
-    needs = (CLASSES, HIDDEN_LAYER)
+    needs = (base.CLASSES, base.HIDDEN_LAYER)
     weighs = False
 
     def check(self, layouts: Sequence[Layout]) -> None:
-        check_one_width(layouts)
-        if len({tuple(t.shape for t in layout.take(HEAD).values()) for layout in layouts}) > 1:
+        prototypes.check_one_width(layouts)
+        if len({tuple(t.shape for t in layout.take(base.HEAD).values()) for layout in layouts}) > 1:
             raise InputError("the models' output layers differ in shape. Give them the same one.")
         if "head.weight" not in layouts[0].parameters:
             raise InputError("it trains the output layer, which is frozen. Unfreeze it.")
 
     def uploads(self, op: str, layout: Layout) -> Channels:
-        like = prototype_channels(layout)["prototypes"].like
-        return {"prototypes": Channel(like, "each", selective=True)}
+        like = prototypes.declare_channels(layout)["prototypes"].like
+        return {"prototypes": base.Channel(like, "each", selective=True)}
 
     def init(self, federation: Federation) -> Message:
-        return {"head": federation.layouts[0].take(HEAD)}
+        return {"head": federation.layouts[0].take(base.HEAD)}
 
     def round(self, federation: Federation, state: Message) -> Message:
         replies = federation.ask("train", lambda member: state).each("prototypes").values()
@@ -65,13 +58,15 @@ class FedGh(Method):
 
     def client(self, op: str, client: Client, message: Message) -> Message:
         client.load(message["head"])
-        client.fit(Phase())
-        client.keep(EVERYTHING)
-        return {"prototypes": prototypes(client.compute(features), client)["prototypes"]}
+        client.fit(base.Phase())
+        client.keep(base.EVERYTHING)
+        return {
+            "prototypes": prototypes.average(client.compute(base.features), client)["prototypes"]
+        }
 
     def welcome(self, state: Message, members: Sequence[Member]) -> Message:
         return {"model": state["head"]}
 
-    def arrive(self, client: Client, welcome: Message) -> Sequence[Phase]:
-        client.load_warm_start(welcome.get("model", {}), HEAD)
-        return [Phase(BODY), Phase()]
+    def arrive(self, client: Client, welcome: Message) -> list[base.Phase]:
+        client.load_warm_start(welcome.get("model", {}), base.HEAD)
+        return [base.Phase(base.BODY), base.Phase()]

@@ -1,21 +1,12 @@
-from dataclasses import dataclass
-from typing import Annotated
-
 import torch
-from pydantic import Field
 
-from unalike.core.channels import Channel, Channels, Inbox
-from unalike.core.client import Client
-from unalike.core.messages import Message, Tensors
-from unalike.core.method import Federation, Member
-from unalike.core.parts import PARAMETERS, Layout, layers
-from unalike.core.registry import method
+from unalike.core.parts import layers
+from unalike.core.types import Channels, Client, Federation, Inbox, Layout, Member, Message, Tensors
 from unalike.core.vectors import scalar
-from unalike.methods.base.averaging import Averaging
+from unalike.methods.base import PARAMETERS, Averaging, Channel, TwoOrMore, method
 
 
 @method("fedlama")
-@dataclass(frozen=True, kw_only=True)
 class FedLama(Averaging):
     """Layers on which clients differ little are averaged less often (Lee et al., 2023).
 
@@ -27,7 +18,7 @@ class FedLama(Averaging):
     Only the paper's abstract could be opened, so the rule for who may wait may differ from its own.
     """
 
-    interval: Annotated[int, Field(ge=2)] = 2
+    interval: TwoOrMore = 2
 
     combines = "rescaled"
     lockstep = True

@@ -1,23 +1,18 @@
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from unalike.core.channels import Channel, Channels, Inbox, leading
-from unalike.core.client import Client
-from unalike.core.messages import Message, Tensors
-from unalike.core.method import Federation, Member
-from unalike.core.parts import EVERYTHING, PARAMETERS, Layout
-from unalike.core.registry import method
-from unalike.methods.base.averaging import Averaging
+from unalike.core.channels import leading
+from unalike.core.types import Channels, Client, Federation, Inbox, Layout, Member, Message, Tensors
+from unalike.methods.base import EVERYTHING, PARAMETERS, Averaging, Channel, method
 
 _FIRST_FACTOR = re.compile(r"\b(lora_|lora_embedding_)A\b")
 
 
 @method("fedlora")
-@dataclass(frozen=True, kw_only=True)
 class FedLora(Averaging):
     """LoRA adapters of any ranks, averaged as products, as in FlexLoRA (Bai et al., 2024).
 

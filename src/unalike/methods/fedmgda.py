@@ -1,19 +1,11 @@
-from dataclasses import dataclass
-from typing import Annotated
-
 import torch
-from pydantic import Field
 
-from unalike.core.channels import Inbox
-from unalike.core.messages import Message
-from unalike.core.method import Federation
-from unalike.core.registry import method
+from unalike.core.types import Federation, Inbox, Message
 from unalike.core.vectors import flat, minimise_on_simplex, unflat
-from unalike.methods.base.averaging import Averaging
+from unalike.methods.base import Averaging, PositiveShare, method
 
 
 @method("fedmgda")
-@dataclass(frozen=True, kw_only=True)
 class FedMgda(Averaging):
     """Steps in the direction that is a descent for all clients at once (Hu et al., 2022).
 
@@ -24,7 +16,7 @@ class FedMgda(Averaging):
     The paper could not be opened to check this against.
     """
 
-    epsilon: Annotated[float, Field(gt=0, le=1)] = 0.1
+    epsilon: PositiveShare = 0.1
 
     combines = "reweighted"
     apart = True

@@ -1,12 +1,7 @@
-from unalike.core.channels import Channel, Channels, Inbox
-from unalike.core.client import Client
-from unalike.core.messages import Message
-from unalike.core.method import Federation
-from unalike.core.parts import Layout
 from unalike.core.phase import FitResult
-from unalike.core.registry import method
+from unalike.core.types import Channels, Client, Federation, Inbox, Layout, Message
 from unalike.core.vectors import scalar, scaled
-from unalike.methods.base.averaging import Averaging
+from unalike.methods.base import Averaging, Channel, method
 from unalike.methods.base.corrections import Proximal
 
 

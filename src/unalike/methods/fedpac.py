@@ -1,30 +1,16 @@
-from collections.abc import Iterable
-from dataclasses import dataclass
 from functools import cached_property
 
 import torch
 from torch import Tensor, nn
 
-from unalike.core.channels import Channel, Channels, Inbox
-from unalike.core.client import Client
-from unalike.core.messages import Message
-from unalike.core.method import CLASSES, HIDDEN_LAYER, Federation, Member, Need
-from unalike.core.parts import BODY, HEAD, Layout, Part
-from unalike.core.phase import Batch, Phase, features, split
-from unalike.core.registry import NonNegative, method
+from unalike.core.types import Channels, Client, Federation, Inbox, Layout, Member, Message
 from unalike.core.vectors import flat, minimise_on_simplex, scalar, unflat
-from unalike.methods.base.averaging import Averaging
-from unalike.methods.base.prototypes import (
-    off_prototype,
-    prototype_channels,
-    prototype_table,
-    prototypes,
-)
+from unalike.methods import base
+from unalike.methods.base import prototypes
 
 
-@method("fedpac")
-@dataclass(frozen=True, kw_only=True)
-class FedPac(Averaging):
+@base.method("fedpac")
+class FedPac(base.Averaging):
     """Features aligned to shared class means, under heads that are combined (Xu et al., 2023).
 
     Sends: the body's update; its head; and its features' class means, class shares and variance.
@@ -33,19 +19,22 @@ class FedPac(Averaging):
     `mu` is the paper's lambda. The head trains at `train.lr`, where the paper fixes 0.1.
     """
 
-    mu: NonNegative = 1.0
+    mu: base.NonNegative = 1.0
 
-    needs: tuple[Need, ...] = (CLASSES, HIDDEN_LAYER)
+    needs: tuple[base.Need, ...] = (base.CLASSES, base.HIDDEN_LAYER)
 
     @cached_property
-    def shared(self) -> Part:
+    def shared(self) -> base.Part:
         """The head is not averaged, and not personal either: it travels apart."""
-        return BODY
+        return base.BODY
 
     def uploads(self, op: str, layout: Layout) -> Channels:
-        moments = {"means": prototype_table({}, layout)["prototypes"], "variance": scalar(0)}
-        apart = {"head": Channel(layout.take(HEAD), "each"), "moments": Channel(moments, "each")}
-        return {**super().uploads(op, layout), **prototype_channels(layout), **apart}
+        like = {"means": prototypes.tabulate({}, layout)["prototypes"], "variance": scalar(0)}
+        apart = {
+            "head": base.Channel(layout.take(base.HEAD), "each"),
+            "moments": base.Channel(like, "each"),
+        }
+        return {**super().uploads(op, layout), **prototypes.declare_channels(layout), **apart}
 
     def publish(self, state: Message, member: Member) -> Message:
         return {"model": state["model"] | state.get(f"head-{member.number}", {})}
@@ -54,24 +43,24 @@ class FedPac(Averaging):
         known = {"prototypes": state.get("prototypes", {})}
         return super().message(state, member) | self.publish(state, member) | known
 
-    def phases_for(self, client: Client, message: Message) -> Iterable[Phase]:
-        table = prototype_table(message.get("prototypes", {}), client.layout)
-        return [Phase(HEAD, epochs=1), Phase(BODY, self.loss, given=table)]
+    def phases_for(self, client: Client, message: Message) -> list[base.Phase]:
+        table = prototypes.tabulate(message.get("prototypes", {}), client.layout)
+        return [base.Phase(base.HEAD, epochs=1), base.Phase(base.BODY, self.loss, given=table)]
 
-    def loss(self, net: nn.Module, batch: Batch) -> Tensor:
-        found, output = split(net, batch.x)
-        return batch.loss(output) + self.mu * off_prototype(found, batch)
+    def loss(self, net: nn.Module, batch: base.Batch) -> Tensor:
+        found, output = base.split(net, batch.x)
+        return batch.loss(output) + self.mu * prototypes.measure_gap(found, batch)
 
     def client(self, op: str, client: Client, message: Message) -> Message:
         # Under the body as received, so that all clients' moments are in one space.
-        found = client.compute(features, message["model"])
+        found = client.compute(base.features, message["model"])
         means = found.new_zeros(client.task.outputs, found.shape[1]).index_add(0, client.y, found)
         means = means / len(found)
         variance = (found.square().sum(1).mean() - means.square().sum()).double() / len(found)
         means[list(client.small_classes())] = 0
         reply = super().client(op, client, message)
-        reply |= {"head": client.take(HEAD), "moments": {"means": means, "variance": variance}}
-        return reply | prototypes(client.compute(features), client)
+        reply |= {"head": client.take(base.HEAD), "moments": {"means": means, "variance": variance}}
+        return reply | prototypes.average(client.compute(base.features), client)
 
     def apply(self, state: Message, inbox: Inbox, federation: Federation) -> Message:
         changed = super().apply(state, inbox, federation)

@@ -1,14 +1,9 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from unalike.core.channels import Channel, Channels, Inbox
-from unalike.core.client import Client
-from unalike.core.messages import Message, Tensors
-from unalike.core.method import Federation, Method
-from unalike.core.phase import Phase
-from unalike.core.registry import NonNegative, method
+from unalike.core.types import Channels, Client, Federation, Inbox, Message, Tensors
 from unalike.core.vectors import scalar, squared_norm
-from unalike.methods.base.averaging import Averaging
+from unalike.methods.base import Averaging, Channel, Method, NonNegative, Phase, method
 from unalike.methods.base.corrections import Proximal
 
 

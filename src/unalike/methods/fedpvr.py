@@ -1,6 +1,4 @@
-from unalike.core.method import HIDDEN_LAYER, Method
-from unalike.core.registry import Count, method
-from unalike.methods.base.averaging import Averaging
+from unalike.methods.base import HIDDEN_LAYER, Averaging, Count, Method, method
 from unalike.methods.base.corrections import ControlVariates
 
 

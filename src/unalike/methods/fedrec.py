@@ -1,13 +1,8 @@
 from dataclasses import dataclass, replace
 
-from unalike.core.channels import Channel, Channels, Inbox
-from unalike.core.client import Client
 from unalike.core.forms.ratings import ITEM, count_embeddings
-from unalike.core.messages import Message
-from unalike.core.method import Federation, Method
-from unalike.core.parts import HEAD, Layout, under
-from unalike.core.registry import Positive, method
-from unalike.methods.base.averaging import Averaging
+from unalike.core.types import Channels, Client, Federation, Inbox, Layout, Message
+from unalike.methods.base import HEAD, Averaging, Channel, Method, Positive, method, under
 
 _TABLE = "items.weight"
 

@@ -1,19 +1,13 @@
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 from torch import Tensor
 
-from unalike.core.client import Client
-from unalike.core.messages import Message
-from unalike.core.method import HIDDEN_LAYER, Need
-from unalike.core.parts import BODY, HEAD, Part
-from unalike.core.phase import Batch, Phase, features, split
-from unalike.core.registry import NonNegative, method
+from unalike.core.types import Client, Message
+from unalike.methods import base
 from unalike.methods.base.paired import PERSONAL, SHARED, Pair, Paired
 
 
-@method("fedreco")
-@dataclass(frozen=True, kw_only=True)
+@base.method("fedreco")
 class FedReco(Paired):
     """Personal models whose features are held near a shared body's (Zhu et al., 2023).
 
@@ -24,26 +18,26 @@ class FedReco(Paired):
     The paper could not be opened to check this against.
     """
 
-    mu: NonNegative = 1.0
+    mu: base.NonNegative = 1.0
 
-    frozen: Part = SHARED & HEAD
-    needs: tuple[Need, ...] = (HIDDEN_LAYER,)
+    frozen: base.Part = SHARED & base.HEAD
+    needs: tuple[base.Need, ...] = (base.HIDDEN_LAYER,)
 
-    def phases_for(self, client: Client, message: Message) -> Iterator[Phase]:
-        yield Phase(PERSONAL & HEAD)
-        consensus = client.compute(lambda net, batch: features(net.shared, batch))
-        yield Phase(PERSONAL & BODY, self.loss, extra=consensus)
-        own = client.compute(lambda net, batch: features(net.personal, batch))
-        yield Phase(SHARED & BODY, shared_gap, extra=own)
+    def phases_for(self, client: Client, message: Message) -> Iterator[base.Phase]:
+        yield base.Phase(PERSONAL & base.HEAD)
+        consensus = client.compute(lambda net, batch: base.features(net.shared, batch))
+        yield base.Phase(PERSONAL & base.BODY, self.loss, extra=consensus)
+        own = client.compute(lambda net, batch: base.features(net.personal, batch))
+        yield base.Phase(SHARED & base.BODY, shared_gap, extra=own)
 
-    def loss(self, net: Pair, batch: Batch) -> Tensor:
-        found, output = split(net.personal, batch.x)
+    def loss(self, net: Pair, batch: base.Batch) -> Tensor:
+        found, output = base.split(net.personal, batch.x)
         return batch.loss(output) + self.mu * gap(found, batch)
 
 
-def gap(found: Tensor, batch: Batch) -> Tensor:
+def gap(found: Tensor, batch: base.Batch) -> Tensor:
     return 0.5 * (found - batch.extra).square().mean(1)
 
 
-def shared_gap(net: Pair, batch: Batch) -> Tensor:
-    return gap(features(net.shared, batch), batch)
+def shared_gap(net: Pair, batch: base.Batch) -> Tensor:
+    return gap(base.features(net.shared, batch), batch)

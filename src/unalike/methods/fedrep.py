@@ -1,8 +1,4 @@
-from unalike.core.method import Method
-from unalike.core.parts import BODY, HEAD
-from unalike.core.phase import Phase
-from unalike.core.registry import Count, method
-from unalike.methods.base.averaging import Averaging
+from unalike.methods.base import BODY, HEAD, Averaging, Count, Method, Phase, method
 
 
 @method("fedrep")

@@ -1,19 +1,14 @@
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 
 from torch import Tensor, nn
 
-from unalike.core.client import Client
-from unalike.core.messages import Message
-from unalike.core.method import Maker
-from unalike.core.phase import Batch, Phase
-from unalike.core.registry import Share, method
+from unalike.core.types import Client, Message
 from unalike.core.vectors import within
+from unalike.methods.base import Batch, Maker, Phase, Share, method
 from unalike.methods.base.paired import PERSONAL, Pair, Paired
 
 
 @method("fml")
-@dataclass(frozen=True, kw_only=True)
 class Fml(Paired):
     """A shared and a personal model of any architecture teach each other (Shen et al., 2020).
 
@@ -37,7 +32,7 @@ class Fml(Paired):
         name = self.shared_model or make.embedder or usual
         return Pair(make.module(name, (make.task.outputs,)), make.model())
 
-    def phases_for(self, client: Client, message: Message) -> Iterable[Phase]:
+    def phases_for(self, client: Client, message: Message) -> list[Phase]:
         return [Phase(loss=self.loss)]
 
     def arrive(self, client: Client, welcome: Message) -> Sequence[Phase]:

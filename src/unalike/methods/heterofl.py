@@ -1,30 +1,24 @@
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Annotated
 
 import torch
 from pydantic import Field
 from torch import Tensor
 
-from unalike.core.channels import Channels, Inbox, leading, padded
-from unalike.core.client import Client
+from unalike.core.channels import leading, padded
 from unalike.core.errors import InputError, quoted
-from unalike.core.messages import Message, Tensors
-from unalike.core.method import HIDDEN_LAYER, Federation, Member, Need
-from unalike.core.parts import EVERYTHING, PARAMETERS, Layout, layers
-from unalike.core.registry import method
+from unalike.core.parts import layers
+from unalike.core.types import Channels, Client, Federation, Inbox, Layout, Member, Message, Tensors
 from unalike.core.vectors import flat, scalar
-from unalike.methods.base.averaging import Averaging
-
-Width = Annotated[float, Field(gt=0, le=1)]
+from unalike.methods import base
 
 _LADDER = (0.75, 0.5, 0.35, 0.25, 0.125, 0.0625)
 
 
-@method("heterofl")
-@dataclass(frozen=True, kw_only=True)
-class HeteroFl(Averaging):
+@base.method("heterofl")
+class HeteroFl(base.Averaging):
     """Clients train nested widths of one network, and each weight is averaged (Diao et al., 2021).
 
     Sends: the update of its slice of the model. Keeps: nothing.
@@ -36,9 +30,9 @@ class HeteroFl(Averaging):
     Under `schedule.adapt = "width"`, a slow client's width is cut further.
     """
 
-    widths: Annotated[list[Width], Field(min_length=1)] | None = None
+    widths: Annotated[list[base.PositiveShare], Field(min_length=1)] | None = None
 
-    needs: tuple[Need, ...] = (HIDDEN_LAYER,)
+    needs: tuple[base.Need, ...] = (base.HIDDEN_LAYER,)
     models_may_differ: bool = True
     combines = "reweighted"
 
@@ -62,10 +56,9 @@ class HeteroFl(Averaging):
 
     def init(self, federation: Federation) -> Message:
         model: Tensors = {}
-        for layout in sorted(
-            federation.layouts, key=lambda each: flat(each.take(PARAMETERS)).numel()
-        ):
-            for name, own in layout.take(EVERYTHING).items():
+        sizes = {layout: len(flat(layout.take(base.PARAMETERS))) for layout in federation.layouts}
+        for layout in sorted(sizes, key=sizes.__getitem__):
+            for name, own in layout.take(base.EVERYTHING).items():
                 old = model.get(name, own)
                 model[name] = _overlaid(padded(old, list(map(max, old.shape, own.shape))), own)
         widths = torch.tensor(self._widths(federation.layouts), dtype=torch.float64)

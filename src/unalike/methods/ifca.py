@@ -1,23 +1,14 @@
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import Annotated
+from dataclasses import replace
 
 import torch
-from pydantic import Field
 
-from unalike.core.channels import Channel, Channels, Inbox
-from unalike.core.client import Client
-from unalike.core.messages import Message, Tensors
-from unalike.core.method import Federation, list_fine_tunings
-from unalike.core.parts import PARAMETERS, Layout
-from unalike.core.phase import Phase
-from unalike.core.registry import method
+from unalike.core.method import list_fine_tunings
+from unalike.core.types import Channels, Client, Federation, Inbox, Layout, Message, Tensors
 from unalike.core.vectors import perturb, prefixed, within
-from unalike.methods.base.averaging import Averaging
+from unalike.methods.base import PARAMETERS, Averaging, Channel, Phase, TwoOrMore, method
 
 
 @method("ifca")
-@dataclass(frozen=True, kw_only=True)
 class Ifca(Averaging):
     """Each client trains whichever of several shared models fits it best (Ghosh et al., 2020).
 
@@ -28,7 +19,7 @@ class Ifca(Averaging):
     there are clients have passed it over.
     """
 
-    clusters: Annotated[int, Field(ge=2)] = 2
+    clusters: TwoOrMore = 2
 
     combines = "reweighted"
 
@@ -42,11 +33,8 @@ class Ifca(Averaging):
     def init(self, federation: Federation) -> Message:
         model = self._copies(super().init(federation)["model"])
         for cluster in range(1, self.clusters):
-            model |= self._restarted(model, cluster, 0, federation)
-        return {
-            "model": model,
-            "idle": {"replies": torch.zeros(self.clusters, dtype=torch.float64)},
-        }
+            model |= prefixed(cluster, _jostle(within(0, model), federation))
+        return {"model": model, "idle": {"replies": torch.zeros(self.clusters).double()}}
 
     def client(self, op: str, client: Client, message: Message) -> Message:
         chosen = self._choose(client, message)
@@ -62,13 +50,14 @@ class Ifca(Averaging):
         idle = (state["idle"]["replies"] + len(inbox.clients)) * unchosen
         for cluster in (idle >= sum(m.rows > 0 for m in federation.members)).nonzero().flatten():
             source, idle[cluster] = int(votes.masked_fill(unchosen, -1).argmax()), 0
-            changed["model"] |= self._restarted(changed["model"], int(cluster), source, federation)
+            restarted = _jostle(within(source, changed["model"]), federation)
+            changed["model"] |= prefixed(int(cluster), restarted)
         return changed | {"idle": {"replies": idle}}
 
     def predictor(self, client: Client, message: Message) -> None:
         client.load(within(self._choose(client, message), message["model"]))
 
-    def arrive(self, client: Client, welcome: Message) -> Sequence[Phase]:
+    def arrive(self, client: Client, welcome: Message) -> list[Phase]:
         client.load_warm_start(within(0, welcome.get("model", {})), self.shared)
         self.predictor(client, welcome)
         return list_fine_tunings(client)
@@ -82,10 +71,7 @@ class Ifca(Averaging):
     def _copies(self, tensors: Tensors) -> Tensors:
         return {f"{i}.{name}": t for i in range(self.clusters) for name, t in tensors.items()}
 
-    def _restarted(
-        self, model: Tensors, cluster: int, source: int, federation: Federation
-    ) -> Tensors:
-        copy, trained = within(source, model), federation.layouts[0].names(PARAMETERS)
-        return prefixed(
-            cluster, copy | {n: perturb(copy[n], federation.rng, 0.05) for n in trained}
-        )
+
+def _jostle(model: Tensors, federation: Federation) -> Tensors:
+    trained = federation.layouts[0].names(PARAMETERS)
+    return model | {name: perturb(model[name], federation.rng, 0.05) for name in trained}

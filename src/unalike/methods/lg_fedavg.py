@@ -1,7 +1,4 @@
-from unalike.core.method import Method
-from unalike.core.parts import BODY
-from unalike.core.registry import method
-from unalike.methods.base.averaging import Averaging
+from unalike.methods.base import BODY, Averaging, Method, method
 
 
 @method("lg-fedavg")

@@ -1,22 +1,17 @@
-from collections.abc import Iterable
-from dataclasses import dataclass
 from typing import Annotated
 
 import torch
 from pydantic import Field
 from torch import Tensor
 
-from unalike.core.client import Client
-from unalike.core.messages import Message, Tensors
-from unalike.core.method import LINEAR_MODEL, Federation, Member, Need
-from unalike.core.phase import Phase, Steer
-from unalike.core.registry import Positive, method
+from unalike.core.method import LINEAR_MODEL
+from unalike.core.types import Client, Federation, Member, Message, Tensors
 from unalike.core.vectors import unflat
+from unalike.methods.base import Need, Phase, Positive, Steer, method
 from unalike.methods.base.tailoring import Replies, Tailoring
 
 
 @method("mocha")
-@dataclass(frozen=True, kw_only=True)
 class Mocha(Tailoring):
     """Linear models, tied by a learned matrix of how clients relate (Smith et al., 2017).
 
@@ -44,7 +39,7 @@ class Mocha(Tailoring):
         pull = self.mu / each["omega"][member.number].abs().sum()
         return message | {"dual": dual, "subproblem": {"pull": pull}}
 
-    def phases_for(self, client: Client, message: Message) -> Iterable[Phase]:
+    def phases_for(self, client: Client, message: Message) -> list[Phase]:
         pull = float(message["subproblem"]["pull"])
         return [Phase(steers=(Steer(message["dual"], message["model"], pull),))]
 

@@ -1,21 +1,14 @@
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 
-from unalike.core.client import Client
-from unalike.core.messages import Message
-from unalike.core.method import HIDDEN_LAYER, Need
-from unalike.core.parts import EVERYTHING
-from unalike.core.phase import Batch, Phase, features, split
-from unalike.core.registry import NonNegative, Positive, method
-from unalike.methods.base.averaging import Averaging
+from unalike.core.types import Client, Message
+from unalike.methods import base
 
 
-@method("moon")
-@dataclass(frozen=True, kw_only=True)
-class Moon(Averaging):
+@base.method("moon")
+class Moon(base.Averaging):
     """Features are drawn to the shared model's, and from the client's last ones (Li et al., 2021).
 
     Sends: the model's update. Keeps: the model that it last trained.
@@ -23,21 +16,21 @@ class Moon(Averaging):
     The features are the model's own. The paper adds a projection head, which a model may include.
     """
 
-    mu: NonNegative = 1.0
-    temperature: Positive = 0.5
+    mu: base.NonNegative = 1.0
+    temperature: base.Positive = 0.5
 
-    needs: tuple[Need, ...] = (HIDDEN_LAYER,)
+    needs: tuple[base.Need, ...] = (base.HIDDEN_LAYER,)
 
-    def phases_for(self, client: Client, message: Message) -> Iterator[Phase]:
+    def phases_for(self, client: Client, message: Message) -> Iterator[base.Phase]:
         if previous := client.state.get("previous"):
-            poles = [client.compute(features), client.compute(features, previous)]
-            yield Phase(loss=self.loss, extra=torch.stack(poles, 1))
+            poles = [client.compute(base.features), client.compute(base.features, previous)]
+            yield base.Phase(loss=self.loss, extra=torch.stack(poles, 1))
         else:
-            yield Phase()
-        client.state["previous"] = client.take(EVERYTHING)
+            yield base.Phase()
+        client.state["previous"] = client.take(base.EVERYTHING)
 
-    def loss(self, net: nn.Module, batch: Batch) -> Tensor:
-        found, output = split(net, batch.x)
+    def loss(self, net: nn.Module, batch: base.Batch) -> Tensor:
+        found, output = base.split(net, batch.x)
         # A row whose features are all zero has no direction, and must get no gradient from it.
         likeness = torch.cosine_similarity(found.unsqueeze(1), batch.extra, dim=2, eps=1e-3)
         return batch.loss(output) - self.mu * (likeness / self.temperature).log_softmax(1)[:, 0]

@@ -1,11 +1,8 @@
 import torch
 
-from unalike.core.channels import Inbox
-from unalike.core.messages import Message
-from unalike.core.method import Federation
-from unalike.core.registry import method
+from unalike.core.types import Federation, Inbox, Message
 from unalike.core.vectors import flat, unflat
-from unalike.methods.base.averaging import Averaging
+from unalike.methods.base import Averaging, method
 
 
 @method("pcgrad")
@@ -31,6 +28,5 @@ class PcGrad(Averaging):
             conflict = (mix * gram[other]).sum(1).clamp(max=0) * (other != own)
             mix[own, other] -= conflict / gram[other, other].clamp(min=1e-300)
         shares = torch.tensor([inbox.weights[name] / inbox.weight for name in replies]).double()
-        return self.step_along(
-            state, unflat(shares @ mix @ updates, replies[inbox.clients[0]]), inbox
-        )
+        step = unflat(shares @ mix @ updates, replies[inbox.clients[0]])
+        return self.step_along(state, step, inbox)

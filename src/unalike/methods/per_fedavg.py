@@ -1,8 +1,5 @@
-from unalike.core.messages import Tensors
-from unalike.core.method import Method
-from unalike.core.phase import Phase, Step
-from unalike.core.registry import Count, Positive, method
-from unalike.methods.base.averaging import Averaging
+from unalike.core.types import Tensors
+from unalike.methods.base import Averaging, Count, Method, Phase, Positive, Step, method
 
 
 @method("per-fedavg")

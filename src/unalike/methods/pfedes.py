@@ -8,35 +8,29 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 
-from unalike.core.client import Client
 from unalike.core.errors import InputError
 from unalike.core.forms.form import spec_of
-from unalike.core.messages import Message
-from unalike.core.method import Maker, Method
-from unalike.core.parts import EVERYTHING, HEAD, PARAMETERS, Layout, Part, under
-from unalike.core.phase import Batch, Phase
-from unalike.core.registry import Count, Momentum, NonNegative, Positive, method
 from unalike.core.task import Task
-from unalike.methods.base.averaging import Averaging
-from unalike.methods.base.server_step import ServerStep
+from unalike.core.types import Client, Layout, Message
+from unalike.methods import base
 
 
-@method("pfedes")
+@base.method("pfedes")
 def pfedes(
     form: Literal["embed", "enhance"] = "embed",
     share: bool = True,
     extractor: str | None = None,
-    width: Annotated[int, Field(ge=2)] = 128,
+    width: base.TwoOrMore = 128,
     private: Literal["whole", "head"] = "whole",
-    align: NonNegative = 1.0,
+    align: base.NonNegative = 1.0,
     detach: bool = True,
     mu: Annotated[float, Field(gt=0, le=0.5)] = 0.3,
-    extractor_epochs: Count = 1,
-    server_lr: Positive = 1.0,
-    server_momentum: Momentum = 0.0,
-    server_clip: Positive | None = None,
+    extractor_epochs: base.Count = 1,
+    server_lr: base.Positive = 1.0,
+    server_momentum: base.Momentum = 0.0,
+    server_clip: base.Positive | None = None,
     send: Literal["difference", "gradient"] = "difference",
-) -> Method:
+) -> base.Method:
     """A small shared extractor beside private models of any architecture (Yi et al., 2025).
 
     Sends: the extractor's update. Keeps: the private model.
@@ -56,8 +50,8 @@ def pfedes(
                 )
     recipe = Embed if form == "embed" else Enhance
     return recipe(
-        personal=EVERYTHING - recipe.SHARED if share else EVERYTHING,
-        server=ServerStep(server_lr, server_momentum, server_clip),
+        personal=base.EVERYTHING - recipe.SHARED if share else base.EVERYTHING,
+        server=base.ServerStep(server_lr, server_momentum, server_clip),
         send=send,
         extractor=extractor,
         models_may_differ=True,
@@ -66,8 +60,8 @@ def pfedes(
 
 
 @dataclass(frozen=True, kw_only=True)
-class PFedEs(Averaging):
-    SHARED: ClassVar[Part]
+class PFedEs(base.Averaging):
+    SHARED: ClassVar[base.Part]
     extractor: str | None
 
     # Unshared, it is the control, which must keep its round as the shared form does.
@@ -78,7 +72,7 @@ class PFedEs(Averaging):
 class Embed(PFedEs):
     """The extractor gives a vector that every private model can use."""
 
-    SHARED = under("extractor") | under("aligner")
+    SHARED = base.under("extractor") | base.under("aligner")
 
     width: int
     private: Literal["whole", "head"]
@@ -92,26 +86,26 @@ class Embed(PFedEs):
                 "Raise method.align, or set method.detach = false."
             )
 
-    def build(self, make: Maker) -> nn.Module:
+    def build(self, make: base.Maker) -> nn.Module:
         return Embedded(self, make)
 
     def features(self, net: Any, x: Tensor) -> Tensor:
         return net.vector(x)
 
-    def phases_for(self, client: Client, message: Message) -> Sequence[Phase]:
+    def phases_for(self, client: Client, message: Message) -> Sequence[base.Phase]:
         given = {"prior": client.log_counts} if client.task.classes else {}
-        return [Phase(loss=self.loss, given=given)]
+        return [base.Phase(loss=self.loss, given=given)]
 
-    def arrive(self, client: Client, welcome: Message) -> Sequence[Phase]:
+    def arrive(self, client: Client, welcome: Message) -> Sequence[base.Phase]:
         """A newcomer starts as the shared layer predicts, and learns how it differs."""
         ways = super().arrive(client, welcome)
         if self.private == "head":
             return ways
-        own = under("join") | (under("private") & HEAD)
+        own = base.under("join") | (base.under("private") & base.HEAD)
         client.load({name: torch.zeros_like(t) for name, t in client.take(own).items()})
-        return [Phase(own), Phase()]
+        return [base.Phase(own), base.Phase()]
 
-    def loss(self, net: "Embedded", batch: Batch) -> Tensor:
+    def loss(self, net: "Embedded", batch: base.Batch) -> Tensor:
         vector = net.vector(batch.x)
         task = batch.loss(net.answer(batch.x, vector.detach() if self.detach else vector))
         offset = batch.given["prior"] if batch.task.classes else net.offset
@@ -119,16 +113,14 @@ class Embed(PFedEs):
 
 
 class Embedded(nn.Module):
-    def __init__(self, method: Embed, make: Maker) -> None:
+    def __init__(self, method: Embed, make: base.Maker) -> None:
         super().__init__()
         self.task, width = make.task, method.width
         self.aligner = nn.Linear(width, self.task.outputs)
         spec = spec_of(self.task.form)
         usual = make.embedder or (spec.model if spec.has_channels else None)
-        if (name := method.extractor or usual) is None:
-            extractor = _build_embedder(self.task.shape, width)
-        else:
-            extractor = make.module(name, (width,))
+        name = method.extractor or usual
+        extractor = make.module(name, (width,)) if name else _build_embedder(self.task.shape, width)
         self.extractor = nn.Sequential(extractor, nn.LayerNorm(width))
         # After LayerNorm the vector's squared length is `width`, which multiplies the steps of the
         # layers on it. That unsettles a squared error, and overfits a table's few rows.
@@ -152,10 +144,8 @@ class Embedded(nn.Module):
         own = self.task.scores(self.private(x.clone()).reshape(x.shape[0], -1))
         # The client's weights on the vector are a difference from the shared layer's, so it learns
         # only how it differs. The alignment loss alone trains the shared ones.
-        shared = nn.functional.linear(
-            vector, self.aligner.weight.detach(), self.aligner.bias.detach()
-        )
-        return own + self.join(vector) + shared
+        weight, bias = self.aligner.weight.detach(), self.aligner.bias.detach()
+        return own + self.join(vector) + nn.functional.linear(vector, weight, bias)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.answer(x, self.vector(x))
@@ -181,12 +171,12 @@ def _build_embedder(shape: tuple[int, ...], width: int) -> nn.Module:
 class Enhance(PFedEs):
     """As published: the extractor keeps its input's shape, and the private model predicts."""
 
-    SHARED = under("extractor")
+    SHARED = base.under("extractor")
 
     mu: float
     extractor_epochs: int
 
-    def build(self, make: Maker) -> nn.Module:
+    def build(self, make: base.Maker) -> nn.Module:
         if make.embedder:
             raise InputError(
                 'form = "enhance" computes new rows for the private model, and these rows are '
@@ -200,18 +190,18 @@ class Enhance(PFedEs):
     def features(self, net: Any, x: Tensor) -> Tensor:
         return net.extractor(x).flatten(1)
 
-    def phases_for(self, client: Client, message: Message) -> Sequence[Phase]:
-        watched = frozenset(client.layout.names(self.SHARED & PARAMETERS))
+    def phases_for(self, client: Client, message: Message) -> Sequence[base.Phase]:
+        watched = frozenset(client.layout.names(self.SHARED & base.PARAMETERS))
         return [
-            Phase(under("private"), self.private_loss),
-            Phase(self.SHARED, extractor_loss, self.extractor_epochs, raw=watched),
+            base.Phase(base.under("private"), self.private_loss),
+            base.Phase(self.SHARED, extractor_loss, self.extractor_epochs, raw=watched),
         ]
 
-    def arrive(self, client: Client, welcome: Message) -> Sequence[Phase]:
+    def arrive(self, client: Client, welcome: Message) -> Sequence[base.Phase]:
         super().arrive(client, welcome)
-        return [Phase(under("private"), self.private_loss)]
+        return [base.Phase(base.under("private"), self.private_loss)]
 
-    def private_loss(self, net: "Enhanced", batch: Batch) -> Tensor:
+    def private_loss(self, net: "Enhanced", batch: base.Batch) -> Tensor:
         return self.mu * extractor_loss(net, batch) + (1 - self.mu) * batch.loss(net(batch.x))
 
     def client(self, op: str, client: Client, message: Message) -> Message:
@@ -225,17 +215,15 @@ class Enhance(PFedEs):
         return reply
 
 
-def extractor_loss(net: "Enhanced", batch: Batch) -> Tensor:
+def extractor_loss(net: "Enhanced", batch: base.Batch) -> Tensor:
     return batch.loss(net(net.extractor(batch.x)))
 
 
 class Enhanced(nn.Module):
-    def __init__(self, extractor: str | None, make: Maker) -> None:
+    def __init__(self, name: str | None, make: base.Maker) -> None:
         super().__init__()
         task = make.task
-        self.extractor = (
-            _build_enhancer(task) if extractor is None else make.module(extractor, task.shape)
-        )
+        self.extractor = _build_enhancer(task) if name is None else make.module(name, task.shape)
         self.private = make.model()
 
     def forward(self, x: Tensor) -> Tensor:

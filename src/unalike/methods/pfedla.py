@@ -1,21 +1,18 @@
 import math
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from unalike.core.messages import Message, Tensors
-from unalike.core.method import Federation, Member
 from unalike.core.parts import layers
-from unalike.core.registry import Positive, method
+from unalike.core.types import Federation, Member, Message, Tensors
 from unalike.core.vectors import prefixed, squared_norm, within
+from unalike.methods.base import Positive, method
 from unalike.methods.base.tailoring import Replies, Tailoring
 
 _EMBEDDING, _HIDDEN = 8, 16
 
 
 @method("pfedla")
-@dataclass(frozen=True, kw_only=True)
 class PFedLa(Tailoring):
     """A hypernetwork for each client weighs the others' models, layer by layer (Ma et al., 2022).
 

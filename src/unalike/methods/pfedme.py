@@ -1,19 +1,12 @@
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 
-from unalike.core.client import Client
-from unalike.core.messages import Message, Tensors
-from unalike.core.method import Federation, Member
-from unalike.core.parts import BUFFERS, PARAMETERS
-from unalike.core.phase import Phase, Step
-from unalike.core.registry import Count, Positive, method
+from unalike.core.types import Client, Federation, Member, Message, Tensors
 from unalike.core.vectors import scalar
-from unalike.methods.base.averaging import Averaging
+from unalike.methods import base
 
 
-@method("pfedme")
-@dataclass(frozen=True, kw_only=True)
-class PFedMe(Averaging):
+@base.method("pfedme")
+class PFedMe(base.Averaging):
     """Each step finds a personal model near the local one, and moves toward it (Dinh et al., 2020).
 
     Sends: the local model's update. Keeps: the personal model.
@@ -23,8 +16,8 @@ class PFedMe(Averaging):
     the cohort is averaged. Here the others do that training when they are scored.
     """
 
-    mu: Positive = 15.0
-    inner_steps: Count = 5
+    mu: base.Positive = 15.0
+    inner_steps: base.Count = 5
 
     def round(self, federation: Federation, state: Message) -> Message:
         begun = state | {"start": state["model"], "round": {"number": scalar(federation.round)}}
@@ -34,12 +27,12 @@ class PFedMe(Averaging):
     def message(self, state: Message, member: Member) -> Message:
         return super().message(state, member) | {"round": state["round"]}
 
-    def phases_for(self, client: Client, message: Message) -> Iterator[Phase]:
-        yield Phase(step=self.step, given=client.take(PARAMETERS))
-        client.state["personal"] = client.take(BUFFERS) | client.fits[-1].given
+    def phases_for(self, client: Client, message: Message) -> Iterator[base.Phase]:
+        yield base.Phase(step=self.step, given=client.take(base.PARAMETERS))
+        client.state["personal"] = client.take(base.BUFFERS) | client.fits[-1].given
         client.state["round"] = message["round"]
 
-    def step(self, step: Step) -> Tensors:
+    def step(self, step: base.Step) -> Tensors:
         local, personal, rate = step.weights, step.batch.given, 1 / (1 / step.lr + self.mu)
         for _ in range(self.inner_steps):
             for name, slope in step.gradient(personal, step.batch).items():
@@ -55,7 +48,8 @@ class PFedMe(Averaging):
         if "personal" in client.state and client.state.get("round") == message.get("round"):
             client.load(client.state["personal"])
         else:
-            client.load(client.fit(Phase(step=self.step, given=client.take(PARAMETERS))).given)
+            phase = base.Phase(step=self.step, given=client.take(base.PARAMETERS))
+            client.load(client.fit(phase).given)
 
     def welcome(self, state: Message, members: Sequence[Member]) -> Message:
         return {"model": state["model"]}

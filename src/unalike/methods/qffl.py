@@ -1,17 +1,9 @@
-from dataclasses import dataclass
-
-from unalike.core.channels import Channel, Channels, Inbox
-from unalike.core.client import Client
-from unalike.core.messages import Message
-from unalike.core.method import Federation
-from unalike.core.parts import Layout
-from unalike.core.registry import NonNegative, method
+from unalike.core.types import Channels, Client, Federation, Inbox, Layout, Message
 from unalike.core.vectors import scalar, scaled, squared_norm
-from unalike.methods.base.averaging import Averaging
+from unalike.methods.base import Averaging, Channel, NonNegative, method
 
 
 @method("qffl")
-@dataclass(frozen=True, kw_only=True)
 class Qffl(Averaging):
     """Gives clients with a higher loss more say: it minimises loss^(q + 1) (Li et al., 2020).
 
@@ -33,10 +25,8 @@ class Qffl(Averaging):
         reply, say = super().client(op, client, message), loss**self.q
         lipschitz = 1 / (client.fits[-1].lr * client.fits[-1].steps)
         bound = say * (1 + self.q * lipschitz * squared_norm(reply["update"]) / loss)
-        return reply | {
-            "update": scaled(reply["update"], float(say)),
-            "curvature": {"bound": bound},
-        }
+        update = scaled(reply["update"], float(say))
+        return reply | {"update": update, "curvature": {"bound": bound}}
 
     def apply(self, state: Message, inbox: Inbox, federation: Federation) -> Message:
         bound = max(float(inbox.mean("curvature")["bound"]), 1e-30)

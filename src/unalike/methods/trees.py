@@ -2,19 +2,18 @@ from typing import Annotated
 
 from pydantic import Field
 
-from unalike.core.method import Method
-from unalike.core.registry import Count, Learner, NonNegative, method
+from unalike.methods.base import Count, Learner, Method, NonNegative, PositiveShare, method
 
 
 @method("trees", Learner("trees", tunes={"depth": (3, 6, 8)}, patience=3))
 def trees(
     depth: Annotated[int, Field(ge=1, le=10)] = 6,
-    learning_rate: Annotated[float, Field(gt=0, le=1)] = 0.1,
+    learning_rate: PositiveShare = 0.1,
     trees_a_round: Count = 10,
     bins: Annotated[int, Field(ge=2, le=255)] = 64,
     min_leaf: Count = 10,
     penalty: NonNegative = 1.0,
-    column_share: Annotated[float, Field(gt=0, le=1)] = 0.7,
+    column_share: PositiveShare = 0.7,
     personal: bool = True,
 ) -> Method:
     """Gradient-boosted trees from summed histograms, and each client's own on top (Friedman, 2001).

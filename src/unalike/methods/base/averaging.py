@@ -1,18 +1,83 @@
-"""The recipe behind most methods: train locally, and average what is shared."""
+"""The recipe behind most methods: train locally, and step along the mean of what is shared."""
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, Self
 
-from unalike.core.channels import Channel, Channels, Inbox
-from unalike.core.client import Client
+import torch
+from torch import Tensor
+
+from unalike.core.channels import Channel
 from unalike.core.errors import InputError, quoted
-from unalike.core.messages import Message, Tensors
-from unalike.core.method import Correction, Federation, Member, Method, Need, list_fine_tunings
-from unalike.core.parts import BODY, BUFFERS, EVERYTHING, HEAD, NOTHING, PARAMETERS, Layout, Part
+from unalike.core.method import Correction, Method, Need, list_fine_tunings
+from unalike.core.parts import BODY, BUFFERS, EVERYTHING, HEAD, NOTHING, PARAMETERS, Part
 from unalike.core.phase import Phase
-from unalike.methods.base.server_step import ServerStep
+from unalike.core.types import Channels, Client, Federation, Inbox, Layout, Member, Message, Tensors
+from unalike.core.vectors import scaled, squared_norm
+
+Optimizer = Literal["sgd", "adam", "yogi", "adagrad"]
+
+# Adagrad's steps only shrink, so it starts higher, and it has no momentum in the paper.
+_DEFAULTS: dict[str, dict[str, Any]] = {
+    "sgd": {"lr": 1.0, "momentum": 0.0},
+    "adam": {"lr": 0.01, "momentum": 0.9},
+    "yogi": {"lr": 0.01, "momentum": 0.9},
+    "adagrad": {"lr": 0.03, "momentum": 0.0},
+}
+
+
+@dataclass(frozen=True)
+class ServerStep:
+    """Clip the update's norm, add momentum, scale by `lr`. The defaults are a plain average.
+
+    The adaptive optimizers are those of Reddi et al. (2021), with `momentum` as their beta 1.
+    """
+
+    lr: float = 1.0
+    momentum: float = 0.0
+    clip: float | None = None
+    optimizer: Optimizer = "sgd"
+    beta2: float = 0.99
+    tau: float = 1e-3
+
+    def but(self, **changes: Any) -> Self:
+        """A copy with other values. What was one optimizer's default becomes the other's."""
+        old, new = _DEFAULTS[self.optimizer], _DEFAULTS[changes.get("optimizer", self.optimizer)]
+        defaults = {key: new[key] for key in old if getattr(self, key) == old[key]}
+        return replace(self, **defaults | changes)
+
+    def apply(self, state: Message, update: Tensors) -> Message:
+        """The entries of the server's state that `update` changes. It may leave names out."""
+        changed: Message = {}
+        if self.clip is not None and (norm := math.sqrt(squared_norm(update))) > self.clip:
+            update = scaled(update, self.clip / norm)
+        steps, adaptive = update, self.optimizer != "sgd"
+        if self.momentum:
+            old = state.get("velocity", {})
+            fresh = scaled(update, 1 - self.momentum) if adaptive else update
+            steps = {
+                n: d.add(old[n], alpha=self.momentum) if n in old else d for n, d in fresh.items()
+            }
+            changed["velocity"] = old | steps
+        if adaptive:
+            old = state.get("variance", {})
+            new = {name: self._variance(old.get(name), d.square()) for name, d in update.items()}
+            steps = {name: step / (new[name].sqrt() + self.tau) for name, step in steps.items()}
+            changed["variance"] = old | new
+        model = state["model"]
+        moved = {name: model[name].add(step, alpha=self.lr) for name, step in steps.items()}
+        return changed | {"model": model | moved}
+
+    def _variance(self, old: Tensor | None, square: Tensor) -> Tensor:
+        old = torch.full_like(square, self.tau**2) if old is None else old
+        if self.optimizer == "adagrad":
+            return old + square
+        if self.optimizer == "yogi":
+            return old - (1 - self.beta2) * square * (old - square).sign()
+        return old.lerp(square, 1 - self.beta2)
+
 
 Combines = Literal["mean", "rescaled", "reweighted", "tailored"]
 """What the server makes of the updates: their mean; another step toward the same optimum; a step
@@ -76,7 +141,7 @@ class Averaging(Method):
     def shared_buffers(self) -> Part:
         return self.shared & BUFFERS
 
-    @property
+    @cached_property
     def _shares_nothing(self) -> bool:
         return self.personal == EVERYTHING
 
@@ -98,18 +163,15 @@ class Averaging(Method):
         if correction in self.corrections:
             return self
         for own in self.corrections:
-            if isinstance(own, type(correction)) or (
-                own.cancels_drift and correction.cancels_drift
-            ):
+            both_cancel_drift = own.cancels_drift and correction.cancels_drift
+            if both_cancel_drift or isinstance(own, type(correction)):
                 raise InputError("it has such a correction of its own. Remove method.correction.")
         if correction.cancels_drift and self.combines in ("reweighted", "tailored"):
             raise InputError(
                 "it does not aim at the clients' mean loss, which that correction would steer "
                 'every client toward. Use method.correction = "prox", or none.'
             )
-        plain = (
-            self.combines == "mean" and self.server == ServerStep() and self.send == "difference"
-        )
+        plain = (self.combines, self.server, self.send) == ("mean", ServerStep(), "difference")
         if correction.moves_model and not plain:
             raise InputError(f'{_PLAIN_MEAN} Use method.correction = "spc".')
         return replace(self, corrections=(*self.corrections, correction))
@@ -128,15 +190,12 @@ class Averaging(Method):
             return
         for layout in layouts:
             self._check_split(layout)
-            difference = _difference(layouts[0], layout, self.shared)
-            if not self.models_may_differ and layout.outline != layouts[0].outline:
-                names = f"{quoted(layouts[0].model)} and {quoted(layout.model)}"
-                difference = difference or f"{names} have other layers"
-            if difference:
+            whole = not self.models_may_differ
+            if difference := _find_difference(layouts[0], layout, self.shared, whole):
                 raise InputError(
                     "it averages what the clients' models do not have in common: "
                     f"{difference}. Give every client the same model, or use a method that allows "
-                    f'unlike ones, such as method.name = "pfedes".'
+                    'unlike ones, such as method.name = "pfedes".'
                 )
 
     def _check_split(self, layout: Layout) -> None:
@@ -195,12 +254,10 @@ class Averaging(Method):
         client.keep(self.personal)
         if self._shares_nothing:
             return {}
-        reply = {
-            "update": self._update(client, received),
-            "buffers": client.take(self.shared_buffers),
-        }
+        update = self._update(client, received)
+        reply = {"update": update, "buffers": client.take(self.shared_buffers)}
         for correction in self.corrections:
-            reply |= correction.reply(client, reply["update"])
+            reply |= correction.reply(client, update)
         return reply
 
     def _update(self, client: Client, received: Tensors) -> Tensors:
@@ -222,14 +279,13 @@ class Averaging(Method):
         return list_fine_tunings(client, self.personal)
 
 
-def _difference(one: Layout, other: Layout, part: Part) -> str | None:
-    """In words, the first way in which two architectures disagree on `part`."""
+def _find_difference(one: Layout, other: Layout, part: Part, whole: bool) -> str | None:
+    """In words, the first way in which two architectures disagree on `part`, or as a `whole`."""
+    first, second = quoted(one.model), quoted(other.model)
     ours, theirs = one.take(part), other.take(part)
     for name in ours | theirs:
         left, right = (tuple(t[name].shape) if name in t else "absent" for t in (ours, theirs))
         if left != right:
-            return (
-                f"{quoted(name)} is {left} in {quoted(one.model)} "
-                f"and {right} in {quoted(other.model)}"
-            )
-    return None
+            return f"{quoted(name)} is {left} in {first} and {right} in {second}"
+    unlike = whole and one.outline != other.outline
+    return f"{first} and {second} have other layers" if unlike else None

@@ -5,12 +5,11 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from unalike.core.channels import Channel, Channels, Inbox
-from unalike.core.client import Client
-from unalike.core.messages import Message, Tensors
-from unalike.core.method import Correction, Federation
+from unalike.core.channels import Channel
+from unalike.core.method import Correction
 from unalike.core.parts import layers
 from unalike.core.phase import Phase, Steer
+from unalike.core.types import Channels, Client, Federation, Inbox, Message, Tensors
 from unalike.core.vectors import scalar, scaled, squared_norm
 
 _PAPERS_ALPHA, _PAPERS_CLIP, _RENEWAL = 0.01, 10.0, 0.3
@@ -52,9 +51,7 @@ class ControlVariates(Correction):
 
     def steer(self, phase: Phase, client: Client, message: Message, shared: Tensors) -> Phase:
         own = client.state.get("variate", {})
-        shift = {
-            name: c - own[name] if name in own else c for name, c in message["variate"].items()
-        }
+        shift = {n: c - own[n] if n in own else c for n, c in message["variate"].items()}
         steers = (*phase.steers, Steer(shift=shift))
         return replace(phase, steers=steers, raw=phase.raw.union(shift))
 

@@ -2,15 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from torch import Tensor, nn
 
-from unalike.core.client import Client
-from unalike.core.messages import Message
 from unalike.core.method import Maker
-from unalike.core.parts import HEAD, Layout, Part, under
+from unalike.core.parts import HEAD, Part, under
 from unalike.core.phase import Batch, Phase
+from unalike.core.types import Client, Layout, Message
 from unalike.core.vectors import prefixed, within
 from unalike.methods.base.averaging import Averaging
 
@@ -33,12 +31,10 @@ def shared_loss(net: Pair, batch: Batch) -> Tensor:
 @dataclass(frozen=True, kw_only=True)
 class Paired(Averaging):
     personal: Part = PERSONAL
+    featured = "shared"
 
     def build(self, make: Maker) -> nn.Module:
         return Pair(make.model(), make.model())
-
-    def features(self, net: Any, x: Tensor) -> Tensor:
-        return super().features(net.shared, x)
 
     def predicts_with(self, layout: Layout) -> Sequence[str]:
         return [name for name in layout.initial if name.startswith("personal.")]

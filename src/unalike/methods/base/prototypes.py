@@ -5,12 +5,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from unalike.core.channels import Channel, Channels
-from unalike.core.client import Client
+from unalike.core.channels import Channel
 from unalike.core.errors import InputError, quoted
-from unalike.core.messages import Message, Tensors
-from unalike.core.parts import Layout
 from unalike.core.phase import Batch
+from unalike.core.types import Channels, Client, Layout, Message, Tensors
 from unalike.core.vectors import scalar
 
 
@@ -25,7 +23,7 @@ def check_one_width(layouts: Sequence[Layout]) -> None:
             )
 
 
-def prototype_channels(layout: Layout) -> Channels:
+def declare_channels(layout: Layout) -> Channels:
     """A mean of features for each class, weighted by how many rows it stands for."""
     classes = list(map(str, range(layout.task.classes or 0)))
     vector = torch.zeros(layout.width or 0, dtype=layout.dtype)
@@ -35,8 +33,8 @@ def prototype_channels(layout: Layout) -> Channels:
     }
 
 
-def prototypes(found: Tensor, client: Client) -> Message:
-    """A client's reply on `prototype_channels`, from its rows' features. Small classes stay out."""
+def average(found: Tensor, client: Client) -> Message:
+    """A client's reply on `declare_channels`, from its rows' features. Small classes stay out."""
     found, y = found[kept := client.disclosable], client.y[kept]
     rows = {str(label): y == label for label in y.unique().tolist()}
     return {
@@ -45,7 +43,7 @@ def prototypes(found: Tensor, client: Client) -> Message:
     }
 
 
-def prototype_table(by_class: Tensors, layout: Layout) -> Tensors:
+def tabulate(by_class: Tensors, layout: Layout) -> Tensors:
     """`prototypes` with a row for each class, and `known`: 1 for the classes that have one."""
     table = torch.zeros(layout.task.classes or 0, layout.width or 0, dtype=layout.dtype)
     known = torch.zeros(len(table), dtype=layout.dtype)
@@ -54,7 +52,7 @@ def prototype_table(by_class: Tensors, layout: Layout) -> Tensors:
     return {"prototypes": table, "known": known}
 
 
-def off_prototype(found: Tensor, batch: Batch) -> Tensor:
+def measure_gap(found: Tensor, batch: Batch) -> Tensor:
     """Each row's mean squared distance from its class's prototype. The table is in `given`."""
     gap = found - batch.given["prototypes"][batch.y]
     return gap.square().mean(1) * batch.given["known"][batch.y]

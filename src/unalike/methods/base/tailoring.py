@@ -8,12 +8,10 @@ from typing import ClassVar, NamedTuple
 import torch
 from torch import Tensor
 
-from unalike.core.channels import Inbox
-from unalike.core.client import Client
-from unalike.core.messages import Message, Tensors, digest
-from unalike.core.method import Federation, Member
+from unalike.core.messages import digest
 from unalike.core.parts import BUFFERS, Part
 from unalike.core.phase import Phase
+from unalike.core.types import Client, Federation, Inbox, Member, Message, Tensors
 from unalike.core.vectors import flat, unflat
 from unalike.methods.base.averaging import Averaging, Combines
 
@@ -95,9 +93,8 @@ class Tailoring(Averaging):
     def arrive(self, client: Client, welcome: Message) -> Sequence[Phase]:
         """It starts from whichever of those fits its rows best."""
         ways = super().arrive(client, welcome)
-        client.load(
-            min(welcome.values(), key=lambda own: float(client.compute(weights=own).mean()))
-        )
+        best = min(welcome.values(), key=lambda own: float(client.compute(weights=own).mean()))
+        client.load(best)
         return ways
 
 
