@@ -9,6 +9,7 @@ from unalike.core.errors import InputError
 from unalike.core.forms.form import DataForm
 from unalike.core.task import Task
 from unalike.models.architectures.catalogue import MODELS, build, canonical, find_family
+from unalike.models.architectures.dense import ModelRequest
 from unalike.models.architectures.vit import ATTENTION_HEADS, WIDTH, EncoderBlock
 
 Shape = tuple[int, ...]
@@ -208,4 +209,4 @@ def test_image_models_refuse_tables_and_tiny_images(name: str, shape: Shape) -> 
 def test_a_model_for_one_form_refuses_other_rows_and_options(name, form, shape, hidden, words):
     task = Task((9,), 3, form=form and DataForm(kind=form, facts={}))
     with pytest.raises(InputError, match=f'"{name}".*{words}'):
-        find_family(name).build(name, task, shape, 3, hidden)
+        find_family(name).build(ModelRequest(name, task, shape, 3, hidden))

@@ -10,6 +10,7 @@ from unalike.core.errors import InputError
 from unalike.core.forms.form import DataForm
 from unalike.core.task import Task
 from unalike.models.architectures import sequences
+from unalike.models.architectures.dense import ModelRequest
 
 MODELS = ["cnn-1d", "gru", "transformer"]
 WINDOWS = {"target": "fast", "time": "t", "windows": {"length": 8}}
@@ -26,7 +27,7 @@ def waves(seed, rows=640):
 
 def fusion(shape):
     task = Task(shape, 3, form=DataForm(kind="modalities", facts={"sizes": [2, 1]}))
-    return sequences.build_fusion("fusion", task, shape, 3, None)
+    return sequences.build_fusion(ModelRequest("fusion", task, shape, 3, None))
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -34,7 +35,7 @@ def fusion(shape):
 def test_every_step_of_a_window_reaches_the_output(name, steps, hidden):
     torch.manual_seed(0)
     x = torch.randn(4, 3, steps, requires_grad=True)
-    output = sequences.build(name, Task((3, steps), 5), (3, steps), 5, hidden)(x)
+    output = sequences.build(ModelRequest(name, Task((3, steps), 5), (3, steps), 5, hidden))(x)
     assert output.shape == (4, 5)
     output.square().sum().backward()
     assert x.grad.abs().sum((0, 1)).all()

@@ -7,7 +7,7 @@ from torch import nn
 from unalike.core.task import Task
 from unalike.methods.base.averaging import Averaging
 from unalike.models.factory import ModelFactory
-from unalike.training import chain
+from unalike.training import kernels
 
 SHAPE = (2, 9, 8)
 
@@ -37,7 +37,7 @@ def test_gradients_equal_autograds(task, picked):
     made, x = functional_model(varied, task), torch.randn(7, *SHAPE)
     y = torch.randint(task.classes, (7,)) if task.classes else torch.randn(7)
     trained = list(made.module.parameters())[picked]
-    ours = chain.LayerChain(chain.layers(made), trained, task).gradients(x, y)
+    ours = kernels.LayerChain(kernels.find_chain(made), trained, task).gradients(x, y)
     torch.testing.assert_close(
         ours, torch.autograd.grad(task.loss(made.module(x), y).mean(), trained)
     )
@@ -74,4 +74,4 @@ class Doubled(nn.Linear):
     ],
 )
 def test_anything_else_is_left_to_autograd(model):
-    assert chain.layers(functional_model(model, Task(SHAPE, 2))) is None
+    assert kernels.find_chain(functional_model(model, Task(SHAPE, 2))) is None

@@ -8,10 +8,11 @@ from numpy.typing import NDArray
 _FOLDS = 5
 _MANY_ROWS = 2000
 
-Fold = tuple[NDArray[Any], NDArray[Any]]
+Array = NDArray[Any]
+Fold = tuple[Array, Array]
 
 
-def folds(people: NDArray[Any], draw: np.random.Generator) -> list[Fold]:
+def folds(people: Array, draw: np.random.Generator) -> list[Fold]:
     """Rows to train on and to hold out, with no person in both. Many rows get one fold."""
     distinct, person = np.unique(people, return_inverse=True)
     fold = draw.permutation(len(distinct))[person] % _FOLDS

@@ -1,11 +1,9 @@
 """Ridge or logistic regression on rows that are in one place, with a cross-validated penalty."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from scipy.optimize import minimize
 from scipy.special import log_softmax
 from torch import Tensor, nn
@@ -14,9 +12,7 @@ from unalike.core.client import Client
 from unalike.core.messages import Tensors
 from unalike.core.method import Model
 from unalike.core.task import Task
-from unalike.learners.folds import folds
-
-Array = NDArray[Any]
+from unalike.learners.folds import Array, folds
 
 _PENALTIES = (1000.0, 100.0, 30.0, 10.0, 3.0, 1.0, 0.1)
 # In standard deviations. Further out, one row would steer the fit, or get a wild prediction.
@@ -62,9 +58,7 @@ def fit_rows(client: Client, owners: Array | None = None) -> Tensors:
             break
     weight, bias = next(_fit_path(task, x, y, best))
     arrays = {"weight": weight[:, :inputs], "bias": bias, "offsets": weight[:, inputs:].T}
-    found = {
-        name: torch.tensor(own, dtype=client.x.dtype).contiguous() for name, own in arrays.items()
-    }
+    found = {n: torch.tensor(own, dtype=client.x.dtype).contiguous() for n, own in arrays.items()}
     found["clients"] = torch.from_numpy(clients)
     return for_client(found, -1) if owners is None else found
 
@@ -84,9 +78,8 @@ def _fit_path(task: Task, x: Array, y: Array, first: int = 0) -> Iterator[tuple[
             yield weight[None], np.array([mean - centre @ weight])
         return
     # Each class starts with half a row at the mean, so that one that is absent here stays finite.
-    x = np.hstack(
-        [np.vstack([x, np.tile(x.mean(0), (task.classes, 1))]), np.ones((len(y) + task.classes, 1))]
-    )
+    x = np.vstack([x, np.tile(x.mean(0), (task.classes, 1))])
+    x = np.hstack([x, np.ones((len(x), 1))])
     truth = np.eye(task.classes)[np.concatenate([y, np.arange(task.classes)])]
     by_row = np.concatenate([np.ones(len(y)), np.full(task.classes, 0.5)])
     by_row = (by_row * (truth @ np.array(task.weights or np.ones(task.classes))))[:, None]

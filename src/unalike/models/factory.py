@@ -1,8 +1,7 @@
 """From a model's name to a seeded, checked `FunctionalModel`."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -14,10 +13,11 @@ from unalike.core.errors import InputError, quoted
 from unalike.core.forms.form import spec_of
 from unalike.core.method import Method, Model
 from unalike.core.phase import mark_head
-from unalike.core.seeds import derive
 from unalike.core.task import Task
-from unalike.models import rng, user_checks, user_models
+from unalike.models import rng, user_models
+from unalike.models import user_models as user_checks
 from unalike.models.architectures import catalogue
+from unalike.models.architectures.dense import ModelRequest
 from unalike.models.functional import FunctionalModel, Wrapped
 from unalike.models.probe import Probe, made_up, probe
 
@@ -27,9 +27,7 @@ GIVEN = "python:"
 
 def label(name: str) -> str:
     """A model's name for people, and for seeds: it holds no folder."""
-    if ".py:" in name:
-        return Path(name).name
-    return name.removeprefix(GIVEN)
+    return Path(name).name if ".py:" in name else name.removeprefix(GIVEN)
 
 
 def standing_alone(name: str, task: Task, objects: Mapping[str, Any]) -> str:
@@ -73,7 +71,7 @@ class ModelFactory:
         return _embedder(self.task)
 
     def functional_model(self, method: Method) -> FunctionalModel:
-        with _seeded(self.seed, "method"):
+        with rng.preserved(self.seed, "method"):
             built = method.build(self)
             module = Wrapped(built) if isinstance(built, Model) else built.to("cpu", self.dtype)
             shown = self.shown or label(self.name)
@@ -86,18 +84,23 @@ class ModelFactory:
         return made
 
     def model(self, shape: tuple[int, ...] | None = None) -> nn.Module:
-        name = self.name
+        name, task = self.name, self.task
         if shape is None:
             self._check_takes_codes(name)
         elif _embeds(name, self.task):
             # The method has embedded the row already, so the layers above the encoder are left.
             name = "mlp" if self.hidden else "linear"
-        shape = shape or self.task.shape
-        model, found = self._make(name, shape, self.task.outputs)
-        self._check_scores(found.output)
+        model, found = self._make(name, shape or task.shape, task.outputs)
+        if task.scores(found.output).shape[1:] != (task.outputs,):
+            given = tuple(found.output.shape[1:])
+            needed = f"{task.classes} classes" if task.classes else "one number to predict"
+            raise InputError(
+                f"The model {quoted(label(self.name))} gives outputs of shape {given}, and the "
+                f"data has {needed}. Give its last layer {task.outputs} outputs."
+            )
         if self._is_own(name) and not self.gives_scores:
-            with _seeded(self.seed, "ending"):
-                user_checks.give_raw_scores(label(name), model, found, self.task)
+            with rng.preserved(self.seed, "ending"):
+                user_checks.give_raw_scores(label(name), model, found, task)
         self._models[model] = found
         return model
 
@@ -112,7 +115,7 @@ class ModelFactory:
         return module
 
     def _make(self, name: str, shape: tuple[int, ...], outputs: int) -> tuple[nn.Module, Probe]:
-        with _seeded(self.seed, "model", label(name)):
+        with rng.preserved(self.seed, "model", label(name)):
             module = self._build(name, shape, outputs).to("cpu", self.dtype)
             # Lazy layers draw their first values here.
             found = probe(label(name), module, made_up(shape, self.dtype))
@@ -127,27 +130,26 @@ class ModelFactory:
         return name in self.objects or ".py:" in name
 
     def _build(self, name: str, shape: tuple[int, ...], outputs: int) -> nn.Module:
-        if name in self.objects:
-            return user_models.instantiate(label(name), self.objects[name], shape, outputs)
-        if name.startswith(GIVEN):
+        if name.startswith(GIVEN) and name not in self.objects:
             raise InputError(
                 f"The run was given {quoted(label(name))} from Python, and stores no code. "
                 "Pass it again as you did to `run`."
             )
-        if ".py:" in name:
-            return user_models.instantiate(label(name), user_models.from_file(name), shape, outputs)
+        if self._is_own(name):
+            own = self.objects[name] if name in self.objects else user_models.from_file(name)
+            return user_models.instantiate(label(name), own, shape, outputs)
         if name.endswith(".py"):
             raise InputError(f"Name the function or class that builds the model: {name}:build.")
         if family := catalogue.find_family(name):
             form = self.task.form
             form = form and form.model_copy(update={"facts": {**form.facts, **self.local}})
-            return family.build(name, replace(self.task, form=form), shape, outputs, self.hidden)
+            task = replace(self.task, form=form)
+            return family.build(ModelRequest(name, task, shape, outputs, self.hidden))
         try:
             return catalogue.build(name, shape, outputs, self.hidden)
         except (MemoryError, RuntimeError) as error:
-            raise InputError(
-                f"The model {quoted(name)} does not fit in memory. Narrow it."
-            ) from error
+            problem = f"The model {quoted(name)} does not fit in memory. Narrow it."
+            raise InputError(problem) from error
 
     def _check_takes_codes(self, name: str) -> None:
         if (usual := standing_alone(name, self.task, self.objects)) != name:
@@ -155,19 +157,3 @@ class ModelFactory:
                 f"The model {quoted(name)} computes with a row's numbers, and here they are only "
                 f"codes. Use {quoted(usual)}, or a model of your own."
             )
-
-    def _check_scores(self, output: torch.Tensor) -> None:
-        name, task = quoted(label(self.name)), self.task
-        if task.scores(output).shape[1:] != (task.outputs,):
-            needed = f"{task.classes} classes" if task.classes else "one number to predict"
-            raise InputError(
-                f"The model {name} gives outputs of shape {tuple(output.shape[1:])}, and the data "
-                f"has {needed}. Give its last layer {task.outputs} outputs."
-            )
-
-
-@contextmanager
-def _seeded(*key: int | str) -> Iterator[None]:
-    with rng.preserved():
-        rng.seed(derive(*key), own_code=True)
-        yield

@@ -14,6 +14,7 @@ from unalike.core.task import Task
 from unalike.models.probe import Probe, made_up, probe
 
 _Slot = tuple[dict[str, Any], str]
+_Probed = Mapping[nn.Module, Probe]
 
 
 class Wrapped(nn.Module):
@@ -34,14 +35,11 @@ class FunctionalModel:
     """`models` are the client's own models inside `module`, with what probing them found."""
 
     def __init__(
-        self,
-        name: str,
-        module: nn.Module,
-        models: Mapping[nn.Module, Probe],
-        task: Task,
-        dtype: torch.dtype,
+        self, name: str, module: nn.Module, models: _Probed, task: Task, dtype: torch.dtype
     ) -> None:
         self.module, self.task, self.dtype = module, task, dtype
+        self.model = module.model if isinstance(module, Wrapped) else None
+        """What the method built, if that is no module."""
         self.probe = probe(name, module, made_up(task.shape, dtype))
         self._slots: dict[str, list[_Slot]] = {}
         self._norms: dict[nn.Module, set[str]] = {}
@@ -54,20 +52,12 @@ class FunctionalModel:
         self.scope: Callable[[], Any] = nullcontext
         """Every run of the module is inside this context."""
         self.layout = self._lay_out(name, models)
+        self.normalises_batches = bool(self._norms)
         saved = _find_saved(module)
         linears = (layer for layer in module.modules() if isinstance(layer, nn.Linear))
         weights = (dict(layer.named_buffers(recurse=False)).get("weight") for layer in linears)
         self.has_base = any(own is not None and id(own) not in saved for own in weights)
         """Whether it computes with pretrained layers that are in no layout, and so in no run."""
-
-    @property
-    def model(self) -> Model | None:
-        """What the method built, if that is no module."""
-        return self.module.model if isinstance(self.module, Wrapped) else None
-
-    @property
-    def normalises_batches(self) -> bool:
-        return bool(self._norms)
 
     def bind(self, weights: Mapping[str, Tensor]) -> None:
         """Make the module compute with these very tensors.
@@ -113,8 +103,13 @@ class FunctionalModel:
             self.module.eval()
             self._mode = False
 
-    def _lay_out(self, model: str, models: Mapping[nn.Module, Probe]) -> Layout:
-        heads = dict(_rename_heads(self.module, models))
+    def _lay_out(self, model: str, models: _Probed) -> Layout:
+        prefixes = {inner: _prefix(path) for path, inner in self.module.named_modules()}
+        heads = {
+            prefixes[found.head]: prefixes[own] + "head."
+            for own, found in models.items()
+            if found.head is not None and own in prefixes
+        }
         names: dict[int, str] = {}
         initial: Tensors = {}
         parameters, buffers, head, norms = set(), set(), set(), set()
@@ -128,22 +123,27 @@ class FunctionalModel:
             name = names.setdefault(id(tensor), f"{path}'" if path in head else path)
             initial[name] = tensor.detach()
             self._slots.setdefault(name, []).append((holder, leaf))
-            statistics = self._norms.setdefault(owner, set()) if _is_norm(owner) else set()
-            if _is_norm(owner) or isinstance(owner, nn.LayerNorm | nn.GroupNorm | nn.RMSNorm):
+            has_statistics = hasattr(owner, "track_running_stats")
+            statistics = self._norms.setdefault(owner, set()) if has_statistics else set()
+            if has_statistics or isinstance(owner, nn.LayerNorm | nn.GroupNorm | nn.RMSNorm):
                 norms.add(name)
             if holder is owner._buffers:
                 self._copied.add(name)
                 statistics.add(name)
+                trains = {own.requires_grad for own in owner.parameters(recurse=False)}
+                is_frozen_norm = has_statistics and trains == {False}
                 # A buffer that holds infinities is a mask, and not something to average.
-                if not _is_frozen_norm(owner) and tensor.isfinite().all():
+                if not is_frozen_norm and tensor.isfinite().all():
                     buffers.add(name)
             elif tensor.requires_grad:
                 parameters.add(name)
+        kinds = (type(inner).__name__ for inner in prefixes if not list(inner.children()))
+        outline = tuple(kind for kind in kinds if "Dropout" not in kind and kind != "Identity")
         return Layout(
             model,
             self.task,
             self.dtype,
-            _list_layers(self.module),
+            outline,
             initial,
             frozenset(parameters),
             frozenset(buffers),
@@ -177,11 +177,6 @@ def _find_width(model: nn.Module, found: Probe) -> int | None:
     return found.head.in_features if has_body else None
 
 
-def _list_layers(module: nn.Module) -> tuple[str, ...]:
-    kinds = (type(inner).__name__ for inner in module.modules() if not list(inner.children()))
-    return tuple(kind for kind in kinds if "Dropout" not in kind and kind != "Identity")
-
-
 def _find_saved(module: nn.Module) -> set[int]:
     """The ids of its parameters and persistent buffers."""
     return set(map(id, [*module.parameters(), *module.state_dict(keep_vars=True).values()]))
@@ -198,24 +193,5 @@ def _list_tensors(module: nn.Module) -> Iterator[tuple[str, nn.Module, dict[str,
                     yield _prefix(path) + leaf, owner, holder, leaf
 
 
-def _rename_heads(
-    module: nn.Module, models: Mapping[nn.Module, Probe]
-) -> Iterator[tuple[str, str]]:
-    """For each model, its output layer's prefix, and the prefix that the layout gives it."""
-    paths = {inner: path for path, inner in module.named_modules()}
-    for model, found in models.items():
-        if found.head is not None and model in paths:
-            yield _prefix(paths[found.head]), _prefix(paths[model]) + "head."
-
-
 def _prefix(path: str) -> str:
     return f"{path}." if path else ""
-
-
-def _is_norm(module: nn.Module) -> bool:
-    return hasattr(module, "track_running_stats")
-
-
-def _is_frozen_norm(module: nn.Module) -> bool:
-    own = list(module.parameters(recurse=False))
-    return _is_norm(module) and bool(own) and not any(p.requires_grad for p in own)

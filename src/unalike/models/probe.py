@@ -28,7 +28,6 @@ class Probe:
     layers: Sequence[nn.Module]
     head: nn.Module | None
     cost: int
-    convolves: bool
     feeding: Sequence[nn.Parameter] = ()
 
 
@@ -64,8 +63,7 @@ def probe(name: str, module: nn.Module, x: Tensor) -> Probe:
         ) from error
     check_output(name, output)
     layers, cost = [layer for layer, _ in ran], sum(cost for _, cost in ran)
-    convolves = any(not isinstance(layer, nn.Linear) for layer in layers)
-    return Probe(x, output, layers, layers[-1] if layers else None, cost, convolves)
+    return Probe(x, output, layers, layers[-1] if layers else None, cost)
 
 
 def _suggest_remedy(error: Exception, dtype: torch.dtype) -> str:

@@ -7,6 +7,8 @@ from contextlib import contextmanager
 import numpy as np
 import torch
 
+from unalike.core.seeds import derive
+
 
 def seed(value: int, own_code: bool) -> None:
     """Seed torch on the CPU. A user's `own_code` may draw from Python's and NumPy's too."""
@@ -22,11 +24,13 @@ def others() -> object:
 
 
 @contextmanager
-def preserved() -> Iterator[None]:
-    """Put the caller's generators back afterwards."""
+def preserved(*key: int | str) -> Iterator[None]:
+    """Put the caller's generators back afterwards. Meanwhile a `key`, if given, seeds them all."""
     pythons, numpys = random.getstate(), np.random.get_state()
     try:
         with torch.random.fork_rng(devices=[]):
+            if key:
+                seed(derive(*key), own_code=True)
             yield
     finally:
         random.setstate(pythons)

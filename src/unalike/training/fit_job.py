@@ -1,8 +1,7 @@
 """What every trainer works from: its context, and one call of `fit` with the batches drawn."""
 
 import math
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -38,15 +37,12 @@ class TrainContext:
         if self.device.type == "cuda":
             torch.cuda.manual_seed_all(value)
 
-    def forward(self) -> AbstractContextManager[Any]:
+    def autocast(self) -> AbstractContextManager[Any]:
         """Surrounds one training step's loss. Weights and updates keep their own precision."""
-        return self._mixed() if self.mixed_precision else self.functional_model.scope()
-
-    @contextmanager
-    def _mixed(self) -> Iterator[None]:
+        if not self.mixed_precision:
+            return nullcontext()
         # bfloat16 has float32's range, so the loss needs no scaling.
-        with self.functional_model.scope(), torch.autocast(self.device.type, torch.bfloat16):
-            yield
+        return torch.autocast(self.device.type, torch.bfloat16)
 
 
 def pick_columns(client: Client, phase: Phase) -> tuple[Tensor, ...]:
@@ -60,15 +56,21 @@ class FitJob:
 
     An epoch's batches are as few as `train.batch_size` allows, and equal to within a row. A last
     batch of the few rows left over would take a full step on very little evidence.
+    `moving` are the parameters and buffers that the phase may change, and `trained` the former.
     """
 
     client: Client
     phase: Phase
+    columns: tuple[Tensor, ...]
+    moving: tuple[str, ...]
+    trained: list[str]
     batches: NDArray[np.int64]
 
     @classmethod
     def draw(cls, client: Client, phase: Phase, train: TrainSettings) -> "FitJob":
-        rows = len(pick_columns(client, phase)[0])
+        columns, moving = pick_columns(client, phase), client.layout.names(phase.part)
+        trained = [name for name in moving if name in client.layout.parameters]
+        rows = len(columns[0])
         steps = -(-rows // train.batch_size)
         epochs, most = (train.epochs, train.steps) if phase.epochs is None else (phase.epochs, None)
         if most is not None:
@@ -79,17 +81,5 @@ class FitJob:
             epoch[:rows] = client.rng.permutation(rows)
         dealt = order.reshape(epochs, size, steps).swapaxes(1, 2)
         batches = dealt.reshape(epochs * steps, size)[:most]
-        return cls(client, phase, batches[: math.ceil(client.effort * len(batches))])
-
-    @property
-    def columns(self) -> tuple[Tensor, ...]:
-        return pick_columns(self.client, self.phase)
-
-    @property
-    def moving(self) -> tuple[str, ...]:
-        """The parameters and buffers that this phase may change."""
-        return self.client.layout.names(self.phase.part)
-
-    @property
-    def trained(self) -> list[str]:
-        return [name for name in self.moving if name in self.client.layout.parameters]
+        taken = batches[: math.ceil(client.effort * len(batches))]
+        return cls(client, phase, columns, moving, trained, taken)

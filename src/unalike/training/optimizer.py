@@ -86,7 +86,15 @@ class Optimizer:
         return 1.0 if norm <= limit else limit / norm
 
     def _move(self, slot: "_Slot", gradient: Tensor) -> None:
-        train, parameter, gradient = self._train, slot["parameter"], _steer(slot, gradient)
+        train, parameter = self._train, slot["parameter"]
+        if "raw" in slot:
+            slot["raw"].add_(gradient)
+        if "shift" in slot:
+            gradient = gradient + slot["shift"]
+        if "anchor" in slot:
+            gradient = gradient.add(parameter - slot["anchor"], alpha=slot.pull)
+        if "steered" in slot:
+            slot["steered"].add_(gradient)
         if train.weight_decay and train.optimizer == "adamw":
             parameter.mul_(1 - self.lr * train.weight_decay)
         elif train.weight_decay:
@@ -116,15 +124,3 @@ class _Slot(dict[str, Tensor]):
 
 def to_cpu(tensors: Tensors) -> Tensors:
     return {name: tensor.cpu().contiguous() for name, tensor in tensors.items()}
-
-
-def _steer(slot: _Slot, gradient: Tensor) -> Tensor:
-    if "raw" in slot:
-        slot["raw"].add_(gradient)
-    if "shift" in slot:
-        gradient = gradient + slot["shift"]
-    if "anchor" in slot:
-        gradient = gradient.add(slot["parameter"] - slot["anchor"], alpha=slot.pull)
-    if "steered" in slot:
-        slot["steered"].add_(gradient)
-    return gradient

@@ -16,8 +16,8 @@ from unalike.core.messages import Tensors
 from unalike.core.phase import Batch, FitResult, Phase, Steer
 from unalike.models import rng
 from unalike.models.functional import FunctionalModel
-from unalike.training.chain import LayerChain
 from unalike.training.fit_job import FitJob, TrainContext
+from unalike.training.kernels import LayerChain, can_stack
 from unalike.training.optimizer import Optimizer, to_cpu
 
 # Past these sizes arithmetic outweighs overhead, and the loop is as fast. The choice is a rule,
@@ -26,20 +26,16 @@ MOST_WEIGHTS = 50_000
 MOST_ROWS = 8192
 FEWEST_CLIENTS = 3
 
-_UNBATCHED = (nn.RNNBase, nn.RNNCellBase, nn.MultiheadAttention)
-
 
 def suits(model: FunctionalModel) -> bool:
     """Whether the module is small, has no moving buffers, and treats each row on its own."""
     layout = model.layout
-    if model.model or model.probe.convolves or model.normalises_batches or layout.buffers:
-        return False
-    # vmap has no rule for recurrent layers or attention, and would loop over them slowly.
-    if any(isinstance(layer, _UNBATCHED) for layer in model.module.modules()):
+    convolves = any(not isinstance(layer, nn.Linear) for layer in model.probe.layers)
+    if model.model or convolves or model.normalises_batches or layout.buffers:
         return False
     if sum(tensor.numel() for tensor in layout.initial.values()) > MOST_WEIGHTS:
         return False
-    if any(_is_special_embedding(layer) for layer in model.module.modules()):
+    if any(map(_defeats_vmap, model.module.modules())):
         return False
     drawn = rng.others()
     try:
@@ -49,12 +45,12 @@ def suits(model: FunctionalModel) -> bool:
         return False
 
 
-def _is_special_embedding(layer: nn.Module) -> bool:
-    """Under vmap, these options hold for the first client's table alone."""
-    options = ("max_norm", "scale_grad_by_freq")
-    return isinstance(layer, nn.Embedding | nn.EmbeddingBag) and (
-        layer.padding_idx is not None or any(getattr(layer, option) for option in options)
-    )
+def _defeats_vmap(layer: nn.Module) -> bool:
+    if isinstance(layer, nn.Embedding | nn.EmbeddingBag):
+        # Under vmap, these options hold for the first client's table alone.
+        return bool(layer.padding_idx is not None or layer.max_norm or layer.scale_grad_by_freq)
+    # vmap has no rule for recurrent layers or attention, and would loop over them slowly.
+    return isinstance(layer, nn.RNNBase | nn.RNNCellBase | nn.MultiheadAttention)
 
 
 def _agrees_with_the_loop(model: FunctionalModel) -> bool:
@@ -113,7 +109,8 @@ def fit(jobs: Sequence[FitJob], context: TrainContext) -> list[FitResult]:
         bound = {name: tensor[:active] for name, tensor in (weights | parameters).items()}
         gradients = _prepare_gradients(context, phase, bound, trained, active)
         for batch, share in zip(rows[done:until, :active], shares[done:until, :active]):
-            optimizer.step(gradients(*(_pick(column, batch) for column in columns), shares=share))
+            picked = (c.index_select(0, batch.flatten()).unflatten(0, batch.shape) for c in columns)
+            optimizer.step(gradients(*picked, shares=share))
         done = until
 
     fits = {}
@@ -130,7 +127,7 @@ def _prepare_gradients(
 ) -> Callable[..., Sequence[Tensor]]:
     """From the active clients' rows, labels and shares, the gradients of the `trained` weights."""
     model = context.functional_model
-    if (layers := context.chain(phase)) and LayerChain.stacks(layers):
+    if (layers := context.chain(phase)) and can_stack(layers):
         model.bind(weights)
         return LayerChain(layers, [weights[n] for n in trained], model.task, stacked=True).gradients
     leaves = {name: weights[name].detach().requires_grad_() for name in trained}
@@ -143,7 +140,7 @@ def _prepare_gradients(
 
     def gradients(*columns: Tensor, shares: Tensor) -> Sequence[Tensor]:
         with torch.enable_grad():
-            with context.forward():
+            with model.scope(), context.autocast():
                 loss = losses(weights | leaves, given, *columns)
             if loss.shape != shares.shape:
                 raise ValueError("a stack needs one loss for each row")
@@ -153,13 +150,9 @@ def _prepare_gradients(
     return gradients
 
 
-def outputs(
-    model: FunctionalModel,
-    weights: Sequence[Tensors],
-    rows: Sequence[Tensor],
-    device: torch.device,
-) -> Tensor:
+def outputs(context: TrainContext, weights: Sequence[Tensors], rows: Sequence[Tensor]) -> Tensor:
     """Each client's scores for its `rows`, one client after another."""
+    model, device = context.functional_model, context.device
 
     def scores(weights: Tensors, x: Tensor) -> Tensor:
         model.bind(weights)
@@ -193,20 +186,12 @@ def _copy_for_steps(stacked: Tensor) -> Tensor:
     return stacked.clone(memory_format=torch.contiguous_format)
 
 
-def _pick(values: Tensor, rows: Tensor) -> Tensor:
-    return values.index_select(0, rows.reshape(-1)).unflatten(0, rows.shape)
-
-
 def _stack_phases(phases: Sequence[Phase], device: torch.device) -> Phase:
-    steers = tuple(
-        Steer(
-            _stack([steer.shift for steer in alike], device),
-            _stack([steer.anchor for steer in alike], device),
-            alike[0].pull,
-        )
-        for alike in zip(*(phase.steers for phase in phases))
-    )
-    return replace(phases[0], given=_stack([p.given for p in phases], device), steers=steers)
+    steers = []
+    for alike in zip(*(phase.steers for phase in phases)):
+        shifts, anchors = [own.shift for own in alike], [own.anchor for own in alike]
+        steers.append(Steer(_stack(shifts, device), _stack(anchors, device), alike[0].pull))
+    return replace(phases[0], given=_stack([p.given for p in phases], device), steers=tuple(steers))
 
 
 def _stack(each: Sequence[Tensors], device: torch.device) -> Tensors:

@@ -1,10 +1,10 @@
-"""Run client code, and gather the calls to `fit` that can share a stack.
+"""Run client code, and serve its calls to `fit`: in a loop, or gathered into a stack.
 
 A method's client half is straight-line code for one client. To stack, each client runs in a
 greenlet that pauses in `fit`. When all have paused or ended, like jobs train together.
 """
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any, TypeVar
 
@@ -14,11 +14,15 @@ from torch import Tensor
 
 from unalike.core.client import Client
 from unalike.core.messages import Tensors
-from unalike.core.phase import Batch, FitResult, Phase
-from unalike.training import inference, loop, stack
+from unalike.core.phase import Batch, FitResult, Phase, Step
+from unalike.core.seeds import derive
+from unalike.training import inference, stack
 from unalike.training.fit_job import FitJob, TrainContext, pick_columns
+from unalike.training.kernels import LayerChain
+from unalike.training.optimizer import Optimizer, to_cpu
 
 _Result = TypeVar("_Result")
+_VALUES_A_GATHER = 1 << 18
 
 
 class StackingTrainer:
@@ -32,7 +36,7 @@ class StackingTrainer:
         if self._stacking and job.batches.size and job.trained and phase.step is None:
             parent: Any = getcurrent().parent
             return parent.switch(job)
-        return loop.fit(job, self._context)
+        return _fit_in_loop(job, self._context)
 
     def compute(self, client: Client, phase: Phase, weights: Tensors) -> Tensor:
         model, device = self._context.functional_model, self._context.device
@@ -40,9 +44,8 @@ class StackingTrainer:
         def function(x: Tensor, y: Tensor) -> Tensor:
             return phase.loss(model.module, Batch(x, y, {}, model.task))
 
-        return inference.compute_in_batches(
-            model, weights, function, pick_columns(client, phase), device
-        )
+        columns = pick_columns(client, phase)
+        return inference.compute_in_batches(model, weights, function, columns, device)
 
     def run(self, halves: Sequence[Callable[[], _Result]]) -> list[_Result]:
         """The result of each client's half."""
@@ -65,7 +68,7 @@ class StackingTrainer:
         weights = [client.weights for client in clients]
         if self._stacking and max(map(len, rows)) <= stack.MOST_ROWS:
             with suppress(RuntimeError):
-                return stack.outputs(model, weights, rows, device)
+                return stack.outputs(self._context, weights, rows)
         return torch.cat([inference.score_rows(model, *own, device) for own in zip(weights, rows)])
 
     def _fit(self, jobs: list[FitJob]) -> list[FitResult]:
@@ -73,4 +76,72 @@ class StackingTrainer:
             # vmap cannot follow every loss. A real fault shows again in the loop.
             with suppress(RuntimeError, ValueError):
                 return stack.fit(jobs, self._context)
-        return [loop.fit(job, self._context) for job in jobs]
+        return [_fit_in_loop(job, self._context) for job in jobs]
+
+
+def _fit_in_loop(job: FitJob, context: TrainContext) -> FitResult:
+    """Train one client, batch after batch."""
+    client, phase, model, device = job.client, job.phase, context.functional_model, context.device
+    parameters = {n: model.placed(client.weights[n], device, True) for n in job.trained}
+    optimizer = Optimizer(context.train, phase, parameters, stacked=False)
+    if not parameters or not job.batches.size:
+        return optimizer.report(0, phase.given)
+    model.lend(client.weights, device)
+    context.seed(derive(*client.key, len(client.fits)))
+    given = {name: tensor.to(device) for name, tensor in phase.given.items()}
+    gradients: Callable[..., Any]
+    if layers := context.chain(phase):
+        model.bind(parameters)
+        gradients = LayerChain(layers, list(parameters.values()), client.task).gradients
+    else:
+        gradients = _by_autograd(job, context, parameters, given, optimizer.lr)
+    with torch.set_grad_enabled(phase.step is not None):
+        for batch in _gather_batches(job, device):
+            optimizer.step(gradients(*batch))
+    model.bind({name: parameter.detach() for name, parameter in parameters.items()})
+    client.load(to_cpu({name: model.bound(name).detach() for name in job.moving}))
+    return optimizer.report(len(job.batches), given)
+
+
+def _by_autograd(
+    job: FitJob, context: TrainContext, parameters: Tensors, given: Tensors, lr: float
+) -> Callable[..., Any]:
+    model, phase, moving = context.functional_model, job.phase, job.moving
+
+    def bound(leaves: Tensors) -> list[Tensor]:
+        model.bind(leaves)
+        return [leaf.requires_grad_() for leaf in leaves.values()]
+
+    def slopes(leaves: list[Tensor], batch: Batch) -> Sequence[Tensor]:
+        # One row has no spread, so norm layers then use their running statistics.
+        model.train(moving if batch.y.shape[0] > 1 else ())
+        with torch.enable_grad(), model.scope(), context.autocast():
+            mean = phase.loss(model.module, batch).mean()
+        return torch.autograd.grad(mean, leaves, materialize_grads=True)
+
+    def gradient_at(weights: Tensors, batch: Batch) -> Tensors:
+        leaves = bound({name: weights[name].detach() for name in parameters})
+        return dict(zip(parameters, slopes(leaves, batch)))
+
+    # The very tensors that are stepped, since a module may move them to other memory: cuDNN's
+    # recurrent layers do, and so does a constraint that assigns to `weight.data`.
+    own = bound(parameters) if phase.step is None else []
+
+    def gradients(x: Tensor, y: Tensor, *extra: Tensor) -> Sequence[Tensor]:
+        batch = Batch(x, y, given, model.task, *extra)
+        if phase.step is None:
+            return slopes(own, batch)
+        found = phase.step(Step(parameters, batch, lr, gradient_at))
+        return [found[name] for name in parameters]
+
+    return gradients
+
+
+def _gather_batches(job: FitJob, device: torch.device) -> Iterator[tuple[Tensor, ...]]:
+    """Gathered many at a time: between large products, even a small call misses every cache."""
+    columns = job.columns
+    count = max(_VALUES_A_GATHER // (job.batches.shape[1] * columns[0][0].numel()), 1)
+    for start in range(0, len(job.batches), count):
+        lines = job.batches[start : start + count]
+        rows, sizes = torch.from_numpy(lines[lines >= 0]), (lines >= 0).sum(1).tolist()
+        yield from zip(*(v.index_select(0, rows).to(device).split(sizes) for v in columns))

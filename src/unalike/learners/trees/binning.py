@@ -4,9 +4,8 @@ Bin 0 is a missing value. A number's bin is 1 plus the count of its column's edg
 category's is 2 plus its value's place, and 1 for any other value.
 """
 
-from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numba import njit
@@ -21,6 +20,8 @@ Array = NDArray[Any]
 MOST_BINS = 256
 MASS = 1 << 20
 """One person. Each of a person's rows has an even share of it, rounded down."""
+ONE = 1 << 20
+"""A gradient or a Hessian of 1."""
 CANDIDATES = MOST_BINS - 2
 """Edges that are counted at a time, while the bins are agreed."""
 NO_EDGE = np.float32(1e30)
@@ -30,8 +31,7 @@ _FIRST_EDGES = np.sinh(np.linspace(-4, 4, 32))
 _MOST_PARTS = 8
 
 
-@dataclass(frozen=True, eq=False)
-class ColumnSpans:
+class ColumnSpans(NamedTuple):
     """Each column's first input, its values (0 for a number), and its gaps' input or -1."""
 
     starts: Array
@@ -49,10 +49,9 @@ class ColumnSpans:
 
     def count_people(self, x: Array, edges: Array, people: Array) -> Array:
         """For each column of numbers, the mass in each bin but that of the gaps."""
-        return (
-            _count_mass(self.bin_rows(x, edges), weigh_rows(people))[:, 1:]
-            * (self.values == 0)[:, None]
-        )
+        mass = weigh_rows(people)
+        counts = [np.bincount(bins, mass, MOST_BINS)[1:] for bins in self.bin_rows(x, edges).T]
+        return np.array(counts, np.int64) * (self.values == 0)[:, None]
 
 
 def list_columns(task: Task) -> tuple[InputColumn, ...]:
@@ -117,9 +116,8 @@ def find_own_edges(spans: ColumnSpans, x: Array, people: Array, bins: int) -> Ar
         step = 2.0 ** np.floor(np.log2((high - low) / 2))
         found.append(np.round((low + high) / 2 / step) * step)
     candidates = _pad(found, CANDIDATES)
-    edges = choose_edges(
-        spans, candidates, spans.count_people(x, candidates, people), bins, MIN_PEOPLE
-    )
+    counts = spans.count_people(x, candidates, people)
+    edges = choose_edges(spans, candidates, counts, bins, MIN_PEOPLE)
     return edges[:, : max(int((edges < NO_EDGE).sum(1).max()), 1)].copy()
 
 
@@ -167,12 +165,3 @@ def _bin_rows(x: Array, starts: Array, values: Array, gaps: Array, edges: Array)
                 found += low + (edges[column, low] < x[row, start])
             bins[row, column] = min(found, MOST_BINS - 1)
     return bins
-
-
-@njit(cache=True)
-def _count_mass(bins: Array, mass: Array) -> Array:
-    counts = np.zeros((bins.shape[1], MOST_BINS), np.int64)
-    for row in range(len(bins)):
-        for column in range(bins.shape[1]):
-            counts[column, bins[row, column]] += mass[row]
-    return counts

@@ -7,28 +7,16 @@ from typing import Any
 import numpy as np
 import torch
 
-from unalike.core.channels import Channel, Channels, Inbox
-from unalike.core.client import Client
-from unalike.core.messages import Message, Tensors
-from unalike.core.method import COLUMNS, Federation, Maker, Member, Method, Model
-from unalike.core.parts import Layout
+from unalike.core.channels import Channel
+from unalike.core.method import COLUMNS, Maker, Method, Model
 from unalike.core.phase import Phase
 from unalike.core.task import Task
+from unalike.core.types import Channels, Client, Federation, Inbox, Layout, Member, Message, Tensors
 from unalike.learners.trees import binning
 from unalike.learners.trees.binning import MOST_BINS, Array, find_spans
-from unalike.learners.trees.forest import (
-    OWN,
-    SHARED,
-    Forest,
-    Trees,
-    count_outputs,
-    flatten,
-    join,
-    log_shares,
-    make_constant,
-)
+from unalike.learners.trees.forest import OWN, SHARED, Forest, Trees, count_outputs, log_shares
+from unalike.learners.trees.histogram import BinnedRows, malformed
 from unalike.learners.trees.personal import DEPTH, boost_personal
-from unalike.learners.trees.rows import BinnedRows, malformed
 from unalike.learners.trees.splitting import SplitRules, Tree, add_siblings, split_level, start_tree
 
 _REFINEMENTS = 4
@@ -58,34 +46,31 @@ class Boosting(Method):
         return Trees(make.task)
 
     def uploads(self, op: str, layout: Layout) -> Channels:
-        task, zero = layout.task, torch.zeros((), dtype=torch.int64)
+        task, spans, zero = layout.task, find_spans(layout.task), torch.tensor(0)
         if op == "bins":
-            counts = zero.expand(len(find_spans(task).starts), MOST_BINS - 1)
+            counts = zero.expand(len(spans.starts), MOST_BINS - 1)
             classes = zero.expand(task.outputs)
             return {"bins": Channel({"people": counts, "classes": classes}, "sum")}
         pairs = max(1 << int(op.removeprefix("level-")) >> 1, 1)
-        like = zero.expand(
-            count_outputs(task), pairs, int(find_spans(task).widths(self.bins).sum()), 3
-        )
+        like = zero.expand(count_outputs(task), pairs, int(spans.widths(self.bins).sum()), 3)
         return {"histograms": Channel({"sums": like}, "sum")}
 
     def round(self, federation: Federation, state: Message) -> Message:
         if not (state := state or self._start(federation)):
             return state
-        task, members = federation.layouts[0].task, list(federation.cohort)
-        rules = self._make_rules(task, max(self.min_leaf, federation.min_count))
+        outputs, members = count_outputs(federation.layouts[0].task), list(federation.cohort)
         gain, grown = state["gain"]["columns"].numpy().copy(), list[Tree]()
         # The first question brings the forest so far, which clients keep for the round.
         opening: Message = {"model": state["model"]}
         for _ in range(self.trees_a_round):
-            new = {"new": flatten(grown, count_outputs(task)).tensors()}
-            trees, members = self._grow(federation, members, opening, new, rules)
+            new = {"new": Forest.of_trees(grown, outputs).tensors()}
+            trees, members = self._grow(federation, members, opening, new)
             grown, opening = [*grown, *trees], {}
             if not members:
                 break
         for tree in grown:
             np.add.at(gain, tree.column.clip(0), tree.gain)
-        whole = join([Forest.of(state["model"], SHARED), flatten(grown, count_outputs(task))])
+        whole = Forest.of(state["model"], SHARED).join(Forest.of_trees(grown, outputs))
         model = state["model"] | whole.tensors(SHARED)
         return {"model": model, "gain": {"columns": torch.from_numpy(gain)}}
 
@@ -96,7 +81,7 @@ class Boosting(Method):
             client.state["model"] = message["model"]
         model, growing = client.state["model"], message["growing"]
         rows = BinnedRows.of(client, model["edges"].numpy())
-        rows.follow(join([Forest.of(model, SHARED), Forest.of(message["new"])]))
+        rows.follow(Forest.of(model, SHARED).join(Forest.of(message["new"])))
         column, left, wanted = (growing[key].numpy() for key in ("column", "left", "wanted"))
         offsets = self._make_rules(client.task, 1).offsets
         _check_growing(int(op.removeprefix("level-")), rows, column, left, wanted, offsets)
@@ -137,27 +122,23 @@ class Boosting(Method):
         candidates = binning.start_candidates(spans := find_spans(task))
         for step in range(_REFINEMENTS + 1):
             message = {"bins": {"edges": torch.from_numpy(candidates)}}
-            if not (sums := _ask_all(federation, "bins", message).sum("bins")):
+            if not (sums := _ask_all(federation, "bins", message, None).sum("bins")):
                 return {}
+            counts = sums["people"].numpy()
             if step < _REFINEMENTS:
-                candidates = binning.refine_edges(
-                    candidates, sums["people"].numpy(), self.bins, fewest
-                )
-        edges = binning.choose_edges(spans, candidates, sums["people"].numpy(), self.bins, fewest)
+                candidates = binning.refine_edges(candidates, counts, self.bins, fewest)
+        edges = binning.choose_edges(spans, candidates, counts, self.bins, fewest)
         start = log_shares(task, sums["classes"].numpy())
-        model = {"edges": torch.from_numpy(edges)} | make_constant(start).tensors(SHARED)
+        model = {"edges": torch.from_numpy(edges)} | Forest.of_leaves(start).tensors(SHARED)
         return {"model": model, "gain": {"columns": torch.zeros(len(edges), dtype=torch.float64)}}
 
     def _grow(
-        self,
-        federation: Federation,
-        members: list[Member],
-        opening: Message,
-        new: Message,
-        rules: SplitRules,
+        self, federation: Federation, members: list[Member], opening: Message, new: Message
     ) -> tuple[list[Tree], list[Member]]:
         """A tree for each output, and who is left. One that leaves ends them at that level."""
-        columns, outputs = len(rules.categorical), count_outputs(federation.layouts[0].task)
+        task = federation.layouts[0].task
+        rules = self._make_rules(task, max(self.min_leaf, federation.min_count))
+        columns, outputs = len(rules.categorical), count_outputs(task)
         count = max(round(self.column_share * columns), 1)
         usable = [np.sort(federation.rng.permutation(columns)[:count]) for _ in range(outputs)]
         trees, wanted = [start_tree(self.depth) for _ in usable], np.zeros((outputs, 1), np.int32)
@@ -177,9 +158,7 @@ class Boosting(Method):
         return trees, members
 
 
-def _ask_all(
-    federation: Federation, op: str, message: Message, to: Sequence[Member] | None = None
-) -> Inbox:
+def _ask_all(federation: Federation, op: str, message: Message, to: list[Member] | None) -> Inbox:
     return federation.ask(op, lambda member: message, to, additive=True)
 
 
@@ -208,11 +187,10 @@ def _check_growing(
     level: int, rows: BinnedRows, column: Array, left: Array, wanted: Array, offsets: Array
 ) -> None:
     """Compiled code checks no index."""
-    if (rows.highest >= np.diff(offsets)).any():
-        raise malformed()
     above, outputs = (1 << level) - 1, rows.scores.shape[1]
     shapes = [(outputs, above), (outputs, above, MOST_BINS // 8), (outputs, (above + 2) >> 1)]
     if [own.shape for own in (column, left, wanted)] != shapes or column.dtype != np.int16:
         raise malformed()
-    if (column >= rows.bins.shape[1]).any() or (wanted > 2 * above).any():
+    too_high = (rows.highest >= np.diff(offsets), column >= rows.bins.shape[1], wanted > 2 * above)
+    if any(own.any() for own in too_high):
         raise malformed()

@@ -1,6 +1,6 @@
 """Trees as plain tensors, and the model that scores with them."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -16,6 +16,7 @@ from unalike.learners.trees.splitting import Tree
 
 SHARED, OWN = "shared_", "own_"
 """How the names of a client's two forests start."""
+_TYPES = (np.int32, np.int16, np.int16, np.int32, np.uint8, np.float32)
 
 
 class Forest(NamedTuple):
@@ -38,6 +39,39 @@ class Forest(NamedTuple):
         found = (tensors[prefix + name].numpy() for name in cls._fields)
         return cls(*(own.astype(kind, copy=False) for own, kind in zip(found, _TYPES)))
 
+    @classmethod
+    def of_arrays(cls, *arrays: Sequence[float] | Array) -> Self:
+        """From its fields, of any types. `left` has a truth value for each bin."""
+        size, output, column, child, left, value = arrays
+        packed = np.packbits(np.reshape(left, (len(value), MOST_BINS)).astype(bool), 1, "little")
+        fields = size, output, column, child, packed, value
+        return cls(*(np.asarray(own, kind) for own, kind in zip(fields, _TYPES)))
+
+    @classmethod
+    def of_leaves(cls, values: Sequence[float] | Array = ()) -> Self:
+        """A leaf for each output."""
+        zeros, left = np.zeros(len(values)), np.zeros((len(values), MOST_BINS))
+        return cls.of_arrays(zeros + 1, np.arange(len(values)), zeros, zeros, left, values)
+
+    @classmethod
+    def of_trees(cls, trees: Sequence[Tree], outputs: int) -> Self:
+        """The trees take turns among the outputs."""
+        if not trees:
+            return cls.of_leaves()
+        column, left, value = (np.stack([tree[field] for tree in trees]) for field in range(3))
+        inner = column >= 0
+        exists = np.ones_like(inner)
+        exists[:, 1:] = inner[:, : left.shape[1]].repeat(2, 1)
+        places, (tree, node) = exists.cumsum(1), exists.nonzero()
+        split = inner[tree, node]
+        child = (places[tree, (2 * node + 1) * split] - places[tree, node]) * split
+        bits = left[tree, node * split] * split[:, None]
+        output, used = np.arange(len(column)) % outputs, column[tree, node].clip(0)
+        return cls.of_arrays(exists.sum(1), output, used, child, bits, value[tree, node] * ~split)
+
+    def join(self, *others: "Forest") -> "Forest":
+        return Forest(*map(np.concatenate, zip(self, *others)))
+
     def tensors(self, prefix: str = "") -> Tensors:
         return {prefix + name: torch.from_numpy(own) for name, own in zip(self._fields, self)}
 
@@ -48,27 +82,17 @@ class Forest(NamedTuple):
     def starts_with(self, other: "Forest") -> bool:
         return all(np.array_equal(ours[: len(own)], own) for ours, own in zip(self, other))
 
-    def add_to(self, scores: Array, bins: Array) -> None:
-        _add(scores, bins, *self)
-
-
-_TYPES = (np.int32, np.int16, np.int16, np.int32, np.uint8, np.float32)
-
-
-def make_forest(*arrays: Sequence[float] | Array) -> Forest:
-    """From `Forest`'s fields, of any types. `left` has a truth value for each bin."""
-    size, output, column, child, left, value = arrays
-    packed = np.packbits(np.reshape(left, (len(value), MOST_BINS)).astype(bool), 1, "little")
-    fields = size, output, column, child, packed, value
-    return Forest(*(np.asarray(own, kind) for own, kind in zip(fields, _TYPES)))
-
-
-def make_constant(values: Sequence[float] | Array) -> Forest:
-    """A leaf for each output."""
-    zeros = np.zeros(count := len(values))
-    return make_forest(
-        zeros + 1, np.arange(count), zeros, zeros, np.zeros((count, MOST_BINS)), values
-    )
+    def is_sound(self, columns: int, outputs: int) -> bool:
+        """Whether every way through it stays inside it. Compiled code checks no index."""
+        nodes, trees = len(self.value), (len(self.size),)
+        shapes = [trees, trees, (nodes,), (nodes,), (nodes, MOST_BINS // 8), (nodes,)]
+        if [own.shape for own in self] != shapes:
+            return False
+        if self.size.sum() != nodes or (self.size < 1).any():
+            return False
+        room = self.size.cumsum().repeat(self.size) - np.arange(nodes) - 1
+        ranges = ((self.output, outputs), (self.column, columns), (self.child, room.clip(1)))
+        return all(((array >= 0) & (array < end)).all() for array, end in ranges)
 
 
 def starting_scores(task: Task, y: Array) -> Array:
@@ -81,31 +105,6 @@ def starting_scores(task: Task, y: Array) -> Array:
 def log_shares(task: Task, counts: Array) -> Array:
     logs = np.log((counts + 0.5) * np.array(task.weights or 1))
     return np.asarray(logs[1:] - logs[0] if task.classes == 2 else logs - logs.mean())
-
-
-def join(forests: Iterable[Forest]) -> Forest:
-    return Forest(*map(np.concatenate, zip(make_constant([]), *forests)))
-
-
-def flatten(trees: Sequence[Tree], outputs: int) -> Forest:
-    """The trees take turns among the outputs."""
-    if not trees:
-        return make_constant([])
-    column, left, value = (np.stack([tree[field] for tree in trees]) for field in range(3))
-    return from_heaps(column, left, value, outputs)
-
-
-def from_heaps(column: Array, left: Array, value: Array, outputs: int) -> Forest:
-    """Each array has a row for each tree."""
-    inner = column >= 0
-    exists = np.ones_like(inner)
-    exists[:, 1:] = inner[:, : left.shape[1]].repeat(2, 1)
-    places, (tree, node) = exists.cumsum(1), exists.nonzero()
-    split = inner[tree, node]
-    child = np.where(split, places[tree, np.where(split, 2 * node + 1, 0)] - places[tree, node], 0)
-    bits = left[tree, node * split] * split[:, None]
-    output, used = np.arange(len(column)) % outputs, column[tree, node].clip(0)
-    return make_forest(exists.sum(1), output, used, child, bits, value[tree, node] * ~split)
 
 
 def count_outputs(task: Task) -> int:
@@ -121,14 +120,14 @@ class Trees(Model):
 
     @property
     def initial(self) -> Tensors:
-        edges = torch.full((len(self._spans.starts), 1), float(NO_EDGE))
-        return {"edges": edges} | make_constant([]).tensors(SHARED) | make_constant([]).tensors(OWN)
+        edges, empty = torch.full((len(self._spans.starts), 1), float(NO_EDGE)), Forest.of_leaves()
+        return {"edges": edges} | empty.tensors(SHARED) | empty.tensors(OWN)
 
     def scores(self, tensors: Tensors, x: Tensor) -> Tensor:
         bins = self._spans.bin_rows(x.contiguous().numpy(), tensors["edges"].numpy())
         scores = np.zeros((len(x), self._outputs))
         for prefix in (SHARED, OWN):
-            Forest.of(tensors, prefix).add_to(scores, bins)
+            add_scores(Forest.of(tensors, prefix), bins, scores)
         return torch.from_numpy(scores)
 
     def accepts(self, tensors: Tensors) -> bool:
@@ -137,10 +136,10 @@ class Trees(Model):
             return False
         forests = (Forest.of(tensors, prefix) for prefix in (SHARED, OWN))
         fits = len(tensors["edges"]) == columns and 0 < tensors["edges"].shape[1] < MOST_BINS
-        return fits and all(is_sound(own, columns, self._outputs) for own in forests)
+        return fits and all(own.is_sound(columns, self._outputs) for own in forests)
 
     def traceable(self, tensors: Tensors) -> nn.Module:
-        whole = join([make_constant(np.zeros(1)), *(Forest.of(tensors, p) for p in (SHARED, OWN))])
+        whole = Forest.of_leaves([0]).join(Forest.of(tensors, SHARED), Forest.of(tensors, OWN))
         return Traced(self._spans, tensors["edges"].numpy(), self._outputs, whole)
 
 
@@ -193,31 +192,9 @@ class Traced(nn.Module):
         return own["value"][nodes] @ own["sums"]
 
 
-def is_sound(own: Forest, columns: int, outputs: int) -> bool:
-    """Whether every way through it stays inside it. Compiled code checks no index."""
-    nodes = len(own.value)
-    shapes = [array.shape for array in own]
-    trees = (len(own.size),)
-    if shapes != [trees, trees, (nodes,), (nodes,), (nodes, MOST_BINS // 8), (nodes,)]:
-        return False
-    if own.size.sum() != nodes or (own.size < 1).any():
-        return False
-    room = own.size.cumsum().repeat(own.size) - np.arange(nodes) - 1
-    ranges = ((own.output, outputs), (own.column, columns), (own.child, room.clip(1)))
-    return all(((array >= 0) & (array < end)).all() for array, end in ranges)
-
-
 @njit(cache=True)
-def _add(
-    scores: Array,
-    bins: Array,
-    size: Array,
-    output: Array,
-    column: Array,
-    child: Array,
-    left: Array,
-    value: Array,
-) -> None:
+def add_scores(forest: Forest, bins: Array, scores: Array) -> None:
+    size, output, column, child, left, value = forest
     # A level at a time for a block of rows, whose ways the processor can then follow side by side.
     nodes = np.empty(64, np.uint32)
     for start in range(0, len(bins), len(nodes)):

@@ -1,7 +1,7 @@
-"""A client's half of growing a tree: gradients as integers, and their sums by node and bin.
+"""A client's half of growing a tree: its binned rows, their gradients, and sums by node and bin.
 
-Integers add exactly, so histograms are the same in any order, under masks, and however the rows are
-dealt to clients. A growing tree is a heap: node `n` has the children `2n + 1` and `2n + 2`.
+Gradients are integers, which add exactly, so histograms are the same in any order, under masks, and
+however the rows are dealt to clients. In a growing tree, node `n` has children `2n + 1`, `2n + 2`.
 """
 
 import math
@@ -9,11 +9,68 @@ import math
 import numpy as np
 from numba import njit
 
-from unalike.learners.trees.binning import Array
+from unalike.core.client import Client
+from unalike.core.errors import InputError
+from unalike.learners.trees.binning import ONE, Array, find_spans, weigh_rows
+from unalike.learners.trees.forest import Forest, add_scores, count_outputs
 
-ONE = 1 << 20
-"""A gradient or a Hessian of 1."""
 _LARGEST = 1e3
+
+
+class BinnedRows:
+    """All of it follows from the rows and the messages, so losing it changes no reply."""
+
+    def __init__(self, client: Client, edges: Array) -> None:
+        task, self.edges = client.task, edges
+        self.bins = find_spans(task).bin_rows(client.x.contiguous().numpy(), edges)
+        self.y, self.mass = client.y.double().numpy(), weigh_rows(client.people())
+        self.weights = np.array(task.weights or [1.0] * (task.classes or 0), np.float64)
+        self.scores = np.zeros((len(self.y), count_outputs(task)))
+        self._forest, self.highest = Forest.of_leaves(), self.bins.max(0, initial=0)
+        self._sums: Array = np.zeros(0)
+        self._nodes: Array = np.zeros(0)
+        self._above: Array = np.zeros(0)
+
+    @classmethod
+    def of(cls, client: Client, edges: Array) -> "BinnedRows":
+        known = client.cache.get("rows")
+        if known is None or not np.array_equal(known.edges, edges):
+            if edges.shape[:-1] != find_spans(client.task).starts.shape or not edges.size:
+                raise malformed()
+            known = client.cache["rows"] = cls(client, edges)
+        return known
+
+    def follow(self, forest: Forest) -> None:
+        """Make `scores` those of this forest."""
+        if not forest.starts_with(self._forest):
+            self._forest, self.scores[:], self._sums = Forest.of_leaves(), 0, np.zeros(0)
+        if len((new := forest.after(len(self._forest.size))).size):
+            if not new.is_sound(self.bins.shape[1], self.scores.shape[1]):
+                raise malformed()
+            add_scores(new, self.bins, self.scores)
+            self._forest, self._sums = forest, np.zeros(0)
+
+    def histograms(self, column: Array, left: Array, wanted: Array, offsets: Array) -> Array:
+        """For each output's tree, as far as it has grown, those of the `wanted` nodes."""
+        if not self._sums.size:
+            self._sums = np.empty((*self.scores.shape[::-1], 3), np.int64)
+            gradients(self.scores, self.y, self.weights, self.mass, self._sums)
+        level, splits = column.shape[1].bit_length(), np.dstack([column, left])
+        steps = 1
+        if not level or not np.array_equal(splits[:, : splits.shape[1] >> 1], self._above):
+            self._nodes, steps = np.zeros(self.scores.shape[::-1], np.uint16), level
+        self._above, out = splits, np.zeros((*wanted.shape, offsets[-1], 3), np.int64)
+        for k, nodes in enumerate(self._nodes):
+            route(self.bins, nodes, column[k], left[k], steps)
+            histograms(self.bins, self._sums[k], nodes, wanted[k], offsets, out[k])
+        return out
+
+
+def malformed() -> InputError:
+    return InputError(
+        "The coordinator's trees do not fit this client's columns. Check that both run the same "
+        "version of unalike."
+    )
 
 
 @njit(cache=True)

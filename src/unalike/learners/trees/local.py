@@ -6,19 +6,13 @@ from typing import Any, NamedTuple
 import lightgbm
 import numpy as np
 import torch
+from lightgbm import Booster
 
 from unalike.core.client import Client
 from unalike.core.messages import Tensors
-from unalike.learners.folds import folds
+from unalike.learners.folds import Fold, folds
 from unalike.learners.trees.binning import MOST_BINS, Array, ColumnSpans, find_own_edges, find_spans
-from unalike.learners.trees.forest import (
-    OWN,
-    Forest,
-    join,
-    make_constant,
-    make_forest,
-    starting_scores,
-)
+from unalike.learners.trees.forest import OWN, Forest, starting_scores
 
 # Leaves, and the fewest rows in one. Larger trees are tried for as long as that pays.
 _SIZES = ((4, 5), (15, 5), (63, 10))
@@ -59,12 +53,10 @@ def fit_rows(client: Client, owners: Array | None = None) -> Tensors:
     share = 1.0
     if features and inside and len(np.unique(y)) > 1:
         boosters = _tune(client, matrix, start, inside)
-        trees = [tree for own in boosters for tree in own.dump_model()["tree_info"]]
+        trees = [t["tree_structure"] for own in boosters for t in own.dump_model()["tree_info"]]
         share = 1 / len(boosters)
-    own, asks = _convert_trees(
-        [tree["tree_structure"] for tree in trees], features, len(start), share
-    )
-    found = {"edges": torch.from_numpy(edges)} | join([make_constant(start), own]).tensors(OWN)
+    own, asks = _convert_trees(trees, features, len(start), share)
+    found = {"edges": torch.from_numpy(edges)} | Forest.of_leaves(start).join(own).tensors(OWN)
     asks = np.concatenate([np.full(len(start), -1), asks])
     return found if owners is None else found | {"asks": torch.from_numpy(asks)}
 
@@ -93,9 +85,7 @@ def _make_features(
     return features, np.array(columns, np.float32).T
 
 
-def _tune(
-    client: Client, matrix: Array, start: Array, inside: Sequence[tuple[Array, Array]]
-) -> list[lightgbm.Booster]:
+def _tune(client: Client, matrix: Array, start: Array, inside: list[Fold]) -> list[Booster]:
     """Models whose mean predicts: those of the folds, or one of all rows where there are many."""
     task, y = client.task, client.y.numpy()
     objective = {0: "regression", 2: "binary"}.get(task.classes or 0, "multiclass")
@@ -145,5 +135,6 @@ def _convert_trees(
     bins = np.arange(MOST_BINS, dtype=np.uint8)
     left = np.where(kind[:, None] < 0, bins <= threshold[:, None], bins != kind[:, None])
     left[kind < 0, 0], left[column < 0] = gaps[kind < 0], True
-    own = make_forest(sizes, np.arange(len(sizes)) % outputs, column.clip(0), child, left, value)
+    output = np.arange(len(sizes)) % outputs
+    own = Forest.of_arrays(sizes, output, column.clip(0), child, left, value)
     return own, np.where(column < 0, kind, -1).astype(np.int64)

@@ -6,17 +6,9 @@ from numba import njit
 
 from unalike.core.client import Client
 from unalike.core.messages import Tensors
-from unalike.learners.trees.binning import MASS, MOST_BINS, Array, find_own_edges, find_spans
-from unalike.learners.trees.forest import (
-    OWN,
-    Forest,
-    from_heaps,
-    join,
-    make_constant,
-    starting_scores,
-)
-from unalike.learners.trees.histogram import ONE, gradients, histograms, route
-from unalike.learners.trees.rows import BinnedRows
+from unalike.learners.trees.binning import MASS, ONE, Array, find_own_edges, find_spans
+from unalike.learners.trees.forest import OWN, Forest, starting_scores
+from unalike.learners.trees.histogram import BinnedRows, gradients, histograms, route
 from unalike.learners.trees.splitting import SplitRules, Tree, add_siblings, split_level, start_tree
 
 DEPTH = 4
@@ -25,16 +17,17 @@ _FEWEST_PEOPLE = 6
 # A client's offset is drawn toward 0 as if by this much Hessian.
 _OFFSET_PENALTY, _OFFSET_STEPS = 3.0, 3
 
+_Rows = tuple[Array, Array, Array, Array, Array]
+"""The bins, targets, class weights, masses and scores of `BinnedRows`, for compiled code."""
+
 
 def fit_rows(client: Client, owners: Array | None = None) -> Tensors:
     """What `trees`, with its default options, gives a client that has no shared forest."""
-    spans = find_spans(client.task)
-    rows = BinnedRows(
-        client, find_own_edges(spans, client.x.contiguous().numpy(), client.people(), 64)
-    )
-    rows.follow(start := make_constant(starting_scores(client.task, rows.y)))
+    spans, x = find_spans(client.task), client.x.contiguous().numpy()
+    rows = BinnedRows(client, find_own_edges(spans, x, client.people(), 64))
+    rows.follow(start := Forest.of_leaves(starting_scores(client.task, rows.y)))
     rules = SplitRules(np.zeros(1, np.int64), spans.values > 0, 10, 1.0, 0.1)
-    own = join([start, boost_personal(rows, client.people(), rules, DEPTH)])
+    own = start.join(boost_personal(rows, client.people(), rules, DEPTH))
     return {"edges": torch.from_numpy(rows.edges)} | own.tensors(OWN)
 
 
@@ -42,16 +35,16 @@ def boost_personal(rows: BinnedRows, people: Array, rules: SplitRules, depth: in
     """An offset and some trees; or only the offset, or nothing. `rows` follow the shared forest."""
     distinct, person = np.unique(people, return_inverse=True)
     if len(distinct) < _FEWEST_PEOPLE:
-        return make_constant([])
+        return Forest.of_leaves()
     # Shallower for fewer people: a leaf should have about 30.
     depth = int(np.clip(np.log2(len(distinct) / 30), 1, depth))
     rules = rules._replace(offsets=np.append(0, (rows.highest.astype(np.int64) + 1).cumsum()))
-    data = rows.bins, rows.y, rows.weights, rows.mass
-    steps = _choose_length(*data, rows.scores, person % _FOLDS, rules, depth)
+    data = rows.bins, rows.y, rows.weights, rows.mass, rows.scores
+    steps = _choose_length(data, person % _FOLDS, rules, depth)
     if not steps:
-        return make_constant([])
-    offset, column, left, value = _boost(*data, rows.scores.copy(), steps - 1, rules, depth)
-    return join([make_constant(offset), from_heaps(column, left, value, len(offset))])
+        return Forest.of_leaves()
+    offset, trees = _boost(data, steps - 1, rules, depth)
+    return Forest.of_leaves(offset).join(Forest.of_trees(trees, len(offset)))
 
 
 @njit(cache=True)
@@ -99,17 +92,9 @@ def _grow_tree(bins: Array, sums: Array, scores: Array, rules: SplitRules, depth
 
 
 @njit(cache=True)
-def _choose_length(
-    bins: Array,
-    y: Array,
-    weights: Array,
-    mass: Array,
-    shared: Array,
-    folds: Array,
-    rules: SplitRules,
-    depth: int,
-) -> int:
+def _choose_length(rows: _Rows, folds: Array, rules: SplitRules, depth: int) -> int:
     """0 for nothing, 1 for the offset, and one more for each tree an output."""
+    bins, y, weights, mass, shared = rows
     outputs, sums = shared.shape[1], np.empty((shared.shape[1], len(y), 3), np.int64)
     scores = [shared.copy() for _ in range(_FOLDS)]
     held = shared.copy()
@@ -136,25 +121,13 @@ def _choose_length(
 
 
 @njit(cache=True)
-def _boost(
-    bins: Array,
-    y: Array,
-    weights: Array,
-    mass: Array,
-    scores: Array,
-    steps: int,
-    rules: SplitRules,
-    depth: int,
-) -> tuple[Array, Array, Array, Array]:
-    """The offset, and the trees' columns, splits and values."""
-    outputs, size = scores.shape[1], (2 << depth) - 1
-    sums = np.empty((outputs, len(y), 3), np.int64)
-    offset = _shift(y, weights, mass, scores, sums)
-    column, value = np.empty((steps * outputs, size), np.int16), np.empty((steps * outputs, size))
-    left = np.empty((steps * outputs, size >> 1, MOST_BINS), np.uint8)
-    for at in range(steps * outputs):
-        if not at % outputs:
-            gradients(scores, y, weights, mass, sums)
-        tree = _grow_tree(bins, sums[at % outputs], scores[:, at % outputs], rules, depth)
-        column[at], left[at], value[at] = tree.column, tree.left, tree.value
-    return offset, column, left, value
+def _boost(rows: _Rows, steps: int, rules: SplitRules, depth: int) -> tuple[Array, list[Tree]]:
+    """The offset, and the trees."""
+    bins, y, weights, mass, shared = rows
+    scores, sums = shared.copy(), np.empty((shared.shape[1], len(y), 3), np.int64)
+    offset, trees = _shift(y, weights, mass, scores, sums), []
+    for _ in range(steps):
+        gradients(scores, y, weights, mass, sums)
+        for k in range(len(sums)):
+            trees.append(_grow_tree(bins, sums[k], scores[:, k], rules, depth))
+    return offset, trees

@@ -5,8 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from numba import njit
 
-from unalike.learners.trees.binning import MASS, MOST_BINS, Array
-from unalike.learners.trees.histogram import ONE
+from unalike.learners.trees.binning import MASS, MOST_BINS, ONE, Array
 
 # Sorting categories by their own gradients flatters a split. As in LightGBM, a category needs some
 # people to be sorted, and such a split pays a further penalty.

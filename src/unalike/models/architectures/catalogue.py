@@ -11,47 +11,36 @@ from functools import partial
 from torch import nn
 
 from unalike.core.errors import InputError, quoted, suggestion
-from unalike.core.task import Task
 from unalike.models.architectures import graphs, recommenders, sequences, text
 from unalike.models.architectures.convolutional import cnn, mobilenet_v2, resnet, vgg11
-from unalike.models.architectures.dense import mlp
+from unalike.models.architectures.dense import ModelRequest, Shape, mlp
 from unalike.models.architectures.vit import vit
 
 # The small CNNs halve an image twice.
-SMALLEST_SIDE = 4
+_SMALLEST_SIDE = 4
 
 
-@dataclass(frozen=True)
-class Architecture:
-    """How to `make` a model from a row's shape and a number of outputs."""
-
-    make: Callable[..., nn.Module]
-    needs_images: bool = True
-    takes_hidden: bool = False
-
-
-MODELS: dict[str, Architecture] = {
-    "linear": Architecture(partial(mlp, hidden=()), needs_images=False),
-    "mlp": Architecture(partial(mlp, hidden=(64, 32)), needs_images=False, takes_hidden=True),
-    "mlp-bn": Architecture(
-        partial(mlp, hidden=(64, 32), norm=True), needs_images=False, takes_hidden=True
-    ),
+MODELS: dict[str, Callable[..., nn.Module]] = {
+    "linear": partial(mlp, hidden=()),
+    "mlp": partial(mlp, hidden=(64, 32)),
+    "mlp-bn": partial(mlp, hidden=(64, 32), norm=True),
     # McMahan et al. (2017), unpadded as in PFLlib.
-    "cnn": Architecture(partial(cnn, channels=(32, 64), hidden=(512,))),
-    "cnn-bn": Architecture(partial(cnn, channels=(32, 64), hidden=(512,), norm=True)),
-    "lenet": Architecture(partial(cnn, channels=(6, 16), hidden=(120, 84))),
+    "cnn": partial(cnn, channels=(32, 64), hidden=(512,)),
+    "cnn-bn": partial(cnn, channels=(32, 64), hidden=(512,), norm=True),
+    "lenet": partial(cnn, channels=(6, 16), hidden=(120, 84)),
     # The five unlike models of pFedES (Yi et al., 2025).
-    "cnn-1": Architecture(partial(cnn, channels=(16, 32), hidden=(2000, 500))),
-    "cnn-2": Architecture(partial(cnn, channels=(16, 16), hidden=(2000, 500))),
-    "cnn-3": Architecture(partial(cnn, channels=(16, 32), hidden=(1000, 500))),
-    "cnn-4": Architecture(partial(cnn, channels=(16, 32), hidden=(800, 500))),
-    "cnn-5": Architecture(partial(cnn, channels=(16, 32), hidden=(500, 500))),
-    "resnet-18": Architecture(partial(resnet, depths=(2, 2, 2, 2))),
-    "resnet-34": Architecture(partial(resnet, depths=(3, 4, 6, 3))),
-    "vgg-11": Architecture(vgg11),
-    "mobilenet-v2": Architecture(mobilenet_v2),
-    "vit": Architecture(vit),
+    "cnn-1": partial(cnn, channels=(16, 32), hidden=(2000, 500)),
+    "cnn-2": partial(cnn, channels=(16, 16), hidden=(2000, 500)),
+    "cnn-3": partial(cnn, channels=(16, 32), hidden=(1000, 500)),
+    "cnn-4": partial(cnn, channels=(16, 32), hidden=(800, 500)),
+    "cnn-5": partial(cnn, channels=(16, 32), hidden=(500, 500)),
+    "resnet-18": partial(resnet, depths=(2, 2, 2, 2)),
+    "resnet-34": partial(resnet, depths=(3, 4, 6, 3)),
+    "vgg-11": vgg11,
+    "mobilenet-v2": mobilenet_v2,
+    "vit": vit,
 }
+"""Each takes a row's shape and a number of outputs. All but the first three need images."""
 
 
 @dataclass(frozen=True)
@@ -62,21 +51,14 @@ class Family:
     models are `layered`, each width in `hidden` is one layer.
     """
 
-    make: Callable[[str, Task, tuple[int, ...], int, Sequence[int] | None], nn.Module]
+    make: Callable[[ModelRequest], nn.Module]
     form: str | None = None
     takes: str = ""
     layered: bool = True
     has_options: bool = False
 
-    def build(
-        self,
-        name: str,
-        task: Task,
-        shape: tuple[int, ...],
-        outputs: int,
-        hidden: Sequence[int] | None,
-    ) -> nn.Module:
-        """A method may ask for another `shape` than the task's."""
+    def build(self, request: ModelRequest) -> nn.Module:
+        name, task, shape, _, hidden = request
         model = f"The model {quoted(name)}"
         if ":" in name and not self.has_options:
             raise InputError(f"{model} takes no options in its name. Use model.hidden.")
@@ -89,7 +71,7 @@ class Family:
             )
         if self.layered and hidden is not None and not hidden:
             raise InputError(f"{model} has a layer for each width in model.hidden. Give some.")
-        return self.make(name.casefold(), task, shape, outputs, hidden)
+        return self.make(request._replace(name=name.casefold()))
 
 
 FAMILIES = {
@@ -108,12 +90,11 @@ def find_family(name: str) -> Family | None:
 
 def canonical(name: str) -> str | None:
     """The key in `MODELS` that `name` spells, whatever its case, dashes and underscores."""
-    return next((known for known in MODELS if _folded(known) == _folded(name)), None)
+    letters = re.sub("[-_]", "", name.casefold())
+    return next((known for known in MODELS if known.replace("-", "") == letters), None)
 
 
-def build(
-    name: str, shape: tuple[int, ...], outputs: int, hidden: Sequence[int] | None = None
-) -> nn.Module:
+def build(name: str, shape: Shape, outputs: int, hidden: Sequence[int] | None = None) -> nn.Module:
     """A new model, a `body` and then a linear `head`, that gives `outputs` raw scores a row.
 
     `shape` is one row's: (features,) or (channels, height, width). `hidden` is the widths of
@@ -125,26 +106,14 @@ def build(
     known = canonical(name)
     if known is None:
         raise InputError(f"There is no built-in model {quoted(name)}. {suggestion(name, MODELS)}")
-    architecture = MODELS[known]
-    if architecture.needs_images:
-        _require_images(known, shape)
-    if architecture.takes_hidden and hidden is not None:
-        return architecture.make(shape, outputs, hidden=hidden)
-    return architecture.make(shape, outputs)
-
-
-def _folded(name: str) -> str:
-    return name.casefold().replace("-", "").replace("_", "")
-
-
-def _require_images(name: str, shape: tuple[int, ...]) -> None:
-    if len(shape) != 3:
-        needed = "images of shape (channels, height, width)"
-    elif min(shape[1:]) < SMALLEST_SIDE:
-        needed = f"images of at least {SMALLEST_SIDE}x{SMALLEST_SIDE} pixels, channels first"
-    else:
-        return
+    if known in ("mlp", "mlp-bn") and hidden is not None:
+        return MODELS[known](shape, outputs, hidden=hidden)
+    is_image = len(shape) == 3 and min(shape[1:]) >= _SMALLEST_SIDE
+    if is_image or known in ("linear", "mlp", "mlp-bn"):
+        return MODELS[known](shape, outputs)
+    needed = f"at least {_SMALLEST_SIDE}x{_SMALLEST_SIDE} pixels, channels first"
+    needed = needed if len(shape) == 3 else "shape (channels, height, width)"
     raise InputError(
-        f"The model {quoted(name)} needs {needed}, but a row has shape {tuple(shape)}. "
+        f"The model {quoted(known)} needs images of {needed}, but a row has shape {tuple(shape)}. "
         'Use "linear" or "mlp".'
     )

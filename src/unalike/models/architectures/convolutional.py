@@ -1,11 +1,16 @@
 """The small CNNs of the federated-learning papers, and ResNet, MobileNetV2 and VGG."""
 
-from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 
 from torch import Tensor, nn
 
-from unalike.models.architectures.dense import classifier, hidden_layers, with_normal_linears
+from unalike.models.architectures.dense import (
+    Layers,
+    Shape,
+    classifier,
+    hidden_layers,
+    with_normal_linears,
+)
 
 _RESNET_WIDTHS = (64, 128, 256, 512)
 _VGG_STAGES = ((64,), (128,), (256, 256), (512, 512), (512, 512))
@@ -15,11 +20,7 @@ _V2_FEATURES = 1280
 
 
 def cnn(
-    shape: tuple[int, ...],
-    outputs: int,
-    channels: Sequence[int],
-    hidden: Sequence[int],
-    norm: bool = False,
+    shape: Shape, outputs: int, channels: Sequence[int], hidden: Sequence[int], norm: bool = False
 ) -> nn.Sequential:
     """5x5 convolutions, each with a pool and a ReLU, then dense layers (LeCun et al., 1998).
 
@@ -27,7 +28,7 @@ def cnn(
     """
     colours, *sides = shape
     padding = 0 if _side_left(min(sides), len(channels), 0) > 0 else 2
-    body: OrderedDict[str, nn.Module] = OrderedDict()
+    body = Layers()
     for number, (before, after) in enumerate(zip([colours, *channels], channels), 1):
         body[f"conv{number}"] = nn.Conv2d(before, after, 5, padding=padding)
         if norm:
@@ -46,12 +47,12 @@ def _side_left(side: int, convolutions: int, padding: int) -> int:
     return side
 
 
-def _is_small(shape: tuple[int, ...]) -> bool:
+def _is_small(shape: Shape) -> bool:
     """Whether the image has too few pixels for the early downsampling meant for ImageNet."""
     return max(shape[1:]) <= 64
 
 
-def _fit_strides(shape: tuple[int, ...], strides: Iterable[int]) -> list[int]:
+def _fit_strides(shape: Shape, strides: Iterable[int]) -> list[int]:
     """`strides`, applied in turn, with 1 for each that would leave a single pixel.
 
     Batch normalisation cannot train on one value, and a client's last batch may be one row.
@@ -74,7 +75,7 @@ def _normed_conv(
     """A padded `conv`, initialised as in He et al. (2015), its batch `norm`, and an activation."""
     conv = nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, groups=groups, bias=False)
     nn.init.kaiming_normal_(conv.weight, mode="fan_out", nonlinearity="relu")
-    layers = OrderedDict(conv=conv, norm=nn.BatchNorm2d(outputs))
+    layers = Layers(conv=conv, norm=nn.BatchNorm2d(outputs))
     if activation is not None:
         layers["activation"] = activation()
     return nn.Sequential(layers)
@@ -87,19 +88,17 @@ class BasicBlock(nn.Module):
         super().__init__()
         self.first = _normed_conv(inputs, outputs, 3, stride)
         self.second = _normed_conv(outputs, outputs, 3, activation=None)
-        self.shortcut = (
-            nn.Identity()
-            if (inputs, stride) == (outputs, 1)
-            else _normed_conv(inputs, outputs, 1, stride, activation=None)
-        )
+        self.shortcut: nn.Module = nn.Identity()
+        if (inputs, stride) != (outputs, 1):
+            self.shortcut = _normed_conv(inputs, outputs, 1, stride, activation=None)
 
     def forward(self, maps: Tensor) -> Tensor:
         return (self.second(self.first(maps)) + self.shortcut(maps)).relu()
 
 
-def resnet(shape: tuple[int, ...], outputs: int, depths: Sequence[int]) -> nn.Sequential:
+def resnet(shape: Shape, outputs: int, depths: Sequence[int]) -> nn.Sequential:
     """Four stages of blocks (He et al., 2016). A small image's 3x3 stem keeps every pixel."""
-    body: OrderedDict[str, nn.Module] = OrderedDict()
+    body = Layers()
     inputs = _RESNET_WIDTHS[0]
     if _is_small(shape):
         body["stem"] = _normed_conv(shape[0], inputs, 3)
@@ -136,35 +135,30 @@ class InvertedResidual(nn.Module):
         return maps + branch if self.residual else branch
 
 
-def mobilenet_v2(shape: tuple[int, ...], outputs: int) -> nn.Sequential:
+def mobilenet_v2(shape: Shape, outputs: int) -> nn.Sequential:
     """At width 1, without dropout (Sandler et al., 2018). A small image skips two halvings."""
     # The stem's stride, then each stage's.
     usual = (1, 1, 1, 2, 2, 1, 2, 1) if _is_small(shape) else (2, 1, 2, 2, 2, 1, 2, 1)
     stem_stride, *strides = _fit_strides(shape, usual)
     inputs = 32
-    body: OrderedDict[str, nn.Module] = OrderedDict(
-        stem=_normed_conv(shape[0], inputs, 3, stem_stride, activation=nn.ReLU6)
-    )
+    body = Layers(stem=_normed_conv(shape[0], inputs, 3, stem_stride, activation=nn.ReLU6))
     for number, ((expansion, width, depth), stride) in enumerate(zip(_V2_STAGES, strides), 1):
         body[f"stage{number}"] = nn.Sequential(
             InvertedResidual(inputs, width, expansion, stride),
             *(InvertedResidual(width, width, expansion, 1) for _ in range(depth - 1)),
         )
         inputs = width
-    body.update(
-        expand=_normed_conv(inputs, _V2_FEATURES, 1, activation=nn.ReLU6),
-        pool=nn.AdaptiveAvgPool2d(1),
-        flatten=nn.Flatten(),
-    )
+    body["expand"] = _normed_conv(inputs, _V2_FEATURES, 1, activation=nn.ReLU6)
+    body.update(pool=nn.AdaptiveAvgPool2d(1), flatten=nn.Flatten())
     return with_normal_linears(classifier(body, _V2_FEATURES, outputs), std=0.01)
 
 
-def vgg11(shape: tuple[int, ...], outputs: int) -> nn.Sequential:
+def vgg11(shape: Shape, outputs: int) -> nn.Sequential:
     """Eight convolutions; then an average for a small image, or else dense layers.
 
     It is Simonyan and Zisserman's (2015), with batch normalisation, which would cancel biases.
     """
-    body: OrderedDict[str, nn.Module] = OrderedDict()
+    body = Layers()
     inputs = shape[0]
     strides = _fit_strides(shape, [2] * len(_VGG_STAGES))
     # No normalisation follows the last pool, so it may leave a single pixel.

@@ -4,11 +4,27 @@ import math
 from collections import OrderedDict
 from collections.abc import Sequence
 from itertools import pairwise
+from typing import NamedTuple
 
 from torch import nn
 
+from unalike.core.task import Task
 
-def classifier(body: OrderedDict[str, nn.Module], width: int, outputs: int) -> nn.Sequential:
+Shape = tuple[int, ...]
+Layers = OrderedDict[str, nn.Module]
+
+
+class ModelRequest(NamedTuple):
+    """What to build. `shape` is one row's, which a method may choose; `hidden` is model.hidden."""
+
+    name: str
+    task: Task
+    shape: Shape
+    outputs: int
+    hidden: Sequence[int] | None
+
+
+def classifier(body: Layers, width: int, outputs: int) -> nn.Sequential:
     """The form of every built-in model: a `body` that gives `width` features, then a `head`.
 
     Layers are named, not numbered: their names are stored with the parameters, and must not
@@ -19,9 +35,9 @@ def classifier(body: OrderedDict[str, nn.Module], width: int, outputs: int) -> n
 
 def hidden_layers(
     inputs: int, hidden: Sequence[int], norm: bool = False, dropout: float = 0.0
-) -> OrderedDict[str, nn.Module]:
+) -> Layers:
     """Flatten, then `fc1`, `fc2` and so on, each followed by a ReLU."""
-    layers: OrderedDict[str, nn.Module] = OrderedDict(flatten=nn.Flatten())
+    layers = Layers(flatten=nn.Flatten())
     for number, (before, after) in enumerate(pairwise([inputs, *hidden]), 1):
         layers[f"fc{number}"] = nn.Linear(before, after)
         if norm:
@@ -37,9 +53,7 @@ def numbered_layers(widths: Sequence[int]) -> nn.Sequential:
     return nn.Sequential(*(m for pair in pairwise(widths) for m in (nn.Linear(*pair), nn.ReLU())))
 
 
-def mlp(
-    shape: tuple[int, ...], outputs: int, hidden: Sequence[int], norm: bool = False
-) -> nn.Sequential:
+def mlp(shape: Shape, outputs: int, hidden: Sequence[int], norm: bool = False) -> nn.Sequential:
     """A multilayer perceptron. With no hidden layers, it is linear or logistic regression."""
     inputs = math.prod(shape)
     return classifier(hidden_layers(inputs, hidden, norm), [inputs, *hidden][-1], outputs)

@@ -8,21 +8,19 @@ from torch import Tensor, nn
 
 from unalike.core.errors import quoted, require
 from unalike.core.forms.graph import KEY_COLUMNS, extract_keys, locate
-from unalike.core.task import Task
+from unalike.models.architectures.dense import ModelRequest
 
 _HIDDEN = (64, 64)
 _DROPOUT = 0.5
 
 
-def build(
-    name: str, task: Task, shape: tuple[int, ...], outputs: int, hidden: Sequence[int] | None
-) -> nn.Module:
-    require("graph", f"The model {quoted(name)}", "torch_geometric")
+def build(request: ModelRequest) -> nn.Module:
+    require("graph", f"The model {quoted(request.name)}", "torch_geometric")
     from torch_geometric.nn import GCNConv, SAGEConv
 
-    layer = GCNConv if name == "gcn" else SAGEConv
-    widths = [shape[0] - KEY_COLUMNS, *(hidden or _HIDDEN)]
-    return GraphNetwork([layer(*pair) for pair in pairwise(widths)], widths, outputs)
+    layer = GCNConv if request.name == "gcn" else SAGEConv
+    widths = [request.shape[0] - KEY_COLUMNS, *(request.hidden or _HIDDEN)]
+    return GraphNetwork([layer(*pair) for pair in pairwise(widths)], widths, request.outputs)
 
 
 class GraphNetwork(nn.Module):

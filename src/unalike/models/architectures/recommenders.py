@@ -1,33 +1,29 @@
 """Matrix factorisation with biases, and the same beside a network over both embeddings."""
 
 import math
-from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
 
 from unalike.core.errors import InputError
 from unalike.core.forms.ratings import ITEM, USER, EmbeddingSizes, count_embeddings
-from unalike.core.task import Task
-from unalike.models.architectures.dense import numbered_layers
+from unalike.models.architectures.dense import ModelRequest, numbered_layers
 
 _HIDDEN = (4, 16)
 _SPREAD = 0.1
 _MOST_GAIN = 4.0
 
 
-def build(
-    name: str, task: Task, shape: tuple[int, ...], outputs: int, hidden: Sequence[int] | None
-) -> nn.Module:
-    deep, tables = name == "ncf", count_embeddings(task.form)
+def build(request: ModelRequest) -> nn.Module:
+    deep, tables = request.name == "ncf", count_embeddings(request.task.form)
     assert tables is not None
-    factors, *widths = _HIDDEN if hidden is None else hidden or [0]
+    factors, *widths = _HIDDEN if request.hidden is None else request.hidden or [0]
     if deep and not widths:
         raise InputError(
             "The model \"ncf\" needs the embeddings' width and then its layers' in model.hidden, "
             "such as [8, 16]. Give two or more."
         )
-    return Recommender(tables, factors, widths if deep else [], outputs)
+    return Recommender(tables, factors, widths if deep else [], request.outputs)
 
 
 class Recommender(nn.Module):
@@ -39,7 +35,7 @@ class Recommender(nn.Module):
     """
 
     def __init__(
-        self, tables: EmbeddingSizes, factors: int, widths: Sequence[int], outputs: int
+        self, tables: EmbeddingSizes, factors: int, widths: list[int], outputs: int
     ) -> None:
         super().__init__()
         self.gains = [_MOST_GAIN, min(math.sqrt(tables.users), _MOST_GAIN)]

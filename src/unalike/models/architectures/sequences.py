@@ -4,7 +4,6 @@ By default each gives its head 64 features.
 """
 
 import math
-from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from itertools import pairwise
 
@@ -12,20 +11,22 @@ import torch
 from torch import Tensor, nn
 
 from unalike.core.errors import InputError, quoted
-from unalike.core.task import Task
-from unalike.models.architectures.dense import classifier, hidden_layers
+from unalike.models.architectures.dense import (
+    Layers,
+    ModelRequest,
+    Shape,
+    classifier,
+    hidden_layers,
+)
 from unalike.models.architectures.vit import EncoderBlock
-
-Layers = OrderedDict[str, nn.Module]
 
 _WIDTH = 32
 _MOST_TOKENS = 16
 _FUSION_HIDDEN = (64, 64)
 
 
-def build(
-    name: str, task: Task, shape: tuple[int, ...], outputs: int, hidden: Sequence[int] | None
-) -> nn.Module:
+def build(request: ModelRequest) -> nn.Module:
+    name, task, shape, outputs, hidden = request
     if len(shape) != 2:
         remedy = "Set data.windows" if shape == task.shape else "Use another method or option"
         raise InputError(
@@ -35,9 +36,7 @@ def build(
     return classifier(*_build_body(name, shape, hidden), outputs)
 
 
-def _build_body(
-    name: str, shape: tuple[int, ...], hidden: Sequence[int] | None
-) -> tuple[Layers, int]:
+def _build_body(name: str, shape: Shape, hidden: Sequence[int] | None) -> tuple[Layers, int]:
     """The layers under a head, and the number of features that they give."""
     make, depth = _BODIES[name]
     widths = hidden or [_WIDTH] * depth
@@ -47,7 +46,7 @@ def _build_body(
     return layers, 2 * widths[-1]
 
 
-def _convolutions(shape: tuple[int, ...], widths: Sequence[int]) -> Layers:
+def _convolutions(shape: Shape, widths: Sequence[int]) -> Layers:
     layers = Layers()
     for number, pair in enumerate(pairwise([shape[0], *widths]), 1):
         layers[f"conv{number}"] = nn.Conv1d(*pair, 5, stride=2, padding=2)
@@ -56,14 +55,14 @@ def _convolutions(shape: tuple[int, ...], widths: Sequence[int]) -> Layers:
     return layers
 
 
-def _recurrences(shape: tuple[int, ...], widths: Sequence[int]) -> Layers:
+def _recurrences(shape: Shape, widths: Sequence[int]) -> Layers:
     layers = Layers(patches=StepPatches(shape, widths[0]), patches_relu=nn.ReLU())
     for number, pair in enumerate(pairwise([widths[0], *widths]), 1):
         layers[f"gru{number}"] = Recurrence(*pair)
     return layers
 
 
-def _attentions(shape: tuple[int, ...], widths: Sequence[int]) -> Layers:
+def _attentions(shape: Shape, widths: Sequence[int]) -> Layers:
     patches = StepPatches(shape, widths[0])
     layers = Layers(patches=patches, positions=Positions(patches.tokens, widths[0]))
     for number, (before, width) in enumerate(pairwise([widths[0], *widths]), 1):
@@ -73,7 +72,7 @@ def _attentions(shape: tuple[int, ...], widths: Sequence[int]) -> Layers:
     return layers
 
 
-_BODIES: dict[str, tuple[Callable[[tuple[int, ...], Sequence[int]], Layers], int]] = {
+_BODIES: dict[str, tuple[Callable[[Shape, Sequence[int]], Layers], int]] = {
     "cnn-1d": (_convolutions, 3),
     "gru": (_recurrences, 1),
     "transformer": (_attentions, 1),
@@ -86,7 +85,7 @@ class StepPatches(nn.Module):
     A token also sees two steps before its own, and so always has a slope and a bend.
     """
 
-    def __init__(self, shape: tuple[int, ...], width: int) -> None:
+    def __init__(self, shape: Shape, width: int) -> None:
         super().__init__()
         channels, steps = shape
         size = math.ceil(steps / _MOST_TOKENS)
@@ -101,15 +100,11 @@ class StepPatches(nn.Module):
 class Positions(nn.Module):
     """Adds sines and cosines of each token's place (Vaswani et al., 2017)."""
 
-    table: Tensor
-
     def __init__(self, tokens: int, width: int) -> None:
         super().__init__()
         entry = torch.arange(width)
         angles = torch.arange(tokens)[:, None] / 100 ** (entry // 2 * 2 / width)
-        self.register_buffer(
-            "table", (angles + entry % 2 * math.pi / 2).sin() / 4, persistent=False
-        )
+        self.table = nn.Buffer((angles + entry % 2 * math.pi / 2).sin() / 4, persistent=False)
 
     def forward(self, tokens: Tensor) -> Tensor:
         return tokens + self.table
@@ -136,22 +131,17 @@ class MeanAndLast(nn.Module):
         return torch.cat([tokens.mean(1), tokens[:, -1]], dim=1)
 
 
-def build_fusion(
-    name: str, task: Task, shape: tuple[int, ...], outputs: int, hidden: Sequence[int] | None
-) -> nn.Module:
-    assert task.form is not None
-    sizes = task.form.facts["sizes"]
+def build_fusion(request: ModelRequest) -> nn.Module:
+    sizes = request.task.form and request.task.form.facts["sizes"]
     assert isinstance(sizes, list)
-    fusion = Fusion([int(str(size)) for size in sizes], shape[1:], hidden)
-    return classifier(OrderedDict(fusion=fusion), fusion.width, outputs)
+    fusion = Fusion([int(str(size)) for size in sizes], request.shape[1:], request.hidden)
+    return classifier(Layers(fusion=fusion), fusion.width, request.outputs)
 
 
 class Fusion(nn.Module):
     """An extractor for each modality, and the mean of the vectors of those that a row holds."""
 
-    def __init__(
-        self, sizes: Sequence[int], steps: tuple[int, ...], hidden: Sequence[int] | None
-    ) -> None:
+    def __init__(self, sizes: Sequence[int], steps: Shape, hidden: Sequence[int] | None) -> None:
         super().__init__()
         self.sizes, self.extractors = list(sizes), nn.ModuleList()
         for size in sizes:

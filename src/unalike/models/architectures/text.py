@@ -16,8 +16,7 @@ from torch import Tensor, nn
 
 from unalike.core.errors import InputError, listed, quoted
 from unalike.core.forms.pretrained import Pretrained, find_pretrained
-from unalike.core.task import Task
-from unalike.models.architectures.dense import numbered_layers
+from unalike.models.architectures.dense import ModelRequest, numbered_layers
 
 _OPTION = re.compile(r"(rank|layers)-([1-9][0-9]{0,3})")
 _DEFAULTS = {"rank": 8, "layers": 3}
@@ -94,9 +93,8 @@ def _load_encoder(files: Pretrained) -> Any:
     return base.requires_grad_(False).eval()
 
 
-def build(
-    name: str, task: Task, shape: tuple[int, ...], outputs: int, hidden: Sequence[int] | None
-) -> nn.Module:
+def build(request: ModelRequest) -> nn.Module:
+    name, task, shape, outputs, hidden = request
     options = [_OPTION.fullmatch(part) for part in name.split(":")[1:]]
     given = {option[1]: int(option[2]) for option in options if option}
     if len(given) < len(options):

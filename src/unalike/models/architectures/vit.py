@@ -1,12 +1,10 @@
 """A small vision transformer (Dosovitskiy et al., 2021)."""
 
-from collections import OrderedDict
-
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from unalike.models.architectures.dense import classifier, with_normal_linears
+from unalike.models.architectures.dense import Layers, Shape, classifier, with_normal_linears
 
 WIDTH = 128
 DEPTH = 6
@@ -16,7 +14,7 @@ ATTENTION_HEADS = 4
 class ImagePatches(nn.Module):
     """Images to tokens: each square patch, projected, plus a learned code for its position."""
 
-    def __init__(self, shape: tuple[int, ...]) -> None:
+    def __init__(self, shape: Shape) -> None:
         super().__init__()
         colours, height, width = shape
         patch = next((size for size in (2, 4, 8) if max(height, width) <= 8 * size), 16)
@@ -59,9 +57,9 @@ class MeanToken(nn.Module):
         return tokens.mean(1)
 
 
-def vit(shape: tuple[int, ...], outputs: int) -> nn.Sequential:
+def vit(shape: Shape, outputs: int) -> nn.Sequential:
     """No dropout. Patches are 2, 4 or 8 pixels a side up to 16, 32 or 64 pixels, and then 16."""
-    body: OrderedDict[str, nn.Module] = OrderedDict(
+    body = Layers(
         patches=ImagePatches(shape),
         blocks=nn.Sequential(*(EncoderBlock() for _ in range(DEPTH))),
         norm=nn.LayerNorm(WIDTH),
