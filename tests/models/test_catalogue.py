@@ -10,7 +10,7 @@ from unalike.core.forms.form import DataForm
 from unalike.core.task import Task
 from unalike.models.architectures.catalogue import MODELS, build, canonical, find_family
 from unalike.models.architectures.dense import ModelRequest
-from unalike.models.architectures.vit import ATTENTION_HEADS, WIDTH, EncoderBlock
+from unalike.models.architectures.images import VIT_HEADS, VIT_WIDTH, EncoderBlock
 
 Shape = tuple[int, ...]
 MNIST, CIFAR, IMAGENET = (1, 28, 28), (3, 32, 32), (3, 224, 224)
@@ -114,7 +114,7 @@ def test_the_encoder_block_agrees_with_torchs() -> None:
     torch.manual_seed(0)
     ours = EncoderBlock()
     theirs = nn.TransformerEncoderLayer(
-        WIDTH, ATTENTION_HEADS, 4 * WIDTH, 0.0, "gelu", batch_first=True, norm_first=True
+        VIT_WIDTH, VIT_HEADS, 4 * VIT_WIDTH, 0.0, "gelu", batch_first=True, norm_first=True
     )
     prefixes = {
         "qkv.": "self_attn.in_proj_",
@@ -131,7 +131,7 @@ def test_the_encoder_block_agrees_with_torchs() -> None:
             for kind in ("weight", "bias")
         }
     )
-    tokens = torch.randn(2, 5, WIDTH)
+    tokens = torch.randn(2, 5, VIT_WIDTH)
     torch.testing.assert_close(ours(tokens), theirs(tokens))
 
 

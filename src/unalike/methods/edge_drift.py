@@ -1,5 +1,5 @@
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Annotated
 
 import torch
@@ -8,13 +8,11 @@ from pydantic import Field
 from unalike.core.forms.graph import measure_change, rewire_edges
 from unalike.core.types import Channels, Client, Layout, Message
 from unalike.core.vectors import scalar
-from unalike.methods.base import Averaging, Channel, Method, Phase, Share, method
+from unalike.methods.base import Averaging, Channel, Phase, Share, method
 
 
 @method("edge-drift")
-def edge_drift(
-    perturb: Share = 0.2, emphasis: Annotated[float, Field(ge=-100, le=100)] = -10.0
-) -> Method:
+class EdgeDrift(Averaging):
     """FedAvg for graphs that change: it trains on perturbed edges, and weighs by the change.
 
     Sends: the model's update, and a weight that shows how much its edges changed. Keeps: its last
@@ -24,13 +22,13 @@ def edge_drift(
     by 1 + |emphasis| * change, or divided if `emphasis` is negative, where change is the Jaccard
     distance from the edges of its last accepted reply. With no graph it is FedAvg.
     """
-    return (Weighed if emphasis else Perturbed)(perturb=perturb, emphasis=emphasis)
 
+    perturb: Share = 0.2
+    emphasis: Annotated[float, Field(ge=-100, le=100)] = -10.0
 
-@dataclass(frozen=True, kw_only=True)
-class Perturbed(Averaging):
-    perturb: float
-    emphasis: float
+    @property
+    def combines(self) -> str:  # type: ignore[override]
+        return "reweighted" if self.emphasis else "mean"
 
     def phases_for(self, client: Client, message: Message) -> Iterator[Phase]:
         names = [name for name, key in client.layout.context.items() if key == "edges"]
@@ -42,17 +40,17 @@ class Perturbed(Averaging):
         yield Phase()
         client.load(true)
 
-
-class Weighed(Perturbed):
-    combines = "reweighted"
-
     def uploads(self, op: str, layout: Layout) -> Channels:
         channels = dict(super().uploads(op, layout))
-        says = Channel(dict.fromkeys(layout.take(self.shared_parameters), scalar(0)))
-        return channels | {"update": replace(channels["update"], weights="say"), "say": says}
+        if self.emphasis:
+            channels["update"] = replace(channels["update"], weights="say")
+            channels["say"] = Channel(dict.fromkeys(layout.take(self.shared_parameters), scalar(0)))
+        return channels
 
     def client(self, op: str, client: Client, message: Message) -> Message:
         reply, changed = super().client(op, client, message), 0.0
+        if not self.emphasis:
+            return reply
         if (edges := client.context.get("edges")) is not None:
             last = client.state.get("last", client.context)["edges"]
             changed = measure_change(last.numpy(), edges.numpy())

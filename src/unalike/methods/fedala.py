@@ -47,13 +47,9 @@ class FedAla(base.Averaging):
         known = client.state.get("blend")
         shares = known or {name: torch.ones_like(old) for name, old in local.items()}
         rows = client.rng.permutation(len(client.y))[: math.ceil(self.sample * len(client.y))]
-        phase = base.Phase(
-            self.top,
-            epochs=1 if known else _FIRST_EPOCHS,
-            given=prefixed("local", local) | prefixed("gap", gap) | prefixed("share", shares),
-            rows=(client.x[rows], client.y[rows]),
-            step=self.step,
-        )
+        given = prefixed("local", local) | prefixed("gap", gap) | prefixed("share", shares)
+        epochs, sample = 1 if known else _FIRST_EPOCHS, (client.x[rows], client.y[rows])
+        phase = base.Phase(self.top, epochs=epochs, given=given, rows=sample, step=self.step)
         shares = within("share", client.fit(phase).given)
         client.load({name: local[name] + gap[name] * shares[name] for name in local})
         return shares

@@ -39,9 +39,7 @@ class FedAsync(base.Averaging):
         mix = {name: share * (theirs - model[name]) for name, theirs in inbox.mean("model").items()}
         changed = self.step_along(state, mix, inbox)
         # Statistics are mixed too, or the latest client's would stand for everyone's.
-        buffers = {
-            name: model[name].lerp(theirs, share)
-            for name, theirs in inbox.mean("buffers").items()
-            if theirs.is_floating_point()
-        }
-        return changed | {"model": changed["model"] | buffers}
+        for name, theirs in inbox.mean("buffers").items():
+            if theirs.is_floating_point():
+                changed["model"][name] = model[name].lerp(theirs, share)
+        return changed

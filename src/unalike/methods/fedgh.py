@@ -60,9 +60,8 @@ class FedGh(base.Method):
         client.load(message["head"])
         client.fit(base.Phase())
         client.keep(base.EVERYTHING)
-        return {
-            "prototypes": prototypes.average(client.compute(base.features), client)["prototypes"]
-        }
+        found = client.compute(base.features)
+        return {"prototypes": prototypes.average(found, client)["prototypes"]}
 
     def welcome(self, state: Message, members: Sequence[Member]) -> Message:
         return {"model": state["head"]}

@@ -33,11 +33,8 @@ class FedLora(Averaging):
 
     def uploads(self, op: str, layout: Layout) -> Channels:
         rest, factors = _parted(layout.take(PARAMETERS))
-        return {
-            **super().uploads(op, layout),
-            "update": Channel(rest, kind="update"),
-            "factors": Channel(factors, "each", "update"),
-        }
+        update, apart = Channel(rest, kind="update"), Channel(factors, "each", "update")
+        return {**super().uploads(op, layout), "update": update, "factors": apart}
 
     def init(self, federation: Federation) -> Message:
         every = [layout.take(EVERYTHING) for layout in federation.layouts]

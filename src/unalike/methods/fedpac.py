@@ -30,11 +30,9 @@ class FedPac(base.Averaging):
 
     def uploads(self, op: str, layout: Layout) -> Channels:
         like = {"means": prototypes.tabulate({}, layout)["prototypes"], "variance": scalar(0)}
-        apart = {
-            "head": base.Channel(layout.take(base.HEAD), "each"),
-            "moments": base.Channel(like, "each"),
-        }
-        return {**super().uploads(op, layout), **prototypes.declare_channels(layout), **apart}
+        head, moments = base.Channel(layout.take(base.HEAD), "each"), base.Channel(like, "each")
+        channels = {**super().uploads(op, layout), **prototypes.declare_channels(layout)}
+        return channels | {"head": head, "moments": moments}
 
     def publish(self, state: Message, member: Member) -> Message:
         return {"model": state["model"] | state.get(f"head-{member.number}", {})}

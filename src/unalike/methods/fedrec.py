@@ -1,14 +1,14 @@
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from unalike.core.forms.ratings import ITEM, count_embeddings
 from unalike.core.types import Channels, Client, Federation, Inbox, Layout, Message
-from unalike.methods.base import HEAD, Averaging, Channel, Method, Positive, method, under
+from unalike.methods.base import HEAD, Averaging, Channel, Part, Positive, method, under
 
 _TABLE = "items.weight"
 
 
 @method("fedrec")
-def fedrec(by_item: bool = True, damping: Positive = 3.0) -> Method:
+class FedRec(Averaging):
     """For ratings: shared item embeddings, with personal user embeddings and a personal head.
 
     Sends: the update of the items that it rated, and how often it rated each, which both show which
@@ -18,38 +18,26 @@ def fedrec(by_item: bool = True, damping: Positive = 3.0) -> Method:
     ratings, and over `damping` more that would leave it as it is. Without, it is the mean over all
     clients, and no counts are sent. On other data than ratings it is FedPer.
     """
-    personal = HEAD | under("users")
-    return ByItem(personal=personal, damping=damping) if by_item else Sparse(personal=personal)
 
+    by_item: bool = True
+    damping: Positive = 3.0
 
-def _has_table(layout: Layout) -> bool:
-    tables = count_embeddings(layout.task.form)
-    trains = tables is not None and _TABLE in layout.parameters
-    return trains and layout.initial[_TABLE].shape[:-1] == (tables and tables.items,)
+    personal: Part = HEAD | under("users")
 
-
-class Sparse(Averaging):
-    def uploads(self, op: str, layout: Layout) -> Channels:
-        channels = dict(super().uploads(op, layout))
-        return channels | {"update": replace(channels["update"], sparse=_has_table(layout))}
-
-
-@dataclass(frozen=True, kw_only=True)
-class ByItem(Sparse):
-    """Both the update and the counts are means, so a secure sum can take them."""
-
-    damping: float
-    combines = "reweighted"
+    @property
+    def combines(self) -> str:  # type: ignore[override]
+        return "reweighted" if self.by_item else "mean"
 
     def uploads(self, op: str, layout: Layout) -> Channels:
-        channels = dict(super().uploads(op, layout))
-        if _has_table(layout):
+        """Both the update and the counts are means, so a secure sum can take them."""
+        channels, sparse = dict(super().uploads(op, layout)), _has_table(layout)
+        if sparse and self.by_item:
             channels["rated"] = Channel({"share": layout.initial[_TABLE][:, 0]}, sparse=True)
-        return channels
+        return channels | {"update": replace(channels["update"], sparse=sparse)}
 
     def client(self, op: str, client: Client, message: Message) -> Message:
         reply = super().client(op, client, message)
-        if not _has_table(client.layout):
+        if not (self.by_item and _has_table(client.layout)):
             return reply
         update = reply["update"][_TABLE]
         counts = client.x[:, ITEM].long().bincount(minlength=len(update))
@@ -64,3 +52,9 @@ class ByItem(Sparse):
             shares = rated["share"].clamp(min=0) + self.damping / max(rows, 1)
             update[_TABLE] = update[_TABLE] / shares[:, None]
         return self.step_along(state, update, inbox)
+
+
+def _has_table(layout: Layout) -> bool:
+    tables = count_embeddings(layout.task.form)
+    trains = tables is not None and _TABLE in layout.parameters
+    return trains and layout.initial[_TABLE].shape[:-1] == (tables and tables.items,)

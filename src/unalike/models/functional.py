@@ -44,7 +44,7 @@ class FunctionalModel:
         self._slots: dict[str, list[_Slot]] = {}
         self._norms: dict[nn.Module, set[str]] = {}
         self._mode: object = None
-        self._device = torch.device("cpu")
+        self.device = torch.device("cpu")
         self._copied: set[str] = set()
         self.own_code = False
         self.chain: list[nn.Module] | None = None
@@ -71,11 +71,11 @@ class FunctionalModel:
 
     def lend(self, weights: Tensors, device: torch.device) -> None:
         """Bind `weights` so that running the module cannot change them."""
-        if device != self._device:
+        if device != self.device:
             for layer in self.module.modules():
                 for leaf, buffer in layer.named_buffers(recurse=False, remove_duplicate=False):
                     setattr(layer, leaf, buffer.to(device))
-            self._device = device
+            self.device = device
         self.bind({n: self.placed(w, device, n in self._copied) for n, w in weights.items()})
 
     def placed(self, tensor: Tensor, device: torch.device, copy: bool) -> Tensor:

@@ -22,28 +22,22 @@ def score_rows(model: FunctionalModel, weights: Tensors, x: Tensor, device: torc
         return torch.empty(0, model.task.outputs)
     if model.model:
         return model.task.scores(model.model.scores(weights, x))
+    model.lend(weights, device)
     # A module that ends in `squeeze()` drops the axis of a single row.
-    scores = compute_in_batches(
-        model, weights, lambda x: model.module(x).reshape(len(x), -1), [x], device
-    )
+    scores = compute_in_batches(model, lambda x: model.module(x).reshape(len(x), -1), x)
     return model.task.scores(scores)
 
 
 def compute_in_batches(
-    model: FunctionalModel,
-    weights: Tensors,
-    function: Callable[..., Tensor],
-    columns: Sequence[Tensor],
-    device: torch.device,
+    model: FunctionalModel, work: Callable[..., Tensor], *columns: Tensor
 ) -> Tensor:
-    """`function` of a few rows of `columns` at a time, with the module set to evaluate."""
-    model.lend(weights, device)
+    """`work` on a few rows of `columns` at a time, with the weights lent, in evaluation mode."""
     model.evaluate()
     size = max(_VALUES_A_BATCH // math.prod(columns[0].shape[1:]), 16)
     batches = zip(*(c.split(size) for c in columns)) if len(columns[0]) > size else [columns]
     with torch.no_grad(), model.scope():
         # Each is copied, since a module may change its input, and the rows are shared.
-        found = [function(*(part.to(device, copy=True) for part in batch)) for batch in batches]
+        found = [work(*(part.to(model.device, copy=True) for part in batch)) for batch in batches]
     return torch.cat(found).cpu()
 
 

@@ -39,13 +39,13 @@ class StackingTrainer:
         return _fit_in_loop(job, self._context)
 
     def compute(self, client: Client, phase: Phase, weights: Tensors) -> Tensor:
-        model, device = self._context.functional_model, self._context.device
+        model = self._context.functional_model
 
         def function(x: Tensor, y: Tensor) -> Tensor:
             return phase.loss(model.module, Batch(x, y, {}, model.task))
 
-        columns = pick_columns(client, phase)
-        return inference.compute_in_batches(model, weights, function, columns, device)
+        model.lend(weights, self._context.device)
+        return inference.compute_in_batches(model, function, *pick_columns(client, phase))
 
     def run(self, halves: Sequence[Callable[[], _Result]]) -> list[_Result]:
         """The result of each client's half."""

@@ -164,11 +164,9 @@ def _ask_all(federation: Federation, op: str, message: Message, to: list[Member]
 
 def _encode_level(trees: Sequence[Tree], level: int, wanted: Array) -> Message:
     above = (1 << level) - 1
-    arrays = {
-        "column": np.stack([tree.column[:above] for tree in trees]),
-        "left": np.packbits(np.stack([tree.left[:above] for tree in trees]), 2, "little"),
-        "wanted": wanted,
-    }
+    column = np.stack([tree.column[:above] for tree in trees])
+    left = np.packbits(np.stack([tree.left[:above] for tree in trees]), 2, "little")
+    arrays = {"column": column, "left": left, "wanted": wanted}
     return {"growing": {name: torch.from_numpy(own) for name, own in arrays.items()}}
 
 

@@ -77,11 +77,14 @@ def malformed() -> InputError:
 def gradients(scores: Array, y: Array, weights: Array, mass: Array, out: Array) -> float:
     """Fill `out` with (gradient, Hessian, mass) by output and row. Returns the summed loss.
 
-    `weights` has one for each class, and none for a number.
+    `weights` has one for each class, and none for a number. Rows without mass have no say.
     """
     outputs, total = scores.shape[1], 0.0
     chances = np.empty(outputs)
     for row in range(len(scores)):
+        if not mass[row]:
+            out[:, row] = 0
+            continue
         if len(weights) == 0:
             miss = scores[row, 0] - y[row]
             total += 0.5 * miss * miss

@@ -52,7 +52,7 @@ def _shift(y: Array, weights: Array, mass: Array, scores: Array, sums: Array) ->
     """Add the offset to `scores`, and return it. Rows without mass have no say."""
     offset = np.zeros(scores.shape[1])
     for _ in range(_OFFSET_STEPS):
-        _slopes(scores, y, weights, mass, sums)
+        gradients(scores, y, weights, mass, sums)
         for k in range(len(offset)):
             slope = sums[k, :, 0].sum() / ONE + _OFFSET_PENALTY * offset[k]
             step = -slope / (sums[k, :, 1].sum() / ONE + _OFFSET_PENALTY)
@@ -60,14 +60,6 @@ def _shift(y: Array, weights: Array, mass: Array, scores: Array, sums: Array) ->
             offset[k] += step
             scores[:, k] += step
     return offset
-
-
-@njit(cache=True)
-def _slopes(scores: Array, y: Array, weights: Array, mass: Array, sums: Array) -> None:
-    gradients(scores, y, weights, mass, sums)
-    for row in range(len(mass)):
-        if not mass[row]:
-            sums[:, row] = 0
 
 
 @njit(cache=True)
@@ -105,7 +97,7 @@ def _choose_length(rows: _Rows, folds: Array, rules: SplitRules, depth: int) -> 
             if step == 1:
                 _shift(y, weights, inside, scores[fold], sums)
             else:
-                _slopes(scores[fold], y, weights, inside, sums)
+                gradients(scores[fold], y, weights, inside, sums)
                 for k in range(outputs):
                     _grow_tree(bins, sums[k], scores[fold][:, k], rules, depth)
             for row in range(len(y)):

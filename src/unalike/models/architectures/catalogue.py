@@ -12,9 +12,8 @@ from torch import nn
 
 from unalike.core.errors import InputError, quoted, suggestion
 from unalike.models.architectures import graphs, recommenders, sequences, text
-from unalike.models.architectures.convolutional import cnn, mobilenet_v2, resnet, vgg11
 from unalike.models.architectures.dense import ModelRequest, Shape, mlp
-from unalike.models.architectures.vit import vit
+from unalike.models.architectures.images import cnn, mobilenet_v2, resnet, vgg11, vit
 
 # The small CNNs halve an image twice.
 _SMALLEST_SIDE = 4

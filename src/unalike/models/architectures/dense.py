@@ -59,7 +59,7 @@ def mlp(shape: Shape, outputs: int, hidden: Sequence[int], norm: bool = False) -
     return classifier(hidden_layers(inputs, hidden, norm), [inputs, *hidden][-1], outputs)
 
 
-def with_normal_linears(model: nn.Sequential, std: float) -> nn.Sequential:
+def redraw_linears(model: nn.Sequential, std: float) -> nn.Sequential:
     """`model`, with every linear layer's weights drawn again from a normal, and its bias zero."""
     for layer in model.modules():
         if isinstance(layer, nn.Linear):

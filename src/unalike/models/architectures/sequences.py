@@ -11,14 +11,9 @@ import torch
 from torch import Tensor, nn
 
 from unalike.core.errors import InputError, quoted
-from unalike.models.architectures.dense import (
-    Layers,
-    ModelRequest,
-    Shape,
-    classifier,
-    hidden_layers,
-)
-from unalike.models.architectures.vit import EncoderBlock
+from unalike.models.architectures import dense
+from unalike.models.architectures.dense import Layers, ModelRequest, Shape
+from unalike.models.architectures.images import EncoderBlock
 
 _WIDTH = 32
 _MOST_TOKENS = 16
@@ -33,7 +28,7 @@ def build(request: ModelRequest) -> nn.Module:
             f"The model {quoted(name)} takes rows of (channels, steps), and is given {shape}. "
             f'{remedy}, or use "mlp".'
         )
-    return classifier(*_build_body(name, shape, hidden), outputs)
+    return dense.classifier(*_build_body(name, shape, hidden), outputs)
 
 
 def _build_body(name: str, shape: Shape, hidden: Sequence[int] | None) -> tuple[Layers, int]:
@@ -135,7 +130,7 @@ def build_fusion(request: ModelRequest) -> nn.Module:
     sizes = request.task.form and request.task.form.facts["sizes"]
     assert isinstance(sizes, list)
     fusion = Fusion([int(str(size)) for size in sizes], request.shape[1:], request.hidden)
-    return classifier(Layers(fusion=fusion), fusion.width, request.outputs)
+    return dense.classifier(Layers(fusion=fusion), fusion.width, request.outputs)
 
 
 class Fusion(nn.Module):
@@ -149,7 +144,7 @@ class Fusion(nn.Module):
                 layers, self.width = _build_body("cnn-1d", (size, *steps), hidden)
             else:
                 widths = hidden or _FUSION_HIDDEN
-                layers, self.width = hidden_layers(size, widths), widths[-1]
+                layers, self.width = dense.hidden_layers(size, widths), widths[-1]
             self.extractors.append(nn.Sequential(layers))
 
     def forward(self, x: Tensor) -> Tensor:

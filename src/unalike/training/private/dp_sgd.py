@@ -13,8 +13,6 @@ import torch
 from torch import Tensor
 
 from unalike.aggregation.privacy import PrivacyBudget, Release, gaussian, noise_for, poisson_sample
-from unalike.core.client import Client
-from unalike.core.phase import Phase
 from unalike.models import rng
 from unalike.training.fit_job import TrainContext
 from unalike.training.optimizer import Optimizer
@@ -66,23 +64,19 @@ class PrivateTrainer(SealedTrainer):
     def _count_labels(self, classes: int) -> Tensor:
         """Each class's noised count, plus the noise's spread: one that seems absent may not be."""
         # A row is in one class, so one payment covers all the counts.
-        prices = [self._count, *[self._count._replace(count=0)] * (classes - 1)]
-        found = [
-            self._budget.once(
-                f"class {label}", price, partial(self._add_noise, (self._y == label).sum())
-            )
-            for label, price in enumerate(prices)
-        ]
+        found = []
+        for label in range(classes):
+            price = self._count._replace(count=0) if label else self._count
+            noised = partial(self._add_noise, (self._y == label).sum())
+            found.append(self._budget.once(f"class {label}", price, noised))
         return torch.tensor(found, dtype=torch.float64).clamp(min=0) + self._count.noise
 
     def affords_round(self) -> bool:
         return self._budget.affords(Release(self.noise, self.rate, self._round))
 
-    def _train(
-        self, client: Client, phase: Phase, gradients: RowGradients, optimizer: Optimizer
-    ) -> int:
+    def _train(self, gradients: RowGradients, optimizer: Optimizer) -> int:
         """Raises BudgetExhausted, before any step, if the budget does not cover them all."""
-        if steps := math.ceil(client.effort * self._count_steps(phase.epochs)):
+        if steps := math.ceil(gradients.client.effort * self._count_steps(gradients.phase.epochs)):
             with rng.preserved():
                 gradients.check()
                 self._budget.spend(Release(self.noise, self.rate, steps))

@@ -28,20 +28,17 @@ class RowGradients:
         require_opacus()
         from opacus import GradSampleModule
 
-        self._model, self._device, self._phase = context.functional_model, context.device, phase
-        model, layout = context.functional_model, client.layout
+        model, layout, device = context.functional_model, client.layout, context.device
+        self._model, self._device, self.client, self.phase = model, device, client, phase
         self.moving = layout.names(phase.part)
-        self.parameters = {
-            name: model.placed(client.weights[name], context.device, True)
-            for name in self.moving
-            if name in layout.parameters
-        }
+        trained = (name for name in self.moving if name in layout.parameters)
+        self.parameters = {n: model.placed(client.weights[n], device, True) for n in trained}
         self._rest = {n: w for n, w in client.weights.items() if n not in self.parameters}
-        self._given = {name: tensor.to(context.device) for name, tensor in phase.given.items()}
+        self._given = {name: tensor.to(device) for name, tensor in phase.given.items()}
         self.ready()
         _validate(model.module, layout.model)
         self._samplers = GradSampleModule.GRAD_SAMPLERS
-        self.layers = [layer for layer in model.module.modules() if _trains(layer)]
+        self.layers = list(filter(_trains, model.module.modules()))
         # Opacus's way with layers that it has no formula for copies them, and fails on a parameter
         # that the loss uses itself. One row at a time is slower, and always right.
         self.batched = all(type(layer) in self._samplers for layer in self.layers)
@@ -122,7 +119,7 @@ class RowGradients:
         x, y = (rows.to(self._device, copy=True) for rows in (x, y))
         with torch.enable_grad(), self._model.scope():
             batch = Batch(x, y, given, self._model.task)
-            total = self._phase.loss(self._model.module, batch).sum()
+            total = self.phase.loss(self._model.module, batch).sum()
         return torch.autograd.grad(total, at(), materialize_grads=True) if at() else ()
 
     def _whatever_works(self, x: Tensor, y: Tensor) -> list[list[Tensor]]:

@@ -5,11 +5,9 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from unalike.core.client import Client
 from unalike.core.errors import InputError, quoted, said
 from unalike.core.messages import Message
 from unalike.core.method import Method
-from unalike.core.phase import Phase
 from unalike.core.seeds import stream
 from unalike.models import rng
 from unalike.training.fit_job import TrainContext
@@ -72,13 +70,11 @@ class _DryRunTrainer(SealedTrainer):
     def _count_labels(self, classes: int) -> Tensor:
         return torch.ones(classes)
 
-    def _train(
-        self, client: Client, phase: Phase, gradients: RowGradients, optimizer: Optimizer
-    ) -> int:
-        if phase.epochs == 0:
+    def _train(self, gradients: RowGradients, optimizer: Optimizer) -> int:
+        if gradients.phase.epochs == 0:
             return 0
-        self.passes.append(phase.epochs)
-        name = quoted(client.layout.model)
+        self.passes.append(gradients.phase.epochs)
+        name = quoted(gradients.client.layout.model)
         try:
             rows = self._check_rows_apart(gradients, name)
         except InputError:

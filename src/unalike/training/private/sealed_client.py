@@ -69,7 +69,7 @@ class SealedTrainer(ABC):
             raise Unaccounted("it holds a value for each training row, outside a noised step")
         gradients = RowGradients(self._context, client, phase)
         optimizer = Optimizer(self._context.train, phase, gradients.parameters, stacked=False)
-        steps = self._train(client, phase, gradients, optimizer) if gradients.parameters else 0
+        steps = self._train(gradients, optimizer) if gradients.parameters else 0
         if steps:
             self._context.functional_model.lend(client.weights, self._context.device)
             client.load(to_cpu(gradients.parameters))
@@ -80,9 +80,7 @@ class SealedTrainer(ABC):
         """A count for each class that may be shown."""
 
     @abstractmethod
-    def _train(
-        self, client: Client, phase: Phase, gradients: RowGradients, optimizer: Optimizer
-    ) -> int:
+    def _train(self, gradients: RowGradients, optimizer: Optimizer) -> int:
         """Step `optimizer`, and return how often."""
 
 

@@ -1,22 +1,19 @@
-"""The small CNNs of the federated-learning papers, and ResNet, MobileNetV2 and VGG."""
+"""The small CNNs of the federated-learning papers, ResNet, MobileNetV2, VGG and a small ViT."""
 
 from collections.abc import Iterable, Sequence
 
+import torch
 from torch import Tensor, nn
 
-from unalike.models.architectures.dense import (
-    Layers,
-    Shape,
-    classifier,
-    hidden_layers,
-    with_normal_linears,
-)
+from unalike.models.architectures import dense
+from unalike.models.architectures.dense import Layers, Shape
 
 _RESNET_WIDTHS = (64, 128, 256, 512)
 _VGG_STAGES = ((64,), (128,), (256, 256), (512, 512), (512, 512))
 # MobileNetV2's Table 2: each stage's expansion, width and number of blocks.
 _V2_STAGES = ((1, 16, 1), (6, 24, 2), (6, 32, 3), (6, 64, 4), (6, 96, 3), (6, 160, 3), (6, 320, 1))
 _V2_FEATURES = 1280
+VIT_WIDTH, VIT_DEPTH, VIT_HEADS = 128, 6, 4
 
 
 def cnn(
@@ -37,8 +34,8 @@ def cnn(
         body[f"conv{number}_pool"] = nn.MaxPool2d(2)
         body[f"conv{number}_relu"] = nn.ReLU()
     height, width = (_side_left(side, len(channels), padding) for side in sides)
-    body.update(hidden_layers(channels[-1] * height * width, hidden))
-    return classifier(body, hidden[-1], outputs)
+    body.update(dense.hidden_layers(channels[-1] * height * width, hidden))
+    return dense.classifier(body, hidden[-1], outputs)
 
 
 def _side_left(side: int, convolutions: int, padding: int) -> int:
@@ -114,7 +111,7 @@ def resnet(shape: Shape, outputs: int, depths: Sequence[int]) -> nn.Sequential:
         )
         inputs = width
     body.update(pool=nn.AdaptiveAvgPool2d(1), flatten=nn.Flatten())
-    return classifier(body, inputs, outputs)
+    return dense.classifier(body, inputs, outputs)
 
 
 class InvertedResidual(nn.Module):
@@ -150,7 +147,7 @@ def mobilenet_v2(shape: Shape, outputs: int) -> nn.Sequential:
         inputs = width
     body["expand"] = _normed_conv(inputs, _V2_FEATURES, 1, activation=nn.ReLU6)
     body.update(pool=nn.AdaptiveAvgPool2d(1), flatten=nn.Flatten())
-    return with_normal_linears(classifier(body, _V2_FEATURES, outputs), std=0.01)
+    return dense.redraw_linears(dense.classifier(body, _V2_FEATURES, outputs), std=0.01)
 
 
 def vgg11(shape: Shape, outputs: int) -> nn.Sequential:
@@ -175,5 +172,62 @@ def vgg11(shape: Shape, outputs: int) -> nn.Sequential:
     grid, hidden = (1, []) if _is_small(shape) else (7, [4096, 4096])
     body["pool"] = nn.AdaptiveAvgPool2d(grid)
     inputs *= grid * grid
-    body.update(hidden_layers(inputs, hidden, dropout=0.5))
-    return with_normal_linears(classifier(body, [inputs, *hidden][-1], outputs), std=0.01)
+    body.update(dense.hidden_layers(inputs, hidden, dropout=0.5))
+    return dense.redraw_linears(dense.classifier(body, [inputs, *hidden][-1], outputs), std=0.01)
+
+
+class ImagePatches(nn.Module):
+    """Images to tokens: each square patch, projected, plus a learned code for its position."""
+
+    def __init__(self, shape: Shape) -> None:
+        super().__init__()
+        colours, height, width = shape
+        patch = next((size for size in (2, 4, 8) if max(height, width) <= 8 * size), 16)
+        # Without padding, the pixels beyond the last whole patch would go unseen.
+        below, right = -height % patch, -width % patch
+        self.pad = nn.ZeroPad2d((0, right, 0, below))
+        self.project = nn.Conv2d(colours, VIT_WIDTH, patch, stride=patch)
+        tokens = (height + below) * (width + right) // patch**2
+        self.position = nn.Parameter(0.02 * torch.randn(tokens, VIT_WIDTH))
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.project(self.pad(images)).flatten(2).transpose(1, 2) + self.position
+
+
+class EncoderBlock(nn.Module):
+    """Self-attention, then a perceptron; each reads normalised tokens and adds to them."""
+
+    def __init__(self, width: int = VIT_WIDTH, heads: int = VIT_HEADS) -> None:
+        super().__init__()
+        self.heads = heads
+        self.attention_norm = nn.LayerNorm(width)
+        self.qkv = nn.Linear(width, 3 * width)
+        self.project = nn.Linear(width, width)
+        self.mlp_norm = nn.LayerNorm(width)
+        self.fc1 = nn.Linear(width, 4 * width)
+        self.fc2 = nn.Linear(4 * width, width)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        qkv = self.qkv(self.attention_norm(tokens)).unflatten(2, (3, self.heads, -1))
+        query, key, value = qkv.permute(2, 0, 3, 1, 4).unbind()
+        attended = nn.functional.scaled_dot_product_attention(query, key, value)
+        tokens = tokens + self.project(attended.transpose(1, 2).flatten(2))
+        return tokens + self.fc2(nn.functional.gelu(self.fc1(self.mlp_norm(tokens))))
+
+
+class MeanToken(nn.Module):
+    """The tokens' average, which serves as well as a class token (Beyer et al., 2022)."""
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        return tokens.mean(1)
+
+
+def vit(shape: Shape, outputs: int) -> nn.Sequential:
+    """A small vision transformer, without dropout (Dosovitskiy et al., 2021).
+
+    Patches are 2, 4 or 8 pixels a side up to 16, 32 or 64 pixels, and then 16.
+    """
+    patches = ImagePatches(shape)
+    blocks = nn.Sequential(*(EncoderBlock() for _ in range(VIT_DEPTH)))
+    body = Layers(patches=patches, blocks=blocks, norm=nn.LayerNorm(VIT_WIDTH), pool=MeanToken())
+    return dense.redraw_linears(dense.classifier(body, VIT_WIDTH, outputs), std=0.02)
