@@ -15,7 +15,6 @@ from unalike.core.method import Method, Model
 from unalike.core.phase import mark_head
 from unalike.core.task import Task
 from unalike.models import rng, user_models
-from unalike.models import user_models as user_checks
 from unalike.models.architectures import catalogue
 from unalike.models.architectures.dense import ModelRequest
 from unalike.models.functional import FunctionalModel, Wrapped
@@ -100,7 +99,7 @@ class ModelFactory:
             )
         if self._is_own(name) and not self.gives_scores:
             with rng.preserved(self.seed, "ending"):
-                user_checks.give_raw_scores(label(name), model, found, task)
+                user_models.give_raw_scores(label(name), model, found, task)
         self._models[model] = found
         return model
 
@@ -121,7 +120,7 @@ class ModelFactory:
             found = probe(label(name), module, made_up(shape, self.dtype))
             if self._is_own(name):
                 self._own_code = True
-                found = user_checks.examine(label(name), module, found)
+                found = user_models.examine(label(name), module, found)
         if found.head is not None and found.head in found.layers:
             mark_head(module, found.head)
         return module, found
