@@ -12,7 +12,7 @@ import pytest
 from PIL import Image
 
 from unalike.core.errors import InputError
-from unalike.data.datasets import named as images
+from unalike.data.datasets import named
 from unalike.data.datasets.named import load_images
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (12, 3, 32, 32), dtype=np.uint8)
@@ -24,15 +24,15 @@ def offline(tmp_path, monkeypatch):
     """No test here may find the machine's own sets, or reach a real mirror."""
     monkeypatch.setenv("UNALIKE_DATA", str(tmp_path))
     monkeypatch.setenv("no_proxy", "127.0.0.1")
-    monkeypatch.setattr(images, "SYSTEM", tmp_path / "system")
+    monkeypatch.setattr(named, "SYSTEM", tmp_path / "system")
     monkeypatch.setattr(pooch, "os_cache", lambda name: tmp_path / "cache")
     served = tmp_path / "served"
     with HTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=served)) as site:
         threading.Thread(target=site.serve_forever, args=(0.01,), daemon=True).start()
         address = f"http://127.0.0.1:{site.server_port}/"
-        for name, upstream in images.UPSTREAM.items():
-            local = images.DownloadSource((address + "gone/", address), dict(upstream.files))
-            monkeypatch.setitem(images.UPSTREAM, name, local)
+        for name, upstream in named.UPSTREAM.items():
+            local = named.DownloadSource((address + "gone/", address), dict(upstream.files))
+            monkeypatch.setitem(named.UPSTREAM, name, local)
         yield
         site.shutdown()
 
@@ -100,7 +100,7 @@ def test_a_download_is_checked_and_kept(tmp_path):
     files = list((tmp_path / "served").iterdir())
     for file in files:
         checksum = hashlib.md5(file.read_bytes()).hexdigest()
-        images.UPSTREAM["mnist"].files[file.name] = f"md5:{checksum}"
+        named.UPSTREAM["mnist"].files[file.name] = f"md5:{checksum}"
     assert np.array_equal(load_images("mnist").pixels, GREY)
     for file in files:
         file.unlink()
