@@ -8,7 +8,6 @@ from importlib.util import find_spec
 if find_spec("flwr") is None:
     raise ImportError('Flower is not installed. Run: pip install "unalike[flower]"')
 
-from unalike.deploy.flower.client_app import client_app
-from unalike.deploy.flower.server_app import server_app
+from unalike.deploy.flower import client_app, server_app
 
 __all__ = ["client_app", "server_app"]

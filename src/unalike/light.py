@@ -4,6 +4,6 @@ The names in `__all__` are the public interface.
 """
 
 from unalike.deploy.light.joining import join
-from unalike.deploy.light.trainer import Brief, Mapped, Trainer
+from unalike.deploy.light.training import Brief, Mapped, Trainer
 
 __all__ = ["Brief", "Mapped", "Trainer", "join"]

@@ -11,7 +11,7 @@ from unalike.deploy.coordinator.service import CoordinatorService, list_sites
 from unalike.deploy.https.invites import Invite
 from unalike.deploy.https.task_server import Address, TaskServer
 from unalike.deploy.outcome import report_outcome
-from unalike.deploy.site import joining, rows
+from unalike.deploy.site import joining
 from unalike.deploy.site.consent import Consent
 from unalike.engine.executors.selection import repeatable
 from unalike.engine.storage.directory import COORDINATOR, RunDirectory
@@ -92,7 +92,7 @@ def join(
     consent = joining.draft_consent(invitation, source, policy, share_scores, model, code, data)
     with repeatable():
         in_memory = None if "source" in consent.data else source
-        dataset = rows.read_dataset(consent.experiment, invitation.name, in_memory)
+        dataset = joining.read_dataset(consent.experiment, invitation.name, in_memory)
         shown = joining.preview(consent, dataset) | {"coordinator": invitation.url}
         if check:
             return shown
@@ -102,8 +102,8 @@ def join(
         again = joining.has_joined(directory, consent, overwrite)
         if not again:
             directory.check_free(overwrite)
-        elif rows.has_adopted(directory):
-            rows.prepare_adopted(directory, dataset)  # Raises if the data has changed.
+        elif joining.has_adopted(directory):
+            joining.prepare_adopted(directory, dataset)  # Raises if the data has changed.
         if not (yes(shown) if callable(yes) else yes):
             raise InputError(
                 "Nothing was sent. Read what would leave with --check, and agree to it with --yes."

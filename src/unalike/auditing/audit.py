@@ -21,7 +21,7 @@ from unalike.core.files import read_json
 from unalike.data.prepare import prepare
 from unalike.data.prepared import PreparedData
 from unalike.deploy.protocol.offer import SiteCode
-from unalike.deploy.site.rows import prepare_adopted
+from unalike.deploy.site.joining import prepare_adopted
 from unalike.disclosure.minimums import MIN_PEOPLE
 from unalike.engine.plan import make_plan
 from unalike.engine.storage.directory import COORDINATOR, FORMAT, SITE, RunDirectory

@@ -26,6 +26,8 @@ from unalike.engine.plan import Plan
 from unalike.engine.requests import ClientReply
 from unalike.engine.storage.state_store import StateStore
 
+MessageFor = Callable[[Member], Message]
+
 
 @dataclass(frozen=True)
 class Census:
@@ -58,7 +60,7 @@ class Question:
     op: str
     round: int
     tick: int
-    message_for: Callable[[Member], Message]
+    message_for: MessageFor
     version_of: Callable[[int], int]
     uplinks: Mapping[Layout, Uplink]
     efforts: Mapping[int, float] = field(default_factory=dict)
@@ -138,10 +140,8 @@ class Transport(Protocol):
     """Carries one training's questions. A client writes its new state as the question's tick."""
 
     plan: Plan
-
-    @property
-    def layouts(self) -> Mapping[str, Layout]:
-        """By the models' names in the settings."""
+    layouts: dict[str, Layout]
+    """By the models' names in the settings."""
 
     @property
     def now(self) -> float | None:
@@ -183,8 +183,7 @@ class Transport(Protocol):
 class Backend(Protocol):
     """Where a run's clients are. At `real` sites, their rows are out of this process's reach."""
 
-    @property
-    def real(self) -> bool: ...
+    real: bool
 
     @property
     def census(self) -> Census:

@@ -38,8 +38,7 @@ from unalike.engine.executors import selection
 from unalike.engine.plan import Plan, make_plan
 from unalike.engine.recipes import refusal
 from unalike.engine.simulation.backend import census_of, disclosed_census
-from unalike.engine.simulation.clock import mean_labels
-from unalike.engine.simulation.traces import read_trace
+from unalike.engine.simulation.clock import mean_labels, read_trace
 from unalike.engine.storage.directory import RunDirectory
 from unalike.engine.transport import Census
 from unalike.methods import default_learners, reveals

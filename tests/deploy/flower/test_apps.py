@@ -18,7 +18,7 @@ from flwr.app import Context, Error, Message, RecordDict
 from flwr.supercore.task_identity import TaskIdentity
 
 from unalike import flower
-from unalike.deploy.flower import content
+from unalike.deploy.flower import pack, unpack
 
 pytestmark = pytest.mark.slow
 
@@ -64,7 +64,7 @@ class Grid:
             reply = flower.client_app()(message, context)
             self.seen.append(str(reply.content))
             own = SimpleNamespace(name=self.nodes[node]["name"], node=node, message=message)
-            own.task = content.unpack(message.content)[0]
+            own.task = unpack(message.content)[0]
             self.replies[key] = self._meddle(self, own) or reply
             yield key
 
@@ -110,7 +110,7 @@ def test_a_failed_run_goes_on_and_a_node_may_return_under_another_id(serve, sett
 def test_an_undeclared_reply_is_screened_out(serve, tmp_path):
     def garbles(grid, own):
         if own.name == "b" and own.task.get("op") == "train":
-            return Message(content.pack({}, b"no tensors"), reply_to=own.message)
+            return Message(pack({}, b"no tensors"), reply_to=own.message)
 
     serve(garbles, rounds=1, uplink={"secure": False})
     line = json.loads((tmp_path / "hub" / "rounds.jsonl").read_text())

@@ -7,8 +7,7 @@ import numpy as np
 
 from unalike.core import tensor_files
 from unalike.deploy.https.payloads import EMPTY, Body
-from unalike.deploy.light.client import LightClient
-from unalike.deploy.light.consent import make_scope
+from unalike.deploy.light.joining import LightClient, make_scope
 from unalike.deploy.site.handler import Site
 
 EXAMPLES = Path(__file__).parents[3] / "examples"

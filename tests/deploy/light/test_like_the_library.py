@@ -15,8 +15,8 @@ from unalike.core.metrics import METRICS, validation_sums
 from unalike.core.task import Task
 from unalike.data.encoding.declared import declared
 from unalike.data.encoding.encoding import Target
-from unalike.deploy.light import consent, rows
-from unalike.deploy.light.scoring import Scorer
+from unalike.deploy.light import joining, rows
+from unalike.deploy.light.training import Scorer
 from unalike.engine.plan import make_plan
 
 COLUMNS = {"age": [18, 90], "job": ["cook", "nurse"], "smoker": "yes-no"}
@@ -81,7 +81,7 @@ def test_every_metric_gives_the_same_sums(classes):
         np.testing.assert_allclose(scorer.sums(outputs, y), expected, rtol=1e-6)
 
 
-@pytest.mark.parametrize("name", [*consent.PLAIN, *consent.OWN_TRAINING])
+@pytest.mark.parametrize("name", [*joining.PLAIN, *joining.OWN_TRAINING])
 def test_a_listed_method_asks_only_what_a_light_site_does(name):
     model = "mlp-bn" if name == "fedbn" else "mlp"
     settings = {"method": {"name": name}, "model": {"name": model}, "train": {"lr": 0.1}}
@@ -89,5 +89,5 @@ def test_a_listed_method_asks_only_what_a_light_site_does(name):
     method, layout = plan.method, plan.functional_model(model).layout
     assert (method.ops, method.adapt, method.send) == (("train",), (), "difference")
     assert method.uploads("train", layout).keys() == {"update", "buffers"}
-    if name in consent.PLAIN:
+    if name in joining.PLAIN:
         assert (method.phases, method.corrections) == (type(method)().phases, ())

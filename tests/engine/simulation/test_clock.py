@@ -6,8 +6,7 @@ from pytest import approx
 
 from unalike import InputError
 from unalike.engine.requests import NO_MEMORY
-from unalike.engine.simulation.clock import DROPPED, NO_BATTERY, OFFLINE
-from unalike.engine.simulation.traces import read_trace
+from unalike.engine.simulation.clock import DROPPED, NO_BATTERY, OFFLINE, read_trace
 
 
 def test_a_trip_is_its_rows_over_its_speed_and_its_bits_over_its_bandwidth(drill):

@@ -8,7 +8,7 @@ import torch
 from unalike.core import files
 from unalike.deploy.https.audit_log import AuditLog
 from unalike.deploy.https.payloads import PIECE, BodyWriter
-from unalike.deploy.site.masks import HeldReplies
+from unalike.deploy.site.handler import HeldReplies
 from unalike.engine.storage import state_store
 from unalike.engine.storage.journal import Journal
 

@@ -4,33 +4,38 @@ A site's state stays with it. The coordinator's store holds only a marker for ea
 one checkpoint says which state counts at every site, and each task says which a site must keep.
 """
 
+import secrets
 import time
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from itertools import product
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
-from unalike.aggregation.secure.sums import OneTripSum, Sums
+from unalike.aggregation.secure.double_masking import Converse, most_reply_bytes
+from unalike.aggregation.secure.sums import OneTripSum, Sums, TooFew, require_clients
+from unalike.aggregation.secure.vector import agree_on_specs, check_announced, gather_declared
 from unalike.config.experiment import Experiment
+from unalike.core.channels import Channels
 from unalike.core.errors import InputError, printable
-from unalike.core.messages import Message
+from unalike.core.messages import Message, decode
 from unalike.core.method import Member
-from unalike.data.encoding.encoding import Encoding
 from unalike.data.rows import Rows
+from unalike.deploy.coordinator.dispatcher import ExpectedReply, bound_size, check_whole, expect
 from unalike.deploy.coordinator.enrolment import Enrolment
-from unalike.deploy.coordinator.masked_sums import MaskedSums
-from unalike.deploy.coordinator.replies import ExpectedReply
 from unalike.deploy.https.mailbox import SiteReply
 from unalike.deploy.https.payloads import STATE_LOST
 from unalike.deploy.protocol.offer import portable, portable_name
-from unalike.deploy.protocol.tasks import Done, parse_head
+from unalike.deploy.protocol.tasks import Done, name_reply, parse_head
+from unalike.disclosure.declarations import VECTOR_OP
 from unalike.engine.client.runtime import ClientRuntime
 from unalike.engine.requests import ClientReply
 from unalike.engine.server.rounds import Checkpoint
-from unalike.engine.simulation.dispatch import BatchDispatcher, MessageEncoder
+from unalike.engine.simulation.backend import BatchDispatcher, MessageEncoder, SimulationBackend
 from unalike.engine.storage import state_store
 from unalike.engine.storage.state_store import PendingStates, StateStore
 from unalike.engine.transport import (
@@ -41,6 +46,7 @@ from unalike.engine.transport import (
     FinalPredictions,
     Question,
     ServerMember,
+    staged_sum,
 )
 
 DROPPED, SILENT = "it was dropped", "it did not answer"
@@ -70,36 +76,30 @@ class SitesBackend:
         self, enrolment: Enrolment, objects: Mapping[str, Any], masked: Collection[str]
     ) -> None:
         self.enrolment, self.dispatcher, self._masked = enrolment, enrolment.dispatcher, masked
+        self.census, self.encoding = enrolment.census(enrolment.record.founders), enrolment.encoding
         self.unserved: set[str] = set()
         self.flights: dict[int, _Flight] = {}
         # Where the server runs a client half, that trains on the public rows alone.
         x, y = torch.zeros(0), torch.zeros(0, dtype=torch.int64 if self.encoding.classes else None)
         y = y if enrolment.public is None or self.encoding.classes else y.to(enrolment.public)
         nobody = Rows([], x, y, np.zeros((3, 1), np.int64), np.zeros(0, np.int64), enrolment.public)
-        self.runtime = ClientRuntime(nobody, self.encoding, objects)
-
-    @property
-    def census(self) -> Census:
-        return self.enrolment.census(self.enrolment.record.founders)
-
-    @property
-    def encoding(self) -> Encoding:
-        return self.enrolment.encoding
+        runtime = ClientRuntime(nobody, self.encoding, objects)
+        self.at_server = SimulationBackend(runtime, runtime)
 
     def open_transport(
         self, experiment: Experiment, store: StateStore, folder: Path, saved: dict[str, Any]
     ) -> "SitesTransport":
         while self.flights:
             self.dispatcher.withdraw(self.flights.popitem()[1].task)
-        transport = SitesTransport(
-            experiment.masked_under(self._masked), self, store, folder, saved
-        )
+        experiment = experiment.masked_under(self._masked)
+        transport = SitesTransport(experiment, self, store, folder, saved)
         transport.show_progress()
         return transport
 
 
 @dataclass
 class _Flight:
+    site: str
     task: str
     result: ClientResult
     start: float
@@ -121,9 +121,11 @@ class SitesTransport:
         self._training, self._pending = folder.name, PendingStates(store, folder / "flights")
         self._portable, self._flights = portable(experiment), backend.flights
         self._epoch = time.monotonic() - saved.get("now", 0.0)
-        names, runtime = backend.enrolment.census(saved.get("sites")).names, backend.runtime
+        names = backend.enrolment.census(saved.get("sites")).names
         saved["sites"] = len(names)
-        self._at_server = BatchDispatcher(experiment, names, runtime, runtime, store.folder, folder)
+        self._at_server = BatchDispatcher(
+            experiment, names, backend.at_server, store.folder, folder
+        )
         self.plan, self.layouts = self._at_server.plan, self._at_server.layouts
         self._undeclared: dict[tuple[int, str, str], Any] = {}
         self._folder, self._uplink = folder, experiment.uplink
@@ -140,14 +142,11 @@ class SitesTransport:
         enrolment.admit_latecomers()
         names, method = enrolment.census().names, self.plan.method
         if len(names) > self._saved["sites"] and self.plan.experiment.uplink.level != "client":
-            uploads = [
-                method.uploads(op, own) for op in method.ops for own in self.layouts.values()
-            ]
-            fixed = (
-                c.kind == "ledger" or c.reduce == "each" for own in uploads for c in own.values()
-            )
+            asked = product(method.ops, self.layouts.values())
+            channels = [channel for own in asked for channel in method.uploads(*own).values()]
+            fixed = any(own.kind == "ledger" or own.reduce == "each" for own in channels)
             known = all(self.plan.model_of(*own) in self.layouts for own in enumerate(names))
-            if known and not any(fixed):
+            if known and not fixed:
                 self._saved["sites"] = len(names)
         return enrolment.census(self._saved["sites"])
 
@@ -181,17 +180,16 @@ class SitesTransport:
 
         summing = self._sums.plan(question, members)
         flights = self._send(question, sorted(members, key=lambda m: (-m.rows, m.number)), summing)
-        tasks = {flight.result.member.name: flight.task for flight in flights}
+        tasks = {flight.site: flight.task for flight in flights}
         answers = self._dispatcher.wait(tasks, over if cutoff else None)
         active = set(self._dispatcher.queue.active)
         for flight in flights:
-            name = flight.result.member.name
-            if name in answers:
-                self._arrive(flight, answers.pop(name))
-            elif cutoff and name in active:
+            if flight.site in answers:
+                self._arrive(flight, answers.pop(flight.site))
+            elif cutoff and flight.site in active:
                 flight.result.late = True
             else:
-                flight.result.lost = SILENT if name in active else DROPPED
+                flight.result.lost = SILENT if flight.site in active else DROPPED
             yield flight.result
 
     def launch(self, question: Question, members: Sequence[Member]) -> None:
@@ -204,26 +202,20 @@ class SitesTransport:
         return set(self._flights)
 
     def land(self) -> ClientResult | None:
-        dispatcher = self._dispatcher
-        for seconds in dispatcher.watch([own.result.member.name for own in self._flights.values()]):
-            if not self._flights:
-                return None
-            number, flight = min(
-                self._flights.items(), key=lambda own: dispatcher.arrival(own[1].task)
-            )
+        dispatcher, flights = self._dispatcher, self._flights
+        for seconds in dispatcher.watch([own.site for own in flights.values()]) if flights else ():
+            number, flight = min(flights.items(), key=lambda own: dispatcher.arrival(own[1].task))
             if answer := dispatcher.take_answer(flight.task):
                 self._pending.adopt(number, flight.result.tick)
                 self._arrive(flight, answer)
-                return self._flights.pop(number).result
-            for number, flight in self._flights.items():
-                gone = seconds > dispatcher.patience and not dispatcher.queue.present(
-                    flight.result.member.name
-                )
+                return flights.pop(number).result
+            for number, flight in flights.items():
+                gone = seconds > dispatcher.patience and not dispatcher.queue.present(flight.site)
                 if gone or dispatcher.is_void(flight.task):
                     dispatcher.withdraw(flight.task)
                     flight.result.lost = SILENT if gone else DROPPED
-                    return self._flights.pop(number).result
-        raise AssertionError("a watch has no end")
+                    return flights.pop(number).result
+        return None
 
     def secure_sum(
         self, question: Question, results: Sequence[ClientResult], count: CountBytes
@@ -232,7 +224,7 @@ class SitesTransport:
 
     def deliver(self, question: Question, members: Sequence[Member]) -> list[FinalPredictions]:
         backend, asked = self._backend, [m for m in members if m.name in self._backend.unserved]
-        tasks = {own.result.member.name: own.task for own in self._send(question, asked)}
+        tasks = {own.site: own.task for own in self._send(question, asked)}
         answers = self._dispatcher.wait_patiently(tasks, 60)
         for site, answer in answers.items():
             self._check_state(site, answer)
@@ -286,13 +278,11 @@ class SitesTransport:
             vector = None
             if summing and member.name in summing.channels:
                 head["group"], vector = summing.group(member.name), summing.reply
-            validation = int(self._backend.enrolment.census().validation[number])
-            expected = ExpectedReply(
-                self.plan, question, member, validation, self._undeclared, vector
-            )
+            rows = int(self._backend.enrolment.census().validation[number])
+            expected = ExpectedReply(self.plan, question, member, rows, self._undeclared, vector)
             task = self._dispatcher.send(member.name, head, expected.vet, body, expected.most_bytes)
             result = ClientResult(member, question.tick, question.step, body.size)
-            flights.append(_Flight(task, result, time.monotonic()))
+            flights.append(_Flight(member.name, task, result, time.monotonic()))
         return flights
 
     def _read_markers(self) -> dict[int, dict[int, int]]:
@@ -310,15 +300,108 @@ class SitesTransport:
             raise StateLost(site, self._folder)
 
     def _arrive(self, flight: _Flight, answer: SiteReply) -> None:
-        self._check_state(flight.result.member.name, answer)
+        self._check_state(flight.site, answer)
         result, done = flight.result, parse_head(Done, answer.head)
         fault = done.fault and printable(done.fault)
         figures = done.model_dump(include={"wrote_state", "withheld", "error", "spent", "share"})
         result.reply = ClientReply(fault=fault, work=done.trained, **figures)
-        self._sums.note(result.member.name, done)
+        self._sums.said[flight.site] = done
         result.bytes_up, result.load = answer.body.size, answer.body.read
         result.retries = answer.retries
         result.seconds, result.ended = max(answer.at - flight.start, 0), answer.at - self._epoch
         if done.wrote_state and not fault:
             marker: Message = {"site": {"version": torch.tensor(result.tick)}}
             state_store.write(self._store.folder, result.member.number, self._store.tick, marker)
+
+
+class MaskedSums:
+    """The ways to a masked sum of one training's replies. `said` has the heads of the latest.
+
+    Where the run waits for every site, the question itself says with whom to mask, and so the sum
+    costs no further exchange. Otherwise sites hold their replies until it is known who has one.
+    """
+
+    def __init__(self, enrolment: Enrolment, training: str, fewest: int) -> None:
+        self._enrolment, self._dispatcher = enrolment, enrolment.dispatcher
+        self._training, self._fewest = training, fewest
+        self._planned: OneTripSum | None = None
+        self.said: dict[str, Done] = {}
+
+    def plan(self, question: Question, members: Sequence[Member]) -> OneTripSum | None:
+        """The sum that these sites can mask for at once, if there is one."""
+        self._planned, self.said, active = None, {}, set(self._dispatcher.queue.active)
+        if question.weight_of is None or not self._dispatcher.strict:
+            return None
+        channels = question.summed_channels([member for member in members if member.name in active])
+        closed = all(c.like is not None for own in channels.values() for c in own.values())
+        if closed and len(channels) >= self._fewest:
+            self._planned = self._one_trip(channels, gather_declared(channels.values()))
+        return self._planned
+
+    def add(self, question: Question, results: Sequence[ClientResult], count: CountBytes) -> Sums:
+        """Raises TooFew."""
+        planned, self._planned = self._planned, None
+        if planned and planned.channels.keys() - self.said.keys():
+            # Its vector may yet arrive, and a sum without it would then show it.
+            raise TooFew("a site left while its masks were in a secure sum")
+        if planned and len(results) == len(planned.channels):
+            return planned.add(decode(result.read()) for result in results)
+        require_clients(len(results), self._fewest)
+        hellos = self._enrolment.fetch_hellos([result.member.name for result in results])
+        if self._dispatcher.strict or not all(own.get("recovers") for own in hellos.values()):
+            return self._of_held(question, results, count)
+        channels = question.summed_channels([result.member for result in results])
+        return staged_sum(self._converse(question, results), channels, self._fewest, count)
+
+    def _one_trip(self, channels: Mapping[str, Channels], room: list[Any]) -> OneTripSum:
+        return OneTripSum(self._enrolment.fetch_keys(list(channels)), channels, room, self._fewest)
+
+    def _of_held(
+        self, question: Question, results: Sequence[ClientResult], count: CountBytes
+    ) -> Sums:
+        channels, announced = question.summed_channels([result.member for result in results]), {}
+        for place, (site, own) in enumerate(channels.items()):
+            with suppress(ValueError):
+                announced[place] = check_announced(self.said[site].entries.encode(), own)
+        room, places = agree_on_specs(gather_declared(channels.values()), announced)
+        require_clients(len(places), self._fewest)
+        fitting = {results[place].member.name: results[place] for place in places}
+        summing = self._one_trip({site: channels[site] for site in fitting}, room)
+
+        def vet(head: Mapping[str, Any], reply: Message) -> None:
+            if not parse_head(Done, head).fault:
+                check_whole(reply, summing.reply)
+
+        tasks, most = {}, bound_size(summing.reply)
+        for site, result in fitting.items():
+            head = self._head(question, result) | {"op": VECTOR_OP, "group": summing.group(site)}
+            tasks[site] = self._dispatcher.send(site, head, vet, None, most)
+        answers = self._dispatcher.wait(tasks)
+        for site, answer in answers.items():
+            count(site, answer.body.size, 0)
+            if fault := answer.head.get("fault"):
+                fitting[site].decline(printable(fault))
+        return summing.add(decode(own.body.read()) for own in answers.values() if own.body.size)
+
+    def _converse(self, question: Question, results: Sequence[ClientResult]) -> Converse:
+        by_site, dispatcher = {result.member.name: result for result in results}, self._dispatcher
+        identity = secrets.token_hex(16)
+
+        def converse(stage: str, messages: Mapping[str, Message]) -> Iterator[tuple[str, Message]]:
+            tasks = {}
+            for site, message in messages.items():
+                head = self._head(question, by_site[site]) | {"op": stage, "sum": identity}
+                most = most_reply_bytes(stage, message)
+                body = dispatcher.make_body(message)
+                tasks[site] = dispatcher.send(site, head, expect(Done), body, most)
+            for site, answer in dispatcher.wait(tasks).items():
+                if fault := answer.head.get("fault"):
+                    by_site[site].decline(printable(fault))
+                else:
+                    yield site, decode(answer.body.read())
+
+        return converse
+
+    def _head(self, question: Question, result: ClientResult) -> dict[str, Any]:
+        of = name_reply(self._training, question.op, result.tick)
+        return {"kind": "mask", "of": of, "round": question.round, "discount": result.discount}

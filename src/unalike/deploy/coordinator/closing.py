@@ -18,7 +18,7 @@ from unalike.core.metrics import Metric
 from unalike.core.results import ClientScores, Evidence, Results, Scores, Section
 from unalike.data.agreement.questions import pack, unpack
 from unalike.deploy.coordinator.backend import SitesBackend
-from unalike.deploy.coordinator.survey import SiteAbsent, SiteSurvey
+from unalike.deploy.coordinator.enrolment import SiteAbsent, SiteSurvey
 from unalike.deploy.protocol.offer import portable, portable_name
 from unalike.deploy.protocol.scores import Closed, SharedScore, SharedScores
 from unalike.deploy.protocol.tasks import parse_head
@@ -31,10 +31,8 @@ from unalike.study.evaluation import blending
 from unalike.study.evaluation.scores import assemble, client_scores, summarise, with_traffic
 from unalike.study.trainings import Leaderboard, TrainedMethod, Trainings
 
-_LISTS, _TABLES = (
-    ("asked", "answered", "late", "outvoted", "offline", "withheld"),
-    ("screened", "lost", "bytes", "ledger"),
-)
+_LISTS = ("asked", "answered", "late", "outvoted", "offline", "withheld")
+_TABLES = ("screened", "lost", "bytes", "ledger")
 
 
 class Closing:
@@ -60,18 +58,12 @@ class Closing:
         served = [name for name in self._names if name in sites.unserved]
         chooses = bool(self._leaderboard.choosing) and sites.census.validation.any()
         terms = self._agree_on_blends(served) if chooses else None
-        logs = {
-            training: list(Journal.open(own.job.log))
-            for training, own in self._leaderboard.trained.items()
-        }
+        logs = {key: [*Journal.open(own.job.log)] for key, own in self._leaderboard.trained.items()}
         tasks = {}
         for name in served if terms or not chooses else ():
-            own_logs = {
-                training: pack([_for_site(line, name) for line in log])
-                for training, log in logs.items()
-            }
+            body = {key: pack([_for_site(line, name) for line in log]) for key, log in logs.items()}
             head, keep = self._last_task(name, terms), partial(self._keep, name)
-            tasks[name] = dispatcher.send(name, head, keep, dispatcher.make_body(own_logs))
+            tasks[name] = dispatcher.send(name, head, keep, dispatcher.make_body(body))
         dispatcher.wait_patiently(tasks, 600)
         closed = [name for name in self._names if self._file(name).exists()]
         if missed := [name for name in dispatcher.queue.active if name not in closed]:
@@ -143,9 +135,8 @@ def _for_site(line: Mapping[str, Any], name: str) -> dict[str, Any]:
     """A round's record, without the other sites."""
     own = {key: line[key] for key in ("round", "seconds", "clock", "validation") if key in line}
     own |= {key: [name] * (name in line[key]) for key in _LISTS if key in line}
-    own |= {
-        key: {n: line[key][n] for n in line[key].keys() & {name}} for key in _TABLES if key in line
-    }
+    for key in (key for key in _TABLES if key in line):
+        own[key] = {name: line[key][name]} if name in line[key] else {}
     return own | dict(zip(("bytes_up", "bytes_down"), line["bytes"].get(name, (0, 0))))
 
 
@@ -169,9 +160,7 @@ def gather_results(
 
     def by_itself(trained: TrainedMethod) -> Scores:
         said = {n: own.methods.get(trained.name) if own.test else None for n, own in shared.items()}
-        return sum_up(
-            trained, {name: scores_of(own or SharedScore()) for name, own in said.items()}
-        )
+        return sum_up(trained, {n: scores_of(own or SharedScore()) for n, own in said.items()})
 
     clients = {}
     for name, own in shared.items():

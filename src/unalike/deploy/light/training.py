@@ -1,11 +1,14 @@
-"""One training at a light site. Each question starts from the stored state that it names."""
+"""The trainer that a user writes in their own framework, and one training of it at a light site.
+
+Each question starts from the stored state that it names.
+"""
 
 import hashlib
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import replace
+from dataclasses import KW_ONLY, dataclass, replace
 from itertools import chain
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -14,15 +17,126 @@ from unalike.core.channels import Channel, Channels
 from unalike.core.errors import InputError, listed, quoted
 from unalike.core.files import write_record
 from unalike.core.messages import Bytes, decode_checked, digest, pieces
+from unalike.core.metrics import Array, Metric, validation_sums
+from unalike.data.encoding.encoding import Target
 from unalike.deploy.https.payloads import Body
-from unalike.deploy.light.scoring import Scorer
-from unalike.deploy.light.trainer import Array, Brief, Mapped, Trainer, inward, outward
 from unalike.deploy.protocol.tasks import Done, Work
-from unalike.deploy.site.client import NotFinite, SiteTraining
+from unalike.deploy.site.handler import NotFinite, SiteTraining
 from unalike.disclosure.declarations import Scope
 from unalike.disclosure.gate import not_agreed
 from unalike.disclosure.minimums import fewest_to_send
 from unalike.engine.requests import DELIVER, VALIDATE
+
+
+@dataclass(frozen=True, kw_only=True)
+class Brief:
+    """One training, for which a trainer is built. `method` and `train` are the experiment's tables.
+
+    `shape` is one encoded row's, and `classes` is None where the target is a number. `model` is
+    the one that a PyTorch site would have. Under the method "alone", nothing is shared.
+    """
+
+    site: str
+    shape: tuple[int, ...]
+    classes: int | None
+    model: str
+    method: Mapping[str, Any]
+    train: Mapping[str, Any]
+    seed: int
+
+
+@dataclass(frozen=True)
+class Mapped:
+    """The trainer's weight `name` is the shared tensor with its `axes` in another order.
+
+    With a `shape`, the tensor is given that first, and the weight's own shape last. A `buffer`,
+    such as a running mean, travels as its value and not as an update.
+    """
+
+    name: str
+    axes: tuple[int, ...] | None = None
+    _: KW_ONLY
+    shape: tuple[int, ...] | None = None
+    buffer: bool = False
+
+
+class Trainer(Protocol):
+    @property
+    def names(self) -> Mapping[str, str | Mapped | None]:
+        """For each tensor that the run shares, its weight here, or None to pass it over."""
+
+    def get(self) -> Mapping[str, Array]:
+        """Every weight. Those that the run does not share are the site's private state."""
+
+    def set(self, weights: dict[str, Array]) -> None:
+        """Replace these weights. The arrays are the trainer's to keep."""
+
+    def train(self, x: Array, y: Array, seed: int) -> None:
+        """One round, on class indices or scaled numbers. Only weights may outlast it."""
+
+    def predict(self, x: Array) -> Array:
+        """(rows, classes) logits, or (rows, 1) scaled numbers."""
+
+
+def to_weight(key: str, tensor: Array, mapped: Mapped, weights: Mapping[str, Array]) -> Array:
+    """The shared tensor `key` as the trainer's weight."""
+    place = f"The trainer's names map {quoted(key)} to {quoted(mapped.name)}"
+    if mapped.name not in weights:
+        raise InputError(f"{place}, which its get() does not give. Mend the name.")
+    own = weights[mapped.name]
+    try:
+        turned = _turned(tensor, mapped)
+        turned = turned.reshape(own.shape) if mapped.shape else turned
+    except ValueError:
+        turned = None
+    if turned is None or turned.shape != own.shape:
+        raise InputError(
+            f"{place}. The first is {tensor.shape} and the second {own.shape}, and the map does "
+            "not turn one into the other. Mend the model, or the axes of light.Mapped."
+        )
+    return np.asarray(turned, own.dtype, order="C")
+
+
+def to_shared(weight: Array, received: Array, mapped: Mapped) -> Array:
+    """The inverse of `to_weight`."""
+    back = np.reshape(weight, _turned(received, mapped).shape)
+    back = back.transpose(np.argsort(mapped.axes)) if mapped.axes else back
+    return back.reshape(received.shape).astype(received.dtype, copy=False)
+
+
+def _turned(tensor: Array, mapped: Mapped) -> Array:
+    tensor = tensor.reshape(mapped.shape) if mapped.shape else tensor
+    return tensor.transpose(mapped.axes) if mapped.axes else tensor
+
+
+@dataclass(frozen=True)
+class Scorer:
+    """`outputs` are logits, or one column of standardised numbers. `y` is encoded."""
+
+    metric: Metric
+    target: Target
+
+    def score(self, outputs: Array, y: Array) -> float | None:
+        return self.metric.score(*self._decode(outputs, y))
+
+    def sums(self, outputs: Array, y: Array) -> Array:
+        if self.target.classes:
+            known, losses = y >= 0, -_log_softmax(outputs)[np.arange(len(y)), y]
+        else:
+            known, losses = np.ones(len(y), bool), 0.5 * (outputs[:, 0] - y) ** 2
+        return validation_sums(self.metric, known, losses, *self._decode(outputs, y), all_rows=True)
+
+    def _decode(self, outputs: Array, y: Array) -> tuple[Array, Array]:
+        if self.target.classes:
+            return np.exp(_log_softmax(outputs)).astype(np.float32), y
+        return outputs[:, 0] * self.target.scale, y.astype(np.float64) * self.target.scale
+
+
+def _log_softmax(logits: Array) -> Array:
+    with np.errstate(invalid="ignore"):
+        shifted = logits - logits.max(1, keepdims=True)
+    return shifted - np.log(np.exp(shifted).sum(1, keepdims=True))
+
 
 _MODEL = "model/"
 _CHANNELS = {"update": Channel(None, kind="update"), "buffers": Channel(None)}
@@ -77,7 +191,7 @@ class LightTraining(SiteTraining):
         self._shared, weights = self._mapping(message), self._weights()
         # First, so that a wrong map stores nothing and can be mended.
         shared = {
-            self._shared[key].name: inward(key, tensor, self._shared[key], weights)
+            self._shared[key].name: to_weight(key, tensor, self._shared[key], weights)
             for key, tensor in self._received(message)
         }
         # A reply that never counts must be undone, and so must the very first.
@@ -135,7 +249,7 @@ class LightTraining(SiteTraining):
         """The message is read again, since the trainer may have changed what it was given."""
         for key, old in self._received(message):
             mapped = self._shared[key]
-            new = outward(weights[mapped.name], old, mapped)
+            new = to_shared(weights[mapped.name], old, mapped)
             yield _check_finite(new if mapped.buffer else np.subtract(new, old, out=old))
 
     def _mapping(self, message: Body) -> dict[str, Mapped]:

@@ -16,11 +16,11 @@ from unalike.data.agreement.questions import unpack
 from unalike.deploy.protocol.scores import SharedScore, SharedScores
 from unalike.deploy.protocol.tasks import Choose, Close, TrainingEnd, Work
 from unalike.deploy.site.consent import Consent
-from unalike.engine.client import periods
 from unalike.engine.client.record_privacy import budget_file
 from unalike.engine.executors.trial_pool import TrialJob
 from unalike.engine.requests import PERIODS, ClientReply
-from unalike.engine.server.stopping import StoppingRule
+from unalike.engine.server.round_record import summarise_periods
+from unalike.engine.server.rounds import StoppingRule
 from unalike.engine.simulation.backend import SimulationBackend
 from unalike.engine.storage import models
 from unalike.engine.storage.directory import RunDirectory
@@ -60,7 +60,7 @@ class SiteResults:
         if task.op == PERIODS:
             if not reply.fault and (keys := self.context.experiment.data.periods):
                 own = {self.consent.name: decode(reply.content)["periods"]}
-                found = periods.summarise(own, keys, task.round)
+                found = summarise_periods(own, keys, task.round)
                 write_json(folder / f"periods.{task.round}.json", found)
             return
         predicted = decode(reply.content)["predicted"]
@@ -73,10 +73,8 @@ class SiteResults:
 
     def choose(self, task: Choose) -> Message:
         context, y = self.context, self.context.labels[self.context.rows.span(0, "validation")]
-        predicted = [
-            self._read_predictions(training)["validation"].numpy()
-            for training in task.offered.values()
-        ]
+        offered = map(self._read_predictions, task.offered.values())
+        predicted = [own["validation"].numpy() for own in offered]
         untrained = [] if context.census.train[0] else places_of_alone(task.offered)
         chooser = BlendClient(predicted, y, untrained, silent=not context.disclosed.validation[0])
         return chooser.answer(task.op, _terms_of(task), context.experiment.compare.blend)
@@ -94,14 +92,8 @@ class SiteResults:
         leader, baselines = trained[task.leader], named(task.baselines)
         if self._trains_alone_by_itself(baselines.get(ALONE)):
             baselines |= self._train_alone(leader)
-        leaderboard = Leaderboard(
-            leader,
-            baselines,
-            named(task.offered),
-            named(task.contenders),
-            task.trials,
-            task.best_federated,
-        )
+        offered, contenders, best = named(task.offered), named(task.contenders), task.best_federated
+        leaderboard = Leaderboard(leader, baselines, offered, contenders, task.trials, best)
         if leader.job.log != directory.rounds:
             replace_file(directory.rounds, leader.job.log.read_bytes())
         delivered, blends = deliver_models(
@@ -109,9 +101,7 @@ class SiteResults:
         )
         results = build_results(context, leaderboard, delivered, blends, task.sites)
         results = results.but(
-            site=self.consent.name,
-            sites=task.sites,
-            encoding=dict.fromkeys(results.encoding or ()),
+            site=self.consent.name, sites=task.sites, encoding=dict.fromkeys(results.encoding or ())
         )
         write_results(context, directory, judge(context, results, self.progress, tuned=False))
         if not self.consent.shares_scores:
@@ -137,9 +127,10 @@ class SiteResults:
         experiment = self.consent.check_training(own.settings, own.model, self.context.task)
         log, model = self.directory.path / own.log, label(experiment.model.of(0, name))
         log.parent.mkdir(exist_ok=True)
-        replace_file(
-            log, b"".join(map(json_line, _with_period_scores(self.work / training, lines)))
-        )
+        for line in lines:
+            if (path := self.work / training / f"periods.{line['round']}.json").exists():
+                line["periods"] = read_json(path)
+        replace_file(log, b"".join(map(json_line, lines)))
         privacy, budget = own.privacy, experiment.uplink.privacy
         if privacy and budget and budget.level == "record":
             spend = spend_of(budget_file(self.budgets, 0), budget)
@@ -173,11 +164,8 @@ class SiteResults:
         parts = [*map(context.baseline, context.parts(ALONE)), context.control(leader.experiment)]
         for own in filter(None, parts):
             name = own.method.label
-            if (
-                not learner_of(name)
-                and not learner_of(leader.name)
-                and (self.consent.model or own.model.name)
-            ):
+            networks = not (learner_of(name) or learner_of(leader.name))
+            if networks and (self.consent.model or own.model.name):
                 own = own.but(model={"name": leader.experiment.model.of(0, self.consent.name)})
             spaces = search_spaces(own, context.task, context.check)
             found[name] = trainings.train_baseline(choose_settings(spaces, trainings), leader)
@@ -194,17 +182,12 @@ class SiteResults:
         least = min(rows.count_people(span, test.blocks == block) for block in range(BLOCKS))
 
         def score(figures: Figures) -> SharedScore:
-            if (gain := gain_in(figures)) is None:
-                return SharedScore(score=figures.score, alone=entry.alone)
-            return SharedScore(
-                score=figures.score,
-                alone=entry.alone,
-                gain=gain.value,
-                variance=gain.variance,
-                degrees=gain.degrees,
-                doubt=gain.adjustment,
-                blocks=list(gain.blocks) if gain.blocks and least >= rows.min_count else None,
-            )
+            shared: dict[str, Any] = {"score": figures.score, "alone": entry.alone}
+            if (gain := gain_in(figures)) is not None:
+                blocks = list(gain.blocks) if gain.blocks and least >= rows.min_count else None
+                shared |= {"gain": gain.value, "variance": gain.variance, "degrees": gain.degrees}
+                shared |= {"doubt": gain.adjustment, "blocks": blocks}
+            return SharedScore(**shared)
 
         def by_itself(trained: TrainedMethod) -> SharedScore:
             return score(score_method(self.context, trained, baselines).clients[self.consent.name])
@@ -217,15 +200,6 @@ class SiteResults:
             choice=choice,
             methods={name: by_itself(own) for name, own in leaderboard.contenders.items()},
         )
-
-
-def _with_period_scores(folder: Path, lines: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """The lines of a site's log, with its own scores of each period."""
-    paths = [folder / f"periods.{line['round']}.json" for line in lines]
-    return [
-        line | {"periods": read_json(path)} if path.exists() else line
-        for line, path in zip(lines, paths)
-    ]
 
 
 def _terms_of(task: Choose | Close) -> BlendTerms | None:

@@ -13,12 +13,11 @@ from unalike.core.channels import Channel
 from unalike.core.client import Client
 from unalike.core.errors import InputError
 from unalike.core.messages import Message, encode, finite
-from unalike.core.metrics import Array, validation_sums
+from unalike.core.metrics import Array, Metric, validation_sums
 from unalike.core.phase import task_scores
 from unalike.core.vectors import scalar
 from unalike.data.encoding.encoding import Encoding
 from unalike.data.rows import Rows
-from unalike.engine.client import periods
 from unalike.engine.client.replay_memory import alarms
 from unalike.engine.client.row_selection import RowSelector
 from unalike.engine.requests import (
@@ -75,9 +74,8 @@ class Evaluator:
             span = rows.span(request.number, "validation", period or 0, period)
             if rows.count_people(span) >= rows.min_count:
                 held_out = rows.x[span], rows.y[span]
-        predicted = inference.decode_scores(
-            client.compute(task_scores, rows=held_out), self.encoding
-        )
+        scores = client.compute(task_scores, rows=held_out)
+        predicted = inference.decode_scores(scores, self.encoding)
         y = inference.decode_targets(client.y if held_out is None else held_out[1], self.encoding)
         score = plan.metric.score(predicted, y)
         # AUC on one class is undefined, and counts as chance.
@@ -106,7 +104,7 @@ class Evaluator:
             return [self._sum(span, least, *own) for span, own in zip(spans, each)]
         assert rows.periods is not None
         return [
-            periods.score(plan.metric, predicted, y, rows.periods[span])
+            _score_periods(plan.metric, predicted, y, rows.periods[span])
             for (_, _, predicted, y), span in zip(each, spans)
         ]
 
@@ -135,11 +133,9 @@ class Evaluator:
                 features = client.compute(lambda net, own: method.features(net, own.x), rows=(x, y))
                 found["features"] = features.unflatten(0, bins.shape).mean(1).float()
                 y = y.view(bins.shape)
-                found["y"] = (
-                    y.mean(1).clamp(-_FARTHEST, _FARTHEST).round(decimals=1)
-                    if y.is_floating_point()
-                    else y[:, 0].clone()
-                )
+                if y.is_floating_point():
+                    y = y.mean(1, keepdim=True).clamp(-_FARTHEST, _FARTHEST).round(decimals=1)
+                found["y"] = y[:, 0].clone()
         return {"diagnostics": found}
 
     def _deliver(
@@ -161,6 +157,16 @@ class Evaluator:
             for reply, entry in zip(replies, stored):
                 reply.stored = entry
         return replies
+
+
+def _score_periods(metric: Metric, predicted: Array, y: Array, periods: Array) -> Message:
+    """A client's reply: the period, rows and score of each period in which a score is defined."""
+    found = [
+        (period, int(own.sum()), score)
+        for period in sorted(set(periods.tolist()))
+        if (score := metric.score(predicted[own := periods == period], y[own])) is not None
+    ]
+    return {"periods": {"scores": torch.tensor(found, dtype=torch.float64).reshape(-1, 3)}}
 
 
 def _bin_people(rows: Rows, span: slice) -> Tensor:

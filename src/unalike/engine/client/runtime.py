@@ -5,27 +5,38 @@ of its processes, and calls `handle_batch`, so that small clients can train as o
 """
 
 import json
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
-from unalike.config.experiment import Experiment
+from unalike.aggregation.privacy import BudgetExhausted, PrivacyBudget
+from unalike.aggregation.robust import corrupted
+from unalike.aggregation.uplink import Uplink
+from unalike.config.experiment import Experiment, UplinkSettings
 from unalike.core.channels import check_reply
 from unalike.core.client import Client
-from unalike.core.messages import Message, decode
+from unalike.core.errors import InputError
+from unalike.core.messages import Message, decode, encode, finite
 from unalike.core.registry import reads_own_values
-from unalike.core.seeds import derive
+from unalike.core.seeds import derive, stream
+from unalike.core.vectors import scalar
 from unalike.data.encoding.encoding import Encoding
 from unalike.data.encoding.tensors import with_own_values
 from unalike.data.rows import Rows
-from unalike.engine.client import periods, record_privacy
 from unalike.engine.client.evaluation import Evaluator
-from unalike.engine.client.replies import ReplyBuilder
+from unalike.engine.client.record_privacy import budget_file, clip_of, passes
+from unalike.engine.client.replay_memory import ReplayMemory
 from unalike.engine.client.row_selection import RowSelector
 from unalike.engine.plan import Plan, make_plan
+from unalike.engine.recipes import refusal
 from unalike.engine.requests import (
     DIAGNOSE,
     NO_ROWS_YET,
+    NOT_FINITE,
+    SPENT,
     WEIGHT,
     Batch,
     ClientReply,
@@ -37,7 +48,122 @@ from unalike.engine.storage import state_store
 from unalike.models import rng
 from unalike.training import stack
 from unalike.training.fit_job import TrainContext
+from unalike.training.private.dp_sgd import PrivacyPlan, PrivateTrainer
+from unalike.training.private.sealed_client import SealedClient, Unaccounted
 from unalike.training.trainer import StackingTrainer
+
+_Half = Callable[[Client, Message], Any]
+
+
+class ReplyBuilder:
+    """For one request, from the client's `stored` state.
+
+    The method sees only `state`. Channels that start with "@" are the engine's, such as what
+    compression dropped in earlier rounds. The server, where it acts as a client, sends nothing
+    and keeps nothing, so no option of the uplink or downlink bears on it.
+    """
+
+    def __init__(self, selector: RowSelector, request: ClientRequest, stored: Message) -> None:
+        self.selector, self.plan, self.request = selector, selector.plan, request
+        self.state = {name: own for name, own in stored.items() if not name.startswith("@")}
+        self._engine_state = {name: own for name, own in stored.items() if name.startswith("@")}
+        self._stored = {name: dict(own) for name, own in stored.items()}
+        self._layout = self.plan.functional_model(request.model).layout
+        self._at_server = request.role == "server"
+
+    def unpack(self, message: Message) -> Message:
+        downlink = None if self._at_server else self.plan.downlink(self._layout, self.request.tick)
+        return downlink.unpack(message, self._engine_state) if downlink else message
+
+    def uplink(self) -> Uplink:
+        request = self.request
+        if self._at_server:
+            return Uplink(UplinkSettings(), self.plan.method.uploads(request.op, self._layout))
+        return self.plan.uplink(request.op, self._layout, request.tick, request.clip)
+
+    def build(self, client: Client, message: Message, uplink: Uplink) -> ClientReply:
+        """Clip and encode what the client half returned, and write its new state beside the old."""
+        request, experiment = self.request, self.plan.experiment
+        state, reply = client.state | self._engine_state, self._measure_work(client)
+        if request.name in self.selector.corrupt and (corruption := experiment.faults.corrupt):
+            draw = stream(*client.key, "corrupt")
+            message = corrupted(message, uplink.channels, corruption, draw)
+        if not (finite(message) and finite(state)):
+            if uplink.clip is None or not uplink.settings.secure:
+                reply.fault = NOT_FINITE
+                return reply
+            # Were it to drop out, its data could decide whether a private sum fails.
+            message = {
+                c: {n: t.new_zeros(t.shape) for n, t in own.items()} for c, own in message.items()
+            }
+            state = state_store.read(request.folder, request.number, request.version)
+        sends = request.role == "client" and uplink.channels
+        if sends and self.selector.only_receives(request.number, request.round):
+            message, reply.withheld = {}, True
+        else:
+            message, reply.error = uplink.send(message, state)
+        # A mirror is kept at both ends, so both must have a version of it, even an empty one.
+        mirrored = experiment.downlink.compress is not None
+        if not self._at_server and (mirrored or not _is_unchanged(state, self._stored)):
+            state_store.write(request.folder, request.number, request.tick, state)
+            reply.wrote_state = True
+        reply.content = encode(message)
+        return reply
+
+    def answer_privately(
+        self, client: Client, message: Message, context: TrainContext, half: _Half
+    ) -> ClientReply:
+        """Under privacy for records: the client half runs without its rows, which DP-SGD holds."""
+        plan, request, privacy = self.plan, self.request, self.plan.experiment.uplink.privacy
+        assert privacy is not None
+        file = budget_file(Path(request.budgets), request.number)
+        budget = PrivacyBudget.open(file, privacy.epsilon, privacy.delta, used=request.version > 0)
+        rounds = math.ceil(plan.rounds * plan.experiment.schedule.fraction)
+        planned = passes(plan, request.model, client.public)
+        terms = PrivacyPlan(privacy.epsilon, privacy.delta, clip_of(privacy), rounds, planned)
+        try:
+            trainer = PrivateTrainer(context, client.x, client.y, budget, terms)
+            # By a round's later questions, a part of it has been paid for.
+            if request.op == plan.method.ops[0] and not trainer.affords_round():
+                raise BudgetExhausted
+            client = SealedClient.of(client, trainer)
+            reply, uplink = half(client, message), self.uplink()
+        except BudgetExhausted:
+            return ClientReply(fault=SPENT, spent=budget.spent)
+        except Unaccounted as error:
+            reason = InputError(f'{error}. Use another method, or level = "client".')
+            raise refusal(plan.experiment.method, reason) from None
+        check_reply(reply, uplink.channels)
+        # With a state, even if the method keeps none, a client knows that it has a budget file.
+        client.state["@purse"] = {"used": scalar(1)}
+        if plan.weighting == "size":
+            reply[WEIGHT] = {"score": scalar(trainer.rows)}
+        return replace(
+            self.build(client, reply, uplink), spent=budget.spent, notices=client.notices
+        )
+
+    def _measure_work(self, client: Client) -> ClientReply:
+        if not self.plan.timed:
+            return ClientReply()
+        size = sum(tensor.nbytes for tensor in client.weights.values())
+        width = size / sum(tensor.nbytes for tensor in client.layout.initial.values())
+        batch: float = self.plan.experiment.train.batch_size
+        if self.plan.experiment.uplink.level != "record" and (rows := len(client.y)):
+            batch = rows / -(-rows // batch)
+        work = sum(fit.steps for fit in client.fits) * batch * width
+        # Only what `adapt` varies: a width that the method dealt is part of the usual work.
+        share = width if self.plan.experiment.schedule.adapt == "width" else client.effort
+        return ClientReply(work=work, share=share, size=size)
+
+
+def _is_unchanged(state: Message, stored: Message) -> bool:
+    """Whether it holds the very tensors that were read, and none was changed in place."""
+    now, before = (
+        {(c, n): t for c, own in m.items() for n, t in own.items()} for m in (state, stored)
+    )
+    return now.keys() == before.keys() and all(
+        t is before[k] and not t._version for k, t in now.items()
+    )
 
 
 def is_stacked(batch: Batch) -> bool:
@@ -56,10 +182,8 @@ class ClientRuntime:
     def plan(self, settings: str) -> Plan:
         if self._plan is None or self._plan[0] != settings:
             experiment = Experiment.model_validate(json.loads(settings))
-            self._plan = (
-                settings,
-                make_plan(experiment, self.encoding.task, self.objects, tuned=True),
-            )
+            plan = make_plan(experiment, self.encoding.task, self.objects, tuned=True)
+            self._plan = settings, plan
         return self._plan[1]
 
     def selector(self, plan: Plan) -> RowSelector:
@@ -113,7 +237,7 @@ class ClientRuntime:
         decoded = list(map(decode, encoded))
         messages = [decoded[index] for index in indices]
 
-        def seeded(half: Callable[[Client, Message], Any], client: Client, message: Message) -> Any:
+        def seeded(half: _Half, client: Client, message: Message) -> Any:
             rng.seed(derive(*client.key), model.own_code and not stacked)
             return half(client, message)
 
@@ -126,8 +250,8 @@ class ClientRuntime:
             messages = [own.unpack(message) for own, message in zip(builders, messages)]
             if experiment.uplink.level == "record" and batch[0].role != "server":
                 return [
-                    record_privacy.answer(*own, context, half)
-                    for own in zip(builders, clients, messages)
+                    builder.answer_privately(client, message, context, half)
+                    for builder, client, message in zip(builders, clients, messages)
                 ]
             sent = trainer.run([partial(half, *own) for own in zip(clients, messages)])
             uplink, replies = builders[0].uplink(), []
@@ -161,10 +285,13 @@ class ClientRuntime:
         if period is None:
             client.groups = partial(selector.groups, number)
             client.owners = partial(selector.owners, number)
-        elif plan.periods:
-            stands_for = len(self.rows.names) if number is None else 1
-            round = request.round if trains else None
-            periods.arrive(client, plan.periods, period, round, stands_for)
+        elif keys := plan.periods:
+            # A pool remembers as much as all clients together. One that predicts takes nothing in.
+            size = keys.memory * (len(self.rows.names) if number is None else 1)
+            memory, start = ReplayMemory(size, keys.false_alarms), keys.starts[period]
+            if trains and (found := memory.meet(client, period, request.round)):
+                client.notice(f"The {found} changed in the period that starts at {start}.")
+            memory.replay(client, period)
         if model.model:
             client.cache = selector.caches[number, request.model]
         return client

@@ -1,41 +1,54 @@
-"""The `Federation` that a method's server half is given, in a simulation and across real sites."""
+"""The `Federation` that a method's server half is given, in a simulation and across real sites.
 
-from collections.abc import Callable, Mapping, Sequence
+`Coordinator` asks the clients. `Reduction` turns one question's results into an inbox: plainly, by
+a robust rule, or by a secure sum. A client's new state counts only where it accepts the reply.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from unalike.aggregation.compression import DecodeError
 from unalike.aggregation.privacy import NoisySum
+from unalike.aggregation.robust import DecodedReply, aggregate
+from unalike.aggregation.secure.sums import TooFew, require_clients
+from unalike.aggregation.secure.vector import NARROW
 from unalike.aggregation.uplink import Uplink
-from unalike.config.experiment import UplinkSettings
-from unalike.core.channels import Channel, Channels, Inbox
+from unalike.config.experiment import Robust, UplinkSettings
+from unalike.core.channels import Channel, Channels, Inbox, scale_updates
 from unalike.core.errors import InputError
-from unalike.core.messages import Message
+from unalike.core.messages import Message, decode, finite
 from unalike.core.method import Member
 from unalike.core.metrics import RoundScore, score_round
 from unalike.core.parts import Layout
 from unalike.core.seeds import stream
-from unalike.engine.client import periods
 from unalike.engine.client.evaluation import IMPROVED, VALIDATION
 from unalike.engine.combinations import chance_of_failed_sum
-from unalike.engine.requests import DELIVER, DIAGNOSE, PERIODS, TEST, VALIDATE
+from unalike.engine.requests import DELIVER, DIAGNOSE, NOT_FINITE, PERIODS, TEST, VALIDATE, WEIGHT
 from unalike.engine.schedule import CohortSizes, Schedule
-from unalike.engine.server import diagnostics
-from unalike.engine.server.reduction import Reduction
-from unalike.engine.server.round_record import RoundRecord
+from unalike.engine.server.round_record import (
+    MOST_DIAGNOSED,
+    Drift,
+    RoundRecord,
+    summarise_diagnostics,
+    summarise_periods,
+)
 from unalike.engine.storage.state_store import StateStore
 from unalike.engine.transport import (
     Census,
+    ClientResult,
     FinalPredictions,
+    MessageFor,
     PoolMember,
     Question,
     ServerMember,
     Transport,
 )
-
-MessageFor = Callable[[Member], Message]
 
 
 @dataclass(frozen=True)
@@ -72,7 +85,7 @@ class Coordinator:
             self.noise = NoisySum(privacy, rate, self.plan.rounds, spend, own, failing)
         self.cohort: Sequence[Member] = ()
         self.record, self._efforts, self._asked = RoundRecord(), dict[int, float](), False
-        self.drift: diagnostics.Drift | None = None
+        self.drift: Drift | None = None
         self.round, self.rng = 0, stream(experiment.seed, "server", 0)
         self.min_count = experiment.data.min_count if experiment.data.controlled else 1
 
@@ -146,7 +159,7 @@ class Coordinator:
         uplinks = {own: self.plan.uplink(op, own, self.store.tick, clip) for own in self.layouts}
         secure = any(uplink.channels for uplink in uplinks.values()) and settings.secure
         question = replace(
-            self._question(op, self._compress_downlink(message_for), uplinks),
+            self._question(op, partial(self._pack, message_for), uplinks),
             efforts=self._efforts,
             clip=clip,
             step=self._schedule.step,
@@ -172,7 +185,8 @@ class Coordinator:
 
     def at_server(self, op: str, message_for: MessageFor) -> Inbox:
         self.store.tick += 1
-        uplinks = {own: _plain_uplink(self.plan.method.uploads(op, own)) for own in self.layouts}
+        uploads, plain = self.plan.method.uploads, UplinkSettings()
+        uplinks = {own: Uplink(plain, uploads(op, own)) for own in self.layouts}
         question = replace(self._question(op, message_for, uplinks), version_of=lambda _: 0)
         members = [
             ServerMember(i, f"the server, for {layout.model} ({i + 1})", 1, layout)
@@ -194,18 +208,18 @@ class Coordinator:
         question, record = self._evaluation(VALIDATE, state, channels), RoundRecord()
         question = replace(question, weight_of=(lambda _: 1.0) if masked else None)
         inbox = self._ask_all(question, self.validators, record)
-        replies, readings = inbox.each("validation"), {}
+        replies, scores = inbox.each("validation"), {}
         # Where tiny clients add their sums, no figure of a few of them is kept.
         least = self.min_count if self._census.validates_jointly else 1
         for member in self.validators if replies else []:
             own = replies[member.name]["sums"].tolist() if member.name in replies else [0]
             if own[0] >= least:
-                readings[member.number] = score_round(own, self.plan.metric.sign)
+                scores[member.number] = score_round(own, self.plan.metric.sign)
         totals = [reply["sums"] for reply in (*replies.values(), inbox.sum("validation")) if reply]
         rows, loss, scored, score = torch.stack(totals).sum(0).tolist() if totals else [0] * 4
         means = [a / n if n >= least else None for a, n in ((score, scored), (loss, rows))]
         improved = bool(inbox.sum("improved").get("clients"))
-        return Validation(means[0], means[1], len(record.screened)), readings, improved, record
+        return Validation(means[0], means[1], len(record.screened)), scores, improved, record
 
     @property
     def sites_keep_own_rounds(self) -> bool:
@@ -226,13 +240,13 @@ class Coordinator:
             return {}
         question = self._evaluation(PERIODS, state, {"periods": Channel(None, "each")})
         replies = self._ask_all(question, self._testers).each("periods")
-        return {"periods": periods.summarise(replies, self.plan.periods, self.round)}
+        return {"periods": summarise_periods(replies, self.plan.periods, self.round)}
 
     def diagnose(self, state: Message) -> dict[str, Any]:
         """The same few clients' training loss and features, for the log."""
         question = self._evaluation(DIAGNOSE, state, {"diagnostics": Channel(None, "each")})
-        few = self.trainees[:: -(-len(self.trainees) // diagnostics.MOST_CLIENTS)]
-        return diagnostics.summarise(self._ask_all(question, few).each("diagnostics"))
+        few = self.trainees[:: -(-len(self.trainees) // MOST_DIAGNOSED)]
+        return summarise_diagnostics(self._ask_all(question, few).each("diagnostics"))
 
     def deliver(
         self, round: int, state: Message, versions: Mapping[int, int], folder: Path | None
@@ -259,7 +273,7 @@ class Coordinator:
         return Question(op, self.round, self.store.tick, message_for, self.store.version, uplinks)
 
     def _evaluation(self, op: str, state: Message, channels: Channels) -> Question:
-        uplinks = dict.fromkeys(self.layouts, _plain_uplink(channels))
+        uplinks = dict.fromkeys(self.layouts, Uplink(UplinkSettings(), channels))
         return self._question(op, lambda member: self.plan.method.publish(state, member), uplinks)
 
     def _ask_all(
@@ -283,18 +297,144 @@ class Coordinator:
                 '"fedavg"; or lower data.min_count.'
             )
 
-    def _compress_downlink(self, message_for: MessageFor) -> MessageFor:
-        def compress(member: Member) -> Message:
-            downlink = self.plan.downlink(member.layout, tick)
-            assert downlink is not None
-            mirror = self.store.mirror(member.number)
-            message = downlink.pack(message_for(member), mirror)
-            self.store.write_mirror(member.number, mirror)
-            return message
-
-        tick = self.store.tick
-        return compress if self.plan.experiment.downlink.compress else message_for
+    def _pack(self, message_for: MessageFor, member: Member) -> Message:
+        """Its message, compressed where the downlink is."""
+        if (downlink := self.plan.downlink(member.layout, self.store.tick)) is None:
+            return message_for(member)
+        mirror = self.store.mirror(member.number)
+        message = downlink.pack(message_for(member), mirror)
+        self.store.write_mirror(member.number, mirror)
+        return message
 
 
-def _plain_uplink(channels: Channels) -> Uplink:
-    return Uplink(UplinkSettings(), channels)
+_LEFT = "it dropped out of the secure sum"
+
+
+@dataclass
+class Reduction:
+    """There is no `store` for a question that changes no state."""
+
+    question: Question
+    store: StateStore | None
+    record: RoundRecord
+    weight_of: Callable[[Member], float]
+    drift: Drift | None = None
+    _weight: float = 0.0
+    _fresh: float = 0.0
+
+    def add(self, results: Iterable[ClientResult]) -> Inbox:
+        return self._add(self._decode(results), Inbox())
+
+    def add_as_if_masked(self, results: Iterable[ClientResult], fewest: int) -> Inbox:
+        """The sums that masked replies would give, to the bit, and none of too few clients."""
+        entries = self._decode(results)
+        first = list(islice(entries, fewest))
+        try:
+            require_clients(len(first), fewest)
+        except TooFew as error:
+            self.record.void = str(error) if first else None
+            for result, _ in first:
+                self._reject(result)
+            return Inbox()
+        return self._add(chain(first, entries), Inbox(step=NARROW.step))
+
+    def add_robustly(
+        self, results: Iterable[ClientResult], settings: Robust, awaited: int
+    ) -> Inbox:
+        arrived = list(self._decode(results))
+        ruling = aggregate(settings, [entry for _, entry in arrived], awaited)
+        self.record.screened |= ruling.screened
+        self.record.outvoted |= dict.fromkeys(ruling.outvoted)
+        self.record.void = ruling.shortfall or self.record.void
+        for result, entry in arrived:
+            self.record.peak(entry.name, norm=ruling.norms.get(entry.name))
+            if ruling.shortfall or entry.name in ruling.screened:
+                self._reject(result)
+            else:
+                self._accept(result, ruling.inbox.weights.get(entry.name, 0.0))
+        return self._with_freshness(ruling.inbox)
+
+    def add_masked(self, results: Iterable[ClientResult], transport: Transport) -> Inbox:
+        """The clients still hold their replies, and only masked ones reach the server."""
+        ready, inbox = {result.member.name: result for result in self._usable(results)}, Inbox()
+        weights = {name: self.weight_of(result.member) for name, result in ready.items()}
+        try:
+            sums = transport.secure_sum(self.question, [*ready.values()], self.record.count_bytes)
+        except TooFew as error:
+            self.record.void = str(error).rstrip(".")
+        else:
+            known = sum(weights[name] for name in sums.clients)
+            inbox = Inbox({n: weights[n] * sums.weight / known for n in sums.clients}, sums.weight)
+            for layout in dict.fromkeys(result.member.layout for result in ready.values()):
+                restored = _restore_sum(sums.reduced, self.question.uplinks[layout])
+                for channel, tensors in restored.items():
+                    inbox.settle(channel, inbox.sum(channel) | tensors)
+        for name, result in ready.items():
+            if name in inbox.weights:
+                self._accept(result, weights[name])
+                continue
+            self._reject(result)
+            if result.lost or inbox.weights:
+                self.record.lost[name] = result.lost or _LEFT
+        return self._with_freshness(inbox)
+
+    def _add(self, entries: Iterable[tuple[ClientResult, DecodedReply]], inbox: Inbox) -> Inbox:
+        for result, entry in entries:
+            inbox.put(entry.name, entry.weight, entry.reply, entry.channels)
+            self._accept(result, entry.weight)
+        return self._with_freshness(inbox)
+
+    def _usable(self, results: Iterable[ClientResult]) -> Iterator[ClientResult]:
+        for result in results:
+            self.record.note(result, self.question.efforts.get(result.member.number))
+            if not result.usable:
+                self._reject(result)
+            elif result.reply.withheld:
+                self._accept(result, 0.0)
+            else:
+                yield result
+
+    def _decode(
+        self, results: Iterable[ClientResult]
+    ) -> Iterator[tuple[ClientResult, DecodedReply]]:
+        for result in self._usable(results):
+            member, uplink = result.member, self.question.uplinks[result.member.layout]
+            reply = decode(result.read())
+            claimed = reply.pop(WEIGHT, None)
+            weight = self.weight_of(member) if claimed is None else float(claimed["score"])
+            try:
+                reply = uplink.at(result.tick).restore(reply)
+                fault = NOT_FINITE if uplink.settings.compress and not finite(reply) else None
+            except DecodeError as error:
+                fault = f"its reply could not be unpacked: {error}"
+            if fault:
+                self.record.screened[member.name] = fault
+                self._reject(result)
+                continue
+            reply = scale_updates(uplink.bounded(reply), uplink.declared, result.discount)
+            if self.drift is not None:
+                self.drift.note(member, weight, reply)
+            yield result, DecodedReply(member.name, member.rows, weight, reply, uplink.declared)
+
+    def _accept(self, result: ClientResult, weight: float) -> None:
+        self.record.accept(result)
+        self._weight, self._fresh = self._weight + weight, self._fresh + weight * result.discount
+        if self.store and result.reply.wrote_state:
+            self.store.commit(result.member.number)
+
+    def _reject(self, result: ClientResult) -> None:
+        if self.store:
+            self.store.discard(result.member.number)
+
+    def _with_freshness(self, inbox: Inbox) -> Inbox:
+        inbox.freshness = self._fresh / self._weight if self._weight else 1.0
+        return inbox
+
+
+def _restore_sum(reduced: Message, uplink: Uplink) -> Message:
+    """The part of a sum that one architecture declares, unpacked."""
+    part, summed = Message(), uplink.summed
+    for name in (name for name in reduced if name in summed):
+        like = summed[name].like
+        part[name] = {key: own for key, own in reduced[name].items() if like is None or key in like}
+    return uplink.restore(part)

@@ -1,8 +1,21 @@
-"""What the log says of one round: who was asked, and what came of it."""
+"""What the log says of one round: who was asked, what came of it, and how training is going.
 
+Diagnostics (drift, the training loss, features) are taken in a few rounds, from a few clients of a
+simulation. No method or choice sees them.
+"""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
+from torch import Tensor
+
+from unalike.core.messages import Message
+from unalike.core.method import Member
+from unalike.core.vectors import flat
+from unalike.data.config.settings import PeriodKeys
 from unalike.engine.transport import ClientResult
 
 
@@ -60,8 +73,8 @@ class RoundRecord:
 
     def close(self, now: float | None) -> None:
         """A question is over, and those who answered have waited until `now`."""
-        for name, ended in self._ended.items() if now is not None else ():
-            self.add(name, waited=max((now or 0) - ended, 0))
+        for name, ended in self._ended.items():
+            self.add(name, waited=None if now is None else max(now - ended, 0))
         self._ended = {}
 
     def add(self, name: str, **figures: float | None) -> None:
@@ -78,13 +91,7 @@ class RoundRecord:
 
     def plain(self) -> dict[str, Any]:
         up, down = self.total()
-        ledger = {
-            name: {
-                k: v if isinstance(v, int) else float(f"{min(v, 1e300):.5g}")
-                for k, v in own.items()
-            }
-            for name, own in self.figures.items()
-        }
+        ledger = {n: {k: _short(v, 5) for k, v in own.items()} for n, own in self.figures.items()}
         seldom = {"lost": self.lost, "outvoted": list(self.outvoted), "offline": list(self.offline)}
         seldom |= {"withheld": list(self.withheld), "ledger": ledger, "notices": self.notices}
         return {
@@ -96,3 +103,90 @@ class RoundRecord:
             "screened": self.screened,
             "bytes": self.bytes,
         } | {key: value for key, value in seldom.items() if value}
+
+
+MOST_DIAGNOSED = 12
+# Beyond this, squares overflow, and JSON has no word for that.
+_BLOWN_UP = 1e100
+_MOST_DRIFTING, _MOST_COORDINATES = 256, 16_384
+
+
+def is_diagnosed(round: int) -> bool:
+    """Rounds 1, 2, 4, 6, 8, 12, 16, 24 and so on."""
+    return round != 3 and round // (round & -round) in (1, 3)
+
+
+def summarise_diagnostics(replies: Mapping[str, Mapping[str, Tensor]]) -> dict[str, Any]:
+    """The clients' mean loss, and their mean features on the two principal axes of them all."""
+    if not replies:
+        return {}
+    loss = sum(float(own["loss"]) for own in replies.values()) / len(replies)
+    by_width: dict[int, list[str]] = defaultdict(list)
+    for name, own in replies.items():
+        if "features" in own:
+            by_width[own["features"].shape[1]].append(name)
+    if not (names := max(by_width.values(), key=len, default=[])):
+        return {"loss": loss}
+    features = torch.cat([replies[name]["features"] for name in names]).double()
+    features -= features.mean(0)
+    values, axes = torch.linalg.eigh(features @ features.T)
+    plane = (axes * values.clamp(min=0).sqrt()).flip(1)[:, :2]
+    points = iter(torch.nn.functional.pad(plane, (0, 2 - plane.shape[1])).tolist())
+    means = {
+        name: [[*map(_short, next(points)), _short(y)] for y in replies[name]["y"].tolist()]
+        for name in names
+    }
+    return {"loss": loss, "feature_means": means}
+
+
+def summarise_periods(replies: Message, keys: PeriodKeys, round: int) -> dict[str, Any]:
+    """Each period's score so far, by test rows. At a period's end, also each client's on it."""
+    present = keys.at(round)
+    lines = {name: reply["scores"].tolist() for name, reply in replies.items()}
+    every = [line for own in lines.values() for line in own]
+    found: dict[str, Any] = {
+        "scores": [_mean([own for own in every if own[0] == p]) for p in range(present + 1)]
+    }
+    if round % keys.rounds == 0:
+        found["clients"] = {
+            name: own[-1][2] for name, own in lines.items() if own and own[-1][0] == present
+        }
+    return found
+
+
+def _mean(lines: Sequence[Sequence[float]]) -> float | None:
+    rows = sum(rows for _, rows, _ in lines)
+    return sum(rows * score for _, rows, score in lines) / rows if rows else None
+
+
+class Drift:
+    """The length of each update, and its cosine with the weighted mean of the others."""
+
+    def __init__(self, clients: int) -> None:
+        self._every = -(-clients // _MOST_DRIFTING) or 1
+        self._asked = 0
+        self._seen: dict[object, dict[str, tuple[float, float, Tensor]]] = defaultdict(dict)
+
+    def note(self, member: Member, weight: float, reply: Message) -> None:
+        self._asked += 1
+        update = reply.get("update")
+        if update and self._asked % self._every == 0:
+            whole = flat(update)
+            # An odd stride, so that it does not pick the same few columns of a weight matrix.
+            sample = whole[:: len(whole) // _MOST_COORDINATES | 1].to(torch.float64, copy=True)
+            form = tuple((name, tensor.shape) for name, tensor in update.items())
+            if (length := float(whole.double().norm())) < _BLOWN_UP:
+                self._seen[form][member.name] = length, weight, sample
+
+    def plain(self) -> dict[str, list[float | None]]:
+        found: dict[str, list[float | None]] = {}
+        for alike in self._seen.values():
+            total = torch.stack([weight * sample for _, weight, sample in alike.values()]).sum(0)
+            for name, (length, weight, sample) in alike.items():
+                cosine = float(torch.cosine_similarity(sample, total - weight * sample, 0, 1e-30))
+                found[name] = [_short(length), _short(cosine) if len(alike) > 1 else None]
+        return found
+
+
+def _short(value: float, digits: int = 4) -> float:
+    return value if isinstance(value, int) else float(f"{min(value, 1e300):.{digits}g}")

@@ -5,11 +5,12 @@ from sklearn.decomposition import PCA
 
 import unalike
 from unalike.core.vectors import flat
-from unalike.engine.server import diagnostics
+from unalike.engine.server import round_record
 
 
 def test_diagnostics_thin_out():
-    assert [r for r in range(1, 50) if diagnostics.due(r)] == [1, 2, 4, 6, 8, 12, 16, 24, 32, 48]
+    diagnosed = [r for r in range(1, 50) if round_record.is_diagnosed(r)]
+    assert diagnosed == [1, 2, 4, 6, 8, 12, 16, 24, 32, 48]
 
 
 def test_drift_is_each_updates_length_and_its_cosine_with_the_others(go, clouds, traffic):
@@ -26,7 +27,7 @@ def test_drift_is_each_updates_length_and_its_cosine_with_the_others(go, clouds,
 def test_features_are_drawn_on_their_principal_axes():
     x = torch.randn(10, 5, generator=torch.Generator().manual_seed(0))
     own = [{"loss": torch.tensor(1.0), "features": f, "y": torch.arange(5)} for f in x.split(5)]
-    drawn = diagnostics.summarise(dict(zip("ab", own)))["feature_means"]
+    drawn = round_record.summarise_diagnostics(dict(zip("ab", own)))["feature_means"]
     found = np.array(drawn["a"] + drawn["b"])[:, :2]
     np.testing.assert_allclose(abs(found), abs(PCA(2).fit_transform(x)), atol=2e-3)
 

@@ -5,9 +5,8 @@ import numpy as np
 import pytest
 import torch
 
-from unalike.engine.client import change_test
-from unalike.engine.client.change_test import change
-from unalike.engine.client.replay_memory import ReplayMemory, alarms
+from unalike.engine.client import replay_memory
+from unalike.engine.client.replay_memory import ReplayMemory, alarms, detect_change
 
 
 def rows(draw, count=40, shift=0.0, sign=1, numbers=False):
@@ -18,7 +17,7 @@ def rows(draw, count=40, shift=0.0, sign=1, numbers=False):
 
 def test_a_steady_stream_raises_alarms_no_more_often_than_promised():
     draw = np.random.default_rng(0)
-    raised = sum(bool(change(rows(draw, 15), rows(draw, 10), 0.1, draw)) for _ in range(400))
+    raised = sum(bool(detect_change(rows(draw, 15), rows(draw, 10), 0.1, draw)) for _ in range(400))
     assert 20 <= raised <= 52  # 40 are expected, with a standard deviation of 6.
 
 
@@ -27,7 +26,7 @@ def test_it_tells_other_inputs_from_other_labels_for_like_inputs(numbers):
     draw = np.random.default_rng(1)
     old = rows(draw, numbers=numbers)
     found = [
-        change(old, rows(draw, numbers=numbers, **planted), 1e-3, draw)
+        detect_change(old, rows(draw, numbers=numbers, **planted), 1e-3, draw)
         for planted in ({}, {"shift": 1.5}, {"sign": -1})
     ]
     assert found == [None, "inputs", "labels"]
@@ -47,15 +46,15 @@ def test_the_p_value_is_the_share_of_all_splits_with_a_larger_discrepancy():
         )
 
     every = np.array([discrepancy(own) for own in combinations(range(6), 2)])
-    assert change_test._chance(kernel[None], 2, 720, draw) == pytest.approx(
+    assert replay_memory._chance(2, draw, kernel[None], 720) == pytest.approx(
         np.mean(every >= every[0])
     )
 
 
 def test_rows_that_are_too_few_or_all_the_same_raise_nothing():
     draw, same = np.random.default_rng(3), (torch.ones(30, 2), torch.zeros(30, dtype=torch.int64))
-    assert change(rows(draw, 4), rows(draw, 4, shift=9), 1e-4, draw) is None
-    assert change(same, same, 1e-4, draw) is None
+    assert detect_change(rows(draw, 4), rows(draw, 4, shift=9), 1e-4, draw) is None
+    assert detect_change(same, same, 1e-4, draw) is None
 
 
 def after(memory, periods):
