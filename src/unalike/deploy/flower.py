@@ -11,7 +11,7 @@ import secrets
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -44,6 +44,14 @@ _TYPE = "query"
 WHO, FINISHED = "who", "finished"
 """The kinds of task that HTTPS has no need of: a node's name, and the end of the run."""
 
+_LAST_PATIENCE = 60.0
+_SECONDS_A_PULL, _SECONDS_A_CALL, _TRIES = 0.05, 1.0, 3
+Configure = Callable[[Mapping[str, Any]], Mapping[str, Any]]
+
+_LOG = logging.getLogger("flwr")
+# For what a node says before it knows the run, or outside its tasks.
+_GATE = DisclosureGate(Scope(MIN_PEOPLE, flower=True))
+
 
 def pack(head: dict[str, Any], body: Bytes = b"", offer: dict[str, Any] | None = None) -> Any:
     texts = {"head": json.dumps(head), "offer": json.dumps(offer)}
@@ -63,9 +71,6 @@ def unpack(content: Any) -> tuple[dict[str, Any], bytes, dict[str, Any]]:
     if not isinstance(head, dict) or not isinstance(offer, dict):
         raise ValueError("its head is not a JSON object")
     return head, body, offer
-
-
-_LAST_PATIENCE = 60.0
 
 
 def server_app(
@@ -128,24 +133,19 @@ def _start_or_check(
     return own["offer"]
 
 
-_SECONDS_A_PULL, _SECONDS_A_CALL, _TRIES = 0.05, 1.0, 3
-
-
+@dataclass
 class FlowerQueue:
-    """A site that fails stops a `strict` run, which can be resumed. Another goes on without it."""
+    """The `TaskQueue` over a grid. A site that fails stops a strict run, which can be resumed."""
 
-    def __init__(
-        self,
-        grid: Any,
-        spool: Path,
-        log: AuditLog,
-        sites: Sequence[str],
-        offer: dict[str, Any],
-        strict: bool,
-        progress: Progress,
-    ) -> None:
-        self.spool, self._log, self.active = spool, log, list(sites)
-        self._grid, self._offer, self._strict, self._progress = grid, offer, strict, progress
+    _grid: Any
+    spool: Path
+    _log: AuditLog
+    active: list[str]
+    _offer: dict[str, Any]
+    _strict: bool
+    _progress: Progress
+
+    def __post_init__(self) -> None:
         self._open: dict[str, OpenTask] = {}
         self._nodes: dict[str, int] = {}
         self._names: dict[int, Any] = {}
@@ -288,13 +288,6 @@ class FlowerQueue:
         self._log.add("dropped", site=site)
         self.active = [name for name in self.active if name != site]
         self._open = {key: task for key, task in self._open.items() if task.site != site}
-
-
-Configure = Callable[[Mapping[str, Any]], Mapping[str, Any]]
-
-_LOG = logging.getLogger("flwr")
-# For what a node says before it knows the run, or outside its tasks.
-_GATE = DisclosureGate(Scope(MIN_PEOPLE, flower=True))
 
 
 class _Node(Settings):

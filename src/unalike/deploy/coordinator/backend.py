@@ -349,14 +349,14 @@ class MaskedSums:
         require_clients(len(results), self._fewest)
         hellos = self._enrolment.fetch_hellos([result.member.name for result in results])
         if self._dispatcher.strict or not all(own.get("recovers") for own in hellos.values()):
-            return self._of_held(question, results, count)
+            return self._add_held(question, results, count)
         channels = question.summed_channels([result.member for result in results])
         return staged_sum(self._converse(question, results), channels, self._fewest, count)
 
     def _one_trip(self, channels: Mapping[str, Channels], room: list[Any]) -> OneTripSum:
         return OneTripSum(self._enrolment.fetch_keys(list(channels)), channels, room, self._fewest)
 
-    def _of_held(
+    def _add_held(
         self, question: Question, results: Sequence[ClientResult], count: CountBytes
     ) -> Sums:
         channels, announced = question.summed_channels([result.member for result in results]), {}
@@ -381,7 +381,11 @@ class MaskedSums:
             count(site, answer.body.size, 0)
             if fault := answer.head.get("fault"):
                 fitting[site].decline(printable(fault))
-        return summing.add(decode(own.body.read()) for own in answers.values() if own.body.size)
+        # A body beside a fault was not checked.
+        bodies = [own.body for own in answers.values() if not own.head.get("fault")]
+        if not bodies:
+            raise TooFew("no site sent its vector for a secure sum")
+        return summing.add(decode(body.read()) for body in bodies)
 
     def _converse(self, question: Question, results: Sequence[ClientResult]) -> Converse:
         by_site, dispatcher = {result.member.name: result for result in results}, self._dispatcher

@@ -38,6 +38,8 @@ _SECONDS_A_LOOK, _SECONDS_A_WORD = 0.25, 10.0
 # After a restart, this is how long a site may take to find the coordinator again.
 _RETURN = 20.0
 _LARGE = 1 << 24
+_FOR_NAMES, _UNDECLARED = 1 << 16, 1 << 26
+_WEIGHT = {WEIGHT: Channel({"score": scalar(0)})}
 
 
 def expect(model: type[WireModel]) -> Vet:
@@ -140,9 +142,8 @@ class TaskDispatcher:
                 active, swept = set(self.queue.active), seconds
                 for site in [s for s, t in left.items() if s not in active or self.is_void(t)]:
                     self.withdraw(left.pop(site))
-            if not left or (
-                over(answers, seconds) if over else sweeps and self._gives_up(left, seconds)
-            ):
+            ended = over(answers, seconds) if over else sweeps and self._gives_up(left, seconds)
+            if ended or not left:
                 break
         for task in left.values():
             self.withdraw(task)
@@ -182,10 +183,6 @@ class TaskDispatcher:
             return False
         settled = time.monotonic() - self._started > _RETURN
         return seconds > self.patience or (settled and not any(map(self.queue.present, left)))
-
-
-_FOR_NAMES, _UNDECLARED = 1 << 16, 1 << 26
-_WEIGHT = {WEIGHT: Channel({"score": scalar(0)})}
 
 
 @dataclass(frozen=True)

@@ -32,6 +32,10 @@ from unalike.engine.transport import Census
 
 Keys = Callable[[Sequence[str]], Mapping[str, str]]
 """Gives the public keys of the named sites."""
+_NO_SITE = "No site is left. Invite some, and go on with `unalike resume`."
+
+_Hellos = dict[str, dict[str, Any]]
+"""The fields of each site's `Hello`."""
 
 
 class SiteAbsent(Exception):
@@ -108,12 +112,6 @@ class SiteSurvey(Survey):
             )
         room = gather_declared(channels.values())
         return OneTripSum(self._keys(list(channels)), channels, room, fewest)
-
-
-_NO_SITE = "No site is left. Invite some, and go on with `unalike resume`."
-
-_Hellos = dict[str, dict[str, Any]]
-"""The fields of each site's `Hello`."""
 
 
 @dataclass

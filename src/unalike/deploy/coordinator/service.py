@@ -46,6 +46,11 @@ from unalike.study.search_spaces import under_method
 from unalike.study.trainings import Trainings
 
 _M_MMAP_THRESHOLD, _M_MMAP_MAX = -3, -4
+_STAND_INS = (
+    Encoding(features=ArrayInputs(shape=[8]), target=Target(name="y", classes=["a", "b"])),
+    Encoding(features=ArrayInputs(shape=[8]), target=Target(name="y", mean=0.0, scale=1.0)),
+    Encoding(features=ArrayInputs(shape=[3, 32, 32]), target=Target(name="y", classes=[*"abc"])),
+)
 
 
 def list_sites(clients: str | Sequence[str], refusal: str) -> list[str]:
@@ -162,13 +167,6 @@ def _return_large_blocks() -> None:
     if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "mallopt"):
         libc.mallopt(_M_MMAP_MAX, 1 << 16)
         libc.mallopt(_M_MMAP_THRESHOLD, 1 << 22)
-
-
-_STAND_INS = (
-    Encoding(features=ArrayInputs(shape=[8]), target=Target(name="y", classes=["a", "b"])),
-    Encoding(features=ArrayInputs(shape=[8]), target=Target(name="y", mean=0.0, scale=1.0)),
-    Encoding(features=ArrayInputs(shape=[3, 32, 32]), target=Target(name="y", classes=[*"abc"])),
-)
 
 
 @dataclass(frozen=True)

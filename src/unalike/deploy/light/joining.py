@@ -46,6 +46,7 @@ PLAIN = (
 OWN_TRAINING = ("pfedes", "fedprox", "fedrep")
 """These send the same, and train in a way of their own."""
 
+_TAKEN = ("run.json", "results.json", "log.jsonl", "encoding.json", "checkpoints", "*.safetensors")
 _OTHER_ROWS = ("text", "ratings", "graph", "modalities", "windows", "periods")
 _REMEDY = "Ask the coordinator to change that, or join with the whole of unalike."
 
@@ -106,9 +107,6 @@ def make_scope(offer: Mapping[str, Any], min_count: int | None, shares_scores: b
         min_sites=settings.get("uplink", {}).get("least") or 3,
         shares_scores=shares_scores,
     )
-
-
-_TAKEN = ("run.json", "results.json", "log.jsonl", "encoding.json", "checkpoints", "*.safetensors")
 
 
 def join(

@@ -27,6 +27,10 @@ from unalike.disclosure.gate import not_agreed
 from unalike.disclosure.minimums import fewest_to_send
 from unalike.engine.requests import DELIVER, VALIDATE
 
+_MODEL = "model/"
+_CHANNELS = {"update": Channel(None, kind="update"), "buffers": Channel(None)}
+_CHANNELS |= dict.fromkeys(("validation", "improved"), Channel(None, "sum"))
+
 
 @dataclass(frozen=True, kw_only=True)
 class Brief:
@@ -136,11 +140,6 @@ def _log_softmax(logits: Array) -> Array:
     with np.errstate(invalid="ignore"):
         shifted = logits - logits.max(1, keepdims=True)
     return shifted - np.log(np.exp(shifted).sum(1, keepdims=True))
-
-
-_MODEL = "model/"
-_CHANNELS = {"update": Channel(None, kind="update"), "buffers": Channel(None)}
-_CHANNELS |= dict.fromkeys(("validation", "improved"), Channel(None, "sum"))
 
 
 class EncodedRows(NamedTuple):

@@ -34,6 +34,7 @@ from unalike.engine.requests import WEIGHT
 from unalike.models.factory import GIVEN, label
 
 _REMEDY = "Ask the coordinator to change the run, or change the policy."
+_UNAGREED = "which is not what this site agreed to. Ask the coordinator for a new invite."
 _OWN = (
     *("charset", "columns", "confirm", "dates", "decimal", "ignore", "labels", "min_count"),
     *("missing", "sheet", *(f"{form}.{key}" for form, key in OWN_FILES.items())),
@@ -152,9 +153,6 @@ def _dotted(given: Mapping[str, Any]) -> Iterator[str]:
             yield from (f"{name}.{key}" for key in value)
         else:
             yield name
-
-
-_UNAGREED = "which is not what this site agreed to. Ask the coordinator for a new invite."
 
 
 @dataclass(frozen=True)

@@ -43,6 +43,10 @@ from unalike.engine.requests import DELIVER, NOT_FINITE, VALIDATE, is_the_method
 
 Reply = tuple[dict[str, Any], Iterable[Bytes]]
 """A head, and the pieces of a body."""
+Say = Callable[[str], None]
+
+# A site that has its results asks this long whether its last reply came through.
+_LAST_PATIENCE = 30.0
 
 
 class NotFinite(Exception):
@@ -123,12 +127,6 @@ class SiteClient(ABC):
     @abstractmethod
     def close(self, task: Mapping[str, Any], logs: Body) -> dict[str, Any] | None:
         """Write the site's models and results. Returns the scores, if it lets them leave."""
-
-
-Say = Callable[[str], None]
-
-# A site that has its results asks this long whether its last reply came through.
-_LAST_PATIENCE = 30.0
 
 
 class Site:

@@ -27,7 +27,9 @@ from unalike.core.seeds import stream
 Change = Literal["inputs", "labels"]
 """`labels`: like inputs now have other labels. `inputs`: they have changed, whatever else has."""
 
-_Rows = tuple[Tensor, Tensor]
+_ROWS, _NOTES = "remembered rows", "remembered notes"
+CHANGES: tuple[Change, ...] = get_args(Change)
+_Sample = tuple[Tensor, Tensor]
 _MOST_ROWS = 200
 # A short test first spares nearly every steady stream the long one. It can only lose alarms.
 _SCREEN, _SUSPECT = 199, 0.03
@@ -36,7 +38,7 @@ _BATCH = 1000
 
 
 def detect_change(
-    old: _Rows, new: _Rows, false_alarms: float, rng: np.random.Generator
+    old: _Sample, new: _Sample, false_alarms: float, rng: np.random.Generator
 ) -> Change | None:
     """If all rows are exchangeable, it is None with a chance of at least 1 - `false_alarms`."""
     picks = [rng.permutation(len(y))[:_MOST_ROWS] for _, y in (old, new)]
@@ -97,10 +99,6 @@ def _chance(first: int, rng: np.random.Generator, kernels: Array, resamples: int
         random_state=rng,
     )
     return float(test.pvalue)
-
-
-_ROWS, _NOTES = "remembered rows", "remembered notes"
-CHANGES: tuple[Change, ...] = get_args(Change)
 
 
 @dataclass(frozen=True)

@@ -307,9 +307,6 @@ class Coordinator:
         return message
 
 
-_LEFT = "it dropped out of the secure sum"
-
-
 @dataclass
 class Reduction:
     """There is no `store` for a question that changes no state."""
@@ -375,7 +372,7 @@ class Reduction:
                 continue
             self._reject(result)
             if result.lost or inbox.weights:
-                self.record.lost[name] = result.lost or _LEFT
+                self.record.lost[name] = result.lost or "it dropped out of the secure sum"
         return self._with_freshness(inbox)
 
     def _add(self, entries: Iterable[tuple[ClientResult, DecodedReply]], inbox: Inbox) -> Inbox:

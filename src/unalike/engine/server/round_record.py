@@ -18,6 +18,11 @@ from unalike.core.vectors import flat
 from unalike.data.config.settings import PeriodKeys
 from unalike.engine.transport import ClientResult
 
+MOST_DIAGNOSED = 12
+# Beyond this, squares overflow, and JSON has no word for that.
+_BLOWN_UP = 1e100
+_MOST_DRIFTING, _MOST_COORDINATES = 256, 16_384
+
 
 @dataclass
 class RoundRecord:
@@ -103,12 +108,6 @@ class RoundRecord:
             "screened": self.screened,
             "bytes": self.bytes,
         } | {key: value for key, value in seldom.items() if value}
-
-
-MOST_DIAGNOSED = 12
-# Beyond this, squares overflow, and JSON has no word for that.
-_BLOWN_UP = 1e100
-_MOST_DRIFTING, _MOST_COORDINATES = 256, 16_384
 
 
 def is_diagnosed(round: int) -> bool:

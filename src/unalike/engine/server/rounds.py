@@ -31,6 +31,11 @@ _PATIENCE = 10
 _NOTICEABLE = 1e-3
 # A collapse multiplies the loss by the first, and leaves under the second share of the score.
 _RISE, _LEFT = 2, 0.75
+# Once this many clients in a row, or all of them, have failed, the settings are at fault.
+_FAILURES_TO_STOP = 10
+CHECKPOINT = "checkpoint.json"
+
+Watch = Callable[[int, int, Validation | None], None]
 
 
 def merit(validation: Validation, metric: Metric) -> tuple[float, float, float]:
@@ -150,14 +155,6 @@ def _is_fixed(experiment: Experiment) -> bool:
     return experiment.uplink.privacy is not None or experiment.data.changes
 
 
-# Once this many clients in a row, or all of them, have failed, the settings are at fault.
-_FAILURES_TO_STOP = 10
-
-CHECKPOINT = "checkpoint.json"
-
-Watch = Callable[[int, int, Validation | None], None]
-
-
 @dataclass
 class Checkpoint:
     """`kept` is the best round so far, and `improved` the last that raised the `benchmark`.
@@ -186,13 +183,6 @@ class Checkpoint:
     store: StorePosition = field(default_factory=StorePosition)
     own: OwnRounds = field(default_factory=OwnRounds)
     notes: dict[str, Any] = field(default_factory=dict)
-
-    @property
-    def stopped(self) -> bool:
-        return self.diverged or self.out_of_time or self.out_of_budget
-
-    def plain(self) -> dict[str, Any]:
-        return {key: vars(v) if is_dataclass(v) else v for key, v in vars(self).items()}
 
     @classmethod
     def read(cls, folder: Path) -> "Checkpoint":
@@ -284,14 +274,15 @@ class Training:
         if noise is not None:
             at.epsilon = noise.budget.spent
             at.out_of_budget = not noise.budget.affords(noise.release)
-        return at.stopped
+        return at.diverged or at.out_of_time or at.out_of_budget
 
     def _save(self, outdated: set[int]) -> None:
         at = self.checkpoint
         at.log_size, at.log_crc, at.store = self.log.size, self.log.crc, self._store.position
         if self.coordinator.real:
             flush([self.log.path, self._server_file(at.round), *self._store.fresh()])
-        write_checked_json(self.folder / CHECKPOINT, at.plain(), durable=self.coordinator.real)
+        plain = {key: vars(own) if is_dataclass(own) else own for key, own in vars(at).items()}
+        write_checked_json(self.folder / CHECKPOINT, plain, durable=self.coordinator.real)
         self._store.sweep(at.own.versions)
         self.coordinator.transport.sweep()
         for old in outdated - {0, at.kept}:

@@ -51,6 +51,10 @@ from unalike.engine.transport import (
 from unalike.training import stack
 
 _SAVED_OF_A_REPLY = [own.name for own in fields(ClientReply) if own.name != "content"]
+_MOST_IN_A_STACK = 64
+_FEWEST_TO_HALVE = 16
+_ROLES: dict[type[Member], Role] = {Member: "client", PoolMember: "pool", ServerMember: "server"}
+_Encoded = TypeVar("_Encoded")
 
 
 def census_of(rows: Rows) -> Census:
@@ -251,13 +255,6 @@ def _closing_time(results: Sequence[ClientResult], cutoff: Cutoff, start: float)
     ends = [start, *sorted(own.ended or start for own in results if own.usable)]
     enough, quorum = (ends[n] if n < len(ends) else last for n in (cutoff.enough, cutoff.quorum))
     return min(enough, max(quorum, start + cutoff.seconds))
-
-
-_MOST_IN_A_STACK = 64
-_FEWEST_TO_HALVE = 16
-_ROLES: dict[type[Member], Role] = {Member: "client", PoolMember: "pool", ServerMember: "server"}
-
-_Encoded = TypeVar("_Encoded")
 
 
 class BatchDispatcher:

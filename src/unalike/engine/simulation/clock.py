@@ -28,6 +28,12 @@ from unalike.data.table.parsing import NUMBER, PADDED
 from unalike.engine.requests import NO_MEMORY
 from unalike.engine.transport import ClientResult
 
+DROPPED, OFFLINE = "its reply was lost", "it went offline"
+NO_BATTERY = "its battery ran out"
+
+# Training holds the weights as received, as they are now, and their gradient.
+_COPIES = 3
+_IDLE_SECONDS = 60.0
 AMOUNTS, CHANCES = ("speed", "bandwidth", "memory", "battery"), ("availability", "dropout")
 
 Trace = dict[tuple[str, int], list[tuple[float, float]]]
@@ -82,14 +88,6 @@ def _wanted(key: str, value: float) -> str | None:
     if key == "time":
         return None if 0 <= value < np.inf else "a number of seconds from 0 on"
     return None if 0 < value < np.inf else "a number above 0"
-
-
-DROPPED, OFFLINE = "its reply was lost", "it went offline"
-NO_BATTERY = "its battery ran out"
-
-# Training holds the weights as received, as they are now, and their gradient.
-_COPIES = 3
-_IDLE_SECONDS = 60.0
 
 
 class Clock:
