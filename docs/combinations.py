@@ -17,7 +17,8 @@ from unalike.core import registry
 from unalike.core.errors import InputError
 from unalike.core.messages import finite
 from unalike.engine.executors.selection import repeatable
-from unalike.engine.server.rounds import StoppingRule, Training
+from unalike.engine.server.rounds import Training
+from unalike.engine.server.stopping import StoppingRule
 from unalike.engine.simulation.backend import SimulationBackend
 from unalike.study.context import SimulationContext, load_context
 

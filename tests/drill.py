@@ -13,7 +13,8 @@ import torch
 from torch import nn
 
 from unalike.config.reading import experiment_for, merged
-from unalike.engine.server.rounds import StoppingRule, Training
+from unalike.engine.server.rounds import Training
+from unalike.engine.server.stopping import StoppingRule
 from unalike.engine.simulation.backend import SimulationBackend
 from unalike.engine.storage import state_store
 from unalike.study.context import SimulationContext, load_context

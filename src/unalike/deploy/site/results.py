@@ -20,7 +20,7 @@ from unalike.engine.client.record_privacy import budget_file
 from unalike.engine.executors.trial_pool import TrialJob
 from unalike.engine.requests import PERIODS, ClientReply
 from unalike.engine.server.round_record import summarise_periods
-from unalike.engine.server.rounds import StoppingRule
+from unalike.engine.server.stopping import StoppingRule
 from unalike.engine.simulation.backend import SimulationBackend
 from unalike.engine.storage import models
 from unalike.engine.storage.directory import RunDirectory

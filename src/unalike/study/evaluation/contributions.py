@@ -11,7 +11,7 @@ from unalike.core.metrics import Array, residuals
 from unalike.core.registry import learner_of
 from unalike.core.results import Section
 from unalike.engine.executors.trial_pool import TrialJob
-from unalike.engine.server.rounds import StoppingRule
+from unalike.engine.server.stopping import StoppingRule
 from unalike.study.context import SimulationContext
 from unalike.study.evaluation import paired
 from unalike.study.evaluation.paired import Gain, Sample
