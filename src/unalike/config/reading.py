@@ -12,8 +12,8 @@ from torch import nn
 
 from unalike.config.experiment import Experiment
 from unalike.core.errors import InputError, quoted
+from unalike.core.forms.form import FORMS, OWN_FILES
 from unalike.core.forms.pretrained import is_folder
-from unalike.core.forms.registry import FORMS, OWN_FILES
 from unalike.core.settings import validated
 from unalike.data.config.settings import NAMED
 from unalike.data.io.content import to_utf8

@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from unalike.core.errors import InputError, listed, quoted, suggestion
-from unalike.core.forms.ratings import count_embeddings
+from unalike.core.forms.form import count_embeddings
 from unalike.core.task import Task
 
 Array = NDArray[Any]

@@ -12,6 +12,7 @@ from torch.utils.data import Dataset
 
 from unalike.core.errors import InputError, listed, printable, quoted
 from unalike.core.messages import Tensors
+from unalike.data.cells import Cells
 from unalike.data.config.settings import DataSettings
 from unalike.data.encoding.encoding import (
     UNKNOWN,
@@ -24,10 +25,9 @@ from unalike.data.encoding.encoding import (
 from unalike.data.encoding.tensors import encode_array, encode_table, read_numbers, read_positions
 from unalike.data.forms.readers import load_reader
 from unalike.data.io.arrays import Array, as_inputs, from_dataset
-from unalike.data.io.formats import open_table, read_table
+from unalike.data.io.files import open_table, read_table
 from unalike.data.io.frames import from_frame, is_array_file, is_frame, load_arrays
 from unalike.data.io.image_folders import find_images
-from unalike.data.table.cells import Cells
 from unalike.data.table.names import MISSING
 from unalike.data.table.parsing import NUMBER
 from unalike.data.table.table import Table

@@ -16,8 +16,7 @@ from unalike.data.identifiers import read_file_identifiers, read_identifiers
 from unalike.data.io import frames
 from unalike.data.io.arrays import Array, as_array, as_inputs, from_dataset, is_pixels
 from unalike.data.io.content import stem
-from unalike.data.io.files import find_files, holds_tables
-from unalike.data.io.formats import read_table
+from unalike.data.io.files import find_files, holds_tables, read_table
 from unalike.data.io.image_folders import ImageFolder, find_images
 from unalike.data.io.parquet import refuse_damaged
 from unalike.data.rows import Contexts

@@ -1,6 +1,6 @@
 from dataclasses import replace
 
-from unalike.core.forms.ratings import ITEM, count_embeddings
+from unalike.core.forms.form import ITEM, count_embeddings
 from unalike.core.types import Channels, Client, Federation, Inbox, Layout, Message
 from unalike.methods.base import HEAD, Averaging, Channel, Part, Positive, method, under
 

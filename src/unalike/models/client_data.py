@@ -2,8 +2,7 @@
 
 import torch
 
-from unalike.core.forms.form import spec_of
-from unalike.core.forms.registry import FORMS
+from unalike.core.forms.form import FORMS, spec_of
 from unalike.core.messages import Tensors
 from unalike.core.parts import Layout
 

@@ -8,7 +8,7 @@ from scipy.stats import somersd
 import unalike
 from unalike import InputError
 from unalike.aggregation.compression import DecodeError, unpack_rows
-from unalike.core.forms.ratings import list_items
+from unalike.core.forms.form import list_items
 from unalike.core.metrics import METRICS
 
 INLINE = {"engine": {"executor": "inline"}, "model": "mf"}

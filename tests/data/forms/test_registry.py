@@ -1,6 +1,6 @@
 import pytest
 
-from unalike.core.forms.registry import FORMS, FormTables
+from unalike.core.forms.form import FORMS, FormTables
 from unalike.data.forms.readers import load_reader
 from unalike.models.architectures.catalogue import FAMILIES
 

@@ -10,7 +10,7 @@ import pytest
 
 from unalike.core.errors import InputError
 from unalike.data.config.settings import DataSettings
-from unalike.data.io.formats import FORMATS, read_table
+from unalike.data.io.files import FORMATS, read_table
 
 
 @pytest.fixture

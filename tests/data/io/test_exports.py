@@ -13,7 +13,7 @@ from new_inputs import inputs_of
 
 from unalike.core.errors import InputError
 from unalike.data.config.settings import DataSettings
-from unalike.data.io.formats import read_table
+from unalike.data.io.files import read_table
 from unalike.data.new_rows import read_new_rows
 from unalike.data.table.parsing import BLANK, parse
 

@@ -20,13 +20,13 @@ from unalike.data.agreement.questions import (
     unpack,
 )
 from unalike.data.agreement.visible import VisibleCells
+from unalike.data.cells import SERIAL_DATES
 from unalike.data.checks import conventions
 from unalike.data.encoding.encoding import ArrayInputs
 from unalike.data.io.arrays import is_pixels
 from unalike.data.io.image_folders import ImageFolder
 from unalike.data.splitting.assignment import SplitDataset
 from unalike.data.table import limits
-from unalike.data.table.cells import SERIAL_DATES
 from unalike.data.table.names import are_initials, canonical, heading, label_key
 from unalike.data.table.parsing import DATE, NA, NUMBER, PADDED, WORD, YES_NO, Floats
 from unalike.data.table.table import Ints

@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from unalike.core.errors import InputError, listed, quoted
+from unalike.data.cells import Cells
 from unalike.data.config.settings import DataSettings
 from unalike.data.encoding.encoding import (
     FEWEST_ROWS_TO_JUDGE,
@@ -25,7 +26,6 @@ from unalike.data.encoding.encoding import (
 )
 from unalike.data.encoding.tensors import read_positions
 from unalike.data.io.arrays import Array
-from unalike.data.table.cells import Cells
 from unalike.data.table.names import TRUTH, canonical, is_number, natural, polarity
 from unalike.data.table.parsing import Floats
 from unalike.data.table.table import Ints

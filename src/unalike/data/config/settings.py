@@ -10,7 +10,7 @@ from typing import Annotated, Literal, Self, get_args
 from pydantic import Field, field_validator, model_validator
 
 from unalike.core.errors import listed, quoted
-from unalike.core.forms.registry import FormTables
+from unalike.core.forms.form import FormTables
 from unalike.core.settings import Settings, Text
 from unalike.data.config.schema import Schema
 from unalike.data.table.names import heading

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from unalike.core.errors import InputError, quoted
+from unalike.data.cells import Cells
 from unalike.data.encoding.encoding import (
     ABSENT,
     UNKNOWN,
@@ -26,7 +27,6 @@ from unalike.data.encoding.encoding import (
 )
 from unalike.data.rows import SPLITS, Rows, Unshared
 from unalike.data.table import limits
-from unalike.data.table.cells import Cells
 from unalike.data.table.names import canonical, heading, label_key
 from unalike.data.table.parsing import DATE, NA, NUMBER, PADDED, WORD, YES_NO
 from unalike.data.table.table import Ints

@@ -17,16 +17,15 @@ from numpy.typing import NDArray
 from pydantic import JsonValue
 
 from unalike.core.errors import InputError, listed, quoted
-from unalike.core.forms.form import DataForm
-from unalike.core.forms.registry import WindowKeys
+from unalike.core.forms.form import DataForm, WindowKeys
 from unalike.core.messages import Tensors
+from unalike.data.cells import Cells
 from unalike.data.forms.readers import NewInputs, Reader
-from unalike.data.io.formats import open_table
+from unalike.data.io.files import open_table
 from unalike.data.rows import SPLITS
 from unalike.data.sources import Source, read_plain
 from unalike.data.splitting.assignment import read_codes, read_times, split_dataset
 from unalike.data.table import limits
-from unalike.data.table.cells import Cells
 from unalike.data.table.names import heading, natural
 from unalike.data.table.parsing import NUMBER, PADDED, WORD, YES_NO, Floats
 from unalike.data.table.table import Headings, Ints, Table

@@ -11,7 +11,7 @@ import torch
 from numpy.typing import NDArray
 
 from unalike.core.errors import InputError, listed, printable, quoted, require, suggestion
-from unalike.core.forms.form import DataForm
+from unalike.core.forms.form import DataForm, GraphKeys
 from unalike.core.forms.graph import (
     KEY_COLUMNS,
     Edges,
@@ -21,17 +21,15 @@ from unalike.core.forms.graph import (
     rewire_edges,
     simplify,
 )
-from unalike.core.forms.registry import GraphKeys
 from unalike.core.messages import Tensors
 from unalike.core.seeds import derive, stream
+from unalike.data.cells import Cells
 from unalike.data.forms.readers import NewInputs, Reader
 from unalike.data.io.arrays import Array, as_inputs
-from unalike.data.io.files import find_files
-from unalike.data.io.formats import open_table, read_table
+from unalike.data.io.files import find_files, open_table, read_table
 from unalike.data.io.frames import is_array_file, load_arrays, pick_columns
 from unalike.data.io.parquet import refuse_damaged
 from unalike.data.sources import Source, read_plain
-from unalike.data.table.cells import Cells
 from unalike.data.table.names import canonical, heading, natural
 from unalike.data.table.parsing import NUMBER, PADDED, YES_NO, Floats
 from unalike.data.table.table import Ints, Table

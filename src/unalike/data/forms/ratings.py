@@ -12,15 +12,21 @@ import polars as pl
 import torch
 
 from unalike.core.errors import InputError, listed, quoted
-from unalike.core.forms.form import DataForm
+from unalike.core.forms.form import (
+    ITEM,
+    MOST_PLACES,
+    USER,
+    DataForm,
+    RatingKeys,
+    list_items,
+    make_ratings_form,
+)
 from unalike.core.forms.graph import hash_names
-from unalike.core.forms.ratings import ITEM, USER, list_items, make_form
-from unalike.core.forms.registry import MOST_PLACES, RatingKeys
 from unalike.core.messages import Tensors
 from unalike.data.config.settings import DataSettings
 from unalike.data.forms.readers import NewInputs, Reader
 from unalike.data.io.arrays import Array
-from unalike.data.io.formats import open_table, read_table
+from unalike.data.io.files import open_table, read_table
 from unalike.data.sources import Source, read_plain
 from unalike.data.splitting.partitions import read_names
 from unalike.data.table import limits
@@ -116,13 +122,13 @@ class RatingReader(Reader):
         users = None
         if user:
             users, x[rows, USER] = self._place_users(clients, owner, *read_names(table, user, rows))
-        source = source.with_inputs(x, make_form(items, users.size if users else 0), users)
+        source = source.with_inputs(x, make_ratings_form(items, users.size if users else 0), users)
         return replace(source, users=x[:, USER].astype(np.int64))
 
     def declare(self) -> DataForm:
         if self.keys.users is None and self.has_platforms:
             raise InputError(f"Under data.schema the table of users has a public size. {_BOUND}")
-        return make_form(self._read_catalogue(), self.keys.users or 0)
+        return make_ratings_form(self._read_catalogue(), self.keys.users or 0)
 
     def adapt(self, form: DataForm, folder: Path) -> DataSettings:
         path = folder / "catalogue.parquet"

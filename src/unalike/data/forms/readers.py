@@ -9,8 +9,7 @@ import numpy as np
 import polars as pl
 
 from unalike.core.errors import InputError, quoted
-from unalike.core.forms.form import DataForm
-from unalike.core.forms.registry import FORMS
+from unalike.core.forms.form import FORMS, DataForm
 from unalike.core.messages import Tensors
 from unalike.data.config.settings import DataSettings
 from unalike.data.io.arrays import Array

@@ -9,15 +9,14 @@ import numpy as np
 import polars as pl
 
 from unalike.core.errors import InputError, listed, printable, quoted
-from unalike.core.forms.form import DataForm
+from unalike.core.forms.form import DataForm, TextKeys
 from unalike.core.forms.pretrained import Pretrained, find_pretrained
-from unalike.core.forms.registry import TextKeys
 from unalike.core.messages import Tensors
 from unalike.data.config.settings import FEATURE_SHIFTS
 from unalike.data.forms.readers import NewInputs, Reader
 from unalike.data.io.arrays import Array
 from unalike.data.io.content import read_content, to_utf8
-from unalike.data.io.formats import open_table
+from unalike.data.io.files import open_table
 from unalike.data.sources import Source, read_plain
 from unalike.data.table.names import heading
 from unalike.data.table.table import Origin, Table

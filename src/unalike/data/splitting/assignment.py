@@ -7,6 +7,7 @@ import numpy as np
 import polars as pl
 
 from unalike.core.errors import InputError, listed, quoted
+from unalike.data.cells import Cells
 from unalike.data.config.settings import DataSettings, PeriodKeys
 from unalike.data.io.image_folders import ImageFolder
 from unalike.data.sources import Source
@@ -21,7 +22,6 @@ from unalike.data.splitting.people import (
 )
 from unalike.data.splitting.splits import RowAssignment, RowOrder, SplitKeys, lay_out, read_splits
 from unalike.data.table import limits
-from unalike.data.table.cells import Cells
 from unalike.data.table.names import are_codes, canonical, label_key, lookalikes
 from unalike.data.table.parsing import DATE, NA, NUMBER, PADDED, WORD, Floats
 from unalike.data.table.table import Ints, Table, factorised

@@ -16,9 +16,9 @@ import polars as pl
 from numpy.typing import NDArray
 
 from unalike.core.errors import InputError, listed, quoted
+from unalike.data.cells import Cells
 from unalike.data.splitting.people import ParsedSource, People
 from unalike.data.splitting.splits import RowOrder
-from unalike.data.table.cells import Cells
 from unalike.data.table.names import heading
 from unalike.data.table.parsing import DATE, NUMBER, PADDED, WORD, Floats
 from unalike.data.table.table import Ints

@@ -8,7 +8,7 @@ from numpy.random import Generator
 from unalike.core.errors import InputError, quoted
 from unalike.core.seeds import stream
 from unalike.data.config.settings import DataSettings, Partition
-from unalike.data.io.formats import read_table
+from unalike.data.io.files import read_table
 from unalike.data.splitting.splits import RowAssignment, RowOrder, SplitKeys, lay_out, read_splits
 from unalike.data.table.names import canonical, natural, spellings
 from unalike.data.table.table import Ints, Table

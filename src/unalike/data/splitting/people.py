@@ -12,10 +12,10 @@ from numpy.typing import NDArray
 
 from unalike.core.errors import InputError, listed, quoted
 from unalike.core.seeds import stream
+from unalike.data.cells import Cells
 from unalike.data.config.settings import DataSettings
 from unalike.data.sources import Source
 from unalike.data.splitting.splits import RowAssignment
-from unalike.data.table.cells import Cells
 from unalike.data.table.names import heading
 from unalike.data.table.parsing import NUMBER, Floats
 from unalike.data.table.table import Ints

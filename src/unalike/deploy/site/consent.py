@@ -18,7 +18,7 @@ from unalike.config.migrations import offered_data_keys
 from unalike.config.reading import experiment_from, merged, read_file
 from unalike.core.baselines import ALONE, CONTROLS, baseline_of
 from unalike.core.errors import InputError, listed, printable, quoted
-from unalike.core.forms.registry import OWN_FILES
+from unalike.core.forms.form import OWN_FILES
 from unalike.core.method import Method
 from unalike.core.parts import Layout
 from unalike.core.registry import learner_of

@@ -18,11 +18,11 @@ from unalike.config.experiment import ClockSettings, Experiment, Spread
 from unalike.core.errors import InputError, listed, quoted, suggestion
 from unalike.core.method import Member
 from unalike.core.seeds import derive, stream
+from unalike.data.cells import Cells
 from unalike.data.config.settings import DataSettings
-from unalike.data.io.formats import read_table
+from unalike.data.io.files import read_table
 from unalike.data.rows import Rows
 from unalike.data.splitting.partitions import read_names
-from unalike.data.table.cells import Cells
 from unalike.data.table.names import canonical
 from unalike.data.table.parsing import NUMBER, PADDED
 from unalike.engine.requests import NO_MEMORY

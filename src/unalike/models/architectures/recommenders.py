@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from unalike.core.errors import InputError
-from unalike.core.forms.ratings import ITEM, USER, EmbeddingSizes, count_embeddings
+from unalike.core.forms.form import ITEM, USER, EmbeddingSizes, count_embeddings
 from unalike.models.architectures.dense import ModelRequest, numbered_layers
 
 _HIDDEN = (4, 16)

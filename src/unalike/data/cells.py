@@ -4,12 +4,12 @@ import unicodedata
 import zlib
 from collections.abc import Collection, Iterator, Sequence
 from functools import cached_property
-from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from unalike.core.errors import InputError, listed, quoted
+from unalike.data.config.settings import DataSettings
 from unalike.data.table.parsing import (
     BLANK,
     DATE,
@@ -38,20 +38,6 @@ _UNSETTLED = {
 }
 
 
-class CellSettings(Protocol):
-    """The keys of `[data]` that say how cells are written."""
-
-    @property
-    def missing(self) -> list[str]: ...
-    @property
-    def decimal(self) -> str | None: ...
-    @property
-    def dates(self) -> str | None: ...
-    @property
-    def guarded(self) -> bool: ...
-    def confirms(self, column: str) -> bool: ...
-
-
 class Cells:
     """Some columns of a table, parsed once.
 
@@ -64,7 +50,7 @@ class Cells:
         self,
         table: Table,
         columns: Sequence[str],
-        settings: CellSettings,
+        settings: DataSettings,
         textual: Collection[str] = (),
         hints: Sequence[str] = (),
     ) -> None:

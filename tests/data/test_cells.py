@@ -7,9 +7,9 @@ import polars as pl
 import pytest
 
 from unalike.core.errors import InputError
+from unalike.data.cells import Cells
 from unalike.data.config.settings import DataSettings
-from unalike.data.io.formats import read_table
-from unalike.data.table.cells import Cells
+from unalike.data.io.files import read_table
 from unalike.data.table.parsing import DATE, NUMBER, WORD, parse
 
 
