@@ -57,6 +57,7 @@ def plane(go):
 def test_twenty_rows_and_a_run_beat_twenty_rows_alone(plane, welcome, tmp_path):
     x, y = halves(500, 11)
     found = welcome(plane, {"new": {"train": halves(20, 10), "test": (x, y)}})
+    assert found["method"] == "fedavg"
     assert found["score"] > 0.9 and 0.55 < found["alone"] < 0.78
     predicted = unalike.predict(tmp_path / "new", x, "new")["prediction"].cast(int).to_numpy()
     assert (predicted == y).mean() == pytest.approx(found["score"]) and found["score"] > 0.6
@@ -70,6 +71,40 @@ def test_a_newcomer_whose_labels_are_reversed_adapts(go, welcome):
     run = go({"a": rows(90, 0, 1), "b": rows(90, 1, 1)}, model="linear", metric="accuracy")
     found = welcome(run.path, {"new": {"train": rows(20, 2, -1), "test": rows(200, 3, -1)}})
     assert found["unadapted"] < 0.05 and found["score"] > 0.95 and found["epochs"] > 0
+
+
+@pytest.fixture
+def stranger(go, tmp_path):
+    """Onboards a client whose class is its second input's side, where the run's is the first's.
+
+    The run's body has one unit, and so passes on nothing of the second input.
+    """
+
+    def rows(count, seed, column):
+        x = np.random.default_rng(seed).normal(size=(count, 2)).astype(np.float32)
+        return x, (x[:, column] > 0).astype(int)
+
+    members = {name: rows(200, seed, 0) for seed, name in enumerate("abc")}
+    model = {"name": "mlp", "hidden": [1]}
+    run = go(members, method="fedper", model=model, metric="accuracy", train={"lr": 0.3}).path
+
+    def stranger(out, test):
+        given = {"new": {"train": rows(40, 5, 1), "test": test}}
+        return unalike.onboard(run, given, "new", tmp_path / out, progress=False)
+
+    return stranger, rows(200, 6, 1)
+
+
+def test_a_newcomer_that_does_clearly_better_alone_gets_that_model(stranger, brief, tmp_path):
+    onboard, (x, y) = stranger
+    results = onboard("new", (x, y))
+    found = results["clients"]["new"]
+    assert results["method"] == found["method"] == "alone"
+    assert found["score"] == found["alone"] > 0.9 > found["methods"]["fedper"]
+    assert "nothing of the run's" in " ".join(results["notices"])
+    predicted = unalike.predict(tmp_path / "new", x, "new")["prediction"].cast(int).to_numpy()
+    assert (predicted == y).mean() == pytest.approx(found["score"])
+    assert onboard("reversed", (x, 1 - y))["clients"]["new"]["digest"] == found["digest"]
 
 
 def test_a_gain_that_may_be_chance_leaves_a_good_model_as_it_is(plane, welcome):

@@ -76,10 +76,15 @@ def onboard(
             shown.notice(notice)
         newcomer = onboarding.receive(rows.rows, 0, shown)
         chosen, scores = newcomer.chosen, onboarding.score([newcomer])
-        if newcomer.alone.trial.error < chosen.trial.error:
+        if chosen.start is newcomer.alone.start:
             shown.notice(
-                "Training alone did better in cross-validation on these rows. That may be chance, "
-                "or this client may be unlike those of the run."
+                "Training alone did clearly better in cross-validation on these rows, so the model "
+                "has nothing of the run's but its encoding. This client may be unlike the others."
+            )
+        elif newcomer.alone.trial.error < chosen.trial.error:
+            shown.notice(
+                "Training alone did better in cross-validation on these rows, but by so little "
+                "that it may be chance. The model starts from the run's."
             )
         plan = chosen.start.plan
         with place.locked():

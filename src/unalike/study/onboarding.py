@@ -185,8 +185,8 @@ class Adaptation:
 
 def _clearly_beats(trial: AdaptationTrial, other: AdaptationTrial) -> bool:
     """By a standard error: of many trials on few rows, some is ahead by chance."""
-    if other.error == math.inf:
-        return True
+    if math.inf in (trial.error, other.error):
+        return trial.error < other.error
     gains = other.errors - trial.errors
     return bool(gains.mean() > gains.std(ddof=1) / math.sqrt(len(gains)))
 
@@ -202,7 +202,11 @@ class Newcomer:
 
     @property
     def chosen(self) -> Adapted:
-        return min(self.methods.values(), key=lambda own: own.trial.error)
+        """By cross-validation. Training alone must win clearly: on few rows it may lead by luck."""
+        best = min(self.methods.values(), key=lambda own: own.trial.error)
+        if _clearly_beats(self.alone.trial, best.trial):
+            return self.alone._replace(unadapted=best.unadapted)
+        return best
 
 
 @dataclass(frozen=True)
