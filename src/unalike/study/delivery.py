@@ -25,7 +25,7 @@ from unalike.engine.storage.models import take_reference_outputs
 from unalike.study.context import SimulationContext
 from unalike.study.evaluation import blending
 from unalike.study.evaluation.blending import BlendClient, BlendClients, BlendTerms
-from unalike.study.trainings import Leaderboard, TrainedMethod, parts_of
+from unalike.study.trainings import ByMethod, Leaderboard, TrainedMethod, parts_of
 from unalike.training.inference import blend_predictions
 
 Store = Callable[[TrainedMethod, Path], TrainedMethod]
@@ -74,9 +74,7 @@ def places_of_alone(offered: Iterable[str]) -> list[int]:
     return [place for place, name in enumerate(offered) if name in ALONE.parts]
 
 
-def _blend_clients(
-    context: SimulationContext, offered: Mapping[str, TrainedMethod]
-) -> BlendClients:
+def _blend_clients(context: SimulationContext, offered: ByMethod) -> BlendClients:
     absent = set(context.experiment.schedule.absent)
     return {
         name: BlendClient(

@@ -58,6 +58,9 @@ class TrainedMethod:
         return self.experiment.method.label
 
 
+ByMethod = Mapping[str, TrainedMethod]
+
+
 @dataclass(frozen=True)
 class Leaderboard:
     """Clients choose among those `offered`, if any are. Only a comparison has `contenders`.
@@ -67,14 +70,14 @@ class Leaderboard:
     """
 
     leader: TrainedMethod
-    baselines: Mapping[str, TrainedMethod]
-    offered: Mapping[str, TrainedMethod] = field(default_factory=dict)
-    contenders: Mapping[str, TrainedMethod] = field(default_factory=dict)
+    baselines: ByMethod
+    offered: ByMethod = field(default_factory=dict)
+    contenders: ByMethod = field(default_factory=dict)
     trials: int = 0
     best_federated: str | None = None
 
     @property
-    def choosing(self) -> Mapping[str, TrainedMethod]:
+    def choosing(self) -> ByMethod:
         """Those that clients' validation sums are compared over: the offer, or `alone`'s parts."""
         alone = parts_of(ALONE, self.baselines)
         return self.offered or (alone if len(alone) > 1 else {})
@@ -86,7 +89,7 @@ class Leaderboard:
         return {own.job.folder.name: own for own in every}
 
 
-def parts_of(baseline: Baseline, trained: Mapping[str, TrainedMethod]) -> dict[str, TrainedMethod]:
+def parts_of(baseline: Baseline, trained: ByMethod) -> dict[str, TrainedMethod]:
     return {name: own for name, own in trained.items() if name in baseline.parts}
 
 

@@ -34,7 +34,7 @@ from unalike.models.factory import label
 from unalike.study.context import SimulationContext
 from unalike.study.evaluation import paired
 from unalike.study.evaluation.paired import Gain, Sample, judge_clients
-from unalike.study.trainings import Leaderboard, TrainedMethod, parts_of
+from unalike.study.trainings import ByMethod, Leaderboard, TrainedMethod, parts_of
 
 Scorer = Callable[[TrainedMethod], Scores]
 Group = Mapping[int, Any]
@@ -45,7 +45,7 @@ def build_results(
     context: SimulationContext,
     leaderboard: Leaderboard,
     delivered: TrainedMethod,
-    baselines: Mapping[str, TrainedMethod],
+    baselines: ByMethod,
     among: int | None = None,
 ) -> Results:
     """From rows that are at hand. A real site is one `among` several clients."""
@@ -126,7 +126,7 @@ def assemble(
 def score_method(
     context: SimulationContext,
     trained: TrainedMethod,
-    baselines: Mapping[str, TrainedMethod],
+    baselines: ByMethod,
     among: int | None = None,
 ) -> Scores:
     """By the run's own metric."""
@@ -158,7 +158,7 @@ def with_traffic(scores: Scores, census: Census, trained: TrainedMethod) -> Scor
 
 
 def _summarise_baseline(
-    context: SimulationContext, blend: TrainedMethod, parts: Mapping[str, TrainedMethod]
+    context: SimulationContext, blend: TrainedMethod, parts: ByMethod
 ) -> TrainingSummary:
     if not blend.choices:
         return blend.summary
@@ -367,9 +367,7 @@ def _score_group(
     return found
 
 
-def score_periods(
-    context: SimulationContext, main: TrainedMethod, trained: Mapping[str, TrainedMethod]
-) -> Section:
+def score_periods(context: SimulationContext, main: TrainedMethod, trained: ByMethod) -> Section:
     """Scores, alarms and forgetting under each training. Only `main` has them for each client."""
     keys = context.experiment.data.periods
     assert keys is not None
