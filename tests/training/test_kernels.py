@@ -9,7 +9,6 @@ from unalike.config.reading import experiment_from
 from unalike.core.task import Task
 from unalike.engine.plan import make_plan
 from unalike.training import kernels
-from unalike.training import kernels as onednn
 
 
 class Tutorial(nn.Module):
@@ -60,7 +59,7 @@ def test_tuned_modules_train_as_plain_ones(
     torch.testing.assert_close(fast.weights("c0"), go(data, **settings).weights("c0"))
 
 
-@pytest.mark.skipif(not onednn.has_onednn(), reason="this processor has no oneDNN product")
+@pytest.mark.skipif(not kernels.has_onednn(), reason="this processor has no oneDNN product")
 def test_onednn_layers_have_first_and_second_derivatives():
     experiment = experiment_from({"model": {"name": "mlp-300"}, "method": {"name": "fedavg"}})
     x, found = torch.randn(5, 300).requires_grad_(), []
