@@ -22,10 +22,14 @@ from unalike.models.factory import ModelFactory
 from unalike.training import kernels
 from unalike.training.fit_job import TrainContext
 from unalike.training.private import dp_sgd as private
-from unalike.training.private.dp_sgd import PrivacyPlan, PrivateTrainer
+from unalike.training.private.dp_sgd import (
+    PrivacyPlan,
+    PrivateTrainer,
+    SealedClient,
+    Unaccounted,
+    rehearse,
+)
 from unalike.training.private.gradients import RowGradients
-from unalike.training.private.rehearsal import rehearse
-from unalike.training.private.sealed_client import SealedClient, Unaccounted
 
 TABLE, IMAGES = Task((6,), 3), Task((3, 8, 8), 3)
 AVERAGING = Averaging()

@@ -30,7 +30,7 @@ from unalike.engine.client import record_privacy
 from unalike.engine.storage.state_store import read_file
 from unalike.inference.stored import RunModels, StoredModel
 from unalike.training.inference import score_rows_exactly
-from unalike.training.private.sealed_client import Unaccounted, sealed
+from unalike.training.private.dp_sgd import Unaccounted, sealed
 
 _FEWEST = 20
 _MOST_PAIRS, _BINS = 10_000, 5

@@ -21,8 +21,7 @@ from unalike.engine.client.row_selection import RowSelector
 from unalike.engine.plan import Plan
 from unalike.models.functional import FunctionalModel
 from unalike.training.fit_job import TrainContext
-from unalike.training.private.dp_sgd import PrivacyPlan, PrivateTrainer
-from unalike.training.private.sealed_client import SealedClient
+from unalike.training.private.dp_sgd import PrivacyPlan, PrivateTrainer, SealedClient
 from unalike.training.trainer import StackingTrainer
 
 _SOLVED, _MATCHED, _CANDIDATES, _STEPS = 16, 4, 100, 150

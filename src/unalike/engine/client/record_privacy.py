@@ -22,7 +22,7 @@ from unalike.engine.recipes import refusal
 from unalike.engine.transport import MessageFor
 from unalike.models import rng as generators
 from unalike.training.fit_job import TrainContext
-from unalike.training.private.rehearsal import rehearse
+from unalike.training.private.dp_sgd import rehearse
 
 _CLIP = 1.0
 

@@ -48,8 +48,7 @@ from unalike.engine.storage import state_store
 from unalike.models import rng
 from unalike.training import stack
 from unalike.training.fit_job import TrainContext
-from unalike.training.private.dp_sgd import PrivacyPlan, PrivateTrainer
-from unalike.training.private.sealed_client import SealedClient, Unaccounted
+from unalike.training.private.dp_sgd import PrivacyPlan, PrivateTrainer, SealedClient, Unaccounted
 from unalike.training.trainer import StackingTrainer
 
 _Half = Callable[[Client, Message], Any]
