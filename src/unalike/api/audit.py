@@ -31,7 +31,7 @@ def audit(
     """
     if not 0.5 <= confidence < 1:
         raise InputError(f"confidence is {confidence}. Give 0.5 or more and under 1, such as 0.95.")
-    models = RunModels(RunDirectory(Path(directory)), model, method)
+    models = RunModels(RunDirectory.locate(directory), model, method)
     other_side = None if witness is None else Path(witness).expanduser()
     with repeatable():
         return audit_run(models, source, other_side, attacks, confidence)

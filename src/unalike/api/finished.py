@@ -55,7 +55,7 @@ def predict(
     """
     if isinstance(source, str | os.PathLike):
         source = Path(source).expanduser()
-    run = RunDirectory(Path(directory))
+    run = RunDirectory.locate(directory)
     if out is not None:
         _check_replaceable(Path(out).expanduser(), run, source, overwrite)
     with repeatable():
@@ -85,7 +85,10 @@ def export(
     The client's "graph", its "users" of ratings, or its own text "values" are left out unless
     `include` names them.
     """
-    folder, models = Path(out).expanduser(), RunModels(RunDirectory(Path(directory)), model, method)
+    folder, models = (
+        Path(out).expanduser(),
+        RunModels(RunDirectory.locate(directory), model, method),
+    )
     with repeatable():
         export_model(models, str(client), folder, onnx, overwrite, include)
     return folder
@@ -96,7 +99,7 @@ def report(directory: str | os.PathLike[str], /, *, tensorboard: bool = False) -
 
     It reads only the run's directory. With `tensorboard`, the curves are also written for that.
     """
-    place = RunDirectory(Path(directory))
+    place = RunDirectory.locate(directory)
     place.check_federated("report")
     place.check_finished()
     write_report(place, html=True, tensorboard=tensorboard)

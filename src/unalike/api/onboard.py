@@ -57,8 +57,8 @@ def onboard(
     `model` and `method` are as for `predict`. Where the method lets models differ, `model` may
     also be an architecture of the newcomer's own.
     """
-    folder = _find_warm_starts(RunDirectory(Path(directory)))
-    place, client = RunDirectory(Path(out)), str(client)
+    folder = _find_warm_starts(RunDirectory.locate(directory))
+    place, client = RunDirectory.locate(out), str(client)
     if not client.strip():
         raise InputError("--client is empty. Give the newcomer a name.")
     if folder.resolve() in (place.path.resolve(), place.welcome.resolve()):

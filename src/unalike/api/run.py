@@ -86,7 +86,7 @@ def resume(
     A run stores neither data nor code. So pass `source`, `model` and `method` again, as you did at
     first, only where they held arrays, frames or modules. `method` may be a comparison's list.
     """
-    place = RunDirectory(Path(directory))
+    place = RunDirectory.locate(directory)
     _check_workers(workers)
     experiment = place.experiment()
     place.check_federated("resume")
@@ -152,7 +152,7 @@ def _start(
     progress: bool,
     settings: Mapping[str, Any],
 ) -> dict[str, Any]:
-    directory = RunDirectory(Path(out))
+    directory = RunDirectory.locate(out)
     _check_workers(workers)
     directory.check_free(overwrite)
     experiment, data, given = experiment_for(source, target, client, settings)

@@ -43,7 +43,7 @@ def serve(
     an invite in `out/invites`. `compare` is True, or the keys of `[compare]`, for a comparison.
     `settings` are as for `run`.
     """
-    directory = RunDirectory(Path(out))
+    directory = RunDirectory.locate(out)
     directory.check_free(overwrite)
     names = list_sites(clients, "--clients must name each site once, as in --clients north,south.")
     files = [
@@ -98,7 +98,7 @@ def join(
             return shown
         if out is None:
             raise InputError("Say where this site keeps its run, with --out.")
-        directory = RunDirectory(Path(out))
+        directory = RunDirectory.locate(out)
         again = joining.has_joined(directory, consent, overwrite)
         if not again:
             directory.check_free(overwrite)

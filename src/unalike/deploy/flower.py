@@ -94,7 +94,7 @@ def server_app(
     # Nodes import the same module, and have neither the experiment file nor `out`.
     def main(grid: Any, _: Any) -> None:
         experiment, _, given = experiment_for(source, None, None, settings)
-        directory, said = RunDirectory(Path(out)), Progress(progress)
+        directory, said = RunDirectory.locate(out), Progress(progress)
         if directory.manifest.exists():
             # The sites have agreed to what the run began with, whatever the defaults are now.
             began = directory.experiment()
@@ -336,7 +336,7 @@ def _answer_task(node: _Node, received: Any) -> tuple[dict[str, Any], Bytes]:
     )
     consent = replace(consent, flower=True)
     # A node outlives a run, so each has a directory of its own.
-    directory = RunDirectory(Path(node.out) / consent.offer.run)
+    directory = RunDirectory.locate(Path(node.out) / consent.offer.run)
     if not node.yes or not joining.has_joined(directory, consent):
         _begin(directory, consent, node.yes)
     with directory.locked():

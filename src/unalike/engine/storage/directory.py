@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from importlib.metadata import version
 from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import tomli_w
 from filelock import FileLock, Timeout
@@ -32,21 +32,15 @@ _SPENDS = ("checkpoints/*/spend.json", "checkpoints/*/spend/[0-9]*.json")
 _SPEND_OPENING = re.compile(rb'\{"format": \d+, "releases": |\{\s*"privacy": \{')
 
 _BASELINES = [name for baseline in Baseline for name in baseline.parts]
+_OF_MODELS = ("index.json", "common-*.safetensors", "own-*.safetensors")
 # Users keep files of their own in a run's folders, so those are never removed whole.
 _OF_ANY = (
-    *(
-        f"{folder}/{file}"
-        for folder in ("models", "models/part-[0-9]*")
-        for file in ("index.json", "common-*.safetensors", "own-*.safetensors")
-    ),
+    *(f"{folder}/{file}" for folder in ("models", "models/part-[0-9]*") for file in _OF_MODELS),
     *(f"baselines/{name}.jsonl" for name in _BASELINES),
     *("welcome/welcome.json", "welcome/welcome-*.safetensors"),
 )
-_OF_A_REPORT = (
-    "report.html",
-    "labels.json",
-    *(f"tables/{name}.{kind}" for name in TABLES for kind in ("csv", "tex")),
-)
+_TABLE_FILES = [f"tables/{name}.{kind}" for name in TABLES for kind in ("csv", "tex")]
+_OF_A_REPORT = ("report.html", "labels.json", *_TABLE_FILES)
 _OF_TENSORBOARD = ("tensorboard/*/events.out.tfevents.*.unalike",)
 _OF_A_COMPARISON = (
     "best.toml",
@@ -66,13 +60,8 @@ _CHECKPOINTS = (
 
 
 class RunDirectory:
-    def __init__(self, path: str | Path) -> None:
-        try:
-            self.path = Path(path).expanduser().absolute()
-            self.path.exists()
-        except (OSError, RuntimeError, ValueError) as error:
-            reason = getattr(error, "strerror", None) or str(error).rstrip(".")
-            raise InputError(f"{quoted(path, 100)}: {reason}. Choose another directory.") from None
+    def __init__(self, path: Path) -> None:
+        self.path = path
         self.manifest = self.path / "run.json"
         self.settings = self.path / "experiment.toml"
         self.results = self.path / "results.json"
@@ -81,7 +70,6 @@ class RunDirectory:
         self.splits = self.path / "splits.jsonl"
         self.baselines = self.path / "baselines"
         self.models = self.path / "models"
-        self.index = self.models / "index.json"
         self.welcome = self.path / "welcome"
         self.methods = self.path / "methods"
         self.repeats = self.path / "repeats"
@@ -93,12 +81,20 @@ class RunDirectory:
         self.tensorboard = self.path / "tensorboard"
         self.wire = self.path / "wire"
         self.work = self.path / "checkpoints"
-
-    @property
-    def _contents(self) -> list[Path]:
-        """What every run writes beside its manifest, results first."""
+        # What every run writes beside its manifest, results first.
         logs = [self.rounds, self.trials, self.splits, self.baselines]
-        return [self.results, self.settings, *logs, self.models, self.welcome, self.work]
+        self._contents = [self.results, self.settings, *logs, self.models, self.welcome, self.work]
+
+    @classmethod
+    def locate(cls, given: str | os.PathLike[str]) -> Self:
+        """The directory that a user names. Raises InputError if there can be none such."""
+        try:
+            path = Path(given).expanduser().absolute()
+            path.exists()
+        except (OSError, RuntimeError, ValueError) as error:
+            reason = getattr(error, "strerror", None) or str(error).rstrip(".")
+            raise InputError(f"{quoted(given, 100)}: {reason}. Choose another directory.") from None
+        return cls(path)
 
     def owns(self, file: Path) -> bool:
         inside = self._glob([*_OF_ANY, *self._list_written_before()])
@@ -167,11 +163,10 @@ class RunDirectory:
         if not self.manifest.is_file():
             raise InputError(f"{self.path} holds no run. Give the --out directory of one.")
         manifest = read_json(self.manifest)
-        if not isinstance(manifest, dict) or not isinstance(manifest.get("format"), int):
-            raise InputError(f"{self.manifest} is not unalike's. Choose another directory.")
-        if manifest["format"] > FORMAT:
+        ours = isinstance(manifest, dict) and isinstance(manifest.get("format"), int)
+        if ours and manifest["format"] > FORMAT:
             raise InputError(f"{self.path} was written by a later unalike. Upgrade to open it.")
-        if "kind" not in manifest:
+        if not ours or "kind" not in manifest:
             raise InputError(f"{self.manifest} is not unalike's. Choose another directory.")
         return manifest
 
@@ -180,15 +175,7 @@ class RunDirectory:
         manifest = self.read_manifest()
         if manifest["kind"] == "cleared":
             raise InputError(f"{self.path} holds no whole run. Run again with --overwrite.")
-        return resumed_experiment(
-            self.followed(manifest["experiment"]),
-            real=manifest["kind"] in (COORDINATOR, SITE),
-            has_rows=manifest["kind"] != COORDINATOR,
-        )
-
-    def followed(self, settings: Mapping[str, Any]) -> dict[str, Any]:
-        """Stored settings, with the paths of the files that were moved or copied with the run."""
-        before = self.read_manifest()["directory"]
+        before, kind = manifest["directory"], manifest["kind"]
 
         def follow(path: str) -> str:
             if before == str(self.path) or not Path(path).is_absolute():
@@ -199,7 +186,8 @@ class RunDirectory:
                 return path
             return beside if self._is_there(beside) or not self._is_there(path) else path
 
-        return with_paths(settings, follow)
+        settings, real = with_paths(manifest["experiment"], follow), kind in (COORDINATOR, SITE)
+        return resumed_experiment(settings, real=real, has_rows=kind != COORDINATOR)
 
     def _is_there(self, path: str) -> bool:
         """A folder that the run lies in is always there, so it counts only if it holds tables."""
