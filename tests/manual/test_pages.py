@@ -48,6 +48,14 @@ def test_every_script_that_a_page_names_exists():
     assert len(named) > 10 and [path for path in named if not (ROOT / path).exists()] == []
 
 
+def test_every_file_on_the_architecture_page_exists():
+    source = ROOT / "src/unalike"
+    folders = (source, ROOT, source / "deploy/coordinator", source / "deploy/site")
+    named = re.findall(r"`([\w/]+\.py)`", (ROOT / "docs/architecture.md").read_text())
+    assert len(named) > 50
+    assert [path for path in named if not any((own / path).exists() for own in folders)] == []
+
+
 def _commands():
     for page in PAGES:
         for line in "".join(blocks(page, "sh")).replace("\\\n", " ").splitlines():
