@@ -17,10 +17,9 @@ from unalike.core import registry
 from unalike.core.errors import InputError
 from unalike.core.messages import finite
 from unalike.engine.executors.selection import repeatable
-from unalike.engine.server.rounds import Training
-from unalike.engine.server.stopping import StoppingRule
+from unalike.engine.server.rounds import StoppingRule, Training
 from unalike.engine.simulation.backend import SimulationBackend
-from unalike.study.context import SimulationContext, load_context
+from unalike.study.context import LocalContext, load_context
 
 PAGE = Path(__file__).with_suffix(".md")
 
@@ -114,7 +113,7 @@ def _data(folder: Path) -> dict:
     }
 
 
-def _attempt(context: SimulationContext, settings: dict, rounds: int, folder: Path) -> str | None:
+def _attempt(context: LocalContext, settings: dict, rounds: int, folder: Path) -> str | None:
     """The refusal, if there is one. Anything else but a sound training raises."""
     experiment = experiment_from(settings | {"rounds": rounds})
     try:

@@ -13,11 +13,10 @@ import torch
 from torch import nn
 
 from unalike.config.reading import experiment_for, merged
-from unalike.engine.server.rounds import Training
-from unalike.engine.server.stopping import StoppingRule
+from unalike.engine.server.rounds import StoppingRule, Training
 from unalike.engine.simulation.backend import SimulationBackend
 from unalike.engine.storage import state_store
-from unalike.study.context import SimulationContext, load_context
+from unalike.study.context import LocalContext, load_context
 
 NAMES = "abcdefghijklmnop"
 
@@ -33,7 +32,7 @@ class Constant(nn.Module):
 
 @dataclass
 class Drill:
-    context: SimulationContext
+    context: LocalContext
     experiment: object
     folder: object
 

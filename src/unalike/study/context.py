@@ -234,7 +234,7 @@ class RunContext:
         raise refusal(plan.experiment.method, InputError(reason))
 
 
-class SimulationContext(RunContext):
+class LocalContext(RunContext):
     """One whose rows are at hand: every client's, or at a real site its own."""
 
     def __init__(
@@ -302,9 +302,7 @@ class SimulationContext(RunContext):
         self.runtime.selector(plan)
 
 
-def load_context(
-    experiment: Experiment, given: object, objects: Mapping[str, Any]
-) -> SimulationContext:
+def load_context(experiment: Experiment, given: object, objects: Mapping[str, Any]) -> LocalContext:
     """Read the data and let the clients agree on its encoding, unless `given` is `PreparedData`."""
     selection.check(experiment.engine)
     as_named = given is None or isinstance(given, PreparedData)
@@ -315,4 +313,4 @@ def load_context(
     trace = ""
     if experiment.clock and experiment.clock.trace:
         trace = repr(sorted(read_trace(experiment.clock.trace, given.rows.names).items()))
-    return SimulationContext(experiment, given, objects, trace)
+    return LocalContext(experiment, given, objects, trace)

@@ -22,7 +22,7 @@ from unalike.data.encoding.tensors import own_values
 from unalike.engine.plan import Plan, make_plan
 from unalike.engine.storage.directory import FORMAT, RunDirectory
 from unalike.engine.storage.models import take_reference_outputs
-from unalike.study.context import SimulationContext
+from unalike.study.context import LocalContext
 from unalike.study.evaluation import blending
 from unalike.study.evaluation.blending import BlendClient, BlendClients, BlendTerms
 from unalike.study.trainings import ByMethod, Leaderboard, TrainedMethod, parts_of
@@ -33,7 +33,7 @@ Store = Callable[[TrainedMethod, Path], TrainedMethod]
 
 
 def deliver_models(
-    context: SimulationContext,
+    context: LocalContext,
     directory: RunDirectory,
     leaderboard: Leaderboard,
     store: Store,
@@ -74,7 +74,7 @@ def places_of_alone(offered: Iterable[str]) -> list[int]:
     return [place for place, name in enumerate(offered) if name in ALONE.parts]
 
 
-def _blend_clients(context: SimulationContext, offered: ByMethod) -> BlendClients:
+def _blend_clients(context: LocalContext, offered: ByMethod) -> BlendClients:
     absent = set(context.experiment.schedule.absent)
     return {
         name: BlendClient(
@@ -98,7 +98,7 @@ def _blend(leader: TrainedMethod, parts: Sequence[TrainedMethod], shares: Array)
 
 
 def _store_blends(
-    context: SimulationContext, models: Path, leaderboard: Leaderboard, store: Store, shares: Array
+    context: LocalContext, models: Path, leaderboard: Leaderboard, store: Store, shares: Array
 ) -> TrainedMethod:
     """Store the methods that any client has chosen.
 
@@ -130,7 +130,7 @@ def _store_blends(
     )
 
 
-def _index_models(context: SimulationContext, folder: Path, trained: TrainedMethod) -> None:
+def _index_models(context: LocalContext, folder: Path, trained: TrainedMethod) -> None:
     """Those that `trained` has left in `folder`."""
     plan = make_plan(trained.experiment, context.task, context.objects)
     clients: dict[str, dict[str, Any]] = {

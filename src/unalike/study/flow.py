@@ -23,7 +23,7 @@ from unalike.engine.storage.directory import COMPARISON, RUN, RunDirectory
 from unalike.engine.system import usable_cores
 from unalike.inspection.inspect import inspect_data
 from unalike.inspection.label_counts import label_counts
-from unalike.study.context import SimulationContext, load_context
+from unalike.study.context import LocalContext, load_context
 from unalike.study.delivery import deliver_models
 from unalike.study.evaluation import contributions
 from unalike.study.evaluation.scores import build_results
@@ -121,7 +121,7 @@ def _repeat(call: Invocation, series: Series, number: int, parent: RunDirectory)
 
 @contextmanager
 def _open_trainings(
-    call: Invocation, context: SimulationContext, directory: RunDirectory, count: int = 1
+    call: Invocation, context: LocalContext, directory: RunDirectory, count: int = 1
 ) -> Iterator[Trainings]:
     """`count` of them run side by side, unless dividing their rounds uses the workers better."""
     context.begin(directory, call.progress)
@@ -137,13 +137,13 @@ def _open_trainings(
             yield replace(here, backend=SimulationBackend(runtime, executor))
 
 
-def _finish(context: SimulationContext, directory: RunDirectory, results: Results) -> Results:
+def _finish(context: LocalContext, directory: RunDirectory, results: Results) -> Results:
     write_results(context, directory, results)
     directory.tidy()
     return results
 
 
-def write_results(context: SimulationContext, directory: RunDirectory, results: Results) -> None:
+def write_results(context: LocalContext, directory: RunDirectory, results: Results) -> None:
     """`results.json` comes last, since its arrival marks the run as finished."""
     if context.experiment.report.html:
         write_json(directory.labels, label_counts(context.data))

@@ -28,7 +28,7 @@ from unalike.data.rows import Rows
 from unalike.engine.plan import make_plan
 from unalike.engine.storage.directory import RunDirectory
 from unalike.models.factory import label
-from unalike.study.context import SimulationContext
+from unalike.study.context import LocalContext
 from unalike.study.evaluation.paired import Sample
 from unalike.study.evaluation.scores import score_predictions, weighted
 from unalike.study.progress import Progress
@@ -317,7 +317,7 @@ class Onboarding:
 
 
 def score_newcomers(
-    context: SimulationContext, rows: Rows, directory: RunDirectory, progress: Progress
+    context: LocalContext, rows: Rows, directory: RunDirectory, progress: Progress
 ) -> Scores | None:
     """Each is onboarded from what `directory` has stored."""
     stored, newcomers = WarmStarts.read(directory.welcome), []

@@ -24,7 +24,7 @@ from unalike.data.prepared import PreparedData
 from unalike.data.rows import SPLITS, Rows
 from unalike.data.splitting.splits import count_folds
 from unalike.data.table.table import Ints
-from unalike.study.context import SimulationContext, load_context, named_clients
+from unalike.study.context import LocalContext, load_context, named_clients
 from unalike.study.evaluation.scores import cross_fit
 from unalike.study.onboarding import FEWEST_ROWS
 from unalike.study.plans import plan_comparison
@@ -41,7 +41,7 @@ _USUAL_ROWS = 20
 class Comparison(NamedTuple):
     """One split of the data, read and checked."""
 
-    context: SimulationContext
+    context: LocalContext
     contenders: list[SearchSpace]
     newcomers: Rows | None
 
@@ -138,7 +138,7 @@ def plan_series(experiment: Experiment, given: object, objects: Mapping[str, Any
     return series
 
 
-def _count_folds(context: SimulationContext, repeats: int) -> int:
+def _count_folds(context: LocalContext, repeats: int) -> int:
     """Unasked, only a plain comparison of a small table is cross-fitted."""
     experiment, rows = context.experiment, context.rows
     compare, data = experiment.compare, experiment.data

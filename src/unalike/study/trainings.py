@@ -14,8 +14,7 @@ from unalike.core.registry import learner_of
 from unalike.core.results import Section, TrainingSummary
 from unalike.engine.executors.trial_pool import InlinePool, TrialJob, TrialPool
 from unalike.engine.server.coordinator import Validation
-from unalike.engine.server.rounds import Training
-from unalike.engine.server.stopping import StoppingRule, merit
+from unalike.engine.server.rounds import StoppingRule, Training, merit
 from unalike.engine.storage.directory import RunDirectory
 from unalike.engine.transport import Backend, FinalPredictions
 from unalike.models.factory import label

@@ -22,8 +22,7 @@ from unalike.core.registry import learner_of
 from unalike.core.seeds import derive
 from unalike.engine.executors.trial_pool import TrialJob
 from unalike.engine.requests import NOT_FINITE
-from unalike.engine.server.rounds import Checkpoint
-from unalike.engine.server.stopping import StoppingRule
+from unalike.engine.server.rounds import Checkpoint, StoppingRule
 from unalike.engine.storage.journal import Journal
 from unalike.study.search_spaces import LR, Point, SearchSpace, is_open
 from unalike.study.trainings import Trainings, describe, main_settings

@@ -31,8 +31,7 @@ from unalike.engine.client.runtime import ClientRuntime, is_stacked
 from unalike.engine.executors.selection import executor_for
 from unalike.engine.recipes import make_method
 from unalike.engine.requests import Batch, ClientReply, ClientRequest, Executor, is_the_methods
-from unalike.engine.server.rounds import Training
-from unalike.engine.server.stopping import StoppingRule
+from unalike.engine.server.rounds import StoppingRule, Training
 from unalike.engine.simulation.backend import SimulationBackend
 from unalike.engine.storage import models, state_store
 

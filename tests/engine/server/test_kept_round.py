@@ -6,7 +6,7 @@ import torch
 import unalike
 from unalike.core.metrics import METRICS
 from unalike.core.task import Task
-from unalike.engine.server import stopping
+from unalike.engine.server import rounds
 from unalike.engine.server.coordinator import Validation
 from unalike.methods.base.averaging import Averaging
 
@@ -86,7 +86,7 @@ def test_a_private_runs_collapsed_last_round_is_never_used(go, clouds, tmp_path,
 def test_neither_overconfidence_nor_noise_is_a_collapse(metric, peak, new, collapsed):
     task = Task((1,), None if metric == "rmse" else 10)
     new, peak = Validation(*new, 0), Validation(*peak, 0)
-    assert stopping.has_collapsed(new, peak, METRICS[metric], task) == collapsed
+    assert rounds.has_collapsed(new, peak, METRICS[metric], task) == collapsed
 
 
 def test_an_absent_clients_rows_do_not_move_the_others_choice(go, clouds):

@@ -28,7 +28,7 @@ def test_a_baseline_that_blew_up_gives_no_verdict(go, sites, cost, capsys):
 
 
 def test_with_rounds_left_open_training_alone_is_not_cut_short(go, sites, cost, monkeypatch):
-    monkeypatch.setattr("unalike.engine.server.stopping._MOST_ROUNDS", 15)
+    monkeypatch.setattr("unalike.engine.server.rounds._MOST_ROUNDS", 15)
     settings = {"model": "linear", "rounds": None, "train": {"lr": 0.1}, "baselines": ["alone"]}
     run = go(sites, data=cost, **settings)
     scores = [line["validation"]["score"] for line in run.lines("baselines/alone.jsonl")]

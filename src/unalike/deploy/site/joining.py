@@ -44,7 +44,7 @@ from unalike.engine.recovery import can_restart
 from unalike.engine.requests import DELIVER, PERIODS, VALIDATE, ClientRequest
 from unalike.engine.storage.directory import SITE, RunDirectory
 from unalike.engine.storage.state_store import file_content, read_file
-from unalike.study.context import SimulationContext, load_context
+from unalike.study.context import LocalContext, load_context
 from unalike.study.evaluation import blending
 from unalike.study.progress import Progress
 
@@ -226,7 +226,7 @@ class TorchClient(SiteClient):
         self.scope, self.work, self._dataset = consent.scope(), directory.work / "joined", dataset
 
     @cached_property
-    def context(self) -> SimulationContext:
+    def context(self) -> LocalContext:
         """The rows under the agreed encoding, with what trains on them and judges them."""
         data = prepare_adopted(self.directory, self._dataset)
         context = load_context(self.directory.experiment(), data, self.consent.code.objects)

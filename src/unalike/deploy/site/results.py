@@ -20,13 +20,13 @@ from unalike.engine.client.record_privacy import budget_file
 from unalike.engine.executors.trial_pool import TrialJob
 from unalike.engine.requests import PERIODS, ClientReply
 from unalike.engine.server.round_record import summarise_periods
-from unalike.engine.server.stopping import StoppingRule
+from unalike.engine.server.rounds import StoppingRule
 from unalike.engine.simulation.backend import SimulationBackend
 from unalike.engine.storage import models
 from unalike.engine.storage.directory import RunDirectory
 from unalike.engine.storage.state_store import file_content, read_file
 from unalike.models.factory import label
-from unalike.study.context import SimulationContext
+from unalike.study.context import LocalContext
 from unalike.study.delivery import deliver_models, places_of_alone
 from unalike.study.evaluation.blending import BlendClient, BlendTerms
 from unalike.study.evaluation.paired import BLOCKS, Sample
@@ -47,7 +47,7 @@ class SiteResults:
     directory: RunDirectory
     work: Path
     consent: Consent
-    context: SimulationContext
+    context: LocalContext
     progress: Progress
 
     @property

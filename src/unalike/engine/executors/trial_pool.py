@@ -11,8 +11,7 @@ from typing import Protocol
 from unalike.config.experiment import Experiment
 from unalike.engine.client.runtime import ClientRuntime
 from unalike.engine.executors.processes import ProcessPool, WorkerProcess
-from unalike.engine.server.rounds import Training
-from unalike.engine.server.stopping import StoppingRule
+from unalike.engine.server.rounds import StoppingRule, Training
 from unalike.engine.simulation.backend import SimulationBackend
 from unalike.engine.transport import Backend
 

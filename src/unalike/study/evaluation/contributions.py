@@ -11,8 +11,8 @@ from unalike.core.metrics import Array, residuals
 from unalike.core.registry import learner_of
 from unalike.core.results import Section
 from unalike.engine.executors.trial_pool import TrialJob
-from unalike.engine.server.stopping import StoppingRule
-from unalike.study.context import SimulationContext
+from unalike.engine.server.rounds import StoppingRule
+from unalike.study.context import LocalContext
 from unalike.study.evaluation import paired
 from unalike.study.evaluation.paired import Gain, Sample
 from unalike.study.trainings import TrainedMethod, Trainings
@@ -23,7 +23,7 @@ _WIDEST = 0.25
 _FEW_CLIENTS, _LITTLE_WORK = 10, 2e11
 
 
-def are_wanted(context: SimulationContext, trained: TrainedMethod, cost: int) -> bool:
+def are_wanted(context: LocalContext, trained: TrainedMethod, cost: int) -> bool:
     """In a comparison whose dearest model takes `cost` multiplications a row."""
     experiment, rows = context.experiment, context.rows
     if baseline_of(trained.name):
@@ -36,9 +36,7 @@ def are_wanted(context: SimulationContext, trained: TrainedMethod, cost: int) ->
     return unhurried and len(rows.names) <= _FEW_CLIENTS and quick
 
 
-def measure(
-    context: SimulationContext, trainings: Trainings, main: TrainedMethod
-) -> Section | None:
+def measure(context: LocalContext, trainings: Trainings, main: TrainedMethod) -> Section | None:
     """`main` is trained again to its kept round, with all clients and then without each."""
     rows, absent = context.rows, main.experiment.schedule.absent
     leavers = [i for i in rows.counts("train").nonzero()[0].tolist() if rows.names[i] not in absent]
@@ -79,7 +77,7 @@ def measure(
 
 
 def _validate_each(
-    context: SimulationContext, trainings: Trainings, jobs: list[TrialJob]
+    context: LocalContext, trainings: Trainings, jobs: list[TrialJob]
 ) -> Iterator[list[Array]]:
     """For each job, each client's squared validation errors; or none, if too few clients train.
 
@@ -101,9 +99,7 @@ def _validate_each(
             yield [np.square(residuals(own.validated, y)).sum(1) for own, y in zip(delivered, ys)]
 
 
-def _rise(
-    context: SimulationContext, before: list[Array], after: list[Array], away: int
-) -> Gain | None:
+def _rise(context: LocalContext, before: list[Array], after: list[Array], away: int) -> Gain | None:
     rises = {n: a - b for n, (a, b) in enumerate(zip(after, before)) if n != away and len(a)}
     if not (rises and all(np.isfinite(own).all() for own in rises.values())):
         return None

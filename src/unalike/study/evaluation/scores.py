@@ -31,7 +31,7 @@ from unalike.engine.storage.directory import FORMAT
 from unalike.engine.storage.journal import Journal
 from unalike.engine.transport import Census
 from unalike.models.factory import label
-from unalike.study.context import SimulationContext
+from unalike.study.context import LocalContext
 from unalike.study.evaluation import paired
 from unalike.study.evaluation.paired import Gain, Sample, judge_clients
 from unalike.study.trainings import ByMethod, Leaderboard, TrainedMethod, parts_of
@@ -42,7 +42,7 @@ Group = Mapping[int, Any]
 
 
 def build_results(
-    context: SimulationContext,
+    context: LocalContext,
     leaderboard: Leaderboard,
     delivered: TrainedMethod,
     baselines: ByMethod,
@@ -124,7 +124,7 @@ def assemble(
 
 
 def score_method(
-    context: SimulationContext,
+    context: LocalContext,
     trained: TrainedMethod,
     baselines: ByMethod,
     among: int | None = None,
@@ -158,7 +158,7 @@ def with_traffic(scores: Scores, census: Census, trained: TrainedMethod) -> Scor
 
 
 def _summarise_baseline(
-    context: SimulationContext, blend: TrainedMethod, parts: ByMethod
+    context: LocalContext, blend: TrainedMethod, parts: ByMethod
 ) -> TrainingSummary:
     if not blend.choices:
         return blend.summary
@@ -305,9 +305,7 @@ def _stand_ins(each: Iterable[Figures]) -> str | None:
     return " or ".join(dict.fromkeys(own.stand_in for own in each if own.stand_in)) or None
 
 
-def score_groups(
-    context: SimulationContext, ours: list[Array], alone: list[Array]
-) -> list[Section]:
+def score_groups(context: LocalContext, ours: list[Array], alone: list[Array]) -> list[Section]:
     """An entry for each way of grouping. A group's scores are means over its clients' own.
 
     A column's value that too few people in the test rows have is not named, only counted.
@@ -339,7 +337,7 @@ def _people(rows: Rows, picked: Group) -> Array:
 
 
 def _score_group(
-    context: SimulationContext, picked: Group, ours: list[Array], alone: list[Array]
+    context: LocalContext, picked: Group, ours: list[Array], alone: list[Array]
 ) -> Section:
     labels, task = context.labels, context.task
     ys = {n: labels[context.rows.span(n, "test")][rows] for n, rows in picked.items()}
@@ -367,7 +365,7 @@ def _score_group(
     return found
 
 
-def score_periods(context: SimulationContext, main: TrainedMethod, trained: ByMethod) -> Section:
+def score_periods(context: LocalContext, main: TrainedMethod, trained: ByMethod) -> Section:
     """Scores, alarms and forgetting under each training. Only `main` has them for each client."""
     keys = context.experiment.data.periods
     assert keys is not None
@@ -378,7 +376,7 @@ def score_periods(context: SimulationContext, main: TrainedMethod, trained: ByMe
     return found | {"methods": methods, "clients": clients}
 
 
-def _follow_periods(context: SimulationContext, trained: TrainedMethod) -> Section:
+def _follow_periods(context: LocalContext, trained: TrainedMethod) -> Section:
     rows, metric, keys = context.rows, context.metric, context.experiment.data.periods
     assert keys is not None
     every, labels = range(len(keys.starts)), context.labels
