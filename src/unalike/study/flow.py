@@ -15,7 +15,7 @@ from unalike.core.errors import InputError
 from unalike.core.files import read_json, write_json
 from unalike.core.results import Results
 from unalike.engine.executors import selection
-from unalike.engine.executors.trial_pool import parallel_pool
+from unalike.engine.executors.trial_pool import ParallelPool
 from unalike.engine.plan import devices
 from unalike.engine.recipes import with_defaults
 from unalike.engine.simulation.backend import SimulationBackend
@@ -130,7 +130,7 @@ def _open_trainings(
     cores = call.workers or usable_cores()
     local = engine.executor == "processes" and devices(engine)[0].type == "cpu"
     if local and min(cores, count) > 1 and (len(context.task.shape) == 1 or cores <= count):
-        with parallel_pool(runtime, min(cores, count)) as pool:
+        with ParallelPool(runtime, min(cores, count)) as pool:
             yield replace(here, parallel=pool)
     else:
         with selection.executor_for(runtime, engine, call.workers) as executor:

@@ -1,16 +1,13 @@
 """Whole trainings side by side, each on one core. For small models that beats dividing a round."""
 
-from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from queue import SimpleQueue
-from typing import Protocol
+from typing import Protocol, Self
 
 from unalike.config.experiment import Experiment
 from unalike.engine.client.runtime import ClientRuntime
-from unalike.engine.executors.processes import ProcessPool, WorkerProcess
+from unalike.engine.executors.processes import ProcessPool
 from unalike.engine.server.rounds import StoppingRule, Training
 from unalike.engine.simulation.backend import SimulationBackend
 from unalike.engine.transport import Backend
@@ -50,37 +47,29 @@ class InlinePool:
         return done
 
 
-class _ParallelPool:
-    """A thread for each worker hands it a job, and waits for the end."""
+class ParallelPool(ProcessPool):
+    """Each worker runs one job at a time. A thread hands it the job, and waits for the end."""
 
-    def __init__(self, workers: list[WorkerProcess]) -> None:
-        self.count = len(workers)
-        self.threads = ThreadPoolExecutor(self.count)
-        self._idle: SimpleQueue[WorkerProcess] = SimpleQueue()
-        for worker in workers:
-            self._idle.put(worker)
+    def __enter__(self) -> Self:
+        super().__enter__()
+        self._threads, self._idle = ThreadPoolExecutor(self.count), list(self.workers)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._threads.shutdown(wait=False, cancel_futures=True)
+        super().__exit__()
 
     def start(self, job: TrialJob) -> Future[None]:
-        return self.threads.submit(self._run, job)
+        return self._threads.submit(self._run, job)
 
     def _run(self, job: TrialJob) -> None:
-        worker = self._idle.get()
+        # There are as many workers as threads, so one is idle.
+        worker = self._idle.pop()
         try:
             worker.send(_train, job)
             worker.receive()
         finally:
-            self._idle.put(worker)
-
-
-@contextmanager
-def parallel_pool(runtime: ClientRuntime, count: int) -> Iterator[TrialPool]:
-    """`count` worker processes, each of which runs one job at a time."""
-    with ProcessPool(runtime, count) as processes:
-        pool = _ParallelPool(processes.workers)
-        try:
-            yield pool
-        finally:
-            pool.threads.shutdown(wait=False, cancel_futures=True)
+            self._idle.append(worker)
 
 
 def _train(runtime: ClientRuntime, job: TrialJob) -> None:
