@@ -8,7 +8,7 @@ import torch
 from scipy.linalg import sqrtm
 
 from unalike.core.vectors import flat
-from unalike.engine.recipes import entry_for
+from unalike.engine.plan import entry_for
 from unalike.methods.pfedla import mixed
 
 TWO, THREE, ALIKE = [0, 1] * 4, [0, 1, 2] * 3, [0] * 8

@@ -16,7 +16,7 @@ from unalike.core.errors import InputError
 from unalike.core.parts import EVERYTHING, HEAD
 from unalike.core.phase import Phase, Steer, task_loss
 from unalike.core.task import Task
-from unalike.engine.recipes import make_method
+from unalike.engine.plan import make_method
 from unalike.methods.base.averaging import Averaging
 from unalike.models.factory import ModelFactory
 from unalike.training import kernels

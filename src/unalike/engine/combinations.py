@@ -15,8 +15,7 @@ from unalike.config.experiment import KEYS_OF
 from unalike.core.channels import Channel
 from unalike.core.errors import InputError, quoted
 from unalike.core.parts import Layout
-from unalike.engine.plan import Plan
-from unalike.engine.recipes import refusal
+from unalike.engine.plan import Plan, refusal
 from unalike.engine.schedule import CohortSizes
 
 _Uploads = dict[str, Channel]

@@ -35,8 +35,7 @@ from unalike.engine import combinations
 from unalike.engine.client import record_privacy
 from unalike.engine.client.runtime import ClientRuntime
 from unalike.engine.executors import selection
-from unalike.engine.plan import Plan, make_plan
-from unalike.engine.recipes import refusal
+from unalike.engine.plan import Plan, make_plan, refusal
 from unalike.engine.simulation.backend import census_of, disclosed_census
 from unalike.engine.simulation.clock import mean_labels, read_trace
 from unalike.engine.storage.directory import RunDirectory

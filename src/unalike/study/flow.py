@@ -16,8 +16,7 @@ from unalike.core.files import read_json, write_json
 from unalike.core.results import Results
 from unalike.engine.executors import selection
 from unalike.engine.executors.trial_pool import ParallelPool
-from unalike.engine.plan import devices
-from unalike.engine.recipes import with_defaults
+from unalike.engine.plan import devices, with_defaults
 from unalike.engine.simulation.backend import SimulationBackend
 from unalike.engine.storage.directory import COMPARISON, RUN, RunDirectory
 from unalike.engine.system import usable_cores

@@ -18,7 +18,7 @@ from unalike.core.errors import InputError, listed
 from unalike.core.files import read_json, replace_file, write_json
 from unalike.core.registry import learner_of
 from unalike.engine.executors.trial_pool import TrialJob
-from unalike.engine.recipes import with_defaults
+from unalike.engine.plan import with_defaults
 from unalike.study.context import RunContext
 from unalike.study.progress import Progress
 from unalike.study.search_spaces import LR, SearchSpace, is_open, list_contenders, search_spaces

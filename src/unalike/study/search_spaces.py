@@ -14,7 +14,7 @@ from unalike.core.errors import InputError, quoted
 from unalike.core.forms.form import spec_of
 from unalike.core.registry import learner_of
 from unalike.core.task import Task
-from unalike.engine.recipes import entry_for, with_defaults
+from unalike.engine.plan import entry_for, with_defaults
 from unalike.methods import candidates
 from unalike.methods import contenders as usual_contenders
 from unalike.study.context import RunContext, with_learners_model

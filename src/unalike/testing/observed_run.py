@@ -29,7 +29,7 @@ from unalike.data.prepare import prepare
 from unalike.data.prepared import PreparedData
 from unalike.engine.client.runtime import ClientRuntime, is_stacked
 from unalike.engine.executors.selection import executor_for
-from unalike.engine.recipes import make_method
+from unalike.engine.plan import make_method
 from unalike.engine.requests import Batch, ClientReply, ClientRequest, Executor, is_the_methods
 from unalike.engine.server.rounds import StoppingRule, Training
 from unalike.engine.simulation.backend import SimulationBackend

@@ -33,7 +33,7 @@ from unalike.deploy.coordinator.enrolment import enrol
 from unalike.deploy.https.invites import check_names
 from unalike.deploy.protocol.offer import Offer, across_sites, portable, portable_name
 from unalike.deploy.protocol.tasks import parse_head
-from unalike.engine.recipes import make_method, with_defaults
+from unalike.engine.plan import make_method, with_defaults
 from unalike.engine.recovery import recover, restart
 from unalike.engine.storage.directory import RunDirectory
 from unalike.engine.transport import Census

@@ -28,8 +28,7 @@ from unalike.data.config.settings import DataSettings
 from unalike.deploy.protocol.offer import PUBLIC, Offer, SiteCode, code_in
 from unalike.disclosure.declarations import MethodUploads, Scope, consent_text, list_declarations
 from unalike.disclosure.minimums import site_min_count
-from unalike.engine.plan import Plan, make_plan
-from unalike.engine.recipes import entry_for
+from unalike.engine.plan import Plan, entry_for, make_plan
 from unalike.engine.requests import WEIGHT
 from unalike.models.factory import GIVEN, label
 

@@ -17,8 +17,7 @@ from unalike.core.messages import Message
 from unalike.core.method import Member
 from unalike.core.parts import Layout
 from unalike.core.seeds import stream
-from unalike.engine.plan import Plan
-from unalike.engine.recipes import refusal
+from unalike.engine.plan import Plan, refusal
 from unalike.engine.transport import MessageFor
 from unalike.models import rng as generators
 from unalike.training.fit_job import TrainContext

@@ -14,8 +14,7 @@ from unalike.core.messages import Tensors
 from unalike.core.seeds import stream
 from unalike.data.rows import Rows
 from unalike.disclosure.minimums import fewest_to_send
-from unalike.engine.plan import Plan
-from unalike.engine.recipes import refusal
+from unalike.engine.plan import Plan, refusal
 
 _PUBLIC_SHARE = 0.1
 

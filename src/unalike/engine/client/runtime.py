@@ -30,8 +30,7 @@ from unalike.engine.client.evaluation import Evaluator
 from unalike.engine.client.record_privacy import budget_file, clip_of, passes
 from unalike.engine.client.replay_memory import ReplayMemory
 from unalike.engine.client.row_selection import RowSelector
-from unalike.engine.plan import Plan, make_plan
-from unalike.engine.recipes import refusal
+from unalike.engine.plan import Plan, make_plan, refusal
 from unalike.engine.requests import (
     DIAGNOSE,
     NO_ROWS_YET,

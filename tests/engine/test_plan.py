@@ -7,7 +7,7 @@ import torch
 
 import unalike
 from unalike.config.experiment import MethodSettings
-from unalike.engine.recipes import make_method
+from unalike.engine.plan import make_method
 from unalike.methods.base.averaging import ServerStep
 
 
