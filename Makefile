@@ -1,7 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
+RAY_TESTS := tests/engine/executors/test_ray.py
 
-.PHONY: demo test test-slow test-flower test-package lint bench
+.PHONY: demo test test-slow test-ray test-flower test-package lint bench
 
 demo: .venv/installed
 	$(BIN)/unalike demo
@@ -9,13 +10,17 @@ demo: .venv/installed
 test: .venv/installed-dev
 	$(BIN)/pytest -q -n 2 -m "not slow"
 
+# These tests often wait for other processes, so three workers keep two cores busy.
 test-slow: .venv/installed-all
-	$(BIN)/pytest -q -n 2 --dist loadfile -m slow
+	$(BIN)/pytest -q -n 3 --dist loadfile -m slow --ignore $(RAY_TESTS)
+
+test-ray: .venv/installed-ray
+	.ci/loopback $(BIN)/pytest -q $(RAY_TESTS)
 
 # Elsewhere these tests skip. The import makes sure that here they cannot.
 test-flower: .venv-flower/installed
 	FLWR_TELEMETRY_ENABLED=0 .venv-flower/bin/python -c 'import flwr'
-	.venv-flower/bin/python -m pytest -q tests/deploy/flower
+	.ci/loopback .venv-flower/bin/python -m pytest -q tests/deploy/flower
 
 # The wheel, built from the source archive, with no extras and the oldest dependencies allowed.
 test-package:

@@ -30,6 +30,7 @@ class Row(NamedTuple):
     meaning: str
     page: Path
     heading: str
+    section: str
 
 
 def anchor(heading: str) -> str:
@@ -39,11 +40,13 @@ def anchor(heading: str) -> str:
 def _rows() -> Iterator[Row]:
     for page in sorted(DOCS.glob("*.md"), key=lambda page: (page.stem != "running", page.stem)):
         heading, of_keys = "", False
+        sections = re.findall(r"^#+ ([^\n]*)(.*?)(?=^##+ |\Z)", page.read_text(), re.M | re.S)
         for line in re.sub(r"```.*?```", "", page.read_text(), flags=re.S).splitlines():
             heading = line.lstrip("# ") if line.startswith("#") else heading
             cells = [cell.strip() for cell in re.split(r"(?<!\\)\|", line)[1:-1]]
             if cells and of_keys:
-                yield Row(re.findall(r"`([\w.]+)`", cells[0]), cells[-1], page, heading)
+                keys = re.findall(r"`([\w.]+)`", cells[0])
+                yield Row(keys, cells[-1], page, heading, dict(sections).get(heading, ""))
             of_keys = bool(cells) and (of_keys or bool(re.search(r"[Kk]ey|Option", cells[0])))
 
 
@@ -54,7 +57,8 @@ def _explaining(key: str, rows: list[Row]) -> Row | None:
     exact = (row for row in rows if {key, key.removeprefix("data.")} & {*row.keys})
     exact = (row for row in exact if key in row.keys or row.page.stem == "data")
     near = (row for row in rows if last in row.keys and table in row.page.read_text())
-    return next(exact, None) or next(near, None)
+    in_section = (row for row in rows if last in row.keys and f"[{table}]" in row.section)
+    return next(exact, None) or next(in_section, None) or next(near, None)
 
 
 def _plain(node: Any, known: Node) -> Any:

@@ -33,6 +33,15 @@ class Run:
         return models.read(self.path / "models", index["clients"][client])
 
 
+@pytest.fixture(scope="session")
+def only_loopback():
+    """For tests that start Ray, which may call out by itself."""
+    import psutil  # Ray brings it.
+
+    if [name for name, link in psutil.net_if_stats().items() if link.isup] != ["lo"]:
+        pytest.skip("Ray starts only where there is just loopback: run under .ci/loopback.")
+
+
 @pytest.fixture
 def opened():
     return Run

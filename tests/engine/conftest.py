@@ -1,7 +1,7 @@
 import pytest
 from drill import drill
 
-from unalike.engine.server.coordinator import Coordinator
+from unalike.engine.server.coordinator import RoundServer
 
 __all__ = ["drill"]
 
@@ -11,7 +11,7 @@ def unfinished(go, tmp_path, monkeypatch):
     """Start a run, and press Ctrl-C as the round `at` begins."""
 
     def unfinished(source, at=2, **settings):
-        begin = Coordinator.begin
+        begin = RoundServer.begin
 
         def interrupted(simulation, round):
             if round == at:
@@ -19,7 +19,7 @@ def unfinished(go, tmp_path, monkeypatch):
             begin(simulation, round)
 
         with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-            patch.setattr(Coordinator, "begin", interrupted)
+            patch.setattr(RoundServer, "begin", interrupted)
             go(source, out=tmp_path / "out", **settings)
         return tmp_path / "out"
 

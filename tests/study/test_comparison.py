@@ -10,7 +10,7 @@ from sklearn.metrics import roc_auc_score
 
 import unalike
 from unalike.config.reading import merged
-from unalike.engine.server.coordinator import Coordinator
+from unalike.engine.server.coordinator import RoundServer
 
 
 @pytest.fixture
@@ -130,14 +130,14 @@ def test_neither_test_labels_nor_workers_nor_a_stop_change_any_choice(
     other = compare(tmp_path / "shuffled.csv", workers=2, **settings)
     assert choices(other) == choices(whole) and other.summary["mean"] != whole.summary["mean"]
 
-    begin, calls = Coordinator.begin, itertools.count(1)
+    begin, calls = RoundServer.begin, itertools.count(1)
 
     def interrupted(self, round):
         if next(calls) % 27 == 0:
             raise KeyboardInterrupt
         begin(self, round)
 
-    monkeypatch.setattr(Coordinator, "begin", interrupted)
+    monkeypatch.setattr(RoundServer, "begin", interrupted)
     with pytest.raises(KeyboardInterrupt):
         compare(sites, out=tmp_path / "stopped", **settings)
     for _ in range(20):

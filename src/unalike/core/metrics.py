@@ -26,9 +26,9 @@ _NOTICEABLE = 0.01
 
 @dataclass(frozen=True)
 class Metric:
-    """A score is the mean of the first group of `terms`, or that mean's square root.
+    """`by_row(predicted, y)` gives `[a term for each row]`. The score is their mean, or its root.
 
-    There is a term for each row. Rows in different groups (AUC has two) vary independently.
+    Rows that vary independently come as several groups (AUC has two), and the first is averaged.
     Where terms are shares, an interval adds an `adjustment` to a group's sum of squares, given its
     rows. For accuracy that is half a row in favour of each model, after Agresti and Min (2005).
     A `rank_based` metric can be high by luck for a barely trained model, so the loss picks the

@@ -8,11 +8,10 @@ import numpy as np
 import polars as pl
 
 from unalike.data.config.settings import DataSettings
-from unalike.data.table.names import DOTS, MISSING, TRUTH, heading
+from unalike.data.table.names import heading, words_for_nobody
 from unalike.data.table.table import Table, factorised
 from unalike.disclosure.persons import FRACTION, WHO, Identifier, NameRank, rank_of
 
-_NOBODY = [*(word.lower() for word in MISSING), *DOTS, *TRUTH]
 _NUMBERED = re.compile(r"([^\W\d_]+?)(?:[ _-]?id)?[ _-]?([0-9]+)")
 
 
@@ -29,8 +28,8 @@ def read_identifiers(table: Table, settings: DataSettings) -> dict[str, Identifi
             continue
         given = table.text(name)
         text = (lowered := given.str.to_lowercase()).str.strip_suffix(".0")
-        nobody = text.is_in(_NOBODY) | text.str.contains(FRACTION)
         (words, codes), lower = factorised(text), (given == lowered).to_numpy()
+        nobody = text.is_in([*words_for_nobody(words)]) | text.str.contains(FRACTION)
         codes = np.where(nobody.to_numpy(), -1, codes)
         found[name] = Identifier(name, rank, words.to_list(), codes, lower)
     return found

@@ -13,7 +13,7 @@ import torch
 from unalike.core.errors import InputError, listed, quoted
 from unalike.core.messages import Message
 from unalike.data.agreement.blinding import Blinder
-from unalike.data.agreement.client import SchemaClient, describe_scales, make_schema_clients
+from unalike.data.agreement.client import EncodingClient, describe_scales, make_encoding_clients
 from unalike.data.agreement.questions import FEW_NUMBERS, channels, unpack
 from unalike.data.agreement.server import Agreement, agree
 from unalike.data.agreement.targets import SMALLER_COUNTS, weigh_classes
@@ -79,7 +79,7 @@ def prepare(
     if settings.schema:
         refuse_other_form(dataset, encoding := declared(settings))
         return encode_dataset(dataset, encoding, dtype, notices)
-    clients = make_schema_clients(dataset)
+    clients = make_encoding_clients(dataset)
     for name in outsiders(list(clients)):
         del clients[name]
     (encoding, judged, aside), survey = _agree_locally(dataset, clients, holders=2)
@@ -110,7 +110,7 @@ def _read_dataset(
 
 
 def _agree_locally(
-    dataset: SplitDataset, clients: dict[str, SchemaClient], holders: int
+    dataset: SplitDataset, clients: dict[str, EncodingClient], holders: int
 ) -> tuple[Agreement, LocalSurvey]:
     # Where no client may answer because of an identifier, only its holder can name that.
     columns = {dataset.people.columns.get(n) for n, own in clients.items() if len(own.visible.rows)}
@@ -172,7 +172,7 @@ def read_site(
     settings = settings.model_copy(update=dict.fromkeys(("source", "partition", "public")))
     notices: list[str] = []
     dataset = _read_dataset(given, settings, seed, notices, name)
-    client = make_schema_clients(dataset)[name]
+    client = make_encoding_clients(dataset)[name]
     if settings.schema:
         refuse_other_form(dataset, declared(settings))
     elif client.visible.too_few and (person := dataset.people.columns.get(name)):
@@ -189,7 +189,7 @@ class SiteDataset:
     """
 
     def __init__(
-        self, dataset: SplitDataset, client: SchemaClient, dtype: torch.dtype, notices: list[str]
+        self, dataset: SplitDataset, client: EncodingClient, dtype: torch.dtype, notices: list[str]
     ) -> None:
         self._dataset, self._client, self._dtype, self._notices = dataset, client, dtype, notices
         self._settings, self.min_count = dataset.settings, dataset.min_count

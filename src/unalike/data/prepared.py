@@ -12,7 +12,7 @@ from torch import Tensor
 
 from unalike.core.errors import InputError, listed, quoted
 from unalike.core.messages import digest
-from unalike.data.agreement.client import SchemaClient
+from unalike.data.agreement.client import EncodingClient
 from unalike.data.agreement.server import FOR_RARE_VALUES
 from unalike.data.agreement.targets import MOST_LEFT_OUT, too_many_left_out
 from unalike.data.checks.conventions import refuse_misfits, refuse_unscaled
@@ -194,7 +194,7 @@ def _without_rare_labels(dataset: SplitDataset, target: Target, notices: list[st
     words, codes = cells.distinct(target.name)
     # A common label would have been a class, had its client had a say.
     for client, own in enumerate(np.split(strays, left_out.cumsum()[:-1])):
-        labels = SchemaClient(dataset, client, None).labels() if len(own) else {}
+        labels = EncodingClient(dataset, client, None).labels() if len(own) else {}
         if common := set(map(key, labels)) - set(map(key, classes)):
             raise _stray(dataset, min(r for r in own if key(words[codes[r]]) in common), classes)
     if dataset.site is None and len(strays) > MOST_LEFT_OUT * len(layout.train):

@@ -32,7 +32,7 @@ from unalike.study.plans import plan_run, train_comparison, train_run
 from unalike.study.progress import Progress
 from unalike.study.series import Comparison, Series, plan_series
 from unalike.study.stored_inspection import without_small_cells
-from unalike.study.trainings import Trainings
+from unalike.study.trainings import TrainingRunner
 
 
 @dataclass(frozen=True)
@@ -121,11 +121,13 @@ def _repeat(call: Invocation, series: Series, number: int, parent: RunDirectory)
 @contextmanager
 def _open_trainings(
     call: Invocation, context: LocalContext, directory: RunDirectory, count: int = 1
-) -> Iterator[Trainings]:
+) -> Iterator[TrainingRunner]:
     """`count` of them run side by side, unless dividing their rounds uses the workers better."""
     context.begin(directory, call.progress)
     runtime, engine = context.runtime, context.experiment.engine
-    here = Trainings(directory, SimulationBackend(runtime, runtime), call.progress, context.traits)
+    here = TrainingRunner(
+        directory, SimulationBackend(runtime, runtime), call.progress, context.traits
+    )
     cores = call.workers or usable_cores()
     local = engine.executor == "processes" and devices(engine)[0].type == "cpu"
     if local and min(cores, count) > 1 and (len(context.task.shape) == 1 or cores <= count):

@@ -22,7 +22,7 @@ from unalike.engine.plan import with_defaults
 from unalike.study.context import RunContext
 from unalike.study.progress import Progress
 from unalike.study.search_spaces import LR, SearchSpace, is_open, list_contenders, search_spaces
-from unalike.study.trainings import Leaderboard, TrainedMethod, Trainings, parts_of
+from unalike.study.trainings import Leaderboard, TrainedMethod, TrainingRunner, parts_of
 from unalike.study.tuning import Tuner, choose_settings, tune
 from unalike.study.warm_start import store_warm_starts
 
@@ -94,7 +94,7 @@ def _no_guessing(context: RunContext, unsettled: list[list[SearchSpace]]) -> str
     )
 
 
-def train_run(context: RunContext, plan: RunPlan, trainings: Trainings) -> Leaderboard:
+def train_run(context: RunContext, plan: RunPlan, trainings: TrainingRunner) -> Leaderboard:
     directory, fallback = trainings.directory, context.experiment.fallback
     chosen = with_defaults(choose_settings(plan.method, trainings), context.objects)
     job = trainings.job(chosen, "method", directory.rounds)
@@ -126,7 +126,10 @@ def plan_comparison(context: RunContext) -> list[SearchSpace]:
 
 
 def train_comparison(
-    context: RunContext, spaces: Sequence[SearchSpace], trainings: Trainings, deadline: float | None
+    context: RunContext,
+    spaces: Sequence[SearchSpace],
+    trainings: TrainingRunner,
+    deadline: float | None,
 ) -> Leaderboard:
     """`deadline` is a monotonic time. It also writes the winner's log and settings."""
     with trainings.progress.stage("Tuning"):
@@ -150,7 +153,10 @@ def train_comparison(
 
 
 def _tune(
-    context: RunContext, spaces: Sequence[SearchSpace], trainings: Trainings, deadline: float | None
+    context: RunContext,
+    spaces: Sequence[SearchSpace],
+    trainings: TrainingRunner,
+    deadline: float | None,
 ) -> tuple[list[Experiment], int]:
     """Each contender's best settings, and the most trials that any of them had."""
     tuners = [Tuner(own, context.experiment.compare.trials) for own in spaces]
@@ -200,7 +206,7 @@ def _prune(context: RunContext, tuners: list[Tuner], progress: Progress) -> list
 
 
 def _train(
-    tuned: Sequence[Experiment], trainings: Trainings, deadline: float | None
+    tuned: Sequence[Experiment], trainings: TrainingRunner, deadline: float | None
 ) -> dict[str, TrainedMethod]:
     directory, pool, jobs = trainings.directory, trainings.pool, dict[str, TrialJob]()
     waves, left = -(-len(tuned) // pool.count), _share(_TRAINING, deadline)

@@ -93,7 +93,7 @@ def parts_of(baseline: Baseline, trained: ByMethod) -> dict[str, TrainedMethod]:
 
 
 @dataclass(frozen=True)
-class Trainings:
+class TrainingRunner:
     """Trains in this process, and shows each round. Jobs that are not shown go to `pool`.
 
     `traits` gives figures of each client that are at hand, by words that name them.

@@ -25,7 +25,7 @@ from unalike.engine.requests import NOT_FINITE
 from unalike.engine.server.rounds import Checkpoint, StoppingRule
 from unalike.engine.storage.journal import Journal
 from unalike.study.search_spaces import LR, Point, SearchSpace, is_open
-from unalike.study.trainings import Trainings, describe, main_settings
+from unalike.study.trainings import TrainingRunner, describe, main_settings
 
 # Validation rows are few. Another rate must win by so many standard errors, or this share of loss.
 _OTHER_RATE, _LOWER_LOSS = 0.1, 0.005
@@ -81,7 +81,7 @@ Sampler = Callable[[Sequence[Tried]], Iterator[Point]]
 """From the trials so far, the points to try next, the most promising first."""
 
 
-def choose_settings(spaces: Sequence[SearchSpace], trainings: Trainings) -> Experiment:
+def choose_settings(spaces: Sequence[SearchSpace], trainings: TrainingRunner) -> Experiment:
     """For `run`: the plainest candidate within a standard error of the best, each at its rate."""
     if not is_open(spaces):
         return spaces[0].experiment
@@ -100,7 +100,9 @@ def choose_settings(spaces: Sequence[SearchSpace], trainings: Trainings) -> Expe
     return next(own.at(point) for own, point, trial in tuned if not top.beats(trial, _LESS_PLAIN))
 
 
-def _climb_rates(space: SearchSpace, start: Point, steps: list[int], trainings: Trainings) -> Tried:
+def _climb_rates(
+    space: SearchSpace, start: Point, steps: list[int], trainings: TrainingRunner
+) -> Tried:
     """Move along the ladder of learning rates for as long as that clearly pays."""
     here, trial = start, _run_trial(space, start, trainings)
     for step in steps if start else ():
@@ -152,7 +154,7 @@ class Tuner:
 
 
 def tune(
-    tuners: Sequence[Tuner], trainings: Trainings, seconds: float | None, most: int | None
+    tuners: Sequence[Tuner], trainings: TrainingRunner, seconds: float | None, most: int | None
 ) -> int:
     """Run trials, always for whoever has had fewest, and return how many of them count.
 
@@ -226,7 +228,7 @@ def _start_tpe(space: SearchSpace) -> Sampler:
     return propose
 
 
-def _run_trial(space: SearchSpace, point: Point, trainings: Trainings) -> Trial:
+def _run_trial(space: SearchSpace, point: Point, trainings: TrainingRunner) -> Trial:
     """In this process, which shows its rounds."""
     job = _make_job(space, point, trainings, None)
     if record := _read_records(trainings).get(repr(_key(job.experiment))):
@@ -236,7 +238,7 @@ def _run_trial(space: SearchSpace, point: Point, trainings: Trainings) -> Trial:
 
 
 def _make_job(
-    space: SearchSpace, at: Point, trainings: Trainings, seconds: float | None
+    space: SearchSpace, at: Point, trainings: TrainingRunner, seconds: float | None
 ) -> TrialJob:
     experiment = space.at(at)
     rows = int(trainings.backend.census.train.sum()) * experiment.schedule.fraction
@@ -252,11 +254,11 @@ def _make_job(
     return TrialJob(experiment, folder, folder / "rounds.jsonl", horizon)
 
 
-def _read_records(trainings: Trainings) -> dict[str, Any]:
+def _read_records(trainings: TrainingRunner) -> dict[str, Any]:
     return {repr(line["settings"]): line for line in Journal.open(trainings.directory.trials)}
 
 
-def _note_trial(job: TrialJob, trainings: Trainings) -> Trial:
+def _note_trial(job: TrialJob, trainings: TrainingRunner) -> Trial:
     """Replace a finished trial's folder by a line in `trials.jsonl`."""
     at, log = Checkpoint.read(job.folder), list(Journal.open(job.log))
     assert at.best is not None
@@ -275,7 +277,7 @@ def _note_trial(job: TrialJob, trainings: Trainings) -> Trial:
     return _read_trial(record, job, trainings)
 
 
-def _read_trial(record: Mapping[str, Any], job: TrialJob, trainings: Trainings) -> Trial:
+def _read_trial(record: Mapping[str, Any], job: TrialJob, trainings: TrainingRunner) -> Trial:
     metric = metric_for(job.experiment.metric, trainings.backend.encoding.task)
     score, loss = record["validation"]["score"], record["validation"]["loss"]
     loss = math.inf if loss is None else loss

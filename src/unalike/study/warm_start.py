@@ -21,12 +21,12 @@ from unalike.engine.storage.state_store import read_file
 from unalike.models.client_data import without_client_data
 from unalike.models.factory import label
 from unalike.models.functional import FunctionalModel
-from unalike.study.trainings import TrainedMethod, Trainings
+from unalike.study.trainings import TrainedMethod, TrainingRunner
 
 INDEX = "welcome.json"
 
 
-def store_warm_starts(trainings: Trainings, trained: Iterable[TrainedMethod]) -> None:
+def store_warm_starts(trainings: TrainingRunner, trained: Iterable[TrainedMethod]) -> None:
     """Store what each training's kept round has for a newcomer, by architecture."""
     folder, backend = trainings.directory.welcome, trainings.backend
     folder.mkdir(exist_ok=True)

@@ -7,7 +7,7 @@ from sklearn.utils.class_weight import compute_class_weight
 
 from unalike.core.errors import InputError
 from unalike.core.messages import encode
-from unalike.data.agreement.client import SchemaClient
+from unalike.data.agreement.client import EncodingClient
 
 HELD_OUT = pl.col("part") != "train"
 
@@ -51,7 +51,7 @@ def test_held_out_rows_choose_nothing(ready, people, keys):
 
 
 def test_numbers_and_identifiers_stay_home_and_bytes_are_counted(ready, people, keys, monkeypatch):
-    sent, asked, answer = [], [], SchemaClient.answer
+    sent, asked, answer = [], [], EncodingClient.answer
 
     def overheard(self, op, message):
         reply = answer(self, op, message)
@@ -59,7 +59,7 @@ def test_numbers_and_identifiers_stay_home_and_bytes_are_counted(ready, people, 
         asked.append(encode(message))
         return reply
 
-    monkeypatch.setattr(SchemaClient, "answer", overheard)
+    monkeypatch.setattr(EncodingClient, "answer", overheard)
     people = people.with_columns(who=pl.format("person-{}", pl.int_range(300)))
     prepared = ready(people, **keys)
     assert prepared.bytes_up == sum(map(len, sent))
@@ -114,13 +114,13 @@ def test_codes_with_leading_zeros_are_categories(ready, people, keys):
 
 
 def test_no_reply_depends_on_what_a_rare_value_is(ready, people, keys, monkeypatch):
-    sent, answer = [], SchemaClient.answer
+    sent, answer = [], EncodingClient.answer
 
     def overheard(self, op, message):
         sent[-1].append(encode(reply := answer(self, op, message)))
         return reply
 
-    monkeypatch.setattr(SchemaClient, "answer", overheard)
+    monkeypatch.setattr(EncodingClient, "answer", overheard)
     rows = ((people["site"] == "2") & (people["part"] == "train")).arg_true()
     for job, count in [("spy", 4), ("astronaut", 4), ("spy", 5)]:
         sent.append([])

@@ -9,6 +9,9 @@ import pytest
 
 from unalike.config.reading import experiment_from
 from unalike.core.errors import InputError
+from unalike.data.config.settings import DataSettings
+from unalike.data.identifiers import read_identifiers
+from unalike.data.io.frames import from_frame
 from unalike.data.rows import SPLITS
 from unalike.engine.storage.directory import RUN, RunDirectory
 
@@ -264,3 +267,9 @@ def test_a_file_sorted_by_an_input_or_by_its_target_is_no_series(ready):
     frame = walks(dose=dose, ill=np.sin(2 * dose) + 0.2 * draw.normal(size=300)).drop("when")
     for own in (frame, frame.sort("ill").with_row_index("row")):
         assert not ready(own, **KEYS).rows.in_time_order
+
+
+def test_a_name_that_is_also_a_word_for_yes_is_one_person():
+    table = from_frame(pl.DataFrame({"patient_id": ["Li", "Si", "T"] * 20}), "the frame")
+    (found,) = read_identifiers(table, DataSettings()).values()
+    assert np.bincount(found.codes).tolist() == [20, 20, 20]

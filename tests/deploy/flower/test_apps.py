@@ -30,6 +30,7 @@ def digests(folder, names="abc"):
     return {name: own["clients"][name]["digest"] for name, own in found.items()}
 
 
+@pytest.mark.usefixtures("only_loopback")
 def test_under_flowers_runtime_the_digests_are_the_simulations(settings, tmp_path, go):
     (tmp_path / "settings.json").write_text(json.dumps(settings))
     environment = {"FLWR_HOME": str(tmp_path / "flwr"), "RAY_USAGE_STATS_ENABLED": "0"}

@@ -76,6 +76,15 @@ def test_a_proxy_setting_that_cannot_be_used_is_refused_without_its_password(rig
     assert "hunter2" not in str(caught.value)
 
 
+@pytest.mark.parametrize(
+    "setting", ["NO_PROXY=localhost,fd00::/8", "ALL_PROXY=socks5://127.0.0.1:1", "HTTP_PROXY=x://y"]
+)
+def test_proxy_settings_for_other_programs_do_not_stop_a_site(rig, monkeypatch, setting):
+    posted = rig.hub.post("a", {}, most=0)
+    monkeypatch.setenv(*setting.split("="))
+    assert rig.link().next().id == posted
+
+
 def test_a_port_without_tls_is_named(rig):
     def serve(plain):
         plain.recv(1 << 16)

@@ -22,6 +22,9 @@ def count(columns, form=dict, **more):
     [
         ({"patient_id": ["P1"] * 15}, 1),
         ({"Patient ID": ["P1", "p1", None, None]}, 3),
+        ({"patient_id": ["A", "F", "T"] * 20}, 3),
+        ({"patient_id": ["Li", "Si", "Wu"] * 20}, 3),
+        ({"patient_id": ["T", "F"] * 20}, 40),
         ({"last_name": NAMES}, 8),
         ({"first_name": NAMES, "MRN": np.arange(120) // 2}, 60),
         ({"patient": ["inpatient", "outpatient"] * 10}, 20),
@@ -54,3 +57,4 @@ def test_a_column_mostly_outside_its_range_is_refused():
     with pytest.raises(InputError, match=r'data.confirm = \["kg"\]'):
         encode(130, [])
     assert encode(130, ["KG"]) == [7, 0] and encode(80, []) == [2, 0]
+    assert encode(float(np.nextafter(np.float32(80), 81)), []) == pytest.approx([2, 0])

@@ -31,7 +31,7 @@ from unalike.engine.requests import Batch, ClientRequest
 if find_spec("ray"):
     connection.import_on_loopback()
 ray = pytest.importorskip("ray", reason='Ray is not installed: pip install "unalike[ray]"')
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("only_loopback")]
 
 CLIENTS, ROUNDS = 6, 6
 # The head is wide enough for a client's state to go through the object store.

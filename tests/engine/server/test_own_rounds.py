@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import unalike
-from unalike.engine.server.coordinator import Coordinator
+from unalike.engine.server.coordinator import RoundServer
 
 
 def uneven():
@@ -34,7 +34,7 @@ def test_a_small_client_alone_is_not_stopped_by_a_large_one(go):
 
 
 def test_own_rounds_survive_a_stop(go, tmp_path, monkeypatch):
-    whole, begin = go(uneven(), **SETTINGS), Coordinator.begin
+    whole, begin = go(uneven(), **SETTINGS), RoundServer.begin
 
     def interrupted(simulation, round):
         if round == whole.results["training"]["rounds"]:
@@ -42,6 +42,6 @@ def test_own_rounds_survive_a_stop(go, tmp_path, monkeypatch):
         begin(simulation, round)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Coordinator, "begin", interrupted)
+        patch.setattr(RoundServer, "begin", interrupted)
         go(uneven(), out=tmp_path / "out", **SETTINGS)
     assert unalike.resume(tmp_path / "out", uneven(), workers=1) == whole.results

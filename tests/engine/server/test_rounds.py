@@ -11,7 +11,7 @@ import unalike
 from unalike.core.channels import UndeclaredUpload
 from unalike.core.parts import HEAD
 from unalike.core.registry import METHODS, RegisteredMethod
-from unalike.engine.server.coordinator import Coordinator
+from unalike.engine.server.coordinator import RoundServer
 from unalike.kit import PUBLIC_ROWS
 from unalike.methods.base.averaging import Averaging
 
@@ -145,7 +145,7 @@ def test_a_round_may_ask_twice(go, clouds, own_method):
 
 
 def test_a_long_run_holds_no_more_objects_or_files(go, clouds, monkeypatch, tmp_path):
-    counts, begin = {}, Coordinator.begin
+    counts, begin = {}, RoundServer.begin
 
     def counting(simulation, round):
         if round in (40, 240):
@@ -153,7 +153,7 @@ def test_a_long_run_holds_no_more_objects_or_files(go, clouds, monkeypatch, tmp_
             counts[round] = len(gc.get_objects()), len(list(tmp_path.rglob("*.safetensors")))
         begin(simulation, round)
 
-    monkeypatch.setattr(Coordinator, "begin", counting)
+    monkeypatch.setattr(RoundServer, "begin", counting)
     go(clouds(), rounds=240, model="linear", method={"name": "ditto", "correction": "spc"})
     assert counts[240][0] - counts[40][0] < 150
     assert 5 <= counts[240][1] <= 10

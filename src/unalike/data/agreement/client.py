@@ -37,7 +37,7 @@ _Sums = Iterator[Sequence[NDArray[Any] | float]]
 _UNBLINDED = Blinder()
 
 
-class SchemaClient:
+class EncodingClient:
     """One client of a dataset. It answers from `visible`, its training cells, and no others.
 
     The encoding is agreed before round one, so those are of the first period; only the classes come
@@ -274,15 +274,15 @@ class SchemaClient:
                 )
 
 
-def make_schema_clients(dataset: SplitDataset) -> dict[str, SchemaClient]:
+def make_encoding_clients(dataset: SplitDataset) -> dict[str, EncodingClient]:
     """Each client's, by name. Image files are opened here, for their size and levels."""
     return {
-        name: SchemaClient(dataset, client, _describe_arrays(dataset, client))
+        name: EncodingClient(dataset, client, _describe_arrays(dataset, client))
         for client, name in enumerate(dataset.layout.names)
     }
 
 
-def describe_scales(clients: Iterable[SchemaClient]) -> Iterator[str]:
+def describe_scales(clients: Iterable[EncodingClient]) -> Iterator[str]:
     """A notice of the clients whose target is far from the others', by no known factor."""
     if found := {(own.name, name): ratio for own in clients for name, ratio in own.scales.items()}:
         (client, target), ratio = max(found.items(), key=lambda item: abs(np.log(item[1])))

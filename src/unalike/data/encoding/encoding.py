@@ -42,8 +42,8 @@ def standardise(numbers: Array, mean: float, scale: float) -> Array:
 
 
 def outside_range(numbers: Array, mean: float, scale: float) -> NDArray[np.bool_]:
-    """Which lie outside a declared range, which is scaled to [-2, 2]."""
-    return np.abs(numbers - mean) > 2 * scale * (1 + 1e-9)
+    """Which lie outside a declared range, which is scaled to [-2, 2], beyond any rounding."""
+    return np.abs(numbers - mean) > 2.001 * scale
 
 
 class Number(Settings):

@@ -22,6 +22,7 @@ TRUTH = {
     **dict.fromkeys(("yes", "y", "true", "t", "ja", "wahr", "oui", "vrai", "sí", "si", "是"), "1"),
     **dict.fromkeys(("no", "n", "false", "f", "nein", "falsch", "non", "faux", "否"), "0"),
 }
+_ANSWERS = ("yes", "no", "true", "false")
 _POLARITY = {
     **dict.fromkeys(("1", "+1", "+", "pos", "positive", "positiv", "positif", "present"), 1),
     **dict.fromkeys(("0", "-1", "-", "neg", "negative", "negativ", "négatif", "absent"), 0),
@@ -135,3 +136,12 @@ def order_classes(tally: Mapping[str, int], positive: str | None, target: str) -
     else:
         swap = key(positive) == key(classes[0])
     return classes[::-1] if swap else classes
+
+
+def words_for_nobody(words: Iterable[str]) -> set[str]:
+    """The cells that name no person, in a column of identifiers that has these lower-case `words`.
+
+    Letters and short words such as "si" are answers only among answers. Among names they are names.
+    """
+    blank = {*DOTS, *(word.lower() for word in MISSING)}
+    return {*blank, *(TRUTH if all(w in TRUTH or w in blank for w in words) else _ANSWERS)}

@@ -29,7 +29,7 @@ from unalike.models.factory import label
 from unalike.study.delivery import places_of_alone
 from unalike.study.evaluation import blending
 from unalike.study.evaluation.scores import assemble, client_scores, summarise, with_traffic
-from unalike.study.trainings import Leaderboard, TrainedMethod, Trainings
+from unalike.study.trainings import Leaderboard, TrainedMethod, TrainingRunner
 
 _LISTS = ("asked", "answered", "late", "outvoted", "offline", "withheld")
 _TABLES = ("screened", "lost", "bytes", "ledger")
@@ -46,7 +46,7 @@ class Closing:
         self._folder = directory.work / "closing"
         self._keys = sites.enrolment.fetch_keys if masked else None
 
-    def run(self, trainings: Trainings) -> dict[str, SharedScores | None]:
+    def run(self, trainings: TrainingRunner) -> dict[str, SharedScores | None]:
         """What each site that was reached has let leave of its scores."""
         sites, dispatcher = self._sites, self._dispatcher
         self._folder.mkdir(parents=True, exist_ok=True)

@@ -71,7 +71,10 @@ class TaskQueue(Protocol):
 
 
 class TaskDispatcher:
-    """A `strict` one waits for every site. Another gives up on one after `patience` seconds."""
+    """Posts tasks for sites, and waits for their replies.
+
+    A `strict` one waits for every site. Another gives up on one after `patience` seconds.
+    """
 
     def __init__(
         self, queue: TaskQueue, experiment: Experiment, strict: bool, progress: Progress

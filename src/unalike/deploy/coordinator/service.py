@@ -43,7 +43,7 @@ from unalike.study.evaluation.verdict import judge
 from unalike.study.plans import RunPlan, plan_comparison, plan_run, train_comparison, train_run
 from unalike.study.progress import Progress
 from unalike.study.search_spaces import under_method
-from unalike.study.trainings import Trainings
+from unalike.study.trainings import TrainingRunner
 
 _M_MMAP_THRESHOLD, _M_MMAP_MAX = -3, -4
 _STAND_INS = (
@@ -63,7 +63,7 @@ def list_sites(clients: str | Sequence[str], refusal: str) -> list[str]:
 
 @dataclass(frozen=True)
 class CoordinatorService:
-    """`experiment` lacks the `ignored` keys, which only a simulation has."""
+    """One `serve`. Its `experiment` lacks the `ignored` keys, which only a simulation has."""
 
     experiment: Experiment
     compare: bool
@@ -130,7 +130,7 @@ class CoordinatorService:
         plan = plan_comparison(context) if self.compare else plan_run(context, begun)
         for notice in (*enrolment.notices, *context.notices):
             progress.notice(notice)
-        trainings = Trainings(directory, sites, progress)
+        trainings = TrainingRunner(directory, sites, progress)
         if isinstance(plan, RunPlan):
             leaderboard = train_run(context, plan, trainings)
         else:
@@ -171,7 +171,7 @@ def _return_large_blocks() -> None:
 
 @dataclass(frozen=True)
 class OfferPlanner:
-    """A run that `waits_for_all` can mask with no site to spare."""
+    """Settles what sites are offered. A run that `waits_for_all` can mask with none to spare."""
 
     experiment: Experiment
     compare: bool

@@ -8,7 +8,8 @@ from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple, Self, TypeVar
-from urllib.parse import quote
+from urllib.parse import quote, urlsplit
+from urllib.request import getproxies, proxy_bypass
 
 import httpx
 import tenacity
@@ -59,7 +60,7 @@ class TaskClient:
     def __enter__(self) -> Self:
         payloads.empty_spool(self.spool)
         self._log = AuditLog.open(self._folder / "log.jsonl")
-        self._http = _make_http_client(self.invite.certificate)
+        self._http = _make_http_client(self.invite)
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -214,12 +215,16 @@ class TaskClient:
         self._log.add(event, site=self.invite.name, **facts, peer=peer)
 
 
-def _make_http_client(trust: str | None) -> httpx.Client:
-    context = ssl.create_default_context(cadata=trust)
+def _make_http_client(invite: Invite) -> httpx.Client:
+    context = ssl.create_default_context(cadata=invite.certificate)
     # The certificate in an invite need not be a root.
     context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
+    # httpx would read every proxy variable, and fail on one that this call does not use.
+    proxy = None if proxy_bypass(urlsplit(invite.url).netloc) else getproxies().get("https")
     try:
         return httpx.Client(
+            trust_env=False,
+            proxy=f"http://{proxy}" if proxy and "://" not in proxy else proxy,
             verify=context,
             timeout=httpx.Timeout(payloads.SILENCE, connect=15),
             # Firewalls forget an idle connection without a word, and a call on it would hang.
@@ -228,8 +233,7 @@ def _make_http_client(trust: str | None) -> httpx.Client:
     except (ValueError, ImportError, httpx.InvalidURL):
         # No setting is repeated, since it may hold a password.
         raise InputError(
-            "HTTPS_PROXY, HTTP_PROXY, ALL_PROXY or NO_PROXY cannot be used. Write a proxy as "
-            "http://[USER:PASSWORD@]HOST:PORT and NO_PROXY as a list of hosts, or unset them."
+            "HTTPS_PROXY cannot be used. Write it as http://[USER:PASSWORD@]HOST:PORT, or unset it."
         ) from None
 
 

@@ -315,7 +315,7 @@ def _load_authority(folder: Path) -> _Authority:
     if not isinstance(signer, ec.EllipticCurvePrivateKey):
         raise damaged(path)
     if not public.exists():
-        replace_file(public, authority.public_bytes(_PEM))
+        replace_file(public, authority.public_bytes(_PEM), mode=0o644)
     return authority, signer
 
 

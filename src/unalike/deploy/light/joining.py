@@ -171,6 +171,8 @@ def _claimed(folder: Path, invitation: Invite) -> Iterator[None]:
             write_record(record, own)
         if not record.exists() or read_record(record, *own) != list(own.values()):
             raise InputError(f"{folder} holds another run's or site's files. Choose another `out`.")
+        for draft in folder.glob(".*.part"):
+            draft.unlink()
         yield
 
 

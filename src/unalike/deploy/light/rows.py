@@ -24,7 +24,7 @@ from unalike.data.encoding.encoding import (
     outside_range,
     standardise,
 )
-from unalike.data.table.names import DOTS, MISSING, TRUTH
+from unalike.data.table.names import DOTS, TRUTH, words_for_nobody
 from unalike.disclosure.minimums import MIN_PEOPLE
 from unalike.disclosure.persons import (
     FRACTION,
@@ -40,7 +40,6 @@ Given = Mapping[str, tuple[Any, Any]]
 """Inputs and targets by split. Inputs are an array, or a table that gives columns by name."""
 
 _NULLS = ("None", "NaT", *DOTS)
-_NOBODY = {word.casefold() for word in (*MISSING, *_NULLS, *TRUTH)}
 
 
 def count_rows(given: Given, schema: Mapping[str, Any]) -> dict[str, int]:
@@ -115,7 +114,8 @@ def _identifiers(given: Given, categories: Collection[str]) -> dict[str, Identif
             cells += _cells(given, split, name) if name in _column_names(x) else [None] * len(y)
         distinct, codes = np.unique(np.array([*map(_word, cells)], str), return_inverse=True)
         words = distinct.tolist()
-        nobody = np.array([w in _NOBODY or bool(re.match(FRACTION, w)) for w in words], np.bool_)
+        blank = {"none", "nat"} | words_for_nobody({*words} - {"none", "nat"})
+        nobody = np.array([w in blank or bool(re.match(FRACTION, w)) for w in words], np.bool_)
         lower = np.array([str(cell) == str(cell).lower() for cell in cells], np.bool_)
         found[name] = Identifier(name, rank, words, np.where(nobody[codes], -1, codes), lower)
     return found

@@ -130,7 +130,10 @@ class SiteClient(ABC):
 
 
 class Site:
-    """`folder` is the site's directory. `say` tells its operator, and `warn` the results too."""
+    """Answers the coordinator's tasks through a `SiteClient`, and passes each reply by the gate.
+
+    `folder` is the site's directory. `say` tells its operator, and `warn` the results too.
+    """
 
     def __init__(self, client: SiteClient, folder: Path, say: Say, warn: Say | None = None) -> None:
         self.client, self._folder = client, folder

@@ -36,7 +36,7 @@ from unalike.study.flow import write_results
 from unalike.study.guarantee import spend_of
 from unalike.study.progress import Progress
 from unalike.study.search_spaces import search_spaces
-from unalike.study.trainings import Leaderboard, TrainedMethod, Trainings
+from unalike.study.trainings import Leaderboard, TrainedMethod, TrainingRunner
 from unalike.study.tuning import choose_settings
 
 
@@ -160,7 +160,9 @@ class SiteResults:
     def _train_alone(self, leader: TrainedMethod) -> dict[str, TrainedMethod]:
         """With no word to anyone, so it chooses its own settings."""
         context, runtime, found = self.context, self.context.runtime, {}
-        trainings = Trainings(self.directory, SimulationBackend(runtime, runtime), self.progress)
+        trainings = TrainingRunner(
+            self.directory, SimulationBackend(runtime, runtime), self.progress
+        )
         parts = [*map(context.baseline, context.parts(ALONE)), context.control(leader.experiment)]
         for own in filter(None, parts):
             name = own.method.label

@@ -169,7 +169,10 @@ def is_stacked(batch: Batch) -> bool:
 
 
 class ClientRuntime:
-    """It is also the inline executor. A worker's `place` among the workers picks its device."""
+    """Runs the method's client half, for one client or a batch. It is also the inline executor.
+
+    A worker's `place` among the workers picks its device.
+    """
 
     def __init__(self, rows: Rows, encoding: Encoding, objects: Mapping[str, Any]) -> None:
         self.rows, self.encoding, self.objects = rows, encoding, objects

@@ -1,6 +1,6 @@
 """The `Federation` that a method's server half is given, in a simulation and across real sites.
 
-`Coordinator` asks the clients. `Reduction` turns one question's results into an inbox: plainly, by
+`RoundServer` asks the clients. `Reduction` turns one question's results into an inbox: plainly, by
 a robust rule, or by a secure sum. A client's new state counts only where it accepts the reply.
 """
 
@@ -60,8 +60,11 @@ class Validation:
     failed: int
 
 
-class Coordinator:
-    """`saved` is plain data of its own, which is checkpointed with the training in `folder`."""
+class RoundServer:
+    """Asks clients on a method's behalf, and reduces their replies.
+
+    `saved` is plain data of its own, which is checkpointed with the training in `folder`.
+    """
 
     def __init__(
         self,

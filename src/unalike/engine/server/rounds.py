@@ -20,7 +20,7 @@ from unalike.core.task import Task
 from unalike.engine.plan import BLIND_ROUNDS
 from unalike.engine.requests import NO_ROWS_YET, NOT_FINITE, SPENT
 from unalike.engine.schedule import NO_QUORUM
-from unalike.engine.server.coordinator import Coordinator, Validation
+from unalike.engine.server.coordinator import RoundServer, Validation
 from unalike.engine.server.round_record import Drift, RoundRecord, is_diagnosed
 from unalike.engine.storage.journal import Journal
 from unalike.engine.storage.state_store import StateStore, StorePosition, read_file, write_file
@@ -46,7 +46,7 @@ def merit(validation: Validation, metric: Metric) -> tuple[float, float, float]:
     return -validation.failed, first, second
 
 
-def raised(record: Validation, new: Validation, metric: Metric) -> Validation:
+def update_record(record: Validation, new: Validation, metric: Metric) -> Validation:
     """`record`, with the score or the loss replaced where `new` is noticeably better."""
 
     def better(old: float | None, value: float | None, sign: int) -> float | None:
@@ -203,7 +203,7 @@ class Training:
     """One method's rounds, in one folder."""
 
     def __init__(
-        self, folder: Path, checkpoint: Checkpoint, coordinator: Coordinator, log: Journal
+        self, folder: Path, checkpoint: Checkpoint, coordinator: RoundServer, log: Journal
     ) -> None:
         self.folder, self.checkpoint, self.log = folder, checkpoint, log
         self.coordinator, self._plan, self._store = coordinator, coordinator.plan, coordinator.store
@@ -217,7 +217,7 @@ class Training:
         store = StateStore.open(folder / "clients", at.store, at.own.versions, at.mirrored)
         saved = at.notes.setdefault("carrier", {})
         transport = backend.open_transport(experiment, store, folder, saved)
-        coordinator = Coordinator(transport, backend.real, store, folder, at.notes)
+        coordinator = RoundServer(transport, backend.real, store, folder, at.notes)
         return cls(folder, at, coordinator, Journal.open(log, at.log_size))
 
     def run(self, rule: StoppingRule, watch: Watch = lambda *_: None) -> None:
@@ -354,7 +354,7 @@ class Training:
         elif at.best is None or merit(validation, metric) > merit(at.best, metric):
             at.best, at.kept = validation, at.round
             self._store.pin()
-        benchmark = raised(at.benchmark or validation, validation, metric)
+        benchmark = update_record(at.benchmark or validation, validation, metric)
         if benchmark != at.benchmark:
             at.benchmark, at.improved = benchmark, at.round
         # Where data changes, a client's earlier rounds were scored on other rows than its last.

@@ -241,7 +241,7 @@ class RunDirectory:
             shutil.rmtree(folder)
         with suppress(OSError):
             self.work.rmdir()
-        for folder in (self.path, self.models, self.welcome):
+        for folder in (self.path, self.models, self.welcome, self.wire):
             for draft in folder.glob(".*.part"):
                 draft.unlink()
 

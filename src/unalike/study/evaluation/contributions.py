@@ -15,7 +15,7 @@ from unalike.engine.server.rounds import StoppingRule
 from unalike.study.context import LocalContext
 from unalike.study.evaluation import paired
 from unalike.study.evaluation.paired import Gain, Sample
-from unalike.study.trainings import TrainedMethod, Trainings
+from unalike.study.trainings import TrainedMethod, TrainingRunner
 
 _WIDEST = 0.25
 """Shares are given only if each is known to within this much of the whole."""
@@ -36,7 +36,9 @@ def are_wanted(context: LocalContext, trained: TrainedMethod, cost: int) -> bool
     return unhurried and len(rows.names) <= _FEW_CLIENTS and quick
 
 
-def measure(context: LocalContext, trainings: Trainings, main: TrainedMethod) -> Section | None:
+def measure(
+    context: LocalContext, trainings: TrainingRunner, main: TrainedMethod
+) -> Section | None:
     """`main` is trained again to its kept round, with all clients and then without each."""
     rows, absent = context.rows, main.experiment.schedule.absent
     leavers = [i for i in rows.counts("train").nonzero()[0].tolist() if rows.names[i] not in absent]
@@ -77,7 +79,7 @@ def measure(context: LocalContext, trainings: Trainings, main: TrainedMethod) ->
 
 
 def _validate_each(
-    context: LocalContext, trainings: Trainings, jobs: list[TrialJob]
+    context: LocalContext, trainings: TrainingRunner, jobs: list[TrialJob]
 ) -> Iterator[list[Array]]:
     """For each job, each client's squared validation errors; or none, if too few clients train.
 
