@@ -110,7 +110,8 @@ def test_a_blend_with_trees_is_exported_as_it_predicts(tmp_path, kind):
         Encoding.from_json(json.loads(model.with_name("encoding.json").read_text())), rows
     )
     (theirs,) = onnxruntime.InferenceSession(model).run(None, {"x": x.numpy()})
-    ours = unalike.predict(out, rows, name)
+    # The other sites name their wards in their own ways.
+    ours = unalike.predict(out, rows, name, trust_inputs=True)
     ours = ours["prediction"] if kind == "number" else ours[:, -3:]
     np.testing.assert_allclose(theirs, ours.to_numpy(), atol=1e-4)
 

@@ -105,6 +105,8 @@ def cluster(expected: dict[str, Any]) -> Iterator[Any]:
         pytest.MonkeyPatch.context() as patch,
     ):
         patch.setenv("RAY_TMPDIR", folder)
+        # At their usual low priority, its workers would starve beside other tests.
+        patch.setenv("RAY_worker_niceness", "0")
         nodes = Cluster()
         try:
             # Ray would take a quarter of a minute to give a node up.
