@@ -8,7 +8,7 @@ import numpy as np
 import polars as pl
 
 from unalike.data.config.settings import DataSettings
-from unalike.data.table.names import heading, words_for_nobody
+from unalike.data.table.names import find_placeholders, heading
 from unalike.data.table.table import Table, factorised
 from unalike.disclosure.persons import FRACTION, WHO, Identifier, NameRank, rank_of
 
@@ -29,7 +29,7 @@ def read_identifiers(table: Table, settings: DataSettings) -> dict[str, Identifi
         given = table.text(name)
         text = (lowered := given.str.to_lowercase()).str.strip_suffix(".0")
         (words, codes), lower = factorised(text), (given == lowered).to_numpy()
-        nobody = text.is_in([*words_for_nobody(words)]) | text.str.contains(FRACTION)
+        nobody = given.is_in([*find_placeholders(given.unique())]) | text.str.contains(FRACTION)
         codes = np.where(nobody.to_numpy(), -1, codes)
         found[name] = Identifier(name, rank, words.to_list(), codes, lower)
     return found

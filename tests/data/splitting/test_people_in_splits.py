@@ -269,7 +269,20 @@ def test_a_file_sorted_by_an_input_or_by_its_target_is_no_series(ready):
         assert not ready(own, **KEYS).rows.in_time_order
 
 
-def test_a_name_that_is_also_a_word_for_yes_is_one_person():
-    table = from_frame(pl.DataFrame({"patient_id": ["Li", "Si", "T"] * 20}), "the frame")
+@pytest.mark.parametrize(
+    ("names", "gaps"),
+    [
+        (["Li", "Si", "T"], []),
+        (["Li", "Na", "Nan", "No", "Null"], [None, "NaN", "n/a", "?"]),
+        (["LI", "NA", "NO"], ["nan"]),
+        (["Li Wei", "Wu"], ["NA", "NULL", "nan"]),
+        (["P1", "P2"], ["NA", "No", "null"]),
+    ],
+)
+def test_a_name_that_is_also_a_word_for_a_gap_or_an_answer_is_one_person(names, gaps):
+    table = from_frame(pl.DataFrame({"patient_id": [*names, *gaps] * 20}), "the frame")
     (found,) = read_identifiers(table, DataSettings()).values()
-    assert np.bincount(found.codes).tolist() == [20, 20, 20]
+    assert np.unique(found.codes[found.codes >= 0], return_counts=True)[1].tolist() == [20] * len(
+        names
+    )
+    assert (found.codes < 0).sum() == 20 * len(gaps)

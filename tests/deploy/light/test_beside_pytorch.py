@@ -166,4 +166,5 @@ def test_the_coordinators_memory_does_not_grow_with_the_sites():
         found = subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout
         return json.loads(found)["coordinator_peak_mb"]
 
-    assert peak(7) - peak(2) < 36
+    # Holding each update would add five models. Which buffers overlap moves the peak by over one.
+    assert peak(7) - peak(2) < 5 * 36 / 2

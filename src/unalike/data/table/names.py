@@ -138,10 +138,20 @@ def order_classes(tally: Mapping[str, int], positive: str | None, target: str) -
     return classes[::-1] if swap else classes
 
 
-def words_for_nobody(words: Iterable[str]) -> set[str]:
-    """The cells that name no person, in a column of identifiers that has these lower-case `words`.
+def find_placeholders(cells: Iterable[str]) -> set[str]:
+    """Those of an identifier column's distinct `cells` that name no person, such as NA or no.
 
-    Letters and short words such as "si" are answers only among answers. Among names they are names.
+    Taking a name for a placeholder would count each of its rows as a person. So a word in the
+    letter case of the column's names is a name: Na is beside Li, and NA is beside LI. Letters and
+    short words such as "si" are answers only among answers.
     """
+    lowered = {cell: cell.lower() for cell in cells}
     blank = {*DOTS, *(word.lower() for word in MISSING)}
-    return {*blank, *(TRUTH if all(w in TRUTH or w in blank for w in words) else _ANSWERS)}
+    if all(word in TRUTH or word in blank for word in lowered.values()):
+        return set(lowered)
+    found = {cell for cell, word in lowered.items() if word in blank or word in _ANSWERS}
+    for is_cased in (str.istitle, str.isupper, str.islower):
+        alike = {cell for cell in found if cell.isalpha() and is_cased(cell)}
+        if alike and any(is_cased(c) and not _DIGITS.search(c) for c in lowered.keys() - found):
+            found -= alike
+    return found

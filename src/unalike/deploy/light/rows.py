@@ -24,7 +24,7 @@ from unalike.data.encoding.encoding import (
     outside_range,
     standardise,
 )
-from unalike.data.table.names import DOTS, TRUTH, words_for_nobody
+from unalike.data.table.names import DOTS, TRUTH, find_placeholders
 from unalike.disclosure.minimums import MIN_PEOPLE
 from unalike.disclosure.persons import (
     FRACTION,
@@ -112,12 +112,12 @@ def _identifiers(given: Given, categories: Collection[str]) -> dict[str, Identif
         for split in (own for own in SPLITS if own in given):
             x, y = given[split]
             cells += _cells(given, split, name) if name in _column_names(x) else [None] * len(y)
-        distinct, codes = np.unique(np.array([*map(_word, cells)], str), return_inverse=True)
-        words = distinct.tolist()
-        blank = {"none", "nat"} | words_for_nobody({*words} - {"none", "nat"})
-        nobody = np.array([w in blank or bool(re.match(FRACTION, w)) for w in words], np.bool_)
-        lower = np.array([str(cell) == str(cell).lower() for cell in cells], np.bool_)
-        found[name] = Identifier(name, rank, words, np.where(nobody[codes], -1, codes), lower)
+        texts = ["" if _is_null(cell) else _text(cell) for cell in cells]
+        words, codes = np.unique(np.array([*map(_word, texts)], str), return_inverse=True)
+        blank = find_placeholders({*texts})
+        nobody = np.array([t in blank or bool(re.match(FRACTION, t)) for t in texts], np.bool_)
+        lower = np.array([text == text.lower() for text in texts], np.bool_)
+        found[name] = Identifier(name, rank, words.tolist(), np.where(nobody, -1, codes), lower)
     return found
 
 
@@ -144,10 +144,19 @@ def _cells(given: Given, split: str, name: str) -> list[Any]:
     return cells
 
 
+def _is_null(cell: Any) -> bool:
+    """By its type, since text such as "Nat" may be a name."""
+    return not isinstance(cell, str) and str(cell) in ("None", "nan", "NaT", "<NA>")
+
+
 def _word(cell: Any) -> str:
+    return _text(cell).casefold()
+
+
+def _text(cell: Any) -> str:
     """A frame holds whole numbers as floats once one is missing."""
     whole = isinstance(cell, float | np.floating) and float(cell).is_integer()
-    return str(int(cell) if whole else cell).strip().casefold()
+    return str(int(cell) if whole else cell).strip()
 
 
 def _positions(words: Sequence[str], values: Sequence[str], missing: Collection[str] = ()) -> Array:
