@@ -68,7 +68,14 @@ def audit_run(
             # The results of a run that chooses among models do not say what noise each had.
             privacy = None if "blends" in models.index else privacy
             trainings = [*kept(), *_tried(models, results, data, gaps)]
-            attacked = {"models": attack_models(models, data, privacy, 1 - confidence, gaps)}
+            attacked: dict[str, Any] = {"models": {}}
+            if results.get("refitted"):
+                gaps.append(
+                    "The models were not attacked: they were refitted on all rows, so no held-out "
+                    "row is left to set a member against. Audit a run with refit = false."
+                )
+            else:
+                attacked["models"] = attack_models(models, data, privacy, 1 - confidence, gaps)
             found["leakage"] = attacked | _attack_updates(trainings, data, privacy, gaps)
     except Skipped as reason:
         gaps.append(f"Nothing was attacked: {reason}")

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import ConfigDict, Field, field_validator
 
 from unalike.core.baselines import ALONE, Baseline, baseline_of
-from unalike.core.registry import Count, Momentum, NonNegative, Positive, Share
+from unalike.core.registry import Count, Momentum, NonNegative, Positive, Share, learner_of
 from unalike.core.settings import Settings
 from unalike.data.config.settings import DataSettings
 from unalike.methods.base.averaging import Optimizer
@@ -322,6 +322,7 @@ class Experiment(Settings):
     metric: str | None = None
     baselines: list[Annotated[Baseline, Field(strict=False)]] = Field(default=[ALONE])
     fallback: bool = False
+    refit: bool | None = None
     trees: bool | Literal["auto"] = "auto"
     data: DataSettings = Field(default_factory=DataSettings)
     model: ModelSettings = Field(default_factory=ModelSettings)
@@ -340,6 +341,14 @@ class Experiment(Settings):
     def model_post_init(self, context: object) -> None:
         if self.engine.mixed_precision and self.train.dtype != "float32":
             raise ValueError("engine.mixed_precision would undo train.dtype. Remove one of the two")
+
+    @property
+    def refits(self) -> bool:
+        """Whether its method is trained again on all rows, once it has been judged."""
+        if self.uplink.privacy or self.data.changes:
+            return False
+        learner = learner_of(self.method.name)
+        return bool(learner and learner.refits) if self.refit is None else self.refit
 
     def plain(self) -> dict[str, Any]:
         """What TOML or JSON can hold, and `model_validate` reads back."""

@@ -300,6 +300,13 @@ class Method(ABC):
         """The server's state before round one."""
         return {}
 
+    def start_refit(self, state: Message) -> Message:
+        """From the judged state, the one that a refit on all rows starts from, to run to its end.
+
+        By default there is none, and a refit trains anew for as many rounds as were kept.
+        """
+        return {}
+
     @abstractmethod
     def round(self, federation: Federation, state: Message) -> Message:
         """The server half: its state after one more round."""

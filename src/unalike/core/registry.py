@@ -34,6 +34,7 @@ class Learner:
     `tunes` has values to try for some options, in place of models and learning rates. Training ends
     after `rounds`, or once validation has stalled for `patience` rounds. A model that is fitted
     where its rows are may read their `own_values`: text values that the shared encoding lacks.
+    One that `refits` is trained again on all rows once it is judged, unless the key `refit` is off.
     """
 
     model: str
@@ -41,6 +42,7 @@ class Learner:
     rounds: int | None = None
     patience: int | None = None
     own_values: bool = False
+    refits: bool = False
 
 
 @dataclass(frozen=True)

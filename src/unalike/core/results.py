@@ -91,7 +91,8 @@ class ClientScores(Figures):
 class TrainingSummary(Entry):
     """How one training went. A method may add keys, and a blended baseline has its `parts`.
 
-    `unstable` models void the verdict, and `collapsed` ones may not be used either.
+    `unstable` models void the verdict, and `collapsed` ones may not be used either. After a
+    `refit` on all rows, that has its rounds and bytes, and the method's own keys are of it.
     """
 
     method: dict[str, Any] = {}
@@ -109,6 +110,7 @@ class TrainingSummary(Entry):
     out_of_time: bool = False
     shares: bool = True
     parts: dict[str, Section] = {}
+    refit: Section | None = None
 
     @property
     def blew_up(self) -> bool:
@@ -163,6 +165,7 @@ class Results(Scores):
     groups: list[Section] = []
     periods: Section | None = None
     contributions: Section | None = None
+    refitted: list[str] = []
     # Of a comparison:
     winner: str | None = None
     trials: int = 0

@@ -76,7 +76,8 @@ class Scope:
     """What a site has agreed to.
 
     With `masks_statistics`, the sums outside a training are masked. A masked sum has `min_sites`
-    or more. `noise` says who adds it, and how much, in a run with differential privacy.
+    or more. `noise` says who adds it, and how much, in a run with differential privacy. The
+    methods that are `refitted` train a second time, on all rows.
     """
 
     min_count: int
@@ -88,6 +89,7 @@ class Scope:
     shares_scores: bool = False
     noise: str | None = None
     flower: bool = False
+    refitted: Sequence[str] = ()
 
 
 @dataclass(frozen=True)
@@ -229,6 +231,11 @@ def consent_text(scope: Scope) -> Iterator[str]:
         )
     if scope.noise:
         yield scope.noise
+    if scope.refitted:
+        yield (
+            f"Once judged, {listed(scope.refitted, 20)} may be trained again on all of this site's "
+            "rows, the validation and test rows too. Its rounds then send the same, of those rows."
+        )
     for own in list_declarations(scope):
         if own.words:
             yield own.words + " (masked)" * (own.masked and own.kind != "mask")

@@ -33,7 +33,8 @@ class ClientRequest:
     `settings` is the experiment as JSON. The client's state is read from `folder` at `version`,
     and its new state is written there as version `tick`. It takes the share `effort` of the usual
     steps. Under privacy, its update is held to `clip`, or its spend is recorded in the folder
-    `budgets`. A delivered model is stored in `models_folder`.
+    `budgets`. A delivered model is stored in `models_folder`. With `all_rows`, its validation and
+    test rows train too.
     """
 
     settings: str
@@ -51,6 +52,7 @@ class ClientRequest:
     clip: float | None = None
     budgets: str = ""
     models_folder: str | None = None
+    all_rows: bool = False
 
 
 @dataclass

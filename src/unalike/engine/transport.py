@@ -6,6 +6,7 @@ each client handles one `ClientRequest` and gives one `ClientReply`.
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
@@ -38,6 +39,12 @@ class Census:
     validation: NDArray[np.int64]
     test: NDArray[np.int64]
     validates_jointly: bool = field(default=False, kw_only=True)
+
+    @cached_property
+    def of_all_rows(self) -> "Census":
+        """Where validation and test rows train too."""
+        none = np.zeros_like(self.train)
+        return Census(self.names, self.train + self.validation + self.test, none, none)
 
 
 class PoolMember(Member):
@@ -193,9 +200,17 @@ class Backend(Protocol):
     def encoding(self) -> Encoding: ...
 
     def open_transport(
-        self, experiment: Experiment, store: StateStore, folder: Path, saved: dict[str, Any]
+        self,
+        experiment: Experiment,
+        store: StateStore,
+        folder: Path,
+        saved: dict[str, Any],
+        all_rows: bool = False,
     ) -> Transport:
-        """`saved` is plain data of its own, which is checkpointed with the training in `folder`."""
+        """`saved` is plain data of its own, which is checkpointed with the training in `folder`.
+
+        With `all_rows`, the clients train on their validation and test rows too.
+        """
 
 
 def staged_sum(

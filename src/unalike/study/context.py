@@ -57,6 +57,15 @@ def check_at_once(experiment: Experiment, public_encoding: bool) -> None:
             "statistics, categories and class counts outside the accounting. Declare the classes "
             "and the columns' ranges and categories there, from what is public."
         )
+    if experiment.refit and experiment.uplink.privacy:
+        raise InputError(
+            "refit trains a second time, which uplink.privacy does not account for. Remove refit. "
+            "To train once on all rows, with no scores, set data.split = [1, 0, 0]."
+        )
+    if experiment.refit and experiment.data.changes:
+        raise InputError(
+            "refit trains on all rows at once, and this data changes between rounds. Remove refit."
+        )
 
 
 def with_learners_model(experiment: Experiment) -> Experiment:

@@ -138,10 +138,11 @@ def _index_models(context: LocalContext, folder: Path, trained: TrainedMethod) -
         for number, name in enumerate(context.rows.names)
     }
     if context.rows.unshared and reads_own_values(trained.experiment.method.name):
-        in_all = own_values(context.rows, None) if plan.needs_pool else None
+        rows = context.runtime.on_all_rows(plan.experiment).rows if trained.refit else context.rows
+        in_all = own_values(rows, None) if plan.needs_pool else None
         for number, entry in enumerate(clients.values()):
-            values = own_values(context.rows, number) if in_all is None else in_all
-            ranges = measure_own_ranges(context.rows, context.data.encoding, number, values)
+            values = own_values(rows, number) if in_all is None else in_all
+            ranges = measure_own_ranges(rows, context.data.encoding, number, values)
             entry.update(own_values=values, ranges=ranges)
     collapsed = trained.summary.collapsed
     write_index(folder, plan, context.data.encoding, context.ranges, clients, collapsed)

@@ -21,6 +21,7 @@ from unalike.engine.executors.trial_pool import TrialJob
 from unalike.engine.plan import with_defaults
 from unalike.study.context import RunContext
 from unalike.study.progress import Progress
+from unalike.study.refitting import refit
 from unalike.study.search_spaces import LR, SearchSpace, is_open, list_contenders, search_spaces
 from unalike.study.trainings import Leaderboard, TrainedMethod, TrainingRunner, parts_of
 from unalike.study.tuning import Tuner, choose_settings, tune
@@ -98,12 +99,15 @@ def train_run(context: RunContext, plan: RunPlan, trainings: TrainingRunner) -> 
     directory, fallback = trainings.directory, context.experiment.fallback
     chosen = with_defaults(choose_settings(plan.method, trainings), context.objects)
     job = trainings.job(chosen, "method", directory.rounds)
-    main = trainings.finish(job, None if fallback else directory.models)
+    main = trainings.finish(job, None if fallback or chosen.refits else directory.models)
+    main = refit(main, trainings)
     baselines: dict[str, TrainedMethod] = {}
     for name, spaces in {} if main.summary.diverged else plan.baselines.items():
         baselines[name] = trainings.train_baseline(choose_settings(spaces, trainings), main)
     if ALONE in baselines and (control := context.control(chosen)):
         baselines[control.method.label] = trainings.train_baseline(control, main)
+    for name, own in parts_of(ALONE, baselines).items() if fallback else ():
+        baselines[name] = refit(own, trainings)
     store_warm_starts(trainings, [main])
     offered = {main.name: main} | parts_of(ALONE, baselines) if fallback else {}
     return Leaderboard(main, baselines, offered, best_federated=main.name)
@@ -138,7 +142,9 @@ def train_comparison(
         tuned += {own.method.name: own for own in map(context.control, tuned) if own}.values()
     trained = _train(tuned, trainings, deadline)
     kinds = {name: baseline_of(name) for name in trained}
-    offered = {name: trained[name] for name, own in kinds.items() if not (own and own.pools_rows)}
+    usable = [name for name, own in kinds.items() if not (own and own.pools_rows)]
+    offered = {name: refit(trained[name], trainings) for name in usable}
+    trained |= offered
     baselines = {name: own for name, own in trained.items() if kinds[name]}
     federated = [own for name, own in trained.items() if not kinds[name]]
 

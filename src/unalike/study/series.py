@@ -22,8 +22,8 @@ from unalike.core.seeds import derive, stream
 from unalike.data.prepare import prepare
 from unalike.data.prepared import PreparedData
 from unalike.data.rows import SPLITS, Rows
+from unalike.data.splitting.regrouping import select_rows
 from unalike.data.splitting.splits import count_folds
-from unalike.data.table.table import Ints
 from unalike.study.context import LocalContext, load_context, named_clients
 from unalike.study.evaluation.scores import cross_fit
 from unalike.study.onboarding import FEWEST_ROWS
@@ -117,7 +117,7 @@ def plan_series(experiment: Experiment, given: object, objects: Mapping[str, Any
         fixed = {key: [points[number][key]] for key in sweep}
         own = overridden(experiment, points[number]).but(compare={"seeds": 1, "sweep": fixed})
         if number:
-            own = own.but(report={"html": False, "contributions": False})
+            own = own.but(report={"html": False, "contributions": False}, refit=False)
         data, newcomers = (
             _hold_out_newcomers(own, given) if own.compare.newcomers else (given, None)
         )
@@ -199,9 +199,9 @@ def _hold_out_newcomers(experiment: Experiment, given: object) -> tuple[Prepared
             )
         drawn = stream(experiment.seed, "few rows", name.casefold()).permutation(train)
         newcomers[name] = np.sort(drawn[:most]), validation[:0], test
-    inside, order = _only(rows, members)
+    inside, order = select_rows(rows, members)
     strata = {key: (words, codes[order]) for key, (words, codes) in data.strata.items()}
-    return replace(data, rows=inside, strata=strata), _only(rows, newcomers)[0]
+    return replace(data, rows=inside, strata=strata), select_rows(rows, newcomers)[0]
 
 
 def _held_out(experiment: Experiment, names: Sequence[str]) -> frozenset[str]:
@@ -227,11 +227,3 @@ def _held_out(experiment: Experiment, names: Sequence[str]) -> frozenset[str]:
     if set(asked) == set(names):
         raise InputError("compare.newcomers leaves no client to train. Remove one from it.")
     return frozenset(asked)
-
-
-def _only(rows: Rows, places: Mapping[str, Sequence[Ints]]) -> tuple[Rows, Ints]:
-    """The rows at these places, which are by client and split; and the places in their order."""
-    parts = [own[split] for split in range(len(SPLITS)) for own in places.values()]
-    order, edges, count = np.concatenate(parts), np.cumsum([0, *map(len, parts)]), len(places)
-    bounds = np.stack([edges[s * count : (s + 1) * count + 1] for s in range(len(SPLITS))])
-    return replace(rows.at(order, bounds), names=[*places]), order

@@ -34,6 +34,7 @@ class TrainedMethod:
     """One method's training. Lists are by client number, and `traffic` is rounds, up and down.
 
     `predicted` is for test rows, and `validated` for validation rows. A blend has `choices`.
+    Where there is a `refit` on all rows, that is what is stored, and this is what was judged.
     """
 
     job: TrialJob
@@ -47,6 +48,12 @@ class TrainedMethod:
     privacy: Section | None = None
     choices: list[dict[str, float]] | None = None
     alarms: Sequence[Sequence[Sequence[int]]] = ()
+    refit: "TrainedMethod | None" = None
+
+    @property
+    def final(self) -> "TrainedMethod":
+        """The training whose models are stored."""
+        return self.refit or self
 
     @property
     def experiment(self) -> Experiment:
@@ -83,9 +90,9 @@ class Leaderboard:
 
     @property
     def trained(self) -> dict[str, TrainedMethod]:
-        """Each once, by the name of its folder."""
+        """Each once, and each refit, by the name of its folder."""
         every = (self.leader, *self.baselines.values(), *self.contenders.values())
-        return {own.job.folder.name: own for own in every}
+        return {own.job.folder.name: own for judged in every for own in (judged, judged.final)}
 
 
 def parts_of(baseline: Baseline, trained: ByMethod) -> dict[str, TrainedMethod]:
@@ -144,9 +151,10 @@ class TrainingRunner:
     def finish(self, job: TrialJob, models: Path | None) -> TrainedMethod:
         """Train to the end, and predict the held-out rows from the kept round."""
         experiment, name = job.experiment, job.experiment.method.label
-        training = self.train(job, describe(experiment))
+        title = describe(experiment) + " on all rows" * job.all_rows
+        training = self.train(job, title)
         at, coordinator = training.checkpoint, training.coordinator
-        self.progress.say(f"{describe(experiment)}: kept round {at.kept} of {at.round}.")
+        self.progress.say(f"{title}: kept round {at.kept} of {at.round}.")
         if at.out_of_time:
             self.progress.notice(f"The budget stopped {name} after round {at.round}.")
         if at.out_of_budget:
@@ -181,7 +189,8 @@ class TrainingRunner:
         return job.training(self.backend).deliver(models)
 
     def store(self, trained: TrainedMethod, models: Path) -> TrainedMethod:
-        return replace(trained, stored=[own.stored for own in self.deliver(trained.job, models)])
+        delivered = self.deliver(trained.final.job, models)
+        return replace(trained, stored=[own.stored for own in delivered])
 
     def corrupt(self, experiment: Experiment) -> frozenset[str]:
         """The clients whose faults are rehearsed, and so say nothing of the settings."""

@@ -35,7 +35,7 @@ def store_warm_starts(trainings: TrainingRunner, trained: Iterable[TrainedMethod
             "experiment": _impersonal(own.experiment).plain(),
             "models": {} if own.summary.diverged else _stored(own.job.training(backend), folder),
         }
-        for own in trained
+        for own in (judged.final for judged in trained)
     ]
     index = {"format": FORMAT, "encoding": backend.encoding.to_json(), "methods": entries}
     write_json(folder / INDEX, index)

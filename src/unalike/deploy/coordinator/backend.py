@@ -87,12 +87,17 @@ class SitesBackend:
         self.at_server = SimulationBackend(runtime, runtime)
 
     def open_transport(
-        self, experiment: Experiment, store: StateStore, folder: Path, saved: dict[str, Any]
+        self,
+        experiment: Experiment,
+        store: StateStore,
+        folder: Path,
+        saved: dict[str, Any],
+        all_rows: bool = False,
     ) -> "SitesTransport":
         while self.flights:
             self.dispatcher.withdraw(self.flights.popitem()[1].task)
         experiment = experiment.masked_under(self._masked)
-        transport = SitesTransport(experiment, self, store, folder, saved)
+        transport = SitesTransport(experiment, self, store, folder, saved, all_rows)
         transport.show_progress()
         return transport
 
@@ -115,9 +120,10 @@ class SitesTransport:
         store: StateStore,
         folder: Path,
         saved: dict[str, Any],
+        all_rows: bool = False,
     ) -> None:
         self._backend, self._dispatcher = backend, backend.dispatcher
-        self._store, self._saved = store, saved
+        self._store, self._saved, self._all_rows = store, saved, all_rows
         self._training, self._pending = folder.name, PendingStates(store, folder / "flights")
         self._portable, self._flights = portable(experiment), backend.flights
         self._epoch = time.monotonic() - saved.get("now", 0.0)
@@ -148,7 +154,8 @@ class SitesTransport:
             known = all(self.plan.model_of(*own) in self.layouts for own in enumerate(names))
             if known and not fixed:
                 self._saved["sites"] = len(names)
-        return enrolment.census(self._saved["sites"])
+        census = enrolment.census(self._saved["sites"])
+        return census.of_all_rows if self._all_rows else census
 
     def online(self, members: Sequence[Member], tick: int) -> Sequence[Member]:
         """It waits for a site; or under masks, for enough of them or for a latecomer."""
@@ -273,6 +280,8 @@ class SitesTransport:
             }
             if self.plan.experiment.uplink.secure and self.plan.method.independent:
                 head["own_round"] = True
+            if self._all_rows:
+                head["all_rows"] = True
             if question.weight_of:
                 head["weight"] = question.weight_of(member) or 1
             vector = None

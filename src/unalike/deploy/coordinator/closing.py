@@ -44,6 +44,7 @@ class Closing:
         self._directory, self._sites, self._leaderboard = directory, sites, leaderboard
         self._dispatcher, self._names = sites.dispatcher, sites.enrolment.census().names
         self._folder = directory.work / "closing"
+        self._judged = {k: own for k, own in leaderboard.trained.items() if not own.job.all_rows}
         self._keys = sites.enrolment.fetch_keys if masked else None
 
     def run(self, trainings: TrainingRunner) -> dict[str, SharedScores | None]:
@@ -58,7 +59,7 @@ class Closing:
         served = [name for name in self._names if name in sites.unserved]
         chooses = bool(self._leaderboard.choosing) and sites.census.validation.any()
         terms = self._agree_on_blends(served) if chooses else None
-        logs = {key: [*Journal.open(own.job.log)] for key, own in self._leaderboard.trained.items()}
+        logs = {key: [*Journal.open(own.job.log)] for key, own in self._judged.items()}
         tasks = {}
         for name in served if terms or not chooses else ():
             body = {key: pack([_for_site(line, name) for line in log]) for key, log in logs.items()}
@@ -111,11 +112,12 @@ class Closing:
                 "log": own.job.log.relative_to(self._directory.path).as_posix(),
                 "traffic": list(own.traffic.get(name, (0, 0, 0))),
                 "privacy": own.privacy,
+                "refit": own.refit and own.refit.job.folder.name,
             }
 
         return {
             "kind": "close",
-            "trained": {training: trained(own) for training, own in leaderboard.trained.items()},
+            "trained": {training: trained(own) for training, own in self._judged.items()},
             "leader": leaderboard.leader.job.folder.name,
             "baselines": _folder_names(leaderboard.baselines),
             "offered": _folder_names(leaderboard.offered),

@@ -74,6 +74,7 @@ def check_settings(settings: Mapping[str, Any], implemented: Collection[str]) ->
         "downlink.compress": settings.get("downlink", {}).get("compress"),
         "schedule.adapt": settings.get("schedule", {}).get("adapt"),
         "fallback": settings.get("fallback"),
+        "refit": settings.get("refit"),
     }
     if found := [words for words, present in obstacles.items() if present]:
         raise InputError(

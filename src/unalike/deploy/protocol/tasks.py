@@ -76,7 +76,7 @@ class Work(WireModel):
     """One of a training's questions. The site's state is `version`, and its new one is `tick`.
 
     A masked reply is multiplied by `weight`. Without a `group` it is held back. With `own_round`,
-    the site keeps track of its best round itself.
+    the site keeps track of its best round itself. With `all_rows`, its held-out rows train too.
     """
 
     training: TrainingName
@@ -93,6 +93,7 @@ class Work(WireModel):
     weight: float = Field(default=1.0, gt=0)
     group: Group | None = None
     own_round: bool = False
+    all_rows: bool = False
 
 
 class Done(WireModel):
@@ -125,7 +126,10 @@ class Choose(SurveyTask):
 
 
 class TrainingEnd(WireModel):
-    """How one training ended. `log` is where its rounds go, and `traffic` is this site's."""
+    """How one training ended. `log` is where its rounds go, and `traffic` is this site's.
+
+    `refit` is the training on all rows whose model is stored in its place.
+    """
 
     settings: dict[str, Any]
     model: str
@@ -133,6 +137,7 @@ class TrainingEnd(WireModel):
     log: str = Field(pattern=r"^(rounds|baselines/alone(-[a-z]{1,20})?|methods/[0-9]{1,4})\.jsonl$")
     traffic: list[Whole]
     privacy: dict[str, Any] | None
+    refit: TrainingName | None = None
 
 
 class Close(WireModel):

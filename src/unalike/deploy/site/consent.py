@@ -205,6 +205,7 @@ class Consent:
             "method.correction": method.correction in (None, *self.offer.corrections),
             "[data]": asked.data == agreed.data,
             "[uplink]": asked.uplink == uplink,
+            "refit": asked.refit == agreed.refit,
             "seed": asked.seed == agreed.seed,
             "train.dtype": asked.train.dtype == agreed.train.dtype,
         }.items():
@@ -262,6 +263,11 @@ class Consent:
             shares_scores=self.shares_scores,
             noise=noise,
             flower=self.flower,
+            refitted=[
+                label(name)
+                for name in self.offer.methods
+                if experiment.but(method={"name": name}).refits
+            ],
         )
 
     def _sent_under(self, name: str, channels: list[str], ops: Sequence[str] = ()) -> MethodUploads:

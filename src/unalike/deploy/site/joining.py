@@ -310,6 +310,7 @@ class TorchTraining(SiteTraining):
             clip=task.clip,
             budgets=str(client.results.budgets),
             models_folder=str(models) if task.store else None,
+            all_rows=task.all_rows,
         )
         reply = client.context.runtime.handle(request)
         for notice in reply.notices:
@@ -365,6 +366,8 @@ class TorchTraining(SiteTraining):
         clips = trains and plan.experiment.uplink.level == "client"
         if not (trains or others.get(task.op)) or (task.clip is None) == clips:
             raise not_agreed(f"the question {quoted(task.op)}")
+        if task.all_rows and not plan.experiment.refits:
+            raise not_agreed("training on its validation and test rows")
         if not trains:
             return {"validation": VALIDATION} | (IMPROVED if task.own_round else {})
         layout = plan.functional_model(self._model).layout

@@ -136,7 +136,7 @@ class SiteResults:
             spend = spend_of(budget_file(self.budgets, 0), budget)
             privacy = privacy | {"epsilon": spend["epsilon"], "clients": {name: spend}}
             privacy |= {"delta": budget.delta, "budget": budget.epsilon}
-        return TrainedMethod(
+        judged = TrainedMethod(
             TrialJob(experiment, self.work / training, log, StoppingRule(0)),
             TrainingSummary.model_validate(own.course | {"model": [model]}),
             models=[model],
@@ -148,11 +148,15 @@ class SiteResults:
             privacy=privacy,
             alarms=[predicted["alarms"].tolist()] if "alarms" in predicted else (),
         )
+        if own.refit is None:
+            return judged
+        job = replace(judged.job, folder=self.work / own.refit, all_rows=True)
+        return replace(judged, refit=replace(judged, job=job))
 
     def _store_model(self, trained: TrainedMethod, folder: Path) -> TrainedMethod:
-        entry = read_json(trained.job.folder / "stored.json")
+        entry = read_json(trained.final.job.folder / "stored.json")
         for file in (entry[key] for key in ("common", "own") if key in entry):
-            shutil.copyfile(trained.job.folder / "models" / file, folder / file)
+            shutil.copyfile(trained.final.job.folder / "models" / file, folder / file)
             flush([folder / file])
         models.read(folder, entry)  # Raises unless the copy has the model's digest.
         return replace(trained, stored=[entry])

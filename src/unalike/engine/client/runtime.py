@@ -16,6 +16,7 @@ from unalike.aggregation.privacy import BudgetExhausted, PrivacyBudget
 from unalike.aggregation.robust import corrupted
 from unalike.aggregation.uplink import Uplink
 from unalike.config.experiment import Experiment, UplinkSettings
+from unalike.core.baselines import baseline_of
 from unalike.core.channels import check_reply
 from unalike.core.client import Client
 from unalike.core.errors import InputError
@@ -26,6 +27,7 @@ from unalike.core.vectors import scalar
 from unalike.data.encoding.encoding import Encoding
 from unalike.data.encoding.tensors import with_own_values
 from unalike.data.rows import Rows
+from unalike.data.splitting.regrouping import train_on_all
 from unalike.engine.client.evaluation import Evaluator
 from unalike.engine.client.record_privacy import budget_file, clip_of, passes
 from unalike.engine.client.replay_memory import ReplayMemory
@@ -179,6 +181,7 @@ class ClientRuntime:
         self.place = 0
         self._plan: tuple[str, Plan] | None = None
         self._selector: RowSelector | None = None
+        self._on_all_rows: dict[bool, ClientRuntime] = {}
 
     def plan(self, settings: str) -> Plan:
         if self._plan is None or self._plan[0] != settings:
@@ -192,6 +195,17 @@ class ClientRuntime:
             self._selector = RowSelector(self.rows, plan)
         return self._selector
 
+    def on_all_rows(self, experiment: Experiment) -> "ClientRuntime":
+        """For a refit: one in which validation and test rows train too."""
+        if len(self.rows.y) == self.rows.bounds[0, -1]:
+            return self
+        hidden = bool(experiment.uplink.secure or baseline_of(experiment.method.name))
+        if hidden not in self._on_all_rows:
+            rows = train_on_all(self.rows, hidden)
+            self._on_all_rows = {hidden: ClientRuntime(rows, self.encoding, self.objects)}
+        self._on_all_rows[hidden].place = self.place
+        return self._on_all_rows[hidden]
+
     def map(
         self, batches: Iterable[Batch], count: int
     ) -> Iterator[tuple[Batch, list[ClientReply]]]:
@@ -199,12 +213,15 @@ class ClientRuntime:
 
     def close(self) -> None:
         self._plan = self._selector = None
+        self._on_all_rows = {}
 
     def handle(self, request: ClientRequest) -> ClientReply:
         return self.handle_batch([request])[0]
 
     def handle_batch(self, batch: Batch) -> list[ClientReply]:
         plan = self.plan(batch[0].settings)
+        if batch[0].all_rows and (whole := self.on_all_rows(plan.experiment)) is not self:
+            return whole.handle_batch(batch)
         if self.rows.unshared and reads_own_values(plan.experiment.method.name):
             return [self._with_own_values(plan, request).handle(request) for request in batch]
         early = [self._is_early(plan, request) for request in batch]

@@ -1,11 +1,12 @@
 """Whole trainings side by side, each on one core. For small models that beats dividing a round."""
 
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol, Self
 
 from unalike.config.experiment import Experiment
+from unalike.core.messages import Message
 from unalike.engine.client.runtime import ClientRuntime
 from unalike.engine.executors.processes import ProcessPool
 from unalike.engine.server.rounds import StoppingRule, Training
@@ -15,15 +16,22 @@ from unalike.engine.transport import Backend
 
 @dataclass(frozen=True)
 class TrialJob:
-    """A training to take to its horizon. All that comes of it is in `folder` and `log`."""
+    """A training to take to its horizon. All that comes of it is in `folder` and `log`.
+
+    A refit trains on `all_rows`, and may have a server's state to `start` from.
+    """
 
     experiment: Experiment
     folder: Path
     log: Path
     horizon: StoppingRule
+    all_rows: bool = False
+    start: Message = field(default_factory=dict)
 
     def training(self, backend: Backend) -> Training:
-        return Training.open(self.experiment, backend, self.folder, self.log)
+        training = Training.open(self.experiment, backend, self.folder, self.log, self.all_rows)
+        training.start = self.start
+        return training
 
 
 class TrialPool(Protocol):

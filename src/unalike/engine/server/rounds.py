@@ -200,23 +200,31 @@ class Checkpoint:
 
 
 class Training:
-    """One method's rounds, in one folder."""
+    """One method's rounds, in one folder. `start` stands in for the method's first state."""
 
     def __init__(
         self, folder: Path, checkpoint: Checkpoint, coordinator: RoundServer, log: Journal
     ) -> None:
         self.folder, self.checkpoint, self.log = folder, checkpoint, log
         self.coordinator, self._plan, self._store = coordinator, coordinator.plan, coordinator.store
+        self.start: Message = {}
 
     @classmethod
-    def open(cls, experiment: Experiment, backend: Backend, folder: Path, log: Path) -> "Training":
+    def open(
+        cls,
+        experiment: Experiment,
+        backend: Backend,
+        folder: Path,
+        log: Path,
+        all_rows: bool = False,
+    ) -> "Training":
         """Where the folder's checkpoint left it, or else before round one."""
         at = Checkpoint.read(folder)
         at.log = Path(os.path.relpath(log, folder)).as_posix()
         at.mirrored = experiment.downlink.compress is not None
         store = StateStore.open(folder / "clients", at.store, at.own.versions, at.mirrored)
         saved = at.notes.setdefault("carrier", {})
-        transport = backend.open_transport(experiment, store, folder, saved)
+        transport = backend.open_transport(experiment, store, folder, saved, all_rows)
         coordinator = RoundServer(transport, backend.real, store, folder, at.notes)
         return cls(folder, at, coordinator, Journal.open(log, at.log_size))
 
@@ -301,7 +309,7 @@ class Training:
     def state(self, round: int) -> Message:
         """The server's state after the latest round, or the kept one."""
         if round == 0:
-            return self._plan.method.init(self.coordinator)
+            return self.start or self._plan.method.init(self.coordinator)
         return read_file(self._server_file(round))
 
     def _server_file(self, round: int) -> Path:

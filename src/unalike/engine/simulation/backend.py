@@ -98,12 +98,20 @@ class SimulationBackend:
         return self.runtime.encoding
 
     def open_transport(
-        self, experiment: Experiment, store: StateStore, folder: Path, saved: dict[str, Any]
+        self,
+        experiment: Experiment,
+        store: StateStore,
+        folder: Path,
+        saved: dict[str, Any],
+        all_rows: bool = False,
     ) -> "SimulatedTransport":
-        runtime, rows = self.runtime, self.runtime.rows
         if experiment.uplink.secure == "auto" and not self._would_mask(experiment):
             experiment = experiment.but(uplink={"secure": False})
-        dispatcher = BatchDispatcher(experiment, rows.names, self, store.folder, folder)
+        runtime = self.runtime.on_all_rows(experiment) if all_rows else self.runtime
+        rows, backend = runtime.rows, replace(self, runtime=runtime)
+        dispatcher = BatchDispatcher(
+            experiment, rows.names, backend, store.folder, folder, all_rows
+        )
         census, clock = disclosed_census(rows, runtime.selector(dispatcher.plan).counts), None
         if dispatcher.plan.timed:
             path = experiment.clock and experiment.clock.trace
@@ -267,8 +275,9 @@ class BatchDispatcher:
         backend: SimulationBackend,
         states: str,
         folder: Path,
+        all_rows: bool = False,
     ) -> None:
-        self._settings = json.dumps(experiment.plain())
+        self._settings, self._all_rows = json.dumps(experiment.plain()), all_rows
         self._runtime, self._executor = backend.runtime, backend.executor
         self._states, self._budgets = states, str(folder / "spend")
         self.plan = backend.runtime.plan(self._settings)
@@ -317,6 +326,7 @@ class BatchDispatcher:
             question.clip,
             self._budgets,
             str(question.models_folder) if question.models_folder else None,
+            self._all_rows,
         )
 
     def _adds_in_one_pass(self, question: Question, members: Sequence[Member]) -> bool:

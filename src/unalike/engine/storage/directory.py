@@ -55,7 +55,7 @@ _OF_REAL_SITES = (
 )
 _CHECKPOINTS = (
     *("method", "method-[0-9]*", *_BASELINES, "trial-[0-9]*", "tuned", "without-*"),
-    *("closing", "joined"),
+    *("closing", "joined", "refit-*"),
 )
 
 

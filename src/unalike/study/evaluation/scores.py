@@ -111,6 +111,9 @@ def assemble(
             )
         clients = {name: own.but(methods=by_client[name]) for name, own in clients.items()}
         sections.update(winner=delivered.name, trials=leaderboard.trials, methods=methods)
+    every = {delivered.name: delivered, **leaderboard.offered}
+    if refitted := [name for name, own in every.items() if own.refit]:
+        sections["refitted"] = refitted
     return Results(
         format=FORMAT,
         metric=metric.name,

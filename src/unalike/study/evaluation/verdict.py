@@ -162,6 +162,12 @@ def _cautions(results: Results) -> Iterator[str]:
                 f"Under {training.method['name']}, the models are far worse than a constant, so "
                 "no gain means anything. Lower train.lr, set train.clip, or scale the inputs."
             )
+    if results.refitted:
+        yield (
+            f"Refitted on all rows after judging, the validation and test rows too: "
+            f"{listed(results.refitted, 20)}. `predict` and `export` use the refitted models. The "
+            "scores are from before, when those rows were held out."
+        )
     if alone and alone.improving:
         yield (
             "Training alone was still improving in its last round, so part of a gain may be only "

@@ -1,0 +1,45 @@
+"""Encoded rows in other splits than those that they were read with."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from unalike.data.rows import SPLITS, Rows
+from unalike.data.table.table import Ints
+from unalike.disclosure.minimums import fewest_to_send
+
+
+def list_places(rows: Rows, client: int) -> list[Ints]:
+    """Those of the client's rows in each split."""
+    spans = (rows.span(client, split) for split in SPLITS)
+    return [np.arange(span.start, span.stop) for span in spans]
+
+
+def select_rows(rows: Rows, places: Mapping[str, Sequence[Ints]]) -> tuple[Rows, Ints]:
+    """The rows at these places, which are by client and split; and the places in their order."""
+    parts = [own[split] for split in range(len(SPLITS)) for own in places.values()]
+    order, edges, count = np.concatenate(parts), np.cumsum([0, *map(len, parts)]), len(places)
+    bounds = np.stack([edges[s * count : (s + 1) * count + 1] for s in range(len(SPLITS))])
+    left_out, numbers = rows.left_out, {name: number for number, name in enumerate(rows.names)}
+    if left_out is not None:
+        left_out = left_out[[numbers[name] for name in places]]
+    return replace(rows.at(order, bounds), names=[*places], left_out=left_out), order
+
+
+def train_on_all(rows: Rows, hidden: bool) -> Rows:
+    """Every row trains, except those whose label is no class.
+
+    Two updates of one client differ by the rows that were added. So unless its updates are `hidden`
+    from the server, a client that has sent one adds no fewer people than the minimum count.
+    """
+    usable = np.ones(len(rows.y), np.bool_) if rows.y.is_floating_point() else rows.y.numpy() >= 0
+    people, places = rows.people(slice(0, len(rows.y))), {}
+    for number, name in enumerate(rows.names):
+        train, *held_out = list_places(rows, number)
+        added = np.concatenate([own[usable[own]] for own in held_out])
+        has_sent = len(np.unique(people[train])) >= fewest_to_send(rows.min_count)
+        if has_sent and not hidden and len(np.unique(people[added])) < rows.min_count:
+            added = added[:0]
+        places[name] = np.concatenate([train, added]), added[:0], added[:0]
+    return replace(select_rows(rows, places)[0], validates_jointly=False)
