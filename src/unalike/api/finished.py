@@ -3,7 +3,7 @@
 import csv
 import logging
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,7 @@ from unalike.core.metrics import decisions
 from unalike.core.settings import validated
 from unalike.data.checks.ranges import refuse_unlike, wild_columns
 from unalike.data.config.settings import DataSettings
-from unalike.data.new_rows import read_new_rows
+from unalike.data.new_rows import NewRows, read_new_rows
 from unalike.engine.executors.selection import repeatable
 from unalike.engine.storage.directory import RunDirectory, is_record
 from unalike.inference.export import export_model
@@ -23,7 +23,7 @@ from unalike.inference.stored import Blend, RunModels, refuse_collapsed
 from unalike.reporting import write_report
 from unalike.reporting.escapes import csv_text
 
-_FORM_KEYS = ("columns", "sheet", "charset", "decimal", "dates", "missing", "confirm")
+_FORM_KEYS = ("columns", "sheet", "charset", "decimal", "dates", "missing", "confirm", "labels")
 _LONGEST_HEADER = 1 << 22
 
 
@@ -57,12 +57,13 @@ def predict(
         source = Path(source).expanduser()
     run = RunDirectory.locate(directory)
     if out is not None:
-        _check_replaceable(Path(out).expanduser(), run, source, overwrite)
+        is_earlier = None if overwrite else _holds_predictions
+        check_replaceable(Path(out).expanduser(), run, source, "predictions", is_earlier)
     with repeatable():
         blend = refuse_collapsed(RunModels(run, model, method).load(str(client)))
         frame = _predict_rows(blend, source, data or {}, trust_inputs)
     if out is not None:
-        _write_predictions(frame, Path(out).expanduser())
+        write_output(Path(out).expanduser(), csv_text(frame.to_dict()).encode())
     return frame
 
 
@@ -106,12 +107,12 @@ def report(directory: str | os.PathLike[str], /, *, tensorboard: bool = False) -
     return place.report
 
 
-def _predict_rows(
-    blend: Blend, source: Any, form: Mapping[str, Any], trust_inputs: bool
-) -> pl.DataFrame:
-    """`form` has the keys of `[data]` that say how `source` is written, where not as the run's."""
-    first, encoding = blend[0], blend.encoding
-    ranges = next(own.ranges for own in blend if own.encoding == encoding)
+def read_rows(blend: Blend, source: Any, form: Mapping[str, Any]) -> tuple[NewRows, DataSettings]:
+    """New rows for a client's models, and the settings that they were read by.
+
+    `form` has the keys of `[data]` that say how `source` is written, where not as the run's.
+    """
+    first = blend[0]
     if form.keys() - set(_FORM_KEYS):
         raise InputError(f"For new rows, data takes only {', '.join(_FORM_KEYS)}. Remove the rest.")
     settings = first.plan.experiment.data
@@ -119,7 +120,14 @@ def _predict_rows(
         settings = validated(DataSettings, settings.model_dump() | dict(form), "data.")
     names = first.functional_model.layout.context
     context = {key: first.weights[name] for name, key in names.items()}
-    rows = read_new_rows(source, encoding, settings, first.plan.dtype, context)
+    return read_new_rows(source, blend.encoding, settings, first.plan.dtype, context), settings
+
+
+def _predict_rows(
+    blend: Blend, source: Any, form: Mapping[str, Any], trust_inputs: bool
+) -> pl.DataFrame:
+    first, encoding, ranges = blend[0], blend.encoding, blend.ranges
+    rows, settings = read_rows(blend, source, form)
     if not trust_inputs:
         trusted = settings.confirm if "confirm" in form else []
         refuse_unlike(rows.x, rows.blank, rows.name, encoding, ranges, trusted)
@@ -143,24 +151,25 @@ def _predict_rows(
     return pl.DataFrame(kept | columns)
 
 
-def _check_replaceable(path: Path, run: RunDirectory, source: Any, overwrite: bool) -> None:
+def check_replaceable(
+    path: Path, run: RunDirectory, source: Any, what: str, is_earlier: Callable[[Path], bool] | None
+) -> None:
+    """Refuse to write `what` over a file, unless it `is_earlier` such output. None overwrites."""
     if run.owns(path):
         raise InputError(f"{path} is one of the run's own files. Change --out.")
     try:
         if not path.is_file():
             return
         if isinstance(source, Path) and source.exists() and path.samefile(source):
-            raise InputError(
-                f"{path} is the input, which the predictions would replace. Change --out."
-            )
+            raise InputError(f"{path} is the input, which the {what} would replace. Change --out.")
         if is_record(path):
             raise InputError(
                 f"{path} is a chained log or a record of privacy spent, which is never replaced. "
                 "Change --out."
             )
-        if not overwrite and path.stat().st_size and not _holds_predictions(path):
+        if is_earlier and path.stat().st_size and not is_earlier(path):
             raise InputError(
-                f"{path} exists, and does not hold earlier predictions. Choose another --out, or "
+                f"{path} exists, and does not hold earlier {what}. Choose another --out, or "
                 "pass --overwrite."
             )
     except OSError as error:
@@ -180,8 +189,7 @@ def _holds_predictions(path: Path) -> bool:
     return len(after) != 1 and all(name.startswith("p_") for name in after)
 
 
-def _write_predictions(frame: pl.DataFrame, path: Path) -> None:
-    content = csv_text(frame.to_dict()).encode()
+def write_output(path: Path, content: bytes) -> None:
     try:
         if path.exists() and not path.is_file():
             path.write_bytes(content)  # A pipe or a device, such as /dev/stdout.

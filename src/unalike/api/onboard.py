@@ -22,6 +22,7 @@ from unalike.data.sources import read_plain
 from unalike.engine.executors.selection import repeatable
 from unalike.engine.storage import models
 from unalike.engine.storage.directory import FORMAT, NEWCOMER, SITE, RunDirectory
+from unalike.inspection.reference import write_references
 from unalike.models.factory import label
 from unalike.study.delivery import write_index
 from unalike.study.onboarding import FEWEST_ROWS, Adapted, Onboarding
@@ -166,4 +167,5 @@ def _store(place: RunDirectory, chosen: Adapted, data: PreparedData) -> str:
     entry = {"model": model} | models.write(folder, names, [0], [chosen.client], [{}])[0]
     ranges = measure_ranges(data.rows, data.encoding)
     write_index(folder, plan, data.encoding, ranges, {chosen.client.name: entry})
+    write_references(folder, data.rows, data.encoding)
     return entry["digest"]

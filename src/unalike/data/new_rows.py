@@ -39,7 +39,8 @@ _NOT_INPUTS = ("label", "target", "class", "client", "split", "id")
 class NewRows:
     """`kept` has the text of the columns that the model does not use, such as identifiers.
 
-    `blank` marks the missing cells of each column of numbers.
+    `blank` marks the missing cells of each column of numbers. `table` is the whole of it, where the
+    model was trained on one.
     """
 
     x: Tensor
@@ -47,6 +48,7 @@ class NewRows:
     notices: list[str] = field(default_factory=list)
     name: str = "x"
     blank: dict[str, Array] = field(default_factory=dict)
+    table: Table | None = None
 
 
 def read_new_rows(
@@ -102,7 +104,7 @@ def _encode_table(
                 f"{quoted(name)} has values that the model does not know, read as no category in "
                 f"{len(unseen):,} of {len(rows):,} rows: {listed(cells.tally(name, unseen), 3)}."
             )
-    return NewRows(x, table.written_except(names), notices, table.name, blank)
+    return NewRows(x, table.written_except(names), notices, table.name, blank, whole)
 
 
 def _read_arrays(

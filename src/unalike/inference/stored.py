@@ -63,6 +63,10 @@ class Blend(list[StoredModel]):
         """The one that has every model's inputs: a client's own models read its own values too."""
         return max((own.encoding for own in self), key=lambda own: own.features.shape)
 
+    @property
+    def ranges(self) -> Ranges:
+        return next(own.ranges for own in self if own.encoding == self.encoding)
+
     def predict(self, x: Tensor, device: torch.device) -> Array:
         """Class probabilities, or numbers in the target's units."""
         parts = []
@@ -95,13 +99,18 @@ class RunModels:
     def clients(self) -> dict[str, Any]:
         return self.index.get("blends") or self.index["clients"]
 
-    def load(self, client: str) -> Blend:
+    def find(self, client: str) -> str:
+        """The run's own spelling of a client's name."""
         if client not in self.clients:
             alike = [name for name in self.clients if canonical(name) == canonical(client)]
             if len(alike) != 1:
                 found = f"The run in {self.directory.path} has no client {quoted(client)}."
                 raise InputError(f"{found} {suggestion(client, self.clients)}")
             client = alike[0]
+        return client
+
+    def load(self, client: str) -> Blend:
+        client = self.find(client)
         return Blend(self._load_part(*part, client) for part in self._parts(client))
 
     def load_one_of_each(self) -> list[StoredModel]:

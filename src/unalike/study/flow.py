@@ -14,6 +14,7 @@ from unalike.config.experiment import Experiment
 from unalike.core.errors import InputError
 from unalike.core.files import read_json, write_json
 from unalike.core.results import Results
+from unalike.data.config.settings import NAMED
 from unalike.engine.executors import selection
 from unalike.engine.executors.trial_pool import ParallelPool
 from unalike.engine.plan import devices, with_defaults
@@ -22,6 +23,7 @@ from unalike.engine.storage.directory import COMPARISON, RUN, RunDirectory
 from unalike.engine.system import usable_cores
 from unalike.inspection.inspect import inspect_data
 from unalike.inspection.label_counts import label_counts
+from unalike.inspection.reference import write_references
 from unalike.study.context import LocalContext, load_context
 from unalike.study.delivery import deliver_models
 from unalike.study.evaluation import contributions
@@ -115,7 +117,8 @@ def _repeat(call: Invocation, series: Series, number: int, parent: RunDirectory)
         if not directory.manifest.exists():
             directory.start(context.experiment, context.fingerprints, COMPARISON)
         results = _compare_once(call, comparison, directory, series.deadline(number))
-        return _finish(context, directory, judge(context, results, call.progress, tuned=True))
+        results = judge(context, results, call.progress, tuned=True)
+        return _finish(context, directory, results, repeat=True)
 
 
 @contextmanager
@@ -138,16 +141,23 @@ def _open_trainings(
             yield replace(here, backend=SimulationBackend(runtime, executor))
 
 
-def _finish(context: LocalContext, directory: RunDirectory, results: Results) -> Results:
-    write_results(context, directory, results)
+def _finish(
+    context: LocalContext, directory: RunDirectory, results: Results, repeat: bool = False
+) -> Results:
+    write_results(context, directory, results, repeat)
     directory.tidy()
     return results
 
 
-def write_results(context: LocalContext, directory: RunDirectory, results: Results) -> None:
+def write_results(
+    context: LocalContext, directory: RunDirectory, results: Results, repeat: bool = False
+) -> None:
     """`results.json` comes last, since its arrival marks the run as finished."""
     if context.experiment.report.html:
         write_json(directory.labels, label_counts(context.data))
+    # A named set can be read again, and a repeat's models are not for use.
+    if context.experiment.data.source not in NAMED and not repeat:
+        write_references(directory.models, context.rows, context.data.encoding)
     write_json(directory.results, results.plain())
 
 

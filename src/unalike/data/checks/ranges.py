@@ -92,13 +92,25 @@ def refuse_unlike(
     ranges: Ranges,
     trusted: Collection[str],
 ) -> None:
-    """Refuse rows where most of a column is unlike training's. Time is expected to move on.
+    for _, message in find_unlike(x, blank, source, encoding, ranges, trusted):
+        raise InputError(message)
+
+
+def find_unlike(
+    x: Tensor,
+    blank: Mapping[str, NDArray[np.bool_]],
+    source: str,
+    encoding: Encoding,
+    ranges: Ranges,
+    trusted: Collection[str],
+) -> Iterator[tuple[str, str]]:
+    """Each column that is mostly unlike training's, and a message. Time is expected to move on.
 
     `blank` marks the missing cells of each column of numbers.
     """
     trusted = set(map(heading, trusted))
     for column, values in _columns(x, encoding) if len(x) >= _FEWEST_NEW_ROWS else ():
-        if heading(column.name) in trusted or _is_a_time(column):
+        if heading(column.name) in trusted or is_a_time(column):
             continue
         seen, name = ranges.get(column.name, Range()), f"{source}: {quoted(column.name)}"
         remedy = (
@@ -109,10 +121,12 @@ def refuse_unlike(
         by_chance = bdtrc(missing.sum() - 1, len(x), max(seen.blank, 0.05))
         if missing.mean() > (1 + seen.blank) / 2 and by_chance < _CHANCE:
             what = "blank" + " or unknown to the model" * isinstance(column, Category)
-            raise InputError(
+            message = (
                 f"{name} is {what} in {missing.sum():,} of {len(x):,} rows, and mostly was not in "
                 f"training. {remedy}"
             )
+            yield column.name, message
+            continue
         filled = values[~missing]
         if isinstance(column, Category) or len(filled) < _FEWEST_NEW_ROWS:
             continue
@@ -121,25 +135,27 @@ def refuse_unlike(
             # Under 1 and 2 for 0 and 1, most rows may look right.
             recoded = len(np.unique(filled[~others])) < 2 <= others.sum()
             if recoded or others.mean() > 0.5:
-                raise InputError(
+                message = (
                     f"{name} was 0 or 1 in training, and here has values such as "
                     f"{filled[others][0] * column.scale + column.mean:.4g}. {remedy}"
                 )
+                yield column.name, message
         elif (outside := (filled < seen.low) | (filled > seen.high)).mean() > 0.5:
             standard = np.array([seen.low, np.median(filled), seen.high])
             low, middle, high = standard * column.scale + column.mean
-            raise InputError(
+            message = (
                 f"{name} lies outside what training saw in {outside.sum():,} of {len(filled):,} "
                 f"rows: it is about {middle:.5g}, and was from {low:.5g} to {high:.5g}. Check its "
                 f"units, data.decimal and the columns' order. {remedy}"
             )
+            yield column.name, message
 
 
 def wild_columns(x: Tensor, encoding: Encoding, ranges: Ranges) -> list[str | None]:
     """For each row, the first column in which it lies far beyond every training row."""
     found = np.full(len(x), None, object)
     for column, values in reversed(list(_columns(x, encoding))):
-        if isinstance(column, Number) and not _is_a_time(column):
+        if isinstance(column, Number) and not is_a_time(column):
             seen = ranges.get(column.name, Range())
             raw, least = (own * column.scale + column.mean for own in (values, seen.low))
             wild = (np.abs(values) > seen.reach) | ((raw > least / 1e6) & (raw < least / 5))
@@ -165,7 +181,7 @@ def _columns(x: Tensor, encoding: Encoding) -> Iterator[tuple[Number | Category,
             yield column, np.where(gaps, np.nan, x[:, at.start].double().numpy())
 
 
-def _is_a_time(column: Number | Category) -> bool:
+def is_a_time(column: Number | Category) -> bool:
     return column.kind == "date" or bool(CALENDAR_COLUMN.fullmatch(heading(column.name)))
 
 

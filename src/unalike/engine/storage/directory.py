@@ -5,6 +5,7 @@ import re
 import shutil
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from datetime import UTC, datetime
 from importlib.metadata import version
 from itertools import count
 from pathlib import Path
@@ -36,6 +37,7 @@ _OF_MODELS = ("index.json", "common-*.safetensors", "own-*.safetensors")
 # Users keep files of their own in a run's folders, so those are never removed whole.
 _OF_ANY = (
     *(f"{folder}/{file}" for folder in ("models", "models/part-[0-9]*") for file in _OF_MODELS),
+    "models/reference.jsonl",
     *(f"baselines/{name}.jsonl" for name in _BASELINES),
     *("welcome/welcome.json", "welcome/welcome-*.safetensors"),
 )
@@ -150,6 +152,7 @@ class RunDirectory:
             "format": FORMAT,
             "kind": kind,
             "versions": {name: version(name) for name in ("unalike", "torch")},
+            "date": datetime.now(UTC).date().isoformat(),
             "directory": str(self.path),
             "experiment": experiment.plain(),
             "fingerprints": dict(fingerprints),
