@@ -347,8 +347,11 @@ class Experiment(Settings):
         """Whether its method is trained again on all rows, once it has been judged."""
         if self.uplink.privacy or self.data.changes:
             return False
+        if self.refit is not None:
+            return self.refit
+        # With a column of splits, the user has said which rows train.
         learner = learner_of(self.method.name)
-        return bool(learner and learner.refits) if self.refit is None else self.refit
+        return bool(learner and learner.refits) and not isinstance(self.data.split, str)
 
     def plain(self) -> dict[str, Any]:
         """What TOML or JSON can hold, and `model_validate` reads back."""

@@ -143,8 +143,9 @@ def train_comparison(
     trained = _train(tuned, trainings, deadline)
     kinds = {name: baseline_of(name) for name in trained}
     usable = [name for name, own in kinds.items() if not (own and own.pools_rows)]
-    offered = {name: refit(trained[name], trainings) for name in usable}
-    trained |= offered
+    if context.experiment.refit:
+        trained |= {name: refit(trained[name], trainings) for name in usable}
+    offered = {name: trained[name] for name in usable}
     baselines = {name: own for name, own in trained.items() if kinds[name]}
     federated = [own for name, own in trained.items() if not kinds[name]]
 
