@@ -14,7 +14,7 @@ import warnings
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache, cached_property, lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -65,6 +65,12 @@ def merge_releases(releases: Iterable[Release]) -> list[Release]:
             raise ValueError(f"{Release(noise, rate, count)} is not a possible release")
         counts[float(noise), float(rate)] += int(count)
     return [Release(*kind, count) for kind, count in counts.items() if count]
+
+
+def join_releases(one: Iterable[Release], other: Iterable[Release]) -> list[Release]:
+    """Of two records of the same spending, the fuller one for each noise and rate."""
+    ours, theirs = (Counter({r[:2]: r.count for r in merge_releases(own)}) for own in (one, other))
+    return [Release(*kind, count) for kind, count in (ours | theirs).items()]
 
 
 def epsilon_of(releases: Iterable[Release], delta: float) -> float:
@@ -149,13 +155,15 @@ class PrivacyBudget:
     """A budget, and the releases that were paid from it, in a file that no resume rolls back.
 
     Every use reads the file, and writers hold a lock, so any number of them may share one path.
-    The file must be there if the budget is known to have been `used`.
+    The file must be there if the budget is known to have been `used`. That of an update pays into
+    a ledger too, which has all that was spent before it and beside it.
     """
 
     path: Path
     epsilon: float
     delta: float
     used: bool = False
+    _origin: dict[str, Any] = field(default_factory=dict, init=False, repr=False)
 
     @classmethod
     def open(cls, path: Path, epsilon: float, delta: float, used: bool = False) -> Self:
@@ -172,7 +180,35 @@ class PrivacyBudget:
     @property
     def releases(self) -> list[Release]:
         """All so far, with those of one noise and rate as one."""
-        return self._read()[0]
+        own, ledger = self._read()[0], self._ledger
+        return ledger.releases if ledger else own
+
+    @property
+    def carried(self) -> list[Release]:
+        """Those that were in the ledger at the start. The noise is sized for what they leave."""
+        self._read()
+        return [Release(**entry) for entry in self._origin.get("carried", [])]
+
+    def include(self, releases: Iterable[Release]) -> None:
+        """Make sure that these, which are spent already, are on record."""
+        with self._lock():
+            known, drawn = self._read()
+            self._write(join_releases(known, releases), drawn)
+
+    def carry_on(self, ledger: Path) -> None:
+        """Start this record from the one in `ledger`, unless it has been started."""
+        if not self.path.exists():
+            carried = PrivacyBudget(ledger, self.epsilon, self.delta, used=True).releases
+            place = os.path.relpath(ledger.resolve(), self.path.resolve().parent)
+            self._origin = {"ledger": place, "carried": [own._asdict() for own in carried]}
+            self._write([], {})
+
+    @property
+    def _ledger(self) -> "PrivacyBudget | None":
+        if "ledger" not in self._origin:
+            return None
+        path = Path(os.path.normpath(self.path.resolve().parent / self._origin["ledger"]))
+        return PrivacyBudget(path, self.epsilon, self.delta, used=True)
 
     @property
     def drawn(self) -> dict[str, float]:
@@ -191,7 +227,7 @@ class PrivacyBudget:
         """Raise BudgetExhausted; or return, with `release` on the disk."""
         with self._lock():
             releases, drawn = self._read()
-            self._write(self._check_covered([*releases, release]), drawn)
+            self._write(self._pay(releases, release), drawn)
 
     def once(self, key: str, release: Release, draw: Callable[[], float]) -> float:
         """What `draw` gave the first time that `key` was asked for. Only that time is paid for."""
@@ -200,7 +236,7 @@ class PrivacyBudget:
         with self._lock():
             releases, drawn = self._read()
             if key not in drawn:
-                releases = self._check_covered([*releases, release])
+                releases = self._pay(releases, release)
                 # One write has the price and the value, so a kill cannot leave either alone.
                 drawn[key] = float(draw())
                 self._write(releases, drawn)
@@ -209,8 +245,10 @@ class PrivacyBudget:
     def _lock(self) -> FileLock:
         return FileLock(self.path.with_name(f".{self.path.name}.lock"))
 
-    def _check_covered(self, releases: list[Release]) -> list[Release]:
-        total = epsilon_of(releases, self.delta)
+    def _pay(self, known: list[Release], release: Release) -> list[Release]:
+        if ledger := self._ledger:
+            ledger.spend(release)
+        total = epsilon_of(releases := [*known, release], self.delta)
         if not total <= self.epsilon:
             raise BudgetExhausted(
                 f"it would bring epsilon to {total:.4g}, and {self.epsilon:g} is allowed"
@@ -223,7 +261,7 @@ class PrivacyBudget:
             if record.pop("sha256") != _digest(record) or record["format"] != _FORMAT:
                 raise ValueError
             releases = merge_releases(Release(**entry) for entry in record["releases"])
-            drawn = dict(record["drawn"])
+            drawn, self._origin = dict(record["drawn"]), dict(record.get("origin", {}))
         except (OSError, ValueError, TypeError, KeyError, AttributeError) as error:
             if isinstance(error, FileNotFoundError) and not self.used:
                 return [], {}
@@ -237,6 +275,7 @@ class PrivacyBudget:
     def _write(self, releases: list[Release], drawn: dict[str, float]) -> None:
         entries = [release._asdict() for release in releases]
         record = {"format": _FORMAT, "releases": entries, "drawn": drawn}
+        record |= {"origin": self._origin} if self._origin else {}
         text = json.dumps(record | {"sha256": _digest(record)}, allow_nan=False) + "\n"
         replace_file(self.path, text.encode())
         self.used = True
@@ -305,8 +344,10 @@ class NoisySum:
     ) -> None:
         self.rate = rate
         counted, delta = _rate_and_delta(settings, rate, failing)
-        self.release = Release(noise_for(settings.epsilon, delta, counted, rounds), counted)
         self._budget = path, settings.epsilon, delta, "last_clip" in state
+        carried = self.budget.carried if path.exists() else []
+        noise = noise_for(settings.epsilon, delta, counted, rounds, *carried)
+        self.release = Release(noise, counted)
         self._adapts, self._state = settings.clip in (None, "adaptive"), state
         state.setdefault("clip", _FIRST_CLIP if self._adapts else settings.clip)
 

@@ -10,6 +10,7 @@ from pydantic import BaseModel, ConfigDict
 from unalike.core.baselines import ALONE
 
 GAINS, LOSES, CANNOT_TELL = "gains", "loses", "cannot tell"
+NEW, EARLIER = "new", "earlier"
 
 Section = dict[str, Any]
 """Plain data that one function builds and the results only carry."""
@@ -109,6 +110,7 @@ class TrainingSummary(Entry):
     diverged: bool = False
     out_of_time: bool = False
     shares: bool = True
+    warm_start: bool = False
     parts: dict[str, Section] = {}
     refit: Section | None = None
 
@@ -143,6 +145,43 @@ class Verdict(Entry):
     text: list[str]
 
 
+class Lineage(Entry):
+    """The `sites` whose rows are in a run's models, directly or through an earlier run's.
+
+    `update` counts the runs before it, and `earlier` has the `sites` of each. `withdrawn` says how
+    each site has gone: "left", "revoked" or "omitted". It is among `sites` if it went in mid-run.
+    """
+
+    update: int = 0
+    sites: list[str]
+    withdrawn: dict[str, str] = {}
+    earlier: list[list[str]] = []
+
+
+class ClientUpdate(Entry):
+    """A client's `earlier` model against its `new` one, on test rows that neither trained on.
+
+    It has `kept` one of the two, which is from the update `model_of`. `reason` says why there was
+    no choice.
+    """
+
+    kept: str
+    model_of: int
+    test_rows: int = 0
+    earlier: float | None = None
+    new: float | None = None
+    gain: float | None = None
+    gain_interval: list[float] | None = None
+    reason: str | None = None
+
+
+class UpdateSummary(Entry):
+    """After a withdrawal an update starts `afresh`, and has no earlier model to compare with."""
+
+    afresh: bool
+    clients: dict[str, ClientUpdate] = {}
+
+
 class Scores(Entry):
     """Some clients' scores, their summary, and a summary under each method that was compared."""
 
@@ -166,6 +205,8 @@ class Results(Scores):
     periods: Section | None = None
     contributions: Section | None = None
     refitted: list[str] = []
+    lineage: Lineage | None = None
+    update: UpdateSummary | None = None
     # Of a comparison:
     winner: str | None = None
     trials: int = 0
@@ -180,6 +221,20 @@ class Results(Scores):
     @property
     def alone_training(self) -> TrainingSummary | None:
         return self.baselines.get(ALONE)
+
+    def model_of(self, client: str) -> int:
+        """The update that trained the client's model. The first run is 0."""
+        if self.update and client in self.update.clients:
+            return self.update.clients[client].model_of
+        return self.lineage.update if self.lineage else 0
+
+    def rows_of(self, client: str) -> list[str] | None:
+        """The sites whose rows are in the client's model. None for a newcomer, and for a site of
+        an earlier release, which were not told."""
+        if (lineage := self.lineage) is None:
+            return None if self.site or not self.training.method else list(self.clients)
+        number = self.model_of(client)
+        return lineage.earlier[number] if number < len(lineage.earlier) else lineage.sites
 
     @property
     def parties(self) -> int:

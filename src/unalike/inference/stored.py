@@ -124,6 +124,8 @@ class RunModels:
 
     def _parts(self, client: str) -> list[tuple[Path, float]]:
         shares = self.clients[client] if "blends" in self.index else {"": 1.0}
+        # After an update, a client may have kept its earlier model.
+        shares = self.index.get("kept", {}).get(client, shares)
         return [(self.directory.models / Path(name).name, own) for name, own in shares.items()]
 
     def _load_part(self, folder: Path, share: float, client: str) -> StoredModel:

@@ -93,7 +93,7 @@ def lay_out(
         splits = _split(settings, RowAssignment(names, rows, owner), keys, seed)
         if settings.guarded and settings.time and keys.groups is not None:
             assert keys.times is not None and not isinstance(settings.split, str)
-            kept = _keep_in_sequence(settings.split, owner, splits, keys.times[rows])
+            kept = keep_in_sequence(settings.split, owner, splits, keys.times[rows])
             if lost := len(rows) - np.count_nonzero(kept):
                 keep = "remove data.group" if settings.group else "set data.group = false"
                 notices.append(
@@ -201,7 +201,7 @@ def _split_by_time(shares: Sequence[float], owner: Ints, times: Floats) -> Ints:
     return splits
 
 
-def _keep_in_sequence(
+def keep_in_sequence(
     shares: Sequence[float], owner: Ints, splits: Ints, times: Floats
 ) -> NDArray[np.bool_]:
     """The rows to keep, so that each client's splits follow one another in time.

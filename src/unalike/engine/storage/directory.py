@@ -70,6 +70,9 @@ class RunDirectory:
         self.rounds = self.path / "rounds.jsonl"
         self.trials = self.path / "trials.jsonl"
         self.splits = self.path / "splits.jsonl"
+        self.history = self.path / "splits.bin"
+        self.earlier_history = self.path / "earlier-splits.bin"
+        self.budgets = self.path / "privacy"
         self.baselines = self.path / "baselines"
         self.models = self.path / "models"
         self.welcome = self.path / "welcome"
@@ -85,6 +88,7 @@ class RunDirectory:
         self.work = self.path / "checkpoints"
         # What every run writes beside its manifest, results first.
         logs = [self.rounds, self.trials, self.splits, self.baselines]
+        logs += [self.history, self.earlier_history]
         self._contents = [self.results, self.settings, *logs, self.models, self.welcome, self.work]
 
     @classmethod
