@@ -13,6 +13,7 @@ from unalike.core.errors import InputError
 if TYPE_CHECKING:
     from unalike.api.admin import drop, invite, revoke, status
     from unalike.api.audit import audit
+    from unalike.api.evaluate import evaluate
     from unalike.api.finished import export, predict, report
     from unalike.api.inspect import inspect
     from unalike.api.onboard import onboard
@@ -29,6 +30,7 @@ __all__ = [
     "compare",
     "demo",
     "drop",
+    "evaluate",
     "export",
     "inspect",
     "invite",

@@ -11,6 +11,7 @@ FUNCTIONS = {
     "**settings",
     "demo": "out * workers overwrite progress",
     "drop": "directory / client",
+    "evaluate": "directory source / client * out model method data overwrite",
     "export": "directory / client out * onnx overwrite model method include",
     "inspect": "source / * target client **settings",
     "invite": "directory / client",

@@ -157,6 +157,31 @@ def predict(
 
 
 @app.command()
+def evaluate(
+    directory: Directory,
+    file: Annotated[Path, Argument(metavar="FILE", help="New rows, with their labels if known.")],
+    client: Annotated[str, Option(metavar="NAME", help="Whose model is scored.")],
+    out: Annotated[Path | None, Option(metavar="HTML", help="Write a report here.")] = None,
+    model: Moved = None,
+    method: Moved = None,
+    overrides: Form = None,
+    overwrite: Annotated[
+        bool, Option("--overwrite", help="Replace a file that is not an earlier report.")
+    ] = False,
+    as_json: Json = False,
+) -> None:
+    """Score one client's model on new rows, and look for drift. An alarm exits with 3."""
+    from unalike.cli.evaluation import print_evaluation
+
+    options: dict[str, Any] = {"model": model, "method": method, "overwrite": overwrite}
+    form = _data_keys("evaluate", overrides)
+    found = unalike.evaluate(directory, file, client, out=out, data=form, **options)
+    _print(found, as_json, print_evaluation)
+    if found["alarm"]:
+        sys.exit(3)
+
+
+@app.command()
 def export(
     directory: Directory,
     client: Annotated[str, Option(metavar="NAME", help="Whose model is written.")],

@@ -1,0 +1,1 @@
+"""A finished model on new rows: their labels, its scores, and what has changed since training."""
