@@ -13,6 +13,7 @@ from unalike.core.method import (
     Method,
     Model,
 )
+from unalike.core.outcomes import outcomes_of
 from unalike.core.parts import BODY, BUFFERS, EVERYTHING, HEAD, NORMS, PARAMETERS, Layout, under
 from unalike.core.phase import Batch, Phase, Steer, Step, split
 from unalike.core.registry import Learner, method
@@ -48,6 +49,7 @@ __all__ = [
     "Tensors",
     "check",
     "method",
+    "outcomes_of",
     "split",
     "under",
 ]

@@ -68,7 +68,7 @@ def test_the_linear_fits_are_scikit_learns(classes):
     x = draw.normal(size=(2000, 4))
     scores = x @ draw.normal(size=(4, 3)) + draw.normal(size=(2000, 3))
     y, place = scores.argmax(1) if classes else scores[:, 0], linear._PENALTIES.index(30)
-    weight, bias = next(linear._fit_path(Task((4,), classes), x, y, place))
+    weight, bias = next(linear._fit_path(Task((4,), classes), linear._Rows(x, y, y), place))
     peer = (LogisticRegression(C=1 / 30) if classes else Ridge(30)).fit(x, y)
     np.testing.assert_allclose(weight, np.atleast_2d(peer.coef_), atol=0.03 if classes else 1e-9)
     centred = bias - bias.mean() * bool(classes)

@@ -65,6 +65,11 @@ def audit_run(
                     "the attacks take each row by itself, and these rows are linked. A "
                     "client's stored model holds its data, so guard it as you do the data."
                 )
+            if data.encoding.task.outcome == "survival":
+                raise Skipped(
+                    "the attacks take each row by itself, and under survival a row has a loss "
+                    "only beside others. That is no sign that the models leak less."
+                )
             # The results of a run that chooses among models do not say what noise each had.
             privacy = None if "blends" in models.index else privacy
             trainings = [*kept(), *_tried(models, results, data, gaps)]

@@ -20,7 +20,9 @@ from unalike.auditing.reconstruction import Guarantee
 from unalike.core.client import Client
 from unalike.core.messages import Tensors
 from unalike.core.metrics import Array, placements
+from unalike.core.outcomes import labels_of, outcomes_of, targets_of
 from unalike.core.seeds import stream
+from unalike.data.agreement.questions import FEW_WORDS
 from unalike.data.encoding.encoding import Encoding, TableInputs
 from unalike.data.encoding.tensors import add_own_values
 from unalike.data.prepared import PreparedData
@@ -135,7 +137,7 @@ def _complete(stored: StoredModel, rows: Rows) -> Tensors:
     model, shared = stored.functional_model, _shared_tensors(stored)
     layout, draw = model.layout, stream(stored.plan.experiment.seed, "audit", "completion")
     known = torch.from_numpy(draw.permutation(range(*rows.bounds[1, [0, -1]]))[:_MOST_ROWS])
-    known = known[rows.y[known] >= 0] if model.task.classes else known
+    known = known[targets_of(rows.y)[known] >= 0] if model.task.classes else known
     free = {n: layout.initial[n].clone().requires_grad_() for n in layout.parameters - set(shared)}
     model.lend(layout.initial | shared, _CPU)
     model.bind(free)
@@ -190,8 +192,10 @@ class MatchedRows:
 
 
 def match_rows(rows: Rows, held_out: Sequence[str], draw: Generator) -> MatchedRows:
-    labels = rows.y.numpy()
-    if rows.y.is_floating_point():
+    labels = targets_of(rows.y.numpy())
+    # Beside case weights, classes are floating-point numbers too.
+    few = rows.y.dim() > 1 and len(np.unique(labels)) <= FEW_WORDS and not (labels % 1).any()
+    if rows.y.is_floating_point() and not few:
         labels = np.digitize(labels, np.quantile(labels, np.arange(1, _BINS) / _BINS))
     found = []
     for number in range(len(rows.names)):
@@ -214,7 +218,11 @@ def _fit(blend: Sequence[StoredModel], x: Tensor, rows: Rows, places: Ints) -> A
         outputs.append(score_rows_exactly(own.functional_model, own.weights, inputs, _CPU))
     scores = torch.stack([own.double() for own in outputs])
     shares = scores.new_tensor([own.share for own in blend]).view(-1, 1, 1)
-    if blend[0].encoding.classes is None:
+    if (task := blend[0].encoding.task).outcome:
+        losses = task.loss((shares * scores).sum(0), y) / outcomes_of(y).weight
+        return -losses.nan_to_num().numpy()
+    y = labels_of(y) if task.classes else targets_of(y)
+    if task.classes is None:
         return -((shares * scores).sum(0)[:, 0] - y).abs().nan_to_num().numpy()
     # Probabilities would round to 1 just where a model has learned rows by heart.
     logs, label = (scores.log_softmax(2) + shares.log()).logsumexp(0), y.unsqueeze(1)

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from unalike.core.errors import InputError, listed, quoted
 from unalike.core.messages import Message, Tensors
+from unalike.core.outcomes import labels_of, outcomes_of, pack_outcomes, targets_of
 from unalike.core.parts import Layout, Part
 from unalike.core.phase import FitResult, Loss, Phase, task_loss
 from unalike.core.seeds import stream
@@ -30,6 +31,7 @@ class LocalTrainer(Protocol):
 class Client:
     """One client, for the length of one question. `x` and `y` are its training rows.
 
+    Unless the task is plain, `y` has a line for each row, which `core.outcomes` reads.
     `weights` start as the architecture's initial ones, overlaid with those that the client kept.
     Only `state` outlives the question, and only if the reply is accepted. Tensors here and in
     messages are shared with other clients: replace them, and never change one in place. Each `fit`
@@ -110,20 +112,28 @@ class Client:
         return self.trainer.compute(self, phase, self.weights | (weights or {}))
 
     @property
+    def row_weights(self) -> Tensor:
+        """Each training row's case weight, over the mean of all clients' rows."""
+        return (outcomes_of(self.y).weight / (self.task.mean_weight or 1)).to(self.layout.dtype)
+
+    @property
     def log_counts(self) -> Tensor:
         """Of its labels, plus a half. Added to logits, they spare a shared layer the label skew."""
-        counts = self.y.bincount(minlength=self.task.outputs)
+        weights = self.row_weights if self.task.weighted else None
+        counts = labels_of(self.y).bincount(weights, self.task.outputs)
         return (counts + 0.5).log().to(self.layout.dtype)
 
     @property
     def disclosable(self) -> Tensor:
         """Which training rows may be in a figure by class, such as a class's mean."""
-        return ~torch.isin(self.y, self.y.new_tensor(self.small_classes()))
+        return ~torch.isin(targets_of(self.y), self.y.new_tensor(self.small_classes()))
 
     @property
     def public_rows(self) -> tuple[Tensor, Tensor]:
         """The rows that every client has, for a method that needs them. Their labels are all 0."""
         assert self.public is not None, "the method does not declare that it needs PUBLIC_ROWS"
+        if not self.task.plain:
+            return self.public, torch.from_numpy(pack_outcomes(np.zeros(len(self.public))))
         dtype = torch.int64 if self.task.classes else self.layout.dtype
         return self.public, torch.zeros(len(self.public), dtype=dtype)
 

@@ -211,6 +211,9 @@ class Method(ABC):
     """Whether it acts on `federation.effort`. A method with a `sliced` upload is taken to."""
     featured: ClassVar[str] = ""
     """Where the client's model is inside `build`'s module, for `features`."""
+    reads_outcomes: ClassVar[bool] = False
+    """Whether it takes counts, survival and case weights: it reads `y` only through the task's
+    loss, or `core.outcomes`."""
 
     @property
     def asynchronous(self) -> bool:

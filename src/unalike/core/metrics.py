@@ -1,4 +1,4 @@
-"""Scores from one client's predictions: class probabilities, or numbers in the target's units.
+"""Scores from one client's predictions: class probabilities, numbers, rates or log hazards.
 
 They are written out here because each also gives its terms, from which paired intervals follow.
 A new metric is a function that gives its terms, and an entry in `METRICS`.
@@ -15,6 +15,8 @@ from numpy.typing import NDArray
 
 from unalike.core.errors import InputError, listed, quoted, suggestion
 from unalike.core.forms.form import count_embeddings
+from unalike.core.outcomes import Outcomes, labels_of, outcomes_of
+from unalike.core.risk_sets import count_concordant, partial_losses
 from unalike.core.task import Task
 
 Array = NDArray[Any]
@@ -33,6 +35,9 @@ class Metric:
     rows. For accuracy that is half a row in favour of each model, after Agresti and Min (2005).
     A `rank_based` metric can be high by luck for a barely trained model, so the loss picks the
     round. One that `uses_decisions` scores the predicted class, chosen under the class `weights`.
+
+    Where `y` is a matrix of outcomes, a mean over rows takes their case weights by itself, and sees
+    expected counts in place of rates. Any other metric gives its terms `by_outcomes`.
     """
 
     name: str
@@ -44,6 +49,7 @@ class Metric:
     rank_based: bool = False
     uses_decisions: bool = False
     weights: tuple[float, ...] | None = None
+    by_outcomes: Callable[[Array, Outcomes[Array]], list[Array]] | None = None
 
     @property
     def title(self) -> str:
@@ -55,7 +61,17 @@ class Metric:
         return 1 if self.higher_is_better else -1
 
     def terms(self, predicted: Array, y: Array) -> list[Array]:
-        return self.by_row(predicted * self.weights if self.weights else predicted, y)
+        predicted = predicted * self.weights if self.weights else predicted
+        if y.ndim == 1:
+            return self.by_row(predicted, y)
+        found = outcomes_of(y)
+        if self.by_outcomes:
+            return self.by_outcomes(predicted, found)
+        if predicted.ndim == 1:
+            (terms,) = self.by_row(predicted * found.exposure, found.target)
+        else:
+            (terms,) = self.by_row(predicted, labels_of(y))
+        return [_weigh(terms, found.weight)]
 
     def score(self, predicted: Array, y: Array) -> float | None:
         """None where it is undefined: no rows, AUC on one class, or predictions not finite."""
@@ -73,8 +89,20 @@ def decisions(predicted: Array, weights: Sequence[float] | None) -> Array:
     return np.argmax(predicted * weights if weights else predicted, 1)
 
 
-def residuals(predicted: Array, y: Array) -> Array:
-    """Each row's error in its number, or in each class's chance: (rows, outputs)."""
+def residuals(predicted: Array, y: Array, task: Task | None = None) -> Array:
+    """Each row's error in its number, or in each class's chance: (rows, outputs).
+
+    Their squares count by the case weights, and a count's by 1 over its exposure. For survival,
+    the squares add up to minus the log partial likelihood.
+    """
+    if y.ndim > 1:
+        assert task is not None
+        found = outcomes_of(y)
+        if task.outcome == "survival":
+            errors = np.sqrt(partial_losses(predicted, found))[:, None]
+        else:
+            errors = residuals(predicted, found.target / found.exposure)
+        return errors * np.sqrt(found.weight / (task.mean_weight or 1) * found.exposure)[:, None]
     if predicted.ndim == 1:
         return (predicted - y)[:, None]
     return predicted.astype(np.float64) - (y[:, None] == np.arange(predicted.shape[1]))
@@ -116,6 +144,12 @@ def is_clearly_better(best: RoundScore, common: RoundScore | None) -> bool:
     return common is None or (common[1] > loss * (1 + 0.5 / math.sqrt(rows)) and score >= common[2])
 
 
+def _weigh(terms: Array, weights: Array) -> Array:
+    """Their weighted mean, plus each row's influence on it."""
+    mean = np.average(terms, weights=weights)
+    return mean + (terms - mean) * weights / weights.mean()
+
+
 def _accuracy_terms(predicted: Array, y: Array) -> list[Array]:
     return [(predicted.argmax(1) == y).astype(np.float64)]
 
@@ -139,15 +173,26 @@ def _auc_terms(predicted: Array, y: Array) -> list[Array]:
     return placements(positive, negative) if len(positive) and len(negative) else []
 
 
-def _balanced_accuracy_terms(predicted: Array, y: Array) -> list[Array]:
+def _weighted_auc_terms(predicted: Array, found: Outcomes[Array]) -> list[Array]:
+    positive, weight = found.target == 1, found.weight
+    if positive.all() or not positive.any():
+        return []
+    # As if the positive rows had their event first.
+    in_turn = found._replace(target=1.0 - positive, event=1.0 * positive)
+    right, pairs = count_concordant(predicted[:, 1], in_turn)
+    return [_weigh((right / pairs)[own], weight[own]) for own in (positive, ~positive)]
+
+
+def _balanced_accuracy_terms(predicted: Array, y: Array, weight: Array | float = 1) -> list[Array]:
     """The mean recall over the classes in `y`, plus each row's influence on it."""
-    _, place, counts = np.unique(y, return_inverse=True, return_counts=True)
-    hits = predicted.argmax(1) == y
-    recalls = np.bincount(place, hits) / counts
-    return [recalls.mean() + (hits - recalls[place]) * len(y) / (len(counts) * counts[place])]
+    place, hits = np.unique(y, return_inverse=True)[1], predicted.argmax(1) == y
+    counts = np.bincount(place, weight * np.ones(len(y)))
+    recalls = np.bincount(place, weight * hits) / counts
+    influence = weight * (hits - recalls[place]) * len(y) / (len(counts) * counts[place])
+    return [recalls.mean() + influence]
 
 
-def _f1_terms(predicted: Array, y: Array) -> list[Array]:
+def _f1_terms(predicted: Array, y: Array, weight: Array | float = 1) -> list[Array]:
     """F1 plus each row's influence on it: the positive class's of two, or else the mean."""
     guess, two = predicted.argmax(1), predicted.shape[1] == 2
     if two and not (y == 1).any():
@@ -155,6 +200,7 @@ def _f1_terms(predicted: Array, y: Array) -> list[Array]:
     classes = np.array([1]) if two else np.union1d(y, guess)
     said, real = guess[:, None] == classes, y[:, None] == classes
     both, either = 2.0 * (said & real), said.astype(np.float64) + real
+    both, either = (own * np.reshape(weight, (-1, 1)) for own in (both, either))
     scores = both.sum(0) / either.sum(0)
     return [(scores + (both - scores * either) / either.mean(0)).mean(1)]
 
@@ -179,6 +225,32 @@ def _concordance_terms(predicted: Array, y: Array) -> list[Array]:
     return [share + 2 * (right - share * pairs) / pairs.mean()]
 
 
+def _harrell_terms(predicted: Array, found: Outcomes[Array]) -> list[Array]:
+    """Harrell's concordance, plus each row's influence on it.
+
+    Rows with an event are a group of their own, since a few of them may decide it all.
+    """
+    right, pairs = count_concordant(predicted, found)
+    if not pairs.any():
+        return []
+    share, seen = right.sum() / pairs.sum(), found.event == 1
+    influence = 2 * (right - share * pairs) / pairs.sum()
+    groups = [influence[seen], influence[~seen]] if np.sum(~seen) > 1 else [influence]
+    return [share + (own - own.mean()) * len(own) for own in groups]
+
+
+def _deviance_terms(expected: Array, count: Array) -> list[Array]:
+    expected = np.maximum(expected, np.finfo(np.float64).tiny)
+    logs = np.log(np.maximum(count, 1)) - np.log(expected)
+    return [2 * (count * logs - count + expected)]
+
+
+def _with_weights(
+    terms: Callable[[Array, Array, Array], list[Array]], predicted: Array, found: Outcomes[Array]
+) -> list[Array]:
+    return terms(predicted, found.target.astype(np.int64), found.weight)
+
+
 def _is_one_users(task: Task) -> bool:
     """A ranking is for one user, and a metric sees all of a client's rows as one list."""
     tables = count_embeddings(task.form)
@@ -190,21 +262,25 @@ def _has_classes(task: Task) -> bool:
 
 
 def _is_numeric(task: Task) -> bool:
-    return task.classes is None
+    return task.kind in ("regression", "count")
 
 
 _of_decisions = partial(Metric, suits=_has_classes, adjustment=lambda n: 1.0, uses_decisions=True)
 _of_ranks = partial(Metric, rank_based=True)
+_of_pairs = partial(_of_ranks, adjustment=lambda n: 0.25 / n)
 _of_errors = partial(Metric, higher_is_better=False)
 
 METRICS = {
     metric.name: metric
     for metric in (
-        _of_ranks("auc", _auc_terms, lambda task: task.classes == 2, adjustment=lambda n: 0.25 / n),
+        _of_pairs("auc", _auc_terms, lambda t: t.classes == 2, by_outcomes=_weighted_auc_terms),
         _of_decisions("accuracy", _accuracy_terms),
-        _of_decisions("balanced-accuracy", _balanced_accuracy_terms),
-        _of_decisions("f1", _f1_terms),
+        *(
+            _of_decisions(name, terms, by_outcomes=partial(_with_weights, terms))
+            for name, terms in (("balanced-accuracy", _balanced_accuracy_terms), ("f1", _f1_terms))
+        ),
         _of_errors("log-loss", _log_loss_terms, _has_classes),
+        _of_errors("deviance", _deviance_terms, lambda task: task.outcome == "count"),
         _of_errors("rmse", lambda p, y: [(p - y) ** 2], _is_numeric, root=True),
         _of_errors("mae", lambda p, y: [np.abs(p - y)], _is_numeric),
         _of_ranks("concordance", _concordance_terms, _is_one_users, adjustment=lambda n: 1.0),
@@ -214,6 +290,9 @@ METRICS = {
 
 
 def metrics_of(task: Task) -> dict[str, Metric]:
+    if task.outcome == "survival":
+        own = replace(METRICS["concordance"], adjustment=METRICS["auc"].adjustment)
+        return {own.name: replace(own, by_outcomes=_harrell_terms)}
     return {
         name: replace(metric, weights=task.weights) if metric.uses_decisions else metric
         for name, metric in METRICS.items()
@@ -230,8 +309,9 @@ def metric_for(name: str | None, task: Task) -> Metric:
         raise InputError(f"metric: there is no {quoted(name)}. {suggestion(name, suitable)}")
     if name == "concordance":
         raise InputError(
-            "metric: 'concordance' is for numeric ratings (data.ratings), where each client is "
-            f"one user. Use {listed(suitable)}."
+            "metric: 'concordance' is for survival (data.event), and for numeric ratings "
+            f"(data.ratings) where each client is one user. Use {listed(suitable)}."
         )
-    target = f"{task.classes} classes" if task.classes else "a number"
+    other = {"count": "a count", "survival": "times to an event"}.get(task.kind, "a number")
+    target = f"{task.classes} classes" if task.classes else other
     raise InputError(f"metric: {quoted(name)} cannot score {target}. Use {listed(suitable)}.")

@@ -5,13 +5,20 @@ PyTorch is imported only where a loss is worked out, since a NumPy site has a `T
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from unalike.core.forms.form import DataForm
+from unalike.core.outcomes import labels_of, outcomes_of
 
 if TYPE_CHECKING:
     from torch import Tensor
+
+Kind = Literal["classification", "regression", "count", "survival"]
+
+# A survival loss is at most about the logarithm of the rows at risk.
+_CONSTANT_LOSSES = {"regression": 0.5, "count": 1.0, "survival": 10.0}
 
 
 class InputColumn(NamedTuple):
@@ -35,6 +42,11 @@ class Task:
     Targets are class indices (int64), or standardised numbers. Of two classes, index 1 is the
     positive one. Index -1 marks a held-out label that no training row has. `weights`, if given,
     scale the loss of each class's rows. Only a table has `columns`.
+
+    A task with an `outcome` or case weights is not `plain`, and `core.outcomes` reads its `y`.
+    Counts and times are in their own units. A row's expected count is its exposure times `rate`
+    times exp(score). For survival, a score is the log of a relative hazard. Losses are divided by
+    `mean_weight` and `mean_count`, so that the usual learning rates suit them.
     """
 
     shape: tuple[int, ...]
@@ -42,6 +54,34 @@ class Task:
     weights: tuple[float, ...] | None = None
     form: DataForm | None = field(default=None, hash=False)
     columns: tuple[InputColumn, ...] = field(default=(), repr=False, hash=False)
+    outcome: Literal["count", "survival"] | None = field(default=None, repr=False)
+    mean_weight: float | None = field(default=None, repr=False)
+    rate: float = field(default=1.0, repr=False)
+    mean_count: float = field(default=1.0, repr=False)
+
+    @property
+    def kind(self) -> Kind:
+        return self.outcome or ("classification" if self.classes else "regression")
+
+    @property
+    def weighted(self) -> bool:
+        """Whether rows have case weights."""
+        return self.mean_weight is not None
+
+    @property
+    def plain(self) -> bool:
+        """Whether `y` holds the targets alone."""
+        return self.outcome is None and self.mean_weight is None
+
+    @property
+    def loss_unit(self) -> float:
+        """What a row's case weight is divided by in its loss. Rare counts are as a rare class."""
+        return (self.mean_weight or 1.0) * max(self.mean_count, 1.0)
+
+    @property
+    def constant_loss(self) -> float:
+        """Roughly the most that predicting a constant loses on a row."""
+        return math.log(self.classes) if self.classes else _CONSTANT_LOSSES[self.kind]
 
     @property
     def outputs(self) -> int:
@@ -63,10 +103,26 @@ class Task:
         return scores if self.weights is None else scores - scores.new_tensor(self.weights).log()
 
     def loss(self, output: Tensor, y: Tensor) -> Tensor:
-        """One loss for each row: cross-entropy, or half the squared error."""
+        """One loss for each row, times its case weight: cross-entropy, half the squared error,
+        half the Poisson deviance, or its part of Cox's partial likelihood among these rows.
+        """
+        scores = self.scores(output, y.shape[0])
+        if self.plain:
+            return self._compute_plain_loss(scores, y)
+        from unalike.core.losses import cox_loss, poisson_loss
+
+        target, weight, exposure, event = outcomes_of(y)
+        if self.outcome == "survival":
+            loss = cox_loss(scores.squeeze(1), target, event, weight)
+        elif self.outcome == "count":
+            loss = poisson_loss(scores.squeeze(1) + (exposure * self.rate).log(), target)
+        else:
+            loss = self._compute_plain_loss(scores, labels_of(y) if self.classes else target)
+        return (loss * weight / self.loss_unit).to(scores.dtype)
+
+    def _compute_plain_loss(self, scores: Tensor, y: Tensor) -> Tensor:
         import torch
 
-        scores = self.scores(output, y.shape[0])
         if self.classes is None:
             return 0.5 * (scores.squeeze(1) - y) ** 2
         weights = None if self.weights is None else scores.new_tensor(self.weights)
@@ -80,7 +136,21 @@ class Task:
         return temperature**2 * (theirs.exp() * (theirs - ours)).sum(1)
 
     def slope(self, scores: Tensor, y: Tensor) -> Tensor:
-        """The gradient of each row's loss with respect to its `scores`, the last axis."""
+        """The gradient of the rows' summed loss with respect to their `scores`, the last axis."""
+        if self.plain:
+            return self._compute_plain_slope(scores, y)
+        from unalike.core.losses import cox_slope
+
+        target, weight, exposure, event = outcomes_of(y)
+        if self.outcome == "survival":
+            slope = cox_slope(scores.squeeze(-1), target, event, weight).unsqueeze(-1)
+        elif self.outcome == "count":
+            slope = (scores.squeeze(-1).exp() * exposure * self.rate - target).unsqueeze(-1)
+        else:
+            slope = self._compute_plain_slope(scores, labels_of(y) if self.classes else target)
+        return (slope * (weight / self.loss_unit).unsqueeze(-1)).to(scores.dtype)
+
+    def _compute_plain_slope(self, scores: Tensor, y: Tensor) -> Tensor:
         y = y.unsqueeze(-1)
         if self.classes is None:
             return scores - y

@@ -45,6 +45,7 @@ from unalike.data.table.table import Headings
 from unalike.disclosure.declarations import QUESTIONS
 
 _ABOUT_INPUTS = ("variety", "blind", "values", "coverage")
+_ABOUT_CLASSES = ("target", "rarity")
 _ANEW = "After any change to a file, have the coordinator stopped and resumed, and join again."
 _REFUSAL = "Check that the coordinator runs the experiment that this site agreed to."
 _FILE_NOTICES = 10
@@ -202,7 +203,8 @@ class SiteDataset:
 
         `secret` is 32 random bytes that only this site knows, the same for every question.
         """
-        if op != "adopt" and (op not in QUESTIONS or self._settings.schema):
+        needless = self._settings.schema or (self._settings.outcome and op in _ABOUT_CLASSES)
+        if op != "adopt" and (op not in QUESTIONS or needless):
             raise InputError(f"The question {quoted(op)} is not one that this run asks. {_REFUSAL}")
         try:
             question = unpack(message["question"])
@@ -253,17 +255,19 @@ class SiteDataset:
         keys = {name: key for key, name in (settings.roles | source.roles).items()}
         keys = dict.fromkeys(settings.ignore, "ignore") | keys
         barred = Headings(keys)
+        # Their sums are asked for. Nothing is asked about times or events.
+        summed = ["exposure", "weight", *["target"] * (not settings.event)]
         for column in columns:
             own = source.table.headings.find(column) or barred.find(column) or ""
-            if (key := keys.get(own)) and (target_too or key != "target"):
+            if (key := keys.get(own)) and (target_too or key not in summed):
                 raise InputError(
                     f"{quoted(column)} was asked for as an input, and is in data.{key}. {_REFUSAL}"
                 )
 
     def _target_is_a_number(self, op: str) -> bool:
         """Listing a measured target's values, as classes are listed, would give away every one."""
-        if self._settings.task:
-            return self._settings.task == "regression"
+        if self._settings.task or self._settings.outcome:
+            return self._settings.task != "classification"
         cells, rows = self._client.visible.cells, self._client.visible.rows
         index = cells.index(self.target)
         if op == "target" or (cells.kinds[index, rows] < NUMBER).any():

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from unalike.core.errors import InputError, listed, quoted
 from unalike.core.messages import digest
+from unalike.core.outcomes import outcomes_of, targets_of
 from unalike.data.agreement.client import EncodingClient
 from unalike.data.agreement.server import FOR_RARE_VALUES
 from unalike.data.agreement.targets import MOST_LEFT_OUT, too_many_left_out
@@ -20,6 +21,7 @@ from unalike.data.config.settings import DataSettings
 from unalike.data.datasets.shifts import plant
 from unalike.data.encoding.declared import UNDECLARED
 from unalike.data.encoding.encoding import UNKNOWN, Category, Encoding, TableInputs, Target
+from unalike.data.encoding.plain import describe_outcomes, describe_target
 from unalike.data.encoding.tensors import (
     encode_array,
     encode_table,
@@ -60,6 +62,14 @@ class PreparedData:
     aside: dict[str, str] = field(default_factory=dict)
     strata: Strata = field(default_factory=dict)
     drawn: bool = False
+
+    @property
+    def plain(self) -> "PreparedData":
+        """With the target that stands for this one in descriptions."""
+        target = self.encoding.target
+        rows = replace(self.rows, y=describe_outcomes(self.rows.y, target))
+        encoding = self.encoding.model_copy(update={"target": describe_target(target)})
+        return replace(self, rows=rows, encoding=encoding)
 
 
 def encode_dataset(
@@ -186,7 +196,8 @@ def _without_rare_labels(dataset: SplitDataset, target: Target, notices: list[st
     layout, cells, classes = dataset.layout, dataset.cells, target.classes
     if dataset.min_count == 1 or dataset.settings.schema or classes is None:
         return dataset
-    places = np.flatnonzero(encode_target(target, cells, layout.train, torch.float32).numpy() < 0)
+    labelled = targets_of(encode_target(target, cells, layout.train, torch.float32).numpy())
+    places = np.flatnonzero(labelled < 0)
     if not len(places):
         return dataset
     left_out = np.diff(places.searchsorted(layout.bounds[0]))
@@ -216,11 +227,19 @@ def _encode_targets(
 ) -> Tensor:
     order, train = dataset.layout.order, dataset.layout.train
     y = encode_target(target, dataset.cells, order, dtype)
+    values = targets_of(y.numpy())
+    if target.kind and dataset.site is None:
+        found = outcomes_of(y[: len(train)])
+        if not (found.event if target.event else found.target).any():
+            raise InputError(
+                f"No training row has an event in {quoted(target.event or target.name)}, so there "
+                "is nothing to learn. Add rows that have one, or check the column's values."
+            )
     if target.classes is None:
         refuse_partition_by_label(dataset.settings, target.name)
-    elif len(strays := train[y.numpy()[: len(train)] < 0]):
+    elif len(strays := train[values[: len(train)] < 0]):
         raise _stray(dataset, int(strays.min()), target.classes)
-    elif len(unseen := order[y.numpy() < 0]):
+    elif len(unseen := order[values < 0]):
         has = "is no class" if dataset.settings.controlled else "no training row has"
         notices.append(
             f"Held-out rows with a label that {has} count as wrong: "

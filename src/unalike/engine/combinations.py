@@ -41,6 +41,7 @@ def check(plan: Plan, layouts: Sequence[Layout], clients: int) -> None:
     uploads = _list_uploads(plan, layouts)
     masks = [_secure_sum] * (plan.experiment.uplink.secure is True)
     gradients = [_gradient_options] * (not layouts[0].parameters)
+    gradients += [_risk_sets] * (plan.task.outcome == "survival" and bool(layouts[0].parameters))
     for rule in (*gradients, _idle_options, _schedule, _compression, _robustness, *masks, _privacy):
         for reason in rule(plan, uploads, clients):
             raise refusal(plan.experiment.method, InputError(reason))
@@ -89,6 +90,16 @@ def _gradient_options(plan: Plan, uploads: _Uploads, clients: int) -> Iterator[s
     for key in (*wire, "faults.corrupt", "schedule.adapt", "data.periods"):
         if attrgetter(key)(plan.experiment):
             yield f"{key} is for models that gradient descent trains. Remove it, or use a network."
+
+
+def _risk_sets(plan: Plan, uploads: _Uploads, clients: int) -> Iterator[str]:
+    if plan.experiment.uplink.level == "record":
+        yield (
+            "under survival a row is in the loss of every earlier event, so clipping each row's "
+            'gradient would not hide it. Use uplink.privacy.level = "client".'
+        )
+    if plan.experiment.train.batch_size < 2:
+        yield "survival is learnt by comparing the rows of a batch. Raise train.batch_size."
 
 
 def _idle_options(plan: Plan, uploads: _Uploads, clients: int) -> Iterator[str]:

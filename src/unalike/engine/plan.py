@@ -124,11 +124,20 @@ class Plan:
             for need, layout in product(self.method.needs, layouts):
                 if not need.met(layout):
                     raise InputError(need.refusal.format(model=quoted(layout.model)))
+            self._check_outcomes()
             self.method.check(layouts)
             self._check_weighting(layouts)
         except InputError as error:
             raise refusal(self.experiment.method, error) from None
         return functional_models
+
+    def _check_outcomes(self) -> None:
+        if not (self.task.plain or self.method.reads_outcomes):
+            what = {"count": "counts", "survival": "times to an event"}
+            raise InputError(
+                f"it does not take {what.get(self.task.kind, 'case weights (data.weight)')}. Use "
+                'a method that does, such as "fedavg", "fedper" or "trees".'
+            )
 
     def _check_weighting(self, layouts: Sequence[Layout]) -> None:
         if self.weighting != "size" and not self.method.weighs:

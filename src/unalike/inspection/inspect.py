@@ -37,7 +37,8 @@ _MOST_PAIRED = 50
 
 def inspect_data(prepared: PreparedData, settings: DataSettings, seed: int) -> dict[str, Any]:
     """Plain JSON, as docs/inspect.md lists it. Only training rows are read."""
-    rows, view = prepared.rows, RowProjection(prepared.encoding, seed)
+    plain = prepared.plain
+    rows, view = plain.rows, RowProjection(plain.encoding, seed)
     answers = {}
     for number, name in enumerate(rows.names):
         train = rows.span(number, "train")

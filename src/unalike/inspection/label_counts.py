@@ -17,7 +17,8 @@ _MOST_BINS = 8
 
 def label_counts(prepared: PreparedData) -> dict[str, Any]:
     """The `classes`, and each client's training `rows` in all and of each. Numbers are binned."""
-    rows, encoding = prepared.rows, prepared.encoding
+    plain = prepared.plain
+    rows, encoding = plain.rows, plain.encoding
     train = slice(0, int(rows.bounds[0, -1]))
     labels, classes = rows.y[train].numpy(), encoding.classes
     if classes is None:

@@ -27,6 +27,7 @@ from unalike.data.encoding.encoding import (
     Encoding,
     Number,
 )
+from unalike.data.encoding.plain import describe_outcomes, describe_target
 from unalike.data.encoding.tensors import add_own_values, own_values
 from unalike.data.rows import SPLITS, Rows
 
@@ -100,8 +101,8 @@ def read_inputs(x: Tensor, encoding: Encoding, blank: Mapping[str, Array] = {}) 
 
 
 def read_outcomes(y: Tensor, encoding: Encoding) -> list[Column]:
-    """The encoded target as a column."""
-    target = encoding.target
+    """The encoded target as a column; under survival, the event."""
+    target, y = describe_target(encoding.target), describe_outcomes(y, encoding.target)
     if target.classes is not None:
         return [
             Column(Category(name=target.name, values=target.classes, indicator=False), y.numpy())

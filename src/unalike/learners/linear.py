@@ -1,6 +1,7 @@
-"""Ridge or logistic regression on rows that are in one place, with a cross-validated penalty."""
+"""Ridge, logistic, Poisson or Cox regression on rows in one place, cross-validated."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -11,6 +12,8 @@ from torch import Tensor, nn
 from unalike.core.client import Client
 from unalike.core.messages import Tensors
 from unalike.core.method import Model
+from unalike.core.outcomes import labels_of, outcomes_of
+from unalike.core.risk_sets import expected_events, partial_losses
 from unalike.core.task import Task
 from unalike.learners.folds import Array, folds
 
@@ -19,6 +22,9 @@ _PENALTIES = (1000.0, 100.0, 30.0, 10.0, 3.0, 1.0, 0.1)
 _FARTHEST = 5.0
 # A client takes some thirty small fits, for which scikit-learn's checks cost more than the fitting.
 _OPTIONS = {"maxiter": 200, "gtol": 1e-3}
+_WIDEST = 50.0
+
+_Path = Iterator[tuple[Array, Array]]
 
 
 class Linear(Model):
@@ -43,6 +49,17 @@ class Linear(Model):
         return nn.Sequential(nn.Hardtanh(-_FARTHEST, _FARTHEST), layer)
 
 
+class _Rows(NamedTuple):
+    """Under survival, each of the `strata` has a baseline hazard of its own."""
+
+    x: Array
+    y: Array
+    strata: Array
+
+    def pick(self, places: Array) -> "_Rows":
+        return _Rows(*(own[places] for own in self))
+
+
 def fit_rows(client: Client, owners: Array | None = None) -> Tensors:
     """The tensors of `Linear`; or with each row's client in `owners`, what `for_client` takes."""
     task, y, inputs = client.task, client.y.numpy(), client.task.shape[0]
@@ -50,13 +67,15 @@ def fit_rows(client: Client, owners: Array | None = None) -> Tensors:
     marks = np.zeros((len(y), 0)) if owners is None else 1.0 * (owners[:, None] == clients)
     x = np.hstack([client.x.numpy().clip(-_FARTHEST, _FARTHEST), marks])
     inside, best, least = folds(client.people(), client.rng), 0, np.inf
-    paths = [_fit_path(task, x[train], y[train]) for train, _ in inside]
+    strata = client.owners()
+    rows = _Rows(x, y, np.zeros(len(y)) if strata is None else strata)
+    paths = [_fit_path(task, rows.pick(train)) for train, _ in inside]
     for place, fits in enumerate(zip(*paths)):
-        loss = sum(_loss(task, x[held], y[held], *fit) for (_, held), fit in zip(inside, fits))
+        loss = sum(_loss(task, rows.pick(held), *fit) for (_, held), fit in zip(inside, fits))
         best, least = (place, loss) if loss < least else (best, least)
         if place > best + 1:
             break
-    weight, bias = next(_fit_path(task, x, y, best))
+    weight, bias = next(_fit_path(task, rows, best))
     arrays = {"weight": weight[:, :inputs], "bias": bias, "offsets": weight[:, inputs:].T}
     found = {n: torch.tensor(own, dtype=client.x.dtype).contiguous() for n, own in arrays.items()}
     found["clients"] = torch.from_numpy(clients)
@@ -68,20 +87,74 @@ def for_client(tensors: Tensors, number: int) -> Tensors:
     return {"weight": tensors["weight"], "bias": tensors["bias"] + offset}
 
 
-def _fit_path(task: Task, x: Array, y: Array, first: int = 0) -> Iterator[tuple[Array, Array]]:
+def _fit_path(task: Task, rows: _Rows, first: int = 0) -> _Path:
     """The weights and the bias under each penalty in turn."""
-    if task.classes is None:
-        centre, mean = x.mean(0), y.mean(dtype=np.float64)
-        left, sizes, right = np.linalg.svd(x - centre, full_matrices=False)
-        for penalty in _PENALTIES[first:]:
-            weight = right.T @ (sizes / (sizes**2 + penalty) * (left.T @ (y - mean)))
-            yield weight[None], np.array([mean - centre @ weight])
-        return
+    fit = _fit_events if task.outcome else _fit_classes if task.classes else _fit_numbers
+    return fit(task, rows, _PENALTIES[first:])
+
+
+def _weigh_rows(task: Task, y: Array) -> Array:
+    return outcomes_of(y).weight / task.loss_unit
+
+
+def _fit_numbers(task: Task, rows: _Rows, penalties: Sequence[float]) -> _Path:
+    x, y, by_row = rows.x, outcomes_of(rows.y).target, _weigh_rows(task, rows.y)
+    weights, roots = by_row if task.weighted else None, np.sqrt(by_row)
+    centre, mean = np.average(x, 0, weights), np.average(y, 0, weights)
+    left, sizes, right = np.linalg.svd((x - centre) * roots[:, None], full_matrices=False)
+    for penalty in penalties:
+        weight = right.T @ (sizes / (sizes**2 + penalty) * (left.T @ ((y - mean) * roots)))
+        yield weight[None], np.array([mean - centre @ weight])
+
+
+def _fit_events(task: Task, rows: _Rows, penalties: Sequence[float]) -> _Path:
+    x, fit = rows.x - (centre := rows.x.mean(0)), np.zeros(rows.x.shape[1] + 1)
+    # Half an event at the agreed rate, so that the bias stays finite where there is none.
+    prior = 0.5 / max(task.mean_count, 1)
+    scale = max(_weigh_rows(task, rows.y) @ _count_events(task, rows.y), 1)
+
+    def objective(own: Array, penalty: float) -> tuple[float, Array]:
+        weight, bias = own[:-1], min(own[-1], _WIDEST)
+        loss, slopes = _derive_events(task, rows, x @ weight + bias)
+        loss += penalty * weight @ weight / 2 + prior * (np.exp(bias) - bias)
+        slope = np.append(slopes @ x + penalty * weight, slopes.sum() + prior * np.expm1(bias))
+        return loss / scale, slope / scale
+
+    for penalty in penalties:
+        fit = minimize(objective, fit, (penalty,), "L-BFGS-B", True, options=_OPTIONS).x
+        yield fit[None, :-1], fit[-1:] - centre @ fit[:-1]
+
+
+def _count_events(task: Task, y: Array) -> Array:
+    found = outcomes_of(y)
+    return found.event if task.outcome == "survival" else found.target
+
+
+def _derive_events(task: Task, rows: _Rows, scores: Array) -> tuple[float, Array]:
+    """The loss of counts or of survival, and its gradient with respect to each row's score."""
+    found, by_row, seen = (
+        outcomes_of(rows.y),
+        _weigh_rows(task, rows.y),
+        _count_events(task, rows.y),
+    )
+    if task.outcome == "survival":
+        losses = partial_losses(scores, found, rows.strata)
+        expected = expected_events(scores, found, rows.strata)
+    else:
+        scores = np.minimum(scores, _WIDEST)
+        expected = found.exposure * task.rate * np.exp(scores)
+        losses = expected - seen * scores
+    return float(by_row @ losses), by_row * (expected - seen)
+
+
+def _fit_classes(task: Task, rows: _Rows, penalties: Sequence[float]) -> _Path:
+    assert task.classes is not None
+    x, y = rows.x, labels_of(rows.y)
     # Each class starts with half a row at the mean, so that one that is absent here stays finite.
     x = np.vstack([x, np.tile(x.mean(0), (task.classes, 1))])
     x = np.hstack([x, np.ones((len(x), 1))])
     truth = np.eye(task.classes)[np.concatenate([y, np.arange(task.classes)])]
-    by_row = np.concatenate([np.ones(len(y)), np.full(task.classes, 0.5)])
+    by_row = np.concatenate([_weigh_rows(task, rows.y), np.full(task.classes, 0.5)])
     by_row = (by_row * (truth @ np.array(task.weights or np.ones(task.classes))))[:, None]
     fit, penalised = np.zeros((task.classes, x.shape[1])), np.arange(x.shape[1]) < x.shape[1] - 1
 
@@ -94,15 +167,18 @@ def _fit_path(task: Task, x: Array, y: Array, first: int = 0) -> Iterator[tuple[
         slope = (by_row * (np.exp(logs) - truth)).T @ x + penalty * own * penalised
         return loss / len(x), slope.ravel() / len(x)
 
-    for penalty in _PENALTIES[first:]:
+    for penalty in penalties:
         found = minimize(objective, fit.ravel(), (penalty,), "L-BFGS-B", True, options=_OPTIONS)
         fit = found.x.reshape(fit.shape)
         yield fit[:, :-1], fit[:, -1]
 
 
-def _loss(task: Task, x: Array, y: Array, weight: Array, bias: Array) -> float:
-    scores = x @ weight.T + bias
+def _loss(task: Task, rows: _Rows, weight: Array, bias: Array) -> float:
+    scores, by_row = rows.x @ weight.T + bias, _weigh_rows(task, rows.y)
+    if task.outcome:
+        return _derive_events(task, rows, scores[:, 0])[0]
     if task.classes is None:
-        return float(np.square(scores[:, 0] - y).sum())
-    losses = -log_softmax(scores, 1)[np.arange(len(y)), y]
+        return float((by_row * np.square(scores[:, 0] - outcomes_of(rows.y).target)).sum())
+    y = labels_of(rows.y)
+    losses = -by_row * log_softmax(scores, 1)[np.arange(len(y)), y]
     return float(losses @ np.take(task.weights or np.ones(task.classes), y))

@@ -79,6 +79,7 @@ class Pooled(base.Method):
     models_may_differ = True
     weighs = False
     needs = (POOLED_ROWS,)
+    reads_outcomes = True
 
     def with_correction(self, correction: Correction) -> base.Method:
         raise InputError(
@@ -134,6 +135,7 @@ class FitAlone(base.Method):
     needs: tuple[base.Need, ...] = field(default=(COLUMNS,), kw_only=True)
 
     weighs = False
+    reads_outcomes = True
 
     def build(self, make: base.Maker) -> base.Model:
         return self.model(make.task)

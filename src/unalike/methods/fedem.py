@@ -26,14 +26,13 @@ class FedEm(base.Averaging):
         return Mixture(make, self.components)
 
     def phases_for(self, client: Client, message: Message) -> list[base.Phase]:
-        beliefs = (client.weights["mixture.shares"].log() - client.compute(losses)).softmax(1)
-        client.load({"mixture.shares": beliefs.mean(0)})
+        beliefs = update_shares(client, client.weights["mixture.shares"].log())
         return [base.Phase(base.under("models"), expected_loss, extra=beliefs)]
 
     def arrive(self, client: Client, welcome: Message) -> list[base.Phase]:
         """As in the paper, a newcomer's shares come from one step of EM."""
         super().arrive(client, welcome)
-        client.load({"mixture.shares": (-client.compute(losses)).softmax(1).mean(0)})
+        update_shares(client, 0.0)
         return [base.Phase(base.HEAD), base.Phase()]
 
 
@@ -56,6 +55,14 @@ class Mixture(nn.Module):
         if self.task.classes is None:
             return scores @ shares
         return (scores.log_softmax(1) + shares.clamp(min=1e-30).log()).logsumexp(2)
+
+
+def update_shares(client: Client, log_shares: Tensor | float) -> Tensor:
+    """One step of EM. Returns each row's beliefs, on which its case weight has no bearing."""
+    weights = client.row_weights.unsqueeze(1)
+    beliefs = (log_shares - client.compute(losses) / weights).softmax(1)
+    client.load({"mixture.shares": (beliefs * weights).mean(0) / weights.mean()})
+    return beliefs
 
 
 def losses(net: Mixture, batch: base.Batch) -> Tensor:

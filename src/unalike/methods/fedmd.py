@@ -19,6 +19,7 @@ class FedMd(base.Method):
     models_may_differ = True
     needs = (base.PUBLIC_ROWS,)
     ops = ("score", "train")
+    reads_outcomes = True
 
     def uploads(self, op: str, layout: Layout) -> Channels:
         return {"scores": base.Channel(None)} if op == "score" else {}

@@ -22,6 +22,7 @@ class FedPac(base.Averaging):
     mu: base.NonNegative = 1.0
 
     needs: tuple[base.Need, ...] = (base.CLASSES, base.HIDDEN_LAYER)
+    reads_outcomes = False
 
     @cached_property
     def shared(self) -> base.Part:

@@ -44,7 +44,7 @@ _CSV: Columns = {
     **FIGURES,
 }
 _ROWS_AT_A_TIME = 20_000
-_NUMERIC = ("rmse", "mae")
+_NUMERIC = ("rmse", "mae", "deviance")
 _EVENTS = ("ledger", "late", "lost", "screened", "offline", "outvoted")
 
 

@@ -288,10 +288,11 @@ class LocalContext(RunContext):
 
     def traits(self) -> dict[str, dict[str, float]]:
         """What may set those who miss rounds apart from the others, beside their size."""
-        names, means = self.census.names, mean_labels(self.rows).tolist()
+        plain = replace(self.data, rows=self.rows).plain
+        names, means = self.census.names, mean_labels(plain.rows).tolist()
         words = {None: "mean target", 2: "share of the positive class"}
         own = {name: mean for name, mean, rows in zip(names, means, self.census.train) if rows}
-        return {words.get(self.task.classes, "mean class number"): own}
+        return {words.get(plain.encoding.task.classes, "mean class number"): own}
 
     def begin(self, directory: RunDirectory, progress: Progress) -> None:
         """Say what was noticed, and write what does not depend on training."""

@@ -82,6 +82,7 @@ def _blend_clients(context: LocalContext, offered: ByMethod) -> BlendClients:
             context.labels[context.rows.span(number, "validation")],
             untrained=[] if context.census.train[number] else places_of_alone(offered),
             silent=not context.disclosed.validation[number] or name in absent,
+            task=context.task,
         )
         for number, name in enumerate(context.rows.names)
     }

@@ -19,6 +19,7 @@ from unalike.core.client import Client
 from unalike.core.errors import InputError, listed, quoted
 from unalike.core.messages import Tensors
 from unalike.core.metrics import Array, residuals
+from unalike.core.outcomes import labels_of, outcomes_of, targets_of
 from unalike.core.parts import PARAMETERS
 from unalike.core.phase import Phase, task_scores
 from unalike.core.results import Figures, Scores, Section
@@ -95,7 +96,8 @@ class Adaptation:
         self._key = start.plan.experiment.seed, rows.name.casefold(), "newcomer"
         # In the order of their targets, so that each fold has a like share of each.
         order = stream(*self._key).permutation(len(rows.y))
-        order = order[rows.y.numpy()[order].argsort(kind="stable")]
+        found = outcomes_of(rows.y.numpy()[order])
+        order = order[np.lexsort((found.target, found.event))]
         self._folds = torch.from_numpy(order.argsort() % _FOLDS)
 
     @cached_property
@@ -175,9 +177,9 @@ class Adaptation:
             held = self._folds == fold
             scores[held] = client.compute(task_scores, rows=(rows.x[held], rows.y[held])).double()
         predicted = inference.decode_scores(scores, rows.encoding)
-        squares = np.square(residuals(predicted, rows.targets)).sum(1)
+        squares = np.square(residuals(predicted, rows.targets, task)).sum(1)
         if task.weights:
-            weights = np.take(task.weights, rows.y.numpy())
+            weights = np.take(task.weights, labels_of(rows.y.numpy()))
             squares = squares * weights / weights.mean()
         error = float(squares.mean())
         return AdaptationTrial(error if math.isfinite(error) else math.inf, squares, predicted)
@@ -265,7 +267,8 @@ class Onboarding:
         spans = [rows.span(number, split) for split in ("train", "validation")]
         x, y = (torch.cat([column[span] for span in spans]) for column in (rows.x, rows.y))
         if encoding.classes:
-            x, y = x[y >= 0], y[y >= 0]  # No model has an output for the rest.
+            known = targets_of(y) >= 0
+            x, y = x[known], y[known]  # No model has an output for the rest.
         context = rows.contexts.of(name, 0) if rows.contexts else {}
         few = NewcomerRows(name, x, y, inference.decode_targets(y, encoding), context, encoding)
         tests, methods, refusals = rows.x[rows.span(number, "test")], {}, [*self.refusals]

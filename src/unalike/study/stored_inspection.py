@@ -12,7 +12,8 @@ _OF_SHARES = ("shares", "entropy", "jensen_shannon", "wasserstein")
 
 
 def without_small_cells(found: dict[str, Any], data: PreparedData) -> dict[str, Any]:
-    rows, target = data.rows, data.encoding.target
+    plain = data.plain
+    rows, target = plain.rows, plain.encoding.target
     labels = rows.y[: rows.bounds[0, -1]].numpy()
     if target.classes is None:
         edges = (np.array(found["target"]["edges"]) - target.mean) / target.scale

@@ -204,9 +204,7 @@ class TrainingRunner:
         at, coordinator, plan = training.checkpoint, training.coordinator, training.coordinator.plan
         layouts = {member.layout for member in coordinator.members}
         uploads = (plan.method.uploads(op, own) for op in plan.method.ops for own in layouts)
-        # Predicting a constant gives at most log(classes), or half the variance of 1.
-        constant = math.log(plan.task.classes) if plan.task.classes else 0.5
-        blew_up = at.best is not None and (at.best.loss or 0) > _UNSTABLE * constant
+        blew_up = at.best is not None and (at.best.loss or 0) > _UNSTABLE * plan.task.constant_loss
         fell = at.kept >= (at.collapsed or math.inf)
         improving = at.improved == at.round and self.validation_rows > 0 and not plan.periods
         if improving and _may_go_on(job.horizon, at.round):

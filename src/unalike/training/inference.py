@@ -9,10 +9,13 @@ from torch import Tensor
 
 from unalike.core.messages import Tensors
 from unalike.core.metrics import Array
+from unalike.core.outcomes import targets_of
 from unalike.data.encoding.encoding import Encoding
 from unalike.models.functional import FunctionalModel
 
 _VALUES_A_BATCH = 1 << 16
+WIDEST_SCORE = 50.0
+"""The logarithm of a rate or a hazard is held within this of 0, so that its exp is finite."""
 _CPU = torch.device("cpu")
 
 
@@ -58,7 +61,12 @@ def score_rows_exactly(
 
 
 def decode_scores(scores: Tensor, encoding: Encoding) -> Array:
-    """Class probabilities, or numbers in the target's units."""
+    """Class probabilities, numbers in the target's units, counts for each unit of exposure, or the
+    logarithms of relative hazards. A blend is the mean of these.
+    """
+    if encoding.target.kind:
+        logs = scores[:, 0].double().clamp(-WIDEST_SCORE, WIDEST_SCORE)
+        return (logs if encoding.target.event else logs.exp() * (encoding.target.rate or 1)).numpy()
     if encoding.classes is None:
         return decode_targets(scores[:, 0], encoding)
     if encoding.target.weights:
@@ -73,7 +81,10 @@ def blend_predictions(parts: Sequence[tuple[float, Array]]) -> Array:
 
 
 def decode_targets(y: Tensor, encoding: Encoding) -> Array:
-    """Class indices, or numbers in the target's units."""
-    if encoding.classes is None:
-        return y.double().numpy() * encoding.target.scale + encoding.target.mean
-    return y.numpy()
+    """`y` with class indices, or numbers in the target's units."""
+    if encoding.classes is not None or encoding.target.kind:
+        return y.numpy()
+    decoded = y.double().numpy().copy()
+    targets = targets_of(decoded)
+    targets[:] = targets * encoding.target.scale + encoding.target.mean
+    return decoded

@@ -33,7 +33,9 @@ class StackingTrainer:
 
     def fit(self, client: Client, phase: Phase) -> FitResult:
         job = FitJob.draw(client, phase, self._context.train)
-        if self._stacking and job.batches.size and job.trained and phase.step is None:
+        # The rows that fill up a stack's batches would join the risk sets.
+        stacks = self._stacking and client.task.outcome != "survival"
+        if stacks and job.batches.size and job.trained and phase.step is None:
             parent: Any = getcurrent().parent
             return parent.switch(job)
         return _fit_in_loop(job, self._context)

@@ -99,7 +99,7 @@ class EncodingClient:
                 sums = iter([list(self._sum(columns))])
             case "spread":
                 # Just what it has counted as recoded, so that a refusal tells nothing new.
-                for name in filter(self._dataset.settings.doubts, question.get("marks", [])):
+                for name in filter(self._doubts, question.get("marks", [])):
                     conventions.refuse_other_marks(name, self.name, {1, *self._values_of(name)})
                 self._compare(columns, np.array(question["magnitudes"]))
                 sums = self._spread(columns, np.array(question["means"]))
@@ -250,7 +250,7 @@ class EncodingClient:
         for at in np.flatnonzero(shifts).tolist():
             name, shift = columns[at], float(shifts[at])
             few = len(self._values_of(name)) < conventions.FEWEST_VALUES
-            if few or not self._dataset.settings.doubts(name):
+            if few or not self._doubts(name):
                 continue
             if heading(name) != heading(self._dataset.target) or conventions.is_conversion(shift):
                 found[name] = shift
@@ -258,6 +258,12 @@ class EncodingClient:
                 self.scales[name] = float(np.exp(shift))
         if found:
             raise conventions.other_units(self.name, found)
+
+    def _doubts(self, column: str) -> bool:
+        """Counts and case weights have no unit, and may well differ tenfold between clients."""
+        settings = self._dataset.settings
+        free = [settings.weight or "", self._dataset.target if settings.outcome else ""]
+        return settings.doubts(column) and heading(column) not in map(heading, free)
 
     def _values_of(self, column: str) -> list[float]:
         values = next(self._numbers([column]))[1]

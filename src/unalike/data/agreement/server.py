@@ -9,6 +9,7 @@ from unalike.data.agreement.questions import FEW_NUMBERS, FEW_WORDS, ColumnSums,
 from unalike.data.agreement.targets import (
     SMALLER_COUNTS,
     agree_classes,
+    agree_outcomes,
     agree_quantity,
     is_labelled,
     refuse_rare_labels,
@@ -82,8 +83,10 @@ class _SchemaServer:
         survey, settings = self.survey, self.settings
         columns, array = self._layout(pictures)
         array = self._standardised(with_pixel_range(array, settings.pixels))
-        survey.learn("count", [*columns, target])
-        labelled = is_labelled(survey, target, array is not None)
+        # A partial likelihood needs no scale, so nothing is asked about times.
+        asked = [] if settings.event else [target]
+        survey.learn("count", [*columns, *asked])
+        labelled = not settings.outcome and is_labelled(survey, target, array is not None)
         dated = [c.name for c in columns if c.dates and c.numbers]
         looked_at = [column for column in columns if _needs_a_look(column) or column.name in dated]
         survey.learn("variety", looked_at, dated=dated)
@@ -100,12 +103,13 @@ class _SchemaServer:
         for column in (column for column in texts if heading(column.name) not in self.forced):
             self._review_category(column)
         numeric = [column for column in columns if column.kind is Number]
-        survey.measure(numeric if labelled else [*numeric, target])
+        survey.measure(numeric if labelled else [*numeric, *asked])
 
         if labelled:
             output = agree_classes(survey, target.name, labels, array is None)
         else:
             output = agree_quantity(target, settings)
+        output = agree_outcomes(survey, output)
         encoding = Encoding(target=output, features=array or self._table(columns))
         survey.put("adopt", encoding=encoding.to_json())
         aside = {name: why for why, names in self.aside.items() for name in names}

@@ -166,7 +166,23 @@ def _positive(labels: Collection[str], settings: DataSettings) -> str | None:
     return said[1] if plain and settings.positive is None else settings.positive
 
 
+def agree_outcomes(survey: ColumnSurvey, target: Target) -> Target:
+    """With the columns that go with it, and the means of its exposures and case weights."""
+    settings = survey.settings
+    columns = [ColumnSums(name or "") for name in (settings.exposure, settings.weight)]
+    survey.learn("count", named := [column for column in columns if column.name])
+    survey.measure(named)
+    means = (max(column.mean, 0) or 1.0 for column in columns)
+    return target.with_outcomes(settings.name_outcome(target.name), *means)
+
+
 def agree_quantity(target: ColumnSums, settings: DataSettings) -> Target:
+    if settings.event:
+        return Target(name=target.name)
+    if settings.outcome:
+        # Half an event, where all that there are may be too few to leave their clients.
+        mean = max(target.mean, 0.5 / max(target.filled, 1))
+        return Target(name=target.name, mean=mean, scale=target.spread or 1.0)
     if settings.positive is not None or settings.balance:
         key = "balance is for" if settings.balance else "positive is for two"
         raise InputError(

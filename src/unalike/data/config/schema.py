@@ -35,6 +35,10 @@ class Schema(Settings):
     """The target's classes. Of two, the last is positive."""
     range: list[float] | None = None
     """The least and greatest value of a numeric target."""
+    mean_exposure: float | None = Field(default=None, ge=1e-15, le=1e15)
+    """With data.exposure: its rough mean."""
+    mean_weight: float | None = Field(default=None, ge=1e-15, le=1e15)
+    """With data.weight: its rough mean."""
     columns: dict[str, Fact] = Field(default={})
     """For each input: a range, its categories, or "yes-no"."""
     shape: list[Annotated[int, Field(ge=1)]] | None = Field(default=None, min_length=1)

@@ -12,6 +12,7 @@ from pydantic import Field, field_validator, model_validator
 from unalike.core.errors import listed, quoted
 from unalike.core.forms.form import FormTables
 from unalike.core.settings import Settings, Text
+from unalike.data.config.outcome import OUTCOME_KEYS, OutcomeColumns
 from unalike.data.config.schema import Schema
 from unalike.data.table.names import heading
 
@@ -177,7 +178,10 @@ class _PlainKeys(_Declaring):
     ignore: list[Text] = Field(default=[])
     split: list[float] | str = Field(default=[0.6, 0.2, 0.2])
     fold: int = Field(default=0, ge=0)
-    task: Literal["classification", "regression"] | None = None
+    task: Literal["classification", "regression", "count", "survival"] | None = None
+    exposure: Text | None = None
+    event: Text | None = None
+    weight: Text | None = None
     missing: list[Text] = Field(default=[])
     categories: list[Text] = Field(default=[])
     labels: dict[str, Text] = Field(default={})
@@ -272,6 +276,47 @@ class DataSettings(FormTables, _PlainKeys):
         return self
 
     @model_validator(mode="after")
+    def _keys_suit_the_outcome(self) -> Self:
+        if self.event and self.exposure:
+            raise ValueError("event is for a time, and exposure for a count. Remove one.")
+        if self.task and self.outcome not in (None, self.task):
+            key = "event" if self.event else "exposure"
+            raise ValueError(
+                f'{key} is for task = "{self.outcome}", and task is {quoted(self.task)}. '
+                "Remove one."
+            )
+        if self.outcome == "survival" and not self.event:
+            raise ValueError(
+                'task "survival" needs event, the column that says whether each row\'s event was '
+                "seen. The target is the time."
+            )
+        given = [key for key in OUTCOME_KEYS if getattr(self, key)]
+        if not (given or self.outcome):
+            return self
+        key = given[0] if given else f'task "{self.outcome}"'
+        if self.form or self.source in NAMED:
+            raise ValueError(
+                f"{key} is for a table, and not {self.form or self.source}. Remove it."
+            )
+        planted = self.partition.planted if self.partition else None
+        obstacles = {
+            "periods": self.periods,
+            f"the shift {planted}": planted and planted not in FEATURE_SHIFTS,
+            "balance": self.balance and self.outcome,
+            "positive": self.positive is not None and self.outcome == "count",
+            "schema.classes": self.outcome and self.schema and self.schema.classes,
+        }
+        for other in (other for other, found in obstacles.items() if found):
+            raise ValueError(f"{other} does not go with {key}. Remove one.")
+        for key in ("exposure", "weight"):
+            if self.schema and getattr(self, key) and not getattr(self.schema, f"mean_{key}"):
+                raise ValueError(
+                    f"beside a schema no client is asked about its {key}s. Give their rough mean "
+                    f"in schema.mean_{key}."
+                )
+        return self
+
+    @model_validator(mode="after")
     def _keys_suit_the_schema(self) -> Self:
         if self.schema is None:
             return self
@@ -284,11 +329,11 @@ class DataSettings(FormTables, _PlainKeys):
                 raise ValueError(
                     f"beside a schema, {key} has no use: schema.{place} says it. Remove it."
                 )
-        if self.task and (self.task == "regression") != (self.schema.classes is None):
+        if self.task and (self.task == "classification") == (self.schema.classes is None):
             raise ValueError(
                 f"task is {quoted(self.task)}, and the schema says otherwise. Remove task."
             )
-        if self.positive is not None and self.schema.classes is None:
+        if self.positive is not None and self.schema.classes is None and not self.event:
             raise ValueError("positive is for two classes, and the schema has a range. Remove it.")
         if self.schema.columns and self.schema.shape and not self.spec.has_channels:
             raise ValueError(
@@ -299,6 +344,18 @@ class DataSettings(FormTables, _PlainKeys):
             if heading(name) in declared:
                 raise ValueError(f"{quoted(name)} is in {key} and schema.columns. Choose one.")
         return self
+
+    @property
+    def outcome(self) -> Literal["count", "survival"] | None:
+        """The task, where the target is a count or a time to an event."""
+        if self.event or self.exposure:
+            return "survival" if self.event else "count"
+        return "count" if self.task == "count" else "survival" if self.task == "survival" else None
+
+    def name_outcome(self, target: str) -> OutcomeColumns:
+        columns = {key: getattr(self, key) for key in OUTCOME_KEYS}
+        seen = self.positive if self.event else None
+        return OutcomeColumns(name=target, kind=self.outcome, seen=seen, **columns)
 
     @property
     def controlled(self) -> bool:
@@ -332,7 +389,7 @@ class DataSettings(FormTables, _PlainKeys):
     @property
     def roles(self) -> dict[str, str]:
         """The columns that are not inputs, by the key that names each."""
-        keys = ("target", "client", "split", "group", "time")
+        keys = ("target", "client", "split", "group", "time", *OUTCOME_KEYS)
         roles = {key: name for key in keys if isinstance(name := getattr(self, key), str)}
         column = self.periods.column if self.periods else None
         if column is not None and heading(column) != heading(self.time or ""):

@@ -39,7 +39,10 @@ def declared(settings: DataSettings) -> Encoding:
     columns = [_column(name, schema.columns[name]) for name in ordered]
     table = TableInputs(missing=[*MISSING, *settings.missing], columns=columns)
     features = with_pixel_range(array, settings.pixels) or table
-    return Encoding(features=features, target=_target(schema, settings))
+    means = schema.mean_exposure or 1.0, schema.mean_weight or 1.0
+    target = _target(schema, settings)
+    target = target.with_outcomes(settings.name_outcome(target.name), *means)
+    return Encoding(features=features, target=target)
 
 
 def _channels(form: DataForm, schema: Schema, settings: DataSettings) -> ArrayInputs:

@@ -15,6 +15,7 @@ from unalike.core.errors import InputError, printable, quoted
 from unalike.core.forms.form import DataForm
 from unalike.core.settings import Settings
 from unalike.core.task import InputColumn, Task
+from unalike.data.config.outcome import OutcomeColumns
 from unalike.data.config.schema import Levels
 from unalike.data.table.names import heading
 
@@ -30,6 +31,7 @@ FEWEST_ROWS_TO_JUDGE = 10
 """With fewer, a client's values are not held against the encoding."""
 
 _LATER_KEYS = ("pixel_range", "form", "means", "scales", "levels")
+_FIRST_TARGET_KEYS = ("name", "classes", "weights", "mean", "scale")
 _USUAL_RANGE = [-1.0, 1.0]
 _BLOCK = 1 << 17
 """Values converted at a time, so that no float64 copy of a large set exists."""
@@ -183,17 +185,33 @@ def with_pixel_range(array: _Inputs, pixels: list[float] | None) -> _Inputs:
     return array.model_copy(update={"pixel_range": pixels})
 
 
-class Target(Settings):
+class Target(OutcomeColumns):
     """`classes` in index order; or, without them, a number as (value - mean) / scale.
 
-    `weights` scale each class's loss.
+    `weights` scale each class's loss. A target of another `kind` keeps its own units, and a count's
+    `mean` and `scale` only describe it. `rate` and `mean_weight` are those of `Task`.
     """
 
-    name: str
     classes: list[str] | None = None
     weights: list[float] | None = None
     mean: float = 0.0
     scale: float = Field(default=1.0, gt=0)
+    rate: float | None = Field(default=None, gt=0)
+    mean_weight: float | None = Field(default=None, gt=0)
+
+    @model_serializer(mode="wrap")
+    def _without_unused_keys(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        return {k: v for k, v in dump(self).items() if k in _FIRST_TARGET_KEYS or v is not None}
+
+    def with_outcomes(
+        self, columns: OutcomeColumns, mean_exposure: float, mean_weight: float
+    ) -> Self:
+        own = columns.model_dump()
+        if columns.kind == "count" and self.mean > 0:
+            own["rate"] = self.mean / mean_exposure
+        if columns.weight:
+            own["mean_weight"] = mean_weight
+        return self.model_copy(update=own)
 
 
 class Encoding(Settings):
@@ -209,8 +227,14 @@ class Encoding(Settings):
         count = None if classes is None else len(classes)
         form = self.features.form if isinstance(self.features, ArrayInputs) else None
         columns = self.features.described if isinstance(self.features, TableInputs) else ()
-        shape = tuple(self.features.shape)
-        return Task(shape, count, tuple(weights) if weights else None, form, tuple(columns))
+        shape, target = tuple(self.features.shape), self.target
+        return Task(
+            *(shape, count, tuple(weights) if weights else None, form, tuple(columns)),
+            outcome=target.kind,
+            mean_weight=target.mean_weight,
+            rate=target.rate or 1.0,
+            mean_count=target.mean if target.kind == "count" else 1.0,
+        )
 
     @property
     def classes(self) -> list[str] | None:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from unalike.core.errors import InputError, quoted
+from unalike.core.outcomes import pack_outcomes
 from unalike.data.cells import Cells
 from unalike.data.encoding.encoding import (
     ABSENT,
@@ -26,6 +27,7 @@ from unalike.data.encoding.encoding import (
     standardise,
 )
 from unalike.data.rows import SPLITS, Rows, Unshared
+from unalike.data.splitting.outcomes import read_events, read_values
 from unalike.data.table import limits
 from unalike.data.table.names import canonical, heading, label_key
 from unalike.data.table.parsing import DATE, NA, NUMBER, PADDED, WORD, YES_NO
@@ -60,6 +62,22 @@ def encode_array(features: ArrayInputs, array: Array, rows: Ints, dtype: torch.d
 
 
 def encode_target(target: Target, cells: Cells, rows: Ints, dtype: torch.dtype) -> Tensor:
+    """The `y` of rows that `rows_with_outcomes` has kept."""
+    if not (target.kind or target.weight):
+        return _encode_plain_target(target, cells, rows, dtype)
+    if target.kind:
+        values = read_values(cells, target.name, rows)
+    else:
+        values = _encode_plain_target(target, cells, rows, torch.float64).numpy()
+    weight, exposure = (
+        read_values(cells, name, rows) if name else None
+        for name in (target.weight, target.exposure)
+    )
+    event = read_events(target, cells, rows) if target.event else None
+    return torch.from_numpy(pack_outcomes(values, weight, exposure, event))
+
+
+def _encode_plain_target(target: Target, cells: Cells, rows: Ints, dtype: torch.dtype) -> Tensor:
     if target.classes is not None:
         column = Category(name=target.name, values=target.classes, indicator=False)
         found = read_positions(column, cells, rows, label_key(target.classes))

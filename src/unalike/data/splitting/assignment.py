@@ -12,6 +12,7 @@ from unalike.data.config.settings import DataSettings, PeriodKeys
 from unalike.data.io.image_folders import ImageFolder
 from unalike.data.sources import Source
 from unalike.data.splitting.leakage import refuse_leaks, refuse_repeats, refuse_series
+from unalike.data.splitting.outcomes import read_events, rows_with_outcomes
 from unalike.data.splitting.partitions import BY_LABEL, partition_rows, read_names
 from unalike.data.splitting.people import (
     ParsedSource,
@@ -74,8 +75,15 @@ def split_dataset(
     rows = np.arange(len(table)) if steps else rows
     if site is not None and "client" in roles:
         rows = _rows_of(site, table, roles["client"], rows)
+    outcome = settings.name_outcome(target)
+    rows = rows_with_outcomes(outcome, cells, rows, notices)
+    labels = _label_codes(cells, target)
+    if outcome.event:
+        # Each split gets its share of the events.
+        labels = np.zeros_like(labels)
+        labels[rows] = read_events(outcome, cells, rows)
     keys = SplitKeys(
-        _label_codes(cells, target),
+        labels,
         read_codes(table, roles["group"], rows) if "group" in roles else None,
         read_times(cells, roles["time"], rows) if "time" in roles else None,
     )
@@ -92,7 +100,8 @@ def split_dataset(
     if site is None and settings.partition:
         if source.clients or "client" in roles:
             raise InputError("This data has clients of its own. Remove data.partition.")
-        if settings.task == "regression" or len(np.unique(keys.labels[rows])) > limits.VALUES:
+        numeric = settings.task == "regression" or settings.outcome
+        if numeric or len(np.unique(keys.labels[rows])) > limits.VALUES:
             refuse_partition_by_label(settings, target)
         assignment = partition_rows(settings.partition, keys, rows, splits, seed)
     if assignment.splits is not None:

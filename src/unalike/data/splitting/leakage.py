@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 
 from unalike.core.errors import InputError, listed, quoted
 from unalike.data.cells import Cells
+from unalike.data.config.outcome import OUTCOME_KEYS
 from unalike.data.splitting.people import ParsedSource, People
 from unalike.data.splitting.splits import RowOrder
 from unalike.data.table.names import heading
@@ -269,6 +270,7 @@ def _find_times(parsed: ParsedSource, people: People, rows: Ints) -> list[tuple[
     and whether both do. Those that say so come first.
     """
     cells, no_times = parsed.cells, {parsed.target, *people.columns.values()}
+    no_times.update(name for key, name in parsed.source.roles.items() if key in OUTCOME_KEYS)
     named, unnamed = [], []
     for at, name in enumerate(cells.columns):
         plain, dated = heading(name), bool((cells.kinds[at] == DATE).any())

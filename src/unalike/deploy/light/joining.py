@@ -65,6 +65,8 @@ def check_settings(settings: Mapping[str, Any], implemented: Collection[str]) ->
     obstacles = {
         "no data.schema": not data.get("schema"),
         **{f"data.{key}": key in data for key in _OTHER_ROWS},
+        **{f"data.{key}": key in data for key in ("exposure", "event", "weight")},
+        'data.task = "count"': data.get("task") == "count",
         "no method.name": not method.get("name"),
         "method.correction": method.get("correction"),
         'method.send = "gradient"': method.get("send") == "gradient",

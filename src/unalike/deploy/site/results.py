@@ -76,7 +76,8 @@ class SiteResults:
         offered = map(self._read_predictions, task.offered.values())
         predicted = [own["validation"].numpy() for own in offered]
         untrained = [] if context.census.train[0] else places_of_alone(task.offered)
-        chooser = BlendClient(predicted, y, untrained, silent=not context.disclosed.validation[0])
+        silent = not context.disclosed.validation[0]
+        chooser = BlendClient(predicted, y, untrained, silent, context.task)
         return chooser.answer(task.op, _terms_of(task), context.experiment.compare.blend)
 
     def close(self, task: Close, logs: Message) -> SharedScores | None:

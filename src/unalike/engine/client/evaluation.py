@@ -14,9 +14,11 @@ from unalike.core.client import Client
 from unalike.core.errors import InputError
 from unalike.core.messages import Message, encode, finite
 from unalike.core.metrics import Array, Metric, validation_sums
+from unalike.core.outcomes import targets_of
 from unalike.core.phase import task_scores
 from unalike.core.vectors import scalar
 from unalike.data.encoding.encoding import Encoding
+from unalike.data.encoding.plain import describe_outcomes
 from unalike.data.rows import Rows
 from unalike.engine.client.replay_memory import alarms
 from unalike.engine.client.row_selection import RowSelector
@@ -90,14 +92,19 @@ class Evaluator:
         scores = self.trainer.outputs(clients, [rows.x[span] for span in spans])
         y = torch.cat([rows.y[span] for span in spans])
         # A label that no training row has is wrong under any model, and has no loss.
-        known = y >= 0 if plan.task.classes else torch.ones(len(y), dtype=torch.bool)
+        known = targets_of(y) >= 0 if plan.task.classes else torch.ones(len(y), dtype=torch.bool)
+        sizes = [span.stop - span.start for span in spans]
+        if plan.task.outcome == "survival":
+            losses = torch.cat([*map(plan.task.loss, scores.split(sizes), y.split(sizes))])
+        else:
+            losses = plan.task.loss(scores, y.clamp(min=0) if plan.task.classes else y)
         columns = (
             known.numpy(),
-            plan.task.loss(scores, y * known).double().numpy(),
+            losses.double().numpy(),
             inference.decode_scores(scores, self.encoding),
             inference.decode_targets(y, self.encoding),
         )
-        edges = accumulate((span.stop - span.start for span in spans), initial=0)
+        edges = accumulate(sizes, initial=0)
         each = [[column[a:b] for column in columns] for a, b in pairwise(edges)]
         if op != PERIODS:
             least = 1 if op == VALIDATE and rows.validates_jointly else rows.min_count
@@ -126,13 +133,14 @@ class Evaluator:
         every = slice(None, None, -(-len(client.y) // _LOSS_ROWS))
         found = {"loss": client.compute(rows=(client.x[every], client.y[every])).mean().float()}
         span = selector.span(request.number, selector.latest_period(request.number, request.round))
-        if len(bins := _bin_people(rows, span)):
+        shown = describe_outcomes(rows.y[span], self.encoding.target)
+        if len(bins := _bin_people(rows, span, shown)):
             x, y = rows.x[bins.flatten()], rows.y[bins.flatten()]
             # A model with no output layer has no features.
             with suppress(InputError):
                 features = client.compute(lambda net, own: method.features(net, own.x), rows=(x, y))
                 found["features"] = features.unflatten(0, bins.shape).mean(1).float()
-                y = y.view(bins.shape)
+                y = shown[bins - span.start]
                 if y.is_floating_point():
                     y = y.mean(1, keepdim=True).clamp(-_FARTHEST, _FARTHEST).round(decimals=1)
                 found["y"] = y[:, 0].clone()
@@ -169,13 +177,13 @@ def _score_periods(metric: Metric, predicted: Array, y: Array, periods: Array) -
     return {"periods": {"scores": torch.tensor(found, dtype=torch.float64).reshape(-1, 3)}}
 
 
-def _bin_people(rows: Rows, span: slice) -> Tensor:
+def _bin_people(rows: Rows, span: slice, targets: Tensor) -> Tensor:
     """Places, as (bins, people): one row each of people of one class, or with near targets."""
-    places = span.start + np.unique(rows.people(span), return_index=True)[1]
-    y, size = rows.y.numpy(), rows.min_people
+    places = np.unique(rows.people(span), return_index=True)[1]
+    y, size = targets.numpy(), rows.min_people
     places = places[y[places].argsort(kind="stable")]
-    kinds = np.zeros(len(places)) if rows.y.is_floating_point() else y[places]
+    kinds = np.zeros(len(places)) if targets.is_floating_point() else y[places]
     starts = np.flatnonzero(np.diff(kinds)) + 1
     whole = [own[: len(own) // size * size] for own in np.split(places, starts)]
-    bins = np.concatenate(whole).reshape(-1, size)
+    bins = span.start + np.concatenate(whole).reshape(-1, size)
     return torch.from_numpy(bins[:: -(-len(bins) // _MOST_MEANS) or 1].copy())

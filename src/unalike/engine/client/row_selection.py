@@ -11,6 +11,7 @@ from torch import Tensor
 from unalike.aggregation.robust import corrupt_among, flipped
 from unalike.core.errors import InputError
 from unalike.core.messages import Tensors
+from unalike.core.outcomes import labels_of
 from unalike.core.seeds import stream
 from unalike.data.rows import Rows
 from unalike.disclosure.minimums import fewest_to_send
@@ -78,7 +79,7 @@ class RowSelector:
         if rows.min_count == 1 or number is None:
             return []
         span = self.span(number, period)
-        pairs = np.stack([rows.y[span].numpy(), rows.people(span)])
+        pairs = np.stack([labels_of(rows.y[span].numpy()), rows.people(span)])
         pairs = pairs if self._private is None else pairs[:, self._private[span].numpy()]
         people = np.bincount(np.unique(pairs, axis=1)[0], minlength=self.plan.task.outputs)
         return np.flatnonzero(people < rows.min_count).tolist()

@@ -12,6 +12,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from unalike.aggregation.privacy import BudgetExhausted, PrivacyBudget
 from unalike.aggregation.robust import corrupted
 from unalike.aggregation.uplink import Uplink
@@ -21,6 +23,7 @@ from unalike.core.channels import check_reply
 from unalike.core.client import Client
 from unalike.core.errors import InputError
 from unalike.core.messages import Message, decode, encode, finite
+from unalike.core.outcomes import pack_outcomes
 from unalike.core.registry import reads_own_values
 from unalike.core.seeds import derive, stream
 from unalike.core.vectors import scalar
@@ -293,7 +296,9 @@ class ClientRuntime:
         if request.role == "server":
             x = selector.public
             assert x is not None, "the method does not declare that it needs PUBLIC_ROWS"
-            return make(x, self.rows.y.new_zeros(len(x)), builder.state, key, trainer, x)
+            y = self.rows.y.new_zeros(len(x))
+            y = y if plan.task.plain else torch.from_numpy(pack_outcomes(y.numpy()))
+            return make(x, y, builder.state, key, trainer, x)
         number = request.number if request.role == "client" else None
         period = selector.latest_period(number, request.round)
         x, y = selector.select(number, period)

@@ -65,8 +65,7 @@ def has_collapsed(new: Validation, peak: Validation, metric: Metric, task: Task)
     if metric.higher_is_better and new.score is not None and peak.score is not None:
         return new.loss > _RISE * peak.loss and new.score < _LEFT * peak.score
     # An error near zero doubles by chance, so it must also come near a constant prediction's.
-    constant = math.log(task.classes) if task.classes else 0.5
-    return new.loss > max(_RISE * peak.loss, _LEFT * constant)
+    return new.loss > max(_RISE * peak.loss, _LEFT * task.constant_loss)
 
 
 @dataclass

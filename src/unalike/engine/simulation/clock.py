@@ -17,6 +17,7 @@ from scipy.stats import rankdata
 from unalike.config.experiment import ClockSettings, Experiment, Spread
 from unalike.core.errors import InputError, listed, quoted, suggestion
 from unalike.core.method import Member
+from unalike.core.outcomes import targets_of
 from unalike.core.seeds import derive, stream
 from unalike.data.cells import Cells
 from unalike.data.config.settings import DataSettings
@@ -189,5 +190,5 @@ class Clock:
 
 def mean_labels(rows: Rows) -> np.ndarray:
     """Each client's mean training target, or class number."""
-    totals = np.r_[0, rows.y.double().cumsum(0).numpy()][rows.bounds[0]]
+    totals = np.r_[0, targets_of(rows.y).double().cumsum(0).numpy()][rows.bounds[0]]
     return np.diff(totals) / rows.counts("train").clip(1)

@@ -9,11 +9,12 @@ import torch
 
 from unalike.core.channels import Channel
 from unalike.core.method import COLUMNS, Maker, Method, Model
+from unalike.core.outcomes import labels_of
 from unalike.core.phase import Phase
 from unalike.core.task import Task
 from unalike.core.types import Channels, Client, Federation, Inbox, Layout, Member, Message, Tensors
 from unalike.learners.trees import binning
-from unalike.learners.trees.binning import MOST_BINS, Array, find_spans
+from unalike.learners.trees.binning import MOST_BINS, ONE, Array, find_spans
 from unalike.learners.trees.forest import OWN, SHARED, Forest, Trees, count_outputs, log_shares
 from unalike.learners.trees.histogram import BinnedRows, malformed
 from unalike.learners.trees.personal import DEPTH, boost_personal
@@ -37,6 +38,7 @@ class Boosting(Method):
 
     needs = (COLUMNS,)
     weighs = False
+    reads_outcomes = True
 
     @property
     def ops(self) -> tuple[str, ...]:  # type: ignore[override]
@@ -128,7 +130,7 @@ class Boosting(Method):
             if step < _REFINEMENTS:
                 candidates = binning.refine_edges(candidates, counts, self.bins, fewest)
         edges = binning.choose_edges(spans, candidates, counts, self.bins, fewest)
-        start = log_shares(task, sums["classes"].numpy())
+        start = log_shares(task, sums["classes"].numpy() / (ONE if task.weighted else 1))
         model = {"edges": torch.from_numpy(edges)} | Forest.of_leaves(start).tensors(SHARED)
         return {"model": model, "gain": {"columns": torch.zeros(len(edges), dtype=torch.float64)}}
 
@@ -171,13 +173,15 @@ def _encode_level(trees: Sequence[Tree], level: int, wanted: Array) -> Message:
 
 
 def _count_bins(client: Client, edges: Array) -> Tensors:
-    """People between the `edges` of each column of numbers, and rows by class."""
+    """People between the `edges` of each column of numbers, and rows or their weight by class."""
     spans = find_spans(client.task)
     if edges.shape != (len(spans.starts), binning.CANDIDATES):
         raise malformed()
     people = spans.count_people(client.x.contiguous().numpy(), edges, client.people())
-    labels = client.y if client.task.classes else torch.zeros(0, dtype=torch.int64)
-    classes = labels.bincount(minlength=client.task.outputs)
+    classes = torch.zeros(client.task.outputs, dtype=torch.int64)
+    if client.task.classes:
+        weights = client.row_weights * (ONE if client.task.weighted else 1)
+        classes.index_add_(0, labels_of(client.y), weights.round().long())
     return {"people": torch.from_numpy(people), "classes": classes}
 
 

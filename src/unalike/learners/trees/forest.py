@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from unalike.core.messages import Tensors
 from unalike.core.method import Model
+from unalike.core.outcomes import labels_of, outcomes_of
 from unalike.core.task import Task
 from unalike.learners.trees.binning import MOST_BINS, NO_EDGE, Array, ColumnSpans, find_spans
 from unalike.learners.trees.splitting import Tree
@@ -97,9 +98,15 @@ class Forest(NamedTuple):
 
 def starting_scores(task: Task, y: Array) -> Array:
     """The best constant for these targets. A class that is absent gets half a row."""
-    if not task.classes:
-        return np.array([y.mean()])
-    return log_shares(task, np.bincount(y.astype(np.int64), minlength=task.outputs))
+    values, weights, exposure, _ = outcomes_of(y)
+    weights = weights / (task.mean_weight or 1)
+    if task.classes:
+        return log_shares(task, np.bincount(labels_of(y), weights, task.outputs))
+    if task.outcome == "count":
+        return np.log([(weights @ values + 0.5) / (weights @ exposure * task.rate + 0.5)])
+    if task.outcome == "survival":
+        return np.zeros(1)
+    return np.array([y.mean() if task.plain else np.average(values, weights=weights)])
 
 
 def log_shares(task: Task, counts: Array) -> Array:

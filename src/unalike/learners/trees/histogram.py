@@ -4,17 +4,14 @@ Gradients are integers, which add exactly, so histograms are the same in any ord
 however the rows are dealt to clients. In a growing tree, node `n` has children `2n + 1`, `2n + 2`.
 """
 
-import math
-
 import numpy as np
 from numba import njit
 
 from unalike.core.client import Client
 from unalike.core.errors import InputError
-from unalike.learners.trees.binning import ONE, Array, find_spans, weigh_rows
+from unalike.learners.trees.binning import Array, find_spans, weigh_rows
 from unalike.learners.trees.forest import Forest, add_scores, count_outputs
-
-_LARGEST = 1e3
+from unalike.learners.trees.gradients import gradients, read_targets
 
 
 class BinnedRows:
@@ -23,9 +20,9 @@ class BinnedRows:
     def __init__(self, client: Client, edges: Array) -> None:
         task, self.edges = client.task, edges
         self.bins = find_spans(task).bin_rows(client.x.contiguous().numpy(), edges)
-        self.y, self.mass = client.y.double().numpy(), weigh_rows(client.people())
-        self.weights = np.array(task.weights or [1.0] * (task.classes or 0), np.float64)
-        self.scores = np.zeros((len(self.y), count_outputs(task)))
+        self.targets = read_targets(task, client.y.numpy(), client.owners())
+        self.mass = weigh_rows(client.people())
+        self.scores = np.zeros((len(client.y), count_outputs(task)))
         self._forest, self.highest = Forest.of_leaves(), self.bins.max(0, initial=0)
         self._sums: Array = np.zeros(0)
         self._nodes: Array = np.zeros(0)
@@ -54,7 +51,7 @@ class BinnedRows:
         """For each output's tree, as far as it has grown, those of the `wanted` nodes."""
         if not self._sums.size:
             self._sums = np.empty((*self.scores.shape[::-1], 3), np.int64)
-            gradients(self.scores, self.y, self.weights, self.mass, self._sums)
+            gradients(self.scores, self.targets, self.mass, self._sums)
         level, splits = column.shape[1].bit_length(), np.dstack([column, left])
         steps = 1
         if not level or not np.array_equal(splits[:, : splits.shape[1] >> 1], self._above):
@@ -71,46 +68,6 @@ def malformed() -> InputError:
         "The coordinator's trees do not fit this client's columns. Check that both run the same "
         "version of unalike."
     )
-
-
-@njit(cache=True)
-def gradients(scores: Array, y: Array, weights: Array, mass: Array, out: Array) -> float:
-    """Fill `out` with (gradient, Hessian, mass) by output and row. Returns the summed loss.
-
-    `weights` has one for each class, and none for a number. Rows without mass have no say.
-    """
-    outputs, total = scores.shape[1], 0.0
-    chances = np.empty(outputs)
-    for row in range(len(scores)):
-        if not mass[row]:
-            out[:, row] = 0
-            continue
-        if len(weights) == 0:
-            miss = scores[row, 0] - y[row]
-            total += 0.5 * miss * miss
-            out[0, row, 0] = round(min(max(miss, -_LARGEST), _LARGEST) * ONE)
-            out[0, row, 1], out[0, row, 2] = ONE, mass[row]
-            continue
-        label = int(y[row])
-        weight = weights[label]
-        if outputs == 1:
-            chance = 1 / (1 + math.exp(-scores[row, 0]))
-            total -= weight * math.log(max(chance if label else 1 - chance, 1e-15))
-            out[0, row, 0] = round(weight * (chance - label) * ONE)
-            out[0, row, 1], out[0, row, 2] = round(weight * chance * (1 - chance) * ONE), mass[row]
-            continue
-        top, whole = scores[row].max(), 0.0
-        for k in range(outputs):
-            chances[k] = math.exp(scores[row, k] - top)
-            whole += chances[k]
-        total -= weight * math.log(max(chances[label] / whole, 1e-15))
-        for k in range(outputs):
-            chance = chances[k] / whole
-            out[k, row, 0] = round(weight * (chance - (k == label)) * ONE)
-            # Friedman's factor, since the classes' trees all move at once.
-            curvature = chance * (1 - chance) * outputs / (outputs - 1)
-            out[k, row, 1], out[k, row, 2] = round(weight * curvature * ONE), mass[row]
-    return total
 
 
 @njit(cache=True)

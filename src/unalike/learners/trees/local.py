@@ -1,6 +1,6 @@
 """LightGBM on rows that are in one place, tuned by cross-validation, and kept as a `Forest`."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import lightgbm
@@ -10,9 +10,18 @@ from lightgbm import Booster
 
 from unalike.core.client import Client
 from unalike.core.messages import Tensors
+from unalike.core.outcomes import outcomes_of, targets_of
 from unalike.learners.folds import Fold, folds
-from unalike.learners.trees.binning import MOST_BINS, Array, ColumnSpans, find_own_edges, find_spans
+from unalike.learners.trees.binning import (
+    MOST_BINS,
+    ONE,
+    Array,
+    ColumnSpans,
+    find_own_edges,
+    find_spans,
+)
 from unalike.learners.trees.forest import OWN, Forest, starting_scores
+from unalike.learners.trees.gradients import Targets, gradients, read_targets
 
 # Leaves, and the fewest rows in one. Larger trees are tried for as long as that pays.
 _SIZES = ((4, 5), (15, 5), (63, 10))
@@ -51,7 +60,7 @@ def fit_rows(client: Client, owners: Array | None = None) -> Tensors:
     start = starting_scores(task, y)
     trees: list[dict[str, Any]] = []
     share = 1.0
-    if features and inside and len(np.unique(y)) > 1:
+    if features and inside and _can_learn(client):
         boosters = _tune(client, matrix, start, inside)
         trees = [t["tree_structure"] for own in boosters for t in own.dump_model()["tree_info"]]
         share = 1 / len(boosters)
@@ -85,21 +94,58 @@ def _make_features(
     return features, np.array(columns, np.float32).T
 
 
+def _can_learn(client: Client) -> bool:
+    target, _, exposure, event = outcomes_of(client.y.numpy())
+    return bool(event.any()) and len(np.unique(target / exposure)) > 1
+
+
+def _make_objective(client: Client) -> tuple[Callable[..., Any], Callable[..., Any]]:
+    """LightGBM's objective and metric for counts or survival. A row's label is its place.
+
+    It has no partial likelihood, and its own Poisson loss fails on a fold without an event.
+    """
+    y, owners, known = client.y.numpy(), client.owners(), dict[int, tuple[Targets, Any]]()
+
+    def derive(scores: Array, data: lightgbm.Dataset) -> tuple[float, Array]:
+        if id(data) not in known:
+            rows = np.asarray(data.get_label(), np.int64)
+            strata = None if owners is None else owners[rows]
+            known[id(data)] = read_targets(client.task, y[rows], strata), data
+        sums, mass = np.empty((1, len(scores), 3), np.int64), np.ones(len(scores), np.int64)
+        return gradients(scores.reshape(-1, 1), known[id(data)][0], mass, sums), sums[0].T / ONE
+
+    def objective(scores: Array, data: lightgbm.Dataset) -> tuple[Array, ...]:
+        return tuple(derive(scores, data)[1][:2])
+
+    return objective, lambda scores, data: ("loss", derive(scores, data)[0], False)
+
+
 def _tune(client: Client, matrix: Array, start: Array, inside: list[Fold]) -> list[Booster]:
     """Models whose mean predicts: those of the folds, or one of all rows where there are many."""
     task, y = client.task, client.y.numpy()
     objective = {0: "regression", 2: "binary"}.get(task.classes or 0, "multiclass")
     given = _PARAMETERS | {"objective": objective, "num_class": len(start)}
     given |= {"seed": int(client.rng.integers(2**31)), "boost_from_average": False}
-    weight = np.take(task.weights, y) if task.weights else None
+    weight = read_targets(task, y).weights if task.weights or task.weighted else None
     scores = np.tile(start, (len(y), 1)) if len(start) > 1 else np.full(len(y), start[0])
-    data = lightgbm.Dataset(matrix, y, weight=weight, init_score=scores, params=given)
+    labels, weight = (np.arange(len(y)), None) if task.outcome else (targets_of(y).copy(), weight)
+    data = lightgbm.Dataset(matrix, labels, weight=weight, init_score=scores, params=given)
+    judge = None
+    if task.outcome:
+        own_objective, judge = _make_objective(client)
+        given = given | {"objective": own_objective, "metric": "None"}
     stop: list[Any] = [lightgbm.early_stopping(_PATIENCE, verbose=False)]
     tried = []
     for leaves, least in _SIZES:
         parameters = given | {"num_leaves": leaves, "min_data_in_leaf": least}
         found: Any = lightgbm.cv(
-            parameters, data, _MOST_TREES, inside, callbacks=stop, return_cvbooster=True
+            parameters,
+            data,
+            _MOST_TREES,
+            inside,
+            feval=judge,
+            callbacks=stop,
+            return_cvbooster=True,
         )
         losses = next(own for key, own in found.items() if key.endswith("-mean"))
         tried.append((min(losses), int(np.argmin(losses)) + 1, parameters, found["cvbooster"]))

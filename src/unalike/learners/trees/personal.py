@@ -8,7 +8,8 @@ from unalike.core.client import Client
 from unalike.core.messages import Tensors
 from unalike.learners.trees.binning import MASS, ONE, Array, find_own_edges, find_spans
 from unalike.learners.trees.forest import OWN, Forest, starting_scores
-from unalike.learners.trees.histogram import BinnedRows, gradients, histograms, route
+from unalike.learners.trees.gradients import NUMBER, Targets, gradients
+from unalike.learners.trees.histogram import BinnedRows, histograms, route
 from unalike.learners.trees.splitting import SplitRules, Tree, add_siblings, split_level, start_tree
 
 DEPTH = 4
@@ -17,15 +18,15 @@ _FEWEST_PEOPLE = 6
 # A client's offset is drawn toward 0 as if by this much Hessian.
 _OFFSET_PENALTY, _OFFSET_STEPS = 3.0, 3
 
-_Rows = tuple[Array, Array, Array, Array, Array]
-"""The bins, targets, class weights, masses and scores of `BinnedRows`, for compiled code."""
+_Rows = tuple[Array, Targets, Array, Array]
+"""The bins, targets, masses and scores of `BinnedRows`, for compiled code."""
 
 
 def fit_rows(client: Client, owners: Array | None = None) -> Tensors:
     """What `trees`, with its default options, gives a client that has no shared forest."""
     spans, x = find_spans(client.task), client.x.contiguous().numpy()
     rows = BinnedRows(client, find_own_edges(spans, x, client.people(), 64))
-    rows.follow(start := Forest.of_leaves(starting_scores(client.task, rows.y)))
+    rows.follow(start := Forest.of_leaves(starting_scores(client.task, client.y.double().numpy())))
     rules = SplitRules(np.zeros(1, np.int64), spans.values > 0, 10, 1.0, 0.1)
     own = start.join(boost_personal(rows, client.people(), rules, DEPTH))
     return {"edges": torch.from_numpy(rows.edges)} | own.tensors(OWN)
@@ -39,7 +40,7 @@ def boost_personal(rows: BinnedRows, people: Array, rules: SplitRules, depth: in
     # Shallower for fewer people: a leaf should have about 30.
     depth = int(np.clip(np.log2(len(distinct) / 30), 1, depth))
     rules = rules._replace(offsets=np.append(0, (rows.highest.astype(np.int64) + 1).cumsum()))
-    data = rows.bins, rows.y, rows.weights, rows.mass, rows.scores
+    data = rows.bins, rows.targets, rows.mass, rows.scores
     steps = _choose_length(data, person % _FOLDS, rules, depth)
     if not steps:
         return Forest.of_leaves()
@@ -48,15 +49,15 @@ def boost_personal(rows: BinnedRows, people: Array, rules: SplitRules, depth: in
 
 
 @njit(cache=True)
-def _shift(y: Array, weights: Array, mass: Array, scores: Array, sums: Array) -> Array:
+def _shift(targets: Targets, mass: Array, scores: Array, sums: Array) -> Array:
     """Add the offset to `scores`, and return it. Rows without mass have no say."""
     offset = np.zeros(scores.shape[1])
     for _ in range(_OFFSET_STEPS):
-        gradients(scores, y, weights, mass, sums)
+        gradients(scores, targets, mass, sums)
         for k in range(len(offset)):
             slope = sums[k, :, 0].sum() / ONE + _OFFSET_PENALTY * offset[k]
             step = -slope / (sums[k, :, 1].sum() / ONE + _OFFSET_PENALTY)
-            step = min(max(step, -2.0), 2.0) if len(weights) else step
+            step = step if targets.kind == NUMBER else min(max(step, -2.0), 2.0)
             offset[k] += step
             scores[:, k] += step
     return offset
@@ -86,25 +87,25 @@ def _grow_tree(bins: Array, sums: Array, scores: Array, rules: SplitRules, depth
 @njit(cache=True)
 def _choose_length(rows: _Rows, folds: Array, rules: SplitRules, depth: int) -> int:
     """0 for nothing, 1 for the offset, and one more for each tree an output."""
-    bins, y, weights, mass, shared = rows
-    outputs, sums = shared.shape[1], np.empty((shared.shape[1], len(y), 3), np.int64)
+    bins, targets, mass, shared = rows
+    outputs, sums = shared.shape[1], np.empty((shared.shape[1], len(bins), 3), np.int64)
     scores = [shared.copy() for _ in range(_FOLDS)]
     held = shared.copy()
-    least, best = gradients(held, y, weights, mass, sums), 0
+    least, best = gradients(held, targets, mass, sums), 0
     for step in range(1, _MOST_TREES + 2):
         for fold in range(_FOLDS):
             inside = mass * (folds != fold)
             if step == 1:
-                _shift(y, weights, inside, scores[fold], sums)
+                _shift(targets, inside, scores[fold], sums)
             else:
-                gradients(scores[fold], y, weights, inside, sums)
+                gradients(scores[fold], targets, inside, sums)
                 for k in range(outputs):
                     _grow_tree(bins, sums[k], scores[fold][:, k], rules, depth)
-            for row in range(len(y)):
+            for row in range(len(bins)):
                 if folds[row] == fold:
                     held[row] = scores[fold][row]
         # Each further step must pay for itself, by a share that is larger for fewer people.
-        loss = gradients(held, y, weights, mass, sums) * (1 + 0.05 * step * MASS / mass.sum())
+        loss = gradients(held, targets, mass, sums) * (1 + 0.05 * step * MASS / mass.sum())
         if loss < least:
             least, best = loss, step
         if step - best >= _PATIENCE:
@@ -115,11 +116,11 @@ def _choose_length(rows: _Rows, folds: Array, rules: SplitRules, depth: int) -> 
 @njit(cache=True)
 def _boost(rows: _Rows, steps: int, rules: SplitRules, depth: int) -> tuple[Array, list[Tree]]:
     """The offset, and the trees."""
-    bins, y, weights, mass, shared = rows
-    scores, sums = shared.copy(), np.empty((shared.shape[1], len(y), 3), np.int64)
-    offset, trees = _shift(y, weights, mass, scores, sums), []
+    bins, targets, mass, shared = rows
+    scores, sums = shared.copy(), np.empty((shared.shape[1], len(bins), 3), np.int64)
+    offset, trees = _shift(targets, mass, scores, sums), []
     for _ in range(steps):
-        gradients(scores, y, weights, mass, sums)
+        gradients(scores, targets, mass, sums)
         for k in range(len(sums)):
             trees.append(_grow_tree(bins, sums[k], scores[:, k], rules, depth))
     return offset, trees

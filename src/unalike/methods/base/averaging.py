@@ -107,6 +107,7 @@ class Averaging(Method):
     models_may_differ: bool = False
     needs: tuple[Need, ...] = ()
 
+    reads_outcomes: ClassVar[bool] = True
     combines: ClassVar[Combines] = "mean"
     apart: ClassVar[bool] = False
     """Whether `apply` needs each client's update, and not only their mean."""

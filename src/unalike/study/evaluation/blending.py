@@ -16,6 +16,9 @@ import torch
 from unalike.core.channels import Channel, Channels
 from unalike.core.messages import Message, Tensors
 from unalike.core.metrics import Array, residuals
+from unalike.core.outcomes import outcomes_of
+from unalike.core.risk_sets import expected_events
+from unalike.core.task import Task
 from unalike.core.vectors import minimise_on_simplex, scalar
 from unalike.data.agreement.questions import pack, unpack
 from unalike.data.survey import LocalSurvey, Survey
@@ -78,15 +81,24 @@ class BlendClient:
     """The client's half. It holds each candidate's predictions for its validation rows.
 
     It never picks the `untrained` ones: its own models, where it has no training rows. One that is
-    `silent`, because its rows are of too few people, answers with zeros and still chooses.
+    `silent`, because its rows are of too few people, answers with zeros and still chooses. It needs
+    the `task` unless that is plain.
     """
 
     def __init__(
-        self, predicted: list[Array], y: Array, untrained: Sequence[int] = (), silent: bool = False
+        self,
+        predicted: list[Array],
+        y: Array,
+        untrained: Sequence[int] = (),
+        silent: bool = False,
+        task: Task | None = None,
     ) -> None:
         self._silent = silent
-        self._misses = np.stack([residuals(own, y) for own in predicted], -1)
-        self._usable = np.isfinite(self._misses).all((0, 1))
+        if task and task.outcome == "survival":
+            self._misses = _linearise_hazards(np.stack(predicted, -1), y, task)[:, None]
+        else:
+            self._misses = np.stack([residuals(own, y, task) for own in predicted], -1)
+        self._usable: Array = np.asarray(np.isfinite(self._misses).all((0, 1)))
         if not self._usable.all():
             # A candidate that has blown up here counts as ten times as wrong as any other.
             worst = np.abs(self._misses[..., self._usable]).max(initial=1.0)
@@ -171,6 +183,25 @@ def choose(
     """Each client's shares, which need not leave it. Without `terms`, these are all the clients."""
     terms = terms or terms_among(clients, alone, blend)
     return np.stack([own.shares(terms, alone, blend) for own in clients.values()])
+
+
+def _linearise_hazards(scores: Array, y: Array, task: Task) -> Array:
+    """Errors, as (rows, candidates), whose squares stand for a blend's partial likelihood.
+
+    They are the working residuals of a Newton step from the candidates' median.
+    """
+    found, finite = outcomes_of(y), np.isfinite(scores).all(0)
+    if not (found.event.any() and finite.any()):
+        return scores * 0
+    scores = scores - scores.mean(0)
+    middle = np.median(scores[:, finite], 1)
+    expected, weight = expected_events(middle, found), found.weight / (task.mean_weight or 1)
+    # The expected events alone would give an early event a residual without bound.
+    curvature = np.maximum((expected + found.event) / 2, 1e-12)
+    steps = scores - middle[:, None]
+    steps -= np.average(steps, 0, weight * curvature)
+    misses = steps - ((found.event - expected) / curvature)[:, None]
+    return misses * np.sqrt(weight * curvature)[:, None]
 
 
 def _gram(errors: Array) -> Array:

@@ -17,6 +17,7 @@ from unalike.study.evaluation import paired
 from unalike.study.evaluation.paired import Gain, Sample
 from unalike.study.trainings import TrainedMethod, TrainingRunner
 
+_LOSSES = {"classification": "Brier score", "survival": "partial likelihood loss"}
 _WIDEST = 0.25
 """Shares are given only if each is known to within this much of the whole."""
 # Unasked, a comparison measures them only where that is quick.
@@ -66,7 +67,7 @@ def measure(
     )
     return {
         "method": main.name,
-        "loss": "Brier score" if context.task.classes else "squared error",
+        "loss": _LOSSES.get(context.task.kind, "squared error"),
         "clients": {
             name: {
                 "added": own and own.value,
@@ -98,7 +99,8 @@ def _validate_each(
                 if job.folder in started:
                     started[job.folder].result()
                     delivered = trainings.deliver(job, None)
-            yield [np.square(residuals(own.validated, y)).sum(1) for own, y in zip(delivered, ys)]
+            errors = (residuals(own.validated, y, context.task) for own, y in zip(delivered, ys))
+            yield [np.square(own).sum(1) for own in errors]
 
 
 def _rise(context: LocalContext, before: list[Array], after: list[Array], away: int) -> Gain | None:

@@ -13,6 +13,7 @@ import numpy as np
 from scipy.special import logsumexp, ndtr, stdtr, stdtrit
 
 from unalike.core.metrics import Array, Metric
+from unalike.core.outcomes import positives_of
 from unalike.core.results import CANNOT_TELL, GAINS, LOSES
 from unalike.data.rows import Rows
 
@@ -93,7 +94,8 @@ def of_terms(
     value: float, terms: Sequence[Array], sample: Sample, metric: Metric | None = None
 ) -> Gain:
     """`terms` has one for each row; or for AUC, those of the positive rows and then the others'."""
-    kinds = [sample.y == 1, sample.y != 1] if len(terms) == 2 else [slice(None)]
+    positive = positives_of(sample.y)
+    kinds = [positive, ~positive] if len(terms) == 2 else [slice(None)]
     people = np.arange(len(sample.y)) if sample.people is None else sample.people
     found = _clustered(value, terms, [people[kind] for kind in kinds], metric)
     if not sample.in_time_order:

@@ -15,6 +15,7 @@ from scipy.stats import binomtest
 
 from unalike.core.baselines import ALONE, POOLED, Baseline, baseline_of
 from unalike.core.metrics import METRICS, Array, Metric, decisions, metrics_of
+from unalike.core.outcomes import labels_of
 from unalike.core.results import (
     ClientScores,
     Evidence,
@@ -359,9 +360,10 @@ def _score_group(
         "tpr_interval": None,
     }
     if task.classes == 2:
-        of_positives = np.concatenate([ours[n][picked[n]][y == 1] for n, y in ys.items()])
+        positive = {n: labels_of(y) == 1 for n, y in ys.items()}
+        of_positives = np.concatenate([ours[n][picked[n]][own] for n, own in positive.items()])
         hits = decisions(of_positives, task.weights)
-        positives = _people(context.rows, picked)[np.concatenate(list(ys.values())) == 1]
+        positives = _people(context.rows, picked)[np.concatenate(list(positive.values()))]
         if len(np.unique(positives)) >= context.rows.min_people:
             interval = binomtest(int(hits.sum()), len(hits)).proportion_ci(method="wilson")
             found |= {"tpr": float(hits.mean()), "tpr_interval": list(map(float, interval))}

@@ -21,6 +21,7 @@ from unalike.core.client import Client, LocalTrainer
 from unalike.core.errors import InputError, quoted, said
 from unalike.core.messages import Message, Tensors
 from unalike.core.method import Method
+from unalike.core.outcomes import targets_of
 from unalike.core.phase import FitResult, Phase
 from unalike.core.seeds import stream
 from unalike.models import rng
@@ -164,7 +165,7 @@ class PrivateTrainer(SealedTrainer):
         found = []
         for label in range(classes):
             price = self._count._replace(count=0) if label else self._count
-            noised = partial(self._add_noise, (self._y == label).sum())
+            noised = partial(self._add_noise, (targets_of(self._y) == label).sum())
             found.append(self._budget.once(f"class {label}", price, noised))
         return torch.tensor(found, dtype=torch.float64).clamp(min=0) + self._count.noise
 
@@ -304,7 +305,8 @@ class _DryRunTrainer(SealedTrainer):
         x = torch.from_numpy(draw.random((_MADE_UP_ROWS, *task.shape))).to(dtype)
         if task.classes:
             return x, torch.arange(_MADE_UP_ROWS) * (1 + number) % task.classes
-        return x, torch.from_numpy(draw.normal(size=_MADE_UP_ROWS)).to(dtype)
+        y = draw.poisson(2, _MADE_UP_ROWS) if task.outcome else draw.normal(size=_MADE_UP_ROWS)
+        return x, torch.from_numpy(y).to(dtype)
 
 
 def _is_close(ours: Tensor, theirs: Tensor) -> bool:
