@@ -59,7 +59,7 @@ def _evaluate(
 ) -> dict[str, Any]:
     run, client = models.directory, models.find(client)
     blend, (source, y) = refuse_collapsed(models.load(client)), new_labels.split_pair(source)
-    new, settings = read_rows(blend, source, form)
+    new, settings = read_rows(blend, client, source, form)
     if not len(new.x):
         raise InputError(f"{new.name} has no rows. Add some.")
     encoding, plan, notices = blend.encoding, blend[0].plan, list(new.notices)

@@ -12,8 +12,8 @@ import polars as pl
 from unalike.core.errors import InputError
 from unalike.core.files import replace_file
 from unalike.core.metrics import decisions
-from unalike.core.settings import validated
 from unalike.data.checks.ranges import refuse_unlike, wild_columns
+from unalike.data.config.mapping import SITE_KEYS
 from unalike.data.config.settings import DataSettings
 from unalike.data.new_rows import NewRows, read_new_rows
 from unalike.engine.executors.selection import repeatable
@@ -23,7 +23,7 @@ from unalike.inference.stored import Blend, RunModels, refuse_collapsed
 from unalike.reporting import write_report
 from unalike.reporting.escapes import csv_text
 
-_FORM_KEYS = ("columns", "sheet", "charset", "decimal", "dates", "missing", "confirm", "labels")
+_FORM_KEYS = (*SITE_KEYS, "confirm", "sites")
 _LONGEST_HEADER = 1 << 22
 
 
@@ -44,7 +44,7 @@ def predict(
 
     The columns are those of `source` that the model does not use, then `prediction` and, for
     classes, `p_<class>`. With `out` they also go to a CSV file. `data` has keys that say how the
-    file is written, such as `{"dates": "day-first"}`; by default they are the run's.
+    file is written, such as `{"dates": "day-first"}`; by default they are the client's.
     A file at `out` is replaced only if it holds earlier predictions, or with `overwrite`.
 
     A file is refused if most of a column lies outside what training saw, unless `trust_inputs`.
@@ -61,7 +61,7 @@ def predict(
         check_replaceable(Path(out).expanduser(), run, source, "predictions", is_earlier)
     with repeatable():
         blend = refuse_collapsed(RunModels(run, model, method).load(str(client)))
-        frame = _predict_rows(blend, source, data or {}, trust_inputs)
+        frame = _predict_rows(blend, str(client), source, data or {}, trust_inputs)
     if out is not None:
         write_output(Path(out).expanduser(), csv_text(frame.to_dict()).encode())
     return frame
@@ -107,7 +107,9 @@ def report(directory: str | os.PathLike[str], /, *, tensorboard: bool = False) -
     return place.report
 
 
-def read_rows(blend: Blend, source: Any, form: Mapping[str, Any]) -> tuple[NewRows, DataSettings]:
+def read_rows(
+    blend: Blend, client: str, source: Any, form: Mapping[str, Any]
+) -> tuple[NewRows, DataSettings]:
     """New rows for a client's models, and the settings that they were read by.
 
     `form` has the keys of `[data]` that say how `source` is written, where not as the run's.
@@ -117,20 +119,22 @@ def read_rows(blend: Blend, source: Any, form: Mapping[str, Any]) -> tuple[NewRo
         raise InputError(f"For new rows, data takes only {', '.join(_FORM_KEYS)}. Remove the rest.")
     settings = first.plan.experiment.data
     if form:
-        settings = validated(DataSettings, settings.model_dump() | dict(form), "data.")
+        settings = settings.with_own_keys(client, form)
     names = first.functional_model.layout.context
     context = {key: first.weights[name] for name, key in names.items()}
-    return read_new_rows(source, blend.encoding, settings, first.plan.dtype, context), settings
+    rows = read_new_rows(source, blend.encoding, settings, first.plan.dtype, context, client)
+    return rows, settings
 
 
 def _predict_rows(
-    blend: Blend, source: Any, form: Mapping[str, Any], trust_inputs: bool
+    blend: Blend, client: str, source: Any, form: Mapping[str, Any], trust_inputs: bool
 ) -> pl.DataFrame:
     first, encoding, ranges = blend[0], blend.encoding, blend.ranges
-    rows, settings = read_rows(blend, source, form)
+    rows, settings = read_rows(blend, client, source, form)
     if not trust_inputs:
         trusted = settings.confirm if "confirm" in form else []
-        refuse_unlike(rows.x, rows.blank, rows.name, encoding, ranges, trusted)
+        keys = settings.keys_of(client)
+        refuse_unlike(rows.x, rows.blank, rows.name, encoding, ranges, trusted, keys)
     predicted = blend.predict(rows.x, first.plan.device(0))
     for notice in rows.notices:
         logging.getLogger("unalike").warning(notice)

@@ -15,6 +15,7 @@ from unalike.core.errors import InputError, quoted
 from unalike.core.files import write_json
 from unalike.core.results import Results
 from unalike.data.checks.ranges import measure_ranges
+from unalike.data.config.mapping import MAPPING_KEYS, SITE_KEYS
 from unalike.data.forms.readers import adapt_settings
 from unalike.data.prepare import read_site
 from unalike.data.prepared import PreparedData
@@ -69,7 +70,7 @@ def onboard(
     shown = Progress(progress)
     with repeatable():
         stored = WarmStarts.read(folder)
-        experiments = [_as_given(own, given.settings) for own in stored.experiments]
+        experiments = [_as_given(own, client, given.settings) for own in stored.experiments]
         stored = replace(stored, experiments=experiments)
         onboarding = Onboarding.load(stored, given.objects, keeps_model=model is not None)
         rows = _read_rows(stored, client, source, split_given="split" in (data or {}))
@@ -124,7 +125,7 @@ def _find_warm_starts(run: RunDirectory) -> Path:
     raise InputError(f"{run.path} {reason}")
 
 
-def _as_given(experiment: Experiment, given: Mapping[str, Any]) -> Experiment:
+def _as_given(experiment: Experiment, client: str, given: Mapping[str, Any]) -> Experiment:
     """A stored experiment, with the newcomer's way of writing data, its model, and moved code."""
     data, changes = given.get("data", {}), {}
     if key := next((key for key in data if key in _OF_THE_RUN), None):
@@ -134,7 +135,12 @@ def _as_given(experiment: Experiment, given: Mapping[str, Any]) -> Experiment:
         changes["method"] = {"name": moved}
     if (name := given.get("model", {}).get("name")) is not None:
         changes["model"] = {"name": name}
-    return experiment_from(merged(experiment.plain(), {"data": data})).but(**changes)
+    mapping = {key: data[key] for key in (*MAPPING_KEYS, "sites") if key in data}
+    if mapping or experiment.data.maps:
+        mapping |= {key: data[key] for key in SITE_KEYS if key in data}
+    rest = {key: value for key, value in data.items() if key not in mapping}
+    experiment = experiment_from(merged(experiment.plain(), {"data": rest}))
+    return experiment.but(data=experiment.data.with_own_keys(client, mapping), **changes)
 
 
 def _read_rows(stored: WarmStarts, name: str, source: Any, split_given: bool) -> PreparedData:

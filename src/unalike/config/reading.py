@@ -1,6 +1,7 @@
 """Read an experiment from its file, and lay overrides and Python arguments on it."""
 
 import os
+import re
 import tomllib
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
@@ -15,12 +16,15 @@ from unalike.core.errors import InputError, quoted
 from unalike.core.forms.form import FORMS, OWN_FILES
 from unalike.core.forms.pretrained import is_folder
 from unalike.core.settings import validated
+from unalike.data.config.mapping import MAPPING_KEYS
 from unalike.data.config.settings import NAMED
 from unalike.data.io.content import to_utf8
 from unalike.models.factory import GIVEN
 
 # Keys whose values are names, so that `--set data.positive=1` means the label "1".
 _NAMES = ("data.source", "data.target", "data.client", "data.positive")
+_QUOTED = r'"(?:[^"\\]|\\.)*"'
+_KEY, _PART = re.compile(f"(?:{_QUOTED}|[^=])*"), re.compile(f"{_QUOTED}|[^.]+")
 _PATHS = (".data.partition.path", ".data.public", ".clock.trace")
 _FORM_FILES = {f".data.{kind}.{key}": FORMS[kind] for kind, key in OWN_FILES.items()}
 
@@ -42,14 +46,44 @@ def read_file(path: Path) -> dict[str, Any]:
             + " Retype the no-break spaces, which come with pasted text."
             * ("\xa0" in text)
         ) from None
-    return anchored(values, path.absolute().parent)
+    return anchored(_with_pasted_lines(values), path.absolute().parent)
+
+
+def _with_pasted_lines(values: Mapping[str, Any]) -> dict[str, Any]:
+    """A line that a message proposes, such as `data.sites.a.scale.x = 2`, works under any header.
+
+    TOML would put it inside that header's table.
+    """
+    pasted: list[Mapping[str, Any]] = []
+
+    def strip(table: Mapping[str, Any]) -> dict[str, Any]:
+        kept = {}
+        for key, own in table.items():
+            if key == "data" and table is not values and _is_a_mapping(own):
+                pasted.append(own)
+            else:
+                inner = isinstance(own, Mapping) and key not in ("sweep", "grid")
+                kept[key] = strip(own) if inner else own
+        return kept
+
+    found = strip(values)
+    for own in pasted:
+        found = merged(found, {"data": own})
+    return found
+
+
+def _is_a_mapping(table: object) -> bool:
+    if not isinstance(table, Mapping) or not table:
+        return False
+    return all(k in (*MAPPING_KEYS, "sites") and isinstance(v, Mapping) for k, v in table.items())
 
 
 def assignments(texts: Iterable[str]) -> dict[str, Any]:
     """`KEY=VALUE` pairs as nested settings. VALUE is TOML, or else a string."""
     values: dict[str, Any] = {}
     for text in texts:
-        key, equals, written = (part.strip() for part in text.partition("="))
+        key = _KEY.findall(text)[0]
+        key, equals, written = key.strip(), text[len(key) :], text[len(key) + 1 :].strip()
         if not equals or not key:
             raise InputError(f"--set {quoted(text)} has no KEY=VALUE, as in --set train.lr=0.01.")
         value = _value(written)
@@ -120,7 +154,8 @@ def flattened(table: Mapping[str, Any], place: str) -> dict[str, list[Any]]:
 
 
 def _nested(key: str, value: Any) -> dict[str, Any]:
-    for part in reversed(key.split(".")):
+    parts = [_value(own) if own[:1] == '"' else own for own in _PART.findall(key)]
+    for part in reversed(parts if '"' in key else key.split(".")):
         value = {part: value}
     return spelled_out(value)
 

@@ -25,9 +25,11 @@ from unalike.data.encoding.encoding import (
 from unalike.data.encoding.tensors import encode_array, encode_table, read_numbers, read_positions
 from unalike.data.forms.readers import load_reader
 from unalike.data.io.arrays import Array, as_inputs, from_dataset
-from unalike.data.io.files import open_table, read_table
+from unalike.data.io.files import read_table
 from unalike.data.io.frames import from_frame, is_array_file, is_frame, load_arrays
 from unalike.data.io.image_folders import find_images
+from unalike.data.mapping.proposals import propose_renames
+from unalike.data.mapping.tables import open_table
 from unalike.data.table.names import MISSING
 from unalike.data.table.parsing import NUMBER
 from unalike.data.table.table import Table
@@ -57,17 +59,20 @@ def read_new_rows(
     settings: DataSettings,
     dtype: torch.dtype,
     context: Tensors | None = None,
+    client: str | None = None,
 ) -> NewRows:
-    """One encoded row for each row of `source`, in order. `settings` settle 1.234 and 1/2/24."""
+    """One encoded row for each row of `source`, in order. A table is mapped as the `client`'s."""
     source = Path(source) if isinstance(source, str) else source
     features, notices = encoding.features, list[str]()
     if isinstance(features, TableInputs):
-        table = open_table(source, settings, [column.name for column in features.columns], [])
+        wanted = [column.name for column in features.columns]
+        table = open_table(source, settings, wanted, [], client=client)
         return _encode_table(table, features, encoding.target.name, settings, dtype)
     name = printable(source.name) if isinstance(source, Path) else "x"
     name = "the frame" if is_frame(source) else name
     if form := features.form:
-        x, kept = load_reader(form.kind)(settings, notices).read_new(source, form, context or {})
+        reader = load_reader(form.kind)(settings, notices, client)
+        x, kept = reader.read_new(source, form, context or {})
     else:
         x, kept = _read_arrays(source, name, features, settings, notices)
     return NewRows(encode_array(features, x, np.arange(len(x)), dtype), kept, notices, name)
@@ -81,6 +86,11 @@ def _encode_table(
     table = whole.without(n for n in [target, *roles] if whole.headings.find(n) not in inputs)
     present = [c for c in features.columns if table.headings.find(c.name) or not c.optional]
     why = "the model was trained with it"
+    spare = table.without([*inputs, *settings.roles.values(), *settings.ignore]).columns
+    lacking = [column.name for column in present if not table.headings.find(column.name)]
+    if lacking and spare and not table.lacks_header:
+        advice = propose_renames(None, spare, lacking)
+        raise InputError(f"{table.name} has no column {quoted(lacking[0])} ({why}).{advice}")
     names = [table.require(column.name, why) for column in present or features.columns]
     categories = {name: c for name, c in zip(names, present) if isinstance(c, Category)}
     # An encoding lists the usual words first. Without those, the rest are the user's own.

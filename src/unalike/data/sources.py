@@ -11,14 +11,17 @@ from torch.utils.data import Dataset
 
 from unalike.core.errors import InputError, listed, printable, quoted
 from unalike.core.forms.form import DataForm
+from unalike.data.config.mapping import MAPPING_KEYS
 from unalike.data.config.settings import DataSettings
 from unalike.data.identifiers import read_file_identifiers, read_identifiers
 from unalike.data.io import frames
 from unalike.data.io.arrays import Array, as_array, as_inputs, from_dataset, is_pixels
 from unalike.data.io.content import stem
-from unalike.data.io.files import find_files, holds_tables, read_table
+from unalike.data.io.files import find_files, holds_tables
 from unalike.data.io.image_folders import ImageFolder, find_images
 from unalike.data.io.parquet import refuse_damaged
+from unalike.data.mapping.roles import require_roles
+from unalike.data.mapping.tables import Mapper
 from unalike.data.rows import Contexts
 from unalike.data.table.names import canonical, heading, natural, spellings, split_named
 from unalike.data.table.table import NO_HEADER, Ints, Origin, Table
@@ -28,6 +31,7 @@ Strata = dict[str, tuple[list[str], Ints]]
 """For each column of `data.report_by`, its values, and each row's index among them."""
 
 _MOST_VALUES = 50
+_MAPPING = (*MAPPING_KEYS, "sites")
 _ACCEPTED = "a data frame, an (x, y) pair, a torch Dataset, or a mapping from client names to those"
 
 
@@ -76,7 +80,7 @@ def read_plain(
 ) -> Source:
     """Tables, images or arrays, from a path or from Python: every client's, or one `site`'s."""
     if isinstance(given, str | Path):
-        return _from_files(str(given), settings, notices, site is not None)
+        return _from_files(str(given), settings, notices, site)
     if site is None and isinstance(given, Mapping):
         return _from_clients(given, settings)
     if site is not None and isinstance(given, Mapping) and not _are_splits(given):
@@ -87,14 +91,14 @@ def read_plain(
             )
         given = own[0]
     if frames.is_frame(given):
-        return _from_tables(
-            [frames.from_frame(given, "the frame")], None, settings, site is not None
-        )
+        return _from_tables([frames.from_frame(given, "the frame")], None, Mapper(settings), site)
     refuse_column_keys(settings if site is None else _fit_to_site(settings, []), "arrays")
     return _from_splits(given, "the data")
 
 
-def _from_files(source: str, settings: DataSettings, notices: list[str], site: bool) -> Source:
+def _from_files(
+    source: str, settings: DataSettings, notices: list[str], site: str | None
+) -> Source:
     """With `site`, the files are one site's, which may lack columns that only others have."""
     path = Path(source)
     if not holds_tables(path, settings.target) and (images := find_images(path, notices)):
@@ -104,14 +108,16 @@ def _from_files(source: str, settings: DataSettings, notices: list[str], site: b
     apart = settings.client is None and len(files) > 1 and not site
     clients = _name_clients(files) if apart else None
     wanted = [name for key, name in settings.roles.items() if not (site and key == "client")]
+    mapper = Mapper(settings)
     parts = [
-        _from_array_file(file, settings, len(files) == 1, site)
+        _from_array_file(file, settings, len(files) == 1, bool(site))
         if frames.is_array_file(file)
-        else Source(read_table(file, settings, wanted), {})
+        else Source(mapper.read(file, wanted, site or stem(file)), {})
         for file in files
     ]
     if all(part.x is None for part in parts):
-        return _from_tables([part.table for part in parts], clients, settings, site)
+        return _from_tables([part.table for part in parts], clients, mapper, site)
+    refuse_column_keys(settings, "arrays", _MAPPING)
     return replace(_stack(parts), clients=clients)
 
 
@@ -130,7 +136,7 @@ def _from_clients(given: Mapping[Any, object], settings: DataSettings) -> Source
     places = [f"client {quoted(name)}" for name in names]
     if all(map(frames.is_frame, held.values())):
         tables = [frames.from_frame(held[name], place) for name, place in zip(names, places)]
-        return _from_tables(tables, names, settings)
+        return _from_tables(tables, names, Mapper(settings))
     refuse_column_keys(settings, "arrays")
     parts = [_from_splits(held[name], place) for name, place in zip(names, places)]
     if len({part.splits is None for part in parts}) > 1:
@@ -154,10 +160,10 @@ def _fit_to_site(settings: DataSettings, tables: list[Table]) -> DataSettings:
     return settings.model_copy(update={**kept, "client": client})
 
 
-def refuse_column_keys(settings: DataSettings, what: str) -> None:
-    """Refuse the keys that name columns, for data that has none."""
-    lists = ("ignore", "categories", "columns", "report_by")
-    if keys := [*settings.roles, *(key for key in lists if getattr(settings, key))]:
+def refuse_column_keys(settings: DataSettings, what: str, only: Sequence[str] = ()) -> None:
+    """Refuse the keys that name columns, or `only` some, for data that has none."""
+    lists = only or ("ignore", "categories", "columns", "report_by", *_MAPPING)
+    if keys := [*(() if only else settings.roles), *(k for k in lists if getattr(settings, k))]:
         raise InputError(f"data.{keys[0]} names a column, and there are none in {what}. Remove it.")
 
 
@@ -173,17 +179,17 @@ def _name_clients(files: list[Path]) -> list[str]:
 
 
 def _from_tables(
-    tables: list[Table], clients: list[str] | None, settings: DataSettings, site: bool = False
+    tables: list[Table], clients: list[str] | None, mapper: Mapper, site: str | None = None
 ) -> Source:
-    settings = _fit_to_site(settings, tables) if site else settings
+    owners: Sequence[str | None] = clients or [site] * len(tables)
+    tables = mapper.review([mapper.apply(*own) for own in zip(tables, owners)], site)
+    settings = _fit_to_site(mapper.settings, tables) if site else mapper.settings
     if settings.target is None:
         raise InputError(
             f"Say which column of {tables[0].name} to predict, with --target or data.target. "
             + (NO_HEADER if tables[0].lacks_header else f"It has {listed(tables[0].columns, 30)}.")
         )
-    for key, name in settings.roles.items():
-        for table in tables:
-            table.require(name, f"data.{key}")
+    require_roles(tables, owners, settings, site is not None)
     whole = Table.joined(tables)
     taken: dict[str, str] = {}
     lists = [(key, name) for key in ("categories", "ignore") for name in getattr(settings, key)]

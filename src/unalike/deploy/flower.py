@@ -27,7 +27,7 @@ from unalike.core.messages import Bytes
 from unalike.core.settings import Settings, validated
 from unalike.deploy.coordinator.service import CoordinatorService, list_sites
 from unalike.deploy.https.audit_log import AuditLog, describe_payload
-from unalike.deploy.https.invites import Invite
+from unalike.deploy.https.invites import Invite, offer_for
 from unalike.deploy.https.mailbox import Check, OpenTask, Refused, SiteReply
 from unalike.deploy.https.payloads import EMPTY, Body, Payload, describe_excess, empty_spool
 from unalike.deploy.outcome import report_outcome
@@ -186,9 +186,12 @@ class FlowerQueue:
 
     def finish(self, patience: float) -> None:
         """Tell the sites that they may clear their checkpoints away."""
-        records = pack({"kind": FINISHED}, offer=self._offer)
-        nodes = [node for site, node in self._nodes.items() if site in self.active]
-        if messages := [Message(records, node, _TYPE) for node in nodes]:
+        messages = [
+            Message(pack({"kind": FINISHED}, offer=offer_for(self._offer, site)), node, _TYPE)
+            for site, node in self._nodes.items()
+            if site in self.active
+        ]
+        if messages:
             self._grid.send_and_receive(messages, timeout=patience)
         self._log.sync()
 
@@ -214,7 +217,9 @@ class FlowerQueue:
                 head, body = task.payload.head, task.payload.body
                 facts = describe_payload(task.payload.header, head)
                 self._log.add("task-sent", site=task.site, task=task.id, **facts)
-                records = pack(head | {"id": task.id}, body.read(), self._offer)
+                records = pack(
+                    head | {"id": task.id}, body.read(), offer_for(self._offer, task.site)
+                )
                 self._push(node, task, records)
 
     def _push(self, node: int, task: OpenTask | None, records: Any) -> None:

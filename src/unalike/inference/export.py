@@ -40,7 +40,10 @@ def export_model(
         raise InputError(f"--include is {quoted(include)}. {suggestion(include, kinds)}")
     _check_free(folder, overwrite)
     blend = _to_pass_on(refuse_collapsed(models.load(client)), include)
-    contents = [_safetensors(blend), json_line(blend.encoding.to_json(), indent=1)]
+    contents = [
+        _safetensors(blend),
+        json_line(blend.encoding.to_json() | _mapping(blend, client), indent=1),
+    ]
     contents += [_onnx(blend)] if onnx else []
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -50,6 +53,12 @@ def export_model(
             replace_file(folder / name, content)
     except OSError as error:
         raise InputError(f"{folder} cannot be written: {error.strerror}. Change --out.") from None
+
+
+def _mapping(blend: Blend, client: str) -> dict[str, Any]:
+    """How this client's files become the encoding's columns, where they differ. No other's."""
+    keys = blend[0].plan.experiment.data.keys_of(client).given
+    return {"mapping": keys} if keys else {}
 
 
 def _check_free(folder: Path, overwrite: bool) -> None:

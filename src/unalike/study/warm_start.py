@@ -152,7 +152,7 @@ def _impersonal(experiment: Experiment) -> Experiment:
     return Experiment(
         seed=experiment.seed,
         metric=experiment.metric,
-        data=experiment.data.model_copy(update=dropped | {"report_by": []}),
+        data=experiment.data.model_copy(update=dropped | {"report_by": [], "sites": None}),
         model=model.model_copy(update={"name": names, "clients": {}}),
         method=experiment.method,
         train=experiment.train,

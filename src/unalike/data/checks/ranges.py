@@ -11,7 +11,9 @@ from scipy.special import bdtrc
 from torch import Tensor
 
 from unalike.core.errors import InputError, quoted
+from unalike.data.config.mapping import MappingKeys
 from unalike.data.encoding.encoding import ArrayInputs, Category, Encoding, Number, OwnValues
+from unalike.data.mapping.proposals import recode_line, scale_line
 from unalike.data.rows import Rows
 from unalike.data.splitting.leakage import CALENDAR_COLUMN
 from unalike.data.table.names import heading
@@ -91,8 +93,9 @@ def refuse_unlike(
     encoding: Encoding,
     ranges: Ranges,
     trusted: Collection[str],
+    keys: MappingKeys | None = None,
 ) -> None:
-    for _, message in find_unlike(x, blank, source, encoding, ranges, trusted):
+    for _, message in find_unlike(x, blank, source, encoding, ranges, trusted, keys):
         raise InputError(message)
 
 
@@ -103,10 +106,12 @@ def find_unlike(
     encoding: Encoding,
     ranges: Ranges,
     trusted: Collection[str],
+    keys: MappingKeys | None = None,
 ) -> Iterator[tuple[str, str]]:
     """Each column that is mostly unlike training's, and a message. Time is expected to move on.
 
-    `blank` marks the missing cells of each column of numbers.
+    `blank` marks the missing cells of each column of numbers. With the `keys` that a table was
+    mapped by, a message proposes the line that would mend it.
     """
     trusted = set(map(heading, trusted))
     for column, values in _columns(x, encoding) if len(x) >= _FEWEST_NEW_ROWS else ():
@@ -137,7 +142,8 @@ def find_unlike(
             if recoded or others.mean() > 0.5:
                 message = (
                     f"{name} was 0 or 1 in training, and here has values such as "
-                    f"{filled[others][0] * column.scale + column.mean:.4g}. {remedy}"
+                    f"{filled[others][0] * column.scale + column.mean:.4g}."
+                    f"{_propose_codes(filled, column, keys)} {remedy}"
                 )
                 yield column.name, message
         elif (outside := (filled < seen.low) | (filled > seen.high)).mean() > 0.5:
@@ -146,9 +152,25 @@ def find_unlike(
             message = (
                 f"{name} lies outside what training saw in {outside.sum():,} of {len(filled):,} "
                 f"rows: it is about {middle:.5g}, and was from {low:.5g} to {high:.5g}. Check its "
-                f"units, data.decimal and the columns' order. {remedy}"
+                "units, data.decimal and the columns' order."
+                f"{_propose_factor(middle, column, keys)} {remedy}"
             )
             yield column.name, message
+
+
+def _propose_codes(values: Floats, column: Number, keys: MappingKeys | None) -> str:
+    codes = [f"{own:.4g}" for own in np.unique((values * column.scale + column.mean).round(3))[:3]]
+    if keys is None or column.name == _ARRAY or len(codes) != 2:
+        return ""
+    line = recode_line(None, column.name, dict(zip(codes, "01")))
+    return f" If {codes[0]} and {codes[1]} stand for 0 and 1, set {line}."
+
+
+def _propose_factor(middle: float, column: Number, keys: MappingKeys | None) -> str:
+    if keys is None or column.name == _ARRAY or min(middle, column.mean) <= 0:
+        return ""
+    line = scale_line(None, column.name, middle / column.mean, keys)
+    return f" For other units, set {line}, once you have checked that factor."
 
 
 def wild_columns(x: Tensor, encoding: Encoding, ranges: Ranges) -> list[str | None]:

@@ -12,6 +12,7 @@ from pydantic import Field, field_validator, model_validator
 from unalike.core.errors import listed, quoted
 from unalike.core.forms.form import FormTables
 from unalike.core.settings import Settings, Text
+from unalike.data.config.mapping import Charset, SiteTables
 from unalike.data.config.outcome import OUTCOME_KEYS, OutcomeColumns
 from unalike.data.config.schema import Schema
 from unalike.data.table.names import heading
@@ -195,7 +196,7 @@ class _PlainKeys(_Declaring):
     time: Text | None = None
     columns: list[Text] = Field(default=[])
     sheet: Text | None = None
-    charset: str | None = None
+    charset: Charset | None = None
     decimal: Literal[".", ","] | None = None
     dates: Literal["day-first", "month-first"] | None = None
     image_size: list[Annotated[int, Field(ge=1, le=4096)]] | None = Field(
@@ -240,17 +241,8 @@ class _PlainKeys(_Declaring):
             return float(public)
         raise ValueError("give a share of the training rows from 0 to 0.5, or the path of a file.")
 
-    @field_validator("charset")
-    @classmethod
-    def _a_text_encoding(cls, charset: str | None) -> str | None:
-        try:
-            "a".encode(charset or "utf-8")
-        except (LookupError, ValueError):
-            raise ValueError('name a text encoding, such as "cp1252" or "shift_jis".') from None
-        return charset
 
-
-class DataSettings(FormTables, _PlainKeys):
+class DataSettings(SiteTables, FormTables, _PlainKeys):
     """Where the rows are, what is predicted, and who holds which."""
 
     periods: PeriodKeys | None = None
@@ -259,6 +251,10 @@ class DataSettings(FormTables, _PlainKeys):
     def _keys_suit_each_other(self) -> Self:
         if self.form and self.source in NAMED:
             raise ValueError(f"{self.source} has rows of its own form. Remove {self.form}.")
+        if self.sites and self.partition:
+            raise ValueError(
+                "sites is for the data's own clients, and a partition makes up others."
+            )
         if self.time is not None and isinstance(self.split, str):
             raise ValueError("time and a split column both decide the splits. Remove one.")
         if self.periods is None:

@@ -21,7 +21,6 @@ from unalike.core.forms.form import DataForm, WindowKeys
 from unalike.core.messages import Tensors
 from unalike.data.cells import Cells
 from unalike.data.forms.readers import NewInputs, Reader
-from unalike.data.io.files import open_table
 from unalike.data.rows import SPLITS
 from unalike.data.sources import Source, read_plain
 from unalike.data.splitting.assignment import read_codes, read_times, split_dataset
@@ -108,7 +107,7 @@ class ChannelReader(Reader):
     def read_new(self, given: object, form: DataForm, context: Tensors) -> NewInputs:
         """Of windows, each row gets the one that ends there, and how many rows that is made of."""
         settings, time = self.settings, form.order_columns[:1]
-        if not len(table := open_table(given, settings, time, self.notices)):
+        if not len(table := self.open_table(given, time)):
             raise InputError(f"{table.name} has no rows. Add some.")
         inputs, rows = table.find_all(form.names("channels")), np.arange(len(table))
         # The target showed the file's decimal mark in training, and does so here.

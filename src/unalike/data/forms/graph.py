@@ -26,7 +26,7 @@ from unalike.core.seeds import derive, stream
 from unalike.data.cells import Cells
 from unalike.data.forms.readers import NewInputs, Reader
 from unalike.data.io.arrays import Array, as_inputs
-from unalike.data.io.files import find_files, open_table, read_table
+from unalike.data.io.files import find_files, read_table
 from unalike.data.io.frames import is_array_file, load_arrays, pick_columns
 from unalike.data.io.parquet import refuse_damaged
 from unalike.data.sources import Source, read_plain
@@ -236,7 +236,7 @@ class GraphReader(Reader):
             features = None if x is None else _check_features(as_inputs(x, f"{place}: x"), place)
             return self._read_names(given, None if x is None else len(x)), features, []
         refusal = f"This model takes nodes. Give a table with the column {quoted(node)}."
-        table = open_table(given, self.settings, [node], self.notices, refusal)
+        table = self.open_table(given, [node], refusal)
         if not (found := table.find_all(columns)):
             return table, None, []
         if lacking := [column for column in columns if not table.headings.find(column)]:

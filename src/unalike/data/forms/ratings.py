@@ -26,7 +26,7 @@ from unalike.core.messages import Tensors
 from unalike.data.config.settings import DataSettings
 from unalike.data.forms.readers import NewInputs, Reader
 from unalike.data.io.arrays import Array
-from unalike.data.io.files import open_table, read_table
+from unalike.data.io.files import read_table
 from unalike.data.sources import Source, read_plain
 from unalike.data.splitting.partitions import read_names
 from unalike.data.table import limits
@@ -140,7 +140,7 @@ class RatingReader(Reader):
         """Users and items stay beside the predictions, which mean nothing without them."""
         wanted = [self.keys.item, *([self.keys.user or ""] * self.has_platforms)]
         refusal = f"This model takes ratings. Give a table with {listed(wanted)}."
-        table = open_table(given, self.settings, wanted, self.notices, refusal)
+        table = self.open_table(given, wanted, refusal)
         item, *user = (table.require(name, "the model was trained with it") for name in wanted)
         rows = _find_filled(table, [item, *user])
         x = self._place_items(table, item, rows, list_items(form))

@@ -2,6 +2,7 @@
 
 import pkgutil
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -13,10 +14,11 @@ from unalike.core.forms.form import FORMS, DataForm
 from unalike.core.messages import Tensors
 from unalike.data.config.settings import DataSettings
 from unalike.data.io.arrays import Array
+from unalike.data.mapping.tables import NO_TABLE, open_table
 from unalike.data.sources import Source, read_plain
 from unalike.data.splitting.partitions import read_names
 from unalike.data.table.names import canonical, heading
-from unalike.data.table.table import Ints
+from unalike.data.table.table import Ints, Table
 
 NewInputs = tuple[Array, list[pl.Series]]
 """Rows to predict, and the columns that go beside their predictions."""
@@ -45,6 +47,10 @@ class Reader(ABC):
     def adapt(self, form: DataForm, folder: Path) -> DataSettings:
         """Settings under which a newcomer's rows get a run's form. It may write to `folder`."""
         return self.settings
+
+    def open_table(self, given: object, wanted: Sequence[str], refusal: str = NO_TABLE) -> Table:
+        """Rows to predict, mapped as the `site`'s."""
+        return open_table(given, self.settings, wanted, self.notices, refusal, self.site)
 
     def holds(self, client: str) -> bool:
         return self.site is None or canonical(client) == canonical(self.site)

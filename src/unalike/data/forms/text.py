@@ -16,7 +16,6 @@ from unalike.data.config.settings import FEATURE_SHIFTS
 from unalike.data.forms.readers import NewInputs, Reader
 from unalike.data.io.arrays import Array
 from unalike.data.io.content import read_content, to_utf8
-from unalike.data.io.files import open_table
 from unalike.data.sources import Source, read_plain
 from unalike.data.table.names import heading
 from unalike.data.table.table import Origin, Table
@@ -61,7 +60,7 @@ class TextReader(Reader):
             given = pl.Series(self.keys.column, given, pl.String).to_frame()
         refusal = "This model was trained on text. Give a file, a frame or a list of texts."
         lines = self._read_lines(given) if isinstance(given, Path) else None
-        table = lines or open_table(given, self.settings, [self.keys.column], self.notices, refusal)
+        table = lines or self.open_table(given, [self.keys.column], refusal)
         column = table.require(self.keys.column, "the model was trained with it")
         x = self._tokenise(table, column, find_pretrained(self.keys.encoder))
         return x, table.written_except([column, *self.settings.label_columns])

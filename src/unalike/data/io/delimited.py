@@ -62,7 +62,10 @@ def read_delimited(file: TableFile) -> Table:
     if ruled:
         file.notices.append(f"Skipped the lines of dashes in {source}.")
     declared = _DECLARED.fullmatch(start[0]) if start else None
-    delimiter = declared[1] if declared and declared[1] != '"' else _sniff_delimiter(start)
+    delimiter = declared[1] if declared and declared[1] != '"' else file.settings.delimiter
+    # A delimiter that the file does not have is for another site's.
+    if not delimiter or not any(delimiter in line for line in start):
+        delimiter = _sniff_delimiter(start)
 
     def read(quotes: bool) -> Table:
         records = _split_records(content, delimiter, source, quotes)

@@ -13,7 +13,7 @@ from unalike.data.config.settings import NAMED, DataSettings
 from unalike.data.io.content import ZIP, TableFile, read_content, reading, stem
 from unalike.data.io.delimited import read_delimited
 from unalike.data.io.excel import read_workbook
-from unalike.data.io.frames import from_arrays, from_frame, is_array_file, is_frame, load_arrays
+from unalike.data.io.frames import from_arrays, is_array_file, load_arrays
 from unalike.data.io.json_records import read_json
 from unalike.data.io.parquet import is_parquet, read_parquet
 from unalike.data.io.statistical import find_program_format, read_statistical
@@ -69,24 +69,6 @@ def read_table(
     file = TableFile(path, read_content(path), settings, wanted, numbered)
     table = next(own for own in FORMATS if own.matches(file)).read(file)
     return table.with_notices(*dict.fromkeys(file.notices))
-
-
-def open_table(
-    given: object,
-    settings: DataSettings,
-    wanted: Sequence[str],
-    notices: list[str],
-    refusal: str = "This model was trained on a table. Give a file of one, or a data frame.",
-) -> Table:
-    """A file or a frame of rows to predict. Anything else gets the `refusal`."""
-    if isinstance(given, Path):
-        table = read_table(given, settings, wanted)
-    elif is_frame(given):
-        table = from_frame(given, "the frame")
-    else:
-        raise InputError(refusal)
-    notices += table.notices
-    return table
 
 
 _ENDINGS = tuple(ending for own in FORMATS for ending in own.endings.split())

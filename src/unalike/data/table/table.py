@@ -193,6 +193,9 @@ class Headings:
             self._names.setdefault(heading(name), set()).add(name)
         return merged
 
+    def alike(self, name: str) -> list[str]:
+        return sorted(self._names.get(heading(name), ()))
+
     def find(self, name: str) -> str | None:
         """The column that `name` means: itself, or else the only one with its heading."""
         alike = self._names.get(heading(name), set())

@@ -25,7 +25,7 @@ from unalike.core.files import write_json
 from unalike.core.registry import learner_of
 from unalike.data.encoding.declared import declared
 from unalike.data.encoding.encoding import ArrayInputs, Encoding, Target
-from unalike.data.table.names import natural
+from unalike.data.table.names import canonical, natural
 from unalike.deploy.coordinator.backend import SitesBackend, StateLost
 from unalike.deploy.coordinator.closing import Closing, gather_results
 from unalike.deploy.coordinator.dispatcher import TaskDispatcher, TaskQueue
@@ -88,7 +88,13 @@ class CoordinatorService:
         planner = OfferPlanner(self.experiment, self.compare, self.objects, self.waits_for_all())
         offer = planner.make_offer(sorted(sites, key=natural)).model_dump()
         notice = f"Only a simulation has these, so they are ignored: {', '.join(self.ignored)}."
-        return {"offer": offer, "sites": list(sites), "notices": [notice] * bool(self.ignored)}
+        notices, invited = [notice] * bool(self.ignored), set(map(canonical, sites))
+        if others := [name for name in offer["sites"] if canonical(name) not in invited]:
+            notices.append(
+                f"data.sites has {listed(others)}, which --clients does not. Those keys are used "
+                "only once a site of that name is invited."
+            )
+        return {"offer": offer, "sites": list(sites), "notices": notices}
 
     def run(self, directory: RunDirectory, queue: TaskQueue, progress: Progress) -> None:
         """Do whatever `directory` still lacks. A training whose state a site lost starts again."""
@@ -216,6 +222,7 @@ class OfferPlanner:
             masked=masked,
             corrections=sorted(filter(None, corrections)),
             experiment=portable(experiment),
+            sites={name: own.given for name, own in (experiment.data.sites or {}).items()},
         )
 
     def _check_runs(self, census: Census) -> None:

@@ -16,6 +16,7 @@ from urllib.parse import urlsplit
 
 from unalike.core.errors import InputError, quoted, suggestion
 from unalike.core.files import PRIVATE, damaged, read_record, sync_folder, write_json, write_record
+from unalike.data.table.names import canonical
 from unalike.deploy.https.audit_log import AuditLog
 
 _LARGEST = 1 << 21
@@ -69,6 +70,16 @@ class Invite:
 
     def write(self, path: Path) -> None:
         write_json(path, {"format": 1} | asdict(self), mode=PRIVATE)
+
+
+def offer_for(offer: dict[str, Any], site: str) -> dict[str, Any]:
+    """Without the other sites' tables of `data.sites`."""
+    if not offer.get("sites"):
+        return offer
+    own = {
+        name: keys for name, keys in offer["sites"].items() if canonical(name) == canonical(site)
+    }
+    return offer | {"sites": own}
 
 
 def is_url(url: object) -> bool:
@@ -188,7 +199,8 @@ class Roster:
         sites = {}
         for name in names:
             secret = secrets.token_urlsafe(32)
-            replace(self._blank, name=name, secret=secret).write(self._draft(name))
+            offer = offer_for(self._blank.offer, name)
+            replace(self._blank, name=name, secret=secret, offer=offer).write(self._draft(name))
             sites[name] = RosterEntry("active", hash_secret(secret))
         self._store("invited", sites)
         for name in names:

@@ -56,6 +56,14 @@ def check_offer(offer: Mapping[str, Any], implemented: Collection[str]) -> None:
         raise InputError("The invite names no run. Give one that `unalike serve` wrote.")
     if offer["compare"]:
         raise InputError(f"A light site cannot take part in a comparison. {_REMEDY}")
+    mapping = {*offer["experiment"].get("data", ())} & {"rename", "scale", "recode"}
+    if mapping or offer.get("sites"):
+        key = min(mapping) if mapping else f"sites.{min(offer['sites'])}"
+        raise InputError(
+            f"The run has data.{key}, which is for files, and a light site's rows come from its "
+            "own code. Map them there, and ask the coordinator to keep such keys in the other "
+            "sites' [data.sites.NAME]. Or join with the whole of unalike."
+        )
     check_settings(offer["experiment"], implemented)
 
 

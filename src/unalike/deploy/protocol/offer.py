@@ -23,7 +23,7 @@ class Offer(WireModel):
     """`methods` are all the federated ones that may be tried, each also with `corrections`.
 
     `masked` are those whose replies can be masked. With training alone among them, so can the sums
-    outside a training.
+    outside a training. `sites` are the tables of `data.sites`, of which a site gets only its own.
     """
 
     run: str = Field(pattern="^[0-9a-f]{32}$")
@@ -32,6 +32,7 @@ class Offer(WireModel):
     corrections: list[str] = Field(default_factory=list)
     masked: list[str] = Field(default_factory=list)
     experiment: dict[str, Any]
+    sites: dict[str, dict[str, Any]] = Field(default_factory=dict)
 
     def masks(self, method: str) -> bool:
         return is_masked(self.experiment, self.masked, baseline_of(method) or label(method))
@@ -82,7 +83,9 @@ def portable_name(name: str) -> str:
 
 
 def portable(experiment: Experiment) -> dict[str, Any]:
-    return with_paths(experiment.plain(), lambda path: label(path) if ".py:" in path else PUBLIC)
+    """What every site may see."""
+    common = experiment.but(data={"sites": None}).plain()
+    return with_paths(common, lambda path: label(path) if ".py:" in path else PUBLIC)
 
 
 def code_in(settings: Mapping[str, Any]) -> set[str]:

@@ -1,6 +1,6 @@
 """What a site has agreed to, in words for its operator and as a check on every training.
 
-No coordinator can change the site's policy, or its own keys of `[data]`.
+No coordinator can change the site's policy.
 """
 
 import os
@@ -15,29 +15,23 @@ from pydantic import Field
 from unalike.aggregation.uplink import UNCLIPPED
 from unalike.config.experiment import Experiment, MethodSettings, UplinkSettings
 from unalike.config.migrations import offered_data_keys
-from unalike.config.reading import experiment_from, merged, read_file
+from unalike.config.reading import experiment_from, read_file
 from unalike.core.baselines import ALONE, CONTROLS, baseline_of
-from unalike.core.errors import InputError, listed, printable, quoted
-from unalike.core.forms.form import OWN_FILES
+from unalike.core.errors import InputError, listed, quoted
 from unalike.core.method import Method
 from unalike.core.parts import Layout
 from unalike.core.registry import learner_of
 from unalike.core.settings import Settings, validated
 from unalike.core.task import Task
-from unalike.data.config.settings import DataSettings
-from unalike.deploy.protocol.offer import PUBLIC, Offer, SiteCode, code_in
+from unalike.deploy.protocol.offer import Offer, SiteCode, code_in
+from unalike.deploy.site.own_keys import apply_own_keys
 from unalike.disclosure.declarations import MethodUploads, Scope, consent_text, list_declarations
-from unalike.disclosure.minimums import site_min_count
 from unalike.engine.plan import Plan, entry_for, make_plan
 from unalike.engine.requests import WEIGHT
 from unalike.models.factory import GIVEN, label
 
 _REMEDY = "Ask the coordinator to change the run, or change the policy."
 _UNAGREED = "which is not what this site agreed to. Ask the coordinator for a new invite."
-_OWN = (
-    *("charset", "columns", "confirm", "dates", "decimal", "ignore", "labels", "min_count"),
-    *("missing", "sheet", *(f"{form}.{key}" for form, key in OWN_FILES.items())),
-)
 
 
 class BudgetLimit(Settings):
@@ -114,44 +108,6 @@ class Policy(Settings):
                 f"The run would have this site send {listed(barred)}, and its policy's uploads are "
                 f"only {listed(self.uploads)}. {_REMEDY}"
             )
-
-
-def check_own_keys(given: Mapping[str, Any], offer: Offer) -> dict[str, Any]:
-    """`given`, checked. What it ignores or confirms is added to the run's lists."""
-    offered = offer.experiment.get("data", {})
-    for key in sorted(set(_dotted(given)).difference(_OWN)):
-        validated(DataSettings, dict.fromkeys(given.keys() - DataSettings.model_fields), "data.")
-        raise InputError(
-            f"data.{printable(key)} is the same for all sites, and the coordinator sets it. A site "
-            f"may set {listed(_OWN, 20)}."
-        )
-    for form in sorted(given.keys() & OWN_FILES.keys() - offered.keys()):
-        raise InputError(f"The run has no data.{form}. Leave out data.{form}.{OWN_FILES[form]}.")
-    lists = {key: given.get(key, []) for key in ("ignore", "confirm")}
-    own = validated(DataSettings, lists, "data.")
-    added = {key: [*offered.get(key, []), *getattr(own, key)] for key in lists}
-    return {**given, **{key: names for key, names in added.items() if names or key == "ignore"}}
-
-
-def apply_own_keys(offered: Experiment, own: Mapping[str, Any]) -> DataSettings:
-    """Raises InputError where the run names a file of the coordinator's, and the site has none."""
-    values = merged(offered.plain()["data"], own)
-    values["min_count"] = site_min_count(offered.data.min_count, own.get("min_count"))
-    for form, key in OWN_FILES.items():
-        if values.get(form, {}).get(key) == PUBLIC:
-            raise InputError(
-                f"The run needs this site's own data.{form}.{key}. Give it with "
-                f"--set data.{form}.{key}=./PATH."
-            )
-    return validated(DataSettings, values, "data.")
-
-
-def _dotted(given: Mapping[str, Any]) -> Iterator[str]:
-    for name, value in given.items():
-        if name in OWN_FILES and isinstance(value, Mapping):
-            yield from (f"{name}.{key}" for key in value)
-        else:
-            yield name
 
 
 @dataclass(frozen=True)
@@ -301,7 +257,7 @@ class Consent:
     def _own(self, experiment: Experiment) -> Experiment:
         """Without other sites' names, and with this site's way of reading."""
         begun = offered_data_keys(self.offer.experiment)
-        data = apply_own_keys(self._offered, {**self.data, **begun})
+        data = apply_own_keys(self._offered, self.name, self.offer.sites, {**self.data, **begun})
         return experiment.but(data=data, schedule={"absent": []}, model={"clients": {}})
 
     def _needed_code(self) -> set[str]:

@@ -34,8 +34,9 @@ from unalike.deploy.https.payloads import Body
 from unalike.deploy.https.task_client import TaskClient
 from unalike.deploy.protocol.offer import Offer, SiteCode
 from unalike.deploy.protocol.tasks import Adopt, Choose, Close, Done, Work, can_add, parse_head
-from unalike.deploy.site.consent import Consent, Policy, check_own_keys
+from unalike.deploy.site.consent import Consent, Policy
 from unalike.deploy.site.handler import Reply, Site, SiteClient, SiteTraining
+from unalike.deploy.site.own_keys import check_own_keys
 from unalike.deploy.site.results import SiteResults
 from unalike.disclosure.gate import not_agreed
 from unalike.disclosure.minimums import ONLY_RECEIVES, disclosed_rows

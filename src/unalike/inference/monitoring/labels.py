@@ -18,8 +18,8 @@ from unalike.data.encoding.encoding import Encoding, Target
 from unalike.data.encoding.tensors import encode_target
 from unalike.data.identifiers import read_identifiers
 from unalike.data.io.arrays import as_array, from_dataset
-from unalike.data.io.files import open_table
 from unalike.data.io.frames import from_arrays, is_array_file, is_frame, load_arrays
+from unalike.data.mapping.tables import open_table
 from unalike.data.new_rows import NewRows
 from unalike.data.splitting.assignment import _relabelled
 from unalike.data.table.names import canonical
@@ -66,7 +66,7 @@ def open_companions(
     if isinstance(source, Path) or is_frame(source):
         # A single image, or a text on each line, is no table.
         with suppress(InputError):
-            table = open_table(source, settings, [name], [])
+            table = open_table(source, settings, [name], [], client=client)
             return table if len(table) == count else None
     return None
 

@@ -1,0 +1,1 @@
+"""Files that are not alike, brought into one form: rename, scale and recode."""
