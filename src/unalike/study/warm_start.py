@@ -145,6 +145,7 @@ def _impersonal(experiment: Experiment) -> Experiment:
     model = experiment.model
     names = [*model.names, *sorted(model.in_use.difference(model.names))]
     dropped = dict.fromkeys(("source", "partition", "synthetic", "test", "public", "periods"))
+    dropped["test_from"] = None
     # The clients' edges are not a newcomer's, and the encoding holds the catalogue.
     form, spec = experiment.data.form, experiment.data.spec
     if form and spec.own_file and not spec.pretrained:

@@ -7,11 +7,12 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Annotated, Literal, Self, get_args
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from unalike.core.errors import listed, quoted
 from unalike.core.forms.form import FormTables
 from unalike.core.settings import Settings, Text
+from unalike.data.config.cut_off import spell_cut_off
 from unalike.data.config.mapping import Charset, SiteTables
 from unalike.data.config.outcome import OUTCOME_KEYS, OutcomeColumns
 from unalike.data.config.schema import Schema
@@ -120,7 +121,7 @@ class PeriodKeys(Settings):
             type(own) is not bool and isinstance(own, int | float) for own in starts
         ):
             raise ValueError("give numbers alone, such as [1, 2, 3], or dates alone.")
-        if any(early >= late for early, late in pairwise(map(_parse_start, starts))):
+        if any(early >= late for early, late in pairwise(map(parse_moment, starts))):
             raise ValueError("give them in order, each later than the one before.")
         return starts
 
@@ -137,7 +138,7 @@ class PeriodKeys(Settings):
     @property
     def edges(self) -> list[float]:
         """`starts` as a table's cells hold them: dates are days since 1970."""
-        return list(map(_parse_start, self.starts))
+        return list(map(parse_moment, self.starts))
 
     @property
     def all_rounds(self) -> int:
@@ -148,7 +149,8 @@ class PeriodKeys(Settings):
         return min(max(round - 1, 0) // self.rounds, len(self.starts) - 1)
 
 
-def _parse_start(start: float | str) -> float:
+def parse_moment(start: float | str) -> float:
+    """As a table's cells hold it: a date is days since 1970."""
     if not isinstance(start, str):
         return start
     try:
@@ -199,6 +201,7 @@ class _PlainKeys(_Declaring):
     charset: Charset | None = None
     decimal: Literal[".", ","] | None = None
     dates: Literal["day-first", "month-first"] | None = None
+    test_from: int | float | str | None = None
     image_size: list[Annotated[int, Field(ge=1, le=4096)]] | None = Field(
         default=None, min_length=2, max_length=2
     )
@@ -224,6 +227,11 @@ class _PlainKeys(_Declaring):
             "give the shares of train (above 0), validation and test, which add up to 1, "
             "such as [0.6, 0.2, 0.2]; or the name of a column."
         )
+
+    @field_validator("test_from", mode="before")
+    @classmethod
+    def _a_moment(cls, given: object, known: ValidationInfo) -> object:
+        return None if given is None else spell_cut_off(given, known.data.get("dates"))
 
     @field_validator("pixels")
     @classmethod
@@ -257,8 +265,12 @@ class DataSettings(SiteTables, FormTables, _PlainKeys):
             )
         if self.time is not None and isinstance(self.split, str):
             raise ValueError("time and a split column both decide the splits. Remove one.")
+        if self.test_from is not None and self.time is None:
+            raise ValueError("test_from needs a column to place the rows by. Name it in time.")
         if self.periods is None:
             return self
+        if self.test_from is not None:
+            raise ValueError("test_from would leave the last periods no training rows. Remove it.")
         if self.source in NAMED or not self.spec.has_periods:
             what = f"a {self.form}" if self.form else self.source
             raise ValueError(f"the rows of {what} have no place in time. Remove periods.")
@@ -362,6 +374,10 @@ class DataSettings(SiteTables, FormTables, _PlainKeys):
     def guarded(self) -> bool:
         """Whether people are found for the split, and data that cannot be right is refused."""
         return self.edition > 1
+
+    def trusting(self) -> Self:
+        """For rows that have passed the checks once, and meet another encoding."""
+        return self.model_copy(update={"confirm": ["*"]})
 
     def confirms(self, column: str) -> bool:
         """Whether the column is taken as it is."""

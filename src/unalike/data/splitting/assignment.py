@@ -11,6 +11,7 @@ from unalike.data.cells import Cells
 from unalike.data.config.settings import DataSettings, PeriodKeys
 from unalike.data.io.image_folders import ImageFolder
 from unalike.data.sources import Source
+from unalike.data.splitting.cut_off import read_cut_off, refuse_one_side, split_at
 from unalike.data.splitting.leakage import refuse_leaks, refuse_repeats, refuse_series
 from unalike.data.splitting.outcomes import read_events, rows_with_outcomes
 from unalike.data.splitting.partitions import BY_LABEL, partition_rows, read_names
@@ -106,6 +107,11 @@ def split_dataset(
         assignment = partition_rows(settings.partition, keys, rows, splits, seed)
     if assignment.splits is not None:
         _check_given_splits(parsed, keys, assignment)
+    elif settings.test_from is not None:
+        cut = read_cut_off(settings.test_from, cells, roles["time"], int(rows[0]))
+        assignment = split_at(cut, assignment, keys, settings, seed, notices)
+        if site is None:
+            refuse_one_side(assignment, settings, table.name)
 
     layout = lay_out(assignment, keys, settings, seed, notices)
     dataset = SplitDataset(source, settings, cells, seed, site, keys, layout, people)
@@ -123,6 +129,7 @@ def _find_dependence(
     """Find the people, and refuse rows that depend on one another in a way that is in doubt."""
     source, settings = parsed.source, parsed.settings
     tested = isinstance(settings.split, str) or settings.split[0] < 1
+    tested |= settings.test_from is not None
     checked = bool(settings.guarded and tested and parsed.inputs)
     unordered, undecided = keys.times is None, checked and settings.group is None
     if source.users is not None:

@@ -90,7 +90,7 @@ def lay_out(
     if settings.fold and not drawn:
         raise InputError("data.fold needs a split that is drawn, not given or by time. Remove it.")
     if splits is None:
-        splits = _split(settings, RowAssignment(names, rows, owner), keys, seed)
+        splits = split_rows(settings, RowAssignment(names, rows, owner), keys, seed)
         if settings.guarded and settings.time and keys.groups is not None:
             assert keys.times is not None and not isinstance(settings.split, str)
             kept = keep_in_sequence(settings.split, owner, splits, keys.times[rows])
@@ -102,7 +102,7 @@ def lay_out(
                     f"alone, {keep}."
                 )
             rows, owner, splits = rows[kept], owner[kept], splits[kept]
-    if splits.all():
+    if splits.all() and settings.test_from is None:
         raise InputError("No row is marked train. Mark some, or give data.split as shares.")
     key = splits * len(names) + owner
     edges = np.concatenate([[0], np.cumsum(np.bincount(key, minlength=3 * len(names)))])
@@ -111,7 +111,7 @@ def lay_out(
     return RowOrder(names, rows[np.lexsort([*times, key])], bounds, drawn)
 
 
-def _split(settings: DataSettings, dealt: RowAssignment, keys: SplitKeys, seed: int) -> Ints:
+def split_rows(settings: DataSettings, dealt: RowAssignment, keys: SplitKeys, seed: int) -> Ints:
     """A group is split as one row, with its highest label and its first time."""
     shares, names, rows, owner = settings.split, dealt.names, dealt.rows, dealt.owner
     assert not isinstance(shares, str)

@@ -92,7 +92,8 @@ def _parse_words(text: pl.Series, rows: Ints, parsed: Parsed, dots: bool) -> Non
     kinds = np.where(np.isnan(first), WORD, YES_NO)
     kinds[lower.is_in([word.lower() for word in MISSING + _NULLS + DOTS * dots]).to_numpy()] = BLANK
     kinds[(words == "NA").to_numpy()] = NA
-    readers = (NUMBER, _read_numerals, r"^\D{0,6}\d"), (DATE, _read_dates, r"\d\D.*\d\d|\D\d{4}$")
+    dated = r"\d\D.*\d\d|\D\d{4}$|^\d{4}\D\d\D\d"
+    readers = (NUMBER, _read_numerals, r"^\D{0,6}\d"), (DATE, _read_dates, dated)
     for kind, reader, sieve in readers:
         at = np.flatnonzero((kinds == WORD) & words.str.contains(sieve).to_numpy())
         if not len(at):

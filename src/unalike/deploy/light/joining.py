@@ -85,6 +85,8 @@ def check_settings(settings: Mapping[str, Any], implemented: Collection[str]) ->
         "schedule.adapt": settings.get("schedule", {}).get("adapt"),
         "fallback": settings.get("fallback"),
         "refit": settings.get("refit"),
+        "compare.external": settings.get("compare", {}).get("external"),
+        "data.test_from": "test_from" in data,
     }
     if found := [words for words, present in obstacles.items() if present]:
         raise InputError(
