@@ -64,10 +64,9 @@ def _evaluate(
         raise InputError(f"{new.name} has no rows. Add some.")
     encoding, plan, notices = blend.encoding, blend[0].plan, list(new.notices)
     rows, people, labels = np.arange(len(new.x)), None, None
-    if (
-        table := new_labels.open_companions(source, y, new, encoding, settings, client)
-    ) is not None:
-        rows = new_labels.select_rows(table, settings, client, notices)
+    table = new_labels.open_companions(source, y, new, encoding, settings, client)
+    if table is not None:
+        rows = new_labels.select_rows(table, encoding, settings, client, notices)
         people = new_labels.read_people(table, settings, rows)
         labels = new_labels.read_labels(table, encoding, settings, rows, plan.dtype, notices)
     reference = load_reference(run, client, notices)

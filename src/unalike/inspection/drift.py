@@ -9,13 +9,13 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import gammaincc, ndtr, ndtri
+from scipy.special import gammaincc, ndtr, ndtri, stdtr
 from scipy.stats import hypergeom
 
 from unalike.core.metrics import Array
 from unalike.data.checks.ranges import is_a_time
 from unalike.data.encoding.encoding import ABSENT, UNKNOWN, Category, Number
-from unalike.inspection.reference import Column, Profile, count_below
+from unalike.inspection.reference import Column, Profile, Rate, count_below
 
 LEVEL, SPREAD, MIX, NEW_VALUES, GAPS = "level", "spread", "mix", "new values", "gaps"
 SMALLEST = 0.1
@@ -120,7 +120,14 @@ def _test_column(
     filled = people - profile.gaps
     if is_a_time(kind) or gaps.all():
         return
-    if isinstance(kind, Number) and profile.edges:
+    if isinstance(kind, Rate) and profile.mean is not None and profile.spread is not None:
+        # A few rows without any event show no spread, so the larger one serves for both.
+        spread = max(profile.spread, float(cells.std()), 1e-12)
+        size = (float(cells.mean()) - profile.mean) / spread
+        error = np.sqrt(inflations[0] / filled + inflations[1] / len(cells))
+        p = 2 * stdtr(max(min(filled, len(cells)) - 1, 1), -abs(size) / error)
+        yield Change(LEVEL, float(p), size)
+    elif isinstance(kind, Number) and profile.edges:
         below = count_below(cells, np.array(profile.edges, np.float32))
         bins = np.diff(np.sort([[0, *profile.below, filled], [0, *below, (~gaps).sum()]]))
         yield from _test_bins(bins[:, bins.any(0)], inflations)

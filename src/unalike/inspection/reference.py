@@ -17,6 +17,7 @@ from torch import Tensor
 
 from unalike.core.files import damaged, json_line, replacing
 from unalike.core.metrics import Array
+from unalike.core.outcomes import outcomes_of
 from unalike.core.seeds import stream
 from unalike.core.settings import Settings
 from unalike.data.encoding.encoding import (
@@ -37,14 +38,15 @@ _LEVELS = ndtr(np.arange(-2, 2.5, 0.5))[:, None]
 _MOST_PEOPLE, _MOST_FEATURES = 50_000, 256
 
 
+class Rate(Number):
+    """Cells whose mean is a rate, and whose spread gives its error. Only that mean is compared."""
+
+
 class Column(NamedTuple):
     """A number in standard units, NaN where missing; or a category's positions."""
 
     kind: Number | Category
     cells: Array
-
-    def at(self, rows: Array) -> "Column":
-        return Column(self.kind, self.cells[rows])
 
 
 class Profile(Settings):
@@ -101,12 +103,19 @@ def read_inputs(x: Tensor, encoding: Encoding, blank: Mapping[str, Array] = {}) 
 
 
 def read_outcomes(y: Tensor, encoding: Encoding) -> list[Column]:
-    """The encoded target as a column; under survival, the event."""
+    """The encoded target as a column. Survival has none, as new rows have had less follow-up."""
+    if encoding.target.event:
+        return []
+    if encoding.target.exposure:
+        count, _, exposure, _ = outcomes_of(y.numpy())
+        rate, unit = count.sum() / exposure.sum(), encoding.target.rate or 1.0
+        cells = rate + (count - rate * exposure) / exposure.mean()
+        name = f"{encoding.target.name} per {encoding.target.exposure}"
+        return [Column(Rate(name=name, mean=0, scale=unit, indicator=False), _narrow(cells / unit))]
     target, y = describe_target(encoding.target), describe_outcomes(y, encoding.target)
     if target.classes is not None:
-        return [
-            Column(Category(name=target.name, values=target.classes, indicator=False), y.numpy())
-        ]
+        classes = Category(name=target.name, values=target.classes, indicator=False)
+        return [Column(classes, y.numpy())]
     kind = Number(name=target.name, mean=target.mean, scale=target.scale, indicator=False)
     return [Column(kind, _narrow(y.numpy()))]
 
@@ -174,6 +183,8 @@ def profile_columns(columns: list[Column], least: int, series: bool) -> dict[str
             }
         else:
             fields = measured[kind.name] | {"units": [kind.mean, kind.scale]}
+        if isinstance(kind, Rate):
+            fields |= {"edges": [], "below": []}
         if series:
             fields["inflation"] = round(float(measure_inflation(_signals(kind, cells)).max()), 2)
         found[kind.name] = Profile(**fields)

@@ -18,6 +18,7 @@ Cells = tuple[list[str], list[list[str]]]
 """A table's headings and its rows."""
 
 _TITLE = b"<title>Does the model still hold?"
+_FEW_PEOPLE = 30
 _COMPARED = ("now", "95% interval", "at training")
 _OF_CALIBRATION = {
     "predicted": "mean predicted",
@@ -35,7 +36,7 @@ def sum_up(found: Evaluated) -> list[str]:
     """A headline, each finding, and then what could not be judged."""
     columns = list(dict.fromkeys(own["column"] for own in found["drift"]))
     kinds, title = {own["kind"] for own in found["outcomes"]}, METRICS[found["metric"]].title
-    judged = None not in (found["score"], found["at_training"]["score"])
+    judged = None not in (found["score_interval"], found["at_training"]["score"])
     changes = ["the model scores worse than at training"] * ("score" in kinds)
     changes += [f"the inputs have drifted in {listed(columns, 3)}"] * bool(columns)
     changes += ["the outcomes have changed"] * bool(kinds - {"score"})
@@ -48,8 +49,10 @@ def sum_up(found: Evaluated) -> list[str]:
     text = [headline, *(own["text"] for own in (*found["outcomes"], *found["drift"]))]
     if found["labelled"] and found["score"] is None:
         text.append(f"The {title} is undefined on these rows. Add rows of every outcome.")
-    elif found["labelled"] and not judged:
+    elif found["labelled"] and found["at_training"]["score"] is None:
         text.append(f"Training left no {title} on test rows to compare with.")
+    if not changes and found["people"] < _FEW_PEOPLE:
+        text.append(f"With under {_FEW_PEOPLE} people, only a very large change could show.")
     if not found["columns"] and found["at_training"]["people"]:
         text.append("These inputs have no columns to compare.")
     return text

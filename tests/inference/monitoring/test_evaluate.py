@@ -5,7 +5,7 @@ import sys
 import numpy as np
 import polars as pl
 import pytest
-from sklearn.metrics import roc_auc_score, root_mean_squared_error
+from sklearn.metrics import mean_poisson_deviance, roc_auc_score, root_mean_squared_error
 
 import unalike
 from unalike.cli.main import main
@@ -162,3 +162,64 @@ def test_arrays_with_a_numeric_target(go, tmp_path):
         found = unalike.evaluate(run, source, "a")
         assert found["score"] == pytest.approx(error, rel=1e-5)
         assert kinds(found["drift"]) == {("x[2]", "level")}
+
+
+def follow_up(count, seed, rate=1.0, years=2.0):
+    draw = np.random.default_rng(seed)
+    x, exposure = draw.normal(size=count), draw.uniform(0.2, 1, count) * years
+    time = draw.exponential(np.exp(-x) / rate)
+    columns = {"site": draw.choice(["a", "b"], count), "x": x, "years": exposure}
+    columns |= {
+        "claims": draw.poisson(rate * exposure * np.exp(x / 2)),
+        "w": draw.uniform(1, 3, count),
+    }
+    return pl.DataFrame(columns | {"days": np.minimum(time, exposure), "died": time < exposure})
+
+
+def test_counts_go_by_their_rate_and_their_weights_and_not_by_their_exposure(go):
+    columns, keys = ["site", "x", "years", "claims", "w"], {"exposure": "years", "weight": "w"}
+    data = {"target": "claims", "client": "site", "task": "count"} | keys
+    run = go(follow_up(1200, 0)[columns], data=data, model="linear").path
+    rows = follow_up(900, 1, years=0.5).filter(site="a")
+    found = unalike.evaluate(run, rows, "a")
+    said = unalike.predict(run, rows.with_columns(years=1), "a")["prediction"] * rows["years"]
+    deviance = mean_poisson_deviance(rows["claims"], said, sample_weight=rows["w"])
+    assert found["score"] == pytest.approx(deviance) and not found["alarm"]
+    assert found["calibration"]["predicted"] == pytest.approx(np.average(said, weights=rows["w"]))
+    halved = unalike.evaluate(run, follow_up(900, 1, rate=0.5), "a")
+    assert kinds(halved["outcomes"]) == {("claims per years", "level")}
+    with pytest.raises(unalike.InputError, match='no column "years"'):
+        unalike.evaluate(run, rows.drop("years"), "a")
+
+
+def test_survival_is_scored_on_a_shorter_follow_up_without_an_alarm(go):
+    data = {"target": "days", "event": "died", "client": "site"}
+    run = go(follow_up(900, 0)["site", "x", "days", "died"], data=data, model="linear").path
+    rows = follow_up(600, 1, years=0.4).filter(site="a")
+    found, (x, days, died) = (
+        unalike.evaluate(run, rows, "a"),
+        rows["x", "days", "died"].to_numpy().T,
+    )
+    pairs = (days[:, None] < days) & (died[:, None] == 1)
+    assert found["score"] == pytest.approx((x[:, None] > x)[pairs].mean()) and not found["alarm"]
+    assert (
+        unalike.evaluate(run, rows.with_columns(-pl.col("x")), "a")["outcomes"][0]["kind"]
+        == "score"
+    )
+
+
+def test_a_clients_mapping_applies_to_its_inputs_and_its_labels(go, run, later):
+    def exported(rows):
+        return rows.with_columns(pl.col("age") / 8, pl.col("ill").replace("yes", "sick")).rename(
+            {"ill": "CAD"}
+        )
+
+    keys = {"rename": {"CAD": "ill"}, "scale": {"age": 8}, "recode": {"ill": {"sick": "yes"}}}
+    rows = pl.read_csv(run.parent / "rows.csv").drop("seen")
+    a, b = (rows.filter(site=own).drop("site") for own in "ab")
+    mapped = go({"a": exported(a), "b": b}, data={"target": "ill", "sites": {"a": keys}}).path
+    clean = go({"a": a, "b": b}, target="ill").path
+    found = unalike.evaluate(mapped, exported(later), "a")
+    assert found["score"] and found | {"run": ""} == unalike.evaluate(clean, later, "a") | {
+        "run": ""
+    }

@@ -37,17 +37,19 @@ INPUTS_CHANCE, OUTCOMES_CHANCE, SCORE_CHANCE = 0.02, 0.005, 0.01
 
 def load_reference(run: RunDirectory, client: str, notices: list[str]) -> Reference | None:
     """The stored one. A run without any has its data read again, if that is as it was."""
-    try:
-        stored = (run.models / references.FILE).exists()
-        found = None if stored else _measure_again(run, client)
-    except InputError:
-        notices.append(
-            "This run stored no reference for drift, and its data is gone or has changed. So new "
-            "rows are only checked for lying far from the training rows. Put the data back, or "
-            "train again."
-        )
-        return None
-    if not (found := found or (references.read_reference(run.models, client) if stored else None)):
+    if (run.models / references.FILE).exists():
+        found = references.read_reference(run.models, client)
+    else:
+        try:
+            found = _measure_again(run, client)
+        except InputError:
+            notices.append(
+                "This run stored no reference for drift, and its data is gone or has changed. So "
+                "new rows are only checked for lying far from the training rows. Put the data "
+                "back, or train again."
+            )
+            return None
+    if found is None:
         notices.append(
             f"{quoted(client)} had too few people at training for a reference. So new rows are "
             "only checked for lying far from the training rows."
@@ -85,19 +87,13 @@ class Evaluation:
 
     @cached_property
     def least(self) -> int:
-        return (
-            self.reference.min_people
-            if self.reference
-            else max(MIN_PEOPLE, self.settings.min_count)
-        )
+        return max(MIN_PEOPLE, self.settings.min_count)
 
     @cached_property
     def repeats(self) -> float:
         """How many rows count as one, beyond what `people` says. New windows overlap."""
         unnamed = self.reference.rows_each if self.reference and self.people is None else 1.0
-        return unnamed * (
-            self.settings.steps if len(self._pick(self._all)) == len(self.rows) else 1
-        )
+        return unnamed * (self.settings.steps if self.count_people() == len(self.rows) else 1)
 
     @property
     def _all(self) -> Array:
@@ -137,7 +133,7 @@ class Evaluation:
         if (own := self.reference) is None:
             return []
         profiles = getattr(own, part)
-        return find_drift(columns, profiles, own.people, self.least, chance, self.repeats)
+        return find_drift(columns, profiles, own.people, own.min_people, chance, self.repeats)
 
     def _describe(self, drifts: list[ColumnDrift], shared: dict[str, list[str]]) -> list[Finding]:
         people = self.reference.people if self.reference else 0
@@ -156,27 +152,27 @@ class Evaluation:
         people = None if self.people is None else self.people[labels.rows]
         series = bool(self.settings.time or self.settings.steps > 1)
         sample = Sample(decode_targets(labels.y, blend.encoding), people, series)
-        metric, figures, fallen = first.plan.metric, {}, []
-        for name, own in metrics_of(blend.encoding.task).items():
-            now = measure_score(own, predicted, sample)
-            figures[name] = {
-                "score": now.value if now else None,
-                "interval": now.interval() if now else None,
-                "at_training": before.score if name == metric.name else before.metrics.get(name),
-            }
-            if name != metric.name or now is None or before.score is None:
-                continue
-            tested = self.reference.test_people if self.reference else before.rows.get("test", 0)
-            times = len(self._pick(labels.rows)) / self.repeats / max(tested, 1)
-            if (p := weigh_fall(own, now, before.score, None, times)) <= SCORE_CHANCE:
-                text = f"The {own.title} went from {before.score:.4g} to {now.value:.4g}."
-                size = now.value - before.score
-                fallen = [
-                    {"column": None, "kind": findings.SCORE, "p": p, "size": size, "text": text}
-                ]
-        own_figures = figures[metric.name]
-        main = {"score": own_figures["score"], "score_interval": own_figures["interval"]}
-        return main | {
-            "metrics": figures,
-            "calibration": calibrate(predicted, sample, self.least),
-        }, fallen
+        task, metric = blend.encoding.task, first.plan.metric
+        scores = {
+            name: measure_score(own, predicted, sample) for name, own in metrics_of(task).items()
+        }
+        earlier = before.metrics | {metric.name: before.score}
+        metrics = {
+            name: {"score": own and own.value, "interval": own and own.interval()}
+            | {"at_training": earlier.get(name)}
+            for name, own in scores.items()
+        }
+        figures = {
+            "score": metrics[metric.name]["score"],
+            "score_interval": metrics[metric.name]["interval"],
+            "metrics": metrics,
+            "calibration": calibrate(task, predicted, sample, self.least),
+        }
+        if (now := scores[metric.name]) is None or before.score is None:
+            return figures, []
+        tested = self.reference.test_people if self.reference else before.rows.get("test", 0)
+        counted = len(self._pick(labels.rows)) / self.repeats
+        p = weigh_fall(metric, now, counted, before.score, 0.0, tested)
+        return figures, [findings.describe_fall(metric, before.score, now.value, p)] * (
+            p <= SCORE_CHANCE
+        )

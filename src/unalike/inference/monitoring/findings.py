@@ -6,9 +6,11 @@ from typing import Any
 import numpy as np
 
 from unalike.core.errors import quoted
+from unalike.core.metrics import Metric
 from unalike.data.checks.ranges import is_a_time
 from unalike.data.encoding.encoding import ABSENT, Category, Number
 from unalike.inspection.drift import GAPS, LEVEL, MIX, NEW_VALUES, Change, ColumnDrift, Tally
+from unalike.inspection.reference import Rate
 
 RANGE, SCORE = "range", "score"
 Finding = dict[str, Any]
@@ -57,6 +59,11 @@ def describe_range(column: str) -> Finding:
     return {"column": column, "kind": RANGE, "p": None, "size": None, "text": text}
 
 
+def describe_fall(metric: Metric, before: float, now: float, p: float) -> Finding:
+    text = f"The {metric.title} went from {before:.4g} to {now:.4g}."
+    return {"column": None, "kind": SCORE, "p": p, "size": now - before, "text": text}
+
+
 def _word(
     change: Change, drift: ColumnDrift, figures: dict[str, Any], least: int, shared: Collection[str]
 ) -> str:
@@ -78,6 +85,8 @@ def _word(
     text = f"is {ways[change.size > 0]} than at training"
     if "mean" not in now or "mean" not in before:
         return f"{text}."
+    if isinstance(drift.column.kind, Rate):
+        return f"{text}: it went from {before['mean']:,.10g} to {now['mean']:,.10g}."
     text += (
         f": its mean went from {before['mean']:,.10g} to {now['mean']:,.10g}, and its spread from "
         f"{before['spread']:,.10g} to {now['spread']:,.10g}."

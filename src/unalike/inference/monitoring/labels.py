@@ -12,6 +12,7 @@ from torch.utils.data import Dataset
 
 from unalike.core.errors import InputError, listed, printable, quoted
 from unalike.core.metrics import Array
+from unalike.core.outcomes import targets_of
 from unalike.data.cells import Cells
 from unalike.data.config.settings import DataSettings
 from unalike.data.encoding.encoding import Encoding, Target
@@ -22,6 +23,7 @@ from unalike.data.io.frames import from_arrays, is_array_file, is_frame, load_ar
 from unalike.data.mapping.tables import open_table
 from unalike.data.new_rows import NewRows
 from unalike.data.splitting.assignment import _relabelled
+from unalike.data.splitting.outcomes import rows_with_outcomes
 from unalike.data.table.names import canonical
 from unalike.data.table.parsing import NA, WORD
 from unalike.data.table.table import Ints, Origin, Table
@@ -62,7 +64,7 @@ def open_companions(
         arrays = {k: v for k, v in load_arrays(source).items() if v.shape in ((count,), (count, 1))}
         return from_arrays(arrays, new.name, count) if arrays else None
     if isinstance(source, Path) and source.is_dir() and new.kept:
-        return _read_folders(new.kept[0], source, encoding.target)
+        return _read_folders(new.kept[0], source, encoding.target, client)
     if isinstance(source, Path) or is_frame(source):
         # A single image, or a text on each line, is no table.
         with suppress(InputError):
@@ -71,19 +73,25 @@ def open_companions(
     return None
 
 
-def _read_folders(files: pl.Series, root: Path, target: Target) -> Table | None:
+def _read_folders(files: pl.Series, root: Path, target: Target, client: str) -> Table | None:
     """An image's label is its folder's name, if any folder is named after a class."""
     folders = [Path(file).parent.name or printable(root.name) for file in files]
     if {*map(canonical, folders)}.isdisjoint(map(canonical, target.classes or ())):
         return None
     origin = Origin(printable(root.name), np.arange(len(files)) + 1, "image")
-    return Table.of(origin, [target.name], [[pl.Series(folders)]])
+    owners = [Path(file).parent.parent.name for file in files]
+    columns = {target.name: folders}
+    if canonical(client) in map(canonical, owners):
+        columns["client"] = owners
+    return Table.of(origin, list(columns), ([pl.Series(own)] for own in columns.values()))
 
 
-def select_rows(table: Table, settings: DataSettings, client: str, notices: list[str]) -> Ints:
+def select_rows(
+    table: Table, encoding: Encoding, settings: DataSettings, client: str, notices: list[str]
+) -> Ints:
     """The client's, where the table names clients; and in the order of any `data.time`."""
     rows = np.arange(len(table))
-    if column := table.headings.find(settings.client or ""):
+    if column := table.headings.find(settings.client or "client" * _is_plain_array(encoding)):
         words, codes = table.distinct(column)
         own = np.array([canonical(word) in ("", canonical(client)) for word in words])[codes]
         if not own.any():
@@ -133,7 +141,7 @@ def read_labels(
 ) -> Labels | None:
     """Those of `rows` that have one, as places among `rows`. None if none has."""
     names = [settings.target or "", encoding.target.name]
-    if encoding.features.kind == "array" and not encoding.features.form:
+    if _is_plain_array(encoding):
         names += _LABELS
     if not (found := table.find_all(names)):
         return None
@@ -141,8 +149,10 @@ def read_labels(
     table = _relabelled(table, target.name, settings, [])
     textual = [target.name] * bool(target.classes)
     # The numbers beside them show whether 1.234 has a decimal mark.
-    hints = [] if textual else table.without([target.name, *settings.ignore]).columns
-    cells = Cells(table, [target.name], settings, textual, hints)
+    used = [target.name, *table.find_all(target.columns.values())]
+    doubtful = any(table.text(name).str.contains(r"[.,][0-9]{3}\b").any() for name in used)
+    hints = table.without([*used, *settings.ignore]).columns if doubtful else []
+    cells = Cells(table, used, settings, textual, hints)
     least = NA if "NA" in (target.classes or ()) else WORD
     labelled = rows[cells.kinds[cells.index(target.name), rows] >= least]
     if not len(labelled):
@@ -152,11 +162,17 @@ def read_labels(
             f"Rows without {quoted(target.name)} count for drift, and are not scored: "
             f"{len(rows) - len(labelled):,} of {len(rows):,}."
         )
+    labelled = rows_with_outcomes(target, cells, labelled, notices)
     y = encode_target(target, cells, labelled, dtype)
     if target.classes:
-        kept = _judge_strays(target, cells, labelled, y.numpy() < 0, notices)
+        kept = _judge_strays(target, cells, labelled, targets_of(y).numpy() < 0, notices)
         labelled, y = labelled[kept], y[kept]
     return Labels(np.flatnonzero(np.isin(rows, labelled)), y)
+
+
+def _is_plain_array(encoding: Encoding) -> bool:
+    """Beside such inputs, labels and clients go by their usual names."""
+    return encoding.features.kind == "array" and not encoding.features.form
 
 
 def _judge_strays(

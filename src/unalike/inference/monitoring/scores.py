@@ -1,16 +1,17 @@
 """A model's scores on new rows, and whether they are below its scores on its test rows."""
 
 import math
-from collections.abc import Sequence
 
 import numpy as np
 from scipy.special import stdtr
 
 from unalike.core.calibration import Calibration, Labelled, measure_calibration
 from unalike.core.metrics import Array, Metric
+from unalike.core.outcomes import labels_of, outcomes_of
+from unalike.core.task import Task
 from unalike.study.evaluation.paired import Gain, Sample, of_terms
 
-_Z, _SMALLEST_FALL = 1.96, 0.01
+_SMALLEST_FALL = 0.01
 
 
 def measure_score(metric: Metric, predicted: Array, sample: Sample) -> Gain | None:
@@ -22,29 +23,35 @@ def measure_score(metric: Metric, predicted: Array, sample: Sample) -> Gain | No
     return of_terms(score, terms, sample, metric)
 
 
-def calibrate(predicted: Array, sample: Sample, least: int) -> Calibration | None:
-    """For a number, only its mean as predicted and as observed. None for too few people."""
-    rows = Labelled(predicted, sample.y, sample.people)
-    if predicted.ndim == 2:
+def calibrate(task: Task, predicted: Array, sample: Sample, least: int) -> Calibration | None:
+    """For a number, only its mean as predicted and as observed.
+
+    None for too few people, and for survival, whose predictions are only relative.
+    """
+    target, weight, exposure, _ = outcomes_of(sample.y)
+    if task.classes:
+        rows = Labelled(
+            predicted, labels_of(sample.y), sample.people, weight if task.weighted else None
+        )
         return measure_calibration([rows], least)[0]
-    if (people := rows.count_people()) < least or not np.isfinite(predicted).all():
+    people = len(target if sample.people is None else np.unique(sample.people))
+    if task.kind == "survival" or people < least or not np.isfinite(predicted).all():
         return None
-    means = {"predicted": float(predicted.mean()), "observed": float(sample.y.mean())}
-    return {"rows": len(predicted), "people": people, **means}
+    said, seen = np.average([predicted * exposure, target], 1, weight).tolist()
+    return {"rows": len(predicted), "people": people, "predicted": said, "observed": seen}
 
 
 def weigh_fall(
-    metric: Metric, now: Gain, before: float, interval: Sequence[float] | None, times: float
+    metric: Metric, now: Gain, people: float, before: float, variance: float, tested: int
 ) -> float:
-    """The one-sided p of so large a fall, where there are `times` as many people as at training.
+    """The one-sided p of so large a fall, from so many `tested` people to so many new `people`.
 
-    A few test rows that all went well show too little spread. So each sample's variance is at
-    least what the other's would be at its size.
+    A few rows that all went well show too little spread. So each sample's variance is at least
+    what the other's would be at its size.
     """
-    fall = metric.sign * (before - now.value)
+    fall, times = metric.sign * (before - now.value), people / max(tested, 1)
     if now.variance is None or fall <= _SMALLEST_FALL * abs(before):
         return 1.0
     ours = now.variance + now.adjustment
-    theirs = ((interval[1] - interval[0]) / (2 * _Z)) ** 2 if interval else 0.0
-    error = math.sqrt(max(ours, theirs / times) + max(theirs, ours * times))
-    return float(stdtr(now.degrees, -fall / error)) if error else 0.0
+    error = math.sqrt(max(ours, variance / times) + max(variance, ours * times))
+    return float(stdtr(max(min(now.degrees, tested - 1), 1), -fall / error)) if error else 0.0
