@@ -12,7 +12,9 @@ from unalike.deploy.https.invites import Invite
 from unalike.deploy.https.task_server import Address, TaskServer
 from unalike.deploy.outcome import report_outcome
 from unalike.deploy.site import joining
+from unalike.deploy.site.checking import check_site
 from unalike.deploy.site.consent import Consent
+from unalike.deploy.site.own_keys import read_own_keys
 from unalike.engine.executors.selection import repeatable
 from unalike.engine.storage.directory import COORDINATOR, RunDirectory
 from unalike.study.progress import Progress
@@ -77,25 +79,30 @@ def join(
     share_scores: bool = False,
     model: Any = None,
     code: Sequence[Any] = (),
-    data: Mapping[str, Any] | None = None,
+    data: _Path | Mapping[str, Any] | None = None,
     overwrite: bool = False,
     progress: bool = True,
 ) -> dict[str, Any]:
     """Take part as one site, with the data in `source`. Returns the site's `results.json`.
 
-    With `check`, it sends nothing, and returns how the data reads and what would leave. `yes`
-    agrees to that; it may be a function that is shown it. `model` is the site's private one, and
-    `code` has its own copies of the files or functions that the run names. `data` has keys that say
-    how this site's file is written, such as `decimal`, and where its other files are.
+    With `check`, it does not join. It returns how the data reads and what would leave, or raises
+    InputError for a file that would stop the run. `yes` agrees to what would leave, or with `check`
+    to telling the coordinator; it may be a function that is shown it. `model` is the site's private
+    one, and `code` has its own copies of the files or functions that the run names. `data` has keys
+    that say how this site's file is written, such as `rename` or `decimal`, and where its other
+    files are. It may also be a TOML file that has them under `[data]`.
     """
     invitation = Invite.read(Path(invite).expanduser())
+    data = read_own_keys(data) if isinstance(data, str | os.PathLike) else data
     consent = joining.draft_consent(invitation, source, policy, share_scores, model, code, data)
     with repeatable():
         in_memory = None if "source" in consent.data else source
+        if check:
+            return check_site(
+                invitation, consent, in_memory, yes if callable(yes) else lambda _: yes
+            )
         dataset = joining.read_dataset(consent.experiment, invitation.name, in_memory)
         shown = joining.preview(consent, dataset) | {"coordinator": invitation.url}
-        if check:
-            return shown
         if out is None:
             raise InputError("Say where this site keeps its run, with --out.")
         directory = RunDirectory.locate(out)

@@ -40,6 +40,8 @@ def list_logged(path: Path, witness: Path | None, at_site: bool, min_count: int)
         site, key = sites.setdefault(entry["site"], blank), (entry["site"], entry.get("task", ""))
         if entry["event"] in _TASKS:
             tasks[key] = entry
+        elif entry["event"] == "checked":
+            _count(site, entry, entry)
         elif entry["event"] in _REJECTED:
             site["rejected"] += 1
         elif entry["event"] == ("reply-sent" if at_site else "reply-accepted"):

@@ -313,7 +313,7 @@ def join(
     out: Annotated[Path | None, Option(metavar="DIR", help="Where its run is kept.")] = None,
     yes: Annotated[bool, Option("--yes", help="Agree to what will be sent.")] = False,
     check: Annotated[
-        bool, Option("--check", help="Read the data, say what would leave, and send nothing.")
+        bool, Option("--check", help="Only check FILE. With --yes, tell the coordinator.")
     ] = False,
     policy: Annotated[Path | None, Option(metavar="TOML", help="This site's rules.")] = None,
     share_scores: Annotated[
@@ -328,7 +328,10 @@ def join(
     ] = None,
     overrides: Annotated[
         list[str] | None,
-        Option("--set", metavar="KEY=VALUE", help="FILE's form, as in data.decimal=,"),
+        Option("--set", metavar="KEY=VALUE", help="FILE's form, as in data.rename.CAD=disease."),
+    ] = None,
+    settings: Annotated[
+        Path | None, Option(metavar="TOML", help="A file with such keys, under [data].")
     ] = None,
     overwrite: Overwrite = False,
 ) -> None:
@@ -340,12 +343,12 @@ def join(
 
     with _training(out):
         options: dict[str, Any] = {"policy": policy, "share_scores": share_scores, "model": model}
-        options |= {"code": code or [], "data": _data_keys("join", overrides), "check": check}
-        found = unalike.join(invite, data, out, yes=agrees, overwrite=overwrite, **options)
+        options |= {"code": code or [], "data": _data_keys("join", overrides, settings)}
         if check:
-            print(printing.describe_disclosure(found) + "\nNothing was sent.")
-        else:
-            _finish(found, out)
+            from unalike.cli.checking import run_check
+
+            return run_check(invite, data, yes, options)
+        _finish(unalike.join(invite, data, out, yes=agrees, overwrite=overwrite, **options), out)
 
 
 @app.command()
@@ -385,8 +388,12 @@ def _settings(overrides: list[str] | None, sweeps: list[str] | None = None) -> d
     return merged(assignments(overrides or []), swept(sweeps or []))
 
 
-def _data_keys(command: str, overrides: list[str] | None) -> dict[str, Any]:
-    settings = _settings(overrides)
+def _data_keys(
+    command: str, overrides: list[str] | None, file: Path | None = None
+) -> dict[str, Any]:
+    from unalike.config.reading import merged, read_file
+
+    settings = merged(read_file(file.expanduser()) if file else {}, _settings(overrides))
     form = settings.pop("data", {})
     if settings or not isinstance(form, dict):
         rest = "The coordinator sets the rest" if command == "join" else "Remove the rest"

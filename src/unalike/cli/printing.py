@@ -230,6 +230,8 @@ def describe_disclosure(shown: dict[str, Any]) -> str:
             "Only these text values can leave, an input's only if another site has it too:"
         )
         lines += [f"  - {name}: {listed(own, 100)}" for name, own in values.items()]
+    if mapping := shown["mapping"]:
+        lines.append(f"Its file is read with these keys: {json.dumps(mapping, ensure_ascii=False)}")
     lines += [f"Note: {notice}" for notice in shown["notices"]]
     return "\n".join(map(printable, lines))
 
@@ -245,3 +247,18 @@ def print_status(found: dict[str, Any]) -> None:
         lines.append([own["name"], own["state"], "yes" if own["present"] else "no", *figures])
     header = ["site", "state", "in touch", "open tasks", "bytes up", "bytes down"]
     print_table(header, lines, right=(3, 4, 5))
+    _print_checks(found["sites"])
+
+
+def _print_checks(sites: Sequence[Mapping[str, Any]]) -> None:
+    if not any(own.get("check") for own in sites):
+        return
+    lines = []
+    for own in sites:
+        if (check := own["check"]) is None:
+            lines.append([own["name"], "not checked"])
+            continue
+        first, *rest = [*check["problems"], *(f"Note: {w}" for w in check["warnings"])] or [""]
+        lines.append([own["name"], "ready" if check["ready"] else "not ready", first])
+        lines += [["", "", words] for words in rest]
+    print_table(["site", "check", "found"], lines)

@@ -77,6 +77,7 @@ _CELLS = [
     # count as wrong: 2, with "unwell"
     (rf"(\d), with {_QUOTED_LIST}", r"\1"),
     (rf" If {_QUOTED} is {_QUOTED}, write both with the same leading zeros\.", ""),
+    (r" If they are its words for others' values, set `[^`]*`\.", ""),
     (rf"(do not seem to be images): {_QUOTED_LIST}", r"\1: some files"),
 ]
 

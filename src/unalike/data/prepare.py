@@ -198,6 +198,18 @@ class SiteDataset:
         splits = np.split(dataset.layout.order, dataset.layout.bounds[1:, 0])
         self.counts, self.people = [*map(len, splits)], tuple(map(dataset.people.count, splits))
 
+    @property
+    def dataset(self) -> SplitDataset:
+        return self._dataset
+
+    @property
+    def client(self) -> EncodingClient:
+        return self._client
+
+    def agree_alone(self) -> Agreement:
+        """As if other sites shared its common values."""
+        return _agree_locally(self._dataset, {self._client.name: self._client}, holders=1)[0]
+
     def answer(self, op: str, message: Message, secret: bytes) -> Message:
         """The reply to a question of the agreement, unless the run has no cause to ask it.
 
@@ -232,7 +244,7 @@ class SiteDataset:
             encoding = declared(self._settings)
             return encoding, self.prepared(encoding).notices, {}
         own = self._client
-        (encoding, notices, _), _ = _agree_locally(self._dataset, {own.name: own}, holders=1)
+        encoding, notices, _ = self.agree_alone()
         texts = {column.name for column in encoding.categories}
         cells, rows = own.visible.cells, own.visible.rows
         texts.update(c for c in own.columns if (cells.kinds[cells.index(c), rows] == WORD).any())

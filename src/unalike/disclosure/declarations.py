@@ -89,6 +89,7 @@ class Scope:
     shares_scores: bool = False
     noise: str | None = None
     flower: bool = False
+    checks: bool = False
     refitted: Sequence[str] = ()
 
 
@@ -112,7 +113,34 @@ class Declaration:
 
 _HELLO = ("target", "pictures", "train", "validation", "test", "key", "recovers", "light")
 
+_FAULTS = (
+    "Whether its file is ready, and for each problem its kind and its column's name, such as a "
+    "column that is lacking, in other units, empty, or the same for {min_count} people or more. "
+    "No value, count or message leaves."
+)
+
 DECLARATIONS = [
+    Declaration(
+        "check",
+        _FAULTS + " Also the names of its input columns, and whether each, and the target, holds "
+        "numbers, dates, categories, yes and no, or 1 and 2. The coordinator shows those names and "
+        "kinds to other sites that check.",
+        fields=["findings", "columns"],
+        uploads=[STATISTICS],
+        when=lambda scope: scope.checks and scope.surveyed and not scope.noise,
+    ),
+    Declaration(
+        "check",
+        _FAULTS,
+        fields=["findings"],
+        when=lambda scope: scope.checks and not (scope.surveyed or scope.noise),
+    ),
+    Declaration(
+        "check",
+        "Whether its file is ready, and not why.",
+        fields=["findings"],
+        when=lambda scope: scope.checks and scope.noise,
+    ),
     Declaration("who", "To Flower: its name.", fields=["name"], when=lambda scope: scope.flower),
     Declaration(
         "hello",

@@ -6,6 +6,7 @@ import numpy as np
 import polars as pl
 import pytest
 
+from unalike.config.reading import assignments
 from unalike.core.errors import InputError
 
 SCHEMA = {"classes": ["0", "1"], "columns": {"kg": [40, 120], "smoker": "yes-no"}}
@@ -50,7 +51,7 @@ def start(request, ready, joined):
 
 def test_labels_numbered_in_two_ways_are_refused(start):
     sources = tables(c=pl.col("ill") + 1)
-    with pytest.raises(InputError, match=r'"1", "2" at "c".*labels = { "1" = "0", "2" = "1" }'):
+    with pytest.raises(InputError, match=r'"1", "2" at "c".*c.recode.ill = { 1 = "0", 2 = "1" }'):
         start(sources)
     assert start(sources, task="classification").classes == ["0", "1", "2"]
 
@@ -58,11 +59,14 @@ def test_labels_numbered_in_two_ways_are_refused(start):
 def test_labels_in_three_spellings_are_refused_with_lines_that_work(start):
     pos, krank = {"0": "neg", "1": "pos"}, {"0": "gesund", "1": "krank"}
     sources = tables("abcd", c=spelled("ill", pos), d=spelled("ill", krank))
-    with pytest.raises(InputError, match=r'labels = { "neg" = "0", "pos" = "1", .*krank') as error:
+    with pytest.raises(
+        InputError, match=r'c.recode.ill = { neg = "0", pos = "1" }.*krank'
+    ) as error:
         start(sources)
-    line = str(error.value).partition("{")[2].partition("}")[0].replace('"', "")
-    labels = dict(pair.strip().split(" = ") for pair in line.split(","))
-    assert start(sources, labels=labels).classes == ["0", "1"]
+    assert start(sources, **assignments(str(error.value).split("`")[1::2])["data"]).classes == [
+        "0",
+        "1",
+    ]
 
 
 @pytest.mark.parametrize(

@@ -257,7 +257,7 @@ class EncodingClient:
             else:
                 self.scales[name] = float(np.exp(shift))
         if found:
-            raise conventions.other_units(self.name, found)
+            raise conventions.other_units(self.name, found, self._dataset.settings)
 
     def _doubts(self, column: str) -> bool:
         """Counts and case weights have no unit, and may well differ tenfold between clients."""

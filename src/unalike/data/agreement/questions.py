@@ -25,6 +25,8 @@ from unalike.data.encoding.encoding import ArrayInputs, Category, Number
 from unalike.data.survey import Survey
 from unalike.disclosure.declarations import UNSUMMED
 
+OwnWords = tuple[str, list[str], list[str]]
+"""A client, the values that only it has, and those that only it lacks."""
 _KEYS = 3
 """How many clients hold a key. Only all of them together could test a guess against a token."""
 BUCKETS = 512
@@ -173,7 +175,7 @@ class ColumnSums:
     lost: float = 0
     values: list[str] = field(default_factory=list)
     unshared: int = 0
-    apart: tuple[str, list[str]] | None = None
+    apart: OwnWords | None = None
     mean: float = 0
     spread: float = 0
     kind: type[Number | Category] | None = None

@@ -2,10 +2,17 @@
 
 import math
 from collections import Counter
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from unalike.core.errors import InputError, listed, quoted
-from unalike.data.agreement.questions import FEW_NUMBERS, FEW_WORDS, ColumnSums, ColumnSurvey
+from unalike.data.agreement.questions import (
+    FEW_NUMBERS,
+    FEW_WORDS,
+    ColumnSums,
+    ColumnSurvey,
+    OwnWords,
+)
 from unalike.data.agreement.targets import (
     SMALLER_COUNTS,
     agree_classes,
@@ -24,6 +31,7 @@ from unalike.data.encoding.encoding import (
     TableInputs,
     with_pixel_range,
 )
+from unalike.data.mapping.proposals import pair_names, pair_values, recode_line, rename_lines
 from unalike.data.survey import Survey
 from unalike.data.table import limits
 from unalike.data.table.names import (
@@ -38,6 +46,7 @@ from unalike.data.table.names import (
 from unalike.data.table.table import Headings
 from unalike.disclosure.persons import ID, SERIAL
 
+_MOST_RENAMED = 20
 _EMPTY = "no training row has a value"
 _CONSTANT = "the same in every training row"
 _BUT_FOR_FEW = ", apart from any values too rare to leave their client (data.min_count)"
@@ -235,7 +244,9 @@ class _SchemaServer:
         paired = len(found) == 2 and len(column.values) == 4 == len(frozenset().union(*found))
         if paired and are_spellings(found) and self.settings.doubts(column.name):
             where = (f"{listed(held[its[0]])} at {listed(its)}" for its in found.values())
-            raise other_values(column.name, ", and ".join(where))
+            usual, odd = found.values()
+            pairs = pair_values(held[odd[0]], held[usual[0]])
+            raise other_values(column.name, ", and ".join(where), odd, pairs)
 
     def _table(self, columns: list[ColumnSums]) -> TableInputs:
         read = [column for column in columns if column.kind]
@@ -252,21 +263,46 @@ class _SchemaServer:
             advice = f"Add a column of numbers or categories, or {lower}."
             raise InputError(" ".join(["No column is left to learn from.", *notices, advice]))
         self.notices += notices
-        self._report_lacking([column for column in columns if column.kind])
+        self._report_lacking(columns)
         return TableInputs(missing=[*MISSING, *self.settings.missing], columns=inputs)
 
     def _report_lacking(self, columns: list[ColumnSums]) -> None:
         lacked: dict[tuple[str, ...], list[str]] = {}
-        for column in columns:
+        for column in (column for column in columns if column.kind):
             lacked.setdefault(tuple(column.lacking), []).append(column.name)
         shared = lacked.pop((), None)
         for clients, names in lacked.items():
             absent = f"{listed(names)} cannot be found at {listed(clients)}"
-            if not shared:
-                raise InputError(f"No input is at every client: {absent}. Name the columns alike.")
-            self.notices.append(
-                f"{absent}, and is read as missing there. If it has another name, rename it."
+            lines = self._propose_renames(
+                columns, clients if shared else self.survey.survey.clients
             )
+            advice = f" If only the names differ, set {lines}." * bool(lines)
+            if not shared:
+                advice = advice or " Name the columns alike, with data.rename."
+                raise InputError(f"No input is at every client: {absent}.{advice}")
+            self.notices.append(f"{absent}, and is read as missing there.{advice}")
+
+    def _propose_renames(self, columns: list[ColumnSums], clients: Sequence[str]) -> str:
+        """The fewer clients take the name of the more; and of equally many, the first client's."""
+        first, lines = self.survey.survey.clients[0], []
+
+        def rank(column: ColumnSums) -> tuple[int, bool]:
+            return len(column.lacking), first in column.lacking
+
+        patchy = {column.name: column for column in columns if column.lacking}
+        for client in clients[:_MOST_RENAMED]:
+            own = [name for name, column in patchy.items() if client not in column.lacking]
+            least = max((rank(patchy[name]) for name in own), default=(0, False))
+            wanted = [n for n, c in patchy.items() if client in c.lacking and rank(c) < least]
+            own = [
+                name for name in own if any(rank(patchy[n]) < rank(patchy[name]) for n in wanted)
+            ]
+            pairs = pair_names(own, wanted).items()
+            pairs = {
+                a: b for a, b in pairs if patchy[a].all_numbers == patchy[b].all_numbers
+            }.items()
+            lines += [rename_lines(client, dict(pairs))] * bool(pairs)
+        return ", ".join(lines)
 
     def _number(self, column: ColumnSums) -> Number | None:
         gaps, dated = column.filled < column.rows, column.dates > column.numbers
@@ -324,10 +360,14 @@ class _SchemaServer:
                 "different categories. If they are one, spell them alike."
             )
         if column.apart:
-            client, own = column.apart
+            client, own, usual = column.apart
+            pairs = pair_values(own, usual)
+            remedy = (
+                f"set {recode_line(client, column.name, pairs)}" if pairs else "use data.recode"
+            )
             self.notices.append(
                 f"{name} has {listed(own)} at {quoted(client)} only, which lacks values that other "
-                "clients have. If those are the same in other words, spell them alike."
+                f"clients have. If those are the same in other words, {remedy}."
             )
         # Under disclosure control, only a cell's own client knows this.
         if not self.settings.controlled and (uncovered := int(filled - column.covered)):
@@ -343,8 +383,8 @@ class _SchemaServer:
         self.aside.setdefault(why, []).append(column.name)
 
 
-def _apart(held: dict[str, list[str]], values: list[str]) -> tuple[str, list[str]] | None:
-    """A client that seems to have its own words, such as W where all others have F, and those."""
+def _apart(held: dict[str, list[str]], values: list[str]) -> OwnWords | None:
+    """A client that seems to have its own words, such as W where all others have F."""
     known = set(map(canonical, values))
     keys = {c: own for c, words in held.items() if len(own := {*map(canonical, words)} & known) > 1}
     holders = Counter(key for own in keys.values() for key in own)
@@ -352,7 +392,8 @@ def _apart(held: dict[str, list[str]], values: list[str]) -> tuple[str, list[str
     for client, own in keys.items() if len(keys) > 1 else ():
         alone = {key for key in own if holders[key] == 1}
         if alone and (alone == own or usual - own):
-            return client, [word for word in held[client] if canonical(word) in alone]
+            words = [word for word in held[client] if canonical(word) in alone]
+            return client, words, [word for word in values if canonical(word) in usual - own]
     return None
 
 

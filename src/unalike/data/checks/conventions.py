@@ -6,7 +6,7 @@ meet the encoding, in which it may have had no say.
 """
 
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from itertools import combinations
 
 import numpy as np
@@ -26,6 +26,13 @@ from unalike.data.encoding.encoding import (
 )
 from unalike.data.encoding.tensors import read_positions
 from unalike.data.io.arrays import Array
+from unalike.data.mapping.proposals import (
+    CONVERSIONS,
+    Mismatch,
+    pair_values,
+    recode_line,
+    scale_line,
+)
 from unalike.data.table.names import TRUTH, canonical, is_number, natural, polarity
 from unalike.data.table.parsing import Floats
 from unalike.data.table.table import Ints
@@ -35,10 +42,11 @@ Coding = frozenset[str]
 FEWEST_VALUES = 10
 """A column with fewer different values at a client is a count or a trait of that client."""
 _LEAST_SHIFT, _SPREADS = np.log(1.75), 2.5
-_CONVERSIONS = np.log([2.205, 2.54, 3.281, 7, 10, 12, 18.02, 24, 38.67, 60, 88.4, 100, 1e3, 1e6])
+_CONVERSIONS = np.log(CONVERSIONS)
 _UNSCALED = 10
 """The size that values should mostly be within, where nothing scales them."""
 _LARGE_CLIENT = 20
+_MOST_LINES = 20
 _PLACEHOLDERS = {"-", "--", "*", "unknown", "unk", "missing", "-9", "-99", "-999", "99", "999"}
 _DIFFERENT = 'If they are different classes, set data.task = "classification".'
 
@@ -94,24 +102,36 @@ def refuse_other_labels(name: str, tallies: Mapping[str, Counter[str]], table: b
         f"{listed(sorted(own, key=natural))} at {listed(its)}" for own, its in found.items()
     )
     remedy = f"set {line}"
-    if clash:
+    lines = [
+        recode_line(client, name, {a: b for a, b in zip(ranked[own], ranked[usual]) if a != b})
+        for own in others
+        for client in found[own]
+    ]
+    if table and (clash or len(lines) <= _MOST_LINES):
+        remedy = f"set {', '.join(lines[:_MOST_LINES])}"
+    elif clash:
         odd_clients = listed(found[others[0]])
         remedy = f"convert the file of {odd_clients}. A real site may instead {remedy} for itself"
     raise InputError(f"{quoted(name)} is {where}. Check which is which, and {remedy}. {_DIFFERENT}")
 
 
-def other_values(column: str, where: str) -> InputError:
-    return InputError(
-        f"{quoted(column)} is {where}. If those mean the same, write them alike in every file. "
-        f"If they do not, set data.confirm = [{quoted(column)}]."
+def other_values(column: str, where: str, odd: Sequence[str], pairs: Mapping[str, str]) -> Mismatch:
+    """`pairs` has the words of the `odd` clients, each with what the others seem to write."""
+    lines = ", ".join(recode_line(client, column, pairs) for client in odd[:_MOST_LINES])
+    return Mismatch(
+        f"{quoted(column)} is {where}. If those mean the same, check which is which, and set "
+        f"{lines}. If they do not, set data.confirm = [{quoted(column)}].",
+        "values",
+        column,
     )
 
 
 def refuse_other_marks(column: str, client: str, values: set[float]) -> None:
     """In a column whose yes and no are 0 and 1 elsewhere."""
     if values in ({1, 2}, {-1, 1}):
-        pair = "1 and 2" if 2 in values else "-1 and 1"
-        raise other_values(column, f"{pair} at {quoted(client)}, and 0 and 1 elsewhere")
+        pair = [f"{value:.0f}" for value in sorted(values)]
+        where = f"{' and '.join(pair)} at {quoted(client)}, and 0 and 1 elsewhere"
+        raise other_values(column, where, [client], pair_values(pair, ["0", "1"]))
 
 
 def _ranked(tally: Counter[str]) -> list[str]:
@@ -171,12 +191,17 @@ def is_conversion(shift: float) -> bool:
     return bool(np.abs(_CONVERSIONS - abs(shift)).min() < 0.06)
 
 
-def other_units(client: str, found: Mapping[str, float]) -> InputError:
+def other_units(client: str, found: Mapping[str, float], settings: DataSettings) -> Mismatch:
     ratios = [f"{quoted(name)} is about {np.exp(shift):.3g} times" for name, shift in found.items()]
-    return InputError(
+    keys = settings.keys_of(client)
+    lines = [scale_line(client, name, np.exp(shift), keys) for name, shift in found.items()]
+    return Mismatch(
         f"At {quoted(client)}, {' and '.join(ratios[:8])} what it is at other clients, and the "
-        "values barely overlap, as if in other units. Convert the file that is wrong. If the "
-        f"difference is real, set data.confirm = [{', '.join(map(quoted, found))}]."
+        "values barely overlap, as if in other units. If that client's are the odd ones, check "
+        f"the factor, which is a guess, and set {', '.join(lines)}. If the difference is real, "
+        f"set data.confirm = [{', '.join(map(quoted, found))}].",
+        "units",
+        next(iter(found)),
     )
 
 
@@ -228,7 +253,9 @@ def refuse_unscaled(
             if features.means and features.scales:
                 outside = outside_range(values, features.means[at], features.scales[at])
                 if 2 * outside.sum() > len(values):
-                    raise _outside(name, client)
+                    raise _outside(
+                        name, client, np.median(values) / (features.means[at] or np.inf), settings
+                    )
             elif 2 * np.sum(np.abs(values) > _UNSCALED) > len(values):
                 lines = ", ".join(f"{quoted(own)} = [LOW, HIGH]" for own in features.channels[:30])
                 raise InputError(
@@ -247,14 +274,16 @@ def _refuse_other_pair(cells: Cells, column: Category, client: str, rows: Ints) 
     coded = all(len(word) == 1 or canonical(word) in TRUTH for word in column.values)
     if len(own) == 2 and (((initials or coded) and not shared) or max(map(len, own)) == 1):
         where = f"{listed(column.values)} in this run, and another pair at {quoted(client)}"
-        raise other_values(column.name, where)
+        words = [word for word in sorted(tally, key=lambda w: -tally[w]) if canonical(word) in own]
+        words = list({canonical(word): word for word in words}.values())
+        raise other_values(column.name, where, [client], pair_values(words, column.values))
 
 
 def _refuse_far(values: Floats, column: Number, client: str, settings: DataSettings) -> None:
     if column.kind == "yes-no":
         refuse_other_marks(column.name, client, set(values.tolist()))
     elif settings.schema:
-        raise _outside(column.name, client)
+        raise _outside(column.name, client, np.median(values) / (column.mean or np.inf), settings)
     elif len(np.unique(values)) >= FEWEST_VALUES:
         # As `find_shifts`, for a client that knows only the agreed mean and spread.
         with np.errstate(all="ignore"):
@@ -262,12 +291,19 @@ def _refuse_far(values: Floats, column: Number, client: str, settings: DataSetti
             shift = np.log(means[0] / means[1])
             spreads = np.abs([values.std(), column.scale] / means)
         if _are_far(shift, spreads.max()) and _are_alike(*spreads):
-            raise other_units(client, {column.name: shift})
+            raise other_units(client, {column.name: shift}, settings)
 
 
-def _outside(column: str, client: str) -> InputError:
-    return InputError(
+def _outside(column: str, client: str, ratio: float, settings: DataSettings) -> Mismatch:
+    """`ratio` is that of its values to the middle of the range."""
+    remedy = "Convert it with data.scale"
+    if 0 < ratio < np.inf:
+        line = scale_line(client, column, ratio, settings.keys_of(client))
+        remedy = f"Check the factor, which is a guess, and set {line}"
+    return Mismatch(
         f"At {quoted(client)}, most of {quoted(column)} lies outside its range in data.schema, as "
-        "if in other units. Convert the file, or mend the range. If both are right, set "
-        f"data.confirm = [{quoted(column)}]."
+        f"if in other units. {remedy}; or mend the range. If both are right, set "
+        f"data.confirm = [{quoted(column)}].",
+        "units",
+        column,
     )

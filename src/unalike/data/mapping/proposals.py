@@ -83,7 +83,9 @@ def pair_values(own: Sequence[str], wanted: Sequence[str]) -> dict[str, str]:
         old, new = canonical(old), canonical(new)
         return _likeness(old, new) + _ALIKE * (old[:1] == new[:1] and not is_number(old))
 
-    return _pair(own, wanted, likeness) or (dict(zip(own, wanted)) if len(own) == 2 else {})
+    return _pair(own, wanted, likeness) or (
+        dict(zip(own, wanted)) if len(own) == len(wanted) == 2 else {}
+    )
 
 
 def _rank(values: Sequence[str]) -> list[str] | None:

@@ -26,6 +26,7 @@ from starlette.routing import Route
 from unalike.core.errors import InputError, printable, said
 from unalike.deploy.https import payloads
 from unalike.deploy.https.audit_log import AuditLog, describe_payload, parse_mark
+from unalike.deploy.https.checks import CheckBoard, parse_report
 from unalike.deploy.https.invites import Roster, hash_secret
 from unalike.deploy.https.mailbox import Mailbox, OpenTask, Refused, SiteQueue
 from unalike.deploy.https.payloads import Damaged, Malformed, Payload, PayloadHeader, PayloadReader
@@ -50,7 +51,7 @@ th, td { padding: .2rem 1.5rem .2rem 0; text-align: left; border-bottom: 1px sol
 <tr><th>{{ key | capitalize }}</th><td>{{ value }}</td></tr>{% endfor %}
 </table>
 <table><tr><th>Site</th><th>State</th><th>Present</th><th>Open tasks</th><th>Silent for (s)</th>
-<th>Bytes up</th><th>Bytes down</th></tr>{% for site in status.sites %}
+<th>Bytes up</th><th>Bytes down</th><th>Check</th></tr>{% for site in status.sites %}
 <tr>{% for value in site.values() %}<td>{{ value }}</td>{% endfor %}</tr>{% endfor %}
 </table>
 </html>
@@ -141,6 +142,7 @@ class Routes:
     callers: Authenticator
     log: AuditLog
     spool: Path
+    checks: CheckBoard
     _responses: Counter[int] = field(default_factory=Counter)
 
     def build_app(self) -> Starlette:
@@ -149,6 +151,8 @@ class Routes:
             ("GET", f"{prefix}/task", self._poll),
             ("POST", f"{prefix}/tasks/{{task}}/offer", self._reply),
             ("PUT", f"{prefix}/tasks/{{task}}/reply", self._reply),
+            ("GET", f"{prefix}/check", self._check),
+            ("PUT", f"{prefix}/check", self._check),
             ("POST", f"{prefix}/invite", partial(self._command, self.roster.invite)),
             ("POST", f"{prefix}/revoke", partial(self._command, self.roster.revoke)),
             ("POST", f"{prefix}/drop", partial(self._command, self.roster.drop)),
@@ -290,12 +294,31 @@ class Routes:
     def _note(self, event: str, request: Request, site: str, **facts: object) -> None:
         self.log.add(event, site=site, **facts, peer=parse_mark(request.headers.get(payloads.LOG)))
 
+    async def _check(self, request: Request) -> Response:
+        """What the run expects of a site's file, or the site's report. It is not yet in touch."""
+        site, content = await self.callers.admit_site(request), b""
+        with self.callers.limit(site), _refusing_damage():
+            if request.method != "PUT":
+                return JSONResponse(self.checks.expect(site, self.roster.sites))
+            async with asyncio.timeout(payloads.SILENCE):
+                async for piece in request.stream():
+                    if len(content := content + piece) > payloads.HEAD_LIMIT:
+                        raise HttpError(413, "oversized", "The report is too large.")
+            report = parse_report(content)
+        # A check keeps no log at the site, so there is no line of the site's to record.
+        self.log.add("checked", site=site, kind="check", size=len(content))
+        self.checks.add(site, report)
+        return JSONResponse({"outcome": "accepted"})
+
     async def _health(self, request: Request) -> Response:
         return JSONResponse({"status": "ok", "protocol": payloads.VERSION})
 
     async def _status(self, request: Request) -> Response:
         await self.callers.admit_operator(request)
         status = self.mailbox.describe(self.roster.sites)
+        for own in status["sites"]:
+            seen = self.mailbox.queue(own["name"]).seen
+            own["check"] = self.checks.describe(own["name"], self.roster.sites, seen)
         if "text/html" in request.headers.get("Accept", ""):
             page = jinja2.Template(_PAGE, autoescape=True, finalize=_format_cell)
             return HTMLResponse(page.render(status=status), headers=_POLICY)
@@ -440,6 +463,9 @@ class _StatusCollector:
 
 
 def _format_cell(value: Any) -> str:
+    if isinstance(value, dict):
+        verdict = "Ready." if value["ready"] else "Not ready."
+        return " ".join([verdict, *value["problems"], *value["warnings"]])
     if isinstance(value, bool):
         return "yes" if value else "no"
     if isinstance(value, int | float):

@@ -1,5 +1,6 @@
 """A site's HTTPS client: it fetches tasks and sends replies, and only ever calls out."""
 
+import json
 import math
 import random
 import re
@@ -25,6 +26,7 @@ T = TypeVar("T")
 _BACK_OFF = tenacity.wait_exponential(multiplier=0.1, exp_base=1.5, max=15)
 # tenacity's own jitter draws from `random`, which a site's training may have seeded.
 _JITTER = random.SystemRandom()
+_LARGEST_ANSWER = 1 << 25
 _EVENTS = {200: "reply-accepted", 409: "reply-stale"}
 
 
@@ -93,6 +95,21 @@ class TaskClient:
             raise Rejected(reason)
         self._note(_EVENTS[response.status_code], response, **facts)
         return response.status_code == 200
+
+    def check(self, report: Head | None = None) -> Any:
+        """Ask what the run expects of the site's file, or send a `report`. Raises Outage too."""
+        content = None if report is None else iter([json.dumps(report).encode()])
+        with self._request("PUT" if content else "GET", "check", {}, content) as response:
+            if response.status_code != 200 or payloads.PROTOCOL not in response.headers:
+                self._check_status(response, ())
+            answer = b""
+            for piece in response.iter_raw():
+                if len(answer := answer + piece) > _LARGEST_ANSWER:
+                    break
+        try:
+            return json.loads(answer)
+        except (ValueError, RecursionError):
+            raise Outage("its answer is damaged") from None
 
     def _retry(self, attempt: Callable[[int], T], patience: float = math.inf) -> T:
         """Call `attempt`, with the count of those before it, until it meets no outage."""

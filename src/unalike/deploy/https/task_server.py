@@ -35,6 +35,7 @@ from unalike.core.errors import InputError, quoted
 from unalike.core.files import PRIVATE, damaged, read_record, replace_file, write_json
 from unalike.deploy.https import operator
 from unalike.deploy.https.audit_log import AuditLog
+from unalike.deploy.https.checks import CheckBoard
 from unalike.deploy.https.invites import Invite, Roster, hash_secret, is_trust, is_url
 from unalike.deploy.https.mailbox import Mailbox
 from unalike.deploy.https.payloads import SILENCE, empty_spool
@@ -165,7 +166,8 @@ class TaskServer(Mailbox):
             self.roster.load()
             secret = operator.write_credential(folder, listener.getsockname()[:2], fingerprint)
             callers = Authenticator(self.roster, hash_secret(secret))
-            self.app = Routes(self, self.roster, callers, log, self.spool).build_app()
+            checks = CheckBoard(wire, self._offer.get("run"))
+            self.app = Routes(self, self.roster, callers, log, self.spool, checks).build_app()
             stack.enter_context(_Server(self.app, context).running(listener, self.fail))
             stack.callback(self.close)
             self._stack = stack.pop_all()

@@ -101,6 +101,7 @@ def preview(consent: Consent, dataset: SiteDataset) -> dict[str, Any]:
         "notices": list(dict.fromkeys(notices)),
         "leaves": list(consent.describe(task)),
         "values": values,
+        "mapping": settings.keys_of(consent.name).given,
     }
 
 

@@ -1,10 +1,12 @@
 """The keys of `[data]` that a site sets for its own file. No coordinator can change them."""
 
+import os
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 from unalike.config.experiment import Experiment
-from unalike.config.reading import merged
+from unalike.config.reading import merged, read_file
 from unalike.core.errors import InputError, listed, printable, quoted
 from unalike.core.forms.form import OWN_FILES
 from unalike.core.settings import validated
@@ -21,6 +23,13 @@ _OWN = (
     *sorted((*_FORM, "confirm", "ignore", "min_count")),
     *(f"{form}.{key}" for form, key in OWN_FILES.items()),
 )
+
+
+def read_own_keys(path: str | os.PathLike[str]) -> dict[str, Any]:
+    values = read_file(Path(path).expanduser())
+    if set(values) != {"data"} or not isinstance(values["data"], dict):
+        raise InputError(f"{path} should have this site's keys under [data], and nothing else.")
+    return values["data"]
 
 
 def check_own_keys(given: Mapping[str, Any], offer: Offer) -> dict[str, Any]:
