@@ -19,6 +19,7 @@ from unalike.data.new_rows import NewRows, read_new_rows
 from unalike.engine.executors.selection import repeatable
 from unalike.engine.storage.directory import RunDirectory, is_record
 from unalike.inference.export import export_model
+from unalike.inference.outcomes import tabulate_numbers
 from unalike.inference.stored import Blend, RunModels, refuse_collapsed
 from unalike.reporting import write_report
 from unalike.reporting.escapes import csv_text
@@ -141,7 +142,7 @@ def _predict_rows(
     wild = pl.Series(wild_columns(rows.x, encoding, ranges), dtype=pl.String)
     columns = {"outside_training": wild} if wild.count() else {}
     if encoding.classes is None:
-        columns["prediction"] = pl.Series(predicted)
+        columns |= tabulate_numbers(predicted, encoding.target, rows.table, settings)
     else:
         chosen = decisions(predicted, encoding.task.weights)
         columns["prediction"] = pl.Series(encoding.classes).gather(chosen)

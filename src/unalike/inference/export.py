@@ -25,6 +25,7 @@ from unalike.core.vectors import prefixed
 from unalike.engine.storage.directory import RunDirectory
 from unalike.inference.stored import Blend, RunModels, StoredModel, refuse_collapsed
 from unalike.models.client_data import KINDS, held, without_client_data
+from unalike.training.inference import WIDEST_SCORE
 
 _FILES = ("model.safetensors", "encoding.json", "model.onnx")
 _VALUES = "values"
@@ -142,19 +143,26 @@ class _Predictor(nn.Module):
         encoding = blend.encoding
         self.places = [stored.encoding.places_in(encoding) for stored in blend]
         self.task, self.dtype = encoding.task, dtype
-        units = torch.tensor([encoding.target.scale, encoding.target.mean], dtype=torch.float64)
+        target = encoding.target
+        scaling = [self.task.rate, 0.0] if target.kind else [target.scale, target.mean]
+        units = torch.tensor(scaling, dtype=torch.float64)
+        self.output = "rate" if target.exposure else "prediction"
         self.units = nn.Parameter(units, requires_grad=False)
 
     def forward(self, x: Tensor) -> Tensor:
         each = zip(self.shares, self.parts, self.places)
         first, *rest = (share * self._one(part, x[:, places]) for share, part, places in each)
-        return sum(rest, first)
+        return sum(rest, first).exp() if self.task.outcome == "survival" else sum(rest, first)
 
     def _one(self, module: nn.Module, x: Tensor) -> Tensor:
         scores = self.task.scores(module(x.to(self.dtype, copy=True)).reshape(x.shape[0], -1))
         if self.task.classes:
             return self.task.unweighted(scores).softmax(1).float()
-        return scores[:, 0].double() * self.units[0] + self.units[1]
+        values = scores[:, 0].double()
+        if self.task.outcome:
+            values = values.clamp(-WIDEST_SCORE, WIDEST_SCORE)
+        values = values.exp() if self.task.outcome == "count" else values
+        return values * self.units[0] + self.units[1]
 
 
 def _onnx(blend: Blend) -> bytes:
@@ -167,12 +175,14 @@ def _onnx(blend: Blend) -> bytes:
     low, high = encoding.features.span if encoding.features.kind == "array" else (-1, 1)
     x = x * (high - low) + low
     expected = blend.predict(x.to(blend[0].plan.dtype), torch.device("cpu"))
+    expected = np.exp(expected) if encoding.task.outcome == "survival" else expected
+    tolerance = 1e-4 * (expected.max() if encoding.task.outcome else encoding.target.scale)
     # A number in large units needs float64 to keep its decimals, but not every operator has it.
     precise = encoding.classes is None and x.dim() == 2
     for dtype in [torch.float64] * precise + [torch.float32]:
         try:
             content = _traced(_Predictor(blend, dtype).eval(), x[:3])
-            _compare(content, x, expected, 1e-4 * encoding.target.scale)
+            _compare(content, x, expected, float(tolerance))
             return content
         except Exception as error:  # The exporter and the runtime share no base class.
             fault = error.__cause__ or error
@@ -192,7 +202,7 @@ def _traced(predictor: _Predictor, x: Tensor) -> bytes:
                 predictor,
                 (x,),
                 input_names=["x"],
-                output_names=["probabilities" if predictor.task.classes else "prediction"],
+                output_names=["probabilities" if predictor.task.classes else predictor.output],
                 dynamic_shapes=[{0: torch.export.Dim("rows")}],
                 dynamo=True,
                 verbose=False,

@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 from unalike.core.errors import InputError, listed, quoted
 from unalike.data.cells import Cells
 from unalike.data.config.outcome import OUTCOME_KEYS
+from unalike.data.splitting.follow_up import refuse_follow_up
 from unalike.data.splitting.people import ParsedSource, People
 from unalike.data.splitting.splits import RowOrder
 from unalike.data.table.names import heading
@@ -81,6 +82,7 @@ def refuse_leaks(parsed: ParsedSource, people: People, layout: RowOrder) -> None
                 f"set data.ignore = {written}. If it is truly known before the target is, set "
                 f"data.confirm = {written}."
             )
+    refuse_follow_up(parsed, inputs, clients)
 
 
 def _rise_together(numbers: Floats, y: Floats) -> NDArray[np.bool_]:

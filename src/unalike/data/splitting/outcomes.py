@@ -29,10 +29,10 @@ def rows_with_outcomes(
         filled = cells.kinds[cells.index(name), rows] >= WORD
         rows = _keep(rows, filled, f"without {quoted(name)} (data.{key})", cells, notices)
     if name := target.weight or "":
-        weights = _read_amounts(cells, name, rows, "a weight", zero=True)
+        weights = read_amounts(cells, name, rows, "a weight", zero=True)
         rows = _keep(rows, weights > 0, f"whose {quoted(name)} is 0", cells, notices)
     if target.kind == "count":
-        counts = _read_amounts(cells, target.name, rows, "a count", zero=True)
+        counts = read_amounts(cells, target.name, rows, "a count", zero=True)
         if len(parts := rows[counts % 1 > 0]):
             raise InputError(
                 f"{cells.describe(target.name, int(parts.min()))}, and a count is a whole number. "
@@ -40,14 +40,14 @@ def rows_with_outcomes(
                 'data.exposure. For an amount, set data.task = "regression".'
             )
     if target.exposure:
-        _read_amounts(cells, target.exposure, rows, "an exposure", zero=False)
+        read_amounts(cells, target.exposure, rows, "an exposure", zero=False)
     if target.kind == "survival":
         if len(dated := rows[cells.kinds[cells.index(target.name), rows] == DATE]):
             raise InputError(
                 f"{cells.describe(target.name, int(dated.min()))}, a date. With data.event, give "
                 "the time from the start of follow-up as the target, such as a number of days."
             )
-        _read_amounts(cells, target.name, rows, "a time", zero=True)
+        read_amounts(cells, target.name, rows, "a time", zero=True)
         read_events(target, cells, rows)
     return rows
 
@@ -84,7 +84,7 @@ def read_events(target: OutcomeColumns, cells: Cells, rows: Ints) -> Floats:
     return np.array(said, np.float64)[place]
 
 
-def _read_amounts(cells: Cells, column: str, rows: Ints, what: str, zero: bool) -> Floats:
+def read_amounts(cells: Cells, column: str, rows: Ints, what: str, zero: bool) -> Floats:
     values = read_values(cells, column, rows)
     sound = (values >= _SMALLEST) & (values <= _LARGEST) | (zero & (values == 0))
     if not sound.all():
