@@ -4,6 +4,7 @@ import os
 import resource
 import signal
 import ssl
+from pathlib import Path
 
 import pytest
 import torch
@@ -115,6 +116,18 @@ def crashing_before_the_checkpoint(round):
         save(training, outdated)
 
     Training._save = crash
+
+
+def crashing_at_a_write(name):
+    """Just before a file whose name ends so takes its place."""
+    replace = Path.replace
+
+    def crash(draft, target):
+        if Path(target).name.endswith(name):
+            os._exit(9)
+        return replace(draft, target)
+
+    Path.replace = crash
 
 
 def crashing_before_the_reply(round, training="method"):

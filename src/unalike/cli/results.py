@@ -8,6 +8,7 @@ from unalike.core.baselines import ALONE, CONTROLS, POOLED
 from unalike.core.results import CANNOT_TELL, Results, Scores
 from unalike.models.factory import label
 from unalike.reporting import tables
+from unalike.reporting.sections.updates import describe_update
 from unalike.reporting.tables import ReportTable
 
 _MOST_CLIENTS = 200
@@ -26,6 +27,8 @@ def print_results(plain: Mapping[str, Any]) -> None:
         _print_newcomers(results.newcomers, results.metric)
     if results.series:
         _print_series(results.series, digits)
+    if results.lineage:
+        _print_update(results, digits)
     if results.verdict:
         print()
         print_text(" ".join(results.verdict.text))
@@ -69,6 +72,14 @@ def _print_clients(results: Results, digits: str) -> None:
     headings |= {ALONE: ALONE, **_GAIN} if ALONE in results.baselines else {}
     headings |= {POOLED: POOLED} if POOLED in results.baselines else {}
     _print(table, headings | {"verdict": ""}, records[:_MOST_CLIENTS], [overall], digits)
+
+
+def _print_update(results: Results, digits: str) -> None:
+    if (table := tables.update_table(results)).records:
+        headings = {"client": "client", "test_rows": "test", "earlier": "earlier", "new": "new"}
+        headings |= _GAIN | {"kept": "kept", "reason": ""}
+        _print(table, headings, table.records[:_MOST_CLIENTS], [], digits)
+    print_text(" ".join(describe_update(results)))
 
 
 def _print_newcomers(found: Scores, metric: str) -> None:

@@ -132,6 +132,18 @@ def merged(base: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:
     return result
 
 
+def inherited(defaults: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    """An update's settings. An empty table clears the earlier one, as does another `name`."""
+    result = dict(defaults)
+    for key, value in given.items():
+        old = result.get(key)
+        if isinstance(value, Mapping) and isinstance(old, Mapping) and value:
+            named = key in ("model", "method") and "name" in value
+            value = value if named and value["name"] != old.get("name") else inherited(old, value)
+        result[key] = value
+    return result
+
+
 def overridden(experiment: Experiment, values: Mapping[str, Any]) -> Experiment:
     """`experiment` with other values for keys such as "train.lr"."""
     plain = experiment.plain()
@@ -221,7 +233,11 @@ class PythonObjects:
 
 
 def experiment_for(
-    source: Any, target: str | None, client: str | None, settings: Mapping[str, Any]
+    source: Any,
+    target: str | None,
+    client: str | None,
+    settings: Mapping[str, Any],
+    defaults: Mapping[str, Any] | None = None,
 ) -> tuple[Experiment, Any, PythonObjects]:
     """A command's settings, its data where that is in memory, and the objects among them."""
     named = (("target", target), ("client", client))
@@ -235,6 +251,10 @@ def experiment_for(
             base = PythonObjects({"data": {"source": source}}).settings
         source = None
     values = merged(base, given.settings)
+    if defaults:
+        # Data from Python takes the place of the earlier run's files.
+        defaults = defaults if source is None else merged(defaults, {"data": {"source": None}})
+        values = inherited(defaults, {key: own for key, own in values.items() if own != {}})
     # The run should not round away a module that was given in float64.
     modules = [own for own in given.objects.values() if isinstance(own, nn.Module)]
     if any(p.dtype == torch.float64 for module in modules for p in module.parameters()):

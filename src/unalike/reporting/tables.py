@@ -148,9 +148,26 @@ def _unicode(text: str) -> str:
     return text.encode(errors="backslashreplace").decode()
 
 
+def update_table(results: Results) -> ReportTable:
+    columns: Columns = {
+        "client": ("Client", "text"),
+        "test_rows": ("Test rows", "count"),
+        "earlier": ("Earlier", "score"),
+        "new": ("New", "score"),
+        "gain": ("Gain of the new", "gain"),
+        "gain_interval": ("95% interval", "interval"),
+        "kept": ("Kept", "text"),
+        "model_of": ("From update", "count"),
+        "reason": ("Remark", "text"),
+    }
+    clients = results.update.clients if results.update else {}
+    records = [own.model_dump() | {"client": name} for name, own in clients.items()]
+    return ReportTable("update", columns, records)
+
+
 def all_tables(results: Results) -> dict[str, ReportTable]:
     """Those that the run has any rows for."""
-    makers = (clients, metrics, methods, groups, contributions, series, periods)
+    makers = (clients, metrics, methods, groups, contributions, series, periods, update_table)
     return {table.name: table for make in makers if (table := make(results)).records}
 
 

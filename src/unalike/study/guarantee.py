@@ -108,5 +108,7 @@ def _outside(results: Results, privacy: Section, tuned: bool) -> Iterator[str]:
         yield "the choice of settings and models, and each trial, which spent a budget of its own"
     if results.methods:
         yield "the other contenders, each of which spent a budget of its own"
+    if results.update and results.update.clients:
+        yield "each client's choice between its earlier model and the new one"
     if results.contributions:
         yield "contributions, whose trainings each spent a budget of their own"

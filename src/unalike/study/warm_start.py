@@ -94,6 +94,14 @@ class WarmStarts:
             )
         return Start(plan, built, self._read(models[first]))
 
+    def read_shared(self, experiment: Experiment, model: str) -> Tensors:
+        """The shared weights that its method has left for that model, if any."""
+        for stored, models in zip(self.experiments, self.models):
+            for name, entry in models.items():
+                if (stored.method.label, label(name)) == (experiment.method.label, label(model)):
+                    return self._read(entry).get("model", {})
+        return {}
+
     def _read(self, entry: Mapping[str, Any]) -> Message:
         path = self.folder / Path(entry["file"]).name
         message = read_file(path)

@@ -81,6 +81,7 @@ class TaskDispatcher:
     ) -> None:
         self.queue, self.strict, self.progress = queue, strict, progress
         self.experiment = experiment
+        self.greeting: dict[str, Any] = {}
         self.patience = max(3 * (experiment.schedule.deadline or 20), 10)
         self._open: set[str] = set()
         self._answers: dict[str, SiteReply] = {}

@@ -116,13 +116,17 @@ class SiteSurvey(Survey):
 
 @dataclass
 class EnrolmentRecord:
-    """`sites` only grows, so that each keeps its number. The first `founders` began together."""
+    """`sites` only grows, so that each keeps its number. The first `founders` began together.
+
+    Those `surveyed` had a say in the encoding.
+    """
 
     sites: _Hellos
     founders: int
     encoding: dict[str, Any]
     notices: list[str]
     traffic: dict[str, int] = field(default_factory=dict)
+    surveyed: list[str] = field(default_factory=list)
 
 
 def enrol(dispatcher: TaskDispatcher, path: Path, masked: bool) -> "Enrolment":
@@ -240,7 +244,7 @@ def _agree(dispatcher: TaskDispatcher, masked: bool) -> EnrolmentRecord:
         else:
             traffic = {"bytes_up": survey.bytes_up, "bytes_down": survey.bytes_down}
             present = {site: hellos[site] for site in sites}
-            return EnrolmentRecord(present, len(sites), encoding.to_json(), notices, traffic)
+            return EnrolmentRecord(present, len(sites), encoding.to_json(), notices, traffic, sites)
     raise InputError(_NO_SITE)
 
 
@@ -268,7 +272,7 @@ def _await_hellos(dispatcher: TaskDispatcher, masked: bool) -> _Hellos:
 
 
 def _greet(dispatcher: TaskDispatcher, site: str) -> str:
-    return dispatcher.send(site, {"kind": "hello"}, expect(Hello))
+    return dispatcher.send(site, {"kind": "hello"} | dispatcher.greeting, expect(Hello))
 
 
 def _updated(hello: Mapping[str, Any], adopted: SiteReply) -> dict[str, Any]:

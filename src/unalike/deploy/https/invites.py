@@ -18,6 +18,12 @@ from unalike.core.errors import InputError, quoted, suggestion
 from unalike.core.files import PRIVATE, damaged, read_record, sync_folder, write_json, write_record
 from unalike.data.table.names import canonical
 from unalike.deploy.https.audit_log import AuditLog
+from unalike.deploy.https.withdrawals import (
+    REVOKED,
+    list_records,
+    read_withdrawals,
+    record_withdrawal,
+)
 
 _LARGEST = 1 << 21
 # What Windows forbids is forbidden everywhere, since an invite travels.
@@ -73,7 +79,11 @@ class Invite:
 
 
 def offer_for(offer: dict[str, Any], site: str) -> dict[str, Any]:
-    """Without the other sites' tables of `data.sites`."""
+    """Without the other sites' tables of `data.sites`, and their last runs."""
+    if offer.get("after"):
+        offer = offer | {
+            "after": {name: run for name, run in offer["after"].items() if name == site}
+        }
     if not offer.get("sites"):
         return offer
     own = {
@@ -117,6 +127,17 @@ class RosterEntry(NamedTuple):
     sha256: str
 
 
+def read_roster(folder: Path) -> dict[str, RosterEntry]:
+    """That of the coordinator in `folder`, if it has one."""
+    if not (path := folder / "wire" / "roster.json").exists():
+        return {}
+    try:
+        (sites,) = read_record(path, "sites")
+        return {name: RosterEntry(**entry) for name, entry in sites.items()}
+    except (TypeError, AttributeError):
+        raise damaged(path) from None
+
+
 class Roster:
     """Who was invited, and who still takes part. Of each secret it keeps the hash alone.
 
@@ -129,19 +150,18 @@ class Roster:
     ) -> None:
         self._path, self._invites = folder / "wire" / "roster.json", folder / "invites"
         self._blank, self._log, self._changed = blank, log, changed
-        self._lock = threading.Lock()
+        self._folder, self._lock = folder, threading.Lock()
         # Replaced and never altered, so that readers need no lock.
         self.sites: dict[str, RosterEntry] = {}
 
     def load(self) -> None:
         """Read the stored roster, and bring the invites on the disk up to date."""
-        if self._path.exists():
-            try:
-                (sites,) = read_record(self._path, "sites")
-                self.sites = {name: RosterEntry(**entry) for name, entry in sites.items()}
-            except (TypeError, AttributeError):
-                raise damaged(self._path) from None
+        self.sites = read_roster(self._folder)
         self._invites.mkdir(mode=0o700, exist_ok=True)
+        # Those that came while no coordinator was up.
+        for own in read_withdrawals(list_records(self._folder)):
+            if own.site in self.sites and self.sites[own.site].sha256 == own.sha256:
+                self.revoke(own.site, own.how)
         url, trust = self._blank.url, self._blank.certificate
         for name in self.sites:
             if self._read_working_invite(name, self._draft(name)):
@@ -169,8 +189,14 @@ class Roster:
         self.readmit(name)
         return self._file(name)
 
-    def revoke(self, name: str) -> None:
-        self._move(name, "revoked")
+    def offer_to(self, name: str) -> dict[str, Any]:
+        return offer_for(self._blank.offer, name)
+
+    def revoke(self, name: str, how: str = REVOKED) -> None:
+        """`how` is "left" where the site itself asks."""
+        if name in self.sites:
+            record_withdrawal(self._folder, name, how, self.sites[name].sha256)
+        self._move(name, REVOKED, how)
         self._file(name).unlink(missing_ok=True)
 
     def drop(self, name: str) -> None:
@@ -180,13 +206,13 @@ class Roster:
         if self.sites[name].state == "dropped":
             self._move(name, "active")
 
-    def _move(self, name: str, state: str) -> None:
+    def _move(self, name: str, state: str, how: str = "") -> None:
         with self._lock:
             if (entry := self.sites.get(name)) is None:
                 hint = suggestion(name, self.sites)
                 raise InputError(f"{quoted(name)} was never invited. {hint}")
             if entry.state not in (state, "revoked"):
-                event, leaver = ("returned", None) if state == "active" else (state, name)
+                event, leaver = ("returned", None) if state == "active" else (how or state, name)
                 self._store(event, {name: entry._replace(state=state)})
                 self._changed(leaver)
 

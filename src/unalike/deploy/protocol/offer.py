@@ -32,6 +32,8 @@ class Offer(WireModel):
     corrections: list[str] = Field(default_factory=list)
     masked: list[str] = Field(default_factory=list)
     experiment: dict[str, Any]
+    after: dict[str, str] = Field(default_factory=dict)
+    """In an update, for each site that has rows in the earlier models, the last run it was in."""
     sites: dict[str, dict[str, Any]] = Field(default_factory=dict)
 
     def masks(self, method: str) -> bool:

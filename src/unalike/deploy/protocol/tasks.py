@@ -8,6 +8,7 @@ from unalike.aggregation.secure.site_key import parse_key
 from unalike.aggregation.secure.vector import MOST_ANNOUNCED_BYTES
 from unalike.core.channels import Channels
 from unalike.core.errors import InputError, printable
+from unalike.core.results import Lineage
 
 _MOST_ROWS = 10**9
 
@@ -34,6 +35,13 @@ class WireModel(BaseModel):
     """Unknown keys are ignored, so that a later release may add some."""
 
     model_config = ConfigDict(allow_inf_nan=False, frozen=True)
+
+
+class Greeting(WireModel):
+    """The first task. In an update it names the `run`, which may start `afresh`."""
+
+    run: str | None = None
+    afresh: bool = False
 
 
 class Hello(WireModel):
@@ -152,6 +160,7 @@ class Close(WireModel):
     best_federated: str | None = None
     terms: BlendFields | None
     sites: Whole
+    lineage: Lineage | None = None
 
 
 _Model = TypeVar("_Model", bound=WireModel)

@@ -30,6 +30,7 @@ from unalike.deploy.https.task_client import Rejected, TaskClient
 from unalike.deploy.protocol.tasks import (
     Adopt,
     Done,
+    Greeting,
     Hello,
     Mask,
     SurveyTask,
@@ -104,6 +105,9 @@ class SiteClient(ABC):
     scope: Scope
     work: Path
 
+    def greet(self, task: Greeting) -> None:  # noqa: B027
+        """Get ready for the run that the task names, or raise InputError."""
+
     @abstractmethod
     def describe(self) -> dict[str, Any]:
         """The fields of `Hello`, but for the key."""
@@ -151,6 +155,8 @@ class Site:
             while not closed:
                 if not (task := link.next(_LAST_PATIENCE if results.exists() else math.inf)):
                     break
+                if results.exists() and "run" in task.head:
+                    break  # The run is over, and an update has taken its address.
                 head, body = self.answer(task.head, task.body)
                 try:
                     closed = link.reply(task, head, body) and task.head["kind"] == "close"
@@ -191,6 +197,7 @@ class Site:
         client, masks = self.client, self._masks
         match task.get("kind"):
             case "hello":
+                client.greet(parse_head(Greeting, task))
                 return Hello(**client.describe(), key=masks.key.public).model_dump(), ()
             case "survey":
                 asked = parse_head(SurveyTask, task)

@@ -25,7 +25,17 @@ from unalike.data.io.files import find_files
 FORMAT = 1
 RUN, COMPARISON, COORDINATOR, SITE = "run", "comparison", "coordinator", "site"
 NEWCOMER = "newcomer"
-TABLES = ("clients", "metrics", "methods", "groups", "contributions", "series", "periods", "ledger")
+TABLES = (
+    "clients",
+    "metrics",
+    "methods",
+    "groups",
+    "contributions",
+    "series",
+    "periods",
+    "ledger",
+    "update",
+)
 
 # The records that outlive a run: its chained log, and the privacy that it spent.
 _CHAIN = ("log.jsonl", "log.head")
@@ -70,8 +80,8 @@ class RunDirectory:
         self.rounds = self.path / "rounds.jsonl"
         self.trials = self.path / "trials.jsonl"
         self.splits = self.path / "splits.jsonl"
-        self.history = self.path / "splits.bin"
-        self.earlier_history = self.path / "earlier-splits.bin"
+        self.history = self.path / "splits.safetensors"
+        self.earlier_history = self.path / "earlier-splits.safetensors"
         self.budgets = self.path / "privacy"
         self.baselines = self.path / "baselines"
         self.models = self.path / "models"

@@ -151,13 +151,15 @@ class PrivateTrainer(SealedTrainer):
     ) -> None:
         super().__init__(context)
         self._x, self._y, self._budget, self._plan = x, y, budget, plan
-        self._count = Release(_COUNT_NOISE * noise_for(plan.epsilon, plan.delta, 1.0, 1), 1.0)
+        carried = budget.carried
+        whole = noise_for(plan.epsilon, plan.delta, 1.0, 1, *carried)
+        self._count = Release(_COUNT_NOISE * whole, 1.0)
         self.rows = max(int(budget.once(ROWS, self._count, partial(self._add_noise, len(y)))), 1)
         self.rate = min(context.train.batch_size / self.rows, 1.0)
         self._round = sum(map(self._count_steps, plan.passes))
         counts = [self._count] * (2 if context.functional_model.task.classes else 1)
         planned = max(plan.rounds * self._round, 1)
-        self.noise = noise_for(plan.epsilon, plan.delta, self.rate, planned, *counts)
+        self.noise = noise_for(plan.epsilon, plan.delta, self.rate, planned, *counts, *carried)
 
     def _count_labels(self, classes: int) -> Tensor:
         """Each class's noised count, plus the noise's spread: one that seems absent may not be."""
