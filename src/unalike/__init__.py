@@ -11,7 +11,7 @@ from unalike.core import telemetry
 from unalike.core.errors import InputError
 
 if TYPE_CHECKING:
-    from unalike.api.admin import drop, invite, revoke, status
+    from unalike.api.admin import drop, invite, leave, revoke, status
     from unalike.api.audit import audit
     from unalike.api.evaluate import evaluate
     from unalike.api.finished import export, predict, report
@@ -35,6 +35,7 @@ __all__ = [
     "inspect",
     "invite",
     "join",
+    "leave",
     "methods",
     "onboard",
     "predict",
@@ -51,7 +52,7 @@ _MODULES = {
     **dict.fromkeys(("compare", "demo", "resume"), "run"),
     **dict.fromkeys(("export", "predict", "report"), "finished"),
     **dict.fromkeys(("join", "serve"), "sites"),
-    **dict.fromkeys(("drop", "invite", "revoke", "status"), "admin"),
+    **dict.fromkeys(("drop", "invite", "leave", "revoke", "status"), "admin"),
 }
 
 

@@ -17,6 +17,7 @@ FUNCTIONS = {
     "invite": "directory / client",
     "join": "invite / source out * yes check policy share_scores model code data overwrite "
     "progress",
+    "leave": "directory /",
     "methods": "",
     "onboard": "directory source / client out * model method data overwrite progress",
     "predict": "directory source / client * out model method data overwrite trust_inputs",

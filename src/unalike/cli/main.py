@@ -365,8 +365,20 @@ def invite(directory: Directory, name: Name) -> None:
 
 @app.command()
 def revoke(directory: Directory, name: Name) -> None:
-    """End a site's invite."""
+    """End a site's invite. The next update retrains without it."""
     unalike.revoke(directory, name)
+
+
+@app.command()
+def leave(directory: Annotated[Path, Argument(metavar="DIR", help="The site's run.")]) -> None:
+    """Withdraw this site. The next update retrains without it."""
+    if unalike.leave(directory):
+        print("This site has left, and the coordinator knows. Its next update retrains without it.")
+    else:
+        print(
+            "This site has left, and sends nothing more. No coordinator is up to be told: ask its "
+            "operator to run `unalike revoke`, or run this again once it is up."
+        )
 
 
 @app.command()

@@ -267,6 +267,7 @@ def consent_text(scope: Scope) -> Iterator[str]:
     for own in list_declarations(scope):
         if own.words:
             yield own.words + " (masked)" * (own.masked and own.kind != "mask")
+    yield "Every site is told whose rows are in the models, by name, and who has withdrawn."
 
 
 def describe_reply(kind: str, op: str, min_count: int) -> str | None:

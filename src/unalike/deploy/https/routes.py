@@ -30,6 +30,7 @@ from unalike.deploy.https.checks import CheckBoard, parse_report
 from unalike.deploy.https.invites import Roster, hash_secret
 from unalike.deploy.https.mailbox import Mailbox, OpenTask, Refused, SiteQueue
 from unalike.deploy.https.payloads import Damaged, Malformed, Payload, PayloadHeader, PayloadReader
+from unalike.deploy.https.withdrawals import LEFT
 
 Endpoint = Callable[..., Awaitable[Response]]
 
@@ -153,6 +154,8 @@ class Routes:
             ("PUT", f"{prefix}/tasks/{{task}}/reply", self._reply),
             ("GET", f"{prefix}/check", self._check),
             ("PUT", f"{prefix}/check", self._check),
+            ("GET", f"{prefix}/offer", self._offer),
+            ("POST", f"{prefix}/leave", self._leave),
             ("POST", f"{prefix}/invite", partial(self._command, self.roster.invite)),
             ("POST", f"{prefix}/revoke", partial(self._command, self.roster.revoke)),
             ("POST", f"{prefix}/drop", partial(self._command, self.roster.drop)),
@@ -309,6 +312,16 @@ class Routes:
         self.log.add("checked", site=site, kind="check", size=len(content))
         self.checks.add(site, report)
         return JSONResponse({"outcome": "accepted"})
+
+    async def _offer(self, request: Request) -> Response:
+        """What the run asks, for a site whose invite is of an earlier run."""
+        site = await self.callers.admit_site(request)
+        with self.callers.limit(site):
+            return JSONResponse({"offer": self.roster.offer_to(site)})
+
+    async def _leave(self, request: Request) -> Response:
+        await asyncio.to_thread(self.roster.revoke, await self.callers.admit_site(request), LEFT)
+        return JSONResponse({"outcome": "done"})
 
     async def _health(self, request: Request) -> Response:
         return JSONResponse({"status": "ok", "protocol": payloads.VERSION})

@@ -18,8 +18,9 @@ import tenacity
 from unalike.core.errors import InputError, printable, quoted
 from unalike.deploy.https import payloads
 from unalike.deploy.https.audit_log import AuditLog, describe_payload, parse_mark
-from unalike.deploy.https.invites import Invite
+from unalike.deploy.https.invites import Invite, hash_secret
 from unalike.deploy.https.payloads import Body, Damaged, Head, Malformed, Payload, PayloadHeader
+from unalike.deploy.https.withdrawals import has_ended, list_records
 
 T = TypeVar("T")
 
@@ -36,6 +37,10 @@ class Rejected(Exception):
 
 class Outage(Exception):
     """A fault that may pass. It is no OSError, so that a full disk is never taken for one."""
+
+
+class Unauthorized(InputError):
+    """The secret is wrong, or has ended."""
 
 
 class ReceivedTask(NamedTuple):
@@ -62,6 +67,7 @@ class TaskClient:
     def __enter__(self) -> Self:
         payloads.empty_spool(self.spool)
         self._log = AuditLog.open(self._folder / "log.jsonl")
+        self._records = list_records(self._folder)
         self._http = _make_http_client(self.invite)
         return self
 
@@ -87,6 +93,8 @@ class TaskClient:
         except Malformed as error:
             raise Rejected(str(error)) from None
         facts = {"task": task.id} | describe_payload(payload.header, head)
+        if self._has_left():
+            self._retry(lambda _: None)  # It raises, before the log has a reply that never went.
         self._note("reply-sent", None, **facts)
         damage: list[str] = []
         response, reason = self._retry(lambda tried: self._upload(task.id, payload, tried, damage))
@@ -102,14 +110,49 @@ class TaskClient:
         with self._request("PUT" if content else "GET", "check", {}, content) as response:
             if response.status_code != 200 or payloads.PROTOCOL not in response.headers:
                 self._check_status(response, ())
-            answer = b""
-            for piece in response.iter_raw():
-                if len(answer := answer + piece) > _LARGEST_ANSWER:
-                    break
+            answer = _read_at_most(response, _LARGEST_ANSWER)
         try:
             return json.loads(answer)
         except (ValueError, RecursionError):
             raise Outage("its answer is damaged") from None
+
+    def fetch_offer(self, after: str, patience: float) -> dict[str, Any] | None:
+        """That of another run than `after`. None if there is none within `patience` seconds."""
+
+        def fetch(_: int) -> dict[str, Any]:
+            with self._request("GET", "offer", {}) as response:
+                if response.status_code != 200 or payloads.PROTOCOL not in response.headers:
+                    raise Outage(self._check_status(response, ()))
+                content = _read_at_most(response, payloads.HEAD_LIMIT)
+            try:
+                offer = dict(json.loads(content)["offer"])
+            except (ValueError, TypeError, KeyError, RecursionError):
+                raise Outage("The offer is damaged.") from None
+            if offer.get("run") == after:
+                raise Outage("It has not started the update yet.")
+            return offer
+
+        with suppress(Outage):
+            return self._retry(fetch, patience)
+        return None
+
+    def leave(self) -> None:
+        """Have the coordinator end this site's secret. It tries once, and may raise Outage."""
+        with suppress(Unauthorized), self._request("POST", "leave", {}) as response:
+            self._check_status(response, (200,))
+
+    def _has_left(self) -> bool:
+        return has_ended(self._records, hash_secret(self.invite.secret))
+
+    def _stop_if_left(self) -> None:
+        """`unalike leave` may be run at any time. After it, nothing else is sent."""
+        if self._has_left():
+            self.leave()
+            self._note("left", None)
+            raise InputError(
+                f"The site in {self._folder} has left, and the coordinator knows. To come back, "
+                "ask the operator for a new invite."
+            )
 
     def _retry(self, attempt: Callable[[int], T], patience: float = math.inf) -> T:
         """Call `attempt`, with the count of those before it, until it meets no outage."""
@@ -121,7 +164,12 @@ class TaskClient:
             reraise=True,
         ):
             with trial:
-                outcome = attempt(trial.retry_state.attempt_number - 1)
+                self._stop_if_left()
+                try:
+                    outcome = attempt(trial.retry_state.attempt_number - 1)
+                except Unauthorized:
+                    self._stop_if_left()
+                    raise
         if self._in_outage:
             self._in_outage = False
             self._say(f"{self.invite.url} answers again.")
@@ -206,16 +254,14 @@ class TaskClient:
         """What the response says, if it is the coordinator's and has an expected status."""
         url, status, content = self.invite.url, response.status_code, b""
         if ours := payloads.PROTOCOL in response.headers:
-            for piece in response.iter_raw():
-                if len(content := content + piece) > payloads.HEAD_LIMIT:
-                    break
+            content = _read_at_most(response, payloads.HEAD_LIMIT)
         error, message = payloads.read_error(status, content)
         if ours and status in expected:
             return message
         if status == 413 and response.request.method == "PUT":
             return f"A proxy before {url} refuses a reply this large. Raise its limit."
         if error == "unauthorized":
-            raise InputError(
+            raise Unauthorized(
                 f"{url} does not accept the secret of {quoted(self.invite.name)}: it is wrong, "
                 "revoked or from another run. Ask the operator for a new invite."
             )
@@ -230,6 +276,15 @@ class TaskClient:
     def _note(self, event: str, response: httpx.Response | None, **facts: Any) -> None:
         peer = parse_mark(response.headers.get(payloads.LOG)) if response else None
         self._log.add(event, site=self.invite.name, **facts, peer=peer)
+
+
+def _read_at_most(response: httpx.Response, size: int) -> bytes:
+    """Or a piece more."""
+    content = b""
+    for piece in response.iter_raw():
+        if len(content := content + piece) > size:
+            break
+    return content
 
 
 def _make_http_client(invite: Invite) -> httpx.Client:
