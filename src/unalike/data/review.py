@@ -209,7 +209,10 @@ def _show_columns(
 
 
 def _describe_expected(settings: DataSettings, expected: Expected) -> dict[str, tuple[str, str]]:
-    found = {name: f"{own.kind} at other sites" for name, own in expected.usual.items()}
+    found = {
+        name: "any kind" if own.kind in ("any", "empty") else f"{own.kind}, as at other sites"
+        for name, own in expected.usual.items()
+    }
     roles = {name: key for key, name in settings.roles.items()}
     if (encoding := expected.encoding) and isinstance(encoding.features, TableInputs):
         for column in encoding.features.columns:

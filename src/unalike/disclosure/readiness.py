@@ -75,6 +75,9 @@ def find_usual(reports: Mapping[str, CheckReport], site: str) -> dict[str, Usual
     for name, counts in kinds.items():
         if 2 * counts.total() > len(others):
             kind, sites = counts.most_common(1)[0]
+            # Where one site has more values, two at another are no coding of yes and no.
+            if kind in _NUMERIC and counts["number"]:
+                kind, sites = "number", sum(counts[own] for own in counts if own in _NUMERIC)
             usual[name] = UsualColumn(kind if 2 * sites > counts.total() else "any", sites)
     return usual
 

@@ -9,6 +9,7 @@ from unalike.data.cells import Cells
 from unalike.data.config.settings import DataSettings
 from unalike.data.encoding.encoding import FEWEST_ROWS_TO_JUDGE, Number, TableInputs
 from unalike.data.mapping.proposals import recode_line
+from unalike.data.table.names import heading
 from unalike.data.table.parsing import Floats
 from unalike.data.table.table import Ints
 
@@ -44,7 +45,14 @@ def name_suspicious(
     names, train = list(clients), np.concatenate(list(clients.values()))
     edges = np.cumsum([0, *map(len, clients.values())])
     judged = int(np.sum(np.diff(edges) >= FEWEST_ROWS_TO_JUDGE))
-    for column in (own for own in features.columns if settings.doubts(own.name)):
+    # `inspect` confirms all columns with a star, and is where one looks for this.
+    confirmed, checked = (
+        set(map(heading, settings.confirm)),
+        settings.guarded and not settings.partition,
+    )
+    for column in (
+        own for own in features.columns if checked and heading(own.name) not in confirmed
+    ):
         if not isinstance(column, Number) or column.kind != "number":
             continue
         values = cells.values[cells.index(column.name)].take(train)
