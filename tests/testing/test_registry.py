@@ -4,7 +4,7 @@ import unalike
 from unalike.testing.check import check
 
 # Buffers keep a model from stacking, `pooled` trains only one pool, and only modules are stacked.
-LOOPED = {"fedbn", "fedem", "fedproto", "pooled", "trees"}
+LOOPED = {"fedbn", "fedem", "fedproto", "glm", "pooled", "trees"}
 LOOPED |= {"alone-trees", "alone-boosting", "alone-linear", "pooled-trees", "pooled-linear"}
 # One method on each of the bases that the others share. The rest run with the slow tests.
 QUICK = {"fedavg", "scaffold", "ditto", "cfl", "fedproto", "pfedes"}

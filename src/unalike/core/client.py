@@ -38,7 +38,9 @@ class Client:
     takes the share `effort` of its steps. `context` is its data beside the rows, such as a graph.
     `small_classes` gives those that too few people here have for a figure about them to leave.
     `groups` and `owners` number each row's person, and in a pool its client. `cache` is for what
-    follows from the rows and the messages: it may be empty at any question.
+    follows from the rows and the messages: it may be empty at any question. `gaps` marks the rows
+    with a missing input, and `held_out` those that train only in a refit. No figure that leaves
+    may rest on fewer than `min_count` people, unless it is `masked` and others add to it.
     """
 
     name: str
@@ -58,6 +60,10 @@ class Client:
     groups: Callable[[], NDArray[np.int64] | None] = lambda: None
     owners: Callable[[], NDArray[np.int64] | None] = lambda: None
     cache: dict[str, Any] = field(default_factory=dict)
+    gaps: NDArray[np.bool_] | None = None
+    held_out: NDArray[np.bool_] | None = None
+    min_count: int = 1
+    masked: bool = False
 
     def __post_init__(self) -> None:
         own = {n: self.context[key] for n, key in self.layout.context.items() if self.context}
@@ -72,6 +78,12 @@ class Client:
         """A number for each training row's person."""
         groups = self.groups()
         return np.arange(len(self.y)) if groups is None else groups
+
+    def marks(self) -> tuple[NDArray[np.bool_], NDArray[np.bool_]]:
+        """`gaps` and `held_out`, with no row marked where either is unknown."""
+        none = np.zeros(len(self.y), np.bool_)
+        gaps, held_out = (none if own is None else own for own in (self.gaps, self.held_out))
+        return gaps, held_out
 
     def load(self, tensors: Tensors) -> None:
         self.weights.update(tensors)

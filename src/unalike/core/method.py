@@ -259,6 +259,18 @@ class Method(ABC):
         """Plain data for the results, about the kept round. The report draws an `importance`."""
         return {}
 
+    def summarise_own(self, client: Client, published: Message) -> dict[str, Any]:
+        """Plain data for this client's entry in the results. A real site keeps it to itself."""
+        return {}
+
+    def notices(self, state: Message, members: Sequence[Member]) -> Iterable[str]:
+        """What the server's operator should know of the kept round. It may name clients."""
+        return ()
+
+    def has_converged(self, state: Message) -> bool:
+        """Whether more rounds would change nothing. Training then ends, and keeps this round."""
+        return False
+
     def check(self, layouts: Sequence[Layout]) -> None:  # noqa: B027
         """Raise InputError, with a remedy, if these architectures cannot work together."""
 

@@ -35,6 +35,8 @@ class Learner:
     after `rounds`, or once validation has stalled for `patience` rounds. A model that is fitted
     where its rows are may read their `own_values`: text values that the shared encoding lacks.
     One that `refits` is trained again on all rows once it is judged, unless the key `refit` is off.
+    An `exact` one must equal the fit on pooled rows: it asks every client, and under `run` and
+    `serve` reads the rows in float64. Under `compare`, its options start as `compared` has them.
     """
 
     model: str
@@ -43,6 +45,8 @@ class Learner:
     patience: int | None = None
     own_values: bool = False
     refits: bool = False
+    exact: bool = False
+    compared: Mapping[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -114,6 +118,10 @@ def method(name: str, learner: Learner | None = None) -> Callable[[_Recipe], _Re
 def learner_of(name: str | None) -> Learner | None:
     entry = METHODS.get(name or "")
     return entry.learner if entry else None
+
+
+def is_exact(name: str | None) -> bool:
+    return bool((learner := learner_of(name)) and learner.exact)
 
 
 def reads_own_values(name: str | None) -> bool:

@@ -62,8 +62,59 @@ class Evidence(Figures):
     test_rows: int | None = None
 
 
+class Coefficient(Entry):
+    """One term of a regression, on the link's scale and in its column's own units.
+
+    With a `problem` it has no figures. Of more than two classes, it is for one `outcome`. Where
+    enough `sites` have estimates of their own, Cochran's `q` and `i2` say how far those differ.
+    """
+
+    term: str
+    outcome: str | None = None
+    estimate: float | None = None
+    se: float | None = None
+    interval: list[float] | None = None
+    p: float | None = None
+    problem: str | None = None
+    sites: int | None = None
+    q: float | None = None
+    q_p: float | None = None
+    i2: float | None = None
+
+
+class RegressionSummary(Entry):
+    """What the coefficients rest on. docs/glm.md explains the keys."""
+
+    family: str
+    link: str
+    target: str
+    outcome: str | None = None
+    baseline: str | None = None
+    intercept: str | None = None
+    penalty: float
+    errors: str
+    rows: int
+    people: int
+    sites: int
+    outcomes: dict[str, int] = {}
+    missing: str
+    incomplete_rows: int
+    withheld_rows: int
+    held_out_rows: int
+    references: dict[str, str] = {}
+    converged: bool
+    trips: int
+    dispersion: float | None = None
+    site_sd: float | None = None
+    statement: list[str] = []
+    warnings: list[str] = []
+
+
 class ClientScores(Figures):
-    """One client. `choice` has its blend's shares, and `methods` its score under each method."""
+    """One client. `choice` has its blend's shares, and `methods` its score under each method.
+
+    Under a regression, `coefficients` are from its own rows alone, and `intercept` is its own.
+    """
 
     rows: dict[str, int] = {}
     model: str = ""
@@ -79,6 +130,8 @@ class ClientScores(Figures):
     digest: str | None = None
     choice: dict[str, float] = {}
     methods: dict[str, float | None] = {}
+    coefficients: list[Coefficient] = []
+    intercept: list[Coefficient] = []
 
     @property
     def basis(self) -> str:
@@ -205,6 +258,8 @@ class Results(Scores):
     periods: Section | None = None
     contributions: Section | None = None
     refitted: list[str] = []
+    coefficients: list[Coefficient] | None = None
+    regression: RegressionSummary | None = None
     lineage: Lineage | None = None
     update: UpdateSummary | None = None
     # Of a comparison:

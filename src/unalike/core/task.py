@@ -25,7 +25,8 @@ class InputColumn(NamedTuple):
     """A table's column among a row's inputs, from `start` on.
 
     A category has an input for each of its `values`, and a number one. With `gaps`, the next input
-    is 1 where the cell is missing. A `binary` number stands for yes and no.
+    is 1 where the cell is missing. A `binary` number stands for yes and no. A number's input is
+    (value - mean) / scale. `reference` is the place among `levels` that `data.reference` names.
     """
 
     name: str
@@ -33,6 +34,10 @@ class InputColumn(NamedTuple):
     values: int = 0
     gaps: bool = False
     binary: bool = False
+    levels: tuple[str, ...] = ()
+    mean: float = 0.0
+    scale: float = 1.0
+    reference: int | None = None
 
 
 @dataclass(frozen=True)
@@ -41,7 +46,7 @@ class Task:
 
     Targets are class indices (int64), or standardised numbers. Of two classes, index 1 is the
     positive one. Index -1 marks a held-out label that no training row has. `weights`, if given,
-    scale the loss of each class's rows. Only a table has `columns`.
+    scale the loss of each class's rows. Only a table has `columns`. `target` describes its own.
 
     A task with an `outcome` or case weights is not `plain`, and `core.outcomes` reads its `y`.
     Counts and times are in their own units. A row's expected count is its exposure times `rate`
@@ -58,6 +63,7 @@ class Task:
     mean_weight: float | None = field(default=None, repr=False)
     rate: float = field(default=1.0, repr=False)
     mean_count: float = field(default=1.0, repr=False)
+    target: InputColumn = field(default=InputColumn("y", 0), repr=False, compare=False)
 
     @property
     def kind(self) -> Kind:

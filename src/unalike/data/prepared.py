@@ -27,6 +27,7 @@ from unalike.data.encoding.tensors import (
     encode_table,
     encode_target,
     find_unshared,
+    mark_incomplete,
     read_positions,
 )
 from unalike.data.io.arrays import is_pixels
@@ -100,7 +101,9 @@ def encode_dataset(
         left_out=dataset.left_out,
         in_time_order=settings.guarded and dataset.keys.times is not None,
     )
-    if isinstance(features := encoding.features, TableInputs) and not settings.schema:
+    if isinstance(features := encoding.features, TableInputs):
+        rows = replace(rows, incomplete=mark_incomplete(features, dataset.cells, order))
+    if isinstance(features, TableInputs) and not settings.schema:
         columns = table.without(source.roles.values()).columns
         unshared = find_unshared(dataset.cells, columns, features, rows, order)
         rows = replace(rows, unshared=[*unshared])

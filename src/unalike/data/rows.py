@@ -47,6 +47,8 @@ class Rows:
     training rows that are not here, because their label is no class. `in_time_order` says that a
     client's test rows are a series, so that neighbours may err alike. With `validates_jointly`,
     clients of too few people add to the validation sums too, and only their total is kept.
+    `incomplete` marks a table's rows with a missing input, and `held_out` those that train only
+    in a refit.
     """
 
     names: list[str]
@@ -64,6 +66,8 @@ class Rows:
     unshared: Sequence[Unshared] = ()
     in_time_order: bool = False
     validates_jointly: bool = False
+    incomplete: NDArray[np.bool_] | None = None
+    held_out: NDArray[np.bool_] | None = None
 
     def at(self, places: NDArray[np.int64], bounds: NDArray[np.int64]) -> "Rows":
         """Only these rows, with new `bounds`."""
@@ -75,6 +79,8 @@ class Rows:
             origin=self.origin[places],
             periods=None if self.periods is None else self.periods[places],
             groups=None if self.groups is None else self.groups[places],
+            incomplete=None if self.incomplete is None else self.incomplete[places],
+            held_out=None if self.held_out is None else self.held_out[places],
             unshared=[own._replace(codes=own.codes[places]) for own in self.unshared],
         )
 

@@ -4,6 +4,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 MIN_PEOPLE = 5
+PEOPLE_A_PARAMETER = 3
+"""With about as many parameters as people, a regression's sums can be solved for their rows."""
+FEWEST_SITES = 3
+"""Of two sites in a total, either could take its own part out and read the other's."""
 
 
 def suppressed(

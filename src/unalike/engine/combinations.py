@@ -15,6 +15,7 @@ from unalike.config.experiment import KEYS_OF
 from unalike.core.channels import Channel
 from unalike.core.errors import InputError, quoted
 from unalike.core.parts import Layout
+from unalike.core.registry import is_exact
 from unalike.engine.plan import Plan, refusal
 from unalike.engine.schedule import CohortSizes
 
@@ -42,6 +43,7 @@ def check(plan: Plan, layouts: Sequence[Layout], clients: int) -> None:
     masks = [_secure_sum] * (plan.experiment.uplink.secure is True)
     gradients = [_gradient_options] * (not layouts[0].parameters)
     gradients += [_risk_sets] * (plan.task.outcome == "survival" and bool(layouts[0].parameters))
+    gradients += [_exact_fit] * is_exact(plan.experiment.method.name)
     for rule in (*gradients, _idle_options, _schedule, _compression, _robustness, *masks, _privacy):
         for reason in rule(plan, uploads, clients):
             raise refusal(plan.experiment.method, InputError(reason))
@@ -100,6 +102,14 @@ def _risk_sets(plan: Plan, uploads: _Uploads, clients: int) -> Iterator[str]:
         )
     if plan.experiment.train.batch_size < 2:
         yield "survival is learnt by comparing the rows of a batch. Raise train.batch_size."
+
+
+def _exact_fit(plan: Plan, uploads: _Uploads, clients: int) -> Iterator[str]:
+    experiment = plan.experiment
+    given = {"schedule.fraction": experiment.schedule.fraction < 1}
+    for key, value in (given | {"faults.dropout": experiment.faults.dropout}).items():
+        if value:
+            yield f"each of its steps needs the same clients, and {key} changes them. Remove it."
 
 
 def _idle_options(plan: Plan, uploads: _Uploads, clients: int) -> Iterator[str]:

@@ -20,6 +20,7 @@ from unalike.core.metrics import metric_for
 from unalike.core.parts import Layout
 from unalike.core.settings import validated
 from unalike.core.task import Task
+from unalike.data.encoding.references import with_references
 from unalike.methods.base.corrections import CORRECTIONS
 from unalike.models import user_models
 from unalike.models.factory import GIVEN, ModelFactory, label
@@ -168,6 +169,8 @@ def make_plan(
             "Privacy for records accounts for one fixed set of rows, and data.periods changes "
             'it. Use uplink.privacy.level = "client", or remove data.periods.'
         )
+    if experiment.data.reference and registry.is_exact(experiment.method.name):
+        task = with_references(task, experiment.data.reference)
     return Plan(experiment, task, method, weighting, objects, devices(experiment.engine), tuned)
 
 
@@ -236,6 +239,12 @@ def with_defaults(experiment: Experiment, objects: Mapping[str, Any]) -> Experim
     defaults = entry_for(experiment.method.name, objects).defaults
     plain = {k: v for k, v in defaults.items() if isinstance(v, bool | int | float | str)}
     return experiment.but(method=plain | experiment.method.options)
+
+
+def with_precision(experiment: Experiment) -> Experiment:
+    """An exact method gets its rows in float64, where it is the only one that is run."""
+    exact = registry.is_exact(experiment.method.name) and not experiment.engine.mixed_precision
+    return experiment.but(train={"dtype": "float64"}) if exact else experiment
 
 
 def refusal(settings: MethodSettings, reason: InputError) -> InputError:

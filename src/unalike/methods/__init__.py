@@ -17,6 +17,8 @@ from unalike.core.forms.form import spec_of
 from unalike.core.task import Task
 from unalike.methods.base.corrections import CORRECTIONS
 
+_MOST_COMPARED_PARAMETERS = 300
+
 for _file in pkgutil.iter_modules(__path__):
     importlib.import_module(f"{__name__}.{_file.name}")
 
@@ -46,6 +48,11 @@ def default_learners(asked: bool | str = True, real: bool = False) -> list[str]:
     Across `real` sites, one whose sums tell of single people must be asked for.
     """
     return [n for n in ("trees",) if asked is True or (asked and not (real and reveals(n)))]
+
+
+def compared_learners(task: Task) -> list[str]:
+    """What only `compare` adds to those. A Newton step costs the square of the parameters."""
+    return ["glm"] * (task.shape[0] * max(task.outputs - 1, 1) <= _MOST_COMPARED_PARAMETERS)
 
 
 def reveals(name: str) -> str | None:

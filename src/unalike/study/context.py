@@ -40,7 +40,7 @@ from unalike.engine.simulation.backend import census_of, disclosed_census
 from unalike.engine.simulation.clock import mean_labels, read_trace
 from unalike.engine.storage.directory import RunDirectory
 from unalike.engine.transport import Census
-from unalike.methods import default_learners, reveals
+from unalike.methods import compared_learners, default_learners, reveals
 from unalike.models.factory import label, standing_alone
 from unalike.models.functional import FunctionalModel
 from unalike.study.progress import Progress
@@ -127,18 +127,19 @@ class RunContext:
         parts = [name for name in baseline.parts if name not in CONTROLS.values()]
         return parts if self._with_trees else parts[:1]
 
-    def learners(self) -> list[Experiment]:
+    def learners(self, comparing: bool = False) -> list[Experiment]:
         """The default methods that bring their own model, where the user has named none."""
         experiment, found = self.experiment, []
         if not self._with_trees or experiment.model != ModelSettings():
             return []
         options = {} if experiment.method.name else experiment.method.model_dump()
-        for name in default_learners():
+        compared = compared_learners(self.task) * comparing
+        for name in (*default_learners(), *compared):
             with suppress(InputError):
                 method = MethodSettings(**options | {"name": name})
                 own = with_learners_model(experiment.but(method=method))
                 self.vet(own)
-                if name in default_learners(experiment.trees, self.real):
+                if name in (*default_learners(experiment.trees, self.real), *compared):
                     found.append(own)
                 elif not (experiment.method.name or experiment.compare.methods):
                     self.notices.append(

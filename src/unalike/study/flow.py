@@ -17,7 +17,7 @@ from unalike.core.results import Results
 from unalike.data.config.settings import NAMED
 from unalike.engine.executors import selection
 from unalike.engine.executors.trial_pool import ParallelPool
-from unalike.engine.plan import devices, with_defaults
+from unalike.engine.plan import devices, with_defaults, with_precision
 from unalike.engine.simulation.backend import SimulationBackend
 from unalike.engine.storage.directory import COMPARISON, RUN, RunDirectory
 from unalike.engine.system import usable_cores
@@ -55,7 +55,7 @@ class Invocation:
 
 def run(call: Invocation) -> Results:
     """One method and its baselines."""
-    experiment = with_defaults(call.experiment, call.objects)
+    experiment = with_precision(with_defaults(call.experiment, call.objects))
     context = load_context(experiment, call.given, call.objects)
     plan = plan_run(context, begun=not experiment.data.guarded)
 

@@ -187,13 +187,14 @@ def _tune(
 
 
 def _prune(context: RunContext, tuners: list[Tuner], progress: Progress) -> list[Tuner]:
-    """Default networks far behind the trees are tuned no further, and only the best stays.
+    """Default networks far behind a learner are tuned no further, and only the best stays.
 
     Training alone always gets all its trials, since every gain is measured from it.
     """
     named = {*(context.experiment.compare.methods or ()), context.experiment.method.label}
     margin = _FAR_BEHIND if context.task.classes else _FAR_BEHIND**2
-    bar = margin * min(t.least_loss for t in tuners if learner_of(t.space.name))
+    ahead = min((t for t in tuners if learner_of(t.space.name)), key=lambda t: t.least_loss)
+    bar = margin * ahead.least_loss
     behind = [
         tuner
         for tuner in tuners
@@ -207,7 +208,7 @@ def _prune(context: RunContext, tuners: list[Tuner], progress: Progress) -> list
     if dropped := [t for t in behind if t in networks and t is not best]:
         progress.notice(
             f"Left out of the comparison after {_FIRST_TRIALS} trials each, far behind the "
-            f"trees on validation rows: {listed(t.space.name for t in dropped)}."
+            f"{ahead.space.name} on validation rows: {listed(t.space.name for t in dropped)}."
         )
     return [tuner for tuner in tuners if tuner not in dropped]
 

@@ -160,7 +160,7 @@ def list_contenders(context: RunContext) -> list[SearchSpace]:
             add(under_method(context, experiment, name))
         except InputError as refusal:
             refusals.append(refusal)
-    for candidate in () if asked or grid else context.learners():
+    for candidate in () if asked or grid else context.learners(comparing=True):
         add(candidate)
     if refusals and not found:
         raise refusals[0]
@@ -197,8 +197,11 @@ def under_method(context: RunContext, experiment: Experiment, name: str) -> Expe
 
 def _contender(context: RunContext, experiment: Experiment, grid: Mapping[str, Any]) -> SearchSpace:
     """One space over all the candidate models, with more keys open than `run` has."""
+    given = experiment.method.options
+    if learner := learner_of(experiment.method.name):
+        experiment = experiment.but(method={**learner.compared, **given})
     models = search_spaces(experiment, context.task, context.check)
-    fixed, given = with_defaults(models[0].experiment, context.objects), experiment.method.options
+    fixed = with_defaults(models[0].experiment, context.objects)
     entry = entry_for(experiment.method.name or "", context.objects)
     takes = {f"method.{key}" for key in entry.options.model_fields}
     space: dict[str, Sequence[Any]] = {}
@@ -216,7 +219,7 @@ def _contender(context: RunContext, experiment: Experiment, grid: Mapping[str, A
     if entry.learner:
         for key, values in () if grid else entry.learner.tunes.items():
             if key not in given:
-                open_key(f"method.{key}", values, values.index(entry.defaults[key]))
+                open_key(f"method.{key}", values, values.index(fixed.method.options[key]))
         return contender
     if "model.name" in space:
         suits = [name for name in space["model.name"] if _runs(context, fixed, "model.name", name)]

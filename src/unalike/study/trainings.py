@@ -165,6 +165,8 @@ class TrainingRunner:
         traits = {"number of rows": self._sizes(), **self.traits()}
         for notice in health.notices(name, self.corrupt(experiment), traits):
             self.progress.notice(notice)
+        for notice in coordinator.plan.method.notices(training.state(at.kept), coordinator.members):
+            self.progress.notice(f"Under {name}, {notice}")
         return TrainedMethod(
             job,
             self._summarise(training, job),
@@ -226,7 +228,9 @@ class TrainingRunner:
         if fell or (blew_up and plan.task.classes and not at.diverged):
             summary = summary.but(collapsed=True)
         if at.kept:
-            summary = summary.but(**plan.method.summary(training.state(at.kept), plan.task))
+            state = training.state(at.kept)
+            summary = summary.but(**plan.method.summary(state, plan.task))
+            summary = summary.but(improving=improving and not plan.method.has_converged(state))
         seconds = coordinator.transport.now
         return summary if seconds is None else summary.but(clock=seconds)
 

@@ -114,8 +114,12 @@ class TableInputs(Settings):
     @property
     def described(self) -> Iterator[InputColumn]:
         for column, at in self.placed:
-            values, yes_no = len(getattr(column, "values", ())), column.kind == "yes-no"
-            yield InputColumn(column.name, at.start, values, column.indicator, yes_no)
+            own = InputColumn(column.name, at.start, gaps=column.indicator)
+            if isinstance(column, Category):
+                yield own._replace(values=len(column.values), levels=tuple(column.values))
+            else:
+                yes_no = column.kind == "yes-no"
+                yield own._replace(binary=yes_no, mean=column.mean, scale=column.scale)
 
     @property
     def measured(self) -> list[int]:
@@ -234,6 +238,9 @@ class Encoding(Settings):
             mean_weight=target.mean_weight,
             rate=target.rate or 1.0,
             mean_count=target.mean if target.kind == "count" else 1.0,
+            target=InputColumn(
+                target.name, 0, levels=tuple(classes or ()), mean=target.mean, scale=target.scale
+            ),
         )
 
     @property

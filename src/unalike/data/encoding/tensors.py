@@ -101,8 +101,20 @@ def read_positions(
     words, codes = cells.distinct(column.name)
     known = {key(value): index for index, value in enumerate(column.values)}
     lookup = np.array([known.get(key(word), UNKNOWN) for word in words], dtype=np.int64)
-    filled = cells.kinds[cells.index(column.name), rows] >= (NA if "NA" in column.values else WORD)
+    filled = cells.kinds[cells.index(column.name), rows] >= _least_filled(column)
     return np.where(filled, lookup[codes[rows]], ABSENT)
+
+
+def mark_incomplete(features: TableInputs, cells: Cells, rows: Ints) -> Array:
+    """The rows with a missing input, which the encoding marks only where such rows are common."""
+    incomplete = np.zeros(len(cells.table), np.bool_)
+    for column in features.columns:
+        incomplete |= cells.kinds[cells.index(column.name)] < _least_filled(column)
+    return incomplete[rows]
+
+
+def _least_filled(column: Number | Category) -> int:
+    return NA if isinstance(column, Category) and "NA" in column.values else WORD
 
 
 def _refuse_overflow(encoded: Array, column: str, cells: Cells, rows: Ints) -> None:

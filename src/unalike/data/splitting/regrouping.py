@@ -42,4 +42,5 @@ def train_on_all(rows: Rows, hidden: bool) -> Rows:
         if has_sent and not hidden and len(np.unique(people[added])) < rows.min_count:
             added = added[:0]
         places[name] = np.concatenate([train, added]), added[:0], added[:0]
-    return replace(select_rows(rows, places)[0], validates_jointly=False)
+    whole, order = select_rows(rows, places)
+    return replace(whole, validates_jointly=False, held_out=order >= rows.bounds[0, -1])

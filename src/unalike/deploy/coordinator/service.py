@@ -33,11 +33,11 @@ from unalike.deploy.coordinator.enrolment import enrol
 from unalike.deploy.https.invites import check_names
 from unalike.deploy.protocol.offer import Offer, across_sites, portable, portable_name
 from unalike.deploy.protocol.tasks import parse_head
-from unalike.engine.plan import make_method, with_defaults
+from unalike.engine.plan import make_method, with_defaults, with_precision
 from unalike.engine.recovery import recover, restart
 from unalike.engine.storage.directory import RunDirectory
 from unalike.engine.transport import Census
-from unalike.methods import candidates, contenders, default_learners
+from unalike.methods import candidates, compared_learners, contenders, default_learners
 from unalike.study.context import RunContext, check_at_once, with_learners_model
 from unalike.study.evaluation.verdict import judge
 from unalike.study.plans import RunPlan, plan_comparison, plan_run, train_comparison, train_run
@@ -74,7 +74,7 @@ class CoordinatorService:
     def of(cls, experiment: Experiment, compare: bool, objects: Mapping[str, Any]) -> Self:
         """Refuses what cannot work whatever the sites hold."""
         experiment, ignored = across_sites(experiment)
-        complete = experiment if compare else with_defaults(experiment, objects)
+        complete = experiment if compare else with_precision(with_defaults(experiment, objects))
         check_at_once(experiment, public_encoding=False)
         if experiment.uplink.privacy and (compare or experiment.fallback):
             raise InputError(
@@ -209,6 +209,8 @@ class OfferPlanner:
         named_all, learners = experiment.compare.methods if self.compare else named, []
         if not (named_all or experiment.data.form) and experiment.model == ModelSettings():
             learners = default_learners(experiment.trees, real=True)
+            if self.compare and experiment.trees:
+                learners += compared_learners(_STAND_INS[0].task)
             learners = [n for n in learners if self._allows_masks(census, n) is not None]
             tried += [name for name in learners if name not in tried]
         masked = self._maskable(census, [*names_given, *learners, ALONE.value])

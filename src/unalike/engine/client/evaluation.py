@@ -1,5 +1,6 @@
 """A client's answers to the engine's own questions: its scores, diagnostics and final model."""
 
+import json
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
@@ -162,8 +163,9 @@ class Evaluator:
         if (folder := batch[0].models_folder) is not None:
             names, numbers = plan.method.predicts_with(model.layout), [own.number for own in batch]
             stored = models.write(Path(folder), names, numbers, clients, messages)
-            for reply, entry in zip(replies, stored):
-                reply.stored = entry
+            for reply, entry, client, message in zip(replies, stored, clients, messages):
+                own = plan.method.summarise_own(client, message)
+                reply.stored = entry | ({"summary": json.dumps(own)} if own else {})
         return replies
 
 

@@ -64,10 +64,14 @@ class RowSelector:
 
     def groups(self, number: int | None) -> NDArray[np.int64] | None:
         """Each training row's person, where all rows are there from the start."""
-        if self.rows.groups is None:
+        return self.pick(self.rows.groups, number)
+
+    def pick(self, by_row: NDArray[Any] | None, number: int | None) -> NDArray[Any] | None:
+        """The entries for its training rows."""
+        if by_row is None:
             return None
         span = self.span(number)
-        return self.rows.groups[span][... if self._private is None else self._private[span].numpy()]
+        return by_row[span][... if self._private is None else self._private[span].numpy()]
 
     def owners(self, number: int | None) -> NDArray[np.int64] | None:
         """In a pool, each row's client."""

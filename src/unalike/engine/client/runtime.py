@@ -317,4 +317,8 @@ class ClientRuntime:
             memory.replay(client, period)
         if model.model:
             client.cache = selector.caches[number, request.model]
+        if model.model and period is None:
+            client.gaps = selector.pick(self.rows.incomplete, number)
+            client.held_out = selector.pick(self.rows.held_out, number)
+        client.min_count, client.masked = self.rows.min_count, bool(plan.experiment.uplink.secure)
         return client

@@ -233,7 +233,8 @@ class Training:
         state, clock = self.state(at.round), time.perf_counter()
         deadline = clock + (math.inf if rule.seconds is None else rule.seconds)
         watch(at.round, rule.end(at.improved), at.best)
-        while at.round < rule.end(at.improved) and not self._stopped():
+        is_done = self._plan.method.has_converged
+        while at.round < rule.end(at.improved) and not (self._stopped() or is_done(state)):
             outdated = {at.round, at.kept}
             at.round += 1
             coordinator.begin(at.round)
@@ -242,7 +243,7 @@ class Training:
             for _ in range(coordinator.sizes.steps if self._plan.schedule == "async" else 1):
                 state = self._plan.method.round(coordinator, state)
             record = self._record(coordinator.record)
-            last = at.round == rule.end(at.improved) or self._stopped()
+            last = at.round == rule.end(at.improved) or self._stopped() or is_done(state)
             at.out_of_time = not last and time.perf_counter() > deadline
             record |= self._evaluate(state, rule, last or at.out_of_time)
             if at.best is None or self._plan.keeps_last:
@@ -358,7 +359,11 @@ class Training:
         at.collapsed = (at.collapsed or at.round) if fell else None
         if self._plan.keeps_last:
             at.best = validation
-        elif at.best is None or merit(validation, metric) > merit(at.best, metric):
+        elif (
+            at.best is None
+            or self._plan.method.has_converged(state)
+            or merit(validation, metric) > merit(at.best, metric)
+        ):
             at.best, at.kept = validation, at.round
             self._store.pin()
         benchmark = update_record(at.benchmark or validation, validation, metric)

@@ -35,6 +35,7 @@ from unalike.models.factory import label
 from unalike.study.context import LocalContext
 from unalike.study.evaluation import paired
 from unalike.study.evaluation.paired import Gain, Sample, judge_clients
+from unalike.study.evaluation.regression import find_regression, read_own_estimates
 from unalike.study.trainings import ByMethod, Leaderboard, TrainedMethod, parts_of
 
 Scorer = Callable[[TrainedMethod], Scores]
@@ -61,6 +62,7 @@ def build_results(
         clients[name] = client.but(
             metrics={key: metric.score(ours, y) for key, metric in metrics.items()},
             digest=delivered.stored[number]["digest"],
+            **read_own_estimates(delivered.stored[number]),
             **{"choice": delivered.choices[number]} if delivered.choices else {},
         )
     spreads = {
@@ -115,6 +117,7 @@ def assemble(
     every = {delivered.name: delivered, **leaderboard.offered}
     if refitted := [name for name, own in every.items() if own.refit]:
         sections["refitted"] = refitted
+    sections |= find_regression(leaderboard)
     return Results(
         format=FORMAT,
         metric=metric.name,

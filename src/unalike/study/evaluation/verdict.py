@@ -177,6 +177,8 @@ def _cautions(results: Results) -> Iterator[str]:
         yield "There is one client, so a gain comes from the way of training, and not from joining."
     if not (results.withheld or any(own.rows["test"] for own in clients.values())):
         yield "There are no test rows, so nothing is scored. Give data.split a test share."
+    if results.regression:
+        yield from results.regression.warnings
     unasked = [name for name, own in clients.items() if own.rows["train"] and not own.rounds]
     if 0 < len(unasked) < len(clients):
         yield (
