@@ -32,7 +32,7 @@ FUNCTIONS = {
 KIT = (
     "BODY BUFFERS CLASSES EVERYTHING HEAD HIDDEN_LAYER NORMS PARAMETERS PUBLIC_ROWS Averaging "
     "Batch Channel Client Federation Inbox Layout Learner Maker Member Message Method Model Phase "
-    "Steer Step Tensors check method split under"
+    "Steer Step Tensors check method outcomes_of split under"
 )
 
 

@@ -45,7 +45,7 @@ def test_a_check_says_what_would_leave_and_without_a_yes_nothing_does(invited, f
     shown = unalike.join(invite, files["a"], check=True)
     assert sum(shown["rows"].values()) == len(files["a"].read_text().splitlines()) - 1
     assert any('"update", "variate"' in line for line in shown["leaves"])
-    assert "No test score" in shown["leaves"][-1]
+    assert "No test score" in shown["leaves"][-2] and "by name" in shown["leaves"][-1]
     for answer in (False, lambda shown: False):
         with pytest.raises(unalike.InputError, match="Nothing was sent"):
             unalike.join(invite, files["a"], tmp_path / "a", yes=answer)
