@@ -24,7 +24,7 @@ def refit(judged: TrainedMethod, trainings: TrainingRunner) -> TrainedMethod:
     rule = StoppingRule.of(experiment, False) if start else StoppingRule(summary.kept_round)
     folder = trainings.folder(f"refit-{judged.job.folder.name}")
     job = TrialJob(experiment, folder, folder / "rounds.jsonl", rule, all_rows=True, start=start)
-    again = trainings.finish(job, None)
+    again = trainings.finish(replace(job, weights=judged.job.weights), None)
     if again.summary.diverged:
         trainings.progress.notice(
             f"On all rows, the numbers of {judged.name} became NaN or infinite. So its models stay "

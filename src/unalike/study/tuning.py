@@ -17,6 +17,7 @@ from typing import Any
 import optuna
 
 from unalike.config.experiment import Experiment
+from unalike.core.messages import Tensors
 from unalike.core.metrics import metric_for
 from unalike.core.registry import learner_of
 from unalike.core.seeds import derive
@@ -228,13 +229,25 @@ def _start_tpe(space: SearchSpace) -> Sampler:
     return propose
 
 
+def try_start(space: SearchSpace, weights: Tensors, trainings: TrainingRunner) -> Trial:
+    """Settled settings, from an earlier run's `weights`, or from scratch if there are none."""
+    job, start = _make_job(space, {}, trainings, None), "earlier" if weights else "scratch"
+    folder = job.folder.with_name(f"{job.folder.name}-{start}")
+    job = replace(job, folder=folder, log=folder / job.log.name, weights=weights)
+    return _run_job(job, trainings, {"start": start})
+
+
 def _run_trial(space: SearchSpace, point: Point, trainings: TrainingRunner) -> Trial:
-    """In this process, which shows its rounds."""
-    job = _make_job(space, point, trainings, None)
-    if record := _read_records(trainings).get(repr(_key(job.experiment))):
+    return _run_job(_make_job(space, point, trainings, None), trainings, {})
+
+
+def _run_job(job: TrialJob, trainings: TrainingRunner, more: Mapping[str, str]) -> Trial:
+    """In this process, which shows its rounds. `more` tells it from others of its settings."""
+    if record := _read_records(trainings).get(repr({**_key(job.experiment), **more})):
         return _read_trial(record, job, trainings)
-    trainings.train(job, f"Trying {describe(job.experiment)}")
-    return _note_trial(job, trainings)
+    start = " from the earlier model" * bool(job.weights)
+    trainings.train(job, f"Trying {describe(job.experiment)}{start}")
+    return _note_trial(job, trainings, more)
 
 
 def _make_job(
@@ -258,13 +271,13 @@ def _read_records(trainings: TrainingRunner) -> dict[str, Any]:
     return {repr(line["settings"]): line for line in Journal.open(trainings.directory.trials)}
 
 
-def _note_trial(job: TrialJob, trainings: TrainingRunner) -> Trial:
+def _note_trial(job: TrialJob, trainings: TrainingRunner, more: Mapping[str, str] = {}) -> Trial:
     """Replace a finished trial's folder by a line in `trials.jsonl`."""
     at, log = Checkpoint.read(job.folder), list(Journal.open(job.log))
     assert at.best is not None
     failed = {name for line in log for name, why in line["screened"].items() if why == NOT_FINITE}
     record = {
-        "settings": _key(job.experiment),
+        "settings": {**_key(job.experiment), **more},
         "rounds": at.round,
         "kept_round": at.kept,
         "validation": asdict(at.best),

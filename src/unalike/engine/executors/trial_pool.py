@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Protocol, Self
 
 from unalike.config.experiment import Experiment
-from unalike.core.messages import Message
+from unalike.core.messages import Message, Tensors
 from unalike.engine.client.runtime import ClientRuntime
 from unalike.engine.executors.processes import ProcessPool
 from unalike.engine.server.rounds import StoppingRule, Training
@@ -18,7 +18,8 @@ from unalike.engine.transport import Backend
 class TrialJob:
     """A training to take to its horizon. All that comes of it is in `folder` and `log`.
 
-    A refit trains on `all_rows`, and may have a server's state to `start` from.
+    A refit trains on `all_rows`, and may have a server's state to `start` from. An update may
+    have `weights` for the shared model to start from.
     """
 
     experiment: Experiment
@@ -27,10 +28,11 @@ class TrialJob:
     horizon: StoppingRule
     all_rows: bool = False
     start: Message = field(default_factory=dict)
+    weights: Tensors = field(default_factory=dict)
 
     def training(self, backend: Backend) -> Training:
         training = Training.open(self.experiment, backend, self.folder, self.log, self.all_rows)
-        training.start = self.start
+        training.start, training.weights = self.start, self.weights
         return training
 
 

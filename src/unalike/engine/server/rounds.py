@@ -13,7 +13,7 @@ from typing import Any
 
 from unalike.config.experiment import Experiment
 from unalike.core.files import damaged, flush, read_checked_json, write_checked_json
-from unalike.core.messages import Message
+from unalike.core.messages import Message, Tensors
 from unalike.core.metrics import Metric, RoundScore, improves, is_clearly_better
 from unalike.core.registry import learner_of
 from unalike.core.task import Task
@@ -199,7 +199,10 @@ class Checkpoint:
 
 
 class Training:
-    """One method's rounds, in one folder. `start` stands in for the method's first state."""
+    """One method's rounds, in one folder.
+
+    `start` stands in for the method's first state, and `weights` for those of its shared model.
+    """
 
     def __init__(
         self, folder: Path, checkpoint: Checkpoint, coordinator: RoundServer, log: Journal
@@ -207,6 +210,7 @@ class Training:
         self.folder, self.checkpoint, self.log = folder, checkpoint, log
         self.coordinator, self._plan, self._store = coordinator, coordinator.plan, coordinator.store
         self.start: Message = {}
+        self.weights: Tensors = {}
 
     @classmethod
     def open(
@@ -309,7 +313,10 @@ class Training:
     def state(self, round: int) -> Message:
         """The server's state after the latest round, or the kept one."""
         if round == 0:
-            return self.start or self._plan.method.init(self.coordinator)
+            state = self.start or self._plan.method.init(self.coordinator)
+            if self.start or not (self.weights and "model" in state):
+                return state
+            return state | {"model": {n: self.weights.get(n, t) for n, t in state["model"].items()}}
         return read_file(self._server_file(round))
 
     def _server_file(self, round: int) -> Path:
