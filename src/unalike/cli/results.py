@@ -25,6 +25,8 @@ def print_results(plain: Mapping[str, Any]) -> None:
         _print_methods(results, digits)
     if results.newcomers:
         _print_newcomers(results.newcomers, results.metric)
+    if results.external:
+        _print_external(results, digits)
     if results.series:
         _print_series(results.series, digits)
     if results.lineage:
@@ -94,6 +96,19 @@ def _print_newcomers(found: Scores, metric: str) -> None:
     _print(table, headings, table.records[:_MOST_CLIENTS], totals, _digits(found.summary.weighted))
 
 
+def _print_external(results: Results, digits: str) -> None:
+    table, summary = tables.external(results), results.external_summary or {}
+    headings = {"client": "left out", "rows": "rows", "score": results.metric}
+    headings |= {"interval": "95% interval", "internal": "taking part"}
+    headings |= {
+        key: key.partition(".")[2] for key in table.shown if key.startswith("calibration.")
+    }
+    mean = {"client": "mean", "score": summary.get("mean"), "interval": summary.get("interval")}
+    totals = [mean] if len(table.records) > 1 else []
+    _print(table, headings | {"method": "method"}, table.records[:_MOST_CLIENTS], totals, digits)
+    print_text(" ".join(tables.explain_external(results)))
+
+
 def _print_methods(results: Results, digits: str) -> None:
     table = tables.methods(results)
     choice, *each = table.records
@@ -150,6 +165,8 @@ def _footnotes(results: Results) -> Iterator[str]:
     if any(own.choice for own in clients):
         yield "Each client predicts with the models that its validation rows chose."
     yield 'Scores are on each client\'s own test rows, and "all" weighs clients by those rows.'
+    if results.refitted:
+        yield "The stored models were refitted on all rows after that."
     if summary.evidence and (folds := summary.evidence.folds):
         yield f"They are over {folds} folds. The models, and all below, are the first one's."
     if alone := results.alone_training:

@@ -200,6 +200,7 @@ class CompareSettings(Settings):
     grid: dict[str, Any] = Field(default_factory=dict)
     sweep: dict[str, Any] = Field(default_factory=dict)
     blend: bool = True
+    external: bool | Annotated[int, Field(ge=2)] = False
     newcomers: int | list[str] | None = Field(
         default=None, description="Clients to hold out and then onboard: how many, or their names."
     )

@@ -243,6 +243,29 @@ class Scores(Entry):
     methods: dict[str, Summary] = {}
 
 
+class ExternalScore(Entry):
+    """A client's score on all its rows, under a model that it had no say in, from that `training`.
+
+    Without a score, there may be a `reason`, or a real site has `withheld` it.
+    """
+
+    score: float | None
+    interval: list[float] | None = None
+    rows: int | None = None
+    people: int | None = None
+    metrics: dict[str, float | None] = {}
+    calibration: Section | None = None
+    digest: str | None = None
+    training: Section = {}
+    notices: list[str] = []
+    reason: str | None = None
+    withheld: bool = False
+
+    @classmethod
+    def lacking(cls, reason: str) -> Self:
+        return cls(score=None, reason=reason)
+
+
 class Results(Scores):
     format: int
     metric: str
@@ -258,6 +281,8 @@ class Results(Scores):
     periods: Section | None = None
     contributions: Section | None = None
     refitted: list[str] = []
+    external: dict[str, ExternalScore] = {}
+    external_summary: Section | None = None
     coefficients: list[Coefficient] | None = None
     regression: RegressionSummary | None = None
     lineage: Lineage | None = None

@@ -37,12 +37,14 @@ from unalike.data.sources import refuse_column_keys
 from unalike.data.splitting.assignment import SplitDataset, split_dataset
 from unalike.data.splitting.partitions import lay_out_common_test, partition_rows
 from unalike.data.splitting.people import explain_people, undeclared_columns
+from unalike.data.splitting.regrouping import hold_out
 from unalike.data.splitting.splits import RowAssignment, SplitKeys, lay_out
 from unalike.data.survey import LocalSurvey
 from unalike.data.table.names import order_classes
 from unalike.data.table.parsing import NUMBER, WORD
 from unalike.data.table.table import Headings
 from unalike.disclosure.declarations import QUESTIONS
+from unalike.disclosure.minimums import fewest_to_send
 
 _ABOUT_INPUTS = ("variety", "blind", "values", "coverage")
 _ABOUT_CLASSES = ("target", "rarity")
@@ -58,10 +60,12 @@ def prepare(
     given: object = None,
     dtype: torch.dtype = torch.float32,
     outsiders: Outsiders = lambda names: (),
+    strangers: Collection[str] = (),
 ) -> PreparedData:
     """Read, deal, split and encode. `given`, data from Python, stands in for `settings.source`.
 
-    `outsiders` picks, from the clients' names, those who have no say in the encoding.
+    `outsiders` picks, from the clients' names, those who have no say in the encoding. The
+    `strangers` of an outside validation have none either, and all their rows are test rows.
     """
     if settings.test and (given is not None or settings.source not in WITH_TEST_SET):
         raise InputError(
@@ -73,15 +77,17 @@ def prepare(
     if given is None and settings.synthetic and settings.source != "synthetic":
         raise InputError('data.synthetic is for data.source = "synthetic". Remove it.')
     if given is None and settings.source in NAMED:
-        return _prepare_named(str(settings.source), settings, seed, dtype)
+        return _prepare_named(str(settings.source), settings, seed, dtype, strangers)
 
     notices: list[str] = []
     dataset = _read_dataset(settings.source if given is None else given, settings, seed, notices)
+    if strangers:
+        dataset = _in_fold(dataset, strangers)
     if settings.schema:
         refuse_other_form(dataset, encoding := declared(settings))
         return encode_dataset(dataset, encoding, dtype, notices)
     clients = make_encoding_clients(dataset)
-    for name in outsiders(list(clients)):
+    for name in {*outsiders(list(clients)), *strangers}:
         del clients[name]
     (encoding, judged, aside), survey = _agree_locally(dataset, clients, holders=2)
     notices += [*judged, *describe_scales(clients.values())]
@@ -110,6 +116,11 @@ def _read_dataset(
     return dataset
 
 
+def _in_fold(dataset: SplitDataset, strangers: Collection[str]) -> SplitDataset:
+    layout = hold_out(dataset.layout, strangers)
+    return replace(dataset, layout=layout, settings=dataset.settings.trusting())
+
+
 def _agree_locally(
     dataset: SplitDataset, clients: dict[str, EncodingClient], holders: int
 ) -> tuple[Agreement, LocalSurvey]:
@@ -127,7 +138,7 @@ def _agree_locally(
 
 
 def _prepare_named(
-    name: str, settings: DataSettings, seed: int, dtype: torch.dtype
+    name: str, settings: DataSettings, seed: int, dtype: torch.dtype, strangers: Collection[str]
 ) -> PreparedData:
     """A set whose shape and classes are public, so that there is nothing to agree on."""
     refuse_column_keys(settings, name)
@@ -143,6 +154,7 @@ def _prepare_named(
         names, every = [*map(str, range(size.clients))], np.arange(len(labels))
         dealt = RowAssignment(names, every, every // size.rows)
         layout = lay_out(dealt, SplitKeys(labels), settings, seed, notices)
+        layout = hold_out(layout, strangers) if strangers else layout
         features = with_pixel_range(ArrayInputs(shape=[size.features]), settings.pixels)
         x = synthetic_inputs(size, seed, labels, layout.order, dtype)
     else:
@@ -154,6 +166,7 @@ def _prepare_named(
             partition = settings.partition or Partition()
             dealt = partition_rows(partition, SplitKeys(labels), np.arange(len(labels)), None, seed)
             layout = lay_out(dealt, SplitKeys(labels), settings, seed, notices)
+        layout = hold_out(layout, strangers) if strangers else layout
         plain = ArrayInputs(shape=list(images.pixels.shape[1:]), pixel_max=images.pixel_max)
         features = with_pixel_range(plain, settings.pixels)
         x = encode_array(features, images.pixels, layout.order, dtype)
@@ -193,6 +206,7 @@ class SiteDataset:
         self, dataset: SplitDataset, client: EncodingClient, dtype: torch.dtype, notices: list[str]
     ) -> None:
         self._dataset, self._client, self._dtype, self._notices = dataset, client, dtype, notices
+        self._in_fold = False
         self._settings, self.min_count = dataset.settings, dataset.min_count
         self.target, self.pictures = dataset.target, isinstance(dataset.source.x, ImageFolder)
         splits = np.split(dataset.layout.order, dataset.layout.bounds[1:, 0])
@@ -209,6 +223,27 @@ class SiteDataset:
     def agree_alone(self) -> Agreement:
         """As if other sites shared its common values."""
         return _agree_locally(self._dataset, {self._client.name: self._client}, holders=1)[0]
+
+    def in_fold(self, left_out: bool) -> "SiteDataset":
+        """In a fold of an outside validation. If the site is `left_out`, all its rows test."""
+        name = self._client.name
+        dataset = _in_fold(self._dataset, [name] * left_out)
+        found = SiteDataset(dataset, make_encoding_clients(dataset)[name], self._dtype, [])
+        found._in_fold = True
+        return found
+
+    def without_masks(self) -> "SiteDataset":
+        """Where masks may not hide its sums, a site of too few people has only test rows."""
+        if not 0 < self.people[0] < fewest_to_send(self.min_count):
+            return self
+        name = self._client.name
+        dataset = replace(self._dataset, layout=hold_out(self._dataset.layout, [name]))
+        notice = (
+            "Under compare.external no mask hides a site's sums, and too few people train here "
+            "for that (twice data.min_count). So this site only receives, and tests on all rows."
+        )
+        client = make_encoding_clients(dataset)[name]
+        return SiteDataset(dataset, client, self._dtype, [*self._notices, notice])
 
     def answer(self, op: str, message: Message, secret: bytes) -> Message:
         """The reply to a question of the agreement, unless the run has no cause to ask it.
@@ -257,7 +292,9 @@ class SiteDataset:
         """This client's rows. It need not have answered any question."""
         if isinstance(encoding.features, TableInputs):
             self._refuse_others((c.name for c in encoding.features.columns), target_too=True)
-        refuse_other_form(self._dataset, encoding)
+        # In a fold, a column that only this site lacks is read as missing.
+        if not (self._in_fold and self._dataset.source.x is None):
+            refuse_other_form(self._dataset, encoding)
         notices = [*self._notices, *describe_scales([self._client])]
         return encode_dataset(self._dataset, encoding, self._dtype, notices)
 

@@ -46,7 +46,9 @@ class Rows:
     and none that leaves a client on fewer than `min_count`. `left_out` counts each client's
     training rows that are not here, because their label is no class. `in_time_order` says that a
     client's test rows are a series, so that neighbours may err alike. With `validates_jointly`,
-    clients of too few people add to the validation sums too, and only their total is kept.
+    clients of too few people add to the validation sums too, and only their total is kept. Rows
+    that validate `for_strangers` are scored under the model that a client with no rows would get.
+    No mask hides the sums of `exposed` rows, as at real sites that are left out in turn.
     `incomplete` marks a table's rows with a missing input, and `held_out` those that train only
     in a refit.
     """
@@ -66,6 +68,8 @@ class Rows:
     unshared: Sequence[Unshared] = ()
     in_time_order: bool = False
     validates_jointly: bool = False
+    for_strangers: bool = False
+    exposed: bool = False
     incomplete: NDArray[np.bool_] | None = None
     held_out: NDArray[np.bool_] | None = None
 

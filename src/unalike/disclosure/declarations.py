@@ -77,7 +77,8 @@ class Scope:
 
     With `masks_statistics`, the sums outside a training are masked. A masked sum has `min_sites`
     or more. `noise` says who adds it, and how much, in a run with differential privacy. The
-    methods that are `refitted` train a second time, on all rows.
+    methods that are `refitted` train a second time, on all rows. An `external` run is repeated
+    without each site.
     """
 
     min_count: int
@@ -91,6 +92,7 @@ class Scope:
     flower: bool = False
     checks: bool = False
     refitted: Sequence[str] = ()
+    external: bool = False
 
 
 @dataclass(frozen=True)
@@ -203,6 +205,16 @@ DECLARATIONS = [
     ),
     Declaration("finished", "", when=lambda scope: scope.flower),
     Declaration(
+        "external",
+        "Once, of the model that was trained without this site: its score on all rows here, with "
+        "an interval; their count; and the mean chance, the rate observed, and the slope and "
+        "intercept of calibration, where {min_count} people have each outcome. Nothing, if it "
+        "rests on fewer than {min_count} people.",
+        fields=["shared"],
+        when=lambda scope: scope.external and scope.shares_scores,
+    ),
+    Declaration("external", "", when=lambda scope: scope.external and not scope.shares_scores),
+    Declaration(
         "close",
         "At the end: its model's digest, its choice of methods and its test scores, each unless it "
         "rests on fewer than {min_count} people.",
@@ -259,6 +271,13 @@ def consent_text(scope: Scope) -> Iterator[str]:
         )
     if scope.noise:
         yield scope.noise
+    if scope.external:
+        yield (
+            "For outside validation, the encoding and the training are repeated without each site "
+            "in turn, and send the same each time. A total without this site can be taken from one "
+            "with it, so count on no mask to hide this site's sums. A site with fewer than "
+            f"{fewest_to_send(scope.min_count)} training people therefore sends no update."
+        )
     if scope.refitted:
         yield (
             f"Once judged, {listed(scope.refitted, 20)} may be trained again on all of this site's "

@@ -25,11 +25,14 @@ from unalike.engine.storage.state_store import PendingStates, StateStore
 _LOG = logging.getLogger("unalike")
 
 
-def recover(directory: RunDirectory) -> None:
-    """Check what an unfinished run has stored, and drop what must be made again. Hold its lock."""
+def recover(directory: RunDirectory, experiment: Experiment | None = None) -> None:
+    """Check what an unfinished run has stored, and drop what must be made again. Hold its lock.
+
+    A part of a run has no settings on record, and is given its `experiment`.
+    """
     if directory.results.exists():
         return
-    experiment = directory.experiment()
+    experiment = experiment or directory.experiment()
     for folder in directory.checkpoints():
         if (folder / CHECKPOINT).exists() and (file := _find_damage(folder)):
             restart(directory, folder, experiment, f"{file} is missing or damaged")

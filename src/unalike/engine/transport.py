@@ -39,6 +39,7 @@ class Census:
     validation: NDArray[np.int64]
     test: NDArray[np.int64]
     validates_jointly: bool = field(default=False, kw_only=True)
+    for_strangers: bool = field(default=False, kw_only=True)
 
     @cached_property
     def of_all_rows(self) -> "Census":

@@ -17,13 +17,22 @@ from unalike.core.metrics import Metric
 from unalike.core.results import CANNOT_TELL, GAINS, LOSES
 from unalike.reporting.escapes import clipped
 from unalike.reporting.run import FinishedRun, TrainingLog
-from unalike.reporting.sections import Section, clients, differences, rounds, scores, updates
+from unalike.reporting.sections import (
+    Section,
+    clients,
+    differences,
+    external,
+    rounds,
+    scores,
+    updates,
+)
 from unalike.reporting.tables import ReportTable, format_bytes, rounding
 
 # In the order of the page.
 SECTIONS: tuple[Callable[[FinishedRun], Section | None], ...] = (
     clients.show_gains,
     updates.show_update,
+    external.show_external,
     scores.show_methods,
     clients.show_choices,
     scores.show_columns,

@@ -6,7 +6,7 @@ Each is made from `results.json`, and a column's key is its key there. To add on
 
 import json
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from statistics import median_low
@@ -15,8 +15,10 @@ from typing import Any, Literal, Self
 import polars as pl
 
 from unalike.core.baselines import ALONE, POOLED, baseline_of
+from unalike.core.errors import listed
 from unalike.core.metrics import METRICS
 from unalike.core.results import Results, Scores
+from unalike.models.factory import label
 from unalike.reporting.escapes import csv_text, latex
 
 Kind = Literal["text", "count", "score", "gain", "interval", "range", "share", "bytes"]
@@ -167,7 +169,17 @@ def update_table(results: Results) -> ReportTable:
 
 def all_tables(results: Results) -> dict[str, ReportTable]:
     """Those that the run has any rows for."""
-    makers = (clients, metrics, methods, groups, contributions, series, periods, update_table)
+    makers = (
+        clients,
+        metrics,
+        methods,
+        groups,
+        contributions,
+        series,
+        periods,
+        external,
+        update_table,
+    )
     return {table.name: table for make in makers if (table := make(results)).records}
 
 
@@ -313,6 +325,54 @@ def periods(results: Results) -> ReportTable:
         "alarms": ("Alarms", "text"),
     }
     return ReportTable("periods", columns, records)
+
+
+def external(results: Results) -> ReportTable:
+    """`internal` is the client's score on its test rows, where it took part."""
+    records = []
+    for name, own in results.external.items():
+        method = "+".join(own.training.get("method", {}).get(k, "") for k in ("name", "correction"))
+        more = {"client": name, "internal": results.clients[name].judged.score}
+        more |= {"method": label(method.rstrip("+")) or None}
+        more |= {"reason": "It kept its score." if own.withheld else own.reason}
+        records.append(own.plain() | more | {"calibration": own.calibration or {}})
+    columns: Columns = {
+        "client": ("Client", "text"),
+        "rows": ("Rows", "count"),
+        "score": ("Left out", "score"),
+        "interval": ("95% interval", "range"),
+        "internal": ("Taking part", "score"),
+        "calibration.predicted": ("Mean chance", "share"),
+        "calibration.observed": ("Observed", "share"),
+        "calibration.slope": ("Slope", "score"),
+        "calibration.slope_interval": (None, "range"),
+        "calibration.intercept": ("Intercept", "gain"),
+        "calibration.intercept_interval": (None, "interval"),
+        "method": ("Method", "text"),
+        "reason": ("No score, since", "text"),
+        **_scores_by("metrics", results.summary.metrics),
+    }
+    return ReportTable("external", columns, records)
+
+
+def explain_external(results: Results) -> Iterator[str]:
+    """In sentences, for the page and the terminal."""
+    title, summary = METRICS[results.metric].title, results.external_summary or {}
+    yield (
+        "Each client was left out of the encoding, the tuning and the training, and then scored "
+        "on all its rows, with nothing of the model adapted to it. Its score when it takes part is "
+        "on its test rows alone."
+    )
+    if interval := summary.get("interval"):
+        yield (
+            f"Over {len(results.external) - summary['undefined']:,} clients, the mean {title} is "
+            f"{summary['mean']:.4g} (95% interval {interval[0]:.4g} to {interval[1]:.4g}), and "
+            f"the worst {summary['worst']:.4g}."
+        )
+    if any(own.calibration for own in results.external.values()):
+        yield "Chances that hold at a client have a slope near 1 there, and an intercept near 0."
+    if kept := [name for name, own in results.external.items() if own.withheld]:
+        yield f"These sites kept their scores, and have them in their own results: {listed(kept)}."
 
 
 def as_toml(settings: Mapping[str, Any]) -> str | None:

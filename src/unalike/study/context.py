@@ -109,6 +109,16 @@ class RunContext:
         self.notices: list[str] = []
         if idle := [census.names[i] for i in (census.train == 0).nonzero()[0]]:
             self.notices.append(f"Left out of training, for lack of training rows: {listed(idle)}.")
+        if (cut := experiment.data.test_from) is not None and not (
+            real and experiment.uplink.privacy
+        ):
+            few = ", or too few to tell of" * real
+            for counts, lack in (
+                (census.train, f"No row before {cut}, and so only scored"),
+                (census.test, f"No row from {cut} on{few}, and so no score"),
+            ):
+                if names := [name for name, rows in zip(census.names, counts) if not rows]:
+                    self.notices.append(f"{lack}: {listed(names)}.")
 
     @property
     def baselines(self) -> list[Baseline]:

@@ -8,16 +8,21 @@ same code resumes a run.
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
+
+import torch
 
 from unalike.config.experiment import Experiment
 from unalike.core.errors import InputError
 from unalike.core.files import read_json, write_json
 from unalike.core.results import Results
 from unalike.data.config.settings import NAMED
+from unalike.data.prepare import prepare
+from unalike.data.splitting.regrouping import keep_clients
 from unalike.engine.executors import selection
 from unalike.engine.executors.trial_pool import ParallelPool
-from unalike.engine.plan import devices, with_defaults, with_precision
+from unalike.engine.plan import devices, make_plan, with_defaults, with_precision
 from unalike.engine.simulation.backend import SimulationBackend
 from unalike.engine.storage.directory import COMPARISON, RUN, RunDirectory
 from unalike.engine.system import usable_cores
@@ -29,11 +34,21 @@ from unalike.study.delivery import deliver_models
 from unalike.study.evaluation import contributions
 from unalike.study.evaluation.scores import build_results
 from unalike.study.evaluation.verdict import judge
+from unalike.study.external import (
+    External,
+    ExternalValidation,
+    Fold,
+    add_external,
+    plan_external,
+    plan_fold,
+    train_fold,
+)
 from unalike.study.onboarding import score_newcomers
 from unalike.study.plans import plan_run, train_comparison, train_run
 from unalike.study.progress import Progress
 from unalike.study.series import Comparison, Series, plan_series
 from unalike.study.stored_inspection import without_small_cells
+from unalike.study.strangers import score_strangers
 from unalike.study.trainings import TrainingRunner
 
 
@@ -58,8 +73,10 @@ def run(call: Invocation) -> Results:
     experiment = with_precision(with_defaults(call.experiment, call.objects))
     context = load_context(experiment, call.given, call.objects)
     plan = plan_run(context, begun=not experiment.data.guarded)
+    folds = plan_external(context, plan.method)
 
     directory = call.open_directory(experiment, context.fingerprints, RUN)
+    context.begin(directory, call.progress)
     with _open_trainings(call, context, directory) as trainings:
         leaderboard = train_run(context, plan, trainings)
         delivered = deliver_models(context, directory, leaderboard, trainings.store)
@@ -67,6 +84,11 @@ def run(call: Invocation) -> Results:
         if experiment.report.contributions and not results.training.diverged:
             added = contributions.measure(context, trainings, leaderboard.leader)
             results = results.but(contributions=added)
+    if not results.training.diverged:
+        outside = ExternalValidation(experiment, folds, directory, call.progress)
+        results = add_external(
+            results, outside.run(partial(_validate, call, False)), context.metric
+        )
     tuned = plan.tunes or experiment.fallback
     return _finish(context, directory, judge(context, results, call.progress, tuned))
 
@@ -75,12 +97,19 @@ def compare(call: Invocation) -> Results:
     """Many methods, on each split of a series. The first is done last, and sums up the others."""
     series = plan_series(call.experiment, call.given, call.objects)
     first = series.take(0)
+    folds, experiment = plan_external(first.context, first.contenders), first.context.experiment
 
     directory = call.open_directory(call.experiment, first.context.fingerprints, COMPARISON)
-    others = [_repeat(call, series, number, directory) for number in range(1, len(series))]
+    others = [
+        _repeat(call, series, number, directory, len(folds)) for number in range(1, len(series))
+    ]
     if others:
         call.progress.say(series.title(0))
-    results = series.sum_up(_compare_once(call, first, directory, series.deadline(0)), others)
+    results = _compare_once(call, first, directory, series.deadline(0, len(folds)))
+    results = series.sum_up(results, others)
+    outside = ExternalValidation(experiment, folds, directory, call.progress, series.deadline(0))
+    found = outside.run(partial(_validate, call, True))
+    results = add_external(results, found, first.context.metric)
     results = judge(first.context, results, call.progress, tuned=True)
     return _finish(first.context, directory, results)
 
@@ -89,6 +118,7 @@ def _compare_once(
     call: Invocation, comparison: Comparison, directory: RunDirectory, deadline: float | None
 ) -> Results:
     context, contenders, newcomers = comparison
+    context.begin(directory, call.progress)
     with _open_trainings(call, context, directory, len(contenders)) as trainings:
         leaderboard = train_comparison(context, contenders, trainings, deadline)
         delivered = deliver_models(context, directory, leaderboard, trainings.store)
@@ -105,7 +135,9 @@ def _compare_once(
     return results
 
 
-def _repeat(call: Invocation, series: Series, number: int, parent: RunDirectory) -> Results:
+def _repeat(
+    call: Invocation, series: Series, number: int, parent: RunDirectory, later: int
+) -> Results:
     """A comparison on another fold, seed or point of the sweep, in a directory of its own."""
     directory = RunDirectory(parent.repeats / str(number))
     if directory.results.exists():
@@ -116,9 +148,27 @@ def _repeat(call: Invocation, series: Series, number: int, parent: RunDirectory)
     with directory.locked():
         if not directory.manifest.exists():
             directory.start(context.experiment, context.fingerprints, COMPARISON)
-        results = _compare_once(call, comparison, directory, series.deadline(number))
+        results = _compare_once(call, comparison, directory, series.deadline(number, later))
         results = judge(context, results, call.progress, tuned=True)
         return _finish(context, directory, results, repeat=True)
+
+
+def _validate(call: Invocation, compare: bool, fold: Fold) -> External:
+    """The rows of those who are left out are taken away before anything trains."""
+    experiment, call = fold.experiment, replace(call, progress=Progress(False))
+    dtype = getattr(torch, experiment.train.dtype)
+    data = prepare(experiment.data, experiment.seed, call.given, dtype, strangers=fold.left_out)
+    strangers = keep_clients(data.rows, fold.left_out)
+    members = keep_clients(data.rows, set(data.rows.names).difference(fold.left_out))
+    data = replace(data, rows=replace(members, for_strangers=True), strata={})
+    context = load_context(experiment, data, call.objects)
+    spaces = plan_fold(context, compare)
+    with _open_trainings(call, context, fold.directory, len(spaces) if compare else 1) as trainings:
+        model = train_fold(context, spaces, trainings, compare, fold.deadline)
+    plan = make_plan(model.experiment, context.task, call.objects)
+    found = score_strangers(plan, model.welcome, strangers, data.encoding)
+    about = {"training": model.training, "notices": model.notices}
+    return {name: own.but(**about) for name, own in found.items()}
 
 
 @contextmanager
@@ -126,7 +176,6 @@ def _open_trainings(
     call: Invocation, context: LocalContext, directory: RunDirectory, count: int = 1
 ) -> Iterator[TrainingRunner]:
     """`count` of them run side by side, unless dividing their rounds uses the workers better."""
-    context.begin(directory, call.progress)
     runtime, engine = context.runtime, context.experiment.engine
     here = TrainingRunner(
         directory, SimulationBackend(runtime, runtime), call.progress, context.traits

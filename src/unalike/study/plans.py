@@ -159,6 +159,17 @@ def train_comparison(
     return Leaderboard(winner, baselines, offered, trained, trials, best_federated)
 
 
+def train_best(
+    context: RunContext,
+    spaces: Sequence[SearchSpace],
+    trainings: TrainingRunner,
+    deadline: float | None,
+) -> TrainedMethod:
+    """The winner of a comparison among these alone."""
+    tuned, _ = _tune(context, spaces, trainings, deadline)
+    return _best(_train(tuned, trainings, deadline).values())
+
+
 def _tune(
     context: RunContext,
     spaces: Sequence[SearchSpace],

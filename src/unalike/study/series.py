@@ -72,11 +72,14 @@ class Series:
         values = ", ".join(f"{key} = {value}" for key, value in self.points[number].items())
         return f"Comparison {number or len(self)} of {len(self)}: {values}."
 
-    def deadline(self, number: int) -> float | None:
-        """Those that are still to do share what is left of the budget. Number 0 is done last."""
+    def deadline(self, number: int, later: int = 0) -> float | None:
+        """Those that are still to do share what is left of the budget. Number 0 is done last.
+
+        It is followed by so many `later` ones, of an outside validation.
+        """
         if (budget := self.experiment.compare.budget) is None:
             return None
-        now, left = time.monotonic(), len(self) + 1 - (number or len(self))
+        now, left = time.monotonic(), len(self) + 1 - (number or len(self)) + later
         return now + (self.started + budget - now) / left
 
     def sum_up(self, first: Results, others: Sequence[Results]) -> Results:

@@ -102,3 +102,10 @@ def test_numbers_beside_dates_and_dates_in_doubt(visits):
 def test_what_cannot_work_is_refused(visits, changes, words):
     with pytest.raises(InputError, match=words):
         prepare(keys(**changes), 0, visits)
+
+
+def test_clients_with_one_side_are_named(go, visits):
+    run = go(visits, data=keys().model_dump(exclude_defaults=True), rounds=1)
+    assert 'No row before 2023-07-01, and so only scored: "new".' in run.results["notices"]
+    assert 'No row from 2023-07-01 on, and so no score: "old".' in run.results["notices"]
+    assert [name for name, own in run.clients.items() if own["score"] is None] == ["old"]

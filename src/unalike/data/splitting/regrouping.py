@@ -1,13 +1,29 @@
-"""Encoded rows in other splits than those that they were read with."""
+"""Rows in other splits than those that they were read with."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from unalike.data.rows import SPLITS, Rows
+from unalike.data.splitting.splits import RowOrder
 from unalike.data.table.table import Ints
 from unalike.disclosure.minimums import fewest_to_send
+
+
+def hold_out(layout: RowOrder, names: Collection[str]) -> RowOrder:
+    """With all rows of these clients as test rows, and all others as they were."""
+    (splits, owners), count = layout.splits_and_owners, len(layout.names)
+    held = np.array([name in names for name in layout.names])
+    key = np.where(held[owners], SPLITS.index("test"), splits) * count + owners
+    edges = np.cumsum([0, *np.bincount(key, minlength=len(SPLITS) * count)])
+    bounds = np.stack([edges[s * count : (s + 1) * count + 1] for s in range(len(SPLITS))])
+    return replace(layout, order=layout.order[np.argsort(key, kind="stable")], bounds=bounds)
+
+
+def keep_clients(rows: Rows, names: Collection[str]) -> Rows:
+    kept = {name: list_places(rows, n) for n, name in enumerate(rows.names) if name in names}
+    return select_rows(rows, kept)[0]
 
 
 def list_places(rows: Rows, client: int) -> list[Ints]:

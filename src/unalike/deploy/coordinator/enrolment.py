@@ -27,6 +27,7 @@ from unalike.data.survey import Declare, Survey
 from unalike.data.table.names import natural
 from unalike.deploy.coordinator.dispatcher import TaskDispatcher, bound_size, check_whole, expect
 from unalike.deploy.https.mailbox import SiteReply
+from unalike.deploy.protocol.offer import Offer
 from unalike.deploy.protocol.tasks import Adopted, Hello, can_add, parse_head
 from unalike.engine.transport import Census
 
@@ -144,7 +145,10 @@ def enrol(dispatcher: TaskDispatcher, path: Path, masked: bool) -> "Enrolment":
 
 @dataclass
 class Enrolment:
-    """`record` is kept in `path`. `public` are the encoded public rows."""
+    """`record` is kept in `path`. `public` are the encoded public rows.
+
+    The sites of a fold of an outside validation validate `for_strangers`.
+    """
 
     dispatcher: TaskDispatcher
     path: Path
@@ -152,6 +156,7 @@ class Enrolment:
     encoding: Encoding
     public: Tensor | None
     notices: list[str]
+    for_strangers: bool = False
     _coming: dict[str, tuple[str, dict[str, Any] | None]] = field(default_factory=dict)
     _counted: dict[int, Census] = field(default_factory=dict)
 
@@ -165,7 +170,7 @@ class Enrolment:
         sites = dict(list(self.record.sites.items())[:count])
         if len(sites) not in self._counted:
             rows = (np.array([own[s] for own in sites.values()], np.int64) for s in SPLITS)
-            self._counted[len(sites)] = Census(list(sites), *rows)
+            self._counted[len(sites)] = Census(list(sites), *rows, for_strangers=self.for_strangers)
         return self._counted[len(sites)]
 
     def fetch_hellos(self, sites: Sequence[str]) -> _Hellos:
@@ -215,6 +220,17 @@ class Enrolment:
         head = {"kind": "adopt", "encoding": self.record.encoding}
         public: Message = {} if self.public is None else {"public": {"x": self.public}}
         return self.dispatcher.send(site, head, expect(Adopted), self.dispatcher.make_body(public))
+
+
+def check_enough(census: Census, offer: Offer, fewest: int) -> None:
+    idle = [name for name, rows in zip(census.names, census.train) if not rows]
+    if any(map(offer.masks, offer.methods)) and len(census.names) - len(idle) < fewest:
+        cause = f" No training row is left at {listed(idle)}; the notices there say why."
+        raise InputError(
+            f"The sites agreed to masked sums over {fewest} or more, and only "
+            f"{len(census.names) - len(idle)} can train.{cause * bool(idle)} Start a run with more "
+            "sites, or with uplink.secure = false."
+        )
 
 
 def _agree(dispatcher: TaskDispatcher, masked: bool) -> EnrolmentRecord:

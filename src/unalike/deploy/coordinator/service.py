@@ -29,7 +29,8 @@ from unalike.data.table.names import canonical, natural
 from unalike.deploy.coordinator.backend import SitesBackend, StateLost
 from unalike.deploy.coordinator.closing import Closing, gather_results
 from unalike.deploy.coordinator.dispatcher import TaskDispatcher, TaskQueue
-from unalike.deploy.coordinator.enrolment import enrol
+from unalike.deploy.coordinator.enrolment import check_enough, enrol
+from unalike.deploy.coordinator.external import SiteFolds
 from unalike.deploy.https.invites import check_names
 from unalike.deploy.protocol.offer import Offer, across_sites, portable, portable_name
 from unalike.deploy.protocol.tasks import parse_head
@@ -40,6 +41,7 @@ from unalike.engine.transport import Census
 from unalike.methods import candidates, compared_learners, contenders, default_learners
 from unalike.study.context import RunContext, check_at_once, with_learners_model
 from unalike.study.evaluation.verdict import judge
+from unalike.study.external import ExternalValidation, add_external, deal_folds, plan_external
 from unalike.study.plans import RunPlan, plan_comparison, plan_run, train_comparison, train_run
 from unalike.study.progress import Progress
 from unalike.study.search_spaces import under_method
@@ -131,21 +133,27 @@ class CoordinatorService:
         context = RunContext(
             experiment, sites.census, sites.encoding, self.objects, public, True, offer.masked
         )
-        _check_enough(sites.census, offer, experiment.uplink.fewest)
+        check_enough(sites.census, offer, experiment.uplink.fewest)
         begun = directory.rounds.exists()
         plan = plan_comparison(context) if self.compare else plan_run(context, begun)
+        folds = plan_external(context, plan.method if isinstance(plan, RunPlan) else plan)
         for notice in (*enrolment.notices, *context.notices):
             progress.notice(notice)
         trainings = TrainingRunner(directory, sites, progress)
+        budget, now = experiment.compare.budget if self.compare else None, time.monotonic()
         if isinstance(plan, RunPlan):
             leaderboard = train_run(context, plan, trainings)
         else:
-            budget = experiment.compare.budget
-            deadline = budget and time.monotonic() + budget
+            deadline = budget and now + budget / (1 + len(folds))
             leaderboard = train_comparison(context, plan, trainings, deadline)
+        outside = ExternalValidation(
+            experiment, folds, directory, progress, budget and now + budget
+        )
+        external = outside.run(SiteFolds(sites, offer, self.objects).validate)
         closed = Closing(directory, sites, leaderboard, offer.masks_statistics).run(trainings)
         results = gather_results(context.metric, enrolment.census(), leaderboard, closed)
         results = results.but(encoding=enrolment.record.traffic)
+        results = add_external(results, external, context.metric)
         write_json(directory.results, judge(context, results, progress, tuned=False).plain())
         directory.tidy()
 
@@ -154,17 +162,6 @@ class CoordinatorService:
         if kind is None and method.name and not self.compare:
             return not make_method(method, self.objects)[0].asynchronous
         return kind in (None, "sync")
-
-
-def _check_enough(census: Census, offer: Offer, fewest: int) -> None:
-    idle = [name for name, rows in zip(census.names, census.train) if not rows]
-    if any(map(offer.masks, offer.methods)) and len(census.names) - len(idle) < fewest:
-        cause = f" No training row is left at {listed(idle)}; the notices there say why."
-        raise InputError(
-            f"The sites agreed to masked sums over {fewest} or more, and only "
-            f"{len(census.names) - len(idle)} can train.{cause * bool(idle)} Start a run with more "
-            "sites, or with uplink.secure = false."
-        )
 
 
 def _return_large_blocks() -> None:
@@ -232,7 +229,9 @@ class OfferPlanner:
         experiment, refusals = self.experiment, []
         for stand_in in self._stand_ins(census):
             try:
-                (plan_comparison if self.compare else plan_run)(stand_in(real=True))
+                context = stand_in(real=True)
+                spaces = plan_comparison(context) if self.compare else plan_run(context).method
+                plan_external(context, spaces)
                 break
             except InputError as refusal:
                 refusals.append(refusal)
@@ -246,6 +245,13 @@ class OfferPlanner:
         """It is settled before the invites are written, since the sites agree to it."""
         uplink = self.experiment.uplink
         spare = 0 if uplink.secure is True or self.waits_for_all else 1
+        if self.experiment.compare.external:
+            spare += max(map(len, deal_folds(self.experiment, census.names)))
+            if uplink.secure is True and len(census.names) < uplink.fewest + spare:
+                raise InputError(
+                    f"compare.external leaves sites out, and a secure sum needs {uplink.fewest} "
+                    'that remain. Invite more sites, or set uplink.secure = "auto".'
+                )
         if not uplink.secure or len(census.names) < uplink.fewest + spare:
             return []
         bare = {

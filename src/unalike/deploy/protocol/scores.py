@@ -11,6 +11,7 @@ from unalike.study.evaluation.paired import BLOCKS, Gain
 _Figure = Annotated[float, Field(ge=-1e100, le=1e100)]
 _Variance = Annotated[_Figure, Field(ge=0)]
 _Degrees = Annotated[_Figure, Field(ge=1)]
+_Interval = Annotated[list[_Figure], Field(min_length=2, max_length=2)]
 # With so many degrees of freedom, Student's t is the normal distribution.
 _NORMAL = 1e9
 
@@ -53,6 +54,32 @@ class SharedScores(WireModel):
     digest: Words | None = None
     choice: dict[Words, Annotated[float, Field(ge=0, le=1)]] | None = None
     methods: dict[Words, SharedScore] = Field(default_factory=dict)
+
+
+class SharedCalibration(WireModel):
+    """As in the results, without the curve."""
+
+    predicted: _Figure
+    observed: _Figure
+    observed_interval: _Interval | None = None
+    intercept: _Figure | None = None
+    intercept_interval: _Interval | None = None
+    slope: _Figure | None = None
+    slope_interval: _Interval | None = None
+
+
+class SharedExternal(WireModel):
+    """Of an `ExternalScore`. It is empty where that rests on too few people."""
+
+    score: _Figure | None = None
+    interval: _Interval | None = None
+    rows: RowCount | None = None
+    digest: Words | None = None
+    calibration: SharedCalibration | None = None
+
+
+class Validated(WireModel):
+    shared: SharedExternal | None = None
 
 
 class Closed(WireModel):

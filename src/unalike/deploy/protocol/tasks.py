@@ -85,6 +85,7 @@ class Work(WireModel):
 
     A masked reply is multiplied by `weight`. Without a `group` it is held back. With `own_round`,
     the site keeps track of its best round itself. With `all_rows`, its held-out rows train too.
+    A task with a `fold` is of that fold of an outside validation, which has an encoding of its own.
     """
 
     training: TrainingName
@@ -102,6 +103,7 @@ class Work(WireModel):
     group: Group | None = None
     own_round: bool = False
     all_rows: bool = False
+    fold: Whole | None = None
 
 
 class Done(WireModel):
@@ -131,6 +133,21 @@ class Choose(SurveyTask):
     op: Literal["errors", "tried", "least"]
     offered: dict[str, TrainingName]
     terms: BlendFields | None = None
+
+
+class InFold(WireModel):
+    """What `hello`, `survey` and `adopt` also have, in a fold of an outside validation."""
+
+    fold: Whole | None = None
+
+
+class ExternalTask(WireModel):
+    """For a site that was left out of a fold. The body is that fold's model for a stranger."""
+
+    encoding: dict[str, Any]
+    settings: dict[str, Any]
+    model: str
+    training: dict[str, Any]
 
 
 class TrainingEnd(WireModel):

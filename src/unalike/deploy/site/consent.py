@@ -127,6 +127,8 @@ class Consent:
     def experiment(self) -> Experiment:
         """The offered one, as this site runs it. Raises InputError if the policy forbids it."""
         masked = all(map(self.offer.masks, [*self.offer.methods, ALONE]))
+        # Totals with and without a site differ by just its own sums.
+        masked &= not self._offered.compare.external
         experiment = self._own(self.policy.apply(self._offered, masked))
         for name in self.offer.methods:
             self.policy.check_method(label(name))
@@ -223,7 +225,9 @@ class Consent:
                 label(name)
                 for name in self.offer.methods
                 if experiment.but(method={"name": name}).refits
+                if experiment.refit or not self.offer.compare
             ],
+            external=bool(experiment.compare.external),
         )
 
     def _sent_under(self, name: str, channels: list[str], ops: Sequence[str] = ()) -> MethodUploads:

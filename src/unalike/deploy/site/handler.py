@@ -32,6 +32,7 @@ from unalike.deploy.protocol.tasks import (
     Done,
     Greeting,
     Hello,
+    InFold,
     Mask,
     SurveyTask,
     Work,
@@ -128,6 +129,14 @@ class SiteClient(ABC):
         """The answer to a question by which blends are chosen, and its declared form."""
         raise not_agreed("a choice among methods")
 
+    def in_fold(self, fold: int) -> "SiteClient":
+        """This site as a member of that fold of an outside validation."""
+        raise not_agreed("an outside validation")
+
+    def score_left_out(self, task: Mapping[str, Any], model: Body) -> dict[str, Any] | None:
+        """Score a model that this site had no say in. Returns what it lets leave of that."""
+        raise not_agreed("an outside validation")
+
     @abstractmethod
     def close(self, task: Mapping[str, Any], logs: Body) -> dict[str, Any] | None:
         """Write the site's models and results. Returns the scores, if it lets them leave."""
@@ -144,6 +153,7 @@ class Site:
         self._say, self._warn = say, warn or say
         self._masks = SiteMasks(client.work, client.scope.min_sites)
         self._current: tuple[object, SiteTraining] | None = None
+        self._fold: tuple[int, SiteClient] | None = None
 
     def take_part(self, invite: Invite, hint: str | None = None) -> bool:
         """Answer tasks over HTTPS until the end. Returns whether the last reply was accepted.
@@ -194,7 +204,7 @@ class Site:
         return DisclosureGate(scope).release(task, head, shapes)
 
     def _dispatch(self, task: Mapping[str, Any], body: Body) -> Reply:
-        client, masks = self.client, self._masks
+        client, masks = self._client_in(parse_head(InFold, task).fold), self._masks
         match task.get("kind"):
             case "hello":
                 client.greet(parse_head(Greeting, task))
@@ -209,16 +219,25 @@ class Site:
                 return self._work(parse_head(Work, task), body)
             case "mask":
                 return masks.mask_held(parse_head(Mask, task), body, self._training_of)
-            case "choose" if client.scope.chooses:
+            case "external" if client is self.client and client.scope.external:
+                return {"shared": client.score_left_out(task, body)}, ()
+            case "choose" if client is self.client and client.scope.chooses:
                 return {}, masks.mask_sum(*client.choose(task), parse_head(SurveyTask, task))
-            case "close":
+            case "close" if client is self.client:
                 return {"shared": client.close(task, body)}, ()
         raise not_agreed(f"a task of the kind {quoted(task.get('kind'))}")
 
+    def _client_in(self, fold: int | None) -> SiteClient:
+        if fold is None:
+            return self.client
+        if self._fold is None or self._fold[0] != fold:
+            self._fold = fold, self.client.in_fold(fold)
+        return self._fold[1]
+
     def _training_of(self, task: Work) -> SiteTraining:
-        key = task.training, task.settings, task.model
+        key = task.fold, task.training, task.settings, task.model
         if self._current is None or self._current[0] != key:
-            self._current = key, self.client.open_training(task)
+            self._current = key, self._client_in(task.fold).open_training(task)
         return self._current[1]
 
     def _work(self, task: Work, message: Body) -> Reply:

@@ -33,13 +33,23 @@ from unalike.deploy.https.invites import Invite
 from unalike.deploy.https.payloads import Body
 from unalike.deploy.https.task_client import TaskClient
 from unalike.deploy.protocol.offer import Offer, SiteCode
-from unalike.deploy.protocol.tasks import Adopt, Choose, Close, Done, Work, can_add, parse_head
+from unalike.deploy.protocol.tasks import (
+    Adopt,
+    Choose,
+    Close,
+    Done,
+    ExternalTask,
+    Work,
+    can_add,
+    parse_head,
+)
 from unalike.deploy.site.consent import Consent, Policy
+from unalike.deploy.site.external import score_left_out
 from unalike.deploy.site.handler import Reply, Site, SiteClient, SiteTraining
 from unalike.deploy.site.own_keys import check_own_keys
 from unalike.deploy.site.results import SiteResults
 from unalike.disclosure.gate import not_agreed
-from unalike.disclosure.minimums import ONLY_RECEIVES, disclosed_rows
+from unalike.disclosure.minimums import ONLY_RECEIVES, disclosed_rows, fewest_to_send
 from unalike.engine.client.evaluation import IMPROVED, VALIDATION
 from unalike.engine.recovery import can_restart
 from unalike.engine.requests import DELIVER, PERIODS, VALIDATE, ClientRequest
@@ -185,7 +195,10 @@ def read_dataset(experiment: Experiment, name: str, given: object = None) -> Sit
     if (source := experiment.data.source if given is None else given) is None:
         raise InputError("This site was given its data from Python. Pass it again as `source`.")
     dtype = getattr(torch, experiment.train.dtype)
-    return read_site(experiment.data, experiment.seed, name, source, dtype)
+    dataset = read_site(experiment.data, experiment.seed, name, source, dtype)
+    if experiment.compare.external and experiment.uplink.secure:
+        return dataset.without_masks()
+    return dataset
 
 
 def write_adopted(
@@ -217,7 +230,8 @@ def prepare_adopted(directory: RunDirectory, given: object = None) -> PreparedDa
             f"The data changed since the site in {directory.path} joined. Put back what it had."
         )
     public = read_file(directory.wire / "public.safetensors").get("public", {}).get("x")
-    return replace(data, rows=replace(data.rows, public=public))
+    exposed = bool(directory.experiment().compare.external)
+    return replace(data, rows=replace(data.rows, public=public, exposed=exposed))
 
 
 class TorchClient(SiteClient):
@@ -247,6 +261,8 @@ class TorchClient(SiteClient):
         }
         if self.scope.noise:
             counts = {"train": min(counts["train"], 1), "validation": 0, "test": 0}
+        elif self.scope.external and sum(own.people) < fewest_to_send(own.min_count):
+            counts["test"] = 0  # Or a refit would have it train.
         recovers = not self.consent.flower
         return {"target": own.target, "pictures": own.pictures, "recovers": recovers, **counts}
 
@@ -256,10 +272,13 @@ class TorchClient(SiteClient):
 
     def adopt(self, task: Adopt, public: Body) -> dict[str, Any]:
         encoding = Encoding.from_json(task.encoding)
-        write_adopted(self.directory, self._dataset, encoding, decode(public.read()))
+        self._write_adopted(encoding, decode(public.read()))
         vars(self).pop("context", None)
         train = int(self.context.disclosed.train[0])
         return {"train": min(train, 1) if self.scope.noise else train}
+
+    def _write_adopted(self, encoding: Encoding, public: Message) -> None:
+        write_adopted(self.directory, self._dataset, encoding, public)
 
     def open_training(self, task: Work) -> "TorchTraining":
         experiment = self.consent.check_training(task.settings, task.model, self.context.task)
@@ -273,9 +292,43 @@ class TorchClient(SiteClient):
         asked = parse_head(Choose, task)
         return self.results.choose(asked), blending.channels(asked.op, len(asked.offered))
 
+    def in_fold(self, fold: int) -> "FoldClient":
+        if not (self.scope.external and has_adopted(self.directory)):
+            raise not_agreed("an outside validation")
+        return FoldClient(self, fold, self._dataset.in_fold(left_out=False))
+
+    def score_left_out(self, task: Mapping[str, Any], model: Body) -> dict[str, Any] | None:
+        asked, welcome = parse_head(ExternalTask, task), decode(model.read())
+        shared = score_left_out(asked, welcome, self._dataset, self.consent, self.work)
+        return shared.model_dump() if shared else None
+
     def close(self, task: Mapping[str, Any], logs: Body) -> dict[str, Any] | None:
         shared = self.results.close(parse_head(Close, task), decode(logs.read()))
         return shared.model_dump() if shared else None
+
+
+class FoldClient(TorchClient):
+    """The same site under a fold's encoding. All that it stores goes when the run is over."""
+
+    def __init__(self, whole: TorchClient, fold: int, dataset: SiteDataset) -> None:
+        super().__init__(whole.directory, whole.consent, dataset, Progress(False))
+        self.work = whole.work / f"fold.{fold}"
+        self._adopted = RunDirectory(self.work)
+
+    @cached_property
+    def context(self) -> LocalContext:
+        wire = self._adopted.wire
+        encoding = Encoding.from_json(read_json(wire / "encoding.json")["encoding"])
+        public = read_file(wire / "public.safetensors").get("public", {}).get("x")
+        data = self._dataset.prepared(encoding)
+        data = replace(
+            data, rows=replace(data.rows, public=public, for_strangers=True, exposed=True)
+        )
+        return load_context(self.directory.experiment(), data, self.consent.code.objects)
+
+    def _write_adopted(self, encoding: Encoding, public: Message) -> None:
+        self.work.mkdir(parents=True, exist_ok=True)
+        write_adopted(self._adopted, self._dataset, encoding, public)
 
 
 class TorchTraining(SiteTraining):

@@ -16,6 +16,7 @@ from unalike.data.agreement.questions import unpack
 from unalike.deploy.protocol.scores import SharedScore, SharedScores
 from unalike.deploy.protocol.tasks import Choose, Close, TrainingEnd, Work
 from unalike.deploy.site.consent import Consent
+from unalike.deploy.site.external import read_own_score
 from unalike.engine.client.record_privacy import budget_file
 from unalike.engine.executors.trial_pool import TrialJob
 from unalike.engine.requests import PERIODS, ClientReply
@@ -32,6 +33,7 @@ from unalike.study.evaluation.blending import BlendClient, BlendTerms
 from unalike.study.evaluation.paired import BLOCKS, Sample
 from unalike.study.evaluation.scores import build_results, gain_in, score_method
 from unalike.study.evaluation.verdict import judge
+from unalike.study.external import add_external
 from unalike.study.flow import write_results
 from unalike.study.guarantee import spend_of
 from unalike.study.progress import Progress
@@ -103,6 +105,9 @@ class SiteResults:
         results = build_results(context, leaderboard, delivered, blends, task.sites)
         results = results.but(
             site=self.consent.name, sites=task.sites, encoding=dict.fromkeys(results.encoding or ())
+        )
+        results = add_external(
+            results, read_own_score(self.work, self.consent.name), context.metric
         )
         write_results(context, directory, judge(context, results, self.progress, tuned=False))
         if not self.consent.shares_scores:

@@ -57,6 +57,14 @@ def first_questions(plan: Plan, layout: Layout) -> list[tuple[str, Message]]:
     return federation.asked
 
 
+def rehearse_welcome(plan: Plan, layout: Layout) -> Message:
+    """What a newcomer would be given before round one, in tensors that are not the layout's own."""
+    members = [Member(0, "a client", 1, layout)]
+    state = plan.method.init(_SilentFederation([layout], members, members))
+    welcome = plan.method.welcome(state, members)
+    return {key: {name: t.clone() for name, t in own.items()} for key, own in welcome.items()}
+
+
 @dataclass
 class _SilentFederation:
     """A `Federation` of one client, who notes each question and answers none."""

@@ -41,6 +41,7 @@ from unalike.engine.requests import (
     NO_ROWS_YET,
     NOT_FINITE,
     SPENT,
+    VALIDATE,
     WEIGHT,
     Batch,
     ClientReply,
@@ -169,6 +170,14 @@ def _is_unchanged(state: Message, stored: Message) -> bool:
     )
 
 
+def _arrive_unseen(plan: Plan, client: Client, welcome: Message) -> None:
+    """Give it the weights that it would get if it had no training rows, and had taken no part."""
+    rows, known = (client.x[:0], client.y[:0]), (client.name, client.task, client.layout)
+    stranger = Client(*known, *rows, {}, client.key, client.trainer, context=client.context)
+    plan.method.arrive(stranger, welcome)
+    client.weights = stranger.weights
+
+
 def is_stacked(batch: Batch) -> bool:
     return len(batch) >= stack.FEWEST_CLIENTS
 
@@ -202,12 +211,15 @@ class ClientRuntime:
         """For a refit: one in which validation and test rows train too."""
         if len(self.rows.y) == self.rows.bounds[0, -1]:
             return self
-        hidden = bool(experiment.uplink.secure or baseline_of(experiment.method.name))
+        hidden = self._is_hidden(experiment) or bool(baseline_of(experiment.method.name))
         if hidden not in self._on_all_rows:
             rows = train_on_all(self.rows, hidden)
             self._on_all_rows = {hidden: ClientRuntime(rows, self.encoding, self.objects)}
         self._on_all_rows[hidden].place = self.place
         return self._on_all_rows[hidden]
+
+    def _is_hidden(self, experiment: Experiment) -> bool:
+        return bool(experiment.uplink.secure) and not self.rows.exposed
 
     def map(
         self, batches: Iterable[Batch], count: int
@@ -263,7 +275,9 @@ class ClientRuntime:
             return half(client, message)
 
         if not is_the_methods(op):
-            predictor = partial(seeded, plan.method.predictor)
+            as_strangers = op == VALIDATE and self.rows.for_strangers
+            load = partial(_arrive_unseen, plan) if as_strangers else plan.method.predictor
+            predictor = partial(seeded, load)
             trainer.run([partial(predictor, *own) for own in zip(clients, messages)])
             replies = evaluator.answer(batch, clients, messages)
         else:
@@ -320,5 +334,5 @@ class ClientRuntime:
         if model.model and period is None:
             client.gaps = selector.pick(self.rows.incomplete, number)
             client.held_out = selector.pick(self.rows.held_out, number)
-        client.min_count, client.masked = self.rows.min_count, bool(plan.experiment.uplink.secure)
+        client.min_count, client.masked = self.rows.min_count, self._is_hidden(plan.experiment)
         return client

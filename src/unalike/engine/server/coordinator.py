@@ -277,6 +277,9 @@ class RoundServer:
 
     def _evaluation(self, op: str, state: Message, channels: Channels) -> Question:
         uplinks = dict.fromkeys(self.layouts, Uplink(UplinkSettings(), channels))
+        if op == VALIDATE and self._census.for_strangers:
+            welcome = self.plan.method.welcome(state, self.trainees)
+            return self._question(op, lambda member: welcome, uplinks)
         return self._question(op, lambda member: self.plan.method.publish(state, member), uplinks)
 
     def _ask_all(

@@ -58,7 +58,10 @@ _Encoded = TypeVar("_Encoded")
 
 
 def census_of(rows: Rows) -> Census:
-    return Census(rows.names, *map(rows.counts, SPLITS), validates_jointly=rows.validates_jointly)
+    census = Census(rows.names, *map(rows.counts, SPLITS))
+    return replace(
+        census, validates_jointly=rows.validates_jointly, for_strangers=rows.for_strangers
+    )
 
 
 def disclosed_census(rows: Rows, train: NDArray[np.int64]) -> Census:

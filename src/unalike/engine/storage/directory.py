@@ -34,6 +34,7 @@ TABLES = (
     "series",
     "periods",
     "ledger",
+    "external",
     "update",
 )
 
@@ -67,7 +68,7 @@ _OF_REAL_SITES = (
 )
 _CHECKPOINTS = (
     *("method", "method-[0-9]*", *_BASELINES, "trial-[0-9]*", "tuned", "without-*"),
-    *("closing", "joined", "refit-*"),
+    *("closing", "joined", "refit-*", "external"),
 )
 
 

@@ -14,7 +14,7 @@ from unalike.study.progress import Progress
 
 # For a score that is a share, a difference; for an error, a share of its size.
 _NEGLIGIBLE, _SLIGHT, _FAR = 0.005, 0.01, 0.02
-_FEWEST_FOR_PRIVACY = 5
+_FEWEST_FOR_PRIVACY, _MOST_REMARKS = 5, 10
 
 ByVerdict = Mapping[str, list[str]]
 
@@ -162,6 +162,7 @@ def _cautions(results: Results) -> Iterator[str]:
                 f"Under {training.method['name']}, the models are far worse than a constant, so "
                 "no gain means anything. Lower train.lr, set train.clip, or scale the inputs."
             )
+    yield from _about_folds(results)
     if results.refitted:
         yield (
             f"Refitted on all rows after judging, the validation and test rows too: "
@@ -185,6 +186,17 @@ def _cautions(results: Results) -> Iterator[str]:
             f"{listed(unasked)} took part in no round, so whatever is personal in their models is "
             "untrained. Raise rounds or schedule.fraction."
         )
+
+
+def _about_folds(results: Results) -> Iterator[str]:
+    """Of an outside validation, each remark once."""
+    remarks: dict[str, list[str]] = {}
+    for name, own in results.external.items():
+        lack = [f"there is no score. {own.reason}"] if own.reason else []
+        for remark in (*lack, *own.notices):
+            remarks.setdefault(remark, []).append(name)
+    for remark, names in list(remarks.items())[:_MOST_REMARKS]:
+        yield f"In outside validation without {listed(names)}, {remark}"
 
 
 def check_gate(limits: GateSettings, results: Results, metric: Metric) -> Section | None:
