@@ -4,19 +4,21 @@ import hashlib
 import json
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
+from itertools import repeat
 from pathlib import Path
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from unalike.core.errors import InputError, listed, quoted
+from unalike.core.errors import InputError, listed, mistyped, quoted
 from unalike.core.messages import digest
 from unalike.core.outcomes import outcomes_of, targets_of
 from unalike.data.agreement.client import EncodingClient
 from unalike.data.agreement.server import FOR_RARE_VALUES
 from unalike.data.agreement.targets import MOST_LEFT_OUT, too_many_left_out
 from unalike.data.checks.conventions import refuse_misfits, refuse_unscaled
+from unalike.data.checks.suspicious import name_suspicious
 from unalike.data.config.settings import DataSettings
 from unalike.data.datasets.shifts import plant
 from unalike.data.encoding.declared import UNDECLARED
@@ -32,12 +34,13 @@ from unalike.data.encoding.tensors import (
 )
 from unalike.data.io.arrays import is_pixels
 from unalike.data.io.image_folders import ImageFolder
+from unalike.data.mapping.proposals import Mismatch, pair_values, propose_renames, recode_line
 from unalike.data.new_rows import read_new_rows, shaped
 from unalike.data.rows import Rows
 from unalike.data.sources import Strata
 from unalike.data.splitting.assignment import SplitDataset, refuse_partition_by_label
 from unalike.data.splitting.people import undeclared_columns
-from unalike.data.table.names import heading, label_key
+from unalike.data.table.names import heading, label_key, spellings
 from unalike.data.table.parsing import NUMBER, WORD
 from unalike.data.table.table import Ints
 from unalike.data.table.value_counts import count_holders
@@ -165,9 +168,7 @@ def refuse_other_form(dataset: SplitDataset, encoding: Encoding) -> None:
         raise InputError(f"{table.name} holds {found}, and the run takes {wanted}. {remedy}.")
     if isinstance(features, TableInputs):
         why = "data.schema.columns has it" if dataset.settings.schema else "the run trains with it"
-        remedy = "Add it, with empty cells if its values are not known."
-        for column in (column for column in features.columns if not column.optional):
-            table.require_everywhere(column.name, why, remedy)
+        _require_inputs(dataset, features, why)
     elif isinstance(x, ImageFolder):
         if features.pixel_max != 255 or len(features.shape) != 3 or features.shape[0] not in (1, 3):
             raise InputError(
@@ -192,6 +193,27 @@ def refuse_other_form(dataset: SplitDataset, encoding: Encoding) -> None:
                 "Give floating-point values, or set data.schema.pixel_max = 255."
             )
         shaped(x, features, table.name)
+
+
+def _require_inputs(dataset: SplitDataset, features: TableInputs, why: str) -> None:
+    source, table = dataset.source, dataset.source.table
+    known = {
+        heading(name) for name in [*source.roles.values(), *(c.name for c in features.columns)]
+    }
+    needed = {c.name: table.headings.find(c.name) for c in features.columns if not c.optional}
+    for origin, client in zip(table.origins, source.clients or repeat(dataset.site)):
+        if lacking := [name for name, own in needed.items() if own not in origin.columns]:
+            spare = [n for n in table.columns if n in origin.columns and heading(n) not in known]
+            advice = propose_renames(client, spare, lacking)
+            if meant := mistyped(lacking[0], spare):
+                advice = f" Did you mean {quoted(meant)}?{advice}"
+            raise Mismatch(
+                f"{origin.name} has no column {quoted(lacking[0])} ({why}).{advice} "
+                f"{'Otherwise add' if advice else 'Add'} it, with empty cells if its values are "
+                "not known.",
+                "lacks",
+                lacking[0],
+            )
 
 
 def _without_rare_labels(dataset: SplitDataset, target: Target, notices: list[str]) -> SplitDataset:
@@ -260,6 +282,9 @@ def _encode_inputs(
         refuse_misfits(dataset.cells, features, layout.train_by_client, dataset.settings)
         notices += _stray_words(dataset, encoding.categories)
         notices += _odd_values(dataset, encoding.categories)
+        notices += name_suspicious(
+            dataset.cells, features, layout.train_by_client, dataset.settings
+        )
         notices += _far_values(dataset, features, inputs[: len(layout.train)])
         return inputs
     assert x is not None
@@ -273,10 +298,24 @@ def _encode_inputs(
 
 def _stray(dataset: SplitDataset, row: int, classes: list[str]) -> InputError:
     add = ", add it to data.schema.classes" * bool(dataset.settings.schema)
-    return InputError(
-        f"{dataset.cells.describe(dataset.target, int(row))}, which is not among the classes "
-        f"{listed(classes)}. Mend it{add}, or name its class in data.labels."
+    column = dataset.target
+    line = dataset.source.x is None and _propose_recoding(dataset, column, classes, row)
+    remedy = f"check which is which, and set {line}" if line else "name its class in data.labels"
+    return Mismatch(
+        f"{dataset.cells.describe(column, int(row))}, which is not among the classes "
+        f"{listed(classes)}. Mend it{add}, or {remedy}.",
+        "values",
+        column,
     )
+
+
+def _propose_recoding(dataset: SplitDataset, column: str, known: list[str], row: int) -> str:
+    """For the client of a training row, from the values that are common there."""
+    client, rows = next(own for own in dataset.layout.train_by_client.items() if row in own[1])
+    tally = dataset.cells.tally(column, rows)
+    common = [word for word in sorted(tally, key=lambda w: -tally[w]) if tally[word] >= MIN_PEOPLE]
+    pairs = pair_values(list(spellings({word: tally[word] for word in common}).values()), known)
+    return recode_line(client, column, pairs) if pairs and not dataset.settings.partition else ""
 
 
 def _examples(dataset: SplitDataset, column: str, rows: Ints, most: int) -> str:
@@ -292,19 +331,22 @@ def _odd_values(dataset: SplitDataset, categories: list[Category]) -> Iterator[s
         if not len(others := rows[read_positions(column, cells, rows) == UNKNOWN]):
             continue
         name, examples = quoted(column.name), _examples(dataset, column.name, others, 3)
+        trained = others[np.isin(others, dataset.layout.train)]
+        line = len(trained) and _propose_recoding(dataset, column.name, column.values, trained[0])
+        proposal = f" If they are its words for others' values, set {line}." if line else ""
         if settings.schema:
             yield (
                 f"{name} has values that data.schema does not list, read as no category in "
-                f"{len(others):,} rows, {examples}."
+                f"{len(others):,} rows, {examples}.{proposal}"
             )
         else:
-            advice = "If other clients spell them otherwise, spell them alike."
+            advice = "If other clients spell them otherwise, use data.recode."
             if _are_mostly_rare(dataset, column.name, others):
                 advice = f"Most are that rare at their client. To keep them, {FOR_RARE_VALUES}."
             yield (
                 f"{name} has values that stay at their client, as no two clients have them for "
                 f"data.min_count people each. They are read as no category in {len(others):,} "
-                f"training rows, {examples}. {advice}"
+                f"training rows, {examples}. {advice}{proposal}"
             )
 
 

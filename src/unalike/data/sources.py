@@ -182,7 +182,8 @@ def _from_tables(
     tables: list[Table], clients: list[str] | None, mapper: Mapper, site: str | None = None
 ) -> Source:
     owners: Sequence[str | None] = clients or [site] * len(tables)
-    tables = mapper.review([mapper.apply(*own) for own in zip(tables, owners)], site)
+    tables = [mapper.apply(table, own, site is not None) for table, own in zip(tables, owners)]
+    tables = mapper.review(tables, site)
     settings = _fit_to_site(mapper.settings, tables) if site else mapper.settings
     if settings.target is None:
         raise InputError(

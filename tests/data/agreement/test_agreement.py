@@ -163,7 +163,7 @@ def test_identifiers_are_set_aside_and_measurements_are_not(ready, people, keys)
 def test_other_words_for_both_labels_are_refused_until_they_are_matched(ready, people, keys):
     words = pl.col("ill").replace({"no": "gesund", "yes": "krank"})
     other = people.with_columns(ill=pl.when(pl.col("site") == "2").then(words).otherwise("ill"))
-    with pytest.raises(InputError, match=r'"gesund", "krank" at "2".*data\.labels'):
+    with pytest.raises(InputError, match=r'"gesund", "krank" at "2".*sites\.2\.recode'):
         ready(other, **keys)
     matched = ready(other, labels={"gesund": "no", "krank": "yes"}, **keys)
     assert torch.equal(matched.rows.y, ready(people, **keys).rows.y)

@@ -11,7 +11,7 @@ import torch
 import xlsxwriter
 from new_inputs import inputs_of
 
-from unalike.core.errors import InputError
+from unalike.core.errors import InputError, without_cells
 from unalike.data.config.settings import DataSettings
 from unalike.data.io.files import read_table
 from unalike.data.new_rows import read_new_rows
@@ -112,7 +112,8 @@ def test_a_site_with_its_own_word_for_a_category_is_named(ready, people, keys):
     assert not ready(people, **keys).notices
     own = pl.when(site="2").then(pl.col("job").replace("cook", "Koch")).otherwise("job")
     (notice,) = ready(people.with_columns(own), **keys).notices
-    assert "spell them alike" in notice and "row 5" in notice and "Koch" not in notice
+    assert 'data.sites.2.recode.job = { Koch = "cook" }' in notice
+    assert "row 5" in without_cells(notice) and "Koch" not in without_cells(notice)
     plain = ready(people.with_columns(own), disclosure_control=False, **keys)
     assert '"Koch" at "2" only' in plain.notices[0]
 

@@ -9,6 +9,7 @@ from unalike.core.errors import InputError
 from unalike.core.settings import validated
 from unalike.data.config.settings import DataSettings
 from unalike.data.mapping.tables import open_table
+from unalike.data.prepare import read_site
 
 B = {
     "rename": {"CAD": "ill", "Cholesterin": "chol"},
@@ -85,6 +86,17 @@ def test_a_real_site_reads_as_the_simulation_does(clean, ready, joined):
     frames = by_site(clean)
     sites = joined(frames | {"b": disguise(frames["b"])}, target="ill", sites={"b": B}).agree()
     assert sites.encoding == ready(frames, target="ill").encoding
+
+
+def test_a_real_site_that_is_given_every_clients_rows_maps_only_its_own(clean, ready):
+    odd = clean.with_columns(pl.col("smokes") + (pl.col("site") == "b"), pl.col("site") + "-1")
+    keys = {"rename": {"Haus": "site"}, "recode": {"site": {"b-1": "b"}, "smokes": {1: 0, 2: 1}}}
+    plain, encoding = (
+        DataSettings(target="ill", client="site"),
+        ready(by_site(clean), target="ill").encoding,
+    )
+    found = read_site(plain.with_own_keys("b", keys), 0, "b", odd.rename({"site": "Haus"}))
+    assert_same(found.prepared(encoding), read_site(plain, 0, "b", clean).prepared(encoding))
 
 
 @pytest.mark.parametrize("factor", [38.67, 2.54, 100, 1e-3, 1 / 18.016, -7])

@@ -2,16 +2,15 @@
 
 import math
 from collections import Counter
-from collections.abc import Sequence
 from typing import NamedTuple
 
 from unalike.core.errors import InputError, listed, quoted
+from unalike.data.agreement.odd_clients import find_own_words, guess_renames
 from unalike.data.agreement.questions import (
     FEW_NUMBERS,
     FEW_WORDS,
     ColumnSums,
     ColumnSurvey,
-    OwnWords,
 )
 from unalike.data.agreement.targets import (
     SMALLER_COUNTS,
@@ -31,7 +30,7 @@ from unalike.data.encoding.encoding import (
     TableInputs,
     with_pixel_range,
 )
-from unalike.data.mapping.proposals import pair_names, pair_values, recode_line, rename_lines
+from unalike.data.mapping.proposals import pair_values, recode_line
 from unalike.data.survey import Survey
 from unalike.data.table import limits
 from unalike.data.table.names import (
@@ -46,7 +45,6 @@ from unalike.data.table.names import (
 from unalike.data.table.table import Headings
 from unalike.disclosure.persons import ID, SERIAL
 
-_MOST_RENAMED = 20
 _EMPTY = "no training row has a value"
 _CONSTANT = "the same in every training row"
 _BUT_FOR_FEW = ", apart from any values too rare to leave their client (data.min_count)"
@@ -234,7 +232,7 @@ class _SchemaServer:
             if not (are_codes(found) or heading(column.name) in self.forced):
                 del found["NA"]
             column.values = sorted(spellings(found).values(), key=lambda v: natural(canonical(v)))
-            column.apart = _apart(held, column.values)
+            column.apart = find_own_words(held, column.values)
             self._refuse_spellings(column, held)
         return {client: reply["labels"] for client, reply in replies.items()}
 
@@ -273,36 +271,13 @@ class _SchemaServer:
         shared = lacked.pop((), None)
         for clients, names in lacked.items():
             absent = f"{listed(names)} cannot be found at {listed(clients)}"
-            lines = self._propose_renames(
-                columns, clients if shared else self.survey.survey.clients
-            )
+            everyone = self.survey.survey.clients
+            lines = guess_renames(columns, clients if shared else everyone, everyone[0])
             advice = f" If only the names differ, set {lines}." * bool(lines)
             if not shared:
                 advice = advice or " Name the columns alike, with data.rename."
                 raise InputError(f"No input is at every client: {absent}.{advice}")
             self.notices.append(f"{absent}, and is read as missing there.{advice}")
-
-    def _propose_renames(self, columns: list[ColumnSums], clients: Sequence[str]) -> str:
-        """The fewer clients take the name of the more; and of equally many, the first client's."""
-        first, lines = self.survey.survey.clients[0], []
-
-        def rank(column: ColumnSums) -> tuple[int, bool]:
-            return len(column.lacking), first in column.lacking
-
-        patchy = {column.name: column for column in columns if column.lacking}
-        for client in clients[:_MOST_RENAMED]:
-            own = [name for name, column in patchy.items() if client not in column.lacking]
-            least = max((rank(patchy[name]) for name in own), default=(0, False))
-            wanted = [n for n, c in patchy.items() if client in c.lacking and rank(c) < least]
-            own = [
-                name for name in own if any(rank(patchy[n]) < rank(patchy[name]) for n in wanted)
-            ]
-            pairs = pair_names(own, wanted).items()
-            pairs = {
-                a: b for a, b in pairs if patchy[a].all_numbers == patchy[b].all_numbers
-            }.items()
-            lines += [rename_lines(client, dict(pairs))] * bool(pairs)
-        return ", ".join(lines)
 
     def _number(self, column: ColumnSums) -> Number | None:
         gaps, dated = column.filled < column.rows, column.dates > column.numbers
@@ -381,20 +356,6 @@ class _SchemaServer:
     def _set_aside(self, column: ColumnSums, why: str) -> None:
         column.kind = None
         self.aside.setdefault(why, []).append(column.name)
-
-
-def _apart(held: dict[str, list[str]], values: list[str]) -> OwnWords | None:
-    """A client that seems to have its own words, such as W where all others have F."""
-    known = set(map(canonical, values))
-    keys = {c: own for c, words in held.items() if len(own := {*map(canonical, words)} & known) > 1}
-    holders = Counter(key for own in keys.values() for key in own)
-    usual = {key for key, count in holders.items() if count == len(keys) - 1}
-    for client, own in keys.items() if len(keys) > 1 else ():
-        alone = {key for key in own if holders[key] == 1}
-        if alone and (alone == own or usual - own):
-            words = [word for word in held[client] if canonical(word) in alone]
-            return client, words, [word for word in values if canonical(word) in usual - own]
-    return None
 
 
 def _needs_a_look(column: ColumnSums) -> bool:

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from unalike.core.errors import InputError, listed, quoted, suggestion
-from unalike.data.config.mapping import MAPPING_KEYS, READING_KEYS, SiteKeys
+from unalike.data.config.mapping import MAPPING_KEYS, READING_KEYS, MappingKeys, SiteKeys
 from unalike.data.config.settings import DataSettings
 from unalike.data.io.files import read_table
 from unalike.data.io.frames import from_frame, is_frame
@@ -76,12 +76,19 @@ class Mapper:
         written = [old for old, new in renames.items() if heading(new) in headings]
         return read_table(path, settings, [*wanted, *written])
 
-    def apply(self, table: Table, client: str | None) -> Table:
-        """Each row under its own client's keys: those of the client column, or else `client`'s."""
+    def apply(self, table: Table, client: str | None, real: bool = False) -> Table:
+        """Each row under its own client's keys: those of the client column, or else `client`'s.
+
+        A `real` site uses no other client's rows, and leaves their values as they are.
+        """
         if not (self.settings.maps or self._sites):
             return table
         groups = dict(self._group_rows(table, client))
         plans = {name: self._plan(name) for name in groups}
+        if real and None in plans and self.settings.site_name(client or ""):
+            recode = self._find_client_recode(self.settings)
+            names = {str(self.settings.client): recode} if recode else None
+            plans[None] = SiteKeys(rename=self.settings.rename, recode=names)
         self._owners.update(groups)
         if not any(plan.given.keys() - set(READING_KEYS) for plan in plans.values()):
             return table
@@ -157,9 +164,10 @@ class Mapper:
 
     def _plan(self, name: str | None) -> SiteKeys:
         plan = self._sites.get(name or "", SiteKeys()).over(self.settings)
-        column = heading(self.settings.client or "")
-        own = self._sites.get(name or "", SiteKeys())
-        if column and column in map(heading, [*(own.scale or ()), *(own.recode or ())]):
+        scaled = heading(self.settings.client or "") in map(heading, plan.scale or ())
+        if name and (
+            scaled or self._find_client_recode(plan) != self._find_client_recode(self.settings)
+        ):
             raise InputError(
                 f"data.sites.{name} changes {quoted(self.settings.client)}, which says whose each "
                 "row is. Recode that for all clients, in data.recode."
@@ -174,8 +182,7 @@ class Mapper:
             yield whose, np.arange(len(table))
             return
         words, codes = table.distinct(column)
-        recodes = {heading(name): own for name, own in (self.settings.recode or {}).items()}
-        values = recodes.get(heading(self.settings.client or ""), {})
+        values = self._find_client_recode(self.settings)
         words = recode_words(words, values, f"data.recode of {quoted(column)}")[0]
         self._clients |= dict.fromkeys(filter(None, words))
         names = [self._names.get(canonical(word)) if word else whose for word in words]
@@ -185,6 +192,10 @@ class Mapper:
         yield from zip(places, np.split(order, np.bincount(owner).cumsum()[:-1]))
         if not places:
             yield whose, order
+
+    def _find_client_recode(self, keys: MappingKeys) -> dict[str, str]:
+        recodes = {heading(name): own for name, own in (keys.recode or {}).items()}
+        return recodes.get(heading(self.settings.client or ""), {})
 
     def _find_client_column(self, table: Table) -> str | None:
         if not self._sites or (column := self.settings.client) is None:
