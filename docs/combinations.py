@@ -16,9 +16,11 @@ from unalike.config.reading import experiment_from, merged
 from unalike.core import registry
 from unalike.core.errors import InputError
 from unalike.core.messages import finite
+from unalike.core.method import TIMES
 from unalike.engine.executors.selection import repeatable
 from unalike.engine.server.rounds import StoppingRule, Training
 from unalike.engine.simulation.backend import SimulationBackend
+from unalike.methods import catalogue
 from unalike.study.context import LocalContext, load_context
 
 PAGE = Path(__file__).with_suffix(".md")
@@ -113,6 +115,15 @@ def _data(folder: Path) -> dict:
     }
 
 
+def _with_times(data: dict) -> dict:
+    """The same inputs, for a method that takes only times to an event."""
+    rows, file = pl.read_csv(data["source"]), Path(data["source"]).with_name("times.csv")
+    time = np.random.default_rng(0).exponential(np.exp(-rows["u"].to_numpy()))
+    rows.with_columns(y=time, seen=np.arange(len(rows)) % 4 > 0).write_csv(file)
+    schema = {"range": [0, 20], "columns": data["schema"]["columns"]}
+    return data | {"source": str(file), "event": "seen", "schema": schema}
+
+
 def _attempt(context: LocalContext, settings: dict, rounds: int, folder: Path) -> str | None:
     """The refusal, if there is one. Anything else but a sound training raises."""
     experiment = experiment_from(settings | {"rounds": rounds})
@@ -144,8 +155,11 @@ def outcomes(methods=None, options=OPTIONS) -> dict[str, dict[str, str | None]]:
         data = _data(folder) | {"disclosure_control": False}  # The clients are tiny.
         common = {"data": data, "train": {"lr": 0.1, "batch_size": 6}}
         common |= {"engine": {"device": "cpu"}, "schedule": {"evaluate_every": 0}}
-        context = load_context(experiment_from(common), None, {})
+        both = {False: common, True: common | {"data": _with_times(data)}}
+        contexts = {key: load_context(experiment_from(own), None, {}) for key, own in both.items()}
+        timed = {own["name"]: TIMES.words in own.get("needs", ()) for own in catalogue()}
         for name in methods or built_in():
+            common, context = both[timed[name]], contexts[timed[name]]
             for model in _MODELS:
                 own = common | {"method": {"name": name}, "model": {"name": model}}
                 with suppress(InputError):

@@ -218,7 +218,9 @@ def test_a_run_without_a_welcome_is_refused_and_one_that_is_resumed_gets_it(
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "name",
-    sorted({m["name"] for m in unalike.methods()} - {"fedmd", *ALONE.parts, *POOLED.parts[1:]}),
+    sorted(
+        {m["name"] for m in unalike.methods()} - {"cox", "fedmd", *ALONE.parts, *POOLED.parts[1:]}
+    ),
 )
 def test_every_method_that_shares_weights_takes_a_newcomer(
     go, clouds, welcome, brief, name, tmp_path

@@ -4,7 +4,7 @@ import unalike
 from unalike.testing.check import check
 
 # Buffers keep a model from stacking, `pooled` trains only one pool, and only modules are stacked.
-LOOPED = {"fedbn", "fedem", "fedproto", "glm", "pooled", "trees"}
+LOOPED = {"cox", "fedbn", "fedem", "fedproto", "glm", "pooled", "trees"}
 LOOPED |= {"alone-trees", "alone-boosting", "alone-linear", "pooled-trees", "pooled-linear"}
 # One method on each of the bases that the others share. The rest run with the slow tests.
 QUICK = {"fedavg", "scaffold", "ditto", "cfl", "fedproto", "pfedes"}
@@ -16,6 +16,7 @@ NAMES = [own["name"] for own in unalike.methods()]
 )
 def test_every_method_keeps_the_contract(name):
     excused = {"stacked is close to looped": "not applicable"} if name in LOOPED else {}
+    excused |= {"it learns classes": "not applicable"} if name == "cox" else {}
     rulings = [ruling for ruling in check(name) if ruling.status != "passed"]
     assert {v.clause: v.status for v in rulings} == excused, "\n".join(map(str, rulings))
 

@@ -3,7 +3,7 @@
 import csv
 import logging
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,7 @@ from unalike.data.config.settings import DataSettings
 from unalike.data.new_rows import NewRows, read_new_rows
 from unalike.engine.executors.selection import repeatable
 from unalike.engine.storage.directory import RunDirectory, is_record
+from unalike.inference.absolute_risk import Risks, plan_risks
 from unalike.inference.export import export_model
 from unalike.inference.outcomes import tabulate_numbers
 from unalike.inference.stored import Blend, RunModels, refuse_collapsed
@@ -40,6 +41,7 @@ def predict(
     data: Mapping[str, Any] | None = None,
     overwrite: bool = False,
     trust_inputs: bool = False,
+    horizon: float | Iterable[float] = (),
 ) -> pl.DataFrame:
     """Predict with one client's model: a row for each row of `source`, a file, frame or array.
 
@@ -47,6 +49,9 @@ def predict(
     classes, `p_<class>`. With `out` they also go to a CSV file. `data` has keys that say how the
     file is written, such as `{"dates": "day-first"}`; by default they are the client's.
     A file at `out` is replaced only if it holds earlier predictions, or with `overwrite`.
+
+    For times to an event, `horizon=90` adds `risk_by_90`: the chance of an event by that time,
+    from this client's own baseline hazard. It may be a list.
 
     A file is refused if most of a column lies outside what training saw, unless `trust_inputs`.
     If single rows lie far outside, the column `outside_training` says where, for each of them.
@@ -61,8 +66,10 @@ def predict(
         is_earlier = None if overwrite else _holds_predictions
         check_replaceable(Path(out).expanduser(), run, source, "predictions", is_earlier)
     with repeatable():
-        blend = refuse_collapsed(RunModels(run, model, method).load(str(client)))
-        frame = _predict_rows(blend, str(client), source, data or {}, trust_inputs)
+        models = RunModels(run, model, method)
+        blend = refuse_collapsed(models.load(str(client)))
+        risks = plan_risks(models, str(client), horizon)
+        frame = _predict_rows(blend, str(client), source, data or {}, trust_inputs, risks)
     if out is not None:
         write_output(Path(out).expanduser(), csv_text(frame.to_dict()).encode())
     return frame
@@ -84,6 +91,7 @@ def export(
 
     It holds `model.safetensors`, `encoding.json` and, with `onnx`, `model.onnx`, which is written
     only if ONNX Runtime agrees with `predict`. `model` and `method` are as for `predict`.
+    For times to an event, `baseline_hazard.json` turns its predictions into absolute risks.
     The client's "graph", its "users" of ratings, or its own text "values" are left out unless
     `include` names them.
     """
@@ -128,7 +136,12 @@ def read_rows(
 
 
 def _predict_rows(
-    blend: Blend, client: str, source: Any, form: Mapping[str, Any], trust_inputs: bool
+    blend: Blend,
+    client: str,
+    source: Any,
+    form: Mapping[str, Any],
+    trust_inputs: bool,
+    risks: Risks,
 ) -> pl.DataFrame:
     first, encoding, ranges = blend[0], blend.encoding, blend.ranges
     rows, settings = read_rows(blend, client, source, form)
@@ -142,6 +155,7 @@ def _predict_rows(
     wild = pl.Series(wild_columns(rows.x, encoding, ranges), dtype=pl.String)
     columns = {"outside_training": wild} if wild.count() else {}
     if encoding.classes is None:
+        columns |= {name: pl.Series(risk(predicted)) for name, risk in risks.items()}
         columns |= tabulate_numbers(predicted, encoding.target, rows.table, settings)
     else:
         chosen = decisions(predicted, encoding.task.weights)

@@ -25,6 +25,7 @@ from unalike.engine.storage import models
 from unalike.engine.storage.directory import FORMAT, NEWCOMER, SITE, RunDirectory
 from unalike.inspection.reference import write_references
 from unalike.models.factory import label
+from unalike.study.baseline_hazards import store_baseline_hazards
 from unalike.study.delivery import write_index
 from unalike.study.onboarding import FEWEST_ROWS, Adapted, Onboarding
 from unalike.study.progress import Progress
@@ -174,4 +175,5 @@ def _store(place: RunDirectory, chosen: Adapted, data: PreparedData) -> str:
     ranges = measure_ranges(data.rows, data.encoding)
     write_index(folder, plan, data.encoding, ranges, {chosen.client.name: entry})
     write_references(folder, data.rows, data.encoding)
+    store_baseline_hazards(folder, data.rows, data.encoding, plan.objects)
     return entry["digest"]

@@ -149,11 +149,15 @@ def predict(
     trust_inputs: Annotated[
         bool, Option("--trust-inputs", help="Score rows that are unlike the training rows.")
     ] = False,
+    horizon: Annotated[
+        list[float] | None,
+        Option(metavar="TIME", help="Under data.event, add the risk of an event by this time."),
+    ] = None,
 ) -> None:
     """Predict with one client's model, a row for each input row."""
     options: dict[str, Any] = {"model": model, "method": method, "overwrite": overwrite}
     options |= {"data": _data_keys("predict", overrides), "trust_inputs": trust_inputs}
-    unalike.predict(directory, file, client, out=out, **options)
+    unalike.predict(directory, file, client, out=out, horizon=horizon or (), **options)
 
 
 @app.command()

@@ -93,6 +93,12 @@ CLASSES = Need(
     "it works class by class, and the target is a number. Use a method that takes numbers, such as "
     'method.name = "fedper", or set data.task = "classification".',
 )
+TIMES = Need(
+    "times to an event",
+    lambda layout: layout.task.kind == "survival",
+    "it takes times to an event. Set data.event to the yes/no column that says whether the event "
+    'was seen at the target\'s time, or use method.name = "glm".',
+)
 HIDDEN_LAYER = Need(
     "a hidden layer",
     lambda layout: layout.width is not None,

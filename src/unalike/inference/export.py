@@ -23,11 +23,12 @@ from unalike.core.messages import Tensors
 from unalike.core.method import Method
 from unalike.core.vectors import prefixed
 from unalike.engine.storage.directory import RunDirectory
+from unalike.inference.absolute_risk import read_baseline
 from unalike.inference.stored import Blend, RunModels, StoredModel, refuse_collapsed
 from unalike.models.client_data import KINDS, held, without_client_data
 from unalike.training.inference import WIDEST_SCORE
 
-_FILES = ("model.safetensors", "encoding.json", "model.onnx")
+_FILES = ("model.safetensors", "encoding.json", "model.onnx", "baseline_hazard.json")
 _VALUES = "values"
 _WITHOUT = "--no-onnx exports the rest"
 
@@ -41,17 +42,20 @@ def export_model(
         raise InputError(f"--include is {quoted(include)}. {suggestion(include, kinds)}")
     _check_free(folder, overwrite)
     blend = _to_pass_on(refuse_collapsed(models.load(client)), include)
+    baseline = read_baseline(models, client)
     contents = [
         _safetensors(blend),
         json_line(blend.encoding.to_json() | _mapping(blend, client), indent=1),
+        _onnx(blend) if onnx else None,
+        json_line(baseline._asdict()) if baseline else None,
     ]
-    contents += [_onnx(blend)] if onnx else []
     try:
         folder.mkdir(parents=True, exist_ok=True)
         for name in _FILES:
             (folder / name).unlink(missing_ok=True)  # So that no file is another model's.
         for name, content in zip(_FILES, contents):
-            replace_file(folder / name, content)
+            if content is not None:
+                replace_file(folder / name, content)
     except OSError as error:
         raise InputError(f"{folder} cannot be written: {error.strerror}. Change --out.") from None
 

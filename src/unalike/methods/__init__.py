@@ -52,7 +52,8 @@ def default_learners(asked: bool | str = True, real: bool = False) -> list[str]:
 
 def compared_learners(task: Task) -> list[str]:
     """What only `compare` adds to those. A Newton step costs the square of the parameters."""
-    return ["glm"] * (task.shape[0] * max(task.outputs - 1, 1) <= _MOST_COMPARED_PARAMETERS)
+    name = "cox" if task.kind == "survival" else "glm"
+    return [name] * (task.shape[0] * max(task.outputs - 1, 1) <= _MOST_COMPARED_PARAMETERS)
 
 
 def reveals(name: str) -> str | None:

@@ -45,6 +45,7 @@ _STATELESS = (
     "Keep what changes in the server's state or in `client.state`, never on `self` or in a global, "
     "and draw from `federation.rng` or `client.rng`."
 )
+_ENOUGH_CONCORDANCE = 0.7
 
 
 @dataclass(frozen=True)
@@ -86,11 +87,16 @@ def check(method: str | Callable[..., Method], /, **options: object) -> list[Che
 
 
 def learns_classes(subject: MethodUnderTest) -> None:
+    if subject.fixture.times:
+        raise NotApplicable("It takes only times to an event.")
     words = "accuracy was {:.2f}, on three classes that lie well apart"
     _assert_learns(subject, subject.fixture, lambda score: score >= _ENOUGH_ACCURACY, words)
 
 
 def learns_numbers(subject: MethodUnderTest) -> None:
+    if subject.fixture.times:
+        words = "concordance was {:.2f}, on times that the inputs tell much of"
+        return _assert_learns(subject, subject.fixture, lambda c: c >= _ENOUGH_CONCORDANCE, words)
     fixture = replace(subject.fixture, numbers=True)
     if CLASSES in subject.method.needs:
         return _refuses(subject, fixture)

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 import numpy as np
+import polars as pl
 import torch
 from torch import Tensor, nn
 
@@ -21,7 +22,7 @@ from unalike.config.experiment import Experiment
 from unalike.config.reading import experiment_for, merged
 from unalike.core.errors import InputError, quoted
 from unalike.core.messages import Message, Tensors, decode
-from unalike.core.method import Member
+from unalike.core.method import TIMES, Member
 from unalike.core.metrics import Array
 from unalike.core.parts import Layout
 from unalike.core.seeds import stream
@@ -211,6 +212,7 @@ class Fixture:
     shape: tuple[int, ...] = (6,)
     numbers: bool = False
     sizes: tuple[int, ...] = (23, 20, 17, 13)
+    times: bool = False
 
     def clients(self) -> dict[str, dict[str, tuple[Any, Any]]]:
         """Three classes that lie well apart, or a linear target, with a shift for each client."""
@@ -229,6 +231,25 @@ class Fixture:
             shift = 0.3 * draw.normal(size=size)
             clients[name] = {split: rows(n, shift) for split, n in counts.items() if n}
         return clients
+
+    @property
+    def settings(self) -> dict[str, str]:
+        """The keys of `[data]` for `source`."""
+        if self.times:
+            return {"target": "time", "event": "seen", "client": "site", "split": "part"}
+        return {"task": "regression" if self.numbers else "classification"}
+
+    def source(self) -> object:
+        """With `times`, a table in which a higher target brings the event sooner."""
+        if not self.times:
+            return self.clients()
+        draw, parts = stream("contract", "times"), []
+        for name, splits in replace(self, numbers=True).clients().items():
+            for split, (x, y) in splits.items():
+                time, seen = draw.exponential(np.exp(-y / 4)), draw.random(len(y)) < 0.8
+                labels = {"site": pl.lit(name), "part": pl.lit(split)}
+                parts.append(pl.DataFrame(x).with_columns(time=time, seen=seen, **labels))
+        return pl.concat(parts)
 
 
 class Awkward(nn.Module):
@@ -277,13 +298,13 @@ class MethodUnderTest:
         settings = {
             "method": self._table,
             "model": {"name": fixture.model},
-            "data": {"task": "regression" if fixture.numbers else "classification"},
+            "data": fixture.settings,
             "train": {"lr": 0.1, "batch_size": BATCH},
             "engine": {"stack": False, "device": "cpu"},
         }
         experiment, _, given = experiment_for(None, None, None, merged(settings, changes))
         if (rows := replace(fixture, model=None)) not in self._data:
-            self._data[rows] = prepare(experiment.data, 0, fixture.clients())
+            self._data[rows] = prepare(experiment.data, 0, fixture.source())
         # A copy, in case the method changes its rows.
         data = copy.deepcopy(self._data[rows])
         return ObservedRun(experiment, data, given.objects, next(self._folders))
@@ -292,6 +313,8 @@ class MethodUnderTest:
     def fixture(self) -> Fixture:
         """The first plain one that the method accepts."""
         models = Fixture(f"mlp-{_WIDTH}"), Fixture(normed), Fixture("linear")
+        if TIMES in self.method.needs:
+            return self._accepted(replace(own, times=True) for own in models)
         return self._accepted([*models, Fixture("lenet", (1, 8, 8))])
 
     @cached_property

@@ -63,7 +63,7 @@ class Regression(Specification, Method):
         if op == "gaps":
             return {"counts": _declare(gaps=(4,))}
         if op == "count":
-            return {"counts": _declare(people=cells, rows=cells, sizes=(4,), all=(3,))}
+            return {"counts": _declare(people=cells, rows=cells, sizes=(4,), scale=(), all=(3,))}
         forms = {"gradient": (room,), "hessian": (half,), "outcomes": (outcomes,)}
         channels = {"derivatives": _declare(loss=(), sizes=(5,), **forms)}
         if op == "step":
@@ -242,7 +242,8 @@ class _Trips:
         baseline = task.target.reference
         if baseline is None:
             baseline = int(rows[design.cells : -1].argmax()) if task.outputs > 2 else 0
-        return FitPlan(drop, barred, rows, design.choose_active(rows), baseline)
+        scale = float(f"{counts['scale'] / counts['sizes'][0].clamp(min=1):.2g}")
+        return FitPlan(drop, barred, rows, design.choose_active(rows), baseline, scale)
 
     def _minimise(self, task: Task, plan: FitPlan, sizes: Sizes, start: Array) -> Message:
         model, size, first = self.model, len(start), self.count

@@ -68,6 +68,7 @@ class LocalRows:
                 "people": gate.count_people(self.every, self.cells, self.held_out),
                 "rows": [self.cells[part].sum(0) for part in parts],
                 "sizes": self.sizes,
+                "scale": self.sizes.rows * self.model.measure_scale(self.every),
                 "all": [len(incomplete), incomplete.sum(), self.client.masked],
             }
         )

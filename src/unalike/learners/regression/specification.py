@@ -24,7 +24,8 @@ class FitPlan(NamedTuple):
     """Whether to `drop` incomplete rows, and the cells that the gate has `barred` in the total.
 
     `rows` are those in each cell, and decide the `active` terms. `baseline` is the class that the
-    others are set against. Until the rows are counted, the arrays are empty.
+    others are set against, and `scale` the clients' mean `measure_scale`. Until the rows are
+    counted, the arrays are empty.
     """
 
     drop: bool
@@ -32,14 +33,19 @@ class FitPlan(NamedTuple):
     rows: Array = np.zeros(0, np.int64)
     active: Array = np.zeros(0, np.bool_)
     baseline: int = 0
+    scale: float = 0.0
 
     @classmethod
     def of(cls, tensors: Tensors) -> Self:
-        drop, barred, rows, active, baseline = (tensors[name].numpy() for name in cls._fields)
-        return cls(bool(drop), barred > 0, rows, active > 0, int(baseline))
+        drop, barred, rows, active, baseline, scale = (
+            tensors[name].numpy() for name in cls._fields
+        )
+        return cls(bool(drop), barred > 0, rows, active > 0, int(baseline), float(scale))
 
     def tensors(self) -> Tensors:
-        return {n: torch.tensor(np.asarray(own, np.int64)) for n, own in zip(self._fields, self)}
+        whole = zip(self._fields[:-1], self)
+        found = {name: torch.tensor(np.asarray(own, np.int64)) for name, own in whole}
+        return found | to_tensors({"scale": self.scale})
 
 
 class Sizes(NamedTuple):
@@ -84,6 +90,10 @@ class Specification(ABC):
     def mark_counted(self, outcomes: Outcomes[Array]) -> Array:
         """The rows whose people count toward the limit on parameters."""
         return np.ones(len(outcomes.target), np.bool_)
+
+    def measure_scale(self, rows: Observations) -> float:
+        """A figure of one client's rows, for all clients to agree on before the fit."""
+        return 0.0
 
     def count_outputs(self, task: Task) -> int:
         return max(task.outputs - 1, 1)
