@@ -42,12 +42,17 @@ def test_onnx_runtime_equals_predict_for_a_table(go, documented, tmp_path, targe
             "ill": draw.choice(["no", "yes"], 150),
         }
     )
-    run = go(frame, target=target, client="site", method="fedper").path
+    # Only one client has a pulse, so new rows need none.
+    a, b = (frame.filter(site=own).drop("site") for own in "ab")
+    a = a.with_columns(pulse=draw.normal(70, 9, len(a)))
+    run = go({"a": a, "b": b}, target=target, method="fedper").path
     frame.with_columns(frame["job"].scatter(0, "spy")).write_csv("new.csv")
     folder = unalike.export(run, "b", "exported")
     predicted = unalike.predict(run, "new.csv", "b")
-    expected = predicted.drop("prediction") if target == "ill" else predicted["prediction"]
-    np.testing.assert_allclose(documented("DictReader")["output"], expected, rtol=0, atol=1e-5)
+    expected = predicted["p_no", "p_yes"] if target == "ill" else predicted["prediction"]
+    names = documented("DictReader")
+    assert [own["name"] for own in names["features"]["columns"] if own["optional"]] == ["pulse"]
+    np.testing.assert_allclose(names["output"], expected, rtol=0, atol=1e-5)
     assert b"exporting.py" not in (folder / "model.onnx").read_bytes()
 
 

@@ -4,7 +4,7 @@ from scipy import signal, stats
 
 from unalike.data.encoding.encoding import ABSENT, UNKNOWN, Category, Number
 from unalike.inspection.drift import _test_scores, find_drift
-from unalike.inspection.reference import Column, measure_inflation, profile_columns
+from unalike.inspection.reference import Column, Profile, measure_inflation, profile_columns
 
 JOB = Category(name="job", values=["cook", "nurse", "pilot"], indicator=True)
 
@@ -23,8 +23,12 @@ def people(draw, count, shift=0, spread=1, units=1, jobs=(0.5, 0.3, 0.2, 0), gap
     ]
 
 
+def profile(columns, least, series):
+    return {name: Profile(**own) for name, own in profile_columns(columns, least, series).items()}
+
+
 def compare(before, now, chance=0.02, series=False, **keys):
-    profiles = profile_columns(before, 5, series)
+    profiles = profile(before, 5, series)
     drifts = find_drift(now, profiles, len(before[0].cells), 5, chance, **keys)
     return {(own.column.kind.name, c.kind): c for own in drifts for c in own.changes}
 
@@ -77,7 +81,7 @@ def test_a_sum_of_skewed_scores_has_a_tail_no_thinner_than_that_of_all_possible_
 def test_a_change_too_small_to_matter_is_no_alarm_however_many_rows_show_it():
     draw = np.random.default_rng(0)
     before, now = ([number("x", draw.normal(mean, size=50_000))] for mean in (0, 0.05))
-    (drift,) = find_drift(now, profile_columns(before, 5, False), 50_000, 5, 0.02)
+    (drift,) = find_drift(now, profile(before, 5, False), 50_000, 5, 0.02)
     assert drift.p < 1e-6 and not drift.changes
 
 
@@ -115,14 +119,14 @@ def test_a_model_with_another_encoding_is_compared_in_the_references():
     before = [number("x", (raw - 0.17) / 0.3, mean=0.17, scale=0.3), Column(JOB, jobs)]
     blind = Column(JOB.model_copy(update={"indicator": False}), np.maximum(jobs, UNKNOWN))
     now = [number("x", (raw - 0.11) / 0.7, mean=0.11, scale=0.7), blind]
-    drifts = find_drift(now, profile_columns(before, 5, False), 2000, 5, 0.02)
+    drifts = find_drift(now, profile(before, 5, False), 2000, 5, 0.02)
     assert [own.p for own in drifts] == [1, 1]
 
 
 def test_a_profile_has_no_single_persons_value():
     cells = np.random.default_rng(0).lognormal(size=40)
     jobs = np.array([0] * 36 + [1] * 4)
-    profiles = profile_columns([number("x", cells), Column(JOB, jobs)], 5, False)
+    profiles = profile([number("x", cells), Column(JOB, jobs)], 5, False)
     assert not np.isclose(np.array(profiles["x"].edges)[:, None], cells, rtol=1e-5).any()
     assert profiles["x"].edges[-1] == pytest.approx(np.sort(cells)[-5:].mean())
     assert profiles["job"].values == {"cook": 36}

@@ -24,11 +24,12 @@ from unalike.core.method import Method
 from unalike.core.vectors import prefixed
 from unalike.engine.storage.directory import RunDirectory
 from unalike.inference.absolute_risk import read_baseline
+from unalike.inference.card import CARD, write_card
 from unalike.inference.stored import Blend, RunModels, StoredModel, refuse_collapsed
 from unalike.models.client_data import KINDS, held, without_client_data
 from unalike.training.inference import WIDEST_SCORE
 
-_FILES = ("model.safetensors", "encoding.json", "model.onnx", "baseline_hazard.json")
+_FILES = ("model.safetensors", "encoding.json", "model.onnx", "baseline_hazard.json", CARD)
 _VALUES = "values"
 _WITHOUT = "--no-onnx exports the rest"
 
@@ -48,6 +49,7 @@ def export_model(
         json_line(blend.encoding.to_json() | _mapping(blend, client), indent=1),
         _onnx(blend) if onnx else None,
         json_line(baseline._asdict()) if baseline else None,
+        write_card(models.directory, models.find(client), blend),
     ]
     try:
         folder.mkdir(parents=True, exist_ok=True)

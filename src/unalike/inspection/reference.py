@@ -7,13 +7,14 @@ holds no row. It is stored with the models, which stay with their client.
 import json
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 from pydantic import Field
 from scipy.special import ndtr
-from torch import Tensor
+from torch import Tensor, stack
 
 from unalike.core.files import damaged, json_line, replacing
 from unalike.core.metrics import Array
@@ -76,7 +77,6 @@ class Reference(Settings):
     test_people: int
     min_people: int
     rows_each: float
-    series: bool
     inputs: dict[str, Profile]
     outcomes: dict[str, Profile]
 
@@ -85,7 +85,8 @@ def read_inputs(x: Tensor, encoding: Encoding, blank: Mapping[str, Array] = {}) 
     """The columns of encoded rows. `blank` marks gaps that the encoding has no input for."""
     features, found = encoding.features, []
     if isinstance(features, ArrayInputs):
-        return [_plain(name, cells.numpy()) for name, cells in _summarise(x, features).items()]
+        names, cells = _summarise(x, features)
+        return list(map(Column, map(_plain, names), _narrow(cells.numpy()).T))
     inputs = x.numpy()
     for kind, at in features.placed:
         own = inputs[:, at]
@@ -120,19 +121,20 @@ def read_outcomes(y: Tensor, encoding: Encoding) -> list[Column]:
     return [Column(kind, _narrow(y.numpy()))]
 
 
-def _summarise(x: Tensor, features: ArrayInputs) -> dict[str, Tensor]:
-    """Tokens, nodes and items are only numbered, and have nothing to compare."""
+def _summarise(x: Tensor, features: ArrayInputs) -> tuple[list[str], Tensor]:
+    """Names, and a column for each. Tokens, nodes and items are only numbered, and have none."""
     if features.form:
-        last = x if x.dim() == 2 else x[:, :, -1]
-        return {name: last[:, place] for place, name in enumerate(features.channels)}
+        last = x[:, :, -1] if x.dim() == 3 else x.flatten(1)
+        return features.channels, last[:, : len(features.channels)]
     if x.dim() == 2 and x.shape[1] <= _MOST_FEATURES and not features.pixel_max:
-        return {f"x[{place}]": own for place, own in enumerate(x.T)}
+        return [f"x[{place}]" for place in range(x.shape[1])], x
     flat = x.flatten(1)
-    return {"a row's mean": flat.mean(1), "a row's spread": flat.std(1, correction=0)}
+    return ["a row's mean", "a row's spread"], stack([flat.mean(1), flat.std(1, correction=0)], 1)
 
 
-def _plain(name: str, cells: Array) -> Column:
-    return Column(Number(name=name, mean=0, scale=1, indicator=False), _narrow(cells))
+@cache
+def _plain(name: str) -> Number:
+    return Number(name=name, mean=0, scale=1, indicator=False)
 
 
 def _narrow(cells: Array) -> Array:
@@ -167,13 +169,16 @@ def measure_inflation(series: Array) -> Array:
     return np.minimum(found * (1 + 2 * np.sqrt((found - 1) * 4 / count)), count)
 
 
-def profile_columns(columns: list[Column], least: int, series: bool) -> dict[str, Profile]:
-    """Each row is a person's. No edge, and no count of a value, rests on fewer than `least`."""
-    numbers = [own for own in columns if isinstance(own.kind, Number)]
+def profile_columns(columns: list[Column], least: int, series: bool) -> dict[str, Any]:
+    """The fields of each one's `Profile`, which is slow to make for thousands of clients.
+
+    Each row is a person's. No edge, and no count of a value, rests on fewer than `least`.
+    """
+    numbers = [own for own in columns if own.kind.kind != "category"]
     measured = dict(zip((own.kind.name for own in numbers), _profile_numbers(numbers, least)))
     found = {}
     for kind, cells in columns:
-        if isinstance(kind, Category):
+        if kind.kind == "category":
             counts = np.bincount(cells - ABSENT, minlength=len(kind.values) - ABSENT).tolist()
             common = {v: n for v, n in zip(kind.values, counts[-ABSENT:]) if n >= least}
             fields: dict[str, Any] = {
@@ -183,11 +188,11 @@ def profile_columns(columns: list[Column], least: int, series: bool) -> dict[str
             }
         else:
             fields = measured[kind.name] | {"units": [kind.mean, kind.scale]}
-        if isinstance(kind, Rate):
+        if type(kind) is Rate:
             fields |= {"edges": [], "below": []}
         if series:
             fields["inflation"] = round(float(measure_inflation(_signals(kind, cells)).max()), 2)
-        found[kind.name] = Profile(**fields)
+        found[kind.name] = fields
     return found
 
 
@@ -220,8 +225,11 @@ def _profile_numbers(columns: list[Column], least: int) -> Iterator[dict[str, An
         yield {"gaps": len(cells) - count, **(shape if count >= 2 * least else {})}
 
 
-def measure_reference(rows: Rows, encoding: Encoding, client: int) -> Reference | None:
-    """From all three splits. None where the client has too few people to hide among."""
+def _measure(rows: Rows, encoding: Encoding, client: int) -> dict[str, Any] | None:
+    """The fields of a `Reference`, from all three splits.
+
+    None where the client has too few people to hide among.
+    """
     spans = [rows.span(client, split) for split in SPLITS]
     places, people = np.r_[tuple(spans)], np.concatenate([rows.people(own) for own in spans])
     chosen, least = pick_one_row_each(people), max(rows.min_people, 3)
@@ -233,24 +241,28 @@ def measure_reference(rows: Rows, encoding: Encoding, client: int) -> Reference 
     places, values = places[chosen], own_values(rows, client) if rows.unshared else {}
     x = add_own_values(rows.x[places], encoding, values, rows.unshared, places)
     sizes, series = np.unique(people, return_counts=True)[1], rows.in_time_order
-    return Reference(
-        client=rows.names[client],
-        people=len(places),
-        test_people=rows.count_people(spans[-1]),
-        min_people=least,
-        rows_each=float(sizes @ sizes / sizes.sum()),
-        series=series,
-        inputs=profile_columns(read_inputs(x, encoding.widened(values)), least, series),
-        outcomes=profile_columns(read_outcomes(rows.y[places], encoding), least, series),
-    )
+    return {
+        "client": rows.names[client],
+        "people": len(places),
+        "test_people": rows.count_people(spans[-1]),
+        "min_people": least,
+        "rows_each": float(sizes @ sizes / sizes.sum()),
+        "inputs": profile_columns(read_inputs(x, encoding.widened(values)), least, series),
+        "outcomes": profile_columns(read_outcomes(rows.y[places], encoding), least, series),
+    }
+
+
+def measure_reference(rows: Rows, encoding: Encoding, client: int) -> Reference | None:
+    found = _measure(rows, encoding, client)
+    return Reference.model_validate(found) if found else None
 
 
 def write_references(folder: Path, rows: Rows, encoding: Encoding) -> None:
     """A line for each client that has one."""
     with replacing(folder / FILE) as file:
         for client in range(len(rows.names)):
-            if found := measure_reference(rows, encoding, client):
-                file.write(json_line(found.model_dump(exclude_defaults=True)))
+            if found := _measure(rows, encoding, client):
+                file.write(json_line(found))
 
 
 def read_reference(folder: Path, client: str) -> Reference | None:
