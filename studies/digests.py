@@ -3,8 +3,9 @@
     python studies/digests.py before.json --write    # on the commit to start from
     python studies/digests.py before.json            # on the changed code
 
-Each run's `results.json`, with every client's digest, must be equal but for its timings. Results
-depend on the machine, so write and check on the same one. Only the public interface is used.
+Each run's `results.json`, with every client's digest, must be equal but for its timings and
+any new keys. Results depend on the machine, so write and check on the same one.
+ Only the public interface is used.
 """
 
 import argparse
@@ -95,7 +96,7 @@ def outcome(name: str, folder: Path) -> Any:
 
 def differences(old: Any, new: Any, place: str = "") -> Iterator[str]:
     if isinstance(old, dict) and isinstance(new, dict):
-        for key in sorted(old.keys() | new.keys()):
+        for key in sorted(old):
             if "seconds" not in key:
                 pair = (side.get(key, "(absent)") for side in (old, new))
                 yield from differences(*pair, f"{place}.{key}")

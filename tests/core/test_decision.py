@@ -74,7 +74,7 @@ def test_the_default_flags_rare_positives_usefully_even_under_a_timid_model(mean
     threshold = choose_default_threshold(drawn(draw, 8000, mean, spread), 5)
     new = drawn(draw, 100_000, mean, spread).rows
     flagged = Decision(threshold=threshold).decide(new.predicted) == 1
-    assert 0.005 < flagged.mean() < 0.2 and new.y[flagged].mean() > 1.3 * new.y.mean()
+    assert 0.05 < flagged.mean() < 0.2 and new.y[flagged].mean() > 1.3 * new.y.mean()
 
 
 @pytest.mark.parametrize("mean", [-0.8, 0, 3])

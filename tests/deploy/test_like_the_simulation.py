@@ -21,7 +21,7 @@ def test_a_search_and_its_baseline_end_as_in_the_simulation(across, settings, si
     for name in files:
         results = real.results(name)
         assert list(results["clients"]) == [name]
-        for key in ("score", "alone", "gain_interval", "joint_interval", "rounds"):
+        for key in ("score", "alone", "gain_interval", "joint_interval", "rounds", "decision"):
             assert results["clients"][name][key] == expected["clients"][name][key]
         assert "No verdict" not in results["verdict"]["text"][0]
         assert (real.folder / name / "report.html").exists()
@@ -78,8 +78,17 @@ def test_a_comparison_makes_the_same_choices_and_shares_scores_by_consent(
     for name in files:
         theirs = expected["clients"][name]
         theirs["methods"] = {k: v for k, v in theirs["methods"].items() if "pooled" not in k}
-        for key in ("choice", "score", "methods", "joint_interval"):
+        for key in ("choice", "score", "score_interval", "methods", "joint_interval"):
             assert real.results(name)["clients"][name][key] == theirs[key]
             assert name == "d" or hub["clients"][name][key] == theirs[key]
+    curves = {name: own.get("calibration") for name, own in hub["clients"].items()}
+    shared = {name: own for name, own in curves.items() if own}
+    assert shared and "d" not in shared
+    assert shared == {name: real.results(name)["clients"][name]["calibration"] for name in shared}
+    cases = [real.results(name)["summary"]["cases"]["caught"] for name in shared]
+    caught = hub["summary"]["cases"]["caught"]
+    assert caught["score"] * caught["rows"] == pytest.approx(
+        sum(c["score"] * c["rows"] for c in cases)
+    )
     assert hub["withheld"] == ["d"]
     assert (hub["clients"]["d"]["score"], hub["clients"]["d"]["digest"]) == (None, None)

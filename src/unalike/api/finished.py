@@ -11,7 +11,6 @@ import polars as pl
 
 from unalike.core.errors import InputError
 from unalike.core.files import replace_file
-from unalike.core.metrics import decisions
 from unalike.data.checks.ranges import refuse_unlike, wild_columns
 from unalike.data.config.mapping import SITE_KEYS
 from unalike.data.config.settings import DataSettings
@@ -158,7 +157,8 @@ def _predict_rows(
         columns |= {name: pl.Series(risk(predicted)) for name, risk in risks.items()}
         columns |= tabulate_numbers(predicted, encoding.target, rows.table, settings)
     else:
-        chosen = decisions(predicted, encoding.task.weights)
+        predicted = blend.decision.recalibrate(predicted)
+        chosen = blend.decision.decide(predicted, encoding.task.weights)
         columns["prediction"] = pl.Series(encoding.classes).gather(chosen)
         columns |= {f"p_{c}": pl.Series(predicted[:, i]) for i, c in enumerate(encoding.classes)}
     kept: dict[str, pl.Series] = {}

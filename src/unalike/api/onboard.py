@@ -171,7 +171,10 @@ def _store(place: RunDirectory, chosen: Adapted, data: PreparedData) -> str:
     plan, model = start.plan, start.plan.experiment.model.names[0]
     folder.mkdir(exist_ok=True)
     names = plan.method.predicts_with(start.functional_model.layout)
-    entry = {"model": model} | models.write(folder, names, [0], [chosen.client], [{}])[0]
+    entry: dict[str, Any] = {"model": model} | models.write(
+        folder, names, [0], [chosen.client], [{}]
+    )[0]
+    entry |= {"decision": chosen.decision._asdict()} if plan.task.classes else {}
     ranges = measure_ranges(data.rows, data.encoding)
     write_index(folder, plan, data.encoding, ranges, {chosen.client.name: entry})
     write_references(folder, data.rows, data.encoding)

@@ -167,6 +167,14 @@ def _footnotes(results: Results) -> Iterator[str]:
     yield 'Scores are on each client\'s own test rows, and "all" weighs clients by those rows.'
     if results.refitted:
         yield "The stored models were refitted on all rows after that."
+    if span := summary.judged.score_interval:
+        low, high = (_figure(end, _digits(summary.judged.weighted)) for end in span)
+        yield f'The {results.metric} of "all" has a 95% interval of {low} to {high}.'
+    if (accuracy := summary.uncalibrated.get("accuracy")) is not None:
+        yield (
+            "Predictions have each client's own recalibration and threshold. Without them, the "
+            f"accuracy is {accuracy:.3f}."
+        )
     if summary.evidence and (folds := summary.evidence.folds):
         yield f"They are over {folds} folds. The models, and all below, are the first one's."
     if alone := results.alone_training:

@@ -228,6 +228,19 @@ class GateSettings(Settings):
     loss: float | None = None
 
 
+class ThresholdSettings(Settings):
+    cost: float | None = Field(
+        default=None, ge=1e-6, le=1e6, description="A missed positive costs so many false alarms."
+    )
+    sensitivity: float | None = Field(
+        default=None, gt=0, lt=1, description="The share of the positives to flag, such as 0.9."
+    )
+
+    def model_post_init(self, context: object) -> None:
+        if (self.cost is None) == (self.sensitivity is None):
+            raise ValueError("it goes by a cost or by a sensitivity. Set one of the two")
+
+
 class ReportSettings(Settings):
     html: bool = True
     tensorboard: bool = False
@@ -324,6 +337,8 @@ class Experiment(Settings):
     baselines: list[Annotated[Baseline, Field(strict=False)]] = Field(default=[ALONE])
     fallback: bool = False
     refit: bool | None = None
+    recalibrate: bool | None = None
+    threshold: ThresholdSettings | Annotated[float, Field(gt=0, lt=1)] | None = None
     trees: bool | Literal["auto"] = "auto"
     data: DataSettings = Field(default_factory=DataSettings)
     model: ModelSettings = Field(default_factory=ModelSettings)
@@ -342,6 +357,13 @@ class Experiment(Settings):
     def model_post_init(self, context: object) -> None:
         if self.engine.mixed_precision and self.train.dtype != "float32":
             raise ValueError("engine.mixed_precision would undo train.dtype. Remove one of the two")
+        by_rows = isinstance(self.threshold, ThresholdSettings) and self.threshold.sensitivity
+        if self.uplink.privacy and (self.recalibrate or by_rows):
+            raise ValueError(
+                "recalibrate and threshold.sensitivity put figures of a client's rows into its "
+                "model, which uplink.privacy does not account for. Remove them. threshold.cost "
+                "and a fixed threshold need no rows"
+            )
 
     @property
     def refits(self) -> bool:

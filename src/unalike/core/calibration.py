@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from unalike.core.metrics import Array
+from unalike.core.outcomes import labels_of, outcomes_of
 
 Calibration = dict[str, Any]
 """As in `results.json`: see docs/calibration.md."""
@@ -29,6 +30,11 @@ class Labelled(NamedTuple):
     y: Array
     people: Array | None = None
     weights: Array | None = None
+
+    @classmethod
+    def of(cls, predicted: Array, y: Array, people: Array | None = None) -> "Labelled":
+        """`y` may be a matrix of outcomes, which has the case weights."""
+        return cls(predicted, labels_of(y), people, outcomes_of(y).weight if y.ndim > 1 else None)
 
     def count_people(self, among: Array | slice = slice(None)) -> int:
         return len(self.y[among] if self.people is None else np.unique(self.people[among]))

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from unalike.core.calibration import Labelled, LogisticRows, log_chances, maximise
-from unalike.core.metrics import Array, decisions
+from unalike.core.metrics import Array, Metric, decisions
 
 # Normal priors, as precisions. They keep a fit finite where a client has only one class.
 _INTERCEPT_RIDGE, _SLOPE_RIDGE = 1 / 2.5**2, 1 / 0.7**2
@@ -44,6 +44,13 @@ class Decision(NamedTuple):
         if self.threshold is None:
             return decisions(predicted, weights)
         return (predicted[:, 1].astype(np.float64) > self.threshold).astype(np.int64)
+
+    def as_scored_by(self, metric: Metric, predicted: Array) -> Array:
+        """For a metric of decisions, all of a row's chance goes to the class that is decided on."""
+        if self.threshold is None or not metric.uses_decisions:
+            return predicted
+        # What is not finite stays so, and leaves the score undefined.
+        return np.eye(2)[self.decide(predicted)] + 0 * predicted
 
 
 class SeenRows(NamedTuple):
@@ -158,22 +165,24 @@ def _softmax(logits: Array) -> Array:
     return raised / raised.sum(1, keepdims=True)
 
 
-def choose_default_threshold(seen: SeenRows, min_people: int) -> float:
-    """Twice the client's rate, and at most a half.
+def choose_default_threshold(seen: SeenRows, min_people: int, balanced: bool = False) -> float:
+    """Twice the client's rate, and at most a half. The rate itself is best for `balanced` accuracy.
 
-    A timid model may never say that much. So where positives are rare, at least as many validation
-    rows are flagged as there should be positives among them.
+    A timid model seldom says that much. So where positives are rare, the threshold is lowered until
+    a tenth of the validation rows are flagged, but not below the rate itself.
     """
     rows = seen.rows
     chances, count = rows.predicted[:, 1], len(rows.y)
     if rows.count_people() < min_people or not math.isfinite(said := float(chances.mean())):
         return 0.5
     rate = (float(rows.shares @ (rows.y == 1)) + _STEADYING_ROWS * said) / (count + _STEADYING_ROWS)
+    if balanced:
+        return _round_down(rate)
     if (threshold := _RAISED_RISK * rate) >= 0.5:
         return 0.5
     held_out = chances[seen.trained :]
-    if (expected := int(rate * len(held_out))) >= min_people:
-        highest = float(np.sort(held_out)[-expected])
+    if (tenth := len(held_out) // 10) >= min_people:
+        highest = max(float(np.sort(held_out)[-tenth]), min(rate, said))
         # Where most chances are equal, flagging that one would flag nearly all.
         if (held_out > _round_down(highest)).mean() < 0.5:
             threshold = min(threshold, highest)

@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from unalike.core.errors import InputError, listed, quoted, suggestion
 from unalike.core.forms.form import count_embeddings
 from unalike.core.outcomes import Outcomes, labels_of, outcomes_of
+from unalike.core.precision_recall import precision_terms
 from unalike.core.risk_sets import count_concordant, partial_losses
 from unalike.core.task import Task
 
@@ -54,7 +55,8 @@ class Metric:
     @property
     def title(self) -> str:
         """Its name in a sentence."""
-        return self.name.upper() if len(self.name) <= 4 else self.name.replace("-", " ")
+        short = all(len(word) <= 3 for word in self.name.split("-")) or len(self.name) <= 4
+        return self.name.upper() if short else self.name.replace("-", " ")
 
     @property
     def sign(self) -> int:
@@ -278,6 +280,12 @@ METRICS = {
         *(
             _of_decisions(name, terms, by_outcomes=partial(_with_weights, terms))
             for name, terms in (("balanced-accuracy", _balanced_accuracy_terms), ("f1", _f1_terms))
+        ),
+        _of_pairs(
+            "pr-auc",
+            precision_terms,
+            lambda task: task.classes == 2,
+            by_outcomes=partial(_with_weights, precision_terms),
         ),
         _of_errors("log-loss", _log_loss_terms, _has_classes),
         _of_errors("deviance", _deviance_terms, lambda task: task.outcome == "count"),

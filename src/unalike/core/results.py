@@ -10,6 +10,9 @@ from pydantic import BaseModel, ConfigDict
 from unalike.core.baselines import ALONE
 
 GAINS, LOSES, CANNOT_TELL = "gains", "loses", "cannot tell"
+SLIGHT = 0.01
+"""A gain that is surely under so many of `find_unit` leaves training alone as good."""
+FEWEST_FOR_PRIVACY = 5
 NEW, EARLIER = "new", "earlier"
 
 Section = dict[str, Any]
@@ -31,22 +34,31 @@ class Entry(BaseModel):
 class Figures(Entry):
     """Test scores: a client's `score`, or all clients' `weighted` by their test rows.
 
-    `gain_error` holds the other fields of a `Gain`, so that gains can be combined later.
+    `gain_error` holds the other fields of a `Gain`, so that gains can be combined later, and
+    `score_error` those of the score. docs/calibration.md describes `calibration` and `cases`.
     """
 
     score: float | None = None
     weighted: float | None = None
+    score_interval: list[float] | None = None
+    score_error: list[Any] | None = None
     alone: float | None = None
     pooled: float | None = None
     gain: float | None = None
     gain_interval: list[float] | None = None
     gain_error: list[Any] | None = None
+    calibration: Section | None = None
+    cases: Section | None = None
     evidence: "Evidence | None" = None
 
     @property
     def judged(self) -> Self:
         """The figures that the verdict goes by: the `evidence`, where there is any."""
         return self.but(**self.evidence.plain()) if self.evidence else self
+
+    def find_unit(self, is_share: bool) -> float:
+        """What the size of a gain is judged against: 1 for a share, and else the error alone."""
+        return 1.0 if is_share else abs(self.alone or self.weighted or 1.0)
 
     @property
     def stand_in(self) -> str | None:
@@ -127,6 +139,8 @@ class ClientScores(Figures):
     bytes_up: int = 0
     bytes_down: int = 0
     metrics: dict[str, float | None] = {}
+    metric_intervals: dict[str, list[float] | None] = {}
+    decision: dict[str, float | None] = {}
     digest: str | None = None
     choice: dict[str, float] = {}
     methods: dict[str, float | None] = {}
@@ -184,18 +198,23 @@ class Summary(Figures):
     bytes_up: int = 0
     bytes_down: int = 0
     metrics: dict[str, Section] = {}
+    uncalibrated: dict[str, float | None] = {}
     chosen: float = 0.0
     training: TrainingSummary = TrainingSummary()
     log: str = ""
 
 
 class Verdict(Entry):
-    """`federate` is None where there is nothing to judge by. `clients` counts each verdict."""
+    """`federate` is None where there is nothing to judge by. `clients` counts each verdict.
+
+    `text` starts with the decision. Where there is none, its next sentence is the `remedy`.
+    """
 
     federate: bool | None
     overall: str
     clients: dict[str, int]
     text: list[str]
+    remedy: str | None = None
 
 
 class Lineage(Entry):

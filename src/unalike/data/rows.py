@@ -12,6 +12,7 @@ from unalike.core.messages import Tensors
 from unalike.disclosure.minimums import MIN_PEOPLE
 
 SPLITS = ("train", "validation", "test")
+_MOST_SAMPLED = 20_000
 
 
 class Contexts(Protocol):
@@ -95,6 +96,11 @@ class Rows:
             ends = start + self.periods[start:stop].searchsorted([first, last + 1])
             return slice(*ends.tolist())
         return slice(start, stop)
+
+    def sample_training(self, client: int) -> slice:
+        """Its training rows, or an even sample of them where they are very many."""
+        span = self.span(client, "train")
+        return slice(span.start, span.stop, (span.stop - span.start) // _MOST_SAMPLED + 1)
 
     def people(self, span: slice) -> NDArray[np.int64]:
         """The number of each row's person."""

@@ -217,7 +217,9 @@ DECLARATIONS = [
     Declaration(
         "close",
         "At the end: its model's digest, its choice of methods and its test scores, each unless it "
-        "rests on fewer than {min_count} people.",
+        "rests on fewer than {min_count} people. The scores include a calibration curve, whose "
+        "points are means over at least that many people, and the shares of its test rows that "
+        "are caught, missed and false alarms; both only if each of two classes has that many.",
         fields=["shared"],
         when=lambda scope: scope.shares_scores,
     ),

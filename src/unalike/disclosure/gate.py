@@ -34,7 +34,9 @@ class DisclosureGate:
         if kind == "hello":
             sends["rows"] = {"tensors": 0, "numbers": 3}
         if shared := given.get("shared"):
-            sends["scores"] = {"tensors": 0, "numbers": 3 * (1 + len(shared.get("methods", ())))}
+            scores = 1 + len(shared.get("methods", ())) + len(shared.get("cases", ()))
+            points = len((shared.get("calibration") or {}).get("curve", ()))
+            sends["scores"] = {"tensors": 0, "numbers": 3 * (scores + points)}
         echo = {key: task[key] for key in ("kind", "op", "round") if key in task}
         return given | echo | {"sends": sends}
 

@@ -131,11 +131,13 @@ class Cutoff(NamedTuple):
 class FinalPredictions(NamedTuple):
     """A client's predictions for its validation and test rows, and where its model was stored.
 
-    `alarms` are as `replay_memory.alarms` gives them.
+    `seen` is for the validation rows too, after `Rows.sample_training` where those recalibrate.
+    It is always the stored model's. `alarms` are as `replay_memory.alarms` gives them.
     """
 
     validated: Array
     predicted: Array
+    seen: Array
     stored: dict[str, str]
     alarms: Sequence[Sequence[int]] = ()
 

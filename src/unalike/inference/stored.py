@@ -11,6 +11,7 @@ from torch import Tensor
 
 from unalike.config.migrations import stored_experiment
 from unalike.config.reading import PythonObjects
+from unalike.core.decision import Decision
 from unalike.core.errors import InputError, listed, quoted, suggestion
 from unalike.core.files import read_json
 from unalike.core.messages import Tensors
@@ -66,6 +67,11 @@ class Blend(list[StoredModel]):
     @property
     def ranges(self) -> Ranges:
         return next(own.ranges for own in self if own.encoding == self.encoding)
+
+    @property
+    def decision(self) -> Decision:
+        """An earlier release stored none: it changed no chance, and took the likeliest class."""
+        return Decision(**self[0].entry.get("decision", {}))
 
     def predict(self, x: Tensor, device: torch.device) -> Array:
         """Class probabilities, or numbers in the target's units."""

@@ -1,7 +1,8 @@
 """`report.html`: one file that needs no network, and whose size is bounded.
 
-It opens with the verdict, its figures, what to beware of, and what the scores are. Then come the
-`SECTIONS`. To add one, write a function in `sections/` and list it there. It returns None where it
+It opens with a screen for a board (see `board/`). The verdict's figures follow, with what to beware
+of and what the scores are, and then the `SECTIONS`.
+ To add one, write a function in `sections/` and list it there. It returns None where it
 does not apply. `show_columns` is a short model.
 """
 
@@ -15,10 +16,13 @@ from jinja2.utils import htmlsafe_json_dumps
 from unalike.core.errors import listed, quoted, without_cells
 from unalike.core.metrics import Metric
 from unalike.core.results import CANNOT_TELL, GAINS, LOSES
+from unalike.reporting.board.meaning import explain_meaning
+from unalike.reporting.board.questions import answer_questions
 from unalike.reporting.escapes import clipped
 from unalike.reporting.run import FinishedRun, TrainingLog
 from unalike.reporting.sections import (
     Section,
+    calibration,
     clients,
     differences,
     external,
@@ -34,6 +38,7 @@ SECTIONS: tuple[Callable[[FinishedRun], Section | None], ...] = (
     updates.show_update,
     external.show_external,
     scores.show_methods,
+    calibration.show_calibration,
     clients.show_choices,
     scores.show_columns,
     scores.show_series,
@@ -82,6 +87,8 @@ def render_page(run: FinishedRun) -> str:
         headline=headline,
         reasons=reasons,
         tone=_TONES[verdict.federate if verdict else None],
+        meaning=explain_meaning(run),
+        answers=answer_questions(run),
         figures=_figures(run),
         gate=run.results.gate,
         notices=notices,
@@ -111,7 +118,10 @@ def _figures(run: FinishedRun) -> Iterator[tuple[str, str, str]]:
     summary, way = run.results.summary.judged, "higher" if run.metric.higher_is_better else "lower"
     score = rounding([summary.weighted or 0], 4)
     if summary.weighted is not None:
-        yield f"Test {run.metric.title}", score(summary.weighted), f"{way} is better"
+        own_span = " to ".join(map(score, summary.score_interval or ())) + "; " * bool(
+            summary.score_interval
+        )
+        yield f"Test {run.metric.title}", score(summary.weighted), f"{own_span}{way} is better"
     if summary.alone is not None:
         pooled = "" if summary.pooled is None else f"pooled: {score(summary.pooled)}"
         yield "Training alone", score(summary.alone), pooled

@@ -129,7 +129,10 @@ class LabelCounts(NamedTuple):
 
 @dataclass(frozen=True)
 class FinishedRun:
-    """`leader` is the winner's log, or else that of the federated method that validated best."""
+    """`leader` is the winner's log, or else that of the federated method that validated best.
+
+    Across real sites there is the `offer` that they were invited to, and a site `shares_scores`.
+    """
 
     name: str
     seed: int
@@ -143,6 +146,14 @@ class FinishedRun:
     ledger: Ledger | None
     labels: LabelCounts | None
     findings: list[str]
+    survival: bool
+    offer: Mapping[str, Any] | None
+    shares_scores: bool
+
+    @property
+    def judged(self) -> bool:
+        """Whether the verdict has anything to go by."""
+        return self.results.verdict is not None and self.results.verdict.federate is not None
 
     @property
     def numeric(self) -> bool:
@@ -163,6 +174,7 @@ def read_run(directory: RunDirectory) -> FinishedRun:
     with blamed(directory.manifest):
         settings, version = manifest["experiment"], str(manifest["versions"]["unalike"])
         seed, target = int(settings["seed"]), settings["data"].get("target")
+        role = manifest.get("site") or manifest.get("coordinator") or {}
     with blamed(directory.results):
         results = Results.model_validate(read_json(directory.results))
         for grouping in results.groups:
@@ -177,7 +189,21 @@ def read_run(directory: RunDirectory) -> FinishedRun:
     with blamed(path := directory.inspection):
         findings = list(map(str, read_json(path)["findings"])) if path.exists() else []
     return FinishedRun(
-        name, seed, version, target, results, metric, tables, logs, leader, ledger, labels, findings
+        name,
+        seed,
+        version,
+        target,
+        results,
+        metric,
+        tables,
+        logs,
+        leader,
+        ledger,
+        labels,
+        findings,
+        survival="event" in settings["data"],
+        offer=role.get("offer"),
+        shares_scores=bool(role.get("shares_scores")),
     )
 
 

@@ -21,7 +21,7 @@ from unalike.core.results import Results, Scores
 from unalike.models.factory import label
 from unalike.reporting.escapes import csv_text, latex
 
-Kind = Literal["text", "count", "score", "gain", "interval", "range", "share", "bytes"]
+Kind = Literal["text", "count", "score", "ratio", "gain", "interval", "range", "share", "bytes"]
 """How a column is rounded. An interval and a range are pairs, and only the interval is signed."""
 Columns = Mapping[str, tuple[str | None, Kind]]
 """Each key's heading and kind. A column without a heading is only in the CSV."""
@@ -137,8 +137,8 @@ def _formatter(kind: Kind, values: Sequence[Any], digits: str | None) -> Callabl
     if kind in _PAIRS:
         end = number([end for pair in values for end in pair], 2, "+" * (kind == "interval"))
         return lambda pair: f"{end(pair[0])} to {end(pair[1])}"
-    if kind in ("score", "gain"):
-        return number(values, 4) if kind == "score" else number(values, 2, "+")
+    if kind in ("score", "ratio", "gain"):
+        return number(values, 4 if kind == "score" else 2, "+" * (kind == "gain"))
     if kind == "share":
         percent = "{:.0f}".format if digits else rounding([100 * own for own in values], 3)
         return lambda value: f"{percent(100 * value)}%"
@@ -172,6 +172,7 @@ def all_tables(results: Results) -> dict[str, ReportTable]:
     makers = (
         clients,
         metrics,
+        calibration,
         methods,
         groups,
         contributions,
@@ -194,6 +195,7 @@ def clients(results: Scores) -> ReportTable:
         "client": ("Client", "text"),
         "verdict": ("Verdict", "text"),
         "score": ("Score", "score"),
+        "score_interval": (None, "range"),
         ALONE: ("Alone", "score"),
         POOLED: (None, "score"),
         "gain": ("Gain", "gain"),
@@ -212,6 +214,7 @@ def clients(results: Scores) -> ReportTable:
         "model": ("Model", "text"),
         "choice": ("Choice", "text"),
         **_scores_by("metrics", results.summary.judged.metrics),
+        **{f"metric_intervals.{name}": (None, "range") for name in _with_intervals(results)},
         **_scores_by("methods", results.methods),
     }
     return ReportTable("clients", columns, records)
@@ -223,6 +226,7 @@ def metrics(results: Results) -> ReportTable:
     columns: Columns = {
         "metric": ("Metric", "text"),
         "weighted": ("Weighted", "score"),
+        "interval": ("95% interval", "range"),
         "mean": ("Mean", "score"),
         "worst_tenth": ("Worst tenth", "score"),
         "worst": ("Worst", "score"),
@@ -230,6 +234,33 @@ def metrics(results: Results) -> ReportTable:
         "undefined": ("Undefined at", "count"),
     }
     return ReportTable("metrics", columns, [own | {"metric": name} for name, own in every.items()])
+
+
+def _with_intervals(results: Scores) -> list[str]:
+    return [name for name, own in results.summary.metrics.items() if "interval" in own]
+
+
+def calibration(results: Results) -> ReportTable:
+    records = [
+        (own.judged.calibration or {}) | {"client": name, "decision": own.decision}
+        for name, own in results.clients.items()
+        if own.judged.calibration or own.decision
+    ]
+    columns: Columns = {
+        "client": ("Client", "text"),
+        "rows": ("Test rows", "count"),
+        "predicted": ("Predicted", "share"),
+        "observed": ("Observed", "share"),
+        "observed_interval": (None, "range"),
+        "slope": ("Slope", "ratio"),
+        "slope_interval": ("95% interval", "range"),
+        "intercept": ("Intercept", "gain"),
+        "intercept_interval": ("95% interval", "interval"),
+        "decision.threshold": ("Flags above", "share"),
+        "decision.slope": (None, "score"),
+        "decision.intercept": (None, "score"),
+    }
+    return ReportTable("calibration", columns, records)
 
 
 def methods(results: Results) -> ReportTable:

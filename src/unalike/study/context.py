@@ -105,6 +105,12 @@ class RunContext:
         self.task, self._public, self._masked = encoding.task, public, masked
         self.disclosed = census
         self.metric = metric_for(experiment.metric, self.task)
+        if experiment.threshold is not None and self.task.classes != 2:
+            raise InputError(
+                "threshold is for a target of two classes, and this is none. Remove it."
+            )
+        if experiment.recalibrate and not self.task.classes:
+            raise InputError("recalibrate is for classes, and this target has none. Remove it.")
         self.models = hashlib.sha256()
         self.notices: list[str] = []
         if idle := [census.names[i] for i in (census.train == 0).nonzero()[0]]:

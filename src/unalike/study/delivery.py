@@ -23,6 +23,7 @@ from unalike.engine.plan import Plan, make_plan
 from unalike.engine.storage.directory import FORMAT, RunDirectory
 from unalike.engine.storage.models import take_reference_outputs
 from unalike.study.context import LocalContext
+from unalike.study.decisions import apply_decisions
 from unalike.study.evaluation import blending
 from unalike.study.evaluation.blending import BlendClient, BlendClients, BlendTerms
 from unalike.study.trainings import ByMethod, Leaderboard, TrainedMethod, parts_of
@@ -39,7 +40,7 @@ def deliver_models(
     store: Store,
     terms: BlendTerms | None = None,
 ) -> tuple[TrainedMethod, dict[str, TrainedMethod]]:
-    """Returns what was stored, and the baselines to set it against.
+    """Returns what was stored, and the baselines to set it against, each with its decisions.
 
     A real site is given the `terms` of the choice, which its coordinator settled among all sites.
     """
@@ -62,10 +63,12 @@ def deliver_models(
         # A client that has nothing to choose by, or can use none of them, mixes them evenly.
         shares = np.where(shares.any(1, keepdims=True), shares, 1 / len(parts))
         baselines[baseline.value] = _blend(parts[baseline], list(parts.values()), shares)
+    baselines = {name: apply_decisions(context, own) for name, own in baselines.items()}
     if leaderboard.offered:
         shares = blending.choose(clients, alone, may_blend, terms)
         return _store_blends(context, directory.models, leaderboard, store, shares), baselines
     stored = leader if any(leader.stored) else store(leader, directory.models)
+    stored = apply_decisions(context, stored)
     _index_models(context, directory.models, stored)
     return stored, baselines
 
@@ -91,11 +94,14 @@ def _blend_clients(context: LocalContext, offered: ByMethod) -> BlendClients:
 def _blend(leader: TrainedMethod, parts: Sequence[TrainedMethod], shares: Array) -> TrainedMethod:
     """`leader`, with the predictions of each client's row of `shares`."""
     mixes = [[(s, part) for s, part in zip(row, parts) if s] for row in shares.tolist()]
-    predicted = [
-        blend_predictions([(s, p.predicted[n]) for s, p in mix]) for n, mix in enumerate(mixes)
-    ]
+
+    def blend(of: Callable[[TrainedMethod], Sequence[Array]]) -> list[Array]:
+        return [blend_predictions([(s, of(p)[n]) for s, p in mix]) for n, mix in enumerate(mixes)]
+
+    whole = leader.seen and all(part.seen for part in parts)
+    predicted, seen = blend(lambda own: own.predicted), blend(lambda own: own.seen) if whole else []
     choices = [{part.name: share for share, part in mix} for mix in mixes]
-    return replace(leader, predicted=predicted, choices=choices)
+    return replace(leader, predicted=predicted, seen=seen, choices=choices)
 
 
 def _store_blends(
@@ -108,11 +114,12 @@ def _store_blends(
     """
     leader, parts = leaderboard.leader, list(leaderboard.offered.values())
     used = np.flatnonzero(shares.any(0)).tolist()
+    blended = apply_decisions(context, _blend(leader, parts, shares))
     for i in used:
         folder = models / f"part-{i}"
         folder.mkdir(exist_ok=True)
         parts[i] = store(parts[i], folder)
-        _index_models(context, folder, parts[i])
+        _index_models(context, folder, replace(parts[i], decisions=blended.decisions))
     mixes = [{i: row[i] for i in used if row[i]} for row in shares.tolist()]
     blends = [{f"part-{i}": share for i, share in mix.items()} for mix in mixes]
     index = {"format": FORMAT, "blends": dict(zip(context.rows.names, blends))}
@@ -120,7 +127,7 @@ def _store_blends(
     sending = [parts[i] for i in used if parts[i].name not in ALONE.parts] or [parts[used[0]]]
     spends = [own.privacy for own in parts if own.privacy]
     return replace(
-        _blend(leader, parts, shares),
+        blended,
         privacy=leader.privacy or max(spends, key=lambda own: own["epsilon"], default=None),
         models=[parts[int(row.argmax())].models[n] for n, row in enumerate(shares)],
         stored=[
@@ -132,12 +139,14 @@ def _store_blends(
 
 
 def _index_models(context: LocalContext, folder: Path, trained: TrainedMethod) -> None:
-    """Those that `trained` has left in `folder`."""
+    """Those that `trained` has left in `folder`. Each part of a blend has the whole's decision."""
     plan = make_plan(trained.experiment, context.task, context.objects)
     clients: dict[str, dict[str, Any]] = {
         name: {"model": plan.model_of(number, name)} | trained.stored[number]
         for number, name in enumerate(context.rows.names)
     }
+    for entry, decision in zip(clients.values(), trained.decisions or ()):
+        entry["decision"] = decision._asdict()
     if context.rows.unshared and reads_own_values(trained.experiment.method.name):
         rows = context.runtime.on_all_rows(plan.experiment).rows if trained.refit else context.rows
         in_all = own_values(rows, None) if plan.needs_pool else None

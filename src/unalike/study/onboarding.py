@@ -15,7 +15,9 @@ from torch import Tensor
 
 from unalike.config.experiment import Experiment, MethodSettings
 from unalike.core.baselines import ALONE
+from unalike.core.calibration import Labelled
 from unalike.core.client import Client
+from unalike.core.decision import Decision, SeenRows
 from unalike.core.errors import InputError, listed, quoted
 from unalike.core.messages import Tensors
 from unalike.core.metrics import Array, residuals
@@ -26,12 +28,15 @@ from unalike.core.results import Figures, Scores, Section
 from unalike.core.seeds import stream
 from unalike.data.encoding.encoding import Encoding
 from unalike.data.rows import Rows
+from unalike.disclosure.minimums import MIN_PEOPLE
 from unalike.engine.plan import make_plan
 from unalike.engine.storage.directory import RunDirectory
 from unalike.models.factory import label
 from unalike.study.context import LocalContext
+from unalike.study.decisions import make_decisions
+from unalike.study.evaluation.intervals import weighted
 from unalike.study.evaluation.paired import Sample
-from unalike.study.evaluation.scores import score_predictions, weighted
+from unalike.study.evaluation.scores import OURS, score_predictions
 from unalike.study.progress import Progress
 from unalike.study.search_spaces import learning_rates
 from unalike.study.warm_start import Start, WarmStarts
@@ -86,6 +91,7 @@ class Adapted(NamedTuple):
     training: Section
     predicted: Array
     unadapted: Array
+    decision: Decision
 
 
 class Adaptation:
@@ -133,7 +139,13 @@ class Adaptation:
             trained = sum(own.numel() for own in client.take(phase.part & PARAMETERS).values())
         names = {"method": plan.experiment.method.label, "model": label(model.layout.model)}
         effort = {"epochs": sum(stretches), "lr": best.lr or None, "parameters": trained}
-        return Adapted(self.start, best, client, names | effort, predict(), unadapted)
+        decision = Decision()
+        if plan.task.classes:
+            # Its cross-validated predictions stand in for validation rows.
+            seen = SeenRows(Labelled.of(best.predicted, self.rows.targets), trained=0)
+            (decision,) = make_decisions(plan.experiment, plan.task, [seen], MIN_PEOPLE)
+        predicted = decision.recalibrate(predict())
+        return Adapted(self.start, best, client, names | effort, predicted, unadapted, decision)
 
     def _trainer(self, lr: float) -> StackingTrainer:
         plan, model = self.start.plan, self.start.functional_model
@@ -291,7 +303,9 @@ class Onboarding:
         alone: dict[str, list[Array]] = {ALONE: [own.alone.predicted for own in newcomers]}
 
         def score_all(models: Sequence[Adapted]) -> Scores:
-            scores = score_predictions(metric, [own.predicted for own in models], alone, tests)
+            ours, decisions = [own.predicted for own in models], [own.decision for own in models]
+            by_model = {OURS: decisions, ALONE: [own.alone.decision for own in newcomers]}
+            scores = score_predictions(metric, ours, alone, tests, decisions=by_model)
             before = [metric.score(own.unadapted, t.y) for own, t in zip(models, tests.values())]
             overall = weighted(before, [len(test.y) for test in tests.values()])
             return scores.but(summary=scores.summary.but(unadapted=overall))
@@ -309,7 +323,10 @@ class Onboarding:
                 **chosen.training,
                 cross_validated=cross_validated.plain(),
                 alone_training=own.alone.training,
-                methods={n: metric.score(a.predicted, own.tests.y) for n, a in own.methods.items()},
+                methods={
+                    name: metric.score(a.decision.as_scored_by(metric, a.predicted), own.tests.y)
+                    for name, a in own.methods.items()
+                },
             )
         methods = {
             name: score_all([own.methods[name] for own in newcomers]).summary

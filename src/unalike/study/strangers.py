@@ -7,10 +7,8 @@ from unalike.core.calibration import Labelled, measure_calibration
 from unalike.core.client import Client
 from unalike.core.errors import InputError, listed, quoted
 from unalike.core.messages import Message, Tensors, digest
-from unalike.core.metrics import Array, Metric, metrics_of
-from unalike.core.outcomes import labels_of, outcomes_of
-from unalike.core.results import ExternalScore, Section
-from unalike.core.task import Task
+from unalike.core.metrics import Array, metrics_of
+from unalike.core.results import ExternalScore
 from unalike.data.encoding.encoding import Encoding
 from unalike.data.rows import Rows
 from unalike.engine.client.record_privacy import rehearse_welcome
@@ -18,7 +16,8 @@ from unalike.engine.plan import Plan, make_plan
 from unalike.methods.base import Averaging
 from unalike.models.functional import FunctionalModel
 from unalike.study.context import RunContext
-from unalike.study.evaluation.paired import Sample, of_terms
+from unalike.study.evaluation.intervals import estimate_score, score_interval
+from unalike.study.evaluation.paired import Sample
 from unalike.study.search_spaces import SearchSpace
 from unalike.training import inference
 from unalike.training.fit_job import TrainContext
@@ -79,13 +78,17 @@ def score_strangers(
     for number, name in enumerate(rows.names):
         predicted, mark = _predict(plan, welcome, rows, number, encoding)
         sample, span = Sample.of(rows, labels, number), rows.span(number, "test")
+        calibration = None
+        if plan.task.classes:
+            labelled = Labelled.of(predicted, sample.y, sample.people)
+            (calibration,) = measure_calibration([labelled], rows.min_people)
         found[name] = ExternalScore(
             score=plan.metric.score(predicted, sample.y),
-            interval=_estimate_interval(plan.metric, predicted, sample),
+            interval=score_interval(plan.metric, estimate_score(plan.metric, predicted, sample)),
             rows=len(sample.y),
             people=rows.count_people(span),
             metrics={key: own.score(predicted, sample.y) for key, own in metrics.items()},
-            calibration=_calibrate(plan.task, predicted, sample, rows.min_people),
+            calibration=calibration,
             digest=mark,
         )
     return found
@@ -109,19 +112,3 @@ def _predict(
     scores = inference.score_rows_exactly(model, client.weights, x, device)
     used = [n for n in plan.method.predicts_with(model.layout) if n not in model.layout.context]
     return inference.decode_scores(scores, encoding), digest({n: client.weights[n] for n in used})
-
-
-def _calibrate(task: Task, predicted: Array, sample: Sample, min_people: int) -> Section | None:
-    if not task.classes:
-        return None
-    weights = outcomes_of(sample.y).weight if task.weighted else None
-    labelled = Labelled(predicted, labels_of(sample.y), sample.people, weights)
-    return measure_calibration([labelled], min_people)[0]
-
-
-def _estimate_interval(metric: Metric, predicted: Array, sample: Sample) -> list[float] | None:
-    if (score := metric.score(predicted, sample.y)) is None:
-        return None
-    scale = (2 * score if metric.root else 1.0) or 1.0
-    terms = [own / scale for own in metric.terms(predicted, sample.y)]
-    return of_terms(score, terms, sample, metric).interval()

@@ -9,7 +9,8 @@ from typing import Any
 from unalike.aggregation.robust import corrupt_among
 from unalike.config.experiment import Experiment
 from unalike.core.baselines import ALONE, Baseline
-from unalike.core.metrics import Array
+from unalike.core.decision import Decision
+from unalike.core.metrics import Array, Metric
 from unalike.core.registry import learner_of
 from unalike.core.results import Section, TrainingSummary
 from unalike.engine.executors.trial_pool import InlinePool, TrialJob, TrialPool
@@ -35,6 +36,8 @@ class TrainedMethod:
 
     `predicted` is for test rows, and `validated` for validation rows. A blend has `choices`.
     Where there is a `refit` on all rows, that is what is stored, and this is what was judged.
+    A classifier's `decisions` are made from what it has `seen` (see `FinalPredictions`). They
+    recalibrate `predicted`, which was `uncalibrated` before.
     """
 
     job: TrialJob
@@ -49,6 +52,16 @@ class TrainedMethod:
     choices: list[dict[str, float]] | None = None
     alarms: Sequence[Sequence[Sequence[int]]] = ()
     refit: "TrainedMethod | None" = None
+    seen: Sequence[Array] = ()
+    decisions: Sequence[Decision] | None = None
+    uncalibrated: Sequence[Array] = ()
+
+    def decision_of(self, client: int) -> Decision:
+        return self.decisions[client] if self.decisions else Decision()
+
+    def scored_by(self, metric: Metric, client: int) -> Array:
+        """The client's test predictions, as `metric` is to be given them."""
+        return self.decision_of(client).as_scored_by(metric, self.predicted[client])
 
     @property
     def final(self) -> "TrainedMethod":
@@ -178,6 +191,7 @@ class TrainingRunner:
             merit=merit(at.best, coordinator.plan.metric) if at.best else (),
             privacy=state_guarantee(training),
             alarms=[own.alarms for own in delivered],
+            seen=[own.seen for own in delivered],
         )
 
     def train_baseline(self, experiment: Experiment, main: TrainedMethod) -> TrainedMethod:

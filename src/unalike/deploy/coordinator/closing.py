@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from unalike.core.baselines import Baseline, baseline_of
+from unalike.core.calibration import pool_calibration
 from unalike.core.channels import Channels
 from unalike.core.errors import listed
 from unalike.core.files import read_json, write_json
@@ -27,7 +28,8 @@ from unalike.engine.storage.journal import Journal
 from unalike.engine.transport import Census
 from unalike.models.factory import label
 from unalike.study.delivery import places_of_alone
-from unalike.study.evaluation import blending
+from unalike.study.evaluation import blending, paired
+from unalike.study.evaluation.cases import CASES, average_cases, describe_cases
 from unalike.study.evaluation.scores import assemble, client_scores, summarise, with_traffic
 from unalike.study.trainings import Leaderboard, TrainedMethod, TrainingRunner
 
@@ -153,7 +155,9 @@ def gather_results(
     shared = {name: closed.get(name) or nothing for name in census.names}
 
     def scores_of(score: SharedScore) -> ClientScores:
-        return client_scores(score.score, score.alone, None, score.to_gain(metric), among)
+        return client_scores(
+            metric, score.to_score(), score.alone, None, score.to_gain(metric), among
+        )
 
     def sum_up(trained: TrainedMethod, clients: Mapping[str, ClientScores]) -> Scores:
         scores = summarise(metric, clients, [own.test for own in shared.values()], among)
@@ -172,8 +176,14 @@ def gather_results(
             client = client.but(evidence=Evidence(**figures, method=leaderboard.best_federated))
         if own.choice and own.choice.keys() <= leaderboard.offered.keys():
             client = client.but(choice=own.choice)
+        if own.calibration and own.test:
+            client = client.but(calibration=own.calibration.model_dump())
         clients[name] = client
     scores = sum_up(leaderboard.leader, clients)
+    summary = scores.summary.but(
+        calibration=pool_calibration([own.calibration for own in clients.values()]),
+        cases=average_cases([_read_cases(own, metric) for own in shared.values()], paired.weighted),
+    )
     clients = {
         name: own.but(rows=own.rows | {"test": shared[name].test}) if closed.get(name) else own
         for name, own in scores.clients.items()
@@ -181,7 +191,7 @@ def gather_results(
     return assemble(
         metric,
         leaderboard,
-        scores.but(clients=clients),
+        scores.but(clients=clients, summary=summary),
         by_itself,
         groups=[],
         baselines={n: own.summary for n, own in leaderboard.baselines.items() if n in [*Baseline]},
@@ -189,6 +199,14 @@ def gather_results(
         withheld=[name for name, own in closed.items() if own is None],
         left={name: _departure(name, leaderboard) for name in census.names if name not in closed},
     )
+
+
+def _read_cases(shared: SharedScores, metric: Metric) -> Section:
+    return {
+        name: describe_cases(shared.test, own.score, own.alone, own.to_gain(metric))
+        for name, own in shared.cases.items()
+        if name in CASES and shared.test
+    }
 
 
 def _departure(name: str, leaderboard: Leaderboard) -> Section:

@@ -84,7 +84,7 @@ def check_settings(settings: Mapping[str, Any], implemented: Collection[str]) ->
         "downlink.compress": settings.get("downlink", {}).get("compress"),
         "schedule.adapt": settings.get("schedule", {}).get("adapt"),
         "fallback": settings.get("fallback"),
-        "refit": settings.get("refit"),
+        **{key: settings.get(key) for key in ("refit", "recalibrate", "threshold")},
         "compare.external": settings.get("compare", {}).get("external"),
         "data.test_from": "test_from" in data,
     }

@@ -11,6 +11,7 @@ from unalike.study.evaluation.paired import BLOCKS, Gain
 _Figure = Annotated[float, Field(ge=-1e100, le=1e100)]
 _Variance = Annotated[_Figure, Field(ge=0)]
 _Degrees = Annotated[_Figure, Field(ge=1)]
+_Share = Annotated[float, Field(ge=0, le=1 + 1e-9)]
 _Interval = Annotated[list[_Figure], Field(min_length=2, max_length=2)]
 # With so many degrees of freedom, Student's t is the normal distribution.
 _NORMAL = 1e9
@@ -19,6 +20,7 @@ _NORMAL = 1e9
 class SharedScore(WireModel):
     """`variance` and what follows are as in `Gain`, where `doubt` is its `adjustment`.
 
+    `score_error` is the variance and the degrees of the score itself.
     A record of format 1 has `parts` instead: shares of the variance, each with its degrees.
     """
 
@@ -30,6 +32,10 @@ class SharedScore(WireModel):
     doubt: _Variance = 0.0
     blocks: Annotated[list[_Figure], Field(min_length=BLOCKS, max_length=BLOCKS)] | None = None
     parts: list[tuple[_Variance, _Degrees]] | None = None
+    score_error: tuple[_Variance, _Degrees] | None = None
+
+    def to_score(self) -> Gain | None:
+        return None if self.score is None else Gain(self.score, *self.score_error or [None])
 
     def to_gain(self, metric: Metric) -> Gain | None:
         if self.gain is None:
@@ -45,6 +51,33 @@ class SharedScore(WireModel):
         return Gain(self.gain, variance, 1 / inverse)
 
 
+class SharedBin(WireModel):
+    rows: Annotated[RowCount, Field(ge=1)]
+    weight: Annotated[_Figure, Field(gt=0)]
+    predicted: _Share
+    observed: _Share
+
+
+class SharedCalibration(WireModel):
+    """As in the results, without the curve."""
+
+    predicted: _Share
+    observed: _Share
+    observed_interval: _Interval | None = None
+    intercept: _Figure | None = None
+    intercept_interval: _Interval | None = None
+    slope: _Figure | None = None
+    slope_interval: _Interval | None = None
+
+
+class SharedCurve(SharedCalibration):
+    """With the curve."""
+
+    rows: RowCount
+    people: Annotated[RowCount, Field(ge=1)]
+    curve: Annotated[list[SharedBin], Field(min_length=1, max_length=10)]
+
+
 class SharedScores(WireModel):
     """A site that chose only its own models gives the best federated one's score as `evidence`."""
 
@@ -54,18 +87,8 @@ class SharedScores(WireModel):
     digest: Words | None = None
     choice: dict[Words, Annotated[float, Field(ge=0, le=1)]] | None = None
     methods: dict[Words, SharedScore] = Field(default_factory=dict)
-
-
-class SharedCalibration(WireModel):
-    """As in the results, without the curve."""
-
-    predicted: _Figure
-    observed: _Figure
-    observed_interval: _Interval | None = None
-    intercept: _Figure | None = None
-    intercept_interval: _Interval | None = None
-    slope: _Figure | None = None
-    slope_interval: _Interval | None = None
+    calibration: SharedCurve | None = None
+    cases: dict[Words, SharedScore] = Field(default_factory=dict)
 
 
 class SharedExternal(WireModel):

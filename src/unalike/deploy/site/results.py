@@ -10,10 +10,11 @@ from unalike.core.baselines import ALONE
 from unalike.core.errors import InputError
 from unalike.core.files import flush, json_line, read_json, replace_file, write_json
 from unalike.core.messages import Message, decode
+from unalike.core.outcomes import labels_of
 from unalike.core.registry import learner_of
-from unalike.core.results import ClientScores, Figures, TrainingSummary
+from unalike.core.results import Figures, Results, TrainingSummary
 from unalike.data.agreement.questions import unpack
-from unalike.deploy.protocol.scores import SharedScore, SharedScores
+from unalike.deploy.protocol.scores import SharedCurve, SharedScore, SharedScores
 from unalike.deploy.protocol.tasks import Choose, Close, TrainingEnd, Work
 from unalike.deploy.site.consent import Consent
 from unalike.deploy.site.external import read_own_score
@@ -67,6 +68,7 @@ class SiteResults:
             return
         predicted = decode(reply.content)["predicted"]
         if reply.stored:
+            predicted.setdefault("seen", predicted["validation"].clone())
             write_json(folder / "stored.json", reply.stored)
         else:
             # A second delivery, which stores no model, is from the round that all sites keep.
@@ -112,7 +114,7 @@ class SiteResults:
         write_results(context, directory, judge(context, results, self.progress, tuned=False))
         if not self.consent.shares_scores:
             return None
-        return self._share_scores(results.clients[self.consent.name], leaderboard, blends)
+        return self._share_scores(results, leaderboard, blends)
 
     def _trains_alone_by_itself(self, led: TrainedMethod | None) -> bool:
         """The coordinator leads training alone too, so a site that is away misses rounds of it."""
@@ -153,6 +155,7 @@ class SiteResults:
             merit=(),
             privacy=privacy,
             alarms=[predicted["alarms"].tolist()] if "alarms" in predicted else (),
+            seen=[predicted["seen"].numpy()] if "seen" in predicted else (),
         )
         if own.refit is None:
             return judged
@@ -184,17 +187,19 @@ class SiteResults:
         return found
 
     def _share_scores(
-        self, entry: ClientScores, leaderboard: Leaderboard, baselines: Mapping[str, TrainedMethod]
+        self, results: Results, leaderboard: Leaderboard, baselines: Mapping[str, TrainedMethod]
     ) -> SharedScores:
-        rows = self.context.rows
+        rows, entry = self.context.rows, results.clients[self.consent.name]
         test, span = Sample.of(rows, self.context.labels, 0), rows.span(0, "test")
         choice = (entry.choice or None) if self.context.disclosed.validation[0] else None
         if rows.count_people(span) < rows.min_count:
             return SharedScores(final=SharedScore(), test=0, digest=entry.digest, choice=choice)
         least = min(rows.count_people(span, test.blocks == block) for block in range(BLOCKS))
 
-        def score(figures: Figures) -> SharedScore:
-            shared: dict[str, Any] = {"score": figures.score, "alone": entry.alone}
+        def score(figures: Figures, alone: float | None = entry.alone) -> SharedScore:
+            shared: dict[str, Any] = {"score": figures.score, "alone": alone}
+            if figures.score_error and figures.score_error[0] is not None:
+                shared["score_error"] = figures.score_error[:2]
             if (gain := gain_in(figures)) is not None:
                 blocks = list(gain.blocks) if gain.blocks and least >= rows.min_count else None
                 shared |= {"gain": gain.value, "variance": gain.variance, "degrees": gain.degrees}
@@ -204,8 +209,16 @@ class SiteResults:
         def by_itself(trained: TrainedMethod) -> SharedScore:
             return score(score_method(self.context, trained, baselines).clients[self.consent.name])
 
+        # With the rows' count, these would tell how many people a rare class has.
+        kinds = [labels_of(test.y) == label for label in (0, 1) if self.context.task.classes == 2]
+        common = all(rows.count_people(span, kind) >= rows.min_count for kind in kinds)
+        cases, calibration = (results.summary.cases, entry.calibration) if common else (None, None)
         return SharedScores(
             final=score(entry),
+            calibration=SharedCurve(**calibration) if calibration else None,
+            cases={
+                name: score(Figures(**own), own["alone"]) for name, own in (cases or {}).items()
+            },
             evidence=score(entry.evidence) if choice and entry.evidence else None,
             test=len(test.y),
             digest=entry.digest,

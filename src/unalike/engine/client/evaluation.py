@@ -153,12 +153,21 @@ class Evaluator:
         """Store each client's model, and predict its held-out rows. No server sees this."""
         rows, plan, replies = self.selector.rows, self.selector.plan, []
         model = plan.functional_model(batch[0].model)
+        # Training rows help to recalibrate a table, unless newer rows may differ from them.
+        steady = not (rows.in_time_order or plan.experiment.data.changes)
+        with_training = plan.task.classes == 2 and plan.task.columns and steady
+
+        def predict(client: Client, x: Tensor) -> Tensor:
+            scores = inference.score_rows_exactly(model, client.weights, x, self.device)
+            return torch.from_numpy(inference.decode_scores(scores, self.encoding))
+
         for request, client in zip(batch, clients):
-            predicted = {"alarms": alarms(client.state)}
-            for split in ("validation", "test"):
-                x = rows.x[rows.span(request.number, split)]
-                scores = inference.score_rows_exactly(model, client.weights, x, self.device)
-                predicted[split] = torch.from_numpy(inference.decode_scores(scores, self.encoding))
+            held_out, test = (rows.x[rows.span(request.number, s)] for s in ("validation", "test"))
+            trained = [rows.x[rows.sample_training(request.number)]] if with_training else []
+            seen = predict(client, torch.cat([*trained, held_out]) if trained else held_out)
+            predicted = {"alarms": alarms(client.state), "test": predict(client, test)}
+            predicted["validation"] = seen[len(seen) - len(held_out) :].clone()
+            predicted |= {"seen": seen} if trained else {}
             replies.append(ClientReply(encode({"predicted": predicted})))
         if (folder := batch[0].models_folder) is not None:
             names, numbers = plan.method.predicts_with(model.layout), [own.number for own in batch]

@@ -236,8 +236,11 @@ class SimulatedTransport:
         found = {}
         for result in self._dispatcher.send(question, members):
             own = decode(result.read())["predicted"]
-            splits = own["validation"].numpy(), own["test"].numpy()
-            final = FinalPredictions(*splits, result.reply.stored, own["alarms"].tolist())
+            validated, test = own["validation"].numpy(), own["test"].numpy()
+            seen = own["seen"].numpy() if "seen" in own else validated
+            final = FinalPredictions(
+                validated, test, seen, result.reply.stored, own["alarms"].tolist()
+            )
             found[result.member.number] = final
         return [found[member.number] for member in members]
 

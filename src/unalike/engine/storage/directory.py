@@ -33,6 +33,7 @@ TABLES = (
     "contributions",
     "series",
     "periods",
+    "calibration",
     "ledger",
     "external",
     "update",

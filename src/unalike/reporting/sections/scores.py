@@ -125,8 +125,15 @@ def show_metrics(run: FinishedRun) -> Section:
     records = [{**own, "metric": titles[own["metric"]]} for own in overall.records]
     tables = {"Over the clients": replace(overall, records=records)}
     if len(run.results.clients) <= FEW and run.results.summary.metrics:
-        headings = {f"metrics.{name}": title for name, title in titles.items()}
+        headings = {}
+        for name, title in titles.items():
+            headings[f"metrics.{name}"] = title
+            if (key := f"metric_intervals.{name}") in run.tables["clients"].columns:
+                headings[key] = "95% interval"
         tables["By client"] = run.tables["clients"].select({"client": "Client"} | headings)
+    before = run.results.summary.uncalibrated.items()
+    if own := [f"{METRICS[name].title} {score:.4g}" for name, score in before if score is not None]:
+        text += f" Before recalibration and thresholds, the models score: {', '.join(own)}."
     return Section("All metrics", [text], tables=tables)
 
 

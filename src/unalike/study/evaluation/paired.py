@@ -136,7 +136,7 @@ def _clustered(
         parts.append((variance, degrees))
     # Where the two classes share their clusters, their degrees of freedom do not add up.
     shared = len(units) > 1 and len(np.intersect1d(units[0], units[1]))
-    degrees = min(own for _, own in parts) if shared else _welch(parts)
+    degrees = min(own for _, own in parts) if shared else welch_degrees(parts)
     by_block = pulls.tolist() if blocks else None
     return Gain(value, float(pulls @ pulls), degrees, adjustment, by_block)
 
@@ -180,7 +180,7 @@ def weighted(found: Sequence[Gain | None], rows: Sequence[int]) -> Gain | None:
         parts.append((float(pulls @ pulls) + max(theirs, 0), degrees))
     # Half a row for each model, once: for every client, it would swamp many small ones.
     adjustment = max(share**2 * each.adjustment for share, each in zip(shares, gains))
-    return Gain(value, sum(part for part, _ in parts), _welch(parts), adjustment)
+    return Gain(value, sum(part for part, _ in parts), welch_degrees(parts), adjustment)
 
 
 def cross_fitted(folds: Sequence[Gain | None], rows: Sequence[int]) -> Gain | None:
@@ -190,7 +190,7 @@ def cross_fitted(folds: Sequence[Gain | None], rows: Sequence[int]) -> Gain | No
     return replace(found, variance=_FOLDS_INFLATION * found.variance)
 
 
-def _welch(parts: Sequence[tuple[float, float]]) -> float:
+def welch_degrees(parts: Sequence[tuple[float, float]]) -> float:
     """Welch and Satterthwaite's degrees of freedom, for a sum of variances with their own."""
     if not (total := sum(variance for variance, _ in parts)) > 1e-20:
         return min(degrees for _, degrees in parts)

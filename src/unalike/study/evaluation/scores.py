@@ -11,11 +11,11 @@ from statistics import fmean
 from typing import Any
 
 import numpy as np
-from scipy.stats import binomtest
 
 from unalike.core.baselines import ALONE, POOLED, Baseline, baseline_of
-from unalike.core.metrics import METRICS, Array, Metric, decisions, metrics_of
-from unalike.core.outcomes import labels_of
+from unalike.core.calibration import Labelled, measure_calibration, pool_calibration
+from unalike.core.decision import Decision
+from unalike.core.metrics import METRICS, Array, Metric, metrics_of
 from unalike.core.results import (
     ClientScores,
     Evidence,
@@ -26,21 +26,28 @@ from unalike.core.results import (
     Summary,
     TrainingSummary,
 )
-from unalike.data.rows import SPLITS, Rows
-from unalike.engine.client.replay_memory import CHANGES
+from unalike.data.rows import SPLITS
 from unalike.engine.storage.directory import FORMAT
-from unalike.engine.storage.journal import Journal
 from unalike.engine.transport import Census
 from unalike.models.factory import label
 from unalike.study.context import LocalContext
+from unalike.study.decisions import apply_decisions
 from unalike.study.evaluation import paired
+from unalike.study.evaluation.breakdowns import score_groups, score_periods
+from unalike.study.evaluation.cases import average_cases, count_cases, list_case_metrics
+from unalike.study.evaluation.intervals import (
+    average_scores,
+    estimate_score,
+    score_interval,
+    weighted,
+)
 from unalike.study.evaluation.paired import Gain, Sample, judge_clients
 from unalike.study.evaluation.regression import find_regression, read_own_estimates
 from unalike.study.trainings import ByMethod, Leaderboard, TrainedMethod, parts_of
 
 Scorer = Callable[[TrainedMethod], Scores]
-Group = Mapping[int, Any]
-"""By client number, which of its test rows are in a group."""
+OURS = "ours"
+"""Beside the baselines' names, it stands for the model that is judged."""
 
 
 def build_results(
@@ -55,32 +62,26 @@ def build_results(
     def score(trained: TrainedMethod) -> Scores:
         return score_method(context, trained, baselines, among)
 
-    rows, scores, metrics = context.rows, score(delivered), metrics_of(context.task)
-    clients, sizes = dict(scores.clients), rows.counts("test").tolist()
-    for number, (name, client) in enumerate(scores.clients.items()):
-        y, ours = context.labels[rows.span(number, "test")], delivered.predicted[number]
-        clients[name] = client.but(
-            metrics={key: metric.score(ours, y) for key, metric in metrics.items()},
-            digest=delivered.stored[number]["digest"],
-            **read_own_estimates(delivered.stored[number]),
-            **{"choice": delivered.choices[number]} if delivered.choices else {},
-        )
-    spreads = {
-        key: spread([own.metrics[key] for own in clients.values()], sizes, metric)
-        for key, metric in metrics.items()
-    }
-    scores = Scores(clients=clients, summary=scores.summary.but(metrics=spreads))
+    scores = _describe_delivered(context, delivered, score(delivered))
+    clients, sizes, judged = dict(scores.clients), context.rows.counts("test").tolist(), delivered
     at_home = [n for n, own in clients.items() if own.choice and all(map(baseline_of, own.choice))]
     if at_home and (best := leaderboard.offered.get(leaderboard.best_federated or "")):
         # A client that chose only its own models is judged by another method, not against itself.
         theirs = score(best).clients
         for name in at_home:
             figures = {"score": theirs[name].score, **_gain_fields(gain_in(theirs[name]))}
+            figures |= _score_fields(context.metric, score_in(theirs[name]))
             clients[name] = clients[name].but(evidence=Evidence(**figures, method=best.name))
-        scores = with_verdicts(clients, scores.summary, sizes, among or len(sizes))
-    alone = baselines[ALONE].predicted if ALONE in baselines else []
+        scores = with_verdicts(context.metric, clients, scores.summary, sizes, among or len(sizes))
+        judged = apply_decisions(context, best) if scores.summary.evidence else delivered
+    alone, plainest = (
+        baselines.get(ALONE),
+        list_case_metrics(context.task, metrics_of(context.task)),
+    )
+    cases = count_cases(context, plainest, judged, alone)
+    scores = scores.but(summary=scores.summary.but(cases=cases))
     sections: dict[str, Any] = {
-        "groups": score_groups(context, delivered.predicted, alone),
+        "groups": score_groups(context, delivered, alone),
         "encoding": {"bytes_up": context.data.bytes_up, "bytes_down": context.data.bytes_down},
         "baselines": {
             name: _summarise_baseline(context, own, parts_of(Baseline(name), leaderboard.baselines))
@@ -93,6 +94,65 @@ def build_results(
     return assemble(
         context.metric, replace(leaderboard, leader=delivered), scores, score, **sections
     )
+
+
+def _describe_delivered(context: LocalContext, delivered: TrainedMethod, scores: Scores) -> Scores:
+    """With every metric, and a classifier's calibration and decisions."""
+    rows, metrics = context.rows, metrics_of(context.task)
+    tests = [Sample.of(rows, context.labels, number) for number in range(len(rows.names))]
+    sizes, more = [len(test.y) for test in tests], [dict[str, Any]() for _ in tests]
+    each, spreads, ranges = {}, {}, {}
+    for key, metric in metrics.items():
+        predicted = [delivered.scored_by(metric, number) for number in range(len(tests))]
+        if key == context.metric.name:
+            found = [score_in(own) for own in scores.clients.values()]
+        elif metric.rank_based:
+            found = [estimate_score(metric, own, test) for own, test in zip(predicted, tests)]
+        else:
+            each[key] = [metric.score(own, test.y) for own, test in zip(predicted, tests)]
+            spreads[key] = spread(each[key], sizes, metric)
+            continue
+        each[key] = [own.value if own else None for own in found]
+        ranges[key] = [score_interval(metric, own) for own in found]
+        overall = score_interval(metric, average_scores(metric, found, sizes))
+        spreads[key] = spread(each[key], sizes, metric) | {"interval": overall}
+    summary = scores.summary.but(metrics=spreads)
+    if context.task.classes:
+        *calibrations, whole = measure_clients(delivered.predicted, tests, rows.min_people)
+        summary = summary.but(calibration=whole)
+        for number, calibration in enumerate(calibrations):
+            more[number].update(calibration=calibration)
+            more[number].update(decision=delivered.decision_of(number)._asdict())
+    if any(
+        own.recalibrates or own.threshold not in (None, 0.5) for own in delivered.decisions or ()
+    ):
+        before = {
+            key: weighted([own.score(p, t.y) for p, t in zip(delivered.uncalibrated, tests)], sizes)
+            for key, own in metrics.items()
+            if key in ("accuracy", "log-loss", context.metric.name) and not own.rank_based
+        }
+        summary = summary.but(uncalibrated=before)
+    clients = {
+        name: client.but(
+            metrics={key: own[number] for key, own in each.items()},
+            metric_intervals={key: own[number] for key, own in ranges.items()},
+            digest=delivered.stored[number]["digest"],
+            **{"choice": delivered.choices[number]} if delivered.choices else {},
+            **read_own_estimates(delivered.stored[number]),
+            **more[number],
+        )
+        for number, (name, client) in enumerate(scores.clients.items())
+    }
+    return Scores(clients=clients, summary=summary)
+
+
+def measure_clients(
+    predicted: Sequence[Array], tests: Sequence[Sample], min_people: int
+) -> list[Section | None]:
+    """Each client's calibration, and then that of all their rows together."""
+    each = [Labelled.of(own, test.y, test.people) for own, test in zip(predicted, tests)]
+    whole = Labelled._make(None if own[0] is None else np.concatenate(own) for own in zip(*each))
+    return measure_calibration(each, min_people) + measure_calibration([whole], min_people)
 
 
 def assemble(
@@ -136,15 +196,17 @@ def score_method(
     baselines: ByMethod,
     among: int | None = None,
 ) -> Scores:
-    """By the run's own metric."""
+    """By the run's own metric, with each client's decisions where they can change that."""
     rows = context.rows
+    trained = trained if context.metric.rank_based else apply_decisions(context, trained)
     tests = {name: Sample.of(rows, context.labels, n) for n, name in enumerate(rows.names)}
     theirs = {name: baseline.predicted for name, baseline in baselines.items()}
     if ALONE in theirs:
         # Without training rows, a client has no model of its own to compare with.
         trains = rows.counts("train") > 0
         theirs[ALONE] = [own if has else own * np.nan for own, has in zip(theirs[ALONE], trains)]
-    scores = score_predictions(context.metric, trained.predicted, theirs, tests, among)
+    decisions = {name: own.decisions for name, own in {OURS: trained, **baselines}.items()}
+    scores = score_predictions(context.metric, trained.predicted, theirs, tests, among, decisions)
     return with_traffic(scores, context.census, trained)
 
 
@@ -186,36 +248,53 @@ def score_predictions(
     baselines: Mapping[str, Sequence[Array]],
     tests: Mapping[str, Sample],
     among: int | None = None,
+    decisions: Mapping[str, Sequence[Decision] | None] | None = None,
 ) -> Scores:
-    """Predictions are in the order of `tests`. These may be only some `among` all clients."""
+    """Predictions are in the order of `tests`. These may be only some `among` all clients.
+
+    `decisions` are by baseline, and for `OURS`. Without them, the likeliest class is taken.
+    """
     clients, pooling_gains, among = {}, [], among or len(tests)
+
+    def gather(by: Metric, number: int) -> dict[str, Array]:
+        every = {key: own[number] for key, own in {OURS: ours, **baselines}.items()}
+        made = {key: own[number] for key, own in (decisions or {}).items() if own}
+        return {key: made.get(key, Decision()).as_scored_by(by, p) for key, p in every.items()}
+
     for number, (name, test) in enumerate(tests.items()):
-        mine, theirs = ours[number], {key: own[number] for key, own in baselines.items()}
-        scores = _score_client(metric, mine, theirs, test, among)
-        if scores.score is None and len(test.y) and mine.ndim == 2:
-            fallback = _score_client(METRICS["accuracy"], mine, theirs, test, among)
+        scores = _score_client(metric, predicted := gather(metric, number), test, among)
+        if scores.score is None and len(test.y) and ours[number].ndim == 2:
+            accuracy = METRICS["accuracy"]
+            fallback = _score_client(accuracy, gather(accuracy, number), test, among)
             scores = scores.but(fallback={"metric": "accuracy"} | fallback.plain())
         clients[name] = scores
-        if POOLED in theirs:
-            pooling_gains.append(paired.gain(metric, theirs[POOLED], mine, test))
+        if POOLED in predicted:
+            pooling_gains.append(paired.gain(metric, predicted[POOLED], predicted[OURS], test))
     sizes = [len(test.y) for test in tests.values()]
     return summarise(metric, clients, sizes, among, paired.weighted(pooling_gains, sizes))
 
 
 def _score_client(
-    metric: Metric, ours: Array, baselines: Mapping[str, Array], test: Sample, among: int
+    metric: Metric, predicted: Mapping[str, Array], test: Sample, among: int
 ) -> ClientScores:
-    theirs = {name: metric.score(predicted, test.y) for name, predicted in baselines.items()}
-    gain = paired.gain(metric, ours, baselines[ALONE], test) if ALONE in baselines else None
-    score = metric.score(ours, test.y)
-    return client_scores(score, theirs.get(ALONE), theirs.get(POOLED), gain, among)
+    theirs = {key: metric.score(own, test.y) for key, own in predicted.items() if key != OURS}
+    ours = predicted[OURS]
+    gain = paired.gain(metric, ours, predicted[ALONE], test) if ALONE in predicted else None
+    score = estimate_score(metric, ours, test)
+    return client_scores(metric, score, theirs.get(ALONE), theirs.get(POOLED), gain, among)
 
 
 def client_scores(
-    score: float | None, alone: float | None, pooled: float | None, gain: Gain | None, among: int
+    metric: Metric,
+    score: Gain | None,
+    alone: float | None,
+    pooled: float | None,
+    gain: Gain | None,
+    among: int,
 ) -> ClientScores:
-    figures, joint = _gain_fields(gain), gain.interval(among) if gain else None
-    return ClientScores(score=score, alone=alone, pooled=pooled, **figures, joint_interval=joint)
+    figures = _score_fields(metric, score) | _gain_fields(gain)
+    value, joint = score.value if score else None, gain.interval(among) if gain else None
+    return ClientScores(score=value, alone=alone, pooled=pooled, **figures, joint_interval=joint)
 
 
 def summarise(
@@ -229,22 +308,30 @@ def summarise(
     every = list(clients.values())
     summary = Summary(
         **spread([own.score for own in every], sizes, metric),
+        **_score_fields(metric, average_scores(metric, list(map(score_in, every)), sizes)),
         **_means(every, sizes, ALONE, POOLED),
         **_gain_fields(paired.weighted(list(map(gain_in, every)), sizes)),
         pooled_gain_interval=pooling_gain.interval() if pooling_gain else None,
     )
-    return with_verdicts(clients, summary, sizes, among)
+    return with_verdicts(metric, clients, summary, sizes, among)
 
 
 def with_verdicts(
-    clients: Mapping[str, ClientScores], summary: Summary, sizes: Sequence[int], among: int
+    metric: Metric,
+    clients: Mapping[str, ClientScores],
+    summary: Summary,
+    sizes: Sequence[int],
+    among: int,
 ) -> Scores:
     """Where every client is judged by `evidence`, so is the summary."""
     judged = [own.judged for own in clients.values()]
     gains = list(map(gain_in, judged))
     if any(gains) and all(own.evidence for own, gain in zip(judged, gains) if gain):
         score, gain = weighted([own.score for own in judged], sizes), paired.weighted(gains, sizes)
-        evidence = Evidence(weighted=score, **_gain_fields(gain), method=_stand_ins(judged))
+        figures = _score_fields(metric, average_scores(metric, list(map(score_in, judged)), sizes))
+        evidence = Evidence(
+            weighted=score, **figures, **_gain_fields(gain), method=_stand_ins(judged)
+        )
         summary = summary.but(evidence=evidence)
     verdicts = judge_clients(gains, sizes, among)
     clients = {name: own.but(**said) for (name, own), said in zip(clients.items(), verdicts)}
@@ -253,11 +340,17 @@ def with_verdicts(
 
 def cross_fit(folds: Sequence[Results]) -> Results:
     """The first of these results, judged by all of them. Their test rows do not overlap."""
+    metric = METRICS[folds[0].metric]
 
     def combine(each: Sequence[Figures], rows: Sequence[int], score: str, **more: Any) -> Evidence:
         each = [own.judged for own in each]
         gain = paired.cross_fitted(list(map(gain_in, each)), rows)
         means = _means(each, rows, score, ALONE, POOLED)
+        means |= _score_fields(
+            metric, average_scores(metric, list(map(score_in, each)), rows, paired.cross_fitted)
+        )
+        means["calibration"] = pool_calibration([own.calibration for own in each])
+        means["cases"] = average_cases([own.cases for own in each], paired.cross_fitted)
         return Evidence(**means, **_gain_fields(gain), **more, method=_stand_ins(each))
 
     clients, totals = {}, []
@@ -270,7 +363,7 @@ def cross_fit(folds: Sequence[Results]) -> Results:
     rows = [sum(own.rows["test"] for own in fold.clients.values()) for fold in folds]
     overall = combine([fold.summary for fold in folds], rows, "weighted", folds=len(folds))
     summary = folds[0].summary.but(evidence=overall)
-    judged = with_verdicts(clients, summary, totals, len(clients))
+    judged = with_verdicts(metric, clients, summary, totals, len(clients))
     return folds[0].but(clients=judged.clients, summary=summary)
 
 
@@ -278,9 +371,9 @@ def gain_in(figures: Figures) -> Gain | None:
     return None if figures.gain is None else Gain(figures.gain, *figures.gain_error or [None])
 
 
-def weighted(scores: Sequence[float | None], rows: Sequence[int]) -> float | None:
-    pairs = [(score, count) for score, count in zip(scores, rows) if score is not None]
-    return sum(v * n for v, n in pairs) / sum(n for _, n in pairs) if pairs else None
+def score_in(figures: Figures) -> Gain | None:
+    score = figures.weighted if figures.score is None else figures.score
+    return None if score is None else Gain(score, *figures.score_error or [None])
 
 
 def spread(scores: Sequence[float | None], rows: Sequence[int], metric: Metric) -> dict[str, Any]:
@@ -294,6 +387,11 @@ def spread(scores: Sequence[float | None], rows: Sequence[int], metric: Metric) 
         "std": float(np.std(known)) if known else None,
         "undefined": len(scores) - len(known),
     }
+
+
+def _score_fields(metric: Metric, score: Gain | None) -> dict[str, Any]:
+    error = score and [score.variance, score.degrees, score.adjustment, score.blocks]
+    return {"score_interval": score_interval(metric, score), "score_error": error}
 
 
 def _gain_fields(gain: Gain | None) -> dict[str, Any]:
@@ -310,109 +408,3 @@ def _means(each: Sequence[Figures], rows: Sequence[int], *fields: str) -> dict[s
 
 def _stand_ins(each: Iterable[Figures]) -> str | None:
     return " or ".join(dict.fromkeys(own.stand_in for own in each if own.stand_in)) or None
-
-
-def score_groups(context: LocalContext, ours: list[Array], alone: list[Array]) -> list[Section]:
-    """An entry for each way of grouping. A group's scores are means over its clients' own.
-
-    A column's value that too few people in the test rows have is not named, only counted.
-    """
-    rows, named = context.rows, context.experiment.report.groups
-    numbers = {name: number for number, name in enumerate(rows.names)}
-    ways: dict[str | None, dict[str, Group]] = {}
-    if named:
-        ways[None] = {g: {numbers[name]: slice(None) for name in own} for g, own in named.items()}
-    for column, (words, codes) in context.data.strata.items():
-        own = [codes[rows.span(number, "test")] for number in range(len(rows.names))]
-        ways[column] = {w: dict(enumerate(c == i for c in own)) for i, w in enumerate(words)}
-    found = []
-    for by, members in ways.items():
-        scored = {
-            group: _score_group(context, picked, ours, alone)
-            for group, picked in members.items()
-            if by is None or len(np.unique(_people(rows, picked))) >= rows.min_people
-        }
-        rates = [own["tpr"] for own in scored.values() if own["tpr"] is not None]
-        gap = max(rates) - min(rates) if len(rates) > 1 else None
-        too_small = len(members) - len(scored)
-        found.append({"column": by, "groups": scored, "tpr_gap": gap, "too_small": too_small})
-    return found
-
-
-def _people(rows: Rows, picked: Group) -> Array:
-    return np.concatenate([rows.people(rows.span(n, "test"))[own] for n, own in picked.items()])
-
-
-def _score_group(
-    context: LocalContext, picked: Group, ours: list[Array], alone: list[Array]
-) -> Section:
-    labels, task = context.labels, context.task
-    ys = {n: labels[context.rows.span(n, "test")][rows] for n, rows in picked.items()}
-    sizes, metrics = [len(y) for y in ys.values()], metrics_of(task)
-
-    def mean(name: str, predicted: Sequence[Array]) -> float | None:
-        scores = [metrics[name].score(predicted[n][picked[n]], y) for n, y in ys.items()]
-        return weighted(scores, sizes)
-
-    own = context.metric.name
-    found: Section = {
-        "rows": sum(sizes),
-        **Figures(score=mean(own, ours), alone=mean(own, alone) if alone else None).plain(),
-        "metrics": {name: mean(name, ours) for name in metrics},
-        "tpr": None,
-        "tpr_interval": None,
-    }
-    if task.classes == 2:
-        positive = {n: labels_of(y) == 1 for n, y in ys.items()}
-        of_positives = np.concatenate([ours[n][picked[n]][own] for n, own in positive.items()])
-        hits = decisions(of_positives, task.weights)
-        positives = _people(context.rows, picked)[np.concatenate(list(positive.values()))]
-        if len(np.unique(positives)) >= context.rows.min_people:
-            interval = binomtest(int(hits.sum()), len(hits)).proportion_ci(method="wilson")
-            found |= {"tpr": float(hits.mean()), "tpr_interval": list(map(float, interval))}
-    return found
-
-
-def score_periods(context: LocalContext, main: TrainedMethod, trained: ByMethod) -> Section:
-    """Scores, alarms and forgetting under each training. Only `main` has them for each client."""
-    keys = context.experiment.data.periods
-    assert keys is not None
-    every = {main.name: main, **trained}
-    methods = {name: _follow_periods(context, own) for name, own in every.items()}
-    clients = {name: own.pop("clients") for name, own in methods.items()}[main.name]
-    found = {"starts": keys.starts, "rounds": keys.rounds, "method": main.name}
-    return found | {"methods": methods, "clients": clients}
-
-
-def _follow_periods(context: LocalContext, trained: TrainedMethod) -> Section:
-    rows, metric, keys = context.rows, context.metric, context.experiment.data.periods
-    assert keys is not None
-    every, labels = range(len(keys.starts)), context.labels
-    lines = Journal.open(trained.job.log)
-    log = {line["round"]: line["periods"] for line in lines if "periods" in line}
-    ends = [log.get((period + 1) * keys.rounds, {}).get("clients", {}) for period in every]
-    clients, sizes = {}, []
-    for number, name in enumerate(rows.names):
-        first = rows.span(number, "test").start
-        spans = [rows.span(number, "test", period, period) for period in every]
-        own = [trained.predicted[number][s.start - first : s.stop - first] for s in spans]
-        final = [metric.score(predicted, labels[span]) for predicted, span in zip(own, spans)]
-        clients[name] = _forgetting([end.get(name) for end in ends], final, metric.sign)
-        clients[name]["alarms"] = [
-            {"round": round, "period": keys.starts[period], "change": CHANGES[change]}
-            for round, period, change in (trained.alarms[number] if trained.alarms else ())
-        ]
-        sizes.append(list(map(len, own)))
-    then, final = (
-        [weighted([own[key][p] for own in clients.values()], [n[p] for n in sizes]) for p in every]
-        for key in ("then", "final")
-    )
-    curve = [{"round": round, "scores": own["scores"]} for round, own in log.items()]
-    return _forgetting(then, final, metric.sign) | {"curve": curve, "clients": clients}
-
-
-def _forgetting(then: Sequence[float | None], final: Sequence[float | None], sign: int) -> Section:
-    """The mean loss on an earlier period's test rows, from that period's end to the run's."""
-    pairs = zip(then[:-1], final)
-    losses = [sign * (old - new) for old, new in pairs if old is not None and new is not None]
-    return {"then": then, "final": final, "forgetting": fmean(losses) if losses else None}

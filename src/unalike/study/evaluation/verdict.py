@@ -7,14 +7,25 @@ from unalike.config.experiment import GateSettings
 from unalike.core.baselines import ALONE, baseline_of
 from unalike.core.errors import listed, quoted
 from unalike.core.metrics import Metric
-from unalike.core.results import CANNOT_TELL, GAINS, LOSES, Results, Section, Summary, Verdict
+from unalike.core.results import (
+    CANNOT_TELL,
+    FEWEST_FOR_PRIVACY,
+    GAINS,
+    LOSES,
+    SLIGHT,
+    Results,
+    Section,
+    Summary,
+    Verdict,
+)
 from unalike.study.context import RunContext
 from unalike.study.guarantee import qualify_guarantee
 from unalike.study.progress import Progress
 
 # For a score that is a share, a difference; for an error, a share of its size.
-_NEGLIGIBLE, _SLIGHT, _FAR = 0.005, 0.01, 0.02
-_FEWEST_FOR_PRIVACY, _MOST_REMARKS = 5, 10
+_NEGLIGIBLE, _FAR = 0.005, 0.02
+_MOST_REMARKS = 10
+_SHARE = "Run again with a method in which the sites learn from each other."
 
 ByVerdict = Mapping[str, list[str]]
 
@@ -39,10 +50,10 @@ def give_verdict(results: Results, metric: Metric) -> Verdict:
         word: [n for n, own in results.clients.items() if own.verdict == word and n not in away]
         for word in (GAINS, LOSES, CANNOT_TELL)
     }
-    unit = 1.0 if metric.higher_is_better else abs(summary.alone or summary.weighted or 1.0)
-    federate, overall = None, CANNOT_TELL
-    if reason := _obstacle(results, metric, named):
-        text = [reason]
+    unit = summary.find_unit(metric.higher_is_better)
+    federate, overall, remedy = None, CANNOT_TELL, None
+    if obstacle := _obstacle(results, named):
+        text, remedy = list(obstacle), obstacle[1]
     else:
         overall = results.clients[results.site].verdict if results.site else _side_of(summary)
         federate, headline = _headline(results, overall, unit, named)
@@ -57,7 +68,7 @@ def give_verdict(results: Results, metric: Metric) -> Verdict:
         text.append(f"For held-out clients with a few rows each, t{sizes[1:]}")
     text += _asides(summary, results.parties, metric, unit)
     counts = {word: len(names) for word, names in named.items()}
-    return Verdict(federate=federate, overall=overall, clients=counts, text=text)
+    return Verdict(federate=federate, overall=overall, clients=counts, text=text, remedy=remedy)
 
 
 def _side_of(summary: Summary) -> str:
@@ -65,25 +76,39 @@ def _side_of(summary: Summary) -> str:
     return GAINS if low > 0 else LOSES if high < 0 else CANNOT_TELL
 
 
-def _obstacle(results: Results, metric: Metric, named: ByVerdict) -> str | None:
-    """Why there is nothing to judge by, if so."""
+def _obstacle(results: Results, named: ByVerdict) -> tuple[str, str] | None:
+    """Why there is nothing to judge by, if so, and the remedy. A board reads both."""
     summary, alone = results.summary.judged, results.alone_training
     tried = {name: own.training for name, own in results.methods.items()}
     tried = tried or {results.method: results.training}
     federated = [own for name, own in tried.items() if not baseline_of(name)]
     if not federated:
-        return "No verdict: no federated method was tried."
+        return "No verdict: no federated method was tried.", _SHARE
     if all(own.blew_up for own in federated) or (alone and alone.blew_up):
-        return "No verdict: training blew up, so the scores cannot be compared."
+        return (
+            "No verdict: training blew up, so the scores cannot be compared.",
+            "Run again with smaller steps of learning (the setting train.lr).",
+        )
     if not any(own.shares for own in federated):
-        return "No verdict: the method shares nothing, so any gain is not from joining."
+        return "No verdict: the method shares nothing, so any gain is not from joining.", _SHARE
     if results.withheld and not any(named.values()):
-        return "No verdict here: the sites kept their scores, and each has its own verdict."
+        return (
+            "No verdict here: the sites kept their scores, and each has its own verdict.",
+            "Ask each site for its report, or to join next time with --share-scores.",
+        )
     if alone is None and summary.alone is None:
-        return f'No verdict: nobody trained alone. Add "{ALONE}" to baselines.'
+        return (
+            "No verdict: nobody trained alone.",
+            f'Add "{ALONE}" to baselines in the settings, so that each site also trains by itself.',
+        )
     if summary.gain_interval is None:
-        return f"No verdict: there are too few test rows to compare by {metric.title}."
-    return "No verdict: there is only one client." if results.parties == 1 else None
+        return (
+            "No verdict: there are too few test rows to compare.",
+            "Run again with more records set aside for testing (test rows), of each outcome.",
+        )
+    if results.parties == 1:
+        return "No verdict: there is only one client.", "Run again with two sites or more."
+    return None
 
 
 def _headline(results: Results, overall: str, unit: float, named: ByVerdict) -> tuple[bool, str]:
@@ -98,7 +123,7 @@ def _headline(results: Results, overall: str, unit: float, named: ByVerdict) -> 
         return True, f"Federate for the sake of some clients: on the whole {rest}."
     if overall == GAINS:
         return False, f"Do not federate: {whom}, the gain is real, but too small to matter."
-    if summary.gain_interval[1] < _SLIGHT * unit:
+    if summary.gain_interval[1] < SLIGHT * unit:
         return False, "Do not federate: training alone is as good."
     return False, "Do not federate on this evidence: it cannot tell joining from training alone."
 
@@ -146,7 +171,7 @@ def _asides(summary: Summary, clients: int, metric: Metric, unit: float) -> Iter
             f"Pooling the rows would be far better: its {metric.title} is {summary.pooled:.4g}. "
             "If the rows may be shared, share them."
         )
-    if 1 < clients < _FEWEST_FOR_PRIVACY:
+    if 1 < clients < FEWEST_FOR_PRIVACY:
         yield (
             f"With only {clients} parties, averaging hides little: each can subtract its own part "
             "from the shared model, and learn much about the rest."
