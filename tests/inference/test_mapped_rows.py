@@ -97,6 +97,7 @@ def test_an_export_has_its_own_mapping_which_the_guides_recipe_applies(runs, tmp
     assert b"CAD" not in (runs[1] / "welcome/welcome.json").read_bytes()
 
 
+@pytest.mark.slow
 def test_a_newcomer_maps_its_own_file_and_keeps_the_mapping(runs, tmp_path):
     new, found = table(3)[:30], []
     for name, rows, data in (("clean", new, {}), ("raw", disguise(new), KEYS)):

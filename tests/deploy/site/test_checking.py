@@ -120,6 +120,7 @@ def test_a_latecomer_is_held_against_the_agreed_encoding(hub, monkeypatch, capsy
     assert "No value" in err and "data.sites.c.scale.chol = 38.67" in err
 
 
+@pytest.mark.slow
 def test_under_privacy_a_check_tells_only_whether_the_file_is_ready(hub):
     schema = {"classes": ["no", "yes"], "columns": {"chol": [100, 400]}}
     folder = hub({"privacy": {"level": "record", "epsilon": 5}}, schema=schema)
@@ -136,6 +137,7 @@ def test_a_report_holds_only_the_declared_words(hub, tmp_path):
     assert not any(checks(folder).values())
 
 
+@pytest.mark.slow
 def test_a_sites_table_reaches_only_that_site_and_hides_no_identifier(hub, tmp_path):
     schema = {"classes": ["no", "yes"], "columns": {"chol": [100, 400]}}
     folder = hub(schema=schema, sites={"c": MAPPING, "b": {"rename": {"patient_id": "code2"}}})
