@@ -7,16 +7,16 @@ from unalike import kit, light
 
 FUNCTIONS = {
     "audit": "directory / source * model method witness attacks confidence",
-    "compare": "source / out * target client methods seeds budget workers overwrite progress "
-    "**settings",
+    "compare": "source / out * target client methods seeds budget earlier workers overwrite "
+    "progress **settings",
     "demo": "out * workers overwrite progress",
     "drop": "directory / client",
     "evaluate": "directory source / client * out model method data overwrite",
     "export": "directory / client out * onnx overwrite model method include",
     "inspect": "source / * target client **settings",
     "invite": "directory / client",
-    "join": "invite / source out * yes check policy share_scores model code data overwrite "
-    "progress",
+    "join": "invite / source out * earlier yes check policy share_scores model code data "
+    "overwrite progress",
     "leave": "directory /",
     "methods": "",
     "onboard": "directory source / client out * model method data overwrite progress",
@@ -24,9 +24,9 @@ FUNCTIONS = {
     "report": "directory / * tensorboard",
     "resume": "directory / source * model method workers progress",
     "revoke": "directory / client",
-    "run": "source / out * target client workers overwrite progress **settings",
-    "serve": "source / out * clients listen public_url certificate key trust compare target "
-    "overwrite progress **settings",
+    "run": "source / out * target client earlier workers overwrite progress **settings",
+    "serve": "source / out * clients earlier listen public_url certificate key trust compare "
+    "target overwrite progress **settings",
     "status": "directory /",
 }
 KIT = (

@@ -4,9 +4,11 @@ import os
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from unalike.api.updates import link_earlier, open_earlier, reopen_earlier, with_code
 from unalike.config.experiment import Experiment
 from unalike.config.reading import PythonObjects, experiment_for, merged
 from unalike.core.errors import InputError
@@ -18,6 +20,9 @@ from unalike.engine.storage.directory import COMPARISON, COORDINATOR, SITE, RunD
 from unalike.reporting import write_report
 from unalike.study import flow
 from unalike.study.progress import Progress
+from unalike.study.updating.budgets import check_budget
+from unalike.study.updating.earlier import EarlierRun
+from unalike.study.updating.update import read_update
 
 
 def run(
@@ -27,6 +32,7 @@ def run(
     *,
     target: str | None = None,
     client: str | None = None,
+    earlier: str | os.PathLike[str] | None = None,
     workers: int | None = None,
     overwrite: bool = False,
     progress: bool = True,
@@ -39,9 +45,13 @@ def run(
     experiment file's keys, with a dict for a table, as in `train={"lr": 0.1}`. `model` may also be
     an `nn.Module`, a function or class that builds one, or a list of them.
 
+    With `earlier`, the directory of a finished run, this is an update of that run. Its settings
+    are the defaults, and so is its data if `source` is None.
+
     Raises `InputError` where the data or the settings are at fault.
     """
-    return _start(flow.run, source, out, target, client, workers, overwrite, progress, settings)
+    options = earlier, workers, overwrite, progress
+    return _start(flow.run, source, out, target, client, *options, settings)
 
 
 def compare(
@@ -54,6 +64,7 @@ def compare(
     methods: str | Sequence[Any] | None = None,
     seeds: int | None = None,
     budget: float | None = None,
+    earlier: str | os.PathLike[str] | None = None,
     workers: int | None = None,
     overwrite: bool = False,
     progress: bool = True,
@@ -68,7 +79,8 @@ def compare(
         methods = [name.strip() for name in methods.split(",")]
     own = {"methods": methods, "seeds": seeds, "budget": budget}
     settings = merged(settings, {"compare": {k: v for k, v in own.items() if v is not None}})
-    return _start(flow.compare, source, out, target, client, workers, overwrite, progress, settings)
+    options = earlier, workers, overwrite, progress
+    return _start(flow.compare, source, out, target, client, *options, settings)
 
 
 def resume(
@@ -116,7 +128,7 @@ def resume(
                 )
             command = flow.compare if kind == COMPARISON else flow.run
             call = flow.Invocation(experiment, source, objects, reopen, workers, Progress(progress))
-            found = command(call).plain()
+            found = command(_as_update(call, reopen_earlier(place, objects))).plain()
         if not place.report.exists():
             write_report(place, experiment.report.html, experiment.report.tensorboard)
     flow.raise_if_diverged(found, place)
@@ -147,6 +159,7 @@ def _start(
     out: str | os.PathLike[str],
     target: str | None,
     client: str | None,
+    earlier: str | os.PathLike[str] | None,
     workers: int | None,
     overwrite: bool,
     progress: bool,
@@ -154,21 +167,35 @@ def _start(
 ) -> dict[str, Any]:
     directory = RunDirectory.locate(out)
     _check_workers(workers)
+    before = None if earlier is None else open_earlier(earlier, "run", directory)
     directory.check_free(overwrite)
-    experiment, data, given = experiment_for(source, target, client, settings)
+    defaults = before.list_defaults() if before else None
+    experiment, data, given = experiment_for(source, target, client, settings, defaults)
+    if before:
+        before = with_code(before, given.objects)
+        before.check(experiment, compares=command is flow.compare)
+        check_budget(before, experiment.uplink.privacy)
     with repeatable(), ExitStack() as held:
 
         def start(settled: Experiment, fingerprints: Mapping[str, str], kind: str) -> RunDirectory:
             held.enter_context(directory.locked())
             directory.check_free(overwrite)
-            directory.start(settled, fingerprints, kind)
+            link = link_earlier(before, directory, shared=bool(settled.uplink.privacy))
+            directory.start(settled, fingerprints, kind, **link)
             return directory
 
         call = flow.Invocation(experiment, data, given.objects, start, workers, Progress(progress))
-        found = command(call).plain()
+        found = command(_as_update(call, before)).plain()
         write_report(directory, experiment.report.html, experiment.report.tensorboard)
     flow.raise_if_diverged(found, directory)
     return found
+
+
+def _as_update(call: flow.Invocation, earlier: EarlierRun | None) -> flow.Invocation:
+    if earlier is None:
+        return call
+    update, experiment = read_update(earlier, call.experiment, call.given)
+    return replace(call, experiment=experiment, update=update)
 
 
 def _check_workers(workers: int | None) -> None:

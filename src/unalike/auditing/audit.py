@@ -20,6 +20,7 @@ from unalike.core.errors import InputError, listed, quoted, said
 from unalike.core.files import read_json
 from unalike.data.prepare import prepare
 from unalike.data.prepared import PreparedData
+from unalike.data.splitting.history import RowHistory
 from unalike.deploy.protocol.offer import SiteCode
 from unalike.deploy.site.joining import prepare_adopted
 from unalike.disclosure.minimums import MIN_PEOPLE
@@ -115,7 +116,8 @@ def _read_again(directory: RunDirectory, source: Any) -> PreparedData:
     if source is not None and keys.source is not None:
         raise InputError(f"The run in {directory.path} reads {keys.source}. Pass no source.")
     try:
-        data = prepare(keys, experiment.seed, source, dtype)
+        earlier = RowHistory.find(directory.earlier_history)
+        data = prepare(keys, experiment.seed, source, dtype, earlier=earlier)
     except InputError as error:
         raise Skipped(f"the data cannot be read again. {error}") from None
     if data.fingerprint != directory.read_manifest()["fingerprints"]["data"]:

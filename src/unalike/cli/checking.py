@@ -14,7 +14,7 @@ from unalike.deploy.site.checking import CheckFailed, Shown
 _MOST_COLUMNS = 200
 
 
-def run_check(invite: Path, data: str, yes: bool, options: dict[str, Any]) -> None:
+def run_check(invite: Path | None, data: str | None, yes: bool, options: dict[str, Any]) -> None:
     def agrees(shown: Shown) -> bool:
         if not (yes or sys.stdin.isatty()):
             return False
@@ -27,7 +27,7 @@ def run_check(invite: Path, data: str, yes: bool, options: dict[str, Any]) -> No
     except CheckFailed as failed:
         _print_check(failed.shown)
         sys.stdout.flush()
-        raise InputError(f"{data} is not ready. {failed}") from None
+        raise InputError(f"{data or 'The file'} is not ready. {failed}") from None
 
 
 def _print_check(shown: Shown) -> None:

@@ -27,6 +27,14 @@ app = typer.Typer(
 
 Directory = Annotated[Path, Argument(metavar="DIR", help="The run directory.")]
 Input = Annotated[str, Argument(metavar="INPUT", help="An experiment file, or data with --target.")]
+Updated = Annotated[
+    str | None,
+    Argument(metavar="INPUT", help="An experiment file, or data with --target or --from."),
+]
+Earlier = Annotated[
+    Path | None,
+    Option("--from", metavar="DIR", help="Update this earlier run. Its settings are the defaults."),
+]
 Out = Annotated[Path, Option(metavar="DIR", help="Where the run is written.")]
 Target = Annotated[str | None, Option(help="The column to predict.")]
 Clients = Annotated[str | None, Option(help="The column that names the clients.")]
@@ -60,8 +68,9 @@ def demo(
 
 @app.command()
 def run(
-    source: Input,
     out: Out,
+    source: Updated = None,
+    earlier: Earlier = None,
     target: Target = None,
     client: Clients = None,
     overrides: Overrides = None,
@@ -71,13 +80,15 @@ def run(
     """Train one method, and score every client beside training alone."""
     with _training(out):
         options = {**_settings(overrides), "workers": workers, "overwrite": overwrite}
+        options["earlier"] = _check_input(source, earlier)
         _finish(unalike.run(source, out, target=target, client=client, **options), out)
 
 
 @app.command()
 def compare(
-    source: Input,
     out: Out,
+    source: Updated = None,
+    earlier: Earlier = None,
     target: Target = None,
     client: Clients = None,
     methods: Annotated[
@@ -100,6 +111,7 @@ def compare(
     with _training(out):
         options = {**_settings(overrides, sweeps), "workers": workers, "overwrite": overwrite}
         options |= {"methods": methods, "seeds": seeds, "budget": budget}
+        options["earlier"] = _check_input(source, earlier)
         _finish(unalike.compare(source, out, target=target, client=client, **options), out)
 
 
@@ -271,12 +283,18 @@ def audit(
 
 @app.command()
 def serve(
-    source: Annotated[
-        str, Argument(metavar="INPUT", help="An experiment file. Its data.source is ignored.")
-    ],
     out: Out,
-    clients: Annotated[str, Option(metavar="A,B", help="The sites to invite.")],
-    listen: Annotated[str, Option(metavar="HOST:PORT")] = "127.0.0.1:8443",
+    source: Annotated[
+        str | None,
+        Argument(metavar="INPUT", help="An experiment file. Its data.source is ignored."),
+    ] = None,
+    clients: Annotated[
+        str | None, Option(metavar="A,B", help="The sites. With --from, by default the same.")
+    ] = None,
+    earlier: Earlier = None,
+    listen: Annotated[
+        str | None, Option(metavar="HOST:PORT", help="Default: 127.0.0.1:8443.")
+    ] = None,
     public_url: Annotated[
         str | None, Option(metavar="URL", help="The address that the invites give.")
     ] = None,
@@ -288,8 +306,8 @@ def serve(
         Path | None, Option(metavar="PEM", help="The authority that sites are to trust.")
     ] = None,
     compare: Annotated[
-        bool, Option("--compare", help="Compare methods, and give each site its verdict.")
-    ] = False,
+        bool | None, Option(help="Compare methods, and give each site its verdict.")
+    ] = None,
     methods: Annotated[str | None, Option(metavar="A,B", help="Those to compare.")] = None,
     target: Target = None,
     overrides: Overrides = None,
@@ -306,14 +324,18 @@ def serve(
         keys |= {"methods": [name.strip() for name in methods.split(",")]} if methods else {}
         options: dict[str, Any] = {"certificate": certificate, "key": key, "trust": trust}
         options |= {"clients": clients, "listen": listen, "public_url": public_url}
-        options |= {"target": target, "compare": keys if compare else False, "overwrite": overwrite}
+        options |= {"target": target, "compare": compare and keys, "overwrite": overwrite}
+        options["earlier"] = _check_input(source, earlier)
         _finish(unalike.serve(source, out, **options, **settings), out)
 
 
 @app.command()
 def join(
-    invite: Annotated[Path, Argument(metavar="INVITE", help="The coordinator's file.")],
-    data: Annotated[str, Option(metavar="FILE", help="This site's rows.")],
+    invite: Annotated[
+        Path | None, Argument(metavar="INVITE", help="The coordinator's file. --from needs none.")
+    ] = None,
+    data: Annotated[str | None, Option(metavar="FILE", help="This site's rows.")] = None,
+    earlier: Earlier = None,
     out: Annotated[Path | None, Option(metavar="DIR", help="Where its run is kept.")] = None,
     yes: Annotated[bool, Option("--yes", help="Agree to what will be sent.")] = False,
     check: Annotated[
@@ -321,8 +343,8 @@ def join(
     ] = False,
     policy: Annotated[Path | None, Option(metavar="TOML", help="This site's rules.")] = None,
     share_scores: Annotated[
-        bool, Option("--share-scores", help="Let the coordinator see its test scores.")
-    ] = False,
+        bool | None, Option(help="Let the coordinator see its test scores.")
+    ] = None,
     model: Annotated[
         str | None, Option(metavar="NAME", help="Its private model, if the method allows.")
     ] = None,
@@ -343,11 +365,15 @@ def join(
 
     def agrees(shown: dict[str, Any]) -> bool:
         print(printing.describe_disclosure(shown), file=sys.stderr)
-        return yes or (sys.stdin.isatty() and typer.confirm("Send this?", err=True))
+        agreed = yes or shown.get("changes") == []
+        return agreed or (sys.stdin.isatty() and typer.confirm("Send this?", err=True))
 
     with _training(out):
         options: dict[str, Any] = {"policy": policy, "share_scores": share_scores, "model": model}
         options |= {"code": code or [], "data": _data_keys("join", overrides, settings)}
+        if data is None and earlier is None:
+            raise InputError("Give this site's rows with --data.")
+        options["earlier"] = earlier
         if check:
             from unalike.cli.checking import run_check
 
@@ -402,6 +428,12 @@ def _settings(overrides: list[str] | None, sweeps: list[str] | None = None) -> d
     from unalike.config.reading import assignments, merged, swept
 
     return merged(assignments(overrides or []), swept(sweeps or []))
+
+
+def _check_input(source: str | None, earlier: Path | None) -> Path | None:
+    if source is None and earlier is None:
+        raise InputError("Give INPUT, an experiment file or data; or for an update, --from.")
+    return earlier
 
 
 def _data_keys(

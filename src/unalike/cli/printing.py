@@ -232,6 +232,10 @@ def describe_disclosure(shown: dict[str, Any]) -> str:
         lines += [f"  - {name}: {listed(own, 100)}" for name, own in values.items()]
     if mapping := shown["mapping"]:
         lines.append(f"Its file is read with these keys: {json.dumps(mapping, ensure_ascii=False)}")
+    if changes := shown.get("changes"):
+        lines += ["This has changed since the site last agreed:", *(f"  - {c}" for c in changes)]
+    elif changes is not None:
+        lines.append("The site has agreed to just this before.")
     lines += [f"Note: {notice}" for notice in shown["notices"]]
     return "\n".join(map(printable, lines))
 

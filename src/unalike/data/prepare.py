@@ -6,6 +6,7 @@ answers the coordinator's questions, and encodes when it is given the encoding.
 
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import replace
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -35,6 +36,7 @@ from unalike.data.prepared import PreparedData, encode_dataset, finish_rows, ref
 from unalike.data.rows import Rows
 from unalike.data.sources import refuse_column_keys
 from unalike.data.splitting.assignment import SplitDataset, split_dataset
+from unalike.data.splitting.history import RowHistory, follow_history
 from unalike.data.splitting.partitions import lay_out_common_test, partition_rows
 from unalike.data.splitting.people import explain_people, undeclared_columns
 from unalike.data.splitting.regrouping import hold_out
@@ -61,11 +63,13 @@ def prepare(
     dtype: torch.dtype = torch.float32,
     outsiders: Outsiders = lambda names: (),
     strangers: Collection[str] = (),
+    earlier: RowHistory | None = None,
 ) -> PreparedData:
     """Read, deal, split and encode. `given`, data from Python, stands in for `settings.source`.
 
     `outsiders` picks, from the clients' names, those who have no say in the encoding. The
     `strangers` of an outside validation have none either, and all their rows are test rows.
+    In an update, the rows that are in the `earlier` history keep their splits.
     """
     if settings.test and (given is not None or settings.source not in WITH_TEST_SET):
         raise InputError(
@@ -81,11 +85,12 @@ def prepare(
 
     notices: list[str] = []
     dataset = _read_dataset(settings.source if given is None else given, settings, seed, notices)
+    dataset, history = follow_history(dataset, earlier, notices)
     if strangers:
         dataset = _in_fold(dataset, strangers)
     if settings.schema:
         refuse_other_form(dataset, encoding := declared(settings))
-        return encode_dataset(dataset, encoding, dtype, notices)
+        return encode_dataset(dataset, encoding, dtype, notices, history)
     clients = make_encoding_clients(dataset)
     for name in {*outsiders(list(clients)), *strangers}:
         del clients[name]
@@ -96,8 +101,17 @@ def prepare(
             "These clients have no say in the encoding, as their training rows have fewer than "
             f"data.min_count people: {listed(small)}."
         )
-    data = encode_dataset(dataset, encoding, dtype, notices)
+    data = encode_dataset(dataset, encoding, dtype, notices, history)
     return replace(data, bytes_up=survey.bytes_up, bytes_down=survey.bytes_down, aside=aside)
+
+
+def list_clients(settings: DataSettings, seed: int, given: object = None) -> list[str]:
+    """Those that have rows in the user's own data. `given` is as for `prepare`."""
+    if given is None and not settings.source:
+        raise InputError("The earlier run was given its data from Python. Give the new rows.")
+    return _read_dataset(
+        settings.source if given is None else given, settings, seed, []
+    ).layout.names
 
 
 def _read_dataset(
@@ -206,11 +220,28 @@ class SiteDataset:
         self, dataset: SplitDataset, client: EncodingClient, dtype: torch.dtype, notices: list[str]
     ) -> None:
         self._dataset, self._client, self._dtype, self._notices = dataset, client, dtype, notices
-        self._in_fold = False
+        self._in_fold = self._exposed = False
+        self._drawn = self
         self._settings, self.min_count = dataset.settings, dataset.min_count
         self.target, self.pictures = dataset.target, isinstance(dataset.source.x, ImageFolder)
         splits = np.split(dataset.layout.order, dataset.layout.bounds[1:, 0])
         self.counts, self.people = [*map(len, splits)], tuple(map(dataset.people.count, splits))
+
+    @cached_property
+    def history(self) -> RowHistory | None:
+        return follow_history(self._dataset, None, [])[1]
+
+    def following(self, earlier: RowHistory | None) -> "SiteDataset":
+        """With the splits that the rows have in an update's `earlier` history; or as drawn."""
+        if earlier is None or self._drawn is not self:
+            return self if earlier else self._drawn
+        notices = list(self._notices)
+        dataset, history = follow_history(self._dataset, earlier, notices)
+        client = make_encoding_clients(dataset)[self._client.name]
+        found = SiteDataset(dataset, client, self._dtype, notices)
+        found = found.without_masks() if self._exposed else found
+        found.history, found._drawn = history, self
+        return found
 
     @property
     def dataset(self) -> SplitDataset:
@@ -234,6 +265,7 @@ class SiteDataset:
 
     def without_masks(self) -> "SiteDataset":
         """Where masks may not hide its sums, a site of too few people has only test rows."""
+        self._exposed = True
         if not 0 < self.people[0] < fewest_to_send(self.min_count):
             return self
         name = self._client.name
@@ -243,7 +275,7 @@ class SiteDataset:
             "for that (twice data.min_count). So this site only receives, and tests on all rows."
         )
         client = make_encoding_clients(dataset)[name]
-        return SiteDataset(dataset, client, self._dtype, [*self._notices, notice])
+        return SiteDataset(dataset, client, self._dtype, [*self._notices, notice]).without_masks()
 
     def answer(self, op: str, message: Message, secret: bytes) -> Message:
         """The reply to a question of the agreement, unless the run has no cause to ask it.
@@ -296,7 +328,7 @@ class SiteDataset:
         if not (self._in_fold and self._dataset.source.x is None):
             refuse_other_form(self._dataset, encoding)
         notices = [*self._notices, *describe_scales([self._client])]
-        return encode_dataset(self._dataset, encoding, self._dtype, notices)
+        return encode_dataset(self._dataset, encoding, self._dtype, notices, self.history)
 
     def _refuse_others(self, columns: Iterable[str], target_too: bool) -> None:
         """Refuse columns that are not inputs. One that this site lacks gives nothing away."""

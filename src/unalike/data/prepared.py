@@ -2,8 +2,9 @@
 
 import hashlib
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import repeat
 from pathlib import Path
 
@@ -39,6 +40,7 @@ from unalike.data.new_rows import read_new_rows, shaped
 from unalike.data.rows import Rows
 from unalike.data.sources import Strata
 from unalike.data.splitting.assignment import SplitDataset, refuse_partition_by_label
+from unalike.data.splitting.history import RowHistory
 from unalike.data.splitting.people import undeclared_columns
 from unalike.data.table.names import heading, label_key, spellings
 from unalike.data.table.parsing import NUMBER, WORD
@@ -54,7 +56,8 @@ class PreparedData:
     """`fingerprint` changes with any value, label, client or split. Bytes are the agreement's.
 
     `aside` has the columns that are not used, each with the reason. `drawn` says that the splits
-    were drawn by lot, so that `data.fold` can draw others.
+    were drawn by lot, so that `data.fold` can draw others. `history` is for a later update. In an
+    update, `encode` gives a span of the rows under another encoding, or raises InputError.
     """
 
     rows: Rows
@@ -66,6 +69,8 @@ class PreparedData:
     aside: dict[str, str] = field(default_factory=dict)
     strata: Strata = field(default_factory=dict)
     drawn: bool = False
+    history: RowHistory | None = None
+    encode: Callable[[Encoding, slice], Tensor] | None = None
 
     @property
     def plain(self) -> "PreparedData":
@@ -77,7 +82,11 @@ class PreparedData:
 
 
 def encode_dataset(
-    dataset: SplitDataset, encoding: Encoding, dtype: torch.dtype, notices: list[str]
+    dataset: SplitDataset,
+    encoding: Encoding,
+    dtype: torch.dtype,
+    notices: list[str],
+    history: RowHistory | None = None,
 ) -> PreparedData:
     """The same for a simulation and a real site.
 
@@ -115,7 +124,26 @@ def encode_dataset(
     data = finish_rows(rows, encoding, settings, dataset.seed, notices, texts)
     aside = dict.fromkeys(undeclared_columns(source, settings), UNDECLARED)
     strata = {name: (words, codes[order]) for name, (words, codes) in source.strata.items()}
-    return replace(data, aside=aside, strata=strata, drawn=layout.drawn)
+    if history and history.continues:
+        data = replace(data, encode=partial(_encode_span, dataset, dtype))
+    return replace(data, aside=aside, strata=strata, drawn=layout.drawn, history=history)
+
+
+def _encode_span(
+    dataset: SplitDataset, dtype: torch.dtype, encoding: Encoding, span: slice
+) -> Tensor:
+    rows, features, x = dataset.layout.order[span], encoding.features, dataset.source.x
+    if not isinstance(features, TableInputs):
+        refuse_other_form(dataset, encoding)
+        x = x.pixels(features.shape, features.levels) if isinstance(x, ImageFolder) else x
+        assert x is not None
+        return encode_array(features, x.reshape(len(x), *features.shape), rows, dtype)
+    table = dataset.source.table
+    origins = [table.origins[number] for number in np.unique(table.origin_of(rows)).tolist()]
+    for column in (column for column in features.columns if not column.optional):
+        if any(table.headings.find(column.name) not in own.columns for own in origins):
+            raise InputError(f"It needs {quoted(column.name)}, which is no longer an input.")
+    return encode_table(features, dataset.cells, rows, dtype)
 
 
 def finish_rows(

@@ -49,7 +49,8 @@ from unalike.study.progress import Progress
 from unalike.study.series import Comparison, Series, plan_series
 from unalike.study.stored_inspection import without_small_cells
 from unalike.study.strangers import score_strangers
-from unalike.study.trainings import TrainingRunner
+from unalike.study.trainings import Leaderboard, TrainingRunner
+from unalike.study.updating.update import Update
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,8 @@ class Invocation:
     """A command's arguments. `given` is data, and `objects` are code, from Python.
 
     `open_directory` starts or reopens the run with these settings, fingerprints and kind. Until it
-    is called there is no directory, so whatever is refused leaves nothing behind.
+    is called there is no directory, so whatever is refused leaves nothing behind. With an `update`,
+    the settings are as `read_update` gives them.
     """
 
     experiment: Experiment
@@ -66,12 +68,20 @@ class Invocation:
     open_directory: Callable[[Experiment, Mapping[str, str], str], RunDirectory]
     workers: int | None
     progress: Progress
+    update: Update | None = None
+
+    def read(self, experiment: Experiment) -> object:
+        """What is given, or an update's rows in the splits that they keep."""
+        if self.update is None or self.update.history is None:
+            return self.given
+        dtype, history = getattr(torch, experiment.train.dtype), self.update.history
+        return prepare(experiment.data, experiment.seed, self.given, dtype, earlier=history)
 
 
 def run(call: Invocation) -> Results:
     """One method and its baselines."""
     experiment = with_precision(with_defaults(call.experiment, call.objects))
-    context = load_context(experiment, call.given, call.objects)
+    context = load_context(experiment, call.read(experiment), call.objects)
     plan = plan_run(context, begun=not experiment.data.guarded)
     folds = plan_external(context, plan.method)
 
@@ -79,8 +89,7 @@ def run(call: Invocation) -> Results:
     context.begin(directory, call.progress)
     with _open_trainings(call, context, directory) as trainings:
         leaderboard = train_run(context, plan, trainings)
-        delivered = deliver_models(context, directory, leaderboard, trainings.store)
-        results = build_results(context, leaderboard, *delivered)
+        results = _deliver(call, context, trainings, leaderboard)
         if experiment.report.contributions and not results.training.diverged:
             added = contributions.measure(context, trainings, leaderboard.leader)
             results = results.but(contributions=added)
@@ -95,7 +104,7 @@ def run(call: Invocation) -> Results:
 
 def compare(call: Invocation) -> Results:
     """Many methods, on each split of a series. The first is done last, and sums up the others."""
-    series = plan_series(call.experiment, call.given, call.objects)
+    series = plan_series(call.experiment, call.read(call.experiment), call.objects)
     first = series.take(0)
     folds, experiment = plan_external(first.context, first.contenders), first.context.experiment
 
@@ -121,8 +130,7 @@ def _compare_once(
     context.begin(directory, call.progress)
     with _open_trainings(call, context, directory, len(contenders)) as trainings:
         leaderboard = train_comparison(context, contenders, trainings, deadline)
-        delivered = deliver_models(context, directory, leaderboard, trainings.store)
-        results = build_results(context, leaderboard, *delivered)
+        results = _deliver(call, context, trainings, leaderboard)
         # Not the winner: a method that shields clients from a harmful one also hides the harm.
         first = next(iter(leaderboard.contenders.values()))
         if contributions.are_wanted(context, first, max(own.cost for own in contenders)):
@@ -135,6 +143,20 @@ def _compare_once(
     return results
 
 
+def _deliver(
+    call: Invocation, context: LocalContext, trainings: TrainingRunner, leaderboard: Leaderboard
+) -> Results:
+    """Store each client's model, and score it."""
+    directory = trainings.directory
+    delivered, baselines = deliver_models(context, directory, leaderboard, trainings.store)
+    if call.update is None:
+        return build_results(context, leaderboard, delivered, baselines)
+    lineage = call.update.trace(context.rows.names)
+    delivered, choices = call.update.choose(context, directory, leaderboard, delivered, lineage)
+    results = build_results(context, leaderboard, delivered, baselines)
+    return results.but(lineage=lineage, update=choices)
+
+
 def _repeat(
     call: Invocation, series: Series, number: int, parent: RunDirectory, later: int
 ) -> Results:
@@ -143,7 +165,10 @@ def _repeat(
     if directory.results.exists():
         return Results.model_validate(read_json(directory.results))
     call.progress.say(series.title(number))
-    comparison, call = series.take(number), replace(call, progress=call.progress.fresh())
+    comparison, call = (
+        series.take(number),
+        replace(call, progress=call.progress.fresh(), update=None),
+    )
     context = comparison.context
     with directory.locked():
         if not directory.manifest.exists():
@@ -155,9 +180,18 @@ def _repeat(
 
 def _validate(call: Invocation, compare: bool, fold: Fold) -> External:
     """The rows of those who are left out are taken away before anything trains."""
-    experiment, call = fold.experiment, replace(call, progress=Progress(False))
+    history = call.update.history if call.update else None
+    # No earlier model has a part in it, since those have seen every client.
+    experiment, call = fold.experiment, replace(call, progress=Progress(False), update=None)
     dtype = getattr(torch, experiment.train.dtype)
-    data = prepare(experiment.data, experiment.seed, call.given, dtype, strangers=fold.left_out)
+    data = prepare(
+        experiment.data,
+        experiment.seed,
+        call.given,
+        dtype,
+        strangers=fold.left_out,
+        earlier=history,
+    )
     strangers = keep_clients(data.rows, fold.left_out)
     members = keep_clients(data.rows, set(data.rows.names).difference(fold.left_out))
     data = replace(data, rows=replace(members, for_strangers=True), strata={})
@@ -180,6 +214,7 @@ def _open_trainings(
     here = TrainingRunner(
         directory, SimulationBackend(runtime, runtime), call.progress, context.traits
     )
+    here = call.update.begin(context, here) if call.update else here
     cores = call.workers or usable_cores()
     local = engine.executor == "processes" and devices(engine)[0].type == "cpu"
     if local and min(cores, count) > 1 and (len(context.task.shape) == 1 or cores <= count):
@@ -193,6 +228,8 @@ def _open_trainings(
 def _finish(
     context: LocalContext, directory: RunDirectory, results: Results, repeat: bool = False
 ) -> Results:
+    if context.data.history and not repeat:
+        context.data.history.write(directory.history)
     write_results(context, directory, results, repeat)
     directory.tidy()
     return results

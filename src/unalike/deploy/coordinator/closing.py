@@ -16,7 +16,7 @@ from unalike.core.errors import listed
 from unalike.core.files import read_json, write_json
 from unalike.core.messages import Message
 from unalike.core.metrics import Metric
-from unalike.core.results import ClientScores, Evidence, Results, Scores, Section
+from unalike.core.results import ClientScores, Evidence, Lineage, Results, Scores, Section
 from unalike.data.agreement.questions import pack, unpack
 from unalike.deploy.coordinator.backend import SitesBackend
 from unalike.deploy.coordinator.enrolment import SiteAbsent, SiteSurvey
@@ -49,7 +49,7 @@ class Closing:
         self._judged = {k: own for k, own in leaderboard.trained.items() if not own.job.all_rows}
         self._keys = sites.enrolment.fetch_keys if masked else None
 
-    def run(self, trainings: TrainingRunner) -> dict[str, SharedScores | None]:
+    def run(self, trainings: TrainingRunner, lineage: Lineage) -> dict[str, SharedScores | None]:
         """What each site that was reached has let leave of its scores."""
         sites, dispatcher = self._sites, self._dispatcher
         self._folder.mkdir(parents=True, exist_ok=True)
@@ -66,6 +66,7 @@ class Closing:
         for name in served if terms or not chooses else ():
             body = {key: pack([_for_site(line, name) for line in log]) for key, log in logs.items()}
             head, keep = self._last_task(name, terms), partial(self._keep, name)
+            head["lineage"] = lineage.plain()
             tasks[name] = dispatcher.send(name, head, keep, dispatcher.make_body(body))
         dispatcher.wait_patiently(tasks, 600)
         closed = [name for name in self._names if self._file(name).exists()]

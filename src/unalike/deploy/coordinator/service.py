@@ -23,6 +23,7 @@ from unalike.core.baselines import ALONE, baseline_of
 from unalike.core.errors import InputError, listed, quoted
 from unalike.core.files import write_json
 from unalike.core.registry import learner_of
+from unalike.core.results import UpdateSummary
 from unalike.data.encoding.declared import declared
 from unalike.data.encoding.encoding import ArrayInputs, Encoding, Target
 from unalike.data.table.names import canonical, natural
@@ -31,6 +32,7 @@ from unalike.deploy.coordinator.closing import Closing, gather_results
 from unalike.deploy.coordinator.dispatcher import TaskDispatcher, TaskQueue
 from unalike.deploy.coordinator.enrolment import check_enough, enrol
 from unalike.deploy.coordinator.external import SiteFolds
+from unalike.deploy.coordinator.updating import enrol_update, trace_lineage
 from unalike.deploy.https.invites import check_names
 from unalike.deploy.protocol.offer import Offer, across_sites, portable, portable_name
 from unalike.deploy.protocol.tasks import parse_head
@@ -46,6 +48,7 @@ from unalike.study.plans import RunPlan, plan_comparison, plan_run, train_compar
 from unalike.study.progress import Progress
 from unalike.study.search_spaces import under_method
 from unalike.study.trainings import TrainingRunner
+from unalike.study.updating.earlier import EarlierRun
 
 _M_MMAP_THRESHOLD, _M_MMAP_MAX = -3, -4
 _STAND_INS = (
@@ -71,6 +74,7 @@ class CoordinatorService:
     compare: bool
     objects: Mapping[str, Any]
     ignored: Sequence[str]
+    earlier: EarlierRun | None = None
 
     @classmethod
     def of(cls, experiment: Experiment, compare: bool, objects: Mapping[str, Any]) -> Self:
@@ -125,7 +129,12 @@ class CoordinatorService:
             progress.notice(notice)
         dispatcher = TaskDispatcher(queue, experiment, self.waits_for_all(), progress)
         offer = parse_head(Offer, record["offer"])
-        enrolment = enrol(dispatcher, directory.wire / "sites.json", offer.masks_statistics)
+        if self.earlier:
+            enrolment, update = enrol_update(dispatcher, directory, self.earlier, offer)
+            experiment = update.settle(experiment, enrolment.census().names)
+        else:
+            path, update = directory.wire / "sites.json", None
+            enrolment = enrol(dispatcher, path, offer.masks_statistics)
         sites, public = SitesBackend(enrolment, self.objects, offer.masked), enrolment.public
         if enrolment.has_light_sites:
             # They can train only the one model that they bring.
@@ -140,6 +149,9 @@ class CoordinatorService:
         for notice in (*enrolment.notices, *context.notices):
             progress.notice(notice)
         trainings = TrainingRunner(directory, sites, progress)
+        if update:
+            # A light site keeps no history of its rows, and may test on what earlier models saw.
+            trainings = update.begin(context, trainings, warm=not enrolment.has_light_sites)
         budget, now = experiment.compare.budget if self.compare else None, time.monotonic()
         if isinstance(plan, RunPlan):
             leaderboard = train_run(context, plan, trainings)
@@ -150,9 +162,13 @@ class CoordinatorService:
             experiment, folds, directory, progress, budget and now + budget
         )
         external = outside.run(SiteFolds(sites, offer, self.objects).validate)
-        closed = Closing(directory, sites, leaderboard, offer.masks_statistics).run(trainings)
+        closing = Closing(directory, sites, leaderboard, offer.masks_statistics)
+        closed = closing.run(trainings, trace_lineage(directory, enrolment, update))
         results = gather_results(context.metric, enrolment.census(), leaderboard, closed)
-        results = results.but(encoding=enrolment.record.traffic)
+        lineage = trace_lineage(directory, enrolment, update)
+        results = results.but(encoding=enrolment.record.traffic, lineage=lineage)
+        if update:
+            results = results.but(update=UpdateSummary(afresh=update.afresh))
         results = add_external(results, external, context.metric)
         write_json(directory.results, judge(context, results, progress, tuned=False).plain())
         directory.tidy()

@@ -34,13 +34,21 @@ class CheckFailed(InputError):
 
 
 def check_site(
-    invite: Invite, consent: Consent, given: object, agrees: Callable[[Shown], bool]
+    invite: Invite,
+    consent: Consent,
+    given: object,
+    agrees: Callable[[Shown], bool],
+    recall: Callable[[SiteDataset], tuple[SiteDataset, Shown]],
 ) -> Shown:
-    """`given` is as for `read_dataset`. Raises CheckFailed for a file that would stop the run."""
+    """`given` is as for `read_dataset`. Raises CheckFailed for a file that would stop the run.
+
+    `recall` gives the rows their splits in an update, and says what has changed.
+    """
     settings, scope = consent.experiment.data, replace(consent.scope(), checks=True)
     dataset: SiteDataset | InputError
+    changes: Shown = {}
     try:
-        dataset = read_dataset(consent.experiment, consent.name, given)
+        dataset, changes = recall(read_dataset(consent.experiment, consent.name, given))
     except InputError as error:
         dataset = error
 
@@ -54,7 +62,7 @@ def check_site(
     shown: Shown = {"site": consent.name, "coordinator": invite.url, "notices": [], "told": None}
     shown["check_leaves"] = [own.words for own in list_declarations(scope) if own.kind == "check"]
     if isinstance(dataset, SiteDataset) and not review.list_words(fails=True):
-        shown |= preview(consent, dataset)
+        shown |= preview(consent, dataset) | changes
     shown["asked"] = bool(agrees(shown | _show(review)))
     if shown["asked"]:
         with TemporaryDirectory() as folder, TaskClient(invite, Path(folder), print) as link:

@@ -29,6 +29,7 @@ from unalike.data.encoding.encoding import Encoding
 from unalike.data.prepare import SiteDataset, read_site
 from unalike.data.prepared import PreparedData
 from unalike.data.rows import SPLITS
+from unalike.data.splitting.history import RowHistory
 from unalike.deploy.https.invites import Invite
 from unalike.deploy.https.payloads import Body
 from unalike.deploy.https.task_client import TaskClient
@@ -39,6 +40,7 @@ from unalike.deploy.protocol.tasks import (
     Close,
     Done,
     ExternalTask,
+    Greeting,
     Work,
     can_add,
     parse_head,
@@ -51,6 +53,7 @@ from unalike.deploy.site.results import SiteResults
 from unalike.disclosure.gate import not_agreed
 from unalike.disclosure.minimums import ONLY_RECEIVES, disclosed_rows, fewest_to_send
 from unalike.engine.client.evaluation import IMPROVED, VALIDATION
+from unalike.engine.client.record_privacy import budget_file
 from unalike.engine.recovery import can_restart
 from unalike.engine.requests import DELIVER, PERIODS, VALIDATE, ClientRequest
 from unalike.engine.storage.directory import SITE, RunDirectory
@@ -58,6 +61,9 @@ from unalike.engine.storage.state_store import file_content, read_file
 from unalike.study.context import LocalContext, load_context
 from unalike.study.evaluation import blending
 from unalike.study.progress import Progress
+from unalike.study.updating.budgets import carry_budgets
+from unalike.study.updating.earlier import EarlierRun
+from unalike.study.updating.update import Update
 
 
 def draft_consent(
@@ -115,8 +121,10 @@ def preview(consent: Consent, dataset: SiteDataset) -> dict[str, Any]:
     }
 
 
-def write_consent(directory: RunDirectory, consent: Consent, clear: bool = True) -> None:
-    """Without `clear`, only what the site agrees to is replaced."""
+def write_consent(
+    directory: RunDirectory, consent: Consent, clear: bool = True, **more: Any
+) -> None:
+    """Without `clear`, only what the site agrees to is replaced. `more` goes into the manifest."""
     own = {
         "name": consent.name,
         "offer": consent.offer.model_dump(),
@@ -127,7 +135,9 @@ def write_consent(directory: RunDirectory, consent: Consent, clear: bool = True)
         "shares_scores": consent.shares_scores,
     }
     write = directory.start if clear else directory.write_manifest
-    write(consent.experiment, {}, SITE, site=own)
+    if not clear and "update" in (manifest := directory.read_manifest()):
+        more["update"] = manifest["update"]
+    write(consent.experiment, {}, SITE, site=own, **more)
 
 
 def read_consent(directory: RunDirectory, objects: Mapping[str, Any]) -> Consent:
@@ -179,10 +189,20 @@ def check_invite(directory: RunDirectory, invite: Invite, say: Callable[[str], N
         )
 
 
-def open_site(directory: RunDirectory, consent: Consent, source: Any, progress: Progress) -> Site:
+def open_site(
+    directory: RunDirectory,
+    consent: Consent,
+    source: Any,
+    progress: Progress,
+    earlier: EarlierRun | None = None,
+) -> Site:
     """`source` is as for `read_dataset`. Raises InputError if the data has changed."""
     dataset = read_dataset(directory.experiment(), consent.name, source)
-    client = TorchClient(directory, consent, dataset, progress)
+    dataset = dataset.following(RowHistory.find(directory.earlier_history))
+    client = TorchClient(directory, consent, dataset, progress, earlier)
+    if earlier and (privacy := consent.experiment.uplink.privacy) and privacy.level == "record":
+        file = budget_file(directory.budgets / consent.offer.run, 0)
+        carry_budgets(earlier, privacy, {consent.name: file})
     if has_adopted(directory):
         _ = client.context
     return Site(client, directory.path, progress.say, progress.notice)
@@ -205,6 +225,8 @@ def write_adopted(
     directory: RunDirectory, rows: SiteDataset, encoding: Encoding, public: Message
 ) -> None:
     mark = rows.prepared(encoding).fingerprint
+    if rows.history:
+        rows.history.write(directory.history)
     directory.wire.mkdir(exist_ok=True)
     replace_file(directory.wire / "public.safetensors", file_content(public))
     write_json(directory.wire / "encoding.json", {"encoding": encoding.to_json(), "data": mark})
@@ -224,6 +246,7 @@ def prepare_adopted(directory: RunDirectory, given: object = None) -> PreparedDa
         )
     given = read_dataset(directory.experiment(), directory.read_manifest()["site"]["name"], given)
     adopted = read_json(directory.wire / "encoding.json")
+    given = given.following(RowHistory.find(directory.earlier_history))
     data = given.prepared(Encoding.from_json(adopted["encoding"]))
     if data.fingerprint != adopted["data"]:
         raise InputError(
@@ -236,8 +259,14 @@ def prepare_adopted(directory: RunDirectory, given: object = None) -> PreparedDa
 
 class TorchClient(SiteClient):
     def __init__(
-        self, directory: RunDirectory, consent: Consent, dataset: SiteDataset, progress: Progress
+        self,
+        directory: RunDirectory,
+        consent: Consent,
+        dataset: SiteDataset,
+        progress: Progress,
+        earlier: EarlierRun | None = None,
     ) -> None:
+        self._earlier = earlier
         self.directory, self.consent, self.progress = directory, consent, progress
         self.scope, self.work, self._dataset = consent.scope(), directory.work / "joined", dataset
 
@@ -251,7 +280,31 @@ class TorchClient(SiteClient):
 
     @property
     def results(self) -> SiteResults:
-        return SiteResults(self.directory, self.work, self.consent, self.context, self.progress)
+        update = Update(self._earlier, self.context.data.encode is None) if self._earlier else None
+        return SiteResults(
+            self.directory, self.work, self.consent, self.context, self.progress, update
+        )
+
+    def greet(self, task: Greeting) -> None:
+        offer, history = self.consent.offer, self.directory.earlier_history
+        if task.run is None:
+            return
+        if task.run != offer.run:
+            raise InputError(
+                "The coordinator serves an update, and this site has agreed to another run. Join "
+                "with `unalike join --from DIR`, where DIR is this site's directory of the last "
+                f"run, or {self.directory.path} if it was in none."
+            )
+        if task.afresh and history.exists():
+            (self.directory.wire / "encoding.json").unlink(missing_ok=True)
+            history.unlink()
+            self._dataset = self._dataset.following(None)
+        elif self.consent.name in offer.after and not (task.afresh or history.exists()):
+            raise InputError(
+                "The earlier models hold this site's rows, which must not become test rows. Join "
+                "with --from and this site's directory of the last run. If that is lost, have the "
+                "operator revoke this site and invite it again, so that the update starts anew."
+            )
 
     def describe(self) -> dict[str, Any]:
         own = self._dataset

@@ -41,6 +41,7 @@ from unalike.study.progress import Progress
 from unalike.study.search_spaces import search_spaces
 from unalike.study.trainings import Leaderboard, TrainedMethod, TrainingRunner
 from unalike.study.tuning import choose_settings
+from unalike.study.updating.update import Update
 
 
 @dataclass(frozen=True)
@@ -52,10 +53,11 @@ class SiteResults:
     consent: Consent
     context: LocalContext
     progress: Progress
+    update: Update | None = None
 
     @property
     def budgets(self) -> Path:
-        return self.directory.path / "privacy" / self.consent.offer.run
+        return self.directory.budgets / self.consent.offer.run
 
     def keep(self, task: Work, reply: ClientReply) -> None:
         """Store what rests on test rows, and so stays here: predictions, or a period's scores."""
@@ -104,7 +106,12 @@ class SiteResults:
         delivered, blends = deliver_models(
             context, directory, leaderboard, self._store_model, _terms_of(task)
         )
-        results = build_results(context, leaderboard, delivered, blends, task.sites)
+        traced: dict[str, Any] = {"lineage": task.lineage} if task.lineage else {}
+        if self.update and task.lineage:
+            delivered, traced["update"] = self.update.choose(
+                context, directory, leaderboard, delivered, task.lineage
+            )
+        results = build_results(context, leaderboard, delivered, blends, task.sites).but(**traced)
         results = results.but(
             site=self.consent.name, sites=task.sites, encoding=dict.fromkeys(results.encoding or ())
         )
