@@ -19,7 +19,7 @@ def test_the_card_says_what_the_model_is_and_users_text_stays_text(go, tmp_path)
     def rows(count, columns):
         frame = pl.DataFrame({name: draw.normal(size=count) for name in columns})
         job = draw.choice(["cook", "[nurse](javascript:x)"], count)
-        return frame.with_columns(job=job, ill=draw.choice(["no", "yes"], count))
+        return frame.with_columns(job=job, ill=draw.choice(["no", "yes"], count, p=[0.8, 0.2]))
 
     clients = {ODD[0]: rows(100, ODD[1:]), "b": rows(100, ODD[1:]), "c": rows(100, ODD[2:])}
     run = go(clients | {"tiny": rows(15, ODD[1:])}, target="ill", out=tmp_path / "spring")
@@ -32,6 +32,7 @@ def test_the_card_says_what_the_model_is_and_users_text_stays_text(go, tmp_path)
     text = " ".join(html.unescape(re.sub("<[^>]*>", "", page)).split())
     started = json.loads((run.path / "run.json").read_text())["date"]
     assert (datetime.now(UTC).date() - datetime.fromisoformat(started).date()).days <= 1
+    threshold = run.clients[ODD[0]]["decision"]["threshold"]
     for fact in (
         f"Model card: {ODD[0]}",
         f"Run: spring. Date of the run: {started}, with unalike {version('unalike')}",
@@ -39,6 +40,7 @@ def test_the_card_says_what_the_model_is_and_users_text_stays_text(go, tmp_path)
         f"{ODD[1]} number optional",
         f"{ODD[2]} number required",
         f"AUC {run.clients[ODD[0]]['score']:.4g}",
+        f"yes if its probability is above the threshold of {threshold}.",
         "No formal privacy",
     ):
         assert fact in text

@@ -89,6 +89,7 @@ def _evaluate(
         "metric": plan.metric.name,
         "score": None,
         "score_interval": None,
+        "threshold": blend.decision.threshold,
         "metrics": {},
         "calibration": None,
         "at_training": {
@@ -96,8 +97,8 @@ def _evaluate(
             "people": reference.people if reference else None,
             "test_rows": before.rows.get("test"),
             "score": before.score,
-            "score_interval": getattr(before, "score_interval", None),
-            "calibration": getattr(before, "calibration", None),
+            "score_interval": before.score_interval,
+            "calibration": before.calibration,
         },
         "drift": drift,
         "outcomes": [],

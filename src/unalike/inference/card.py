@@ -9,11 +9,12 @@ from datetime import UTC, datetime
 from importlib.metadata import version
 
 from unalike.core.baselines import ALONE
+from unalike.core.decision import Decision
 from unalike.core.errors import printable
 from unalike.core.files import read_json
 from unalike.core.metrics import METRICS
 from unalike.core.results import Results
-from unalike.data.encoding.encoding import Category, TableInputs
+from unalike.data.encoding.encoding import Category, TableInputs, Target
 from unalike.disclosure.minimums import MIN_PEOPLE
 from unalike.engine.storage.directory import RunDirectory
 from unalike.inference.stored import Blend
@@ -107,8 +108,25 @@ def _describe_output(blend: Blend) -> Iterator[str]:
         yield f"{name}, a number in its own units."
     else:
         yield f"The probability of each class of {name}: {_texts(target.classes)}."
+        yield from _describe_decision(blend.decision, target)
     if target.weight:
         yield f"Rows were weighted by {_text(target.weight)}, in training and in the scores."
+
+
+def _describe_decision(decision: Decision, target: Target) -> Iterator[str]:
+    if decision.threshold is None or target.classes is None:
+        weighed = " times its weight in `encoding.json`" * bool(target.weights)
+        yield f"There is no threshold: a row gets the class with the largest probability{weighed}."
+    else:
+        yield (
+            f"A row is flagged as {_text(target.classes[1])} if its probability is above the "
+            f"threshold of {decision.threshold:.15g}."
+        )
+    if decision.recalibrates:
+        yield (
+            f"The probabilities are recalibrated for the client, with a slope of {decision.slope:g}"
+            f" and an intercept of {decision.intercept:g}."
+        )
 
 
 def _describe_scores(
@@ -126,11 +144,14 @@ def _describe_scores(
     lines = []
     for name, score in ({results.metric: own.score} | own.metrics).items():
         main = name == results.metric
-        interval = getattr(own, "score_interval", None) if main else None
+        interval = own.score_interval if main else own.metric_intervals.get(name)
         figures = [_number(score), " to ".join(map(_number, interval or ()))]
         alone = _number(own.alone) if main and own.alone is not None else ""
         lines.append([METRICS[name].title, *figures, alone])
     yield from _tabulate(["Metric", "Score", "95% interval", "Training alone"], lines)
+    if own.calibration:
+        said, seen = own.calibration["predicted"], own.calibration["observed"]
+        yield f"\nIts probabilities averaged {said:.1%} on those rows, and {seen:.1%} came true."
 
 
 def _list_limits(results: Results, client: str, blend: Blend) -> Iterator[str]:

@@ -46,11 +46,17 @@ def kinds(findings):
 def test_unchanged_rows_get_the_score_of_predict_and_no_alarm(run, later):
     files = {path: path.read_bytes() for path in run.rglob("*") if path.is_file()}
     found = unalike.evaluate(run, later, "A")
-    auc = roc_auc_score(later["ill"] == "yes", unalike.predict(run, later, "a")["p_yes"])
+    said = unalike.predict(run, later, "a")
+    auc = roc_auc_score(later["ill"] == "yes", said["p_yes"])
     assert (found["metric"], found["score"]) == ("auc", pytest.approx(auc))
     assert found["score_interval"][0] < auc < found["score_interval"][1] < auc + 0.06
     trained = json.loads((run / "results.json").read_text())["clients"]["a"]["score"]
     assert found["at_training"]["score"] == trained
+    assert found["metrics"]["accuracy"]["score"] == pytest.approx(
+        (said["prediction"] == later["ill"]).mean()
+    )
+    assert found["calibration"]["predicted"] == pytest.approx(said["p_yes"].mean())
+    assert found["at_training"]["calibration"]["rows"] == found["at_training"]["test_rows"]
     assert (found["drift"], found["outcomes"], found["alarm"]) == ([], [], False)
     age = next(own for own in found["columns"] if own["column"] == "age")
     assert age["now"]["mean"] == pytest.approx(later["age"].mean(), abs=0.01)

@@ -22,11 +22,12 @@ from unalike.engine.storage.directory import SITE, RunDirectory
 from unalike.inference.monitoring import findings
 from unalike.inference.monitoring.findings import Finding
 from unalike.inference.monitoring.labels import Labels
-from unalike.inference.monitoring.scores import calibrate, measure_score, weigh_fall
+from unalike.inference.monitoring.scores import calibrate, weigh_fall
 from unalike.inference.stored import Blend
 from unalike.inspection import reference as references
 from unalike.inspection.drift import ColumnDrift, find_drift
 from unalike.inspection.reference import Column, Reference, pick_one_row_each
+from unalike.study.evaluation.intervals import estimate_score, score_interval
 from unalike.study.evaluation.paired import Sample
 from unalike.training.inference import decode_targets
 
@@ -154,13 +155,14 @@ class Evaluation:
         series = bool(self.settings.time or self.settings.steps > 1)
         sample = Sample(decode_targets(labels.y, blend.encoding), people, series)
         task, metric = blend.encoding.task, first.plan.metric
+        suitable = metrics_of(task)
         scores = {
-            name: measure_score(own, blend.decision.as_scored_by(own, predicted), sample)
-            for name, own in metrics_of(task).items()
+            name: estimate_score(own, blend.decision.as_scored_by(own, predicted), sample)
+            for name, own in suitable.items()
         }
         earlier = before.metrics | {metric.name: before.score}
         metrics = {
-            name: {"score": own and own.value, "interval": own and own.interval()}
+            name: {"score": own and own.value, "interval": score_interval(suitable[name], own)}
             | {"at_training": earlier.get(name)}
             for name, own in scores.items()
         }
@@ -174,7 +176,8 @@ class Evaluation:
             return figures, []
         tested = self.reference.test_people if self.reference else before.rows.get("test", 0)
         counted = len(self._pick(labels.rows)) / self.repeats
-        p = weigh_fall(metric, now, counted, before.score, 0.0, tested)
+        variance = before.score_error[0] if before.score_error else None
+        p = weigh_fall(metric, now, counted, before.score, variance or 0.0, tested)
         return figures, [findings.describe_fall(metric, before.score, now.value, p)] * (
             p <= SCORE_CHANCE
         )

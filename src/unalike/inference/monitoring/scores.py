@@ -1,4 +1,4 @@
-"""A model's scores on new rows, and whether they are below its scores on its test rows."""
+"""A model's calibration on new rows, and whether its score is below that on its test rows."""
 
 import math
 
@@ -9,18 +9,9 @@ from unalike.core.calibration import Calibration, Labelled, measure_calibration
 from unalike.core.metrics import Array, Metric
 from unalike.core.outcomes import labels_of, outcomes_of
 from unalike.core.task import Task
-from unalike.study.evaluation.paired import Gain, Sample, of_terms
+from unalike.study.evaluation.paired import Gain, Sample
 
 _SMALLEST_FALL = 0.01
-
-
-def measure_score(metric: Metric, predicted: Array, sample: Sample) -> Gain | None:
-    """The score with its variance. None where it is undefined."""
-    if (score := metric.score(predicted, sample.y)) is None:
-        return None
-    scale = 1 / (2 * score or 1) if metric.root else 1
-    terms = [scale * own for own in metric.terms(predicted, sample.y)]
-    return of_terms(score, terms, sample, metric)
 
 
 def calibrate(task: Task, predicted: Array, sample: Sample, least: int) -> Calibration | None:
@@ -52,6 +43,6 @@ def weigh_fall(
     fall, times = metric.sign * (before - now.value), people / max(tested, 1)
     if now.variance is None or fall <= _SMALLEST_FALL * abs(before):
         return 1.0
-    ours = now.variance + now.adjustment
+    ours = now.variance + (metric.adjustment(people) / people**2 if metric.adjustment else 0)
     error = math.sqrt(max(ours, variance / times) + max(variance, ours * times))
     return float(stdtr(max(min(now.degrees, tested - 1), 1), -fall / error)) if error else 0.0
