@@ -1,3 +1,4 @@
+import gc
 import itertools
 import json
 from pathlib import Path
@@ -6,6 +7,7 @@ import numpy as np
 import polars as pl
 import pytest
 import torch
+from threadpoolctl import threadpool_limits
 
 import unalike
 from unalike.config.reading import merged, spelled_out
@@ -14,6 +16,12 @@ from unalike.engine.client.runtime import ClientRuntime
 from unalike.engine.storage import models
 
 torch.set_num_threads(1)
+threadpool_limits(1, "blas")
+
+
+def pytest_collection_finish():
+    # Each full collection would otherwise walk every imported module and every test.
+    gc.freeze()
 
 
 class Run:

@@ -6,17 +6,15 @@ import os
 import signal
 import sys
 import time
+from multiprocessing import forkserver
+from pathlib import Path
+from unittest import mock
 
 import tomli_w
 
 # Each process starts from one that has the imports behind it, and nothing else.
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(
-    [
-        *("unalike.api.sites", "unalike.api.run", "unalike.cli.main", "unalike.cli.results"),
-        *("sympy", "pytest", "opacus"),
-    ]
-)
+_CONTEXT.set_forkserver_preload(["deploy.preloaded"])
 # Only a test that fails waits this long.
 PATIENCE = 300
 
@@ -31,6 +29,13 @@ def _command(arguments, output, before):
         before()
     sys.argv = ["unalike", *arguments]
     main()
+
+
+def _start_forkserver():
+    # It does not inherit pytest's path.
+    paths = [str(Path(__file__).parents[1]), *filter(None, [os.environ.get("PYTHONPATH")])]
+    with mock.patch.dict(os.environ, PYTHONPATH=os.pathsep.join(paths)):
+        forkserver.ensure_running()
 
 
 def until(condition, seconds=PATIENCE):
@@ -70,6 +75,7 @@ class Federation:
         self._commands.setdefault(name, arguments)
         output = str(self.folder / f"{name}.txt")
         self.processes[name] = _CONTEXT.Process(target=_command, args=(arguments, output, before))
+        _start_forkserver()
         self.processes[name].start()
 
     def restart(self, name):

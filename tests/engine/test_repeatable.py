@@ -9,9 +9,11 @@ import time
 
 import polars as pl
 import pytest
+from threadpoolctl import threadpool_info, threadpool_limits
 from torch import nn
 
 import unalike
+from unalike.engine.executors.selection import repeatable
 from unalike.engine.server import rounds
 from unalike.engine.storage import journal
 from unalike.engine.storage import state_store as store
@@ -148,3 +150,13 @@ def test_sigkill_and_ctrl_c_both_leave_a_run_that_resumes(sites, tmp_path):
     assert status == 1 and f"unalike resume {out}" in said and "Traceback" not in said
     whole = unalike.run(file, tmp_path / "whole", workers=1, progress=False)
     assert unalike.resume(out, workers=1, progress=False) == whole
+
+
+def test_numpy_and_scipy_add_on_one_thread_and_get_theirs_back():
+    def threads():
+        return {own["num_threads"] for own in threadpool_info() if own["user_api"] == "blas"}
+
+    with threadpool_limits(2, "blas"):
+        with repeatable():
+            assert threads() == {1}
+        assert threads() == {2}

@@ -143,11 +143,11 @@ def test_text_is_learned_while_far_less_than_the_encoder_travels(example):
     assert by_rank[0] < by_rank[1] < by_rank[2]
 
 
-@pytest.mark.parametrize("start", ["fork", "spawn"])
-def test_the_notebook_runs_with_worker_processes(tmp_path, monkeypatch, start):
+def test_the_notebook_runs_with_spawned_workers(tmp_path, monkeypatch):
+    """Forked ones inherit what its cells define, and so are the easier case."""
     monkeypatch.setenv("IPYTHONDIR", str(tmp_path))
     book = nbformat.read(EXAMPLES / "tour.ipynb", 4)
-    first = f"import multiprocessing; multiprocessing.set_start_method({start!r}, force=True)"
+    first = "import multiprocessing; multiprocessing.set_start_method('spawn', force=True)"
     last = "assert results['summary']['gain'] > 0.02, results['summary']"
     book.cells = [nbformat.v4.new_code_cell(first), *book.cells, nbformat.v4.new_code_cell(last)]
     nbclient.execute(book, cwd=tmp_path, timeout=600, startup_timeout=300)

@@ -25,6 +25,7 @@ from typing import Any, Self
 
 import cloudpickle
 import torch
+from threadpoolctl import threadpool_limits
 
 from unalike.core.channels import UndeclaredUpload
 from unalike.core.errors import InputError
@@ -158,6 +159,7 @@ def _work(
     # Collecting the objects inherited from the parent would copy every page that holds one.
     gc.freeze()
     torch.set_num_threads(1)
+    threadpool_limits(1, "blas")
     for other in inherited:
         other.close()
     objects = cloudpickle.loads(objects) if isinstance(objects, bytes) else objects

@@ -25,6 +25,7 @@ import cloudpickle
 import ray
 import torch
 from ray.exceptions import RayError
+from threadpoolctl import threadpool_limits
 
 from unalike.core.errors import InputError, printable
 from unalike.core.files import damaged, replace_file, writing
@@ -72,6 +73,7 @@ class Worker:
             os.environ["CUDA_VISIBLE_DEVICES"] = ""
         keep_freed_memory()
         torch.set_num_threads(1)
+        threadpool_limits(1, "blas")
         # The arrays are read-only, and nothing writes to rows.
         with warnings.catch_warnings(action="ignore", category=UserWarning):
             x, y = torch.from_numpy(arrays["x"]), torch.from_numpy(arrays["y"])

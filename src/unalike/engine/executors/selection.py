@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 
 import torch
+from threadpoolctl import threadpool_limits
 
 from unalike.config.experiment import EngineSettings
 from unalike.core.errors import InputError, quoted
@@ -59,7 +60,7 @@ def repeatable() -> Iterator[None]:
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     try:
-        with rng.preserved():
+        with rng.preserved(), threadpool_limits(1, "blas"):
             yield
     finally:
         torch.set_num_threads(threads)
