@@ -11,6 +11,7 @@ import unalike
 from unalike.core.errors import InputError
 from unalike.core.outcomes import pack_outcomes
 from unalike.core.task import Task
+from unalike.deploy.light.joining import check_settings
 from unalike.study.evaluation.blending import BlendClient, choose
 
 PROBES = pl.DataFrame({"a": [0.0, 1.0, 0.0], "b": [0.0, 0.0, 1.0], "cover": [300.0, 600.0, None]})
@@ -56,6 +57,13 @@ def test_trees_grow_the_same_whether_clients_answer_apart_or_in_one_pass(go):
     assert digests[0] == digests[1]
 
 
+def test_a_groups_true_positive_rate_counts_the_weights(go):
+    easy = pl.when(pl.col("a") > 1.2).then(999).otherwise(1)
+    frame = draw_table("classification").with_columns(w=easy)
+    done = run(go, "classification", frame, model="linear", report={"groups": {"all": list("pqr")}})
+    assert done.results["groups"][0]["groups"]["all"]["tpr"] > 0.97
+
+
 def test_a_blend_of_hazards_takes_the_true_one_whatever_its_level():
     rng, clients = np.random.default_rng(0), {}
     for name in "pq":
@@ -64,6 +72,13 @@ def test_a_blend_of_hazards_takes_the_true_one_whatever_its_level():
         task = Task((1,), None, outcome="survival")
         clients[name] = BlendClient([noise, true + 40, true * np.nan], y, task=task)
     assert (choose(clients, [], True)[:, 1] > 0.85).all()
+
+
+@pytest.mark.parametrize("data", [{"task": "count"}, {"event": "died"}, {"weight": "w"}])
+def test_a_light_site_refuses_them(data):
+    settings = {"method": {"name": "fedavg"}, "data": {"schema": {"range": [0, 9]}, **data}}
+    with pytest.raises(InputError, match=f"a run that has data.{next(iter(data))}"):
+        check_settings(settings, ["fedavg"])
 
 
 def test_what_cannot_honour_an_outcome_is_refused(go):

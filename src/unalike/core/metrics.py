@@ -299,7 +299,8 @@ METRICS = {
 
 def metrics_of(task: Task) -> dict[str, Metric]:
     if task.outcome == "survival":
-        own = replace(METRICS["concordance"], adjustment=METRICS["auc"].adjustment)
+        # With less, intervals on a handful of events cover only nine times in ten.
+        own = replace(METRICS["concordance"], adjustment=lambda n: 2 / n)
         return {own.name: replace(own, by_outcomes=_harrell_terms)}
     return {
         name: replace(metric, weights=task.weights) if metric.uses_decisions else metric

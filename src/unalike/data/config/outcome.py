@@ -2,10 +2,30 @@
 
 from typing import Literal
 
+from unalike.core.errors import quoted
 from unalike.core.settings import Settings
 
 OUTCOME_KEYS = ("exposure", "event", "weight")
 """The keys of `[data]` that name the columns which go with the target."""
+
+
+def find_outcome(
+    task: str | None, exposure: str | None, event: str | None
+) -> Literal["count", "survival"] | None:
+    """The task that these keys name or imply. Raises ValueError where they contradict."""
+    if event and exposure:
+        raise ValueError("event is for a time, and exposure for a count. Remove one.")
+    for key, given, implied in (("event", event, "survival"), ("exposure", exposure, "count")):
+        if given and task not in (None, implied):
+            raise ValueError(
+                f'{key} is for task = "{implied}", and task is {quoted(task)}. Remove one.'
+            )
+    if task == "survival" and not event:
+        raise ValueError(
+            'task "survival" needs event, the column that says whether each row\'s event was '
+            "seen. The target is the time."
+        )
+    return "survival" if event else "count" if exposure or task == "count" else None
 
 
 class OutcomeColumns(Settings):

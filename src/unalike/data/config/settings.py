@@ -14,7 +14,7 @@ from unalike.core.forms.form import FormTables
 from unalike.core.settings import Settings, Text
 from unalike.data.config.cut_off import spell_cut_off
 from unalike.data.config.mapping import Charset, SiteTables
-from unalike.data.config.outcome import OUTCOME_KEYS, OutcomeColumns
+from unalike.data.config.outcome import OUTCOME_KEYS, OutcomeColumns, find_outcome
 from unalike.data.config.schema import Schema
 from unalike.data.table.names import heading
 
@@ -286,21 +286,8 @@ class DataSettings(SiteTables, FormTables, _PlainKeys):
 
     @model_validator(mode="after")
     def _keys_suit_the_outcome(self) -> Self:
-        if self.event and self.exposure:
-            raise ValueError("event is for a time, and exposure for a count. Remove one.")
-        if self.task and self.outcome not in (None, self.task):
-            key = "event" if self.event else "exposure"
-            raise ValueError(
-                f'{key} is for task = "{self.outcome}", and task is {quoted(self.task)}. '
-                "Remove one."
-            )
-        if self.outcome == "survival" and not self.event:
-            raise ValueError(
-                'task "survival" needs event, the column that says whether each row\'s event was '
-                "seen. The target is the time."
-            )
         given = [key for key in OUTCOME_KEYS if getattr(self, key)]
-        if not (given or self.outcome):
+        if not (self.outcome or given):
             return self
         key = given[0] if given else f'task "{self.outcome}"'
         if self.form or self.source in NAMED:
@@ -357,9 +344,7 @@ class DataSettings(SiteTables, FormTables, _PlainKeys):
     @property
     def outcome(self) -> Literal["count", "survival"] | None:
         """The task, where the target is a count or a time to an event."""
-        if self.event or self.exposure:
-            return "survival" if self.event else "count"
-        return "count" if self.task == "count" else "survival" if self.task == "survival" else None
+        return find_outcome(self.task, self.exposure, self.event)
 
     def name_outcome(self, target: str) -> OutcomeColumns:
         columns = {key: getattr(self, key) for key in OUTCOME_KEYS}

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from unalike.core.outcomes import targets_of
 from unalike.data.rows import SPLITS, Rows
 from unalike.data.splitting.splits import RowOrder
 from unalike.data.table.table import Ints
@@ -43,13 +44,13 @@ def select_rows(rows: Rows, places: Mapping[str, Sequence[Ints]]) -> tuple[Rows,
     return replace(rows.at(order, bounds), names=[*places], left_out=left_out), order
 
 
-def train_on_all(rows: Rows, hidden: bool) -> Rows:
-    """Every row trains, except those whose label is no class.
+def train_on_all(rows: Rows, hidden: bool, labelled: bool = True) -> Rows:
+    """Every row trains, except those whose label is no class, where rows are `labelled`.
 
     Two updates of one client differ by the rows that were added. So unless its updates are `hidden`
     from the server, a client that has sent one adds no fewer people than the minimum count.
     """
-    usable = np.ones(len(rows.y), np.bool_) if rows.y.is_floating_point() else rows.y.numpy() >= 0
+    usable = (targets_of(rows.y.numpy()) >= 0) | (not labelled)
     people, places = rows.people(slice(0, len(rows.y))), {}
     for number, name in enumerate(rows.names):
         train, *held_out = list_places(rows, number)

@@ -213,7 +213,7 @@ class ClientRuntime:
             return self
         hidden = self._is_hidden(experiment) or bool(baseline_of(experiment.method.name))
         if hidden not in self._on_all_rows:
-            rows = train_on_all(self.rows, hidden)
+            rows = train_on_all(self.rows, hidden, bool(self.encoding.classes))
             self._on_all_rows = {hidden: ClientRuntime(rows, self.encoding, self.objects)}
         self._on_all_rows[hidden].place = self.place
         return self._on_all_rows[hidden]

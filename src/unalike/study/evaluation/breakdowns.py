@@ -8,7 +8,7 @@ import numpy as np
 from scipy.stats import binomtest
 
 from unalike.core.metrics import Array, metrics_of
-from unalike.core.outcomes import labels_of
+from unalike.core.outcomes import labels_of, outcomes_of
 from unalike.core.results import Figures, Section
 from unalike.data.rows import Rows
 from unalike.engine.client.replay_memory import CHANGES
@@ -80,8 +80,14 @@ def _score_group(
         hits = np.concatenate([flagged[n][picked[n]][own] for n, own in positive.items()])
         positives = _people(context.rows, picked)[np.concatenate(list(positive.values()))]
         if len(np.unique(positives)) >= context.rows.min_people:
-            interval = binomtest(int(hits.sum()), len(hits)).proportion_ci(method="wilson")
-            found |= {"tpr": float(hits.mean()), "tpr_interval": list(map(float, interval))}
+            weight = np.concatenate([outcomes_of(ys[n]).weight[own] for n, own in positive.items()])
+            # Unequal weights count as fewer rows, after Kish.
+            rate, rows = (
+                np.average(hits, None, weight),
+                round(weight.sum() ** 2 / (weight @ weight)),
+            )
+            interval = binomtest(round(rate * rows), rows).proportion_ci(method="wilson")
+            found |= {"tpr": float(rate), "tpr_interval": list(map(float, interval))}
     return found
 
 
