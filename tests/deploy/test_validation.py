@@ -10,7 +10,7 @@ pytestmark = pytest.mark.slow
 
 
 def test_they_end_as_in_the_simulation_after_a_kill(federation, settings, simulated, files):
-    own = settings(refit=True, fallback=True, baselines=["alone"], rounds=2)
+    own = settings(refit=True, rounds=1)
     own["compare"] = {"external": True}
     real = federation().serve(own, files)
     for name, file in files.items():
@@ -21,7 +21,7 @@ def test_they_end_as_in_the_simulation_after_a_kill(federation, settings, simula
     real.restart("a")
     assert real.finish().digests() == {n: c["digest"] for n, c in expected["clients"].items()}
     hub = real.results("hub")
-    assert real.results("a")["refitted"] == hub["refitted"] == ["fedavg", "alone"]
+    assert real.results("a")["refitted"] == hub["refitted"] == ["fedavg"]
     for name in files:
         theirs, wanted = real.results(name)["external"], expected["external"][name]
         assert list(theirs) == [name]

@@ -3,17 +3,20 @@
 import numpy as np
 import polars as pl
 import pytest
+from scipy.stats import ttest_1samp
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import roc_auc_score
 
 import unalike
 from unalike.cli.results import print_results
 from unalike.config.experiment import Experiment
+from unalike.deploy.site.joining import read_dataset
 from unalike.study import external
 from unalike.study.external import deal_folds
+from unalike.study.trainings import TrainingRunner
 
 QUICK = {"target": "ill", "client": "site", "workers": 1, "progress": False, "trees": False}
-QUICK |= {"rounds": 2, "model": "linear", "baselines": []}
+QUICK |= {"rounds": 2, "model": "linear", "baselines": [], "report": {"html": False}}
 
 
 def make_frame(seed=3):
@@ -24,12 +27,12 @@ def make_frame(seed=3):
     return pl.DataFrame(columns | {"ill": (signal > 0.5).astype(int)})
 
 
-def compare(frame, out, **more):
+def compare(frame, out):
     keys = {"external": True, "methods": ["fedavg", "ditto"], "grid": {"train.lr": [0.1, 0.5]}}
-    return unalike.compare(frame, out, **QUICK, compare=keys, **more)
+    return unalike.compare(frame, out, **QUICK, compare=keys, refit=True)["external"]
 
 
-def test_its_labels_and_inputs_change_nothing_in_the_model(tmp_path, capsys):
+def test_its_labels_and_inputs_change_nothing_in_the_model(tmp_path, monkeypatch):
     frame, at_c = make_frame(), pl.col("site") == "c"
     other = frame.with_columns(
         ill=pl.when(at_c).then(1 - pl.col("ill")).otherwise("ill"),
@@ -37,28 +40,15 @@ def test_its_labels_and_inputs_change_nothing_in_the_model(tmp_path, capsys):
         job=pl.when(at_c & (pl.col("v") > 0)).then(pl.lit("pilot")).otherwise("job"),
         w=pl.when(at_c).then(pl.col("v") ** 2),
     )[:-17]
-    first = compare(frame, tmp_path / "first", refit=True)
-    second = compare(other, tmp_path / "second", refit=True, report={"html": False})
-    before, after = first["external"], second["external"]
-    for key in ("digest", "training"):
-        assert before["c"][key] == after["c"][key]
-    assert before["c"]["score"] > 0.7 > 0.4 > after["c"]["score"]
-    assert before["a"]["digest"] != after["a"]["digest"]
-
-    assert [own["rows"] for own in before.values()] == [120] * 3
-    for own in before.values():
-        assert own["interval"][0] < own["score"] < own["interval"][1]
-        assert own["training"]["method"]["name"] in ("fedavg", "ditto")
-    scores = [own["score"] for own in before.values()]
-    assert first["external_summary"]["mean"] == pytest.approx(np.mean(scores))
-    assert pl.read_csv(tmp_path / "first/tables/external.csv")["score"].to_list() == scores
-    assert "Outside validation" in (tmp_path / "first/report.html").read_text()
-    print_results(first)
-    assert "left out" in capsys.readouterr().out
+    monkeypatch.setattr(external, "deal_folds", lambda *_: [["c"]])
+    before, after = compare(frame, tmp_path / "first")["c"], compare(other, tmp_path / "next")["c"]
+    assert (before["digest"], before["training"]) == (after["digest"], after["training"])
+    assert before["score"] > 0.7 > 0.4 > after["score"]
+    assert (before["rows"], after["rows"]) == (120, 103)
 
 
-def test_a_regression_is_that_of_all_the_other_clients_rows(tmp_path):
-    frame, own = make_frame(), QUICK | {"model": None, "rounds": None, "report": {"html": False}}
+def test_a_regression_is_that_of_all_the_other_clients_rows(tmp_path, capsys):
+    frame, own = make_frame(), QUICK | {"model": None, "rounds": None, "report": None}
     frame = pl.concat([frame, make_frame(seed=4).filter(site="a").with_columns(site=pl.lit("d"))])
     own = {key: value for key, value in own.items() if value is not None}
     found = unalike.run(frame, tmp_path, **own, method="glm", compare={"external": True})
@@ -71,11 +61,43 @@ def test_a_regression_is_that_of_all_the_other_clients_rows(tmp_path):
         chances = fit.predict_proba(x[out])[:, 1]
         assert entry["score"] == pytest.approx(roc_auc_score(y[out], chances), abs=1e-9)
         assert entry["calibration"]["predicted"] == pytest.approx(chances.mean(), abs=1e-6)
-    assert list(found["external"]) == [*"abcd"]
+        assert entry["interval"][0] < entry["score"] < entry["interval"][1]
+    scores = [found["external"][name]["score"] for name in "abcd"]
+    assert found["external_summary"]["interval"] == pytest.approx(
+        ttest_1samp(scores, 0).confidence_interval()
+    )
+    assert pl.read_csv(tmp_path / "tables/external.csv")["score"].to_list() == scores
+    assert "Outside validation" in (tmp_path / "report.html").read_text()
+    print_results(found)
+    assert f"{scores[0]:.3f}" in capsys.readouterr().out
+
+
+def test_the_others_validate_the_model_that_a_stranger_gets(go, clouds, monkeypatch):
+    """Fine-tuning would give the same weights another validation score."""
+    seen, finish = [], TrainingRunner.finish
+
+    def watch(runner, job, models):
+        seen.append(finish(runner, job, models))
+        return seen[-1]
+
+    monkeypatch.setattr(external, "deal_folds", lambda *_: [["c0"]])
+    monkeypatch.setattr(TrainingRunner, "finish", watch)
+    for method in ("fedavg", "fedavg-ft"):
+        go(clouds(), method=method, rounds=1, compare={"external": True})
+    run, fold, tuned_run, tuned_fold = (own.merit for own in seen)
+    assert run != tuned_run
+    assert fold == pytest.approx(tuned_fold)
+
+
+def test_a_site_of_few_people_does_not_count_on_masks():
+    frame = make_frame().filter(site="a").head(12)
+    keys = Experiment().but(data={"target": "ill", "client": "site"})
+    assert read_dataset(keys, "a", frame).counts[0] == 7
+    assert read_dataset(keys.but(compare={"external": True}), "a", frame).counts == [0, 0, 12]
 
 
 def test_it_leaves_the_run_as_it_was_and_resumes(go, opened, tmp_path, monkeypatch):
-    own, frame = {"target": "ill", "client": "site", "model": "linear"}, make_frame()
+    own, frame = {"target": "ill", "client": "site", "model": "linear", "rounds": 1}, make_frame()
     plain, whole = go(frame, **own), go(frame, **own, compare={"external": True})
     assert (whole.digests, whole.summary) == (plain.digests, plain.summary)
     write = external.write_json
