@@ -67,7 +67,7 @@ def test_a_regression_is_that_of_all_the_other_clients_rows(tmp_path, capsys):
         ttest_1samp(scores, 0).confidence_interval()
     )
     assert pl.read_csv(tmp_path / "tables/external.csv")["score"].to_list() == scores
-    assert "Outside validation" in (tmp_path / "report.html").read_text()
+    assert "Calibration at each client that was left out" in (tmp_path / "report.html").read_text()
     print_results(found)
     assert f"{scores[0]:.3f}" in capsys.readouterr().out
 
