@@ -16,7 +16,7 @@ from unalike.config.experiment import Experiment
 from unalike.core.baselines import ALONE, baseline_of
 from unalike.core.errors import InputError, listed
 from unalike.core.files import read_json, replace_file, write_json
-from unalike.core.registry import learner_of
+from unalike.core.registry import is_exact, learner_of
 from unalike.engine.executors.trial_pool import TrialJob
 from unalike.engine.plan import with_defaults
 from unalike.study.context import RunContext
@@ -69,6 +69,10 @@ def plan_run(context: RunContext, begun: bool = False) -> RunPlan:
     if judged and not validates:
         key = "fallback" if experiment.fallback else "report.contributions"
         raise InputError(f"{key} goes by validation rows. Give data.split a share of them.")
+    if unsettled and not validates and is_exact(experiment.method.name):
+        # Its table needs no validation rows, and is what the run is for.
+        context.notices.append("No baseline is trained, for lack of validation rows to tune it.")
+        return RunPlan(method, {}, False)
     if unsettled and not (validates or begun):
         raise InputError(_no_guessing(context, unsettled))
     return RunPlan(method, baselines, is_open(method) and validates)

@@ -105,6 +105,8 @@ def minimise(objective: Objective, start: Array) -> Solution:
         expected = decrement**3 / before**2 if 0 < before < np.inf else np.inf
         near = _FLAT * 3 if decrement > _SLOW * before else _NEAR
         last = objective.quadratic or decrement < near or expected < _SETTLED
+        if count == 1 and not (last or objective.spreads):
+            step = _temper(step, gradient, hessian)
         theta, lowest, before = theta + step, whole, decrement
     return Solution(theta - step, loss, hessian, free, np.zeros_like(start), False)
 
@@ -152,6 +154,16 @@ def _find_step(
             step = step + follow * (bounded - theta[at] - step[at])
             inverse = inverse - np.outer(follow, inverse[at])
     return step, curved or not spreads
+
+
+def _temper(step: Array, gradient: Array, hessian: Array) -> Array:
+    """From no effects at all, a step overshoots the strong ones, and that costs trips to undo.
+
+    Long parts are shortened, unless they balance each other as those of near-collinear terms do.
+    """
+    short = np.arcsinh(step)
+    gain, most = (-(gradient + hessian @ own / 2) @ own for own in (short, step))
+    return short if gain > most / 2 else step
 
 
 def _invert_magnitudes(matrix: Array) -> tuple[Array, bool]:
