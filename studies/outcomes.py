@@ -52,6 +52,7 @@ def draw_columns(rng, rows):
     }
     found = {f"Follow-up: {n}": (np.minimum(time, end), time < end) for n, end in ends.items()}
     honest = {
+        "even, and cut in two by the target": rng.uniform(np.where(y, 0, 3), np.where(y, 3, 10)),
         "normal, 3 spreads apart": rng.normal(80 - 50 * y, 16).clip(1),
         "log-normal, 2.5 spreads apart": rng.lognormal(6 - 1.5 * y, 0.6),
         "exponential, 7 times apart": rng.exponential(100 - 85 * y),

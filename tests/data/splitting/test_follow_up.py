@@ -23,7 +23,7 @@ def read(frame, **keys):
     "y", [pl.col("y"), 1 - pl.col("y"), (pl.col("x7") < 100) & (pl.col("y") == 1)]
 )
 def test_follow_up_is_refused_under_any_name_with_the_lines_that_mend_it(y):
-    frame = draw_trial().with_columns(y=y)
+    frame = draw_trial(shortest=570).with_columns(y=y)
     with pytest.raises(InputError, match=r'data.target = "x7" and data.event = "y"'):
         read(frame)
     for keys in ({"target": "x7", "event": "y"}, {"ignore": ["x7"]}):
@@ -43,6 +43,7 @@ def test_strong_honest_predictors_pass():
     y = 1 * (rng.random(1000) < 0.3)
     columns = {
         "filtration": rng.normal(80 - 50 * y, 16).clip(1),
+        "dose": rng.uniform(np.where(y, 0, 3), np.where(y, 3, 10)),
         "cells": rng.lognormal(6 - 1.5 * y, 0.6),
         "recency": rng.exponential(100 - 85 * y),
         "garage": rng.normal(500 - 220 * y, 90) * (rng.random(1000) > 0.02 + 0.2 * y),

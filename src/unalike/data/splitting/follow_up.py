@@ -19,8 +19,8 @@ from unalike.data.table.names import heading
 from unalike.data.table.parsing import Floats
 from unalike.data.table.table import Ints
 
-_FEWEST, _MOST = 20, 2000
-"""The people with each outcome that it takes to judge, and the most that are looked at."""
+_FEWEST, _MOST = 20, 20_000
+"""The people with each outcome that it takes to judge, and the most in all that are looked at."""
 _SHARES = np.array([0.05, 0.1, 0.25, 0.5, 0.75, 0.98])
 _UNIT = "(time|days?|weeks?|months?|years?|yrs)"
 _FOLLOW_UP = re.compile(
@@ -35,14 +35,15 @@ def refuse_follow_up(parsed: ParsedSource, inputs: Sequence[str], clients: Seque
     cells, settings = parsed.cells, parsed.settings
     # Among many small clients, an honest column would have the shape at one of them by chance.
     for rows in (own for own in sorted(clients, key=len)[-2:] if len(own) >= 2 * _FEWEST):
+        rows = rows[:: len(rows) // _MOST + 1]
         if settings.event:
-            _refuse_early_events(parsed, inputs, rows[:: len(rows) // (10 * _MOST) + 1])
+            _refuse_early_events(parsed, inputs, rows)
         y = cells.as_numbers([parsed.target], rows)[0]
         sides = rows[y == y.min()], rows[y == y.max()]
         if settings.outcome or sum(map(len, sides)) != len(rows) or min(map(len, sides)) < _FEWEST:
             continue
         places = [cells.index(name) for name in inputs]
-        a, b = (cells.values[np.ix_(places, own[:: len(own) // _MOST + 1])] for own in sides)
+        a, b = (cells.values[np.ix_(places, own)] for own in sides)
         found = could_be_follow_up(a, b)
         for at, name in enumerate(inputs):
             if found[at] or (_FOLLOW_UP.fullmatch(heading(name)) and _differ(a[at], b[at])):
@@ -67,7 +68,17 @@ def _end_early(events: Floats, others: Floats) -> NDArray[np.bool_]:
     to_the_end = (low > middle) & (lower >= 0.4 * upper)
     # A target such as death within 14 days cuts the times in two, however the others' spread.
     cut = (least >= last) & (first <= 0.5 * middle)
-    return from_zero & ((thinning & to_the_end) | cut)
+
+    def find_density(start: Floats, stop: Floats) -> Floats:
+        inside = ((own >= start[:, None]) & (own <= stop[:, None]) for own in (events, others))
+        return sum(own.sum(1) for own in inside) / np.maximum(stop - start, 1e-12)
+
+    # Rows pile up where a study ends, and are sparse before that. A measurement that a target only
+    # follows is spread evenly.
+    usual = find_density(early, late)
+    pile, gap = find_density(lower, upper), find_density(last, lower)
+    cut &= (pile >= 2.5 * usual) | (gap <= 0.3 * usual)
+    return from_zero & ((thinning & to_the_end & (pile >= 1.6 * usual)) | cut)
 
 
 def _find_quantiles(ranked: Floats) -> Floats:
