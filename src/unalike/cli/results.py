@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from unalike.cli.coefficients import print_coefficients
 from unalike.cli.printing import print_table, print_text
 from unalike.core.baselines import ALONE, CONTROLS, POOLED
 from unalike.core.results import CANNOT_TELL, Results, Scores
@@ -31,6 +32,7 @@ def print_results(plain: Mapping[str, Any]) -> None:
         _print_series(results.series, digits)
     if results.lineage:
         _print_update(results, digits)
+    print_coefficients(results)
     if results.verdict:
         print()
         print_text(" ".join(results.verdict.text))

@@ -79,6 +79,7 @@ class Coefficient(Entry):
 
     With a `problem` it has no figures. Of more than two classes, it is for one `outcome`. Where
     enough `sites` have estimates of their own, Cochran's `q` and `i2` say how far those differ.
+    Under `cox`, `ph_p` tests whether its hazard ratio is the same at all times.
     """
 
     term: str
@@ -92,6 +93,7 @@ class Coefficient(Entry):
     q: float | None = None
     q_p: float | None = None
     i2: float | None = None
+    ph_p: float | None = None
 
 
 class RegressionSummary(Entry):
@@ -118,6 +120,8 @@ class RegressionSummary(Entry):
     trips: int
     dispersion: float | None = None
     site_sd: float | None = None
+    proportional_hazards: Section | None = None
+    survival: Section | None = None
     statement: list[str] = []
     warnings: list[str] = []
 
@@ -146,6 +150,7 @@ class ClientScores(Figures):
     methods: dict[str, float | None] = {}
     coefficients: list[Coefficient] = []
     intercept: list[Coefficient] = []
+    survival: Section | None = None
 
     @property
     def basis(self) -> str:

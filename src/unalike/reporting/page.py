@@ -26,6 +26,7 @@ from unalike.reporting.sections import (
     clients,
     differences,
     external,
+    regression,
     rounds,
     scores,
     updates,
@@ -34,6 +35,8 @@ from unalike.reporting.tables import ReportTable, format_bytes, rounding
 
 # In the order of the page.
 SECTIONS: tuple[Callable[[FinishedRun], Section | None], ...] = (
+    regression.show_coefficients,
+    regression.show_survival,
     clients.show_gains,
     updates.show_update,
     external.show_external,

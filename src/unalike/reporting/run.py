@@ -21,6 +21,7 @@ from unalike.core.metrics import METRICS, Array, Metric
 from unalike.core.results import Results, TrainingSummary
 from unalike.disclosure.minimums import MIN_PEOPLE, suppressed
 from unalike.engine.storage.directory import RunDirectory
+from unalike.reporting.regression_tables import list_regression_tables
 from unalike.reporting.tables import Columns, ReportTable, all_tables
 
 OUTCOMES = ("used", "outvoted", "screened", "unused", "late", "lost", "offline")
@@ -184,7 +185,7 @@ def read_run(directory: RunDirectory) -> FinishedRun:
         if leader and leader.ledger and not hides_cohorts(results):
             with blamed(leader.ledger):
                 ledger = _read_ledger(leader.ledger)
-        name, tables = directory.path.name, all_tables(results)
+        name, tables = directory.path.name, all_tables(results) | list_regression_tables(results)
         labels = _read_labels(directory.labels, metric.name in _NUMERIC)
     with blamed(path := directory.inspection):
         findings = list(map(str, read_json(path)["findings"])) if path.exists() else []

@@ -21,13 +21,27 @@ from unalike.core.results import Results, Scores
 from unalike.models.factory import label
 from unalike.reporting.escapes import csv_text, latex
 
-Kind = Literal["text", "count", "score", "ratio", "gain", "interval", "range", "share", "bytes"]
-"""How a column is rounded. An interval and a range are pairs, and only the interval is signed."""
+Kind = Literal[
+    "text",
+    "count",
+    "score",
+    "ratio",
+    "gain",
+    "interval",
+    "range",
+    "share",
+    "bytes",
+    "figure",
+    "bounds",
+]
+"""How a column is rounded. An interval and a range are pairs, and only the interval is signed.
+A figure is `Rounded` already, and bounds are a pair of those."""
 Columns = Mapping[str, tuple[str | None, Kind]]
 """Each key's heading and kind. A column without a heading is only in the CSV."""
 
-_PAIRS = ("interval", "range")
+_PAIRS = ("interval", "range", "bounds")
 _ROWS_ON_A_SHEET = 40
+_IN_NUMBERS = str.maketrans({"%": r"\%", "-": "$-$", "<": "$<$"})
 CHOICE = "each client's choice"
 # Pooling moves rows and not messages, and `alone` is what gains are measured from.
 _MEANINGLESS: dict[str | None, tuple[str, ...]] = {
@@ -91,7 +105,7 @@ class ReportTable:
         def escaped(key: str) -> list[str]:
             if self.shown[key][1] == "text":
                 return list(map(latex, self.cells(key)))
-            return [cell.replace("%", r"\%").replace("-", "$-$") for cell in self.cells(key)]
+            return [cell.translate(_IN_NUMBERS) for cell in self.cells(key)]
 
         rows = list(zip(*map(escaped, self.shown)))
         long = len(rows) > _ROWS_ON_A_SHEET
@@ -134,6 +148,8 @@ def _formatter(kind: Kind, values: Sequence[Any], digits: str | None) -> Callabl
     def number(values: Sequence[float], count: int, sign: str = "") -> Callable[[float], str]:
         return f"{{:{sign}{digits}}}".format if digits else rounding(values, count, sign)
 
+    if kind == "bounds":
+        return lambda pair: f"{pair[0]} to {pair[1]}"
     if kind in _PAIRS:
         end = number([end for pair in values for end in pair], 2, "+" * (kind == "interval"))
         return lambda pair: f"{end(pair[0])} to {end(pair[1])}"

@@ -29,6 +29,7 @@ from unalike.engine.system import usable_cores
 from unalike.inspection.inspect import inspect_data
 from unalike.inspection.label_counts import label_counts
 from unalike.inspection.reference import write_references
+from unalike.study.baseline_hazards import store_baseline_hazards
 from unalike.study.context import LocalContext, load_context
 from unalike.study.delivery import deliver_models
 from unalike.study.evaluation import contributions
@@ -244,6 +245,9 @@ def write_results(
     # A named set can be read again, and a repeat's models are not for use.
     if context.experiment.data.source not in NAMED and not repeat:
         write_references(directory.models, context.rows, context.data.encoding)
+    if not repeat:
+        encoding, refitted = context.data.encoding, bool(results.refitted)
+        store_baseline_hazards(directory.models, context.rows, encoding, context.objects, refitted)
     write_json(directory.results, results.plain())
 
 

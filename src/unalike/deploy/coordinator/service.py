@@ -208,7 +208,7 @@ class OfferPlanner:
         if self.compare:
             grid = flattened(experiment.compare.grid, "compare.grid")
             corrections |= set(grid.get("method.correction", ()))
-        for task in (own.task for own in _STAND_INS):
+        for task in (own.task for own in _stand_ins_for(experiment)):
             if self.compare:
                 unlike = len(experiment.model.in_use) > 1 or bool(experiment.model.clients)
                 names = experiment.compare.methods or [*named, *contenders(task, unlike)]
@@ -223,7 +223,7 @@ class OfferPlanner:
         if not (named_all or experiment.data.form) and experiment.model == ModelSettings():
             learners = default_learners(experiment.trees, real=True)
             if self.compare and experiment.trees:
-                learners += compared_learners(_STAND_INS[0].task)
+                learners += compared_learners(_stand_ins_for(experiment)[0].task)
             learners = [n for n in learners if self._allows_masks(census, n) is not None]
             tried += [name for name in learners if name not in tried]
         masked = self._maskable(census, [*names_given, *learners, ALONE.value])
@@ -295,10 +295,19 @@ class OfferPlanner:
 
     def _stand_ins(self, census: Census) -> Iterator[Callable[..., RunContext]]:
         experiment = self.experiment
-        for encoding in [declared(experiment.data)] if experiment.data.schema else _STAND_INS:
+        schema = experiment.data.schema
+        for encoding in [declared(experiment.data)] if schema else _stand_ins_for(experiment):
             shape, dtype = encoding.task.shape, getattr(torch, experiment.train.dtype)
             public = torch.zeros(2, *shape, dtype=dtype) if experiment.data.public else None
             yield partial(RunContext, experiment, census, encoding, self.objects, public)
+
+
+def _stand_ins_for(experiment: Experiment) -> Sequence[Encoding]:
+    """Times to an event are never guessed from the rows, so the settings alone tell of them."""
+    if not experiment.data.event:
+        return _STAND_INS
+    target = Target(name="y", kind="survival", event=experiment.data.event)
+    return [Encoding(features=ArrayInputs(shape=[8]), target=target)]
 
 
 def _portable_method(name: str) -> tuple[str, str]:
