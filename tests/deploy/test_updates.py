@@ -3,6 +3,7 @@
 import json
 from functools import partial
 
+import polars as pl
 import pytest
 from deploy.federations import until
 from deploy.hooks import paced
@@ -90,10 +91,13 @@ def test_leaving_in_mid_run_and_revoking_between_runs_are_recorded_and_heeded(
     with pytest.raises(InputError, match="name https"):
         unalike.serve(None, tmp_path / "moved", earlier=first.hub, listen="127.0.0.1:1")
     second = serve_from(federation(), first)
+    pl.read_csv(files["a"]).with_columns(bmi=pl.col("age")).write_csv(wider := tmp_path / "a.csv")
+    shown = unalike.join(None, wider, earlier=first.folder / "a", check=True)
+    assert shown["changes"] == ['The file has new columns: "bmi".']
     for name, words in (("c", "has left"), ("d", "does not accept the secret")):
         with pytest.raises(InputError, match=words):
             unalike.join(None, None, second.folder / name, earlier=first.folder / name, yes=True)
-    join_from(second, first, "ab", "--yes").finish()
+    join_from(second, first, "ab").finish()
     assert second.results("a")["lineage"]["withdrawn"] == {"c": "left", "d": "revoked"}
     for name in "cd":
         files[name].unlink()

@@ -142,6 +142,12 @@ def test_after_a_refit_only_new_rows_are_held_out():
     assert min(after[1] | after[2]) >= 240 and len(after[2]) == 48
 
 
+def test_a_column_that_gets_its_first_values_is_not_new_and_hides_no_row():
+    before, history = split((frame := table(0)).with_columns(sugar=pl.lit(None, pl.Float64)))
+    after, later = split(frame, history, seed=5)
+    assert after == before and later.columns == history.columns
+
+
 def test_a_damaged_history_is_refused(tmp_path):
     split(table(0))[1].write(file := tmp_path / "history")
     file.write_bytes(file.read_bytes()[:-9] + bytes(9))

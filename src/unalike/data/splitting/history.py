@@ -50,17 +50,17 @@ class Snapshot(NamedTuple):
 
 @dataclass(frozen=True)
 class RowHistory:
-    """`names` are the latest run's clients. It `continues` if that run kept earlier splits."""
+    """`names` are the latest run's clients, and `columns` its inputs, filled or not.
+
+    It `continues` if that run kept earlier splits.
+    """
 
     names: list[str]
+    columns: list[str]
     snapshots: list[Snapshot]
     people: Hashes
     their_splits: NDArray[np.uint8]
     continues: bool = False
-
-    @property
-    def columns(self) -> set[str]:
-        return {name for columns, _ in self.snapshots[-1].views for name in columns}
 
     def list_gone(self, names: Iterable[str]) -> list[str]:
         here = set(map(canonical, names))
@@ -75,7 +75,8 @@ class RowHistory:
         arrays: dict[str, Array] = {"people": self.people, "their_splits": self.their_splits}
         for number, own in enumerate(self.snapshots):
             arrays |= {f"{number}.hashes": own.hashes, f"{number}.splits": own.splits}
-        index = json.dumps([self.names, [own.views for own in self.snapshots]]).encode()
+        views = [own.views for own in self.snapshots]
+        index = json.dumps([self.names, self.columns, views]).encode()
         arrays["index"] = np.frombuffer(index, np.uint8)
         arrays["checksum"] = np.array([_sum_up(arrays)], np.uint64)
         replace_file(path, safetensors.numpy.save(arrays), mode=PRIVATE)
@@ -92,12 +93,12 @@ class RowHistory:
                 raise damaged(path)
         except (safetensors.SafetensorError, KeyError):
             raise damaged(path) from None
-        names, views = json.loads(arrays["index"].tobytes())
+        names, columns, views = json.loads(arrays["index"].tobytes())
         snapshots = [
             Snapshot(own, arrays[f"{number}.hashes"], arrays[f"{number}.splits"])
             for number, own in enumerate(views)
         ]
-        return cls(names, snapshots, arrays["people"], arrays["their_splits"])
+        return cls(names, columns, snapshots, arrays["people"], arrays["their_splits"])
 
 
 def follow_history(
@@ -130,7 +131,9 @@ def follow_history(
         np.concatenate([earlier.people, now.people]),
         np.concatenate([earlier.their_splits, now.their_splits]),
     )
-    return dataset, RowHistory(now.names, [*kept, *now.snapshots], people, splits, True)
+    return dataset, RowHistory(
+        now.names, now.columns, [*kept, *now.snapshots], people, splits, True
+    )
 
 
 def _keep_splits(
@@ -190,7 +193,7 @@ class _Hasher:
             splits.append(self._splits[named])
         snapshot = Snapshot(list(views.values()), hashes, self._splits)
         known = _least_by_key(np.concatenate(people), np.concatenate(splits))
-        return RowHistory(self.dealt.names, [snapshot], *known)
+        return RowHistory(self.dealt.names, self._dataset.inputs, [snapshot], *known)
 
     def recall(self, earlier: RowHistory) -> tuple[Ints, bool]:
         """Each row's earlier split, and whether most of the earlier training rows are absent."""

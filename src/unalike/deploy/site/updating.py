@@ -12,6 +12,7 @@ from unalike.core.errors import InputError, listed, printable
 from unalike.data.config.mapping import MAPPING_KEYS
 from unalike.data.prepare import SiteDataset
 from unalike.data.splitting.history import RowHistory
+from unalike.data.table.names import heading
 from unalike.deploy.https.invites import Invite, hash_secret
 from unalike.deploy.https.task_client import TaskClient
 from unalike.deploy.https.withdrawals import has_ended, list_records
@@ -97,8 +98,9 @@ def list_changes(earlier: EarlierRun, consent: Consent, dataset: SiteDataset) ->
     ]
     if not (file.exists() and dataset.history):
         return [*changes, "The earlier run has no record of its columns to compare with."]
-    if added := dataset.history.columns - RowHistory.read(file).columns:
-        changes.append(f"The file has new columns: {listed(sorted(added), 100)}.")
+    known = set(map(heading, RowHistory.read(file).columns))
+    if added := [name for name in dataset.history.columns if heading(name) not in known]:
+        changes.append(f"The file has new columns: {listed(added, 100)}.")
     return changes
 
 
