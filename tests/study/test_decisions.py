@@ -1,5 +1,7 @@
 """Recalibration and thresholds, from a run's rows to its scores, `predict` and its export."""
 
+import json
+
 import numpy as np
 import polars as pl
 import pytest
@@ -108,6 +110,20 @@ def test_a_cost_sets_the_threshold_and_an_absent_client_has_no_say(rows, tmp_pat
     clients = unalike.run(rows, tmp_path, **settings, **QUICK)["clients"]
     assert clients["sick"]["decision"] == {"slope": 1, "intercept": 0, "threshold": 0.1}
     assert clients["rare"]["decision"]["intercept"] < -1
+
+
+@pytest.mark.slow
+def test_an_export_recalibrates_and_has_the_threshold(rows, shared, tmp_path):
+    runtime = pytest.importorskip("onnxruntime")
+    out, results = shared
+    unalike.export(out, "rare", tmp_path)
+    decision = json.loads((tmp_path / "encoding.json").read_text())["decision"]
+    assert decision == results["clients"]["rare"]["decision"] and decision["intercept"] < -1
+    columns = json.loads((tmp_path / "encoding.json").read_text())["features"]["columns"]
+    tests = rows.filter(site="rare", part="test")
+    x = np.float32([(tests[own["name"]] - own["mean"]) / own["scale"] for own in columns]).T
+    (found,) = runtime.InferenceSession(tmp_path / "model.onnx").run(None, {"x": x})
+    assert found[:, 1] == pytest.approx(predict_tests(out, rows, "rare")[1], abs=1e-5)
 
 
 PRIVATE = {"uplink": {"privacy": {"level": "record", "epsilon": 1}}}

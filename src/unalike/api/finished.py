@@ -157,7 +157,6 @@ def _predict_rows(
         columns |= {name: pl.Series(risk(predicted)) for name, risk in risks.items()}
         columns |= tabulate_numbers(predicted, encoding.target, rows.table, settings)
     else:
-        predicted = blend.decision.recalibrate(predicted)
         chosen = blend.decision.decide(predicted, encoding.task.weights)
         columns["prediction"] = pl.Series(encoding.classes).gather(chosen)
         columns |= {f"p_{c}": pl.Series(predicted[:, i]) for i, c in enumerate(encoding.classes)}

@@ -17,6 +17,8 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
+from unalike.core.calibration import LEAST_CHANCE
+from unalike.core.decision import Decision
 from unalike.core.errors import InputError, listed, printable, quoted, suggestion
 from unalike.core.files import json_line, replace_file
 from unalike.core.messages import Tensors
@@ -44,9 +46,10 @@ def export_model(
     _check_free(folder, overwrite)
     blend = _to_pass_on(refuse_collapsed(models.load(client)), include)
     baseline = read_baseline(models, client)
+    decision = {"decision": blend.decision._asdict()} if blend.decision != Decision() else {}
     contents = [
         _safetensors(blend),
-        json_line(blend.encoding.to_json() | _mapping(blend, client), indent=1),
+        json_line(blend.encoding.to_json() | _mapping(blend, client) | decision, indent=1),
         _onnx(blend) if onnx else None,
         json_line(baseline._asdict()) if baseline else None,
         write_card(models.directory, models.find(client), blend),
@@ -154,11 +157,18 @@ class _Predictor(nn.Module):
         units = torch.tensor(scaling, dtype=torch.float64)
         self.output = "rate" if target.exposure else "prediction"
         self.units = nn.Parameter(units, requires_grad=False)
+        self.decision = blend.decision
+        shifts = torch.tensor([0.0] * (self.task.outputs - 1) + [self.decision.intercept])
+        self.shifts = nn.Parameter(shifts, requires_grad=False)
 
     def forward(self, x: Tensor) -> Tensor:
         each = zip(self.shares, self.parts, self.places)
         first, *rest = (share * self._one(part, x[:, places]) for share, part, places in each)
-        return sum(rest, first).exp() if self.task.outcome == "survival" else sum(rest, first)
+        blended = sum(rest, first)
+        if not self.decision.recalibrates:
+            return blended.exp() if self.task.outcome == "survival" else blended
+        logits = self.decision.slope * blended.clamp(min=LEAST_CHANCE).log()
+        return (logits + self.shifts).softmax(1)
 
     def _one(self, module: nn.Module, x: Tensor) -> Tensor:
         scores = self.task.scores(module(x.to(self.dtype, copy=True)).reshape(x.shape[0], -1))

@@ -74,13 +74,13 @@ class Blend(list[StoredModel]):
         return Decision(**self[0].entry.get("decision", {}))
 
     def predict(self, x: Tensor, device: torch.device) -> Array:
-        """Class probabilities, or numbers in the target's units."""
+        """Recalibrated class probabilities, or numbers in the target's units."""
         parts = []
         for own in self:
             inputs = x[:, own.encoding.places_in(self.encoding)]
             scores = inference.score_rows_exactly(own.functional_model, own.weights, inputs, device)
             parts.append((own.share, inference.decode_scores(scores, own.encoding)))
-        return inference.blend_predictions(parts)
+        return self.decision.recalibrate(inference.blend_predictions(parts))
 
 
 class RunModels:

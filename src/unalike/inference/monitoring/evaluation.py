@@ -150,7 +150,6 @@ class Evaluation:
         """The figures, and the finding that the score has fallen, if it has."""
         blend, first, before = self.blend, self.blend[0], self.before
         predicted = blend.predict(self.new.x[self.rows[labels.rows]], first.plan.device(0))
-        predicted = blend.decision.recalibrate(predicted)
         people = None if self.people is None else self.people[labels.rows]
         series = bool(self.settings.time or self.settings.steps > 1)
         sample = Sample(decode_targets(labels.y, blend.encoding), people, series)
