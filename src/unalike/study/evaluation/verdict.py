@@ -221,7 +221,7 @@ def _about_folds(results: Results) -> Iterator[str]:
         for remark in (*lack, *own.notices):
             remarks.setdefault(remark, []).append(name)
     for remark, names in list(remarks.items())[:_MOST_REMARKS]:
-        yield f"In outside validation without {listed(names)}, {remark}"
+        yield f"In outside validation (left out in turn: {listed(names)}), {remark}"
 
 
 def check_gate(limits: GateSettings, results: Results, metric: Metric) -> Section | None:
