@@ -59,7 +59,7 @@ def could_be_follow_up(ours: Floats, theirs: Floats) -> NDArray[np.bool_]:
 def _end_early(events: Floats, others: Floats) -> NDArray[np.bool_]:
     """Whether each column could be these events' follow-up. Each is sorted, with gaps last."""
     _, first, early, middle, late, last = _find_quantiles(events)
-    least, low, lower, _, upper, _ = _find_quantiles(others)
+    least, low, lower, centre, upper, end = _find_quantiles(others)
     varied = (np.diff(events, axis=1) > 0).sum(1) >= 4
     # Times thin out smoothly from zero. An amount that many lack, such as a garage's area, leaps.
     zeros, small = (events == 0).sum(1), ((events > 0) & (2 * events <= middle[:, None])).sum(1)
@@ -77,7 +77,7 @@ def _end_early(events: Floats, others: Floats) -> NDArray[np.bool_]:
     # follows is spread evenly.
     usual = find_density(early, late)
     pile, gap = find_density(lower, upper), find_density(last, lower)
-    cut &= (pile >= 2.5 * usual) | (gap <= 0.3 * usual)
+    cut &= (np.fmax(pile, find_density(centre, end)) >= 2.5 * usual) | (gap <= 0.3 * usual)
     return from_zero & ((thinning & to_the_end & (pile >= 1.6 * usual)) | cut)
 
 
