@@ -67,7 +67,7 @@ def _end_early(events: Floats, others: Floats) -> NDArray[np.bool_]:
     thinning = (first <= 0.3 * middle) & (early <= 0.37 * late)
     to_the_end = (low > middle) & (lower >= 0.4 * upper)
     # A target such as death within 14 days cuts the times in two, however the others' spread.
-    cut = (least >= last) & (first <= 0.5 * middle)
+    cut = (least >= last) & (first <= 0.5 * middle) & (lower >= 2 * last)
 
     def find_density(start: Floats, stop: Floats) -> Floats:
         inside = ((own >= start[:, None]) & (own <= stop[:, None]) for own in (events, others))
