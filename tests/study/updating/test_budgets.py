@@ -14,7 +14,8 @@ def releases(results):
     return {tuple(own.values()) for own in entry["releases"]}
 
 
-@pytest.mark.parametrize("level", ["client", pytest.param("record", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("level", ["client", "record"])
 def test_one_budget_covers_a_run_and_all_its_updates(level, quarter, quick, checksums, tmp_path):
     def update(out, earlier, epsilon):
         uplink = {"privacy": {"epsilon": epsilon}}

@@ -101,6 +101,7 @@ def test_test_rows_choose_nothing(year, tmp_path):
     assert turned["summary"]["weighted"] < results["summary"]["weighted"] - 0.1
 
 
+@pytest.mark.slow
 def test_after_a_withdrawal_the_models_are_those_of_a_federation_without_it(
     year, quarter, quick, tmp_path
 ):
@@ -116,6 +117,7 @@ def test_after_a_withdrawal_the_models_are_those_of_a_federation_without_it(
     assert results["lineage"]["withdrawn"] == {"c": "omitted"}
 
 
+@pytest.mark.slow
 def test_a_stopped_update_resumes_to_the_same_models_after_a_move(year, tmp_path, monkeypatch):
     home, results = year
     first = shutil.copytree(home / "first", tmp_path / "here/first")
@@ -128,6 +130,7 @@ def test_a_stopped_update_resumes_to_the_same_models_after_a_move(year, tmp_path
     assert digests(resumed) == digests(results) and resumed["update"] == results["update"]
 
 
+@pytest.mark.slow
 def test_a_comparison_updates_a_run_on_new_rows_alone(year, quarter, tmp_path):
     home, _ = year
     options = {"methods": "fedavg", "earlier": home / "first", "compare": {"trials": 1}}
@@ -154,6 +157,7 @@ def test_what_cannot_be_an_update_is_refused(year, changes, words):
     assert not (home / "refused").exists()
 
 
+@pytest.mark.slow
 def test_a_run_without_a_history_is_updated_only_while_its_data_is_there(quarter, quick, tmp_path):
     """As the last release left it."""
     unalike.run(data := quarter(tmp_path / "q0", [0]), tmp_path / "old", **quick, **QUIET)
