@@ -53,6 +53,16 @@ def impatient():
     enrolment._await_hellos = hurried
 
 
+def brief_at_the_end():
+    """At the coordinator: it is patient with the living, and gives the dead no last minute."""
+
+    def wait(dispatcher, tasks, least):
+        return dispatcher.wait(tasks)
+
+    TaskDispatcher.wait_patiently = wait
+    TaskDispatcher.patience = property(lambda _: PATIENCE, lambda *_: None)
+
+
 def short_of_disk(size):
     signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
     resource.setrlimit(resource.RLIMIT_FSIZE, (size, size))

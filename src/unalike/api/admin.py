@@ -48,7 +48,8 @@ def leave(directory: str | os.PathLike[str], /) -> bool:
     The site sends nothing from now on. Where no coordinator is up, call this again once one is, or
     have its operator `revoke` the site. The next update then retrains without it.
     """
-    from unalike.deploy.https.task_client import Outage, TaskClient
+    from unalike.deploy.https.connection import Outage
+    from unalike.deploy.https.task_client import TaskClient
 
     folder = Path(directory).expanduser()
     if not (folder / "invite.json").is_file():

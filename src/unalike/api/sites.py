@@ -12,8 +12,10 @@ from unalike.core.errors import InputError
 from unalike.data.prepare import SiteDataset
 from unalike.deploy.coordinator import updating as coordinating
 from unalike.deploy.coordinator.service import CoordinatorService, list_sites
+from unalike.deploy.https.address import Address
+from unalike.deploy.https.identity import check_certificate
 from unalike.deploy.https.invites import Invite
-from unalike.deploy.https.task_server import Address, TaskServer
+from unalike.deploy.https.task_server import TaskServer
 from unalike.deploy.outcome import report_outcome
 from unalike.deploy.site import joining, updating
 from unalike.deploy.site.checking import check_site
@@ -71,6 +73,7 @@ def serve(
     if before:
         address = coordinating.inherit_address(before, replace(address, listen=listen or ""))
     address.check()
+    check_certificate(address, invited=before is not None)
     if isinstance(compare, Mapping):
         settings, compare = merged(settings, {"compare": compare}), True
     defaults = before.list_defaults() if before else None
@@ -204,8 +207,8 @@ def _coordinate(
     address = Address(listen, public_url, *(Path(path) if path else None for path in files))
     if service.earlier:
         coordinating.inherit_identity(service.earlier, directory, record["sites"])
-    known = (directory.wire / "address.json").exists()
-    with TaskServer(directory.path, None if known else address, record["offer"]) as server:
+    first = None if (directory.wire / "address.json").exists() else address
+    with TaskServer(directory.path, first, record["offer"], progress.say) as server:
         server.roster.ensure(record["sites"])
         progress.say(f"Serving at {server.url}. The invites are in {directory.path / 'invites'}.")
         service.run(directory, server, progress)

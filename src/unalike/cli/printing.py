@@ -248,10 +248,23 @@ def print_status(found: dict[str, Any]) -> None:
     lines = []
     for own in found["sites"]:
         figures = own["tasks"], own["bytes_up"], own["bytes_down"]
-        lines.append([own["name"], own["state"], "yes" if own["present"] else "no", *figures])
-    header = ["site", "state", "in touch", "open tasks", "bytes up", "bytes down"]
+        lines.append(
+            [own["name"], own["state"], _describe_silence(own["silent_seconds"]), *figures]
+        )
+    header = ["site", "state", "last heard", "open tasks", "bytes up", "bytes down"]
     print_table(header, lines, right=(3, 4, 5))
     _print_checks(found["sites"])
+    for warning in found.get("warnings", ()):
+        print_text(f"Warning: {warning}")
+
+
+def _describe_silence(seconds: float | None) -> str:
+    if seconds is None:
+        return "not yet"
+    for unit, length in (("days", 86400), ("h", 3600), ("min", 60), ("s", 1)):
+        if seconds >= 2 * length:
+            return f"{int(seconds / length)} {unit} ago"
+    return "now"
 
 
 def _print_checks(sites: Sequence[Mapping[str, Any]]) -> None:

@@ -15,9 +15,10 @@ from urllib.parse import quote, urlsplit
 import pytest
 
 from unalike.deploy.https import audit_log
+from unalike.deploy.https.address import Address
 from unalike.deploy.https.invites import Invite
 from unalike.deploy.https.task_client import TaskClient
-from unalike.deploy.https.task_server import Address, TaskServer
+from unalike.deploy.https.task_server import TaskServer
 
 ANY_PORT = Address("127.0.0.1:0")
 

@@ -2,15 +2,18 @@
 
 import base64
 import json
+import math
 import re
 from pathlib import Path
 
+import pytest
 from deploy.https.rig import aside, label, running, until  # noqa: F401
 from prometheus_client.parser import text_string_to_metric_families
 
 from unalike.api import admin
+from unalike.cli.printing import print_status
+from unalike.deploy.https import callers
 from unalike.deploy.https import payloads as protocol
-from unalike.deploy.https import routes
 
 
 def test_a_secret_opens_its_own_sites_tasks_alone_and_is_stored_nowhere_else(rig):
@@ -82,9 +85,29 @@ def test_a_site_that_hung_up_is_not_counted_as_polling(rig):
     until(lambda: silence() > 0)
 
 
+@pytest.mark.parametrize("at_work", [False, True])
+def test_the_status_says_how_long_a_paused_site_has_been_silent(rig, capsys, at_work):
+    queue = rig.hub.queue("a")
+    with rig.connect() as line:
+        line.request("GET", f"/v1/task?wait={25 if at_work else 1}", headers=rig.site())
+        until(lambda: math.isfinite(queue.heard))
+        # It froze 70 s ago, within a poll. The poll's end is no word from it.
+        queue.heard -= 70
+        if at_work:
+            rig.hub.post("a", {}, most=0)
+        assert line.getresponse().status == (200 if at_work else 204)
+    status = admin.status(rig.folder)
+    assert 70 <= status["sites"][0]["silent_seconds"] < 100 and not status["sites"][0]["present"]
+    print_status(status)
+    shown = capsys.readouterr().out
+    assert re.search(r"a +active +[789]\d s ago", shown) and re.search("b +active +not yet", shown)
+    metrics = rig.call("GET", "/metrics", rig.operator())[1]
+    assert re.findall(r'unalike_site_silent_seconds{site="(.)"} [789]\d', metrics) == ["a"]
+
+
 def test_limits_fall_on_the_caller_at_fault_alone(rig, monkeypatch):
-    monkeypatch.setattr(routes, "REQUESTS_A_SECOND", 2)
-    monkeypatch.setattr(routes, "_PENALTY", 0)
+    monkeypatch.setattr(callers, "REQUESTS_A_SECOND", 2)
+    monkeypatch.setattr(callers, "_PENALTY", 0)
 
     def statuses(headers, count):
         with rig.connect() as line:
@@ -100,7 +123,7 @@ def test_limits_fall_on_the_caller_at_fault_alone(rig, monkeypatch):
 
 
 def test_a_site_may_have_only_so_many_requests_under_way(rig, monkeypatch):
-    monkeypatch.setattr(routes, "REQUESTS_AT_ONCE", 1)
+    monkeypatch.setattr(callers, "REQUESTS_AT_ONCE", 1)
     polling = aside(rig.call, "GET", "/v1/task", rig.site())
     until(lambda: rig.hub.present("a"))
     assert rig.call("GET", "/v1/task?wait=0", rig.site())[0] == 429

@@ -11,26 +11,33 @@ import pytest
 from deploy.https.rig import ANY_PORT, Proxy, aside, label, listening, running  # noqa: F401
 
 from unalike.core.errors import InputError
+from unalike.deploy.https import connection
+from unalike.deploy.https.authority import renew_own
 from unalike.deploy.https.invites import Invite
 from unalike.deploy.https.payloads import Body, BodyWriter
 from unalike.deploy.https.task_client import Rejected
 from unalike.deploy.https.task_server import TaskServer
 
 
-def scripted(rig, *responses):
-    """A server with the hub's certificate that gives these responses, one a connection."""
+def answering(certificate, status, headers, content):
+    """What gives a connection this response: over TLS, if there is a `certificate`."""
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    context.load_cert_chain(rig.folder / "wire" / "server.key")
-    script = iter(responses)
+    if certificate:
+        context.load_cert_chain(certificate)
 
     def serve(plain):
-        with context.wrap_socket(plain, server_side=True) as connection:
-            status, headers, content = next(script)
+        with context.wrap_socket(plain, server_side=True) if certificate else plain as line:
             lines = "".join(f"{name}: {value}\r\n" for name, value in headers.items())
-            connection.recv(1 << 16)
-            connection.sendall(f"HTTP/1.1 {status} X\r\n{lines}\r\n".encode() + content)
+            line.recv(1 << 16)
+            line.sendall(f"HTTP/1.1 {status} X\r\n{lines}\r\n".encode() + content)
 
-    return listening(serve)
+    return serve
+
+
+def scripted(rig, *responses):
+    """A server with the hub's certificate that gives these responses, one a connection."""
+    script = (answering(rig.folder / "wire" / "server.key", *own) for own in responses)
+    return listening(lambda plain: next(script)(plain))
 
 
 def at(rig, port):
@@ -44,7 +51,13 @@ def test_a_coordinator_with_another_certificate_is_refused(rig, tmp_path):
         aside(link.next).result(5)
 
 
-def test_a_transfer_that_a_proxy_breaks_is_made_again(rig, monkeypatch):
+@pytest.fixture
+def remote(monkeypatch):
+    """The coordinator counts as being on another machine."""
+    monkeypatch.setattr(connection, "_LOOPBACK", ())
+
+
+def test_a_transfer_that_a_proxy_breaks_is_made_again(rig, remote, monkeypatch):
     proxy, content = Proxy(rig.hub, base64.b64encode(b"me:p@ss")), os.urandom(400_000)
     rig.hub.post("a", {}, Body.of([content], rig.hub.spool), most=len(content))
     with listening(proxy) as port:
@@ -59,7 +72,7 @@ def test_a_transfer_that_a_proxy_breaks_is_made_again(rig, monkeypatch):
     assert list(link.spool.iterdir()) == [task.body.path]
 
 
-def test_a_proxy_that_refuses_is_named_and_no_proxy_goes_round_it(rig, monkeypatch):
+def test_a_proxy_that_refuses_is_named_and_no_proxy_goes_round_it(rig, remote, monkeypatch):
     posted = rig.hub.post("a", {}, most=0)
     with listening(Proxy(rig.hub, b"needed")) as port:
         monkeypatch.setenv("HTTPS_PROXY", f"127.0.0.1:{port}")
@@ -69,7 +82,9 @@ def test_a_proxy_that_refuses_is_named_and_no_proxy_goes_round_it(rig, monkeypat
         assert rig.link().next().id == posted
 
 
-def test_a_proxy_setting_that_cannot_be_used_is_refused_without_its_password(rig, monkeypatch):
+def test_a_proxy_setting_that_cannot_be_used_is_refused_without_its_password(
+    rig, remote, monkeypatch
+):
     monkeypatch.setenv("HTTPS_PROXY", "ftp://me:hunter2@127.0.0.1:1")
     with pytest.raises(InputError, match="HTTPS_PROXY") as caught:
         rig.link().next()
@@ -79,10 +94,40 @@ def test_a_proxy_setting_that_cannot_be_used_is_refused_without_its_password(rig
 @pytest.mark.parametrize(
     "setting", ["NO_PROXY=localhost,fd00::/8", "ALL_PROXY=socks5://127.0.0.1:1", "HTTP_PROXY=x://y"]
 )
-def test_proxy_settings_for_other_programs_do_not_stop_a_site(rig, monkeypatch, setting):
+def test_proxy_settings_for_other_programs_do_not_stop_a_site(rig, remote, monkeypatch, setting):
     posted = rig.hub.post("a", {}, most=0)
     monkeypatch.setenv(*setting.split("="))
     assert rig.link().next().id == posted
+
+
+def test_loopback_never_goes_through_the_proxy(rig, monkeypatch):
+    posted, proxy = rig.hub.post("a", {}, most=0), Proxy(rig.hub)
+    with listening(proxy) as port:
+        monkeypatch.setenv("HTTPS_PROXY", f"127.0.0.1:{port}")
+        assert rig.link().next().id == posted and proxy.requests == []
+
+
+@pytest.mark.parametrize("portal", ["redirect", "own certificate", "no TLS"])
+@pytest.mark.parametrize("restarted", [False, True])
+def test_a_site_waits_out_a_captive_portal(rig, tmp_path, portal, restarted):
+    headers = {"Unalike-Protocol": 1, "Unalike-Task": "0" * 32, "Connection": "close"}
+    task = answering(rig.folder / "wire" / "server.key", 200, headers | label(b"{}", b""), b"{}")
+    obstacle, words = {
+        "redirect": (answering(rig.folder / "wire" / "server.key", 302, {}, b""), "302"),
+        "own certificate": (
+            answering(renew_own(tmp_path, ["127.0.0.1"])[0], 200, {}, b""),
+            "sign-in",
+        ),
+        "no TLS": (answering(None, 302, {}, b""), "sign-in"),
+    }[portal]
+    script = iter([task, obstacle, task])
+    with listening(lambda plain: next(script)(plain)) as port:
+        (link := at(rig, port)).next()
+        if restarted:
+            link.__exit__()
+            link = at(rig, port)
+        assert aside(link.next).result(10).id == "0" * 32
+    assert words in rig.said[0] and "answers again" in rig.said[1]
 
 
 def test_a_port_without_tls_is_named(rig):

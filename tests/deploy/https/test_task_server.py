@@ -1,8 +1,11 @@
 import errno
 import gc
 import os
+import shutil
 import socket
 import ssl
+import subprocess
+import sys
 import threading
 import time
 import tracemalloc
@@ -16,11 +19,12 @@ from unalike.api import admin
 from unalike.core.errors import InputError
 from unalike.core.files import read_record
 from unalike.deploy.https import audit_log
+from unalike.deploy.https.address import Address
 from unalike.deploy.https.invites import Invite
 from unalike.deploy.https.mailbox import Refused
 from unalike.deploy.https.payloads import PIECE, Body, BodyWriter
 from unalike.deploy.https.task_client import Rejected
-from unalike.deploy.https.task_server import Address, TaskServer
+from unalike.deploy.https.task_server import TaskServer
 
 
 def test_a_task_and_its_reply_cross_whole_and_both_logs_agree(rig):
@@ -247,6 +251,24 @@ def test_the_systems_bundle_of_roots_is_trusted_whole(tmp_path):
     with TaskServer(tmp_path, replace(ANY_PORT, trust=bundle)) as hub:
         trusted = Invite.read(hub.roster.invite("a")).certificate
     assert trusted.count(ssl.PEM_HEADER) == Path(bundle).read_text().count(ssl.PEM_HEADER) > 1
+
+
+@pytest.mark.slow
+def test_listening_on_every_ipv6_address_takes_ipv4_too():
+    # In a network namespace, where every address is loopback.
+    alone = ["unshare", "-rn", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
+    if not shutil.which("unshare") or subprocess.run([*alone, "true"]).returncode:
+        pytest.skip("No network namespace can be made here.")
+    if not socket.has_dualstack_ipv6():
+        pytest.skip("This system has no IPv6.")
+    program = """
+import socket
+from unalike.deploy.https.address import Address
+listener, _ = Address("[::]:8443").bind()
+for host in ("127.0.0.1", "::1"):
+    socket.create_connection((host, 8443), timeout=10).close()
+"""
+    subprocess.run([*alone, sys.executable, "-c", program], check=True)
 
 
 def test_the_operators_secret_is_not_sent_to_a_stranger_on_the_port(rig, tmp_path):

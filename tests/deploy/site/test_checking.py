@@ -15,9 +15,10 @@ from unalike.core.files import write_json
 from unalike.data.config.settings import DataSettings
 from unalike.data.prepare import prepare
 from unalike.deploy.coordinator.service import CoordinatorService
+from unalike.deploy.https.address import Address
 from unalike.deploy.https.invites import Invite
 from unalike.deploy.https.task_client import TaskClient
-from unalike.deploy.https.task_server import Address, TaskServer
+from unalike.deploy.https.task_server import TaskServer
 from unalike.deploy.site.checking import CheckFailed
 
 MAPPING = {"rename": {"CAD": "ill"}, "scale": {"chol": 38.67}, "recode": {"smokes": {1: 0, 2: 1}}}

@@ -181,15 +181,12 @@ class SitesTransport:
             yield from self._at_server.send(question, members)
             return
 
-        def over(answers: Mapping[str, SiteReply], seconds: float) -> bool:
-            usable = sum(not answer.head.get("fault") for answer in answers.values())
-            return cutoff is not None and cutoff.is_met(usable, seconds)
-
         summing = self._sums.plan(question, members)
         flights = self._send(question, sorted(members, key=lambda m: (-m.rows, m.number)), summing)
         tasks = {flight.site: flight.task for flight in flights}
-        answers = self._dispatcher.wait(tasks, over if cutoff else None)
-        active = set(self._dispatcher.queue.active)
+        dispatcher = self._dispatcher
+        answers = dispatcher.wait_until(tasks, cutoff) if cutoff else dispatcher.wait(tasks)
+        active = set(dispatcher.queue.active)
         for flight in flights:
             if flight.site in answers:
                 self._arrive(flight, answers.pop(flight.site))

@@ -26,7 +26,7 @@ from unalike.deploy.https.payloads import Body
 from unalike.deploy.protocol.tasks import Done, WireModel, parse_head
 from unalike.engine.plan import Plan
 from unalike.engine.requests import VALIDATE, WEIGHT, is_the_methods
-from unalike.engine.transport import Question
+from unalike.engine.transport import Cutoff, Question
 from unalike.study.progress import Progress
 
 Vet = Callable[[Mapping[str, Any], Message], object]
@@ -83,9 +83,10 @@ class TaskDispatcher:
         self.experiment = experiment
         self.greeting: dict[str, Any] = {}
         self.patience = max(3 * (experiment.schedule.deadline or 20), 10)
+        self._longest = 0.0
         self._open: set[str] = set()
         self._answers: dict[str, SiteReply] = {}
-        self._started = time.monotonic()
+        self._started, self._heard = time.monotonic(), set[str]()
         # Large replies are checked one at a time, so that memory does not grow with the sites.
         self._turn = threading.Lock()
 
@@ -109,7 +110,15 @@ class TaskDispatcher:
         return task
 
     def collect(self, seconds: float = _SECONDS_A_LOOK) -> None:
-        self._answers |= {a.task: a for a in self.queue.collect(seconds) if a.task in self._open}
+        for answer in self.queue.collect(seconds):
+            self._heard.add(answer.site)
+            if answer.task in self._open:
+                self._answers[answer.task] = answer
+
+    def is_gone(self, site: str) -> bool:
+        """Whether it is neither in touch nor at work, and has had time to find the coordinator."""
+        settled = site in self._heard or time.monotonic() - self._started > _RETURN
+        return settled and not self.queue.present(site)
 
     def take_answer(self, task: str) -> SiteReply | None:
         """It is given once."""
@@ -153,6 +162,27 @@ class TaskDispatcher:
             self.withdraw(task)
         return answers
 
+    def wait_until(self, tasks: Mapping[str, str], cutoff: Cutoff) -> dict[str, SiteReply]:
+        """A round closes without its quorum if only a cohort of other sites could have one."""
+
+        def over(answers: Mapping[str, SiteReply], seconds: float) -> bool:
+            usable = sum(not answer.head.get("fault") for answer in answers.values())
+            if cutoff.is_met(usable, seconds):
+                return True
+            if seconds < min(cutoff.seconds, self.patience):
+                return False
+            # A site that dies at work looks like a slow one, so that takes far longer to tell.
+            overdue = seconds > 3 * max(self._longest, self.patience)
+            if not (overdue or all(self.is_gone(s) for s in tasks if s not in answers)):
+                return False
+            others = (s for s in self.queue.active if s in answers or s not in tasks)
+            return sum(map(self.queue.present, others)) >= cutoff.quorum
+
+        start = time.monotonic()
+        answers = self.wait(tasks, over)
+        self._longest = max(self._longest, time.monotonic() - start)
+        return answers
+
     def wait_patiently(self, tasks: Mapping[str, str], least: float) -> dict[str, SiteReply]:
         """For a task that may take long: `least` seconds, also for a site that seems gone."""
         patience = math.inf if self.strict else max(self.patience, least)
@@ -183,10 +213,7 @@ class TaskDispatcher:
                 self.queue.show(waiting=[])
 
     def _gives_up(self, left: Collection[str], seconds: float) -> bool:
-        if self.strict:
-            return False
-        settled = time.monotonic() - self._started > _RETURN
-        return seconds > self.patience or (settled and not any(map(self.queue.present, left)))
+        return not self.strict and (seconds > self.patience or all(map(self.is_gone, left)))
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,8 @@ from unalike.core.files import PRIVATE, read_json, replace_file, write_json, wri
 from unalike.core.results import Lineage
 from unalike.deploy.coordinator.dispatcher import TaskDispatcher
 from unalike.deploy.coordinator.enrolment import Enrolment, enrol
+from unalike.deploy.https.address import Address
 from unalike.deploy.https.invites import RosterEntry, read_roster
-from unalike.deploy.https.task_server import Address
 from unalike.deploy.https.withdrawals import (
     REVOKED,
     list_records,

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from unalike.deploy.https.invites import RosterEntry
-from unalike.deploy.https.payloads import EMPTY, Body, Head, Payload, PayloadHeader
+from unalike.deploy.https.payloads import EMPTY, SILENCE, Body, Head, Payload, PayloadHeader
 
 Check = Callable[[Head, Body], None]
 
@@ -45,18 +45,25 @@ class OpenTask:
 
 @dataclass
 class SiteQueue:
-    """One site's tasks, oldest first, and its traffic. `polls` wake its waiting requests."""
+    """One site's tasks, oldest first, and its traffic. `polls` wake its waiting requests.
+
+    `seen` is the time of the last exchange, and `heard` that of the site's last own act.
+    """
 
     tasks: dict[str, OpenTask] = field(default_factory=dict)
     accepted: deque[tuple[str, PayloadHeader]] = field(default_factory=lambda: deque(maxlen=64))
     polls: set[Callable[[], object]] = field(default_factory=set)
     seen: float = -math.inf
+    heard: float = -math.inf
     knows_end: bool = False
     bytes_up: int = 0
     bytes_down: int = 0
 
-    def touch(self) -> None:
+    def touch(self, heard: bool = True) -> None:
+        """The end of a poll is not `heard`, since a site that has frozen lets it end too."""
         self.seen = time.monotonic()
+        if heard:
+            self.heard = self.seen
 
 
 class Mailbox:
@@ -128,7 +135,7 @@ class Mailbox:
                 del self._queues[posted.site].tasks[task]
 
     def show(self, **facts: Any) -> None:
-        """Set facts of the status: stage, round, rounds, waiting and score."""
+        """Set facts of the status: stage, round, rounds, waiting, score, and the certificate's."""
         # A copy, which fails here and not in the server's thread if it is not JSON.
         facts = json.loads(json.dumps(facts, default=float), parse_constant=lambda _: None)
         with self.lock:
@@ -183,11 +190,11 @@ class Mailbox:
 
     def _describe_site(self, name: str, state: str) -> dict[str, Any]:
         queue = self._queues[name]
-        silent = 0.0 if queue.polls else round(time.monotonic() - queue.seen, 1)
+        silent = 0.0 if queue.polls else round(time.monotonic() - queue.heard, 1)
         return {
             "name": name,
             "state": state,
-            "present": self.present(name),
+            "present": self.present(name) and silent < SILENCE,
             "tasks": len(queue.tasks),
             "silent_seconds": silent if math.isfinite(silent) else None,
             "bytes_up": queue.bytes_up,

@@ -1,139 +1,32 @@
-"""The coordinator's HTTP routes, for sites and for the operator, and who may call them."""
+"""The coordinator's HTTP routes, for sites and for the operator."""
 
 import asyncio
-import base64
-import hmac
 import re
-import time
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any
-from urllib.parse import unquote
 
-import jinja2
-from prometheus_client import generate_latest
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
-from starlette.responses import HTMLResponse, JSONResponse, Response, StreamingResponse
+from starlette.responses import JSONResponse, Response, StreamingResponse
 from starlette.routing import Route
 
 from unalike.core.errors import InputError, printable, said
 from unalike.deploy.https import payloads
 from unalike.deploy.https.audit_log import AuditLog, describe_payload, parse_mark
+from unalike.deploy.https.callers import Authenticator, HttpError, read_site
 from unalike.deploy.https.checks import CheckBoard, parse_report
-from unalike.deploy.https.invites import Roster, hash_secret
+from unalike.deploy.https.invites import Roster
 from unalike.deploy.https.mailbox import Mailbox, OpenTask, Refused, SiteQueue
 from unalike.deploy.https.payloads import Damaged, Malformed, Payload, PayloadHeader, PayloadReader
+from unalike.deploy.https.status import render_metrics, render_page
 from unalike.deploy.https.withdrawals import LEFT
 
 Endpoint = Callable[..., Awaitable[Response]]
-
-REQUESTS_A_SECOND = 2000
-REQUESTS_AT_ONCE = 8
-FAILURES_A_SECOND = 20
-_PENALTY = 1.0
-_POLICY = {"Content-Security-Policy": "default-src 'none'; style-src 'unsafe-inline'"}
-_PAGE = """<!doctype html>
-<html lang="en"><meta charset="utf-8"><meta http-equiv="refresh" content="5">
-<meta name="viewport" content="width=device-width"><title>unalike coordinator</title>
-<style>
-:root { color-scheme: light dark; font: 15px/1.5 system-ui }
-body { margin: 2rem } table { border-collapse: collapse; margin-bottom: 2rem }
-th, td { padding: .2rem 1.5rem .2rem 0; text-align: left; border-bottom: 1px solid #8884 }
-</style>
-<h1>unalike coordinator</h1>
-<table>{% for key, value in status.items() if key != "sites" %}
-<tr><th>{{ key | capitalize }}</th><td>{{ value }}</td></tr>{% endfor %}
-</table>
-<table><tr><th>Site</th><th>State</th><th>Present</th><th>Open tasks</th><th>Silent for (s)</th>
-<th>Bytes up</th><th>Bytes down</th><th>Check</th></tr>{% for site in status.sites %}
-<tr>{% for value in site.values() %}<td>{{ value }}</td>{% endfor %}</tr>{% endfor %}
-</table>
-</html>
-"""
-
-
-class HttpError(Exception):
-    """Ends a request with a status, a word for programs and a message for people."""
-
-    def __init__(self, status: int, error: str, message: str) -> None:
-        super().__init__(message)
-        self.status, self.error = status, error
-
-    def answer(self, request: Request) -> Response:
-        response = JSONResponse({"error": self.error, "message": str(self)}, self.status)
-        if self.status == 401:
-            response.headers["WWW-Authenticate"] = 'Basic realm="unalike", charset="UTF-8"'
-        if self.status in (429, 503, 507):
-            response.headers["Retry-After"] = "1"
-        # The rest of a small upload is read and dropped, so that its sender gets to hear why.
-        length = request.headers.get("Content-Length", "0")
-        small = length.isdecimal() and int(length) <= payloads.HEAD_LIMIT + payloads.OFFER_ABOVE
-        unbounded = not small or "Transfer-Encoding" in request.headers
-        if self.status == 408 or (unbounded and self.status in (401, 404, 405, 409, 413, 429)):
-            response.headers["Connection"] = "close"
-        return response
-
-
-class RateLimit:
-    """`rate` events a second, of which one second's worth can be saved up."""
-
-    def __init__(self, rate: float) -> None:
-        self._rate = self._left = rate
-        self._at = time.monotonic()
-
-    def take(self) -> bool:
-        now = time.monotonic()
-        self._left, self._at = min(self._rate, self._left + (now - self._at) * self._rate), now
-        allowed = self._left >= 1
-        self._left -= allowed
-        return allowed
-
-
-class Authenticator:
-    """Who is calling, and whether they call too often."""
-
-    def __init__(self, roster: Roster, operator_sha256: str) -> None:
-        self._roster, self._operator = roster, operator_sha256
-        self._rates: dict[str, RateLimit] = defaultdict(lambda: RateLimit(REQUESTS_A_SECOND))
-        self._under_way: Counter[str] = Counter()
-        self._failures = RateLimit(FAILURES_A_SECOND)
-
-    async def admit_site(self, request: Request) -> str:
-        """The name of the site that is calling."""
-        name, secret = _read_site(request), _read_secret(request)
-        if not self._roster.admits(name, secret):
-            raise await self._penalise(secret)
-        request.scope["site"] = name
-        return name
-
-    async def admit_operator(self, request: Request) -> None:
-        if not hmac.compare_digest(hash_secret(secret := _read_secret(request)), self._operator):
-            raise await self._penalise(secret)
-
-    @contextmanager
-    def limit(self, site: str) -> Iterator[None]:
-        if self._under_way[site] >= REQUESTS_AT_ONCE or not self._rates[site].take():
-            raise HttpError(429, "busy", "This site makes too many requests.")
-        self._under_way[site] += 1
-        try:
-            yield
-        finally:
-            self._under_way[site] -= 1
-
-    async def _penalise(self, secret: str) -> HttpError:
-        # Only wrong secrets are slowed, never an address, so no caller can lock another out.
-        # A browser first calls with no secret, and needs its 401 to ask for one.
-        if not secret or self._failures.take():
-            return HttpError(401, "unauthorized", "The secret is missing, wrong or revoked.")
-        await asyncio.sleep(_PENALTY)
-        return HttpError(429, "unauthorized", "The secret is wrong, as too many have been lately.")
 
 
 @dataclass
@@ -182,7 +75,7 @@ class Routes:
             await self._await_news(request, queue, min(wait, payloads.LONGEST_POLL))
         # The secret may have been revoked meanwhile.
         await self.callers.admit_site(request)
-        queue.touch()
+        queue.touch(heard=False)
         with self.mailbox.lock:
             if self.mailbox.finished:
                 if not queue.knows_end:
@@ -333,20 +226,18 @@ class Routes:
             seen = self.mailbox.queue(own["name"]).seen
             own["check"] = self.checks.describe(own["name"], self.roster.sites, seen)
         if "text/html" in request.headers.get("Accept", ""):
-            page = jinja2.Template(_PAGE, autoescape=True, finalize=_format_cell)
-            return HTMLResponse(page.render(status=status), headers=_POLICY)
+            return render_page(status)
         return JSONResponse(status)
 
     async def _metrics(self, request: Request) -> Response:
         await self.callers.admit_operator(request)
-        collector = _StatusCollector(self.mailbox.describe(self.roster.sites), self._responses)
-        return Response(generate_latest(collector), media_type="text/plain; version=0.0.4")
+        return render_metrics(self.mailbox.describe(self.roster.sites), self._responses)
 
     async def _command(self, act: Callable[[str], object], request: Request) -> Response:
         # The name comes in a header, which a form on another web page cannot set.
         await self.callers.admit_operator(request)
         try:
-            await asyncio.to_thread(act, _read_site(request))
+            await asyncio.to_thread(act, read_site(request))
         except InputError as error:
             raise HttpError(422, "name", str(error)) from None
         return JSONResponse({"outcome": "done"})
@@ -420,69 +311,3 @@ def _refusing_damage() -> Iterator[None]:
 
 def _parse_count(text: str | None, default: int) -> int:
     return int(text) if text and re.fullmatch("[0-9]{1,18}", text) else default
-
-
-def _read_site(request: Request) -> str:
-    return unquote(request.headers.get(payloads.SITE, ""))
-
-
-def _read_secret(request: Request) -> str:
-    scheme, _, value = request.headers.get("Authorization", "").partition(" ")
-    if scheme.lower() == "basic":
-        try:
-            return base64.b64decode(value).decode().partition(":")[2]
-        except ValueError:
-            return ""
-    return value.strip() if scheme.lower() == "bearer" else ""
-
-
-@dataclass
-class _StatusCollector:
-    """What Prometheus scrapes. `responses` are counted by their HTTP status."""
-
-    status: dict[str, Any]
-    responses: Counter[int]
-
-    def collect(self) -> Iterator[Metric]:
-        for key, meaning in (
-            ("round", "The round in progress."),
-            ("rounds", "The rounds planned."),
-            ("score", "The best validation score of the training so far."),
-            ("finished", "1 once the run has finished."),
-        ):
-            if isinstance(self.status[key], int | float):
-                yield GaugeMetricFamily(f"unalike_{key}", meaning, self.status[key])
-        waiting = set(self.status["waiting"] or ())
-        sites = [
-            site | {"active": site["state"] == "active", "awaited": site["name"] in waiting}
-            for site in self.status["sites"]
-        ]
-        for kind, key, meaning in (
-            (GaugeMetricFamily, "active", "1 unless the site is dropped or revoked."),
-            (GaugeMetricFamily, "present", "1 if the site is in touch or at work."),
-            (GaugeMetricFamily, "awaited", "1 if the run is waiting for the site."),
-            (GaugeMetricFamily, "tasks", "Open tasks."),
-            (CounterMetricFamily, "bytes_up", "Bytes of replies received."),
-            (CounterMetricFamily, "bytes_down", "Bytes of tasks sent."),
-        ):
-            family = kind(f"unalike_site_{key}", meaning, labels=["site"])
-            for site in sites:
-                family.add_metric([site["name"]], site[key])
-            yield family
-        counts = CounterMetricFamily("unalike_responses", "HTTP responses.", labels=["status"])
-        for code, count in sorted(self.responses.items()):
-            counts.add_metric([str(code)], count)
-        yield counts
-
-
-def _format_cell(value: Any) -> str:
-    if isinstance(value, dict):
-        verdict = "Ready." if value["ready"] else "Not ready."
-        return " ".join([verdict, *value["problems"], *value["warnings"]])
-    if isinstance(value, bool):
-        return "yes" if value else "no"
-    if isinstance(value, int | float):
-        return f"{value:,}" if isinstance(value, int) else f"{value:.6g}"
-    if isinstance(value, list | tuple):
-        return ", ".join(map(str, value))
-    return "" if value is None else str(value)

@@ -4,20 +4,19 @@ import json
 import math
 import random
 import re
-import ssl
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple, Self, TypeVar
-from urllib.parse import quote, urlsplit
-from urllib.request import getproxies, proxy_bypass
+from urllib.parse import quote
 
 import httpx
 import tenacity
 
-from unalike.core.errors import InputError, printable, quoted
+from unalike.core.errors import InputError, quoted
 from unalike.deploy.https import payloads
 from unalike.deploy.https.audit_log import AuditLog, describe_payload, parse_mark
+from unalike.deploy.https.connection import Obstacle, Outage, diagnose, make_http_client
 from unalike.deploy.https.invites import Invite, hash_secret
 from unalike.deploy.https.payloads import Body, Damaged, Head, Malformed, Payload, PayloadHeader
 from unalike.deploy.https.withdrawals import has_ended, list_records
@@ -33,10 +32,6 @@ _EVENTS = {200: "reply-accepted", 409: "reply-stale"}
 
 class Rejected(Exception):
     """The coordinator will not take this reply, and says why. The task stays open."""
-
-
-class Outage(Exception):
-    """A fault that may pass. It is no OSError, so that a full disk is never taken for one."""
 
 
 class Unauthorized(InputError):
@@ -62,13 +57,17 @@ class TaskClient:
             "Authorization": f"Bearer {invite.secret}",
             payloads.SITE: quote(invite.name, safe=""),
         }
-        self._has_answered = self._in_outage = self._finished = False
+        self._has_answered = self._finished = False
+        # The kinds of fault that the present outage has had.
+        self._outage: set[type] = set()
 
     def __enter__(self) -> Self:
         payloads.empty_spool(self.spool)
         self._log = AuditLog.open(self._folder / "log.jsonl")
+        # A site that is restarted during an outage waits as it did before.
+        self._has_answered = not self._log.mark.startswith("0:")
         self._records = list_records(self._folder)
-        self._http = _make_http_client(self.invite)
+        self._http = make_http_client(self.invite)
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -132,6 +131,7 @@ class TaskClient:
                 raise Outage("It has not started the update yet.")
             return offer
 
+        self._has_answered = True  # In the earlier run.
         with suppress(Outage):
             return self._retry(fetch, patience)
         return None
@@ -170,19 +170,26 @@ class TaskClient:
                 except Unauthorized:
                     self._stop_if_left()
                     raise
-        if self._in_outage:
-            self._in_outage = False
+        if self._outage:
+            self._outage.clear()
             self._say(f"{self.invite.url} answers again.")
         return outcome
 
     def _announce_outage(self, state: tenacity.RetryCallState) -> None:
-        if state.outcome and not self._in_outage:
-            self._in_outage, reason = True, str(state.outcome.exception()).rstrip(".")
-            self._say(f"Waiting for {self.invite.url} ({reason}), and trying again.")
+        fault = state.outcome.exception() if state.outcome else None
+        if type(fault) in self._outage:
+            return
+        self._outage.add(type(fault))
+        if isinstance(fault, Obstacle):
+            self._say(f"{fault} Waiting, and trying again.")
+        else:
+            self._say(
+                f"Waiting for {self.invite.url} ({str(fault).rstrip('.')}), and trying again."
+            )
 
     def _poll(self) -> ReceivedTask | None:
         # After an outage the answer is wanted at once, to tell that it is over.
-        wait = 0 if self._in_outage else payloads.LONGEST_POLL
+        wait = 0 if self._outage else payloads.LONGEST_POLL
         with self._request("GET", f"task?wait={wait}", {}) as response:
             if response.status_code == 200 and payloads.PROTOCOL in response.headers:
                 return self._download(response)
@@ -248,7 +255,7 @@ class TaskClient:
                 self._has_answered |= bool(version)
                 yield response
         except httpx.TransportError as error:
-            raise _diagnose(error, url) from None
+            raise diagnose(error, url, self._has_answered) from None
 
     def _check_status(self, response: httpx.Response, expected: tuple[int, ...]) -> str:
         """What the response says, if it is the coordinator's and has an expected status."""
@@ -285,48 +292,3 @@ def _read_at_most(response: httpx.Response, size: int) -> bytes:
         if len(content := content + piece) > size:
             break
     return content
-
-
-def _make_http_client(invite: Invite) -> httpx.Client:
-    context = ssl.create_default_context(cadata=invite.certificate)
-    # The certificate in an invite need not be a root.
-    context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
-    # httpx would read every proxy variable, and fail on one that this call does not use.
-    proxy = None if proxy_bypass(urlsplit(invite.url).netloc) else getproxies().get("https")
-    try:
-        return httpx.Client(
-            trust_env=False,
-            proxy=f"http://{proxy}" if proxy and "://" not in proxy else proxy,
-            verify=context,
-            timeout=httpx.Timeout(payloads.SILENCE, connect=15),
-            # Firewalls forget an idle connection without a word, and a call on it would hang.
-            limits=httpx.Limits(keepalive_expiry=payloads.SILENCE),
-        )
-    except (ValueError, ImportError, httpx.InvalidURL):
-        # No setting is repeated, since it may hold a password.
-        raise InputError(
-            "HTTPS_PROXY cannot be used. Write it as http://[USER:PASSWORD@]HOST:PORT, or unset it."
-        ) from None
-
-
-def _diagnose(error: httpx.TransportError, url: str) -> Exception:
-    """An InputError for what waiting cannot mend, and otherwise an Outage."""
-    cause: BaseException | None = error
-    while cause and not isinstance(cause, OSError):
-        cause = cause.__cause__ or cause.__context__
-    if isinstance(cause, ssl.SSLCertVerificationError):
-        return InputError(
-            f"The certificate of {url} is not one that the invite trusts "
-            f"({cause.verify_message}), so nothing was sent. Check this machine's clock and "
-            "that no proxy inspects TLS, or ask the operator for a current invite."
-        )
-    if isinstance(cause, ssl.SSLError) and cause.reason == "WRONG_VERSION_NUMBER":
-        return InputError(f"{url} does not speak TLS. Ask the operator to check it.")
-    proxied = isinstance(error, httpx.ProxyError)
-    if proxied and (refusal := re.match("40[1357]", str(error))):
-        return InputError(
-            f"The proxy refused a connection to {url} (HTTP status {refusal[0]}). "
-            "Set HTTPS_PROXY=http://USER:PASSWORD@HOST:PORT, or have the address allowed."
-        )
-    reason = getattr(cause, "strerror", None) or str(error) or type(error).__name__
-    return Outage(printable(reason)[:200] + ", says the proxy" * proxied)

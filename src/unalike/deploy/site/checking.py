@@ -14,8 +14,9 @@ from unalike.data.encoding.declared import declared
 from unalike.data.encoding.encoding import Encoding
 from unalike.data.prepare import SiteDataset
 from unalike.data.review import Expected, Review, review_site, review_unread
+from unalike.deploy.https.connection import Outage
 from unalike.deploy.https.invites import Invite
-from unalike.deploy.https.task_client import Outage, TaskClient
+from unalike.deploy.https.task_client import TaskClient
 from unalike.deploy.site.consent import Consent
 from unalike.deploy.site.joining import preview, read_dataset
 from unalike.disclosure.declarations import Scope, list_declarations
