@@ -39,13 +39,14 @@ def test_onnx_runtime_equals_predict_for_a_table(go, documented, tmp_path, targe
             "age": draw.choice(["31", "47.5", "62", "?"], 150),
             "seen": pl.Series(draw.integers(19000, 20000, 150)).cast(pl.Date),
             "job": draw.choice(["Cook", "nurse", ""], 150),
-            "ill": draw.choice(["no", "yes"], 150),
+            "ill": draw.choice(["no", "yes"], 150, p=[0.8, 0.2]),
         }
     )
     # Only one client has a pulse, so new rows need none.
     a, b = (frame.filter(site=own).drop("site") for own in "ab")
     a = a.with_columns(pulse=draw.normal(70, 9, len(a)))
-    run = go({"a": a, "b": b}, target=target, method="fedper").path
+    keys = {"threshold": 0.135} if target == "ill" else {}
+    run = go({"a": a, "b": b}, target=target, method="fedper", **keys).path
     frame.with_columns(frame["job"].scatter(0, "spy")).write_csv("new.csv")
     folder = unalike.export(run, "b", "exported")
     predicted = unalike.predict(run, "new.csv", "b")
@@ -53,6 +54,12 @@ def test_onnx_runtime_equals_predict_for_a_table(go, documented, tmp_path, targe
     names = documented("DictReader")
     assert [own["name"] for own in names["features"]["columns"] if own["optional"]] == ["pulse"]
     np.testing.assert_allclose(names["output"], expected, rtol=0, atol=1e-5)
+    if target == "ill":
+        assert names["prediction"].tolist() == predicted["prediction"].to_list()
+        # So that neither step could be left out.
+        decision = names["encoding"]["decision"]
+        assert decision["intercept"] and 0 < (names["prediction"] == "yes").mean() < 1
+        assert (names["prediction"] == "yes").sum() != (names["output"][:, 1] > 0.5).sum()
     assert b"exporting.py" not in (folder / "model.onnx").read_bytes()
 
 
