@@ -65,7 +65,7 @@ def assert_equal(table, expected, tolerance=1e-6):
     ],
 )
 def test_it_equals_statsmodels_on_all_pooled_rows(fit, patients, target, data, method):
-    results = fit(target, data=data, method=method)
+    results = fit(target, data=data, method=method, recalibrate=False)
     x = design(patients, sites="intercept" in method)
     expected = pooled(patients, target, x, data, "HC0" if "errors" in method else "nonrobust")
     assert_equal(results["coefficients"], expected)
