@@ -82,10 +82,10 @@ def test_many_classes_go_by_the_likeliest():
 
 
 def test_folds_pooled_by_their_bins_are_close_to_their_rows_together():
-    folds = [drawn(seed, 300) for seed in range(5)]
+    folds = [drawn(seed, 400) for seed in range(5)]
     pooled = pool_calibration([*measure_calibration(folds, 5), None])
     (whole,) = measure_calibration([Labelled(*map(np.concatenate, list(zip(*folds))[:2]))], 5)
     for key, tolerance in (("observed", 1e-9), ("predicted", 1e-9), ("slope", 0.05)):
         assert pooled[key] == pytest.approx(whole[key], abs=tolerance)
     assert pooled["intercept_interval"] == pytest.approx(whole["intercept_interval"], abs=0.03)
-    assert [own["rows"] for own in pooled["curve"]] == [150] * 10
+    assert [own["rows"] for own in pooled["curve"]] == [200] * 10

@@ -77,6 +77,14 @@ def test_the_default_flags_rare_positives_usefully_even_under_a_timid_model(mean
     assert 0.05 < flagged.mean() < 0.2 and new.y[flagged].mean() > 1.3 * new.y.mean()
 
 
+def test_a_small_client_that_has_seen_no_positive_does_not_flag_most_of_its_rows():
+    seen = drawn(np.random.default_rng(6), 120, -5.3, 1.2)
+    threshold = choose_default_threshold(
+        seen._replace(rows=seen.rows._replace(y=0 * seen.rows.y)), 5
+    )
+    assert (seen.rows.predicted[:, 1] > threshold).mean() < 0.2
+
+
 @pytest.mark.parametrize("mean", [-0.8, 0, 3])
 def test_the_default_is_a_half_where_positives_are_not_rare(mean):
     assert choose_default_threshold(drawn(np.random.default_rng(5), 400, mean), 5) == 0.5

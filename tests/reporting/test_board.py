@@ -71,7 +71,7 @@ def test_other_tasks_have_a_plain_equivalent(metric, cases, line):
 
 def test_it_says_who_gains_and_how_many_rows_would_settle_the_rest():
     who, _, settles = answers(finished())
-    assert who == "2 of 4 gain: north, west. 1 of 4 loses: south. For 1 of 4 it cannot tell: east."
+    assert who == "2 of 4 gain: north, west. 1 of 4 loses: south. Cannot tell for 1 of 4: east."
     assert "about 700 more test rows" in settles and "For the decision" not in settles
     # A gain of 0.02 with a standard error of 0.02 needs 2.8 squared times the rows.
     assert "about 8 times as many" in answers(finished(span=(-0.0192, 0.0592)))[2]

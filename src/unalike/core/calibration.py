@@ -190,7 +190,9 @@ def _fit_lines(rows: LogisticRows, units: Array | None) -> list[Calibration]:
 
 def _bin(own: Labelled, chances: Array, y: Array, weights: Array, fewest: int) -> list[Any]:
     """Up to ten bins of about equal size, each of `fewest` people. Equal chances stay together."""
-    places, count = np.zeros(len(y), np.int64), min(_MOST_BINS, len(y) // max(fewest, 10))
+    # More rows go into both finer and steadier points.
+    count = min(_MOST_BINS, len(y) // max(fewest, 10), round(math.sqrt(len(y)) / 2))
+    places = np.zeros(len(y), np.int64)
     if count > 1:
         edges = np.sort(chances)[np.arange(1, count) * len(y) // count]
         drawn, first = edges.searchsorted(chances, "right"), 0

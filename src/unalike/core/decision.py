@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from unalike.core.calibration import Labelled, LogisticRows, log_chances, maximise
+from unalike.core.calibration import LEAST_CHANCE, Labelled, LogisticRows, log_chances, maximise
 from unalike.core.metrics import Array, Metric, decisions
 
 # Normal priors, as precisions. They keep a fit finite where a client has only one class.
@@ -14,8 +14,10 @@ _INTERCEPT_RIDGE, _SLOPE_RIDGE = 1 / 2.5**2, 1 / 0.7**2
 # A change is shrunk by so many of its variances over its square, after James and Stein.
 _INTERCEPT_DOUBT, _SLOPE_DOUBT = 1.0, 3.0
 _SLOPES, _FEWEST_FOR_SLOPE, _CONTRADICTION = (0.1, 5.0), 20, 3.0
-# By default a row is flagged at this many times the usual rate, which so many rows' chances steady.
-_RAISED_RISK, _STEADYING_ROWS = 2.0, 20
+# By default a row is flagged at this many times the usual rate.
+_RAISED_RISK = 2.0
+# That rate is drawn toward the model's mean chance, as by further rows with so many positives.
+_STEADYING_POSITIVES = 10
 
 
 class Decision(NamedTuple):
@@ -175,7 +177,8 @@ def choose_default_threshold(seen: SeenRows, min_people: int, balanced: bool = F
     chances, count = rows.predicted[:, 1], len(rows.y)
     if rows.count_people() < min_people or not math.isfinite(said := float(chances.mean())):
         return 0.5
-    rate = (float(rows.shares @ (rows.y == 1)) + _STEADYING_ROWS * said) / (count + _STEADYING_ROWS)
+    positives = float(rows.shares @ (rows.y == 1)) + _STEADYING_POSITIVES
+    rate = positives / (count + _STEADYING_POSITIVES / max(said, LEAST_CHANCE))
     if balanced:
         return _round_down(rate)
     if (threshold := _RAISED_RISK * rate) >= 0.5:
@@ -206,7 +209,7 @@ def choose_sensitive_threshold(seen: SeenRows, sensitivity: float, min_people: i
         missed = (1 - sensitivity) * (people + 1) / people
     else:
         chances = rows.predicted[:, 1]
-        weights, missed = rows.shares * np.maximum(chances, 1e-15), 1 - sensitivity
+        weights, missed = rows.shares * np.maximum(chances, LEAST_CHANCE), 1 - sensitivity
     order = chances.argsort(kind="stable")
     place = (weights[order].cumsum() / weights.sum()).searchsorted(missed + 1e-9) - 1
     return _round_down(float(chances[order[max(place, 0)]]))

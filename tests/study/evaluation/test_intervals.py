@@ -48,3 +48,14 @@ def test_a_client_with_one_positive_has_no_interval_and_widens_that_of_all():
     lone, usual = (estimate_score(metric, predicted, Sample(own)) for own in (np.eye(200)[0], y))
     assert score_interval(metric, lone) is None
     assert average_scores(metric, [lone, usual], [200, 200]).variance > usual.variance
+
+
+def test_the_auc_of_many_clients_with_few_positives_is_covered_and_says_something():
+    draw, metric, sizes = np.random.default_rng(3), METRICS["auc"], [30, 15, 10, 10, 8, 8, 6, 6]
+    truth, found = metric.score(*drawn(draw, "auc", 100_000)), []
+    for _ in range(200):
+        clients = [drawn(draw, "auc", rows) for rows in sizes]
+        each = [estimate_score(metric, predicted, Sample(y)) for predicted, y in clients]
+        found.append(score_interval(metric, average_scores(metric, each, sizes)))
+    low, high = np.transpose(found)
+    assert ((low < truth) & (truth < high)).mean() >= 0.93 and (high - low).max() < 0.5

@@ -20,6 +20,7 @@ _FIGURES = {
 }
 # Cases that are a smaller share of the rows than this get a decimal.
 _RARE = 0.03
+_FEW_ROWS = 300
 _GOES_BY = {
     "auc": "how well cases are ranked above the rest",
     "pr-auc": "how well cases are ranked above the rest",
@@ -107,8 +108,10 @@ def explain_meaning(run: FinishedRun) -> Meaning | None:
 
 def _qualify(run: FinishedRun, cases: Mapping[str, Figures], judged: bool) -> list[str]:
     summary, rows = run.results.summary, next(iter(cases.values())).get("rows")
-    tested = f"{rows:,} records" if rows else "records"
-    notes = [f"Measured on {tested} that the models had not learnt from (test rows)."]
+    few = bool(rows and rows < _FEW_ROWS)
+    tested = "only " * few + (f"{rows:,} records" if rows else "records")
+    rough = ", so the figures are rough" * few
+    notes = [f"Measured on {tested} that the models had not learnt from (test rows){rough}."]
     if (
         run.offer
         and not run.results.site
@@ -140,5 +143,5 @@ def _compare(figures: Figures, title: str, sign: int, scale: Scale, judged: bool
     span = f"{scale.say(min(least, most))} to {scale.say(max(least, most))}"
     if least * most >= 0 and most:
         span = f"{scale.show(abs(least))} to {scale.say(most)}"
-    tone = "better" if low > 0 else "worse" if high < 0 else "could be chance"
+    tone = "better" if low > 0 else "worse" if high < 0 else "could be chance" * (joined != alone)
     return line._replace(span=span, tone=tone)

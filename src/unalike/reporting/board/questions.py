@@ -25,8 +25,9 @@ def answer_questions(run: FinishedRun) -> dict[str, list[str]]:
 
 
 def _name_sites(names: Sequence[str]) -> str:
-    more = f" and {len(names) - _MOST_NAMED:,} more" * (len(names) > _MOST_NAMED)
-    return ", ".join(clipped(name, 30) for name in names[:_MOST_NAMED]) + more
+    named = names if len(names) <= _MOST_NAMED + 1 else names[:_MOST_NAMED]
+    more = f" and {len(names) - len(named):,} more" * (len(named) < len(names))
+    return ", ".join(clipped(name, 30) for name in named) + more
 
 
 def _say_who_gains(run: FinishedRun) -> Iterator[str]:
@@ -48,7 +49,7 @@ def _say_who_gains(run: FinishedRun) -> Iterator[str]:
         for word, names in named.items():
             count = f"{len(names):,} of {len(results.clients):,}"
             said = f"{count} {word if len(names) == 1 else word[:-1]}"
-            said = f"For {count} it {word}" if word == CANNOT_TELL else said
+            said = f"Cannot tell for {count}" if word == CANNOT_TELL else said
             if names:
                 yield f"{said}: {_name_sites(names)}."
         if none := [word for word in (GAINS, LOSES) if not named[word]]:
@@ -88,6 +89,8 @@ def _say_what_left(run: FinishedRun) -> Iterator[str]:
         yield f"Updates can still reveal something about people{few}."
     if run.shares_scores:
         yield "This site also shared its test results."
+    elif offer and not results.site and results.summary.weighted is not None:
+        yield "Sites that chose to also shared their test results."
 
 
 def _say_what_settles(run: FinishedRun) -> Iterator[str]:

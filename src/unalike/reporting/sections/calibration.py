@@ -33,7 +33,8 @@ def show_calibration(run: FinishedRun) -> Section | None:
     ]
     largest = sorted(each, key=lambda name: -each[name]["rows"])
     curves = {name: each[name] for name in largest[:_MOST_CURVES]}
-    title = "Calibration" + f" of the {len(curves)} largest clients" * (len(each) > len(curves))
+    whose = f"the {len(curves)} largest clients" if len(each) > len(curves) else "each client"
+    title = f"Calibration of {whose}"
     drawn = [draw_calibration(curves, title)] if curves else []
     if whole and len(results.clients) > 1:
         drawn.insert(0, draw_calibration({_ALL: whole}, "Calibration of all clients together"))

@@ -10,8 +10,9 @@ from unalike.study.evaluation import paired
 from unalike.study.evaluation.paired import Gain, Sample
 
 Combine = Callable[[Sequence[Gain | None], Sequence[int]], Gain | None]
-# No share can vary more.
-_WIDEST_VARIANCE = 0.25
+# The variance of one row's term under guessing: of a rank, and of a hit. Neither is estimated.
+_GUESSED_RANK, _GUESSED_HIT, _KNOWN = 1 / 12, 1 / 4, 1e6
+_FEWEST_DEGREES = 3
 
 
 def estimate_score(metric: Metric, predicted: Array, sample: Sample) -> Gain | None:
@@ -54,12 +55,21 @@ def average_scores(
     rows: Sequence[int],
     combine: Combine = paired.weighted,
 ) -> Gain | None:
-    """Of clients or folds. A share whose spread is unknown counts as the least certain."""
-    if metric.adjustment and any(own and own.variance is not None for own in each):
-        each = [
-            replace(own, variance=_WIDEST_VARIANCE) if own and own.variance is None else own
-            for own in each
-        ]
+    """Of clients or folds. A share of too few rows to show their spread is no surer than a guess.
+
+    Its own degrees of freedom would otherwise make the interval of all say nothing.
+    """
+    guessed = _GUESSED_RANK if metric.rank_based else _GUESSED_HIT
+
+    def steady(own: Gain) -> Gain:
+        if own.variance is None:
+            return Gain(own.value, guessed, _KNOWN)
+        if own.degrees >= _FEWEST_DEGREES or own.blocks:
+            return own
+        return Gain(own.value, max(own.variance, guessed / (own.degrees + 1)), _KNOWN)
+
+    if metric.adjustment and sum(own is not None for own in each) > 1:
+        each = [own and steady(own) for own in each]
     return combine(each, rows)
 
 
