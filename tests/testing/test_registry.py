@@ -1,6 +1,8 @@
 import pytest
 
 import unalike
+from unalike.learners import folds, linear
+from unalike.learners.trees import local
 from unalike.testing.check import check
 
 # Buffers keep a model from stacking, `pooled` trains only one pool, and only modules are stacked.
@@ -9,6 +11,14 @@ LOOPED |= {"alone-trees", "alone-boosting", "alone-linear", "pooled-trees", "poo
 # One method on each of the bases that the others share. The rest run with the slow tests.
 QUICK = {"fedavg", "scaffold", "ditto", "cfl", "fedproto", "pfedes"}
 NAMES = [own["name"] for own in unalike.methods()]
+
+
+@pytest.fixture(autouse=True)
+def little_tuning(monkeypatch):
+    """The contract has a client fit over a hundred times. Tuning is tested with the learners."""
+    monkeypatch.setattr(folds, "_FOLDS", 2)
+    monkeypatch.setattr(linear, "_PENALTIES", (3.0, 1.0))
+    monkeypatch.setattr(local, "_MOST_TREES", 25)
 
 
 @pytest.mark.parametrize(
