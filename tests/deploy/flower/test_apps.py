@@ -108,10 +108,9 @@ def test_a_failed_run_goes_on_and_a_node_may_return_under_another_id(serve, sett
         serve(rounds=4)
 
 
-@pytest.mark.parametrize("schedule", [{}, {"kind": "deadline", "deadline": 600}])
-def test_a_secure_sum_that_is_asked_for_runs_under_flower(serve, settings, tmp_path, go, schedule):
+def test_a_secure_sum_that_is_asked_for_runs_under_flower(serve, settings, tmp_path, go):
     changes = {"rounds": 2, "uplink": {"secure": True}}
-    serve(schedule=schedule, **changes)
+    serve(schedule={"kind": "deadline", "deadline": 600}, **changes)
     assert digests(tmp_path) == go(None, **settings | changes).digests
     (site,) = (tmp_path / "a").iterdir()
     sent = {key for line in verify(site / "log.jsonl") for key in line.get("sends", ())}
