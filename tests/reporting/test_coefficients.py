@@ -5,7 +5,7 @@ import pytest
 
 from unalike.cli.coefficients import print_coefficients
 from unalike.core.results import Coefficient, RegressionSummary, Results
-from unalike.reporting.coefficients import describe_term, explain_terms
+from unalike.reporting.coefficients import describe_term, state_checks
 
 FACTS = {"family": "logistic", "link": "logit", "target": "ill", "outcome": "yes", "penalty": 0.0}
 FACTS |= {"errors": "ordinary", "rows": 800, "people": 800, "sites": 4, "missing": "drop"}
@@ -92,7 +92,7 @@ def test_survival_has_curves_and_says_which_hazards_are_not_proportional(fitted)
     fitted.results["regression"] |= {"family": "cox", "survival": curve}
     fitted.results["regression"]["proportional_hazards"] = check
     fitted.results["coefficients"][2]["ph_p"] = 0.001
-    text = " ".join(explain_terms(Results.model_validate(fitted.results)))
+    text = " ".join(state_checks(Results.model_validate(fitted.results)))
     assert 'not proportional for "pressure" (all terms together: p = 0.002)' in text
     page = fitted.report()
     assert page.traces("Survival")[0]["y"] == [1.0, 0.8] and page.traces("Hazard ratios")

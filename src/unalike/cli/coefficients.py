@@ -2,7 +2,7 @@
 
 from unalike.cli.printing import print_table, print_text
 from unalike.core.results import Results
-from unalike.reporting.coefficients import choose_headings, explain_terms, write_title
+from unalike.reporting.coefficients import choose_headings, explain_terms, state_checks, write_title
 from unalike.reporting.regression_tables import coefficients
 
 _MOST_TERMS = 60
@@ -21,3 +21,5 @@ def print_coefficients(results: Results) -> None:
     print_table(headings, rows[:_MOST_TERMS], right)
     cut = f"These are the first {_MOST_TERMS} terms: results.json has them all."
     print_text(" ".join([*explain_terms(results), *[cut] * (len(rows) > _MOST_TERMS)]))
+    for finding in state_checks(results):
+        print_text(finding)

@@ -40,6 +40,8 @@ def name_ratio(regression: RegressionSummary | None) -> str | None:
 
 def write_title(regression: RegressionSummary) -> str:
     what = f"{name_ratio(regression) or 'Coefficient'}s"
+    if regression.family == "cox":
+        return f"{what}, with {regression.target} as the time"
     outcome = "" if regression.outcome is None else f" = {regression.outcome}"
     if regression.family == "multinomial":
         outcome = f", each class against {regression.baseline}"
@@ -97,7 +99,7 @@ def choose_headings(results: Results) -> dict[str, str]:
 
 
 def explain_terms(results: Results) -> Iterator[str]:
-    """How to read the table, what the fit rests on, and what the checks found."""
+    """How to read the table, and what the fit rests on."""
     regression, records = results.regression, describe_terms(results)
     assert regression is not None
     ratio = name_ratio(regression)
@@ -111,13 +113,19 @@ def explain_terms(results: Results) -> Iterator[str]:
     yield from regression.statement
     if results.site and not any("own" in own for own in records):
         yield "This site has no estimates of its own: it has too few people, or took no part."
-    if tested := _pick_p(records, "q_p"):
+    if _pick_p(records, "q_p"):
         yield "I² is the share of the spread between sites' own estimates that is beyond chance."
+
+
+def state_checks(results: Results) -> Iterator[str]:
+    """Whether the sites agree, and whether hazards are proportional."""
+    regression, records = results.regression, describe_terms(results)
+    if tested := _pick_p(records, "q_p"):
         if differing := _find_significant(tested):
             yield f"Sites disagree on {listed(differing)}, so no joint estimate fits them all."
         else:
             yield "No term differs between sites by more than chance, given the number of terms."
-    if check := regression.proportional_hazards:
+    if regression and (check := regression.proportional_hazards):
         p = "p < 0.001" if check["p"] < 0.001 else f"p = {check['p']:.3f}"
         if changing := _find_significant(_pick_p(records, "ph_p")):
             yield (

@@ -35,9 +35,9 @@ from unalike.reporting.tables import ReportTable, format_bytes, rounding
 
 # In the order of the page.
 SECTIONS: tuple[Callable[[FinishedRun], Section | None], ...] = (
+    clients.show_gains,
     regression.show_coefficients,
     regression.show_survival,
-    clients.show_gains,
     updates.show_update,
     external.show_external,
     scores.show_methods,

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 from unalike.reporting import charts
@@ -13,13 +12,14 @@ from unalike.reporting.coefficients import (
     explain_terms,
     name_ratio,
     name_term,
+    state_checks,
     write_title,
 )
 from unalike.reporting.run import FinishedRun
 from unalike.reporting.sections import Section
 
 Records = Sequence[Mapping[str, Any]]
-_MOST_CURVES, _ALL = 8, "all clients"
+_MOST_CURVES = 8
 
 
 def show_coefficients(run: FinishedRun) -> Section | None:
@@ -35,7 +35,7 @@ def show_coefficients(run: FinishedRun) -> Section | None:
         tables["Each client's own estimates"] = each.select(own)
     key = "ratio" if ratio else "estimate"
     terms = [own for own in table.records if own["term"] != INTERCEPT and own.get(key) is not None]
-    text = [*regression.warnings, " ".join(explain_terms(run.results))]
+    text = [*regression.warnings, *state_checks(run.results), " ".join(explain_terms(run.results))]
     return Section("Coefficients", text, [_draw_forest(terms, ratio)] if terms else [], tables)
 
 
@@ -100,20 +100,20 @@ def show_survival(run: FinishedRun) -> Section | None:
     styles |= {None: {"color": INK, "width": 3}} if None in curves else {}
     data = [
         charts.line(
-            name or _ALL,
+            name or "all clients",
             (point["time"] for point in curves[name]),
             (point["survival"] for point in curves[name]),
             **style,
         )
+        | {"mode": "lines+markers"}
         for name, style in styles.items()
     ]
     text = (
         "The share that has had no event, by Kaplan and Meier's estimate, and not adjusted for any "
         "column. A curve has a point only where none, or enough people, have had an event since "
-        "the last, and it ends once too few are at risk. People at risk are rounded down."
+        "the last, and it ends once too few are at risk. The points are in tables/survival.csv."
     )
     largest = f", with the {_MOST_CURVES} largest clients" * (len(clients) > _MOST_CURVES)
     x, y = axis("time", rangemode="tozero"), axis("without an event", tickformat=".0%")
     chart = Chart(f"Survival{largest}", data, x, y, 380, wide=True)
-    points = [own | {"client": own["client"] or _ALL} for own in map(dict, table.records)]
-    return Section("Survival curves", [text], [chart], {"Points": replace(table, records=points)})
+    return Section("Survival curves", [text], [chart])
