@@ -127,15 +127,15 @@ def state_checks(results: Results) -> Iterator[str]:
             yield "No term differs between sites by more than chance, given the number of terms."
     if regression and (check := regression.proportional_hazards):
         p = "p < 0.001" if check["p"] < 0.001 else f"p = {check['p']:.3f}"
-        if changing := _find_significant(_pick_p(records, "ph_p")):
+        if check["p"] >= _LEVEL:
+            yield f"The check of proportional hazards finds no departure ({p})."
+        elif changing := _find_significant(_pick_p(records, "ph_p")):
             yield (
                 f"Hazards are not proportional for {listed(changing)} (all terms together: {p}). "
                 "Such a ratio changes with time, and the estimate is an average over follow-up."
             )
-        elif check["p"] < _LEVEL:
-            yield f"Hazards are not proportional ({p}), though no single term stands out."
         else:
-            yield f"The check of proportional hazards finds no departure ({p})."
+            yield f"Hazards are not proportional ({p}), though no single term stands out."
 
 
 def name_term(record: Mapping[str, Any]) -> str:

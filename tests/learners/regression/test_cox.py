@@ -8,7 +8,9 @@ from statsmodels.duration.hazard_regression import PHReg
 from statsmodels.duration.survfunc import SurvfuncRight
 
 import unalike
+from unalike.config.reading import experiment_from
 from unalike.core.errors import InputError
+from unalike.deploy.coordinator.service import CoordinatorService
 
 TERMS = ["age", "smoker", "stage=I", "stage=III"]
 INPUTS = ("age", "smoker", "stage")
@@ -141,6 +143,7 @@ def test_without_masks_a_client_needs_three_events_for_each_parameter(once, foll
     frame.loc[frame[(frame.site == "e") & (frame.died == 1)].index[11:], "died"] = 0
     results = once(frame, uplink={"secure": False})
     assert results["regression"]["withheld_rows"] == 60
+    assert any("12 people with an event here" in own for own in results["notices"])
     expected = pooled(frame[frame.site != "e"])
     assert column(results, "estimate") == pytest.approx(expected.params, abs=1e-6)
 
@@ -178,6 +181,12 @@ def test_risks_by_a_horizon_rest_on_the_clients_own_baseline(usual, followed, tm
 def test_a_horizon_outside_follow_up_is_refused(usual, followed, horizon):
     with pytest.raises(InputError, match="followed enough people only to 52"):
         unalike.predict(usual[0], followed[[*INPUTS]], "a", horizon=horizon)
+
+
+def test_a_comparison_across_sites_offers_it_masked():
+    experiment = experiment_from({"data": {"target": "weeks", "event": "died"}})
+    offer = CoordinatorService.of(experiment, True, {}).plan([*"abcd"])["offer"]
+    assert "cox" in offer["masked"] and "glm" not in offer["methods"]
 
 
 def test_it_is_refused_without_an_event_column(fit):

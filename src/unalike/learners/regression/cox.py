@@ -65,6 +65,7 @@ class Cox(Regression):
 
     needs = (COLUMNS, TIMES)
     has_intercept = False
+    counted = "people with an event"
 
     def build(self, make: Maker) -> Model:
         return LinearPredictor(make.task)

@@ -186,8 +186,8 @@ class Regression(Specification, Method):
         elif not own.sizes.rows:
             client.notice(
                 f"without masks, a regression of {limits.parameters} parameters needs "
-                f"{limits.fewest} people here, and {client.min_count} or none with each outcome. "
-                "So it sends no sums, and only receives."
+                f"{limits.fewest} {self.counted} here, and {client.min_count} or none with each "
+                "outcome. So it sends no sums, and only receives."
             )
         elif own.sizes.rows < taken:
             client.notice(

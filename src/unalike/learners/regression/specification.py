@@ -66,6 +66,8 @@ class Specification(ABC):
     missing: Missing
 
     has_intercept: ClassVar[bool] = True
+    counted: ClassVar[str] = "people"
+    """Those that `mark_counted` marks, for a message."""
 
     @abstractmethod
     def name_family(self, task: Task) -> tuple[str, str]:

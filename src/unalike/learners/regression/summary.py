@@ -229,6 +229,7 @@ def _explain_refusal(model: Specification, task: Task, fit: Fit) -> str:
     gaps = ' If rows are lost to missing values, set method.missing = "indicator".' * fit.plan.drop
     return (
         f"No regression was fitted, so its models predict a constant. Its {limits.parameters:,} "
-        f"parameters need {limits.fewest:,} people{sites} ({PEOPLE_A_PARAMETER} for each), and "
-        f"{fit.min_count} with each outcome. List columns in data.ignore, or add rows.{gaps}"
+        f"parameters need {limits.fewest:,} {model.counted}{sites} ({PEOPLE_A_PARAMETER} for "
+        f"each), and {fit.min_count} with each outcome. List columns in data.ignore, or add "
+        f"rows.{gaps}"
     )
