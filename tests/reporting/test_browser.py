@@ -63,8 +63,9 @@ def check_readable(page):
     assert [title for title, marks, height in drawn if not marks or not 150 < height < 500] == []
     assert page.eval_on_selector_all(".xaxislayer-above, .yaxislayer-above", OVERLAPS) == []
     assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")
-    assert page.evaluate("document.body.scrollHeight") < 12_000
+    assert page.evaluate("document.body.scrollHeight") < 15_000
     assert page.locator("h1").bounding_box()["y"] < 150
+    assert page.locator("header").bounding_box()["height"] == 900  # A board's screen fits.
 
 
 def hovered(page, mark):

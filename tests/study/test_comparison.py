@@ -110,7 +110,9 @@ def test_cross_fitting_tests_every_person_once_and_keeps_the_first_models(compar
         every = sorted(row for split in ("train", "validation", "test") for row in lines[0][split])
         assert sorted(row for line in lines for row in line["test"]) == every
         assert run.clients[lines[0]["client"]]["evidence"]["test_rows"] == len(every)
-    assert np.ptp(run.summary["evidence"]["gain_interval"]) < np.ptp(run.summary["gain_interval"])
+    for key in ("gain_interval", "score_interval"):
+        assert np.ptp(run.summary["evidence"][key]) < np.ptp(run.summary[key])
+    assert run.summary["evidence"]["cases"]["mae"]["rows"] == len(visits)
     assert run.digests == compare(visits, compare={"trials": 1}, **keys).digests
 
 

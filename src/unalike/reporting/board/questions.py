@@ -90,7 +90,7 @@ def _say_what_left(run: FinishedRun) -> Iterator[str]:
     if run.shares_scores:
         yield "This site also shared its test results."
     elif offer and not results.site and results.summary.weighted is not None:
-        yield "Sites that chose to also shared their test results."
+        yield "Test results left only the sites that chose to share them."
 
 
 def _say_what_settles(run: FinishedRun) -> Iterator[str]:
