@@ -6,6 +6,7 @@ from importlib.metadata import version
 
 import numpy as np
 import polars as pl
+import pytest
 from markdown_it import MarkdownIt
 
 import unalike
@@ -47,3 +48,19 @@ def test_the_card_says_what_the_model_is_and_users_text_stays_text(go, tmp_path)
     assert str(tmp_path) not in text
     tiny = unalike.export(run.path, "tiny", tmp_path / "tiny", onnx=False) / "model_card.md"
     assert run.clients["tiny"]["rows"]["test"] == 3 and "AUC" not in tiny.read_text()
+
+
+@pytest.mark.parametrize("column", ["patient_id", "viewer"])
+def test_an_export_names_no_other_person(go, column, tmp_path):
+    draw, people = np.random.default_rng(0), ["P-7001", "P-7002", "P-7003"]
+    frame = pl.DataFrame({column: people * 40, "film": draw.integers(0, 30, 120)})
+    frame = frame.with_columns(stars=draw.integers(1, 6, 120))
+    data = {"recode": {column: {"P-7003": "P-7004"}}, "task": "regression"}
+    data |= {"ratings": {"item": "film"}} if column == "viewer" else {}
+    model = None if column == "viewer" else "linear"
+    run = go(frame, target="stars", client=column, data=data, model=model, rounds=1)
+    folder = unalike.export(run.path, people[0], tmp_path / "out", onnx=False)
+    assert "Those of 3 clients" in (folder / "model_card.md").read_text()
+    assert not [
+        file.name for file in folder.iterdir() if re.search(b"P-700[2-4]", file.read_bytes())
+    ]

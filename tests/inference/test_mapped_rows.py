@@ -83,7 +83,7 @@ def test_predict_proposes_lines_that_work(runs):
 def test_an_export_has_its_own_mapping_which_the_guides_recipe_applies(runs, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     # Only the encoded rows are compared.
-    runtime = MagicMock(**{"InferenceSession.return_value.run.return_value": [None]})
+    runtime = MagicMock(**{"InferenceSession.return_value.run.return_value": [np.ones((1, 2))]})
     monkeypatch.setitem(sys.modules, "onnxruntime", runtime)
     blocks, encoded = re.findall(r"```python\n(.*?)```", GUIDE.read_text(), re.DOTALL), []
     for client, rows in (("a", table(2)), ("b", disguise(table(2)))):

@@ -11,6 +11,7 @@ import numpy as np
 from unalike.api.finished import check_replaceable, read_rows, write_output
 from unalike.core.errors import InputError, quoted, without_cells
 from unalike.core.files import read_json
+from unalike.core.metrics import metrics_of
 from unalike.core.results import Results
 from unalike.engine.executors.selection import repeatable
 from unalike.engine.storage.directory import RunDirectory
@@ -75,9 +76,14 @@ def _evaluate(
             f"No column of {new.name} names people, who had several rows each at training. The "
             "tests assume as many here, and the intervals are too narrow. Add that column."
         )
-    before = Results.model_validate(read_json(run.results)).clients[client]
+    results = Results.model_validate(read_json(run.results))
+    # A model that an update kept may have been trained under another metric than the update's.
+    metric = metrics_of(encoding.task).get(results.metric, plan.metric)
+    before = results.clients[client]
+    if metric.name != results.metric:
+        before = before.but(score=None, score_interval=None)
     trusted = settings.confirm if "confirm" in form else []
-    evaluation = Evaluation(blend, settings, new, rows, people, reference, before, trusted)
+    evaluation = Evaluation(blend, settings, new, rows, people, reference, metric, before, trusted)
     drift, columns = evaluation.compare_inputs()
     found: dict[str, Any] = {
         "run": run.path.name,
@@ -86,7 +92,7 @@ def _evaluate(
         "rows": len(rows),
         "people": evaluation.count_people(),
         "labelled": len(labels.rows) if labels else 0,
-        "metric": plan.metric.name,
+        "metric": metric.name,
         "score": None,
         "score_interval": None,
         "threshold": blend.decision.threshold,

@@ -58,6 +58,8 @@ class Source:
     """The columns that may name people."""
     whole: Table | None = None
     """The table with its ignored columns."""
+    unconverted: Table | None = None
+    """The columns that `data.scale` or `data.recode` changed, as they were before."""
     users: Ints | None = None
     """Each row's person within its client. All are 0 where a client is one person."""
 
@@ -205,7 +207,8 @@ def _from_tables(
     roles = {key: name for name, key in taken.items() if key in settings.roles}
     used = whole.without(name for name, key in taken.items() if key == "ignore")
     strata, identifiers = _read_strata(whole, settings.report_by), read_identifiers(whole, settings)
-    return Source(used, roles, clients, strata=strata, identifiers=identifiers, whole=whole)
+    source = Source(used, roles, clients, strata=strata, identifiers=identifiers, whole=whole)
+    return replace(source, unconverted=mapper.join_unconverted(tables))
 
 
 def _read_strata(table: Table, columns: Sequence[str]) -> Strata:

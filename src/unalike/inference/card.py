@@ -14,8 +14,11 @@ from unalike.core.errors import printable
 from unalike.core.files import read_json
 from unalike.core.metrics import METRICS
 from unalike.core.results import Results
+from unalike.data.config.settings import DataSettings
 from unalike.data.encoding.encoding import Category, TableInputs, Target
+from unalike.data.table.names import heading
 from unalike.disclosure.minimums import MIN_PEOPLE
+from unalike.disclosure.persons import NameRank, rank_of
 from unalike.engine.storage.directory import RunDirectory
 from unalike.inference.stored import Blend
 from unalike.inspection import reference
@@ -35,7 +38,7 @@ def write_card(run: RunDirectory, client: str, blend: Blend) -> bytes:
         "## Scores": _describe_scores(run, results, client, blend),
         "## Limits": (f"- {limit}" for limit in _list_limits(results, client, blend)),
     }
-    parts = (f"{heading}\n\n" + "\n".join(lines) + "\n" for heading, lines in sections.items())
+    parts = (f"{title}\n\n" + "\n".join(lines) + "\n" for title, lines in sections.items())
     return "\n".join(parts).encode()
 
 
@@ -57,17 +60,28 @@ def _describe_run(run: RunDirectory, results: Results, client: str, blend: Blend
 
 
 def _describe_sites(results: Results, client: str, blend: Blend) -> Iterator[str]:
-    sites = results.rows_of(client)
+    sites, private = results.rows_of(client), _are_people(blend[0].plan.experiment.data)
     if sites is None:
         count = f", {results.sites:,} sites in all" if results.sites else ""
         yield f"Those of {_text(client)} and its federation{count}. The names were not recorded."
+    elif private:
+        yield f"Those of {len(sites):,} clients. They may be people, so no other is named."
     else:
         yield f"Sites ({len(sites):,}): {_texts(sites)}."
     if all(own.plan.experiment.method.name in ALONE.parts for own in blend):
         yield f"\nIt learnt from {_text(client)} alone. The others only shaped the encoding."
     withdrawn = results.lineage.withdrawn if results.lineage else {}
     if gone := [site for site in sites or () if site in withdrawn]:
-        yield f"\nThese have withdrawn, and their rows are still in it: {_texts(gone)}."
+        who = f"{len(gone):,} clients" if private else _texts(gone)
+        yield f"\nThese have withdrawn, and their rows are still in it: {who}."
+
+
+def _are_people(settings: DataSettings) -> bool:
+    """Whether a client's name is a user's key, a patient's number or the like."""
+    column = settings.client or ""
+    if settings.ratings and heading(settings.ratings.user or column) == heading(column):
+        return True
+    return rank_of(column, category=False) not in (None, NameRank.OTHER_ID)
 
 
 def _describe_inputs(client: str, blend: Blend) -> Iterator[str]:

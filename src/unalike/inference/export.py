@@ -24,6 +24,8 @@ from unalike.core.files import json_line, replace_file
 from unalike.core.messages import Tensors
 from unalike.core.method import Method
 from unalike.core.vectors import prefixed
+from unalike.data.encoding.encoding import TableInputs
+from unalike.data.table.names import heading
 from unalike.engine.storage.directory import RunDirectory
 from unalike.inference.absolute_risk import read_baseline
 from unalike.inference.card import CARD, write_card
@@ -66,8 +68,19 @@ def export_model(
 
 
 def _mapping(blend: Blend, client: str) -> dict[str, Any]:
-    """How this client's files become the encoding's columns, where they differ. No other's."""
-    keys = blend[0].plan.experiment.data.keys_of(client).given
+    """How this client's files become the encoding's columns, where they differ. No other's.
+
+    A recoding lists a column's values, so that of names or identifiers stays behind.
+    """
+    settings, encoding = blend[0].plan.experiment.data, blend.encoding
+    keys = settings.keys_of(client).given
+    recode = keys.pop("recode", {})
+    unread = {*map(heading, [settings.client or "", settings.group or "", *settings.ignore])}
+    if isinstance(features := encoding.features, TableInputs):
+        read = [*(own.name for own in features.columns), *encoding.target.columns.values()]
+        unread = {*map(heading, recode)} - {*map(heading, [encoding.target.name, *read])}
+    if recode := {name: own for name, own in recode.items() if heading(name) not in unread}:
+        keys["recode"] = recode
     return {"mapping": keys} if keys else {}
 
 

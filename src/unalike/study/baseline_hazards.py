@@ -43,8 +43,13 @@ def store_baseline_hazards(
         scores = inference.score_rows_exactly(built[key], weights, x, torch.device("cpu"))
         return inference.decode_scores(scores, encoding)
 
-    index, found, splits = read_index(""), {}, SPLITS if refitted else SPLITS[:1]
+    index, splits = read_index(""), SPLITS if refitted else SPLITS[:1]
+    # A model that an update kept has brought its own.
+    kept = index.get("kept", {})
+    found = {name: own for name, own in index.get("baseline_hazards", {}).items() if name in kept}
     for number, client in enumerate(rows.names):
+        if client in kept:
+            continue
         places = np.r_[tuple(rows.span(number, split) for split in splits)]
         shares = index["blends"][client] if "blends" in index else {"": 1.0}
         parts = [(share, score(part, client, places)) for part, share in shares.items()]

@@ -63,6 +63,16 @@ def test_a_row_is_still_known_after(change):
     assert split(change(frame).reverse(), history, seed=5)[0] == before
 
 
+def test_rows_are_still_known_when_the_mapping_changes_and_when_the_export_does():
+    before, history = split(frame := table(0))
+    factors, labels = dict.fromkeys(COLUMNS, 1.1), {"ill": {"no": "0", "yes": "1"}}
+    for keys in ({"scale": factors}, {"sites": {"a": {"scale": factors}}, "recode": labels}, {}):
+        after, history = split(frame.reverse(), history, seed=5, **keys)
+        assert after == before
+    smaller = frame.with_columns(pl.col(COLUMNS) / 1.1)
+    assert split(smaller, history, seed=6, scale=factors)[0] == before
+
+
 def test_where_too_many_columns_are_gone_it_says_how_to_go_on():
     before, history = split(frame := table(0))
     with pytest.raises(InputError, match=r"cannot be told from new ones.*data\.ignore"):

@@ -9,7 +9,9 @@ import unalike
 from unalike import InputError
 from unalike.cli.results import print_results
 from unalike.core.results import Results
-from unalike.study.updating import update
+from unalike.engine.storage.directory import RunDirectory
+from unalike.study.updating import keeping, update
+from unalike.study.updating.earlier import EarlierRun
 
 QUIET = {"workers": 1, "progress": False}
 
@@ -86,6 +88,47 @@ def test_a_better_earlier_model_is_kept_through_updates_and_outlives_its_run(yea
     exports = [unalike.export(run, "a", tmp_path / f"of-{run.name}", onnx=False) for run in runs]
     for file in ("model.safetensors", "encoding.json"):
         assert len({(folder / file).read_bytes() for folder in exports}) == 1
+
+
+@pytest.mark.slow
+def test_a_kept_model_has_its_own_risks_and_is_evaluated_by_the_updates_metric(
+    year, quick, tmp_path
+):
+    home, _ = year
+    poor = {"model": "linear", "train": {"lr": 1e-6}, "rounds": 1, **QUIET}
+    results = unalike.run(None, tmp_path / "f1", earlier=home / "first", metric="f1", **poor)
+    found = unalike.evaluate(tmp_path / "f1", rows := home / "q1/a.csv", "a")
+    assert results["update"]["clients"]["a"]["kept"] == "earlier" and found["metric"] == "f1"
+    assert found["metrics"]["auc"]["at_training"] == results["clients"]["a"]["metrics"]["auc"]
+
+    time = (pl.col("dose") - pl.col("age") / 10).exp() * 1e3 + pl.int_range(pl.len()) % 7
+    frames = {n: pl.read_csv(home / f"q1/{n}.csv").with_columns(time=time) for n in "ab"}
+    timed = quick | {"target": "time", "data": {"event": "ill"}}
+    unalike.run(frames, tmp_path / "old", **timed, **QUIET)
+    results = unalike.run(frames, tmp_path / "new", earlier=tmp_path / "old", **poor)
+    assert results["update"]["clients"]["a"]["kept"] == "earlier"
+    old, new = (unalike.predict(tmp_path / n, rows, "a", horizon=9) for n in ("old", "new"))
+    assert old.equals(new)
+
+
+def test_a_model_that_would_refuse_the_updates_own_rows_is_not_kept(year, tmp_path, monkeypatch):
+    home, _ = year
+    monkeypatch.setattr(keeping, "_is_better", lambda *_: True)
+    data = {"sites": {"a": {"scale": {"age": 12}}}, "confirm": ["age"]}
+    results = unalike.run(None, tmp_path / "out", earlier=home / "first", data=data, **QUIET)
+    assert [results["update"]["clients"][name]["kept"] for name in "ab"] == ["new", "earlier"]
+    assert len(unalike.predict(tmp_path / "out", home / "q0/a.csv", "a")) == 100
+
+
+def test_a_run_that_missed_the_end_of_its_refit_has_trained_on_all_rows(year, tmp_path):
+    """As a site's may have."""
+    folder = shutil.copytree(year[0] / "first", tmp_path / "site")
+    (folder / "results.json").unlink()
+    manifest = json.loads((folder / "run.json").read_text())
+    manifest["experiment"]["refit"] = True
+    (folder / "run.json").write_text(json.dumps(manifest))
+    history = EarlierRun(RunDirectory(folder), tmp_path, None).read_history(None)
+    assert not history.snapshots[0].splits.any()
 
 
 def test_test_rows_choose_nothing(year, tmp_path):

@@ -53,7 +53,10 @@ def open_table(
 
 
 class Mapper:
-    """Maps one table after another, and then says which parts of the mapping matched nothing."""
+    """Maps one table after another, and then says which parts of the mapping matched nothing.
+
+    `unconverted` has each table that `scale` or `recode` changed, as it was before those.
+    """
 
     def __init__(self, settings: DataSettings) -> None:
         self.settings, self._sites = settings, settings.sites or {}
@@ -63,6 +66,7 @@ class Mapper:
         self._clients: dict[str, None] = {}
         self._files: set[str] = set()
         self._owners: set[str | None] = set()
+        self.unconverted: list[Table | None] = []
 
     def read(self, path: Path, wanted: Sequence[str], client: str | None) -> Table:
         """The file's table as it is written. `client` is whose file it is, if that is known."""
@@ -81,6 +85,7 @@ class Mapper:
 
         A `real` site uses no other client's rows, and leaves their values as they are.
         """
+        self.unconverted.append(None)
         if not (self.settings.maps or self._sites):
             return table
         groups = dict(self._group_rows(table, client))
@@ -107,6 +112,8 @@ class Mapper:
         for name, plan in plans.items():
             sheet.blank(groups[name], plan.missing or [])
         sheet.commit()
+        if any(plan.scale or plan.recode for plan in plans.values()):
+            self.unconverted[-1] = sheet.to_table()
         for name, plan in plans.items():
             for column, factor in (plan.scale or {}).items():
                 if sheet.scale(groups[name], column, factor):
@@ -122,6 +129,14 @@ class Mapper:
                 sheet.recode(groups[name], self.settings.target, plan.labels, "labels")
         sheet.commit()
         return sheet.to_table()
+
+    def join_unconverted(self, tables: Sequence[Table]) -> Table | None:
+        """The columns that were converted in any of `tables`, as all of those had them before."""
+        if all(own is None for own in self.unconverted):
+            return None
+        pairs = zip(self.unconverted, tables, strict=True)
+        whole = Table.joined([table if own is None else own for own, table in pairs])
+        return whole.only(whole.find_all(n for _, key, n in self._matched if key != "rename"))
 
     def review(self, tables: list[Table], site: str | None) -> list[Table]:
         """Refuse what matched nothing. A real `site` answers only for its own table of keys."""

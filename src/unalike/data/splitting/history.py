@@ -2,14 +2,17 @@
 
 A row is known by a hash of its cells. Further hashes each leave out a band of the columns, so that
 it is still known after a cell was mended or a column dropped. Equal rows are told apart by their
-order. A person is known by a hash of their identifier. Hashes can be guessed, so the file that
-holds them is as private as the data.
+order. Converted rows are also hashed as they were written, so that another mapping hides none.
+A person is known by a hash of their identifier. Hashes can be guessed, so the file that holds them
+is as private as the data.
 """
 
 import json
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import product
 from pathlib import Path
 from typing import NamedTuple, Self
 
@@ -125,8 +128,7 @@ def follow_history(
             "alone lacks them, so part of a gain may come from a client's own earlier rows."
         )
     now = _Hasher(dataset).record()
-    whole = now.snapshots[0].hashes[0]
-    kept = [own for own in earlier.snapshots if not _is_within(own.hashes[0], whole)]
+    kept = [own for own in earlier.snapshots if not any(_is_within(own, s) for s in now.snapshots)]
     people, splits = _least_by_key(
         np.concatenate([earlier.people, now.people]),
         np.concatenate([earlier.their_splits, now.their_splits]),
@@ -177,30 +179,37 @@ class _Hasher:
         self._names = [""] if dataset.settings.partition else list(map(canonical, layout.names))
         self._owner = owner * (not dataset.settings.partition)
         self._salts = _mix(_hash_words(self._names))[self._owner]
+        self._readings = [dataset.cells]
+        if (table := dataset.source.unconverted) is not None:
+            with suppress(InputError):  # No run could have read them so.
+                self._readings.append(Cells(table, table.columns, dataset.settings))
 
     def record(self) -> RowHistory:
-        columns = [self._dataset.target, *self._dataset.inputs]
-        hashes, filled = self._hash_rows(columns, np.arange(len(self._rows)))
-        views: dict[bytes, tuple[list[str], list[str]]] = {}
-        for name, own in zip(self._names, filled):
-            if (key := own.tobytes()) not in views:
-                views[key] = [column for column, has in zip(columns, own) if has], []
-            views[key][1].append(name)
         people, splits = [np.zeros(0, np.uint64)], [self._splits[:0]]
         for column in self._list_identifiers():
             named = column.codes[self._rows] >= 0
             people.append(self._hash_people(column)[named])
             splits.append(self._splits[named])
-        snapshot = Snapshot(list(views.values()), hashes, self._splits)
+        snapshots = list(map(self._take_snapshot, self._readings))
         known = _least_by_key(np.concatenate(people), np.concatenate(splits))
-        return RowHistory(self.dealt.names, self._dataset.inputs, [snapshot], *known)
+        return RowHistory(self.dealt.names, self._dataset.inputs, snapshots, *known)
+
+    def _take_snapshot(self, cells: Cells) -> Snapshot:
+        columns = [self._dataset.target, *self._dataset.inputs]
+        hashes, filled = self._hash_rows(cells, columns, np.arange(len(self._rows)))
+        views: dict[bytes, tuple[list[str], list[str]]] = {}
+        for name, own in zip(self._names, filled):
+            if (key := own.tobytes()) not in views:
+                views[key] = [column for column, has in zip(columns, own) if has], []
+            views[key][1].append(name)
+        return Snapshot(list(views.values()), hashes, self._splits)
 
     def recall(self, earlier: RowHistory) -> tuple[Ints, bool]:
         """Each row's earlier split, and whether most of the earlier training rows are absent."""
         by_person, named = self._recall_people(earlier)
         by_hash = np.full((1 + _BANDS, len(self._rows)), _UNSEEN)
-        for snapshot in earlier.snapshots:
-            by_hash = np.minimum(by_hash, self._recall_rows(snapshot, named))
+        for snapshot, cells in product(earlier.snapshots, self._readings):
+            by_hash = np.minimum(by_hash, self._recall_rows(snapshot, cells, named))
         by_row = by_hash[(by_hash < _UNSEEN).argmax(0), np.arange(len(self._rows))]
         before = np.minimum(by_person, by_row)
         if (groups := self._dataset.keys.groups) is not None:
@@ -209,7 +218,7 @@ class _Hasher:
         trained = np.count_nonzero(earlier.snapshots[-1].splits == _TRAIN)
         return before, bool(2 * np.count_nonzero(by_row == _TRAIN) < trained)
 
-    def _recall_rows(self, snapshot: Snapshot, named: NDArray[np.bool_]) -> Ints:
+    def _recall_rows(self, snapshot: Snapshot, cells: Cells, named: NDArray[np.bool_]) -> Ints:
         """By each hash. Rows that are `named` by an identifier can do without any."""
         numbers = {name: number for number, name in enumerate(self._names)}
         hashes = np.zeros((1 + _BANDS, len(self._rows)), np.uint64)
@@ -217,7 +226,7 @@ class _Hasher:
         for columns, clients in snapshot.views:
             theirs = [numbers[name] for name in clients if name in numbers]
             places = np.flatnonzero(np.isin(self._owner, theirs))
-            hashes[:, places], filled = self._hash_rows(columns, places)
+            hashes[:, places], filled = self._hash_rows(cells, columns, places)
             for client in np.array(theirs, np.int64)[~filled[theirs].all(1)].tolist():
                 own = places[self._owner[places] == client]
                 self._refuse_lost(columns, filled[client], own[~named[own]])
@@ -284,24 +293,26 @@ class _Hasher:
         salt = _mix(_hash_words([heading(column.name)]))
         return _mix(_mix(words[column.codes[self._rows]] + salt) + self._salts)
 
-    def _hash_rows(self, columns: Sequence[str], places: Ints) -> tuple[Hashes, NDArray[np.bool_]]:
+    def _hash_rows(
+        self, cells: Cells, columns: Sequence[str], places: Ints
+    ) -> tuple[Hashes, NDArray[np.bool_]]:
         """The hashes of some rows; and by client, which of the columns those have a value in."""
         rows, owner = self._rows[places], self._owner[places]
         bands = np.zeros((1 + _BANDS, len(rows)), np.uint64)
         filled = np.zeros((len(self._names), len(columns)), np.bool_)
         for number, name in enumerate(columns):
-            cells = self._hash_cells(name, rows)
-            bands[_band_of(name)] += cells
-            filled[owner[cells != 0], number] = True
+            hashes = self._hash_cells(cells, name, rows)
+            bands[_band_of(name)] += hashes
+            filled[owner[hashes != 0], number] = True
         total = bands.sum(0) + self._salts[places] + self._hash_inputs(rows)
         if time := self._dataset.source.roles.get("time"):
-            total += self._hash_cells(time, rows)
+            total += self._hash_cells(cells, time, rows)
         return _mix(total - bands), filled
 
-    def _hash_cells(self, column: str, rows: Ints) -> Hashes:
+    def _hash_cells(self, cells: Cells, column: str, rows: Ints) -> Hashes:
         """By value, however it is written. A missing one is 0."""
-        dataset, cells = self._dataset, self._dataset.cells
-        whole = dataset.source.whole
+        dataset, whole = self._dataset, self._dataset.source.whole
+        cells = dataset.cells if cells.index(column) < 0 else cells
         if cells.index(column) < 0 and whole is not None and (own := whole.headings.find(column)):
             cells = Cells(whole, [own], dataset.settings)
         numbers = cells.as_numbers([column], rows)[0] + 0.0
@@ -350,8 +361,8 @@ def _number(hashes: Hashes) -> Hashes:
     return numbered
 
 
-def _is_within(hashes: Hashes, others: Hashes) -> bool:
-    return bool(np.isin(_number(hashes), _number(others)).all())
+def _is_within(snapshot: Snapshot, other: Snapshot) -> bool:
+    return bool(np.isin(_number(snapshot.hashes[0]), _number(other.hashes[0])).all())
 
 
 def _least_by_key(keys: Array, values: Array) -> tuple[Array, Array]:

@@ -3,6 +3,8 @@
 Each is noted in the run's directory and in its ledger, with the hash of the secret that has ended.
 """
 
+import os
+from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import NamedTuple
@@ -48,14 +50,21 @@ def read_withdrawals(records: list[Path]) -> list[Withdrawal]:
 
 
 def note_latest(ledger: Path, coordinator: Path) -> None:
-    """So that a `revoke` on an earlier run reaches the update that is being served."""
+    """So that a `revoke` on an earlier run reaches the update that is being served.
+
+    The path is relative, so that it follows a move, and a copy never reaches the original.
+    """
     ledger.mkdir(parents=True, exist_ok=True)
-    write_record(ledger / _LATEST, {"directory": str(coordinator)})
+    place = str(coordinator.resolve())
+    with suppress(ValueError):  # It is on another drive.
+        place = os.path.relpath(place, ledger.resolve())
+    write_record(ledger / _LATEST, {"directory": place})
 
 
 def find_latest(folder: Path) -> Path:
     files = (own.with_name(_LATEST) for own in list_records(folder)[1:])
-    return next((Path(read_record(own, "directory")[0]) for own in files if own.exists()), folder)
+    found = (own.parent / read_record(own, "directory")[0] for own in files if own.exists())
+    return next(found, folder).resolve()
 
 
 def has_ended(records: list[Path], sha256: str) -> bool:

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from unalike.core.errors import InputError, quoted
-from unalike.core.metrics import Array, metrics_of
+from unalike.core.metrics import Array, Metric, metrics_of
 from unalike.core.results import ClientScores
 from unalike.data.checks.ranges import find_unlike
 from unalike.data.config.settings import DataSettings
@@ -74,7 +74,8 @@ def _measure_again(run: RunDirectory, client: str) -> Reference | None:
 class Evaluation:
     """`rows` are the places in `new` that count. `people` has each one's, where that is known.
 
-    `before` has the client's results at training. `trusted` columns may have changed.
+    `before` has the client's results at training, where its score is the `metric`'s. `trusted`
+    columns may have changed.
     """
 
     blend: Blend
@@ -83,6 +84,7 @@ class Evaluation:
     rows: Array
     people: Array | None
     reference: Reference | None
+    metric: Metric
     before: ClientScores
     trusted: Sequence[str]
 
@@ -153,7 +155,7 @@ class Evaluation:
         people = None if self.people is None else self.people[labels.rows]
         series = bool(self.settings.time or self.settings.steps > 1)
         sample = Sample(decode_targets(labels.y, blend.encoding), people, series)
-        task, metric = blend.encoding.task, first.plan.metric
+        task, metric = blend.encoding.task, self.metric
         suitable = metrics_of(task)
         scores = {
             name: estimate_score(own, blend.decision.as_scored_by(own, predicted), sample)

@@ -17,6 +17,7 @@ from unalike.core.files import read_json
 from unalike.core.ledger import follow_path, locate_ledger
 from unalike.core.metrics import Array
 from unalike.core.results import Lineage, Results
+from unalike.data.checks.ranges import Ranges
 from unalike.data.config.settings import NAMED
 from unalike.data.encoding.encoding import Encoding
 from unalike.data.prepared import PreparedData
@@ -46,6 +47,9 @@ class StoredPart(Protocol):
 class StoredBlend(Protocol):
     @property
     def encoding(self) -> Encoding: ...
+
+    @property
+    def ranges(self) -> Ranges: ...
 
     @property
     def decision(self) -> Decision: ...
@@ -113,7 +117,9 @@ class EarlierRun:
                     f"trained on, and that has changed or gone. {back if source else 'So '}{ANEW}."
                 )
             history = found
-        return history.all_trained() if self.results and self.results.refitted else history
+        # A site that missed the end of a run may have taken part in its refit.
+        refitted = self.results.refitted if self.results else self.experiment.refits
+        return history.all_trained() if refitted else history
 
     def check(self, experiment: Experiment, compares: bool) -> None:
         """Refuse settings under which its models, or its guarantee, would mean something else."""

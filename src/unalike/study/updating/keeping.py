@@ -13,11 +13,12 @@ import numpy as np
 import torch
 
 from unalike.core.decision import Decision
-from unalike.core.errors import InputError, without_cells
+from unalike.core.errors import InputError, quoted, without_cells
 from unalike.core.files import flush, read_json, write_json
 from unalike.core.metrics import Array, residuals
 from unalike.core.results import EARLIER, NEW, ClientScores, ClientUpdate
 from unalike.core.task import Task
+from unalike.data.checks.ranges import find_unlike
 from unalike.data.table.names import canonical
 from unalike.study.context import LocalContext
 from unalike.study.evaluation import paired
@@ -84,13 +85,19 @@ def keep_better(
         if rows.too_few(span := rows.span(client, "validation")):
             found[name] = entry.but(reason="It has too few validation people to choose by.")
             continue
+        if column := _find_refused(context, blend, span):
+            reason = f"Its earlier model refuses these rows, as {quoted(column)} has changed."
+            found[name] = entry.but(reason=reason)
+            continue
         ours = _predict_validation(leaderboard, delivered, client)
         if _is_better(on_validation, ours, context.labels[span], context.task, margin):
             found[name] = entry.but(kept=EARLIER, model_of=results.model_of(known))
             was = results.clients[known]
             was = was.but(choice=was.choice or {results.method: 1.0})
             kept[client] = _Kept(blend, on_test, decision, was)
-    _copy_models(context, models, {rows.names[client]: own.blend for client, own in kept.items()})
+    if blends := {rows.names[client]: own.blend for client, own in kept.items()}:
+        _copy_models(context, models, blends)
+        _copy_hazards(earlier, models, {before[canonical(name)]: name for name in blends})
     return _swap(delivered, kept), found
 
 
@@ -134,6 +141,15 @@ def _predict(context: LocalContext, blend: StoredBlend, client: int, split: str)
     return ordered
 
 
+def _find_refused(context: LocalContext, blend: StoredBlend, span: slice) -> str | None:
+    """A column for which `predict` would refuse the rows, such as one that is in other units."""
+    assert context.data.encode is not None
+    x = context.data.encode(blend.encoding, span)
+    return next(
+        (name for name, _ in find_unlike(x, {}, "", blend.encoding, blend.ranges, ())), None
+    )
+
+
 def _predict_validation(leaderboard: Leaderboard, delivered: TrainedMethod, client: int) -> Array:
     found = delivered.validated[client]
     if delivered.choices is not None:
@@ -155,8 +171,6 @@ def _is_better(old: Array, new: Array, y: Array, task: Task, margin: float) -> b
 
 def _copy_models(context: LocalContext, models: Path, kept: Mapping[str, StoredBlend]) -> None:
     """So that the update stands alone. They read new rows as this run's files are written."""
-    if not kept:
-        return
     entries: dict[Path, dict[str, Mapping[str, Any]]] = {}
     for name, blend in kept.items():
         for part in blend:
@@ -179,3 +193,11 @@ def _copy_models(context: LocalContext, models: Path, kept: Mapping[str, StoredB
         for name, blend in kept.items()
     }
     write_json(models / "index.json", read_json(models / "index.json") | {"kept": shares})
+
+
+def _copy_hazards(earlier: EarlierRun, models: Path, names: Mapping[str, str]) -> None:
+    """A baseline hazard fits only its own model. `names` has each client's name then and now."""
+    if hazards := read_json(earlier.directory.models / "index.json").get("baseline_hazards"):
+        kept = {now: hazards[then] for then, now in names.items() if then in hazards}
+        index = read_json(models / "index.json")
+        write_json(models / "index.json", index | {"baseline_hazards": kept})
