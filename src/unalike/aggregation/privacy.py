@@ -343,9 +343,10 @@ class NoisySum:
         failing: float = 0.0,
     ) -> None:
         self.rate = rate
-        counted, delta = _rate_and_delta(settings, rate, failing)
+        carried = PrivacyBudget(path, settings.epsilon, settings.delta).carried
+        # A ledger holds releases and no share of delta, so an update takes failure for certain.
+        counted, delta = _rate_and_delta(settings, rate, 1.0 if carried and failing else failing)
         self._budget = path, settings.epsilon, delta, "last_clip" in state
-        carried = self.budget.carried if path.exists() else []
         noise = noise_for(settings.epsilon, delta, counted, rounds, *carried)
         self.release = Release(noise, counted)
         self._adapts, self._state = settings.clip in (None, "adaptive"), state

@@ -16,7 +16,7 @@ from unalike.core.results import Results
 from unalike.engine.executors.selection import repeatable
 from unalike.engine.storage.directory import RunDirectory
 from unalike.inference.monitoring import labels as new_labels
-from unalike.inference.monitoring.evaluation import Evaluation, load_reference
+from unalike.inference.monitoring.evaluation import Evaluation, load_reference, note_trained_rows
 from unalike.inference.stored import RunModels, refuse_collapsed
 from unalike.reporting.evaluation import is_evaluation, render_evaluation, sum_up
 
@@ -111,6 +111,8 @@ def _evaluate(
         "columns": columns,
     }
     if labels:
+        if new.table is not None:
+            notices += note_trained_rows(run, bool(results.refitted), source, settings, client)
         figures, fallen = evaluation.score(labels)
         found |= figures | {"outcomes": fallen + evaluation.compare_outcomes(labels)}
     else:

@@ -43,6 +43,15 @@ def kinds(findings):
     return {(own["column"], own["kind"]) for own in findings}
 
 
+def test_training_rows_among_the_new_ones_are_counted(run, later):
+    trained = json.loads((run / "results.json").read_text())["clients"]["a"]["rows"]["train"]
+    so_far = pl.concat([patients(900, 0, "ab"), later])
+    assert f"{trained} of these rows were" in " ".join(
+        unalike.evaluate(run, so_far, "a")["notices"]
+    )
+    assert not unalike.evaluate(run, later, "a")["notices"]
+
+
 def test_unchanged_rows_get_the_score_of_predict_and_no_alarm(run, later):
     files = {path: path.read_bytes() for path in run.rglob("*") if path.is_file()}
     found = unalike.evaluate(run, later, "A")

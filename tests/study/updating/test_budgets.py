@@ -1,8 +1,18 @@
+from types import SimpleNamespace
+
 import pytest
 
 import unalike
 from unalike import InputError
-from unalike.aggregation.privacy import BudgetExhausted, PrivacyBudget, Release, epsilon_of
+from unalike.aggregation.privacy import (
+    BudgetExhausted,
+    NoisySum,
+    PrivacyBudget,
+    Release,
+    epsilon_of,
+)
+from unalike.config.experiment import Privacy
+from unalike.study.updating.budgets import COHORT, carry_budgets
 
 QUIET = {"workers": 1, "progress": False}
 COLUMNS = {"age": [20, 100], "dose": [0, 10], "job": ["cook", "nurse", "pilot"]}
@@ -42,6 +52,20 @@ def test_one_budget_covers_a_run_and_all_its_updates(level, quarter, quick, chec
         total = epsilon_of([Release(*own) for own in releases(results)], 1e-5)
         assert 0.95 * budget < total <= results["privacy"]["epsilon"] <= budget
     assert checksums(tmp_path / "first") == before
+
+
+def test_no_credit_for_sampling_is_carried_on_where_a_secure_sum_could_fail(tmp_path):
+    privacy, spend = Privacy(level="client", epsilon=8), tmp_path / "update/spend.json"
+    assert NoisySum(privacy, 0.5, 2, tmp_path / "first.json", {}, 1e-12).release.rate == 0.5
+    told = {"amplified": True, "releases": [Release(4.0, 0.5, 2)._asdict()]}
+    earlier = SimpleNamespace(
+        directory=SimpleNamespace(read_manifest=lambda: {"kind": "run"}),
+        results=SimpleNamespace(privacy=told),
+        ledger=tmp_path / "ledger",
+    )
+    carry_budgets(earlier, privacy, {COHORT: spend})
+    noise = NoisySum(privacy, 0.5, 2, spend, {}, 1e-12)
+    assert noise.budget.releases == [Release(4.0, 1.0, 2)] and noise.release.rate == 1
 
 
 def test_two_updates_at_once_cannot_both_spend_what_is_left(tmp_path):

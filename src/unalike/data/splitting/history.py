@@ -138,6 +138,15 @@ def follow_history(
     )
 
 
+def count_trained(dataset: SplitDataset, history: RowHistory) -> int:
+    """How many of the rows were training rows, cell for cell. 0 where rows are equal by chance."""
+    rows, trained = _Hasher(dataset).record().snapshots[0].hashes[0], []
+    for own in history.snapshots:
+        if len(np.unique(own.hashes[0])) >= _TELLING * len(own.splits):
+            trained += [np.isin(rows, own.hashes[0, own.splits == _TRAIN])]
+    return int(np.any(trained, 0).sum())
+
+
 def _keep_splits(
     dataset: SplitDataset, dealt: RowAssignment, before: Ints, notices: list[str]
 ) -> RowOrder:

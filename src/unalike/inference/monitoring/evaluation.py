@@ -1,6 +1,7 @@
 """One client's model on new rows, against the figures at training."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -14,7 +15,8 @@ from unalike.core.results import ClientScores
 from unalike.data.checks.ranges import find_unlike
 from unalike.data.config.settings import DataSettings
 from unalike.data.new_rows import NewRows
-from unalike.data.prepare import prepare
+from unalike.data.prepare import prepare, read_site
+from unalike.data.splitting.history import RowHistory, count_trained
 from unalike.data.table.names import heading
 from unalike.deploy.site.joining import prepare_adopted
 from unalike.disclosure.minimums import MIN_PEOPLE
@@ -68,6 +70,23 @@ def _measure_again(run: RunDirectory, client: str) -> Reference | None:
         if data.fingerprint != manifest["fingerprints"].get("data"):
             raise InputError("The data has changed.")
     return references.measure_reference(data.rows, data.encoding, data.rows.names.index(client))
+
+
+def note_trained_rows(
+    run: RunDirectory, refitted: bool, source: Any, settings: DataSettings, client: str
+) -> list[str]:
+    """An export of all rows so far has the training rows too, which flatter and hide a change."""
+    if (history := RowHistory.find(run.history)) is None:
+        return []
+    count = 0
+    # Rows that could not be trained on as they are were not trained on either.
+    with suppress(InputError):
+        dataset = read_site(settings.trusting(), 0, client, source).dataset
+        count = count_trained(dataset, history.all_trained() if refitted else history)
+    return [
+        f"{count:,} of these rows were training rows, so the score is too good and a change is "
+        "harder to see. Give only the rows that came after training."
+    ] * bool(count)
 
 
 @dataclass(frozen=True)

@@ -63,6 +63,9 @@ def _read_releases(earlier: EarlierRun, privacy: Privacy) -> dict[str, list[Rele
         name: [Release(**release) for release in own.get("releases", [])]
         for name, own in entries.items()
     }
+    if entry.get("amplified") and "update" not in manifest:
+        # Its credit for sampling was bought with a share of delta, which grows with epsilon.
+        found = {name: [own._replace(rate=1.0) for own in found[name]] for name in found}
     if manifest["kind"] == SITE and privacy.level == "record":
         name, run = manifest["site"]["name"], manifest["site"]["offer"]["run"]
         path = budget_file(earlier.directory.budgets / run, 0)
