@@ -94,7 +94,8 @@ def histograms(
     for row in range(len(bins)):
         ends[slots[nodes[row]] + 2 if slots[nodes[row]] < count else 0] += 1
     ends[0] = 0
-    ends[1:] = np.cumsum(ends[1:])
+    for slot in range(2, len(ends)):
+        ends[slot] += ends[slot - 1]
     order = np.empty(len(bins), np.uint32)
     for row in range(len(bins)):
         place = slots[nodes[row]] + 1

@@ -59,7 +59,9 @@ def _shift(targets: Targets, mass: Array, scores: Array, sums: Array) -> Array:
             step = -slope / (sums[k, :, 1].sum() / ONE + _OFFSET_PENALTY)
             step = step if targets.kind == NUMBER else min(max(step, -2.0), 2.0)
             offset[k] += step
-            scores[:, k] += step
+            # Loops, here and below: Numba takes seconds to compile an assignment to a slice.
+            for row in range(len(scores)):
+                scores[row, k] += step
     return offset
 
 
@@ -103,7 +105,8 @@ def _choose_length(rows: _Rows, folds: Array, rules: SplitRules, depth: int) -> 
                     _grow_tree(bins, sums[k], scores[fold][:, k], rules, depth)
             for row in range(len(bins)):
                 if folds[row] == fold:
-                    held[row] = scores[fold][row]
+                    for k in range(outputs):
+                        held[row, k] = scores[fold][row, k]
         # Each further step must pay for itself, by a share that is larger for fewer people.
         loss = gradients(held, targets, mass, sums) * (1 + 0.05 * step * MASS / mass.sum())
         if loss < least:

@@ -81,7 +81,8 @@ def split_level(tree: Tree, level: Array, usable: Array, rules: SplitRules) -> A
         own, side = cells[rules.offsets[chosen] : rules.offsets[chosen + 1]], np.zeros(3, np.int64)
         for at in range(len(own)):
             if tree.left[node, at]:
-                side += own[at]
+                for k in range(3):
+                    side[k] += own[at, k]
         tree.column[node], tree.gain[node] = chosen, best
         tree.value[2 * node + 1] = _step(side, rules)
         tree.value[2 * node + 2] = _step(total - side, rules)
