@@ -20,11 +20,11 @@ def cox(
 ) -> Method:
     """Proportional hazards with a baseline for each client, equal to the pooled fit (Cox, 1972).
 
-    Sends: counts of rows and people by level, event and missing values, and the mean of its longest
-    times; for each Newton step, the sums of its loss, gradient and Hessian; and last, sums for
-    standard errors, for the check of proportional hazards and for how far the sites' own estimates
-    differ, and a life table on a coarse grid of times. Keeps: its own estimates and baseline
-    hazard.
+    Sends: counts of rows and people by level, event, and missing or unusual values, and the mean of
+    its longest times; for each Newton step, the sums of its loss, gradient and Hessian; and last,
+    sums for standard errors, for the check of proportional hazards and for how far the sites' own
+    estimates differ, and a life table on a coarse grid of times. Keeps: its own estimates and
+    baseline hazard.
 
     For times to an event. It brings its own model, so `[model]` and `[train]` do not apply.
     """

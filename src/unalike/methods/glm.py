@@ -20,10 +20,10 @@ def glm(
 ) -> Method:
     """Exact linear, logistic, multinomial or Poisson regression (Wu et al., 2012).
 
-    Sends: counts of rows and people by level, outcome and missing values; for each Newton step,
-    the sums of its loss, gradient and Hessian; and last, sums for standard errors, for a typical
-    intercept and for how far the sites' own estimates differ. Keeps: its own estimates and
-    intercept.
+    Sends: counts of rows and people by level, outcome, and missing or unusual values; for each
+    Newton step, the sums of its loss, gradient and Hessian; and last, sums for standard errors, for
+    a typical intercept and for how far the sites' own estimates differ. Keeps: its own estimates
+    and intercept.
 
     For tables and flat arrays. It brings its own model, so `[model]` and `[train]` do not apply.
     """

@@ -247,3 +247,25 @@ def test_compare_starts_it_from_settings_that_bear_collinearity_and_separation(p
     results = unalike.run(frame[columns], tmp_path / "run", data=data, method=method, **quick)
     assert not any("problem" in own for own in results["coefficients"])
     assert results["summary"]["weighted"] > 0.7
+
+
+@pytest.mark.parametrize("secure, usual", [("auto", 0), (False, 0), (False, 2)])
+def test_a_number_that_few_people_differ_in_does_not_single_them_out(fit, patients, secure, usual):
+    """Otherwise the Hessian's line for it would be a multiple of that person's row."""
+    frame = patients.assign(part=np.where(patients.index % 4, "train", "test"), stays=usual)
+    common = (frame.part == "train") if secure else (frame.site != "a")
+    frame.loc[common, "stays"] = frame.index[common] % 3
+    frame.loc[4, "stays"] = 7
+    inputs, data = ["age", "stays"], {"split": "part"}
+    results = fit("ill", frame, inputs, data, refit=True, uplink={"secure": secure})
+    kept = frame.drop(4)
+    assert results["regression"]["withheld_rows"] == 1
+    assert_equal(results["coefficients"], pooled(kept, "ill", kept[inputs].assign(intercept=1)))
+
+
+def test_a_site_whose_target_is_the_same_for_all_but_few_sends_no_bare_sums(fit, patients):
+    frame = patients.assign(
+        cost=patients.cost.where((patients.site != "e") | (patients.index == 850), 0)
+    )
+    results = fit("cost", frame, data=ONCE, uplink={"secure": False})
+    assert_equal(results["coefficients"], pooled(frame[:840], "cost", design(frame[:840])))

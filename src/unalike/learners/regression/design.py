@@ -6,6 +6,7 @@ import numpy as np
 
 from unalike.core.outcomes import Outcomes
 from unalike.core.task import InputColumn, Task
+from unalike.disclosure.minimums import MIN_PEOPLE
 from unalike.learners.regression.newton import Array
 
 INTERCEPT, OTHER, MISSING = "intercept", "(other)", "(missing)"
@@ -31,6 +32,13 @@ class Observations(NamedTuple):
             marks = np.logical_or.reduceat(marks[order], starts)
         return np.asarray(marks.sum(0))
 
+    def pick_one_each(self, rows: Array) -> Array:
+        """The place of each person's first row, among those that `rows` marks."""
+        places = np.flatnonzero(rows)
+        if self.people is None:
+            return places
+        return np.asarray(places[np.unique(self.people[places], return_index=True)[1]])
+
 
 class Term(NamedTuple):
     """One column of the design. It is the input at `place`, unless that is -1.
@@ -50,7 +58,8 @@ class Design:
     """Every term that a fit may have. Its `active` ones leave out references and empty levels.
 
     A cell is a set of rows whose sums a fit shows. The first cells are the terms' own. After them
-    come the rows that say no in a yes/no column, and those without a gap.
+    come the rows that say no in a yes/no column, and those without a gap. A `measured` term's cell
+    is the rows whose value is not the client's middle one: where few are, sums single them out.
     """
 
     def __init__(self, task: Task, intercept: bool = True) -> None:
@@ -61,6 +70,7 @@ class Design:
         self.terms = first + [term for column in self.columns for term in _list_terms(column)]
         self._kinds = np.array([term.kind for term in self.terms])
         self._binary = np.array([term.column.binary for term in self.terms]) & self.are("number")
+        self.measured = self.are("number") & ~self._binary
         self._paired = np.flatnonzero(self._binary | self.are("gap"))
         self.cells = len(self.terms) + len(self._paired)
         places: dict[str, list[int]] = {}
@@ -86,12 +96,20 @@ class Design:
             terms[:, places[-1]] = 1 - known.sum(1)
         return terms
 
-    def mark_cells(self, terms: Array) -> Array:
-        """As (rows, cells). Every row is in the cell of the intercept, and of a measurement."""
+    def mark_cells(self, rows: Observations, held_out: Array) -> Array:
+        """As (rows, cells). Every row is in the cell of the intercept."""
         means, scales = np.array([(term.mean, term.scale) for term in self.terms]).T
-        measured = self.are("number") & ~self._binary
+        terms = rows.x
         # A gap in a yes/no column is at the mean, and so neither.
-        high = (terms * np.sign(scales) > (1 - means) / np.abs(scales) / 2) | measured
+        high = terms * np.sign(scales) > (1 - means) / np.abs(scales) / 2
+        training, others = rows.pick_one_each(~held_out), rows.pick_one_each(held_out)
+        if len(others) < MIN_PEOPLE:
+            others = np.append(others, training)
+        for at in np.flatnonzero(self.measured).tolist():
+            gaps = self.terms[at].column.gaps and terms[:, at + 1] > 0
+            values = np.where(gaps, np.nan, terms[:, at])
+            middle = np.where(held_out, find_middle(values[others]), find_middle(values[training]))
+            high[:, at] = np.abs(values - middle) > 0
         edge = np.where(self._binary, -means / np.abs(scales) / 2, 0.5)[self._paired]
         return np.hstack([high, terms[:, self._paired] * np.sign(scales[self._paired]) < edge])
 
@@ -155,6 +173,12 @@ class Design:
         weight = np.zeros((self.inputs, effects.shape[1]))
         weight[inputs[inputs >= 0]] = effects[inputs >= 0]
         return weight.T, bias
+
+
+def find_middle(values: Array) -> float:
+    """One of those that are not NaN, and the commonest if most are alike."""
+    known = values[~np.isnan(values)]
+    return float(np.partition(known, len(known) // 2)[len(known) // 2]) if len(known) else np.nan
 
 
 def _list_terms(column: InputColumn) -> list[Term]:

@@ -16,7 +16,7 @@ from unalike.core.task import Task
 from unalike.core.types import Client, Layout, Member, Message, Tensors
 from unalike.disclosure.minimums import MIN_PEOPLE, fewest_to_send
 from unalike.learners.regression import families, inference
-from unalike.learners.regression.design import INTERCEPT, Observations
+from unalike.learners.regression.design import INTERCEPT, Observations, find_middle
 from unalike.learners.regression.families import CommonIntercept, OwnIntercept, RandomIntercept
 from unalike.learners.regression.federated import Regression
 from unalike.learners.regression.local import malformed
@@ -97,6 +97,8 @@ class GeneralisedLinear(Regression):
         target = outcomes.target[:, None]
         if task.kind == "count":
             return target > 0
+        if task.kind == "regression":
+            return np.asarray(target != find_middle(outcomes.target))
         return np.asarray(target == np.arange(task.classes or 0))
 
     def name_outcomes(self, task: Task) -> list[str]:

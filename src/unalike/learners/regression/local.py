@@ -33,11 +33,11 @@ class LocalRows:
         design, (incomplete, held_out) = model.lay_out(client.task), client.marks()
         outcomes = Outcomes(*(own.numpy() for own in outcomes_of(client.y)))
         every = Observations(design.expand(client.x.numpy()), outcomes, client.groups())
-        marks = model.mark_outcomes(outcomes, client.task), model.mark_counted(outcomes)
-        cells = np.column_stack([design.mark_cells(every.x), *marks])
-        found = cls(model, client, plan, every, cells, held_out)
         if plan.drop and incomplete.any():
-            found = found._at(~incomplete)
+            every, held_out = every.at(~incomplete), held_out[~incomplete]
+        marks = model.mark_outcomes(every.outcomes, client.task), model.mark_counted(every.outcomes)
+        cells = np.column_stack([design.mark_cells(every, held_out), *marks])
+        found = cls(model, client, plan, every, cells, held_out)
         if sent and not client.masked:
             limits = model.find_limits(client.task, plan.drop, client.min_count)
             return found._at(limits.admit(found.every, found.cells, found.held_out))
@@ -120,6 +120,7 @@ class LocalRows:
         meat, sizes = likelihood.sum_squared_scores(fit.theta, clusters), self.sizes
         found = inference.estimate(model, task, plan, fit, meat, sizes._replace(sites=0))
         found.problems[find_partners(fit.hessian, fit.free).any(1)] = inference.COLLINEAR
+        thin[np.flatnonzero(design.measured & (people[: len(design.terms)] == 0))] = False
         few = design.mark_resting(thin[: design.cells], plan.rows)[plan.active]
         found.problems[few.repeat(outputs)] = inference.TOO_FEW
         return found
