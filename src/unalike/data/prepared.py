@@ -140,8 +140,10 @@ def _encode_span(
         return encode_array(features, x.reshape(len(x), *features.shape), rows, dtype)
     table = dataset.source.table
     origins = [table.origins[number] for number in np.unique(table.origin_of(rows)).tolist()]
-    for column in (column for column in features.columns if not column.optional):
-        if any(table.headings.find(column.name) not in own.columns for own in origins):
+    ignored = set(map(heading, dataset.settings.ignore))
+    for column in features.columns:
+        lacking = any(table.headings.find(column.name) not in own.columns for own in origins)
+        if heading(column.name) in ignored or (lacking and not column.optional):
             raise InputError(f"It needs {quoted(column.name)}, which is no longer an input.")
     return encode_table(features, dataset.cells, rows, dtype)
 

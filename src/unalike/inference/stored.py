@@ -77,7 +77,7 @@ class Blend(list[StoredModel]):
         """Recalibrated class probabilities, or numbers in the target's units."""
         parts = []
         for own in self:
-            inputs = x[:, own.encoding.places_in(self.encoding)]
+            inputs = x[:, own.encoding.places_in(self.encoding)].to(own.plan.dtype)
             scores = inference.score_rows_exactly(own.functional_model, own.weights, inputs, device)
             parts.append((own.share, inference.decode_scores(scores, own.encoding)))
         return self.decision.recalibrate(inference.blend_predictions(parts))

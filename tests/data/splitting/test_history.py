@@ -95,6 +95,11 @@ def test_a_person_who_returns_with_new_rows_stays_in_their_split(visits, keys):
     assert all(was & now for was, now in zip(before, after))
 
 
+def test_a_person_is_known_under_another_name_for_the_identifier():
+    before, history = split(table(0).with_columns(patient_id="key"))
+    assert split(table(1).with_columns(MRN="key"), history, seed=5)[0] == before
+
+
 def test_equal_rows_are_told_apart_by_their_order():
     frame = table(0, count=480).with_columns(pl.col(COLUMNS) > 50).drop(COLUMNS[3:])
     before, history = split(frame[:240])

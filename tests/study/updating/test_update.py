@@ -120,6 +120,26 @@ def test_a_model_that_would_refuse_the_updates_own_rows_is_not_kept(year, tmp_pa
     assert len(unalike.predict(tmp_path / "out", home / "q0/a.csv", "a")) == 100
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("changes", "reason"),
+    [
+        ({"threshold": 0.2}, "another threshold"),
+        ({"data": {"positive": "no"}}, "another positive"),
+        ({"data": {"ignore": ["dose"]}}, "no longer an input"),
+        ({"train": {"dtype": "float64"}}, ""),
+    ],
+)
+def test_a_kept_model_overrules_no_setting(year, quick, changes, reason, tmp_path, monkeypatch):
+    frames = {name: pl.read_csv(year[0] / f"q0/{name}.csv") for name in "ab"}
+    frames["b"] = frames["b"].drop("dose")
+    unalike.run(frames, tmp_path / "old", **quick | {"rounds": 1}, **QUIET)
+    monkeypatch.setattr(keeping, "_is_better", lambda *_: True)
+    results = unalike.run(frames, tmp_path / "new", earlier=tmp_path / "old", **changes, **QUIET)
+    entry = results["update"]["clients"]["a"]
+    assert entry["kept"] == ("new" if reason else "earlier") and reason in entry.get("reason", "")
+
+
 def test_a_run_that_missed_the_end_of_its_refit_has_trained_on_all_rows(year, tmp_path):
     """As a site's may have."""
     folder = shutil.copytree(year[0] / "first", tmp_path / "site")

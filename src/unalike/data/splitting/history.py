@@ -299,7 +299,8 @@ class _Hasher:
     def _hash_people(self, column: Identifier) -> Hashes:
         # A spreadsheet drops the zeros before a number.
         words = _hash_words([*(word.lstrip("0") for word in column.words), ""])
-        salt = _mix(_hash_words([heading(column.name)]))
+        # A column that surely names people may go by another such name in the next export.
+        salt = _mix(_hash_words([heading(column.name) * (column.rank is not NameRank.CERTAIN)]))
         return _mix(_mix(words[column.codes[self._rows]] + salt) + self._salts)
 
     def _hash_rows(

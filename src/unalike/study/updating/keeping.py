@@ -85,9 +85,8 @@ def keep_better(
         if rows.too_few(span := rows.span(client, "validation")):
             found[name] = entry.but(reason="It has too few validation people to choose by.")
             continue
-        if column := _find_refused(context, blend, span):
-            reason = f"Its earlier model refuses these rows, as {quoted(column)} has changed."
-            found[name] = entry.but(reason=reason)
+        if obstacle := _find_obstacle(context, earlier, blend, span):
+            found[name] = entry.but(reason=f"Its earlier model {obstacle}.")
             continue
         ours = _predict_validation(leaderboard, delivered, client)
         if _is_better(on_validation, ours, context.labels[span], context.task, margin):
@@ -141,13 +140,19 @@ def _predict(context: LocalContext, blend: StoredBlend, client: int, split: str)
     return ordered
 
 
-def _find_refused(context: LocalContext, blend: StoredBlend, span: slice) -> str | None:
-    """A column for which `predict` would refuse the rows, such as one that is in other units."""
+def _find_obstacle(
+    context: LocalContext, earlier: EarlierRun, blend: StoredBlend, span: slice
+) -> str | None:
+    """Why the model would not do what the update's settings ask for, however well it scores."""
+    was, now = earlier.experiment, context.experiment
+    if blend.encoding.classes != context.data.encoding.classes:
+        return "has other classes, or another positive one"
+    if (was.threshold, was.recalibrate) != (now.threshold, now.recalibrate):
+        return "decides by another threshold or recalibration"
     assert context.data.encode is not None
     x = context.data.encode(blend.encoding, span)
-    return next(
-        (name for name, _ in find_unlike(x, {}, "", blend.encoding, blend.ranges, ())), None
-    )
+    unlike = find_unlike(x, {}, "", blend.encoding, blend.ranges, ())
+    return next((f"refuses these rows, as {quoted(name)} has changed" for name, _ in unlike), None)
 
 
 def _predict_validation(leaderboard: Leaderboard, delivered: TrainedMethod, client: int) -> Array:
