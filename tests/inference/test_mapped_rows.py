@@ -12,6 +12,8 @@ import pytest
 
 import unalike
 from unalike.config.reading import assignments
+from unalike.data.config.settings import DataSettings
+from unalike.data.mapping.tables import open_table
 
 GUIDE = Path(__file__).resolve().parents[2] / "docs/export.md"
 KEYS = {
@@ -67,6 +69,13 @@ def test_rows_are_not_converted_twice(runs):
         unalike.predict(raw, new, "b")
     for rows, data in ((new, {"scale": {}}), (disguise(new), KEYS)):
         assert unalike.predict(raw, rows, "b", data=data).equals(unalike.predict(clean, new, "b"))
+
+
+def test_rows_under_another_clients_name_are_not_left_unmapped_in_silence():
+    settings = DataSettings(client="site", sites={"b": {"scale": {"chol": 2}}})
+    for name, count in (("B", 0), ("b-north", 1)):
+        open_table(table(2).with_columns(site=pl.lit(name)), settings, [], said := [], client="b")
+        assert len(said) == count
 
 
 def test_predict_proposes_lines_that_work(runs):

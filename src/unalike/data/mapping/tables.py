@@ -48,6 +48,7 @@ def open_table(
         raise InputError(refusal)
     mapper.refuse_mapped(table, client)
     table = mapper.apply(table, client)
+    table = table.with_notices(*mapper.note_unmapped(client))
     notices += table.notices
     return table
 
@@ -158,6 +159,16 @@ class Mapper:
                             raise InputError(f"{never} is. Write its values as the file has them.")
                         notices.append(f"{never} is.")
         return [tables[0].with_notices(*notices), *tables[1:]]
+
+    def note_unmapped(self, client: str | None) -> list[str]:
+        """New rows under another name may be another client's, or this one's spelled otherwise."""
+        name = self.settings.site_name(client or "")
+        if name is None or name in self._owners or not self._sites[name].maps:
+            return []
+        return [
+            f"No row's {quoted(self.settings.client)} is {quoted(name)}, so that client's own "
+            "mapping is not applied. If the rows are from its export, remove that column."
+        ]
 
     def refuse_mapped(self, table: Table, client: str | None) -> None:
         """New rows under the federation's names may have its units and codes too."""
