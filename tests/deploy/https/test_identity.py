@@ -79,8 +79,9 @@ def serving(tmp_path, monkeypatch):
 
 
 def test_serve_refuses_an_authority_that_fails_strict_checking_and_its_remedy_works(
-    house, tmp_path, serving
+    house, tmp_path, serving, monkeypatch
 ):
+    monkeypatch.setattr("unalike.api.sites._coordinate", lambda *_: pytest.fail("It served."))
     address = house.found("").sign()
     with pytest.raises(InputError, match=r"Python 3\.13.*key usage") as refusal:
         unalike.serve(None, tmp_path / "hub", clients="a,b", target="y", **vars(address))
