@@ -242,9 +242,13 @@ def with_defaults(experiment: Experiment, objects: Mapping[str, Any]) -> Experim
 
 
 def with_precision(experiment: Experiment) -> Experiment:
-    """An exact method gets its rows in float64, where it is the only one that is run."""
-    exact = registry.is_exact(experiment.method.name) and not experiment.engine.mixed_precision
-    return experiment.but(train={"dtype": "float64"}) if exact else experiment
+    """An exact method gets float64 and rare marks, where it is the only one that is run."""
+    if not registry.is_exact(experiment.method.name):
+        return experiment
+    if experiment.data.keep_rare is None:
+        experiment = experiment.but(data={"keep_rare": True})
+    mixed = experiment.engine.mixed_precision
+    return experiment if mixed else experiment.but(train={"dtype": "float64"})
 
 
 def refusal(settings: MethodSettings, reason: InputError) -> InputError:

@@ -269,3 +269,13 @@ def test_a_site_whose_target_is_the_same_for_all_but_few_sends_no_bare_sums(fit,
     )
     results = fit("cost", frame, data=ONCE, uplink={"secure": False})
     assert_equal(results["coefficients"], pooled(frame[:840], "cost", design(frame[:840])))
+
+
+def test_an_exposure_that_is_rare_at_every_site_is_still_a_term(fit, patients):
+    exposed = patients.groupby("site").cumcount() < 4
+    frame = patients.assign(drug=1 * exposed, intercept=patients.income)
+    results = fit("ill", frame, ["age", "drug", "intercept"], ONCE)
+    x = frame[["age", "drug"]].assign(intercept=1, **{"intercept (column)": frame.income})
+    assert_equal(results["coefficients"], expected := pooled(frame, "ill", x))
+    found = unalike.predict(fit.out, frame[exposed], client="b")["p_1"].to_numpy()
+    assert found == pytest.approx(expected.fittedvalues[exposed].to_numpy(), rel=1e-4)

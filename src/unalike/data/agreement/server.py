@@ -282,7 +282,9 @@ class _SchemaServer:
     def _number(self, column: ColumnSums) -> Number | None:
         gaps, dated = column.filled < column.rows, column.dates > column.numbers
         pure = column.all_numbers or column.all_yes_or_no or column.dates == column.filled
-        if pure and not (column.spread or gaps):
+        # The other answer may be too rare at each client to show, and yet common in all.
+        kept = self.settings.keep_rare and self.but_for_few and column.all_yes_or_no
+        if pure and not (column.spread or gaps or kept):
             self._set_aside(column, _CONSTANT + self.but_for_few)
             return None
         if column.padded:

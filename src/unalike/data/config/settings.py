@@ -189,6 +189,7 @@ class _PlainKeys(_Declaring):
     categories: list[Text] = Field(default=[])
     labels: dict[str, Text] = Field(default={})
     reference: dict[str, Text] | None = None
+    keep_rare: bool | None = None
     balance: bool = False
     min_count: int = Field(default=5, ge=1)
     disclosure_control: bool = True

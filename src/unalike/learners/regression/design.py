@@ -188,6 +188,7 @@ def _list_terms(column: InputColumn) -> list[Term]:
         terms = [Term(f"{name}={level}", "level", column, place) for place, level in levels]
         terms.append(Term(f"{name}={OTHER}", "other", column))
     elif column.reference is None:
+        name += " (column)" * (name == INTERCEPT)
         terms = [Term(name, "number", column, start, column.mean, column.scale)]
     else:
         # A yes/no column with a reference, whose `levels` are then its no and its yes.

@@ -184,7 +184,7 @@ def _warn_of_terms(
             found.setdefault(table[at].term, {}).update(dict.fromkeys(terms))
     within = model.profiles_intercepts or not model.has_intercept
     for term, others in found.items():
-        why = "it does not vary" + " within any site" * within
+        why = "it does not vary " + ("within any site" if within else "among the rows of the fit")
         if named := [other for other in others if other != INTERCEPT]:
             why = f"it follows from {listed(named, 8)}, and its effect is in theirs"
         yield f"Collinearity: {quoted(term)} has no estimate, as {why}."
@@ -209,7 +209,8 @@ def _warn_of_rows(
         remedy = " With data.split = [1, 0, 0], fewer are." * bool(facts.held_out_rows)
         yield (
             f"{facts.withheld_rows:,} of {total:,} rows are left out of the regression, whose sums "
-            f"would otherwise show too few people (data.min_count).{remedy}"
+            "would otherwise show too few people (data.min_count). Merge rare levels, or list "
+            f"columns with rare values in data.ignore.{remedy}"
         )
     for column in model.lay_out(task).categories:
         if column.reference is not None:
