@@ -70,6 +70,8 @@ def test_it_equals_statsmodels_on_all_pooled_rows(fit, patients, target, data, m
     expected = pooled(patients, target, x, data, "HC0" if "errors" in method else "nonrobust")
     assert_equal(results["coefficients"], expected)
     assert results["regression"]["rows"] == len(patients)
+    as_frequencies = any("right for frequencies" in own for own in results["notices"])
+    assert as_frequencies == (target == "visits" and "weight" in data)
     if "group" not in data:
         own = by_term(results["coefficients"])["age"]
         assert own["interval"] == pytest.approx(list(expected.conf_int().loc["age"]), rel=1e-3)

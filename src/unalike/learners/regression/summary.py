@@ -220,6 +220,13 @@ def _warn_of_rows(
                     f"No row of the regression has {quoted(asked)} in {quoted(column.name)}, so "
                     f"the reference is {quoted(used)}."
                 )
+    # A linear model's residual variance takes up the weights' scale.
+    if task.weighted and facts.errors == "ordinary" and task.kind != "regression":
+        yield (
+            f"The standard errors count a row as often as its weight says, so {facts.rows:,} rows "
+            f"as {fit.sizes.weight:,.0f}. That is right for frequencies. For sampling or "
+            'propensity weights, set method.errors = "robust".'
+        )
     if facts.errors == "clustered" and facts.people < _FEW_CLUSTERS:
         yield f"Standard errors from only {facts.people} clusters may be too small."
 
