@@ -20,7 +20,7 @@ FUNCTIONS = {
     "leave": "directory /",
     "methods": "",
     "onboard": "directory source / client out * model method data overwrite progress",
-    "predict": "directory source / client * out model method data overwrite trust_inputs",
+    "predict": "directory source / client * out model method data overwrite trust_inputs horizon",
     "report": "directory / * tensorboard",
     "resume": "directory / source * model method workers progress",
     "revoke": "directory / client",

@@ -41,6 +41,7 @@ def test_workers_change_no_digest_and_the_seed_does(go, clouds, settings):
     assert one.digests["c0"] != go(data, seed=1, **settings).digests["c0"]
 
 
+@pytest.mark.slow
 def test_spawned_workers_give_the_same_digests(go, clouds, monkeypatch):
     data, settings = (
         clouds(shape=(64,)),
@@ -67,6 +68,7 @@ class Crash(BaseException):
     pass
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("owner", "name"),
     [

@@ -63,6 +63,7 @@ def test_onnx_runtime_equals_predict_for_a_table(go, documented, tmp_path, targe
     assert b"exporting.py" not in (folder / "model.onnx").read_bytes()
 
 
+@pytest.mark.slow
 def test_onnx_runtime_equals_predict_for_pfedes_on_images(go, documented, tmp_path):
     draw = np.random.default_rng(0)
     for number in range(72):

@@ -39,6 +39,7 @@ def planted(rule, clients=10, rows=200, seed=0):
     return data
 
 
+@pytest.mark.slow
 def test_clients_with_reversed_labels_lose_nothing_and_the_rest_keep_their_gain(compare):
     settings = {"rounds": 25, "model": {"name": "linear", "hidden": None}}
     settings["methods"] = "fedavg,ifca"
@@ -51,6 +52,7 @@ def test_clients_with_reversed_labels_lose_nothing_and_the_rest_keep_their_gain(
     assert gains[0] > 0.85 * gains[1] > 0.03 and run.results["verdict"]["federate"]
 
 
+@pytest.mark.slow
 def test_where_clients_share_nothing_the_verdict_is_not_to_federate(compare):
     data = planted(lambda i, _, draw: draw.normal(size=16))
     run = compare(data, rounds=25, model={"name": "linear", "hidden": None}, methods="fedavg,ditto")
@@ -121,6 +123,7 @@ def choices(run):
     return run.digests, trainings, run.results["winner"], run.results.get("contributions")
 
 
+@pytest.mark.slow
 def test_neither_test_labels_nor_workers_nor_a_stop_change_any_choice(
     compare, sites, ill, tmp_path, monkeypatch, opened
 ):
@@ -166,6 +169,7 @@ def test_predict_export_and_the_winning_file_give_what_was_scored(
     assert again["summary"]["weighted"] == winner["weighted"]
 
 
+@pytest.mark.slow
 def test_a_blend_is_exported_as_one_model(compare, clouds, tmp_path):
     data = clouds()
     run = compare(data)

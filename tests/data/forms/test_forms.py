@@ -151,6 +151,7 @@ def made_up(draw, rows=60):
     }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(20))
 def test_sites_in_random_forms_give_the_clean_tensors(ready, tmp_path, seed):
     draw = random.Random(seed)

@@ -142,6 +142,7 @@ def test_bad_settings_are_refused_with_a_remedy(ready, data, message):
         ready(ratings(), **data)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("client", ["user", "shop"])
 def test_a_newcomer_needs_no_catalogue_and_gets_the_runs_items(go, tmp_path, client):
     rows = ratings(films=40, each=20).with_columns(film=pl.format("00{}", "film"))

@@ -144,6 +144,7 @@ def test_a_round_may_ask_twice(go, clouds, own_method):
     torch.testing.assert_close(twice.weights("c1"), plain.weights("c1"))
 
 
+@pytest.mark.slow
 def test_a_long_run_holds_no_more_objects_or_files(go, clouds, monkeypatch, tmp_path):
     counts, begin = {}, RoundServer.begin
 

@@ -3,6 +3,7 @@ import pytest
 from unalike.cli.results import print_results
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("sizes", "settings", "said"),
     [
