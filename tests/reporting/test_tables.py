@@ -28,7 +28,8 @@ def test_the_csv_has_the_results_unrounded(stored):
 def test_tables_that_a_run_no_longer_has_are_removed_and_users_files_stay(stored):
     stored.report()
     every = {f"{name}.{kind}" for name in TABLES for kind in ("csv", "tex")} - {"ledger.tex"}
-    every -= {"periods.csv", "periods.tex", "update.csv", "update.tex"}
+    lacking = ("periods", "update", "coefficients", "client_coefficients", "survival", "external")
+    every -= {f"{name}.{kind}" for name in lacking for kind in ("csv", "tex")}
     assert {path.name for path in stored.directory.tables.iterdir()} == every
     (stored.directory.tables / "mine.csv").touch()
     (stored.directory.tables / "periods.csv").touch()

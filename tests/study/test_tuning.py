@@ -60,6 +60,7 @@ def clients(answer):
     return data
 
 
+@pytest.mark.slow
 def test_defaults_find_that_the_answer_is_not_linear_for_the_baseline_too(go):
     run = go(
         clients(lambda x, i: x[:, 0] * x[:, 1] > 0), **OPEN | {"rounds": 25}, baselines=["alone"]

@@ -22,6 +22,8 @@ def _as_text(value: object) -> object:
 
 
 Text = Annotated[str, BeforeValidator(_as_text)]
+Cell = Annotated[str, BeforeValidator(_as_text, json_schema_input_type=str | float | bool)]
+"""Text that is as often a number, so that an editor must not mark one."""
 
 
 class Settings(BaseModel):

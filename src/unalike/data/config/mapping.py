@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, field_validator
 
 from unalike.core.errors import InputError, quoted
-from unalike.core.settings import Settings, Text, validated
+from unalike.core.settings import Cell, Settings, Text, validated
 from unalike.data.table.names import canonical, heading
 
 MAPPING_KEYS = ("rename", "scale", "recode")
@@ -32,7 +32,7 @@ class MappingKeys(Settings):
 
     rename: dict[str, Text] | None = None
     scale: dict[str, float] | None = None
-    recode: dict[str, dict[str, Text]] | None = None
+    recode: dict[str, dict[str, Cell]] | None = None
     delimiter: str | None = None
 
     @field_validator("rename", mode="before")

@@ -6,6 +6,7 @@ annotations are in `unalike.core.types`. The modules here are recipes that sever
 
 from unalike.core.channels import Channel
 from unalike.core.method import CLASSES, HIDDEN_LAYER, PUBLIC_ROWS, Maker, Method, Model, Need
+from unalike.core.outcomes import outcomes_of
 from unalike.core.parts import BODY, BUFFERS, EVERYTHING, HEAD, NORMS, PARAMETERS, Part, under
 from unalike.core.phase import Batch, Phase, Steer, Step, features, head_of, split
 from unalike.core.registry import (
