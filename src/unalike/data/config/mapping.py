@@ -82,7 +82,7 @@ class SiteKeys(MappingKeys):
     """`[data.sites.NAME]`: how one client's rows are written, where that is unlike the others'."""
 
     labels: dict[str, Text] | None = None
-    missing: list[Text] | None = None
+    missing: list[Cell] | None = None
     columns: list[Text] | None = None
     sheet: Text | None = None
     charset: Charset | None = None

@@ -11,7 +11,7 @@ from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from unalike.core.errors import listed, quoted
 from unalike.core.forms.form import FormTables
-from unalike.core.settings import Settings, Text
+from unalike.core.settings import Cell, Settings, Text
 from unalike.data.config.cut_off import spell_cut_off
 from unalike.data.config.mapping import Charset, SiteTables
 from unalike.data.config.outcome import OUTCOME_KEYS, OutcomeColumns, find_outcome
@@ -185,7 +185,7 @@ class _PlainKeys(_Declaring):
     exposure: Text | None = None
     event: Text | None = None
     weight: Text | None = None
-    missing: list[Text] = Field(default=[])
+    missing: list[Cell] = Field(default=[])
     categories: list[Text] = Field(default=[])
     labels: dict[str, Text] = Field(default={})
     reference: dict[str, Text] | None = None
