@@ -10,7 +10,7 @@ from sklearn.metrics import roc_auc_score
 import unalike
 from unalike.cli.results import print_results
 from unalike.config.experiment import Experiment
-from unalike.deploy.site.joining import read_dataset
+from unalike.deploy.site.dataset import read_dataset
 from unalike.study import external
 from unalike.study.external import deal_folds
 from unalike.study.trainings import TrainingRunner

@@ -20,6 +20,7 @@ from unalike.deploy.outcome import report_outcome
 from unalike.deploy.site import joining, updating
 from unalike.deploy.site.checking import check_site
 from unalike.deploy.site.consent import Consent
+from unalike.deploy.site.dataset import has_adopted, prepare_adopted, read_dataset
 from unalike.deploy.site.own_keys import read_own_keys
 from unalike.engine.executors.selection import repeatable
 from unalike.engine.storage.directory import COORDINATOR, RunDirectory
@@ -152,7 +153,7 @@ def join(
             return check_site(
                 invitation, consent, in_memory, yes if callable(yes) else lambda _: yes, recall
             )
-        dataset, shown = recall(joining.read_dataset(consent.experiment, consent.name, in_memory))
+        dataset, shown = recall(read_dataset(consent.experiment, consent.name, in_memory))
         shown |= joining.preview(consent, dataset) | {"coordinator": invitation.url}
         if out is None:
             raise InputError("Say where this site keeps its run, with --out.")
@@ -160,8 +161,8 @@ def join(
         again = joining.has_joined(directory, consent, overwrite)
         if not again:
             directory.check_free(overwrite)
-        elif joining.has_adopted(directory):
-            joining.prepare_adopted(directory, dataset)  # Raises if the data has changed.
+        elif has_adopted(directory):
+            prepare_adopted(directory, dataset)  # Raises if the data has changed.
         if not (yes(shown) if callable(yes) else yes or shown.get("changes") == []):
             raise InputError(
                 "Nothing was sent. Read what would leave with --check, and agree to it with --yes."

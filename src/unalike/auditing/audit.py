@@ -22,7 +22,7 @@ from unalike.data.prepare import prepare
 from unalike.data.prepared import PreparedData
 from unalike.data.splitting.history import RowHistory
 from unalike.deploy.protocol.offer import SiteCode
-from unalike.deploy.site.joining import prepare_adopted
+from unalike.deploy.site.dataset import prepare_adopted
 from unalike.disclosure.minimums import MIN_PEOPLE
 from unalike.engine.plan import make_plan
 from unalike.engine.storage.directory import COORDINATOR, FORMAT, SITE, RunDirectory

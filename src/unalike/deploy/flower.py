@@ -33,6 +33,7 @@ from unalike.deploy.https.payloads import EMPTY, Body, Payload, describe_excess,
 from unalike.deploy.outcome import report_outcome
 from unalike.deploy.site import joining
 from unalike.deploy.site.consent import Consent
+from unalike.deploy.site.dataset import read_dataset
 from unalike.disclosure.declarations import Scope
 from unalike.disclosure.gate import DisclosureGate
 from unalike.disclosure.minimums import MIN_PEOPLE
@@ -354,7 +355,7 @@ def _answer_task(node: _Node, received: Any) -> tuple[dict[str, Any], Bytes]:
 
 
 def _begin(directory: RunDirectory, consent: Consent, agreed: bool) -> None:
-    shown = joining.preview(consent, joining.read_dataset(consent.experiment, consent.name))
+    shown = joining.preview(consent, read_dataset(consent.experiment, consent.name))
     words = "".join(f"\n- {line}" for line in shown["leaves"])
     if not agreed:
         raise InputError(

@@ -17,8 +17,8 @@ from unalike.deploy.coordinator.service import CoordinatorService
 from unalike.deploy.https.invites import Invite
 from unalike.deploy.https.payloads import EMPTY, Body
 from unalike.deploy.site import joining
+from unalike.deploy.site.dataset import read_dataset
 from unalike.deploy.site.handler import Site
-from unalike.deploy.site.joining import read_dataset
 from unalike.disclosure import declarations
 from unalike.disclosure.declarations import Declaration
 from unalike.engine.storage.directory import RunDirectory

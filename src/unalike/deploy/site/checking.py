@@ -18,7 +18,8 @@ from unalike.deploy.https.connection import Outage
 from unalike.deploy.https.invites import Invite
 from unalike.deploy.https.task_client import TaskClient
 from unalike.deploy.site.consent import Consent
-from unalike.deploy.site.joining import preview, read_dataset
+from unalike.deploy.site.dataset import read_dataset
+from unalike.deploy.site.joining import preview
 from unalike.disclosure.declarations import Scope, list_declarations
 from unalike.disclosure.gate import DisclosureGate
 from unalike.disclosure.readiness import MOST_COLUMNS, CheckReport, Finding, UsualColumn

@@ -17,7 +17,8 @@ from unalike.deploy.https.invites import Invite, hash_secret
 from unalike.deploy.https.task_client import TaskClient
 from unalike.deploy.https.withdrawals import has_ended, list_records
 from unalike.deploy.site.consent import Consent, Policy
-from unalike.deploy.site.joining import prepare_adopted, read_consent
+from unalike.deploy.site.dataset import prepare_adopted
+from unalike.deploy.site.joining import read_consent
 from unalike.study.updating.budgets import check_budget
 from unalike.study.updating.earlier import EarlierRun
 

@@ -18,7 +18,7 @@ from unalike.data.new_rows import NewRows
 from unalike.data.prepare import prepare, read_site
 from unalike.data.splitting.history import RowHistory, count_trained
 from unalike.data.table.names import heading
-from unalike.deploy.site.joining import prepare_adopted
+from unalike.deploy.site.dataset import prepare_adopted
 from unalike.disclosure.minimums import MIN_PEOPLE
 from unalike.engine.storage.directory import SITE, RunDirectory
 from unalike.inference.monitoring import findings
