@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 RAY_TESTS := tests/engine/executors/test_ray.py
 
-.PHONY: demo test test-slow test-ray test-flower test-package lint bench
+.PHONY: demo test test-slow test-exhaustive test-ray test-flower test-package lint bench
 
 demo: .venv/installed
 	$(BIN)/unalike demo
@@ -12,7 +12,11 @@ test: .venv/installed-dev
 
 # These tests often wait for other processes, so three workers keep two cores busy.
 test-slow: .venv/installed-all
-	$(BIN)/pytest -q -n 3 --dist loadfile -m slow --ignore $(RAY_TESTS)
+	$(BIN)/pytest -q -n 3 --dist loadfile -m "slow and not exhaustive" --ignore $(RAY_TESTS)
+
+# CI has no time for these. Run them before a release, and after a change to methods or intervals.
+test-exhaustive: .venv/installed-all
+	$(BIN)/pytest -q -n 2 -m exhaustive
 
 test-ray: .venv/installed-ray
 	.ci/loopback $(BIN)/pytest -q $(RAY_TESTS)

@@ -215,6 +215,7 @@ def test_a_run_without_a_welcome_is_refused_and_one_that_is_resumed_gets_it(
     assert welcome(run, rows)["rows"]["train"] == 8
 
 
+@pytest.mark.exhaustive
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "name",

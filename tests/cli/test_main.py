@@ -102,6 +102,7 @@ def test_help_does_not_wait_for_heavy_imports():
     assert not {"torch", "polars", "pydantic", "numpy"} & set(done.stderr.split())
 
 
+@pytest.mark.exhaustive
 @pytest.mark.slow
 def test_the_demo_shows_unlike_clients_gaining(command, tmp_path):
     status, table, _ = command("demo --out out")

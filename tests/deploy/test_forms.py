@@ -106,6 +106,7 @@ def test_a_site_keeps_its_alarms_and_its_scores_by_period(
     assert not any("periods" in record for record in (real.results("hub"), *real.lines()))
 
 
+@pytest.mark.exhaustive
 def test_a_newcomer_starts_from_the_coordinators_run_as_from_the_simulations(
     federation, settings, files, tmp_path
 ):

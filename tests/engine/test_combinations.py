@@ -107,6 +107,7 @@ def test_a_method_of_ones_own_may_set_the_documented_members():
     assert "come at any time" in refusal(own, 'schedule.kind = "sync"')
 
 
+@pytest.mark.exhaustive
 @pytest.mark.slow
 def test_every_method_with_every_option_trains_or_is_refused_with_a_remedy():
     check = runpy.run_path(str(DOCS / "combinations.py"))

@@ -140,6 +140,7 @@ def stopped(arguments, out, lines, stop):
     return process.returncode, said
 
 
+@pytest.mark.exhaustive
 @pytest.mark.slow
 def test_sigkill_and_ctrl_c_both_leave_a_run_that_resumes(sites, tmp_path):
     file, out = tmp_path / "experiment.toml", tmp_path / "out"

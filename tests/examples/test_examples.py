@@ -54,6 +54,7 @@ def test_every_example_has_a_test_here():
     assert scripts <= {name.split("_")[1] for name in globals() if name.startswith("test_")}
 
 
+@pytest.mark.exhaustive
 def test_architectures_share_one_small_extractor_and_the_control_nothing(example):
     assert list(example.tables[0]["pfedes"]) == ["resnet-18", "resnet-34", "mobilenet-v2"]
     control, shared = example.by_client("*", "bytes_up")
@@ -112,6 +113,7 @@ def test_modalities_each_tell_the_activity_and_both_tell_it_best(example):
         assert own["both"] > max(one_sensor) and min(one_sensor) > 0.5, "a guess scores a third"
 
 
+@pytest.mark.exhaustive
 def test_newcomers_never_took_part_and_gain_by_adapting(example):
     (results,) = example.results("*")
     assert len(results["newcomers"]["clients"]) == 2 and len(results["clients"]) == 4
@@ -143,6 +145,7 @@ def test_text_is_learned_while_far_less_than_the_encoder_travels(example):
     assert by_rank[0] < by_rank[1] < by_rank[2]
 
 
+@pytest.mark.exhaustive
 def test_the_notebook_runs_with_spawned_workers(tmp_path, monkeypatch):
     """Forked ones inherit what its cells define, and so are the easier case."""
     monkeypatch.setenv("IPYTHONDIR", str(tmp_path))

@@ -114,6 +114,7 @@ def test_users_text_makes_no_tags_in_the_page_or_its_charts(stored):
     assert "<" not in charts.replace("<br>", "").replace("<extra></extra>", "")
 
 
+@pytest.mark.exhaustive
 @pytest.mark.slow
 def test_ten_thousand_clients_are_all_counted_in_under_ten_megabytes(crowd):
     assert crowd.path.stat().st_size < 10_000_000

@@ -39,6 +39,7 @@ def planted(rule, clients=10, rows=200, seed=0):
     return data
 
 
+@pytest.mark.exhaustive
 @pytest.mark.slow
 def test_clients_with_reversed_labels_lose_nothing_and_the_rest_keep_their_gain(compare):
     settings = {"rounds": 25, "model": {"name": "linear", "hidden": None}}

@@ -231,6 +231,7 @@ def test_a_stop_amid_drift_resumes_to_the_same_results(go, keys, tmp_path, monke
     assert unalike.resume(tmp_path / "cut", NODES, workers=2, progress=False) == whole.results
 
 
+@pytest.mark.exhaustive
 def test_a_newcomer_brings_its_own_graph(go, keys, tmp_path):
     settings = {"model": "gcn", "metric": "accuracy", "train": {"lr": 0.3, "epochs": 3}}
     run = go(NODES.filter(site="a"), data=keys(), **settings)
@@ -258,6 +259,7 @@ def test_an_export_holds_the_graph_only_if_it_is_named(go, keys, tmp_path):
         graph_in("other", include="users")
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("name", [own["name"] for own in unalike.methods()])
 def test_every_method_trains_on_a_graph(go, keys, name):
     settings = {"data": keys(rewire=0.1), "model": "gcn", "method": name, "rounds": 2}

@@ -295,6 +295,7 @@ def test_a_large_body_is_never_held_in_memory(rig):
     assert rig.hub.collect(5)[0].body.sha256 == body.sha256
 
 
+@pytest.mark.exhaustive
 @pytest.mark.slow
 def test_500_sites_poll_at_once(rig):
     def work(link):

@@ -158,6 +158,7 @@ def test_a_keras_site_learns_beside_pytorch_sites_and_shares_their_build_embedde
     np.testing.assert_allclose(3 * (following - before) - others, after - before, atol=1e-6)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.skipif(sys.platform != "linux", reason="the benchmark reads Linux's figures")
 def test_the_coordinators_memory_does_not_grow_with_the_sites():
     def peak(sites):

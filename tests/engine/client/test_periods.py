@@ -131,6 +131,7 @@ def test_bad_periods_are_refused(follow, changes, message):
         follow(**{"frame": stream()} | changes)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "name", [m["name"] for m in unalike.methods() if "a table" not in m["needs"]]

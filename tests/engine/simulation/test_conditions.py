@@ -183,6 +183,7 @@ def test_one_file_gives_the_same_results_after_crashes_and_with_two_workers(
     assert unalike.resume(tmp_path / "broken", workers=2, progress=False) == whole
 
 
+@pytest.mark.exhaustive
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "settings",

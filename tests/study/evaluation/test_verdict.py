@@ -45,6 +45,7 @@ def true_gain(name, lead):
     return lead if name == "rmse" else shares
 
 
+@pytest.mark.exhaustive
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["accuracy", "auc", "rmse", "f1", "balanced-accuracy"])
 def test_with_no_true_gain_few_studies_claim_one(name):
@@ -60,6 +61,7 @@ def test_without_allowing_for_the_number_of_clients_many_would():
     assert np.mean([any(own["gain_interval"][0] > 0 for own in each) for each in studies]) > 0.12
 
 
+@pytest.mark.exhaustive
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["accuracy", "auc", "rmse"])
 def test_three_standard_errors_are_found_and_intervals_cover_as_they_say(name):
