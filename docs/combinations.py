@@ -65,7 +65,7 @@ _OPENING = """# Combinations
 Every option either works with a method, or is refused before round one with the reason and a
 remedy. Refusals follow from what a method declares, so they hold for
 [your own](writing-a-method.md) too. `python docs/combinations.py` writes this page by trying each
-pair on {clients} tiny clients, and `make test-slow` holds it current.
+pair on {clients} tiny clients, and `make test-exhaustive` holds it current.
 
 Of {pairs:,} pairs of {methods} methods and {options} options, {trained:,} train and {refused:,} are
 refused. To train means that a reply was accepted and the server's state is finite, after one round,
