@@ -13,6 +13,7 @@ import argparse
 import shutil
 import sys
 from collections import Counter
+from collections.abc import Sequence
 from contextlib import closing
 from pathlib import Path
 from types import SimpleNamespace
@@ -141,34 +142,51 @@ def fit_stroke(data: Path, out: Path) -> bool:
     reference = {"SEX": "F", "RCONSC": "F", "RXASP": "N"}
     settings = {"method": {"name": "glm"}, "data": {"target": "ID14", "reference": reference}}
     settings |= {"uplink": {"secure": True}, "baselines": []}
+    return fit_at_sites(settings, files, out, ("nobody", "b", "hub"), x.columns, pooled, "a")[0]
+
+
+def fit_at_sites(
+    settings: dict[str, Any],
+    files: dict[str, Path],
+    out: Path,
+    victims: Sequence[str],
+    terms: Sequence[str],
+    pooled: Any,
+    watched: str,
+) -> tuple[bool, dict[str, Any]]:
+    """One run for each of the `victims`, with the trips that the `watched` site counts.
+
+    Returns whether every table is statsmodels' `pooled` fit, and the last run's results.
+    """
     lines, tables = [], []
-    for killed in ("nobody", "b", "hub"):
-        shutil.rmtree(folder := out / killed, ignore_errors=True)
+    for killed in victims:
+        shutil.rmtree(folder := out / f"killed-{killed}", ignore_errors=True)
         with closing(Federation(folder)) as real:
             real.serve(settings, files)
             for name, file in files.items():
                 real.join(name, file)
             if killed != "nobody":
-                until(lambda real=real: count_trips(real)["step"] >= 2)
+                until(lambda real=real: count_trips(real, watched)["step"] >= 2, 1800)
                 real.kill(killed)
                 real.restart(killed)
-            real.finish()
-        tables.append(found := real.results("hub")["coefficients"])
+            real.finish(seconds=1800)
+        tables.append(found := (results := real.results("hub"))["coefficients"])
         own = {row["term"]: (row["estimate"], row["se"]) for row in found}
-        gaps = np.abs(np.array([own[term] for term in x.columns]).T - [pooled.params, pooled.bse])
-        trips = count_trips(real)
+        gaps = np.abs(np.array([own[term] for term in terms]).T - [pooled.params, pooled.bse])
+        trips = count_trips(real, watched)
         fitting = sum(count for op, count in trips.items() if not op.startswith("@"))
-        same = found == tables[0] == real.results("b")["coefficients"]
+        at_sites = [real.results(name)["coefficients"] for name in files]
+        same = all(own == found for own in (tables[0], *at_sites))
         lines.append([killed, fitting, trips.total(), *gaps.max(1), same])
     header = ["killed", "trips of both fits", "with scoring and delivery"]
     header += ["largest gap to statsmodels: estimate", "standard error", "equal to the bit"]
     table(header, ([*own[:3], f"{own[3]:.0e}", f"{own[4]:.0e}", own[5]] for own in lines))
-    return all(max(own[3:5]) < 1e-5 and own[5] for own in lines)
+    return all(max(own[3:5]) < 1e-5 and own[5] for own in lines), results
 
 
-def count_trips(real: Federation) -> Counter[str]:
+def count_trips(real: Federation, site: str) -> Counter[str]:
     """The trainings' questions that one site got, by op."""
-    lines = [own for own in real.lines("a", "log.jsonl") if own["event"] == "task-received"]
+    lines = [own for own in real.lines(site, "log.jsonl") if own["event"] == "task-received"]
     return Counter(own["op"] for own in lines if own.get("kind") in ("work", "mask"))
 
 

@@ -10,16 +10,14 @@ status is 1 if a figure is not the pooled fit's.
 """
 
 import argparse
-import shutil
 import sys
 from collections import Counter
-from contextlib import closing
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import polars as pl
-from regression import SLOPES, Federation, InMemory, until
+from regression import SLOPES, InMemory, fit_at_sites
 from runner import table
 from scipy import special
 
@@ -110,35 +108,9 @@ def fit_stroke(data: Path, out: Path, largest: int, victims: list[str]) -> bool:
     reference = {"SEX": "F", "RCONSC": "F", "RXASP": "N"}
     settings: dict[str, Any] = {"data": {"target": "TD", "event": "DIED", "reference": reference}}
     settings |= {"method": {"name": "cox"}, "uplink": {"secure": True}, "baselines": []}
-    lines, tables = [], []
-    for killed in victims:
-        shutil.rmtree(folder := out / f"killed-{killed}", ignore_errors=True)
-        with closing(Federation(folder)) as real:
-            real.serve(settings, files)
-            for name, file in files.items():
-                real.join(name, file)
-            if killed != "nobody":
-                until(lambda real=real: count_trips(real, ranked[1])["step"] >= 2, 1800)
-                real.kill(killed)
-                real.restart(killed)
-            real.finish(seconds=1800)
-        tables.append(found := (results := real.results("hub"))["coefficients"])
-        own = {row["term"]: (row["estimate"], row["se"]) for row in found}
-        gaps = np.abs(np.array([own[term] for term in x.columns]).T - [pooled.params, pooled.bse])
-        trips = count_trips(real, ranked[1])
-        fitting = sum(count for op, count in trips.items() if not op.startswith("@"))
-        same = found == tables[0] == real.results(ranked[0])["coefficients"]
-        lines.append([killed, fitting, trips.total(), *gaps.max(1), same])
+    passed, results = fit_at_sites(settings, files, out, victims, x.columns, pooled, ranked[1])
     print(f"{len(files)} sites, {len(rows):,} rows.", *results["notices"], sep="\n")
-    header = ["killed", "trips of both fits", "with scoring and delivery"]
-    header += ["largest gap to statsmodels: estimate", "standard error", "equal to the bit"]
-    table(header, ([*own[:3], f"{own[3]:.0e}", f"{own[4]:.0e}", own[5]] for own in lines))
-    return all(max(own[3:5]) < 1e-5 and own[5] for own in lines)
-
-
-def count_trips(real: Federation, site: str) -> Counter[str]:
-    lines = [own for own in real.lines(site, "log.jsonl") if own["event"] == "task-received"]
-    return Counter(own["op"] for own in lines if own.get("kind") in ("work", "mask"))
+    return passed
 
 
 def main() -> int:
