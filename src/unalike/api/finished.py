@@ -11,7 +11,7 @@ import polars as pl
 
 from unalike.core.errors import InputError
 from unalike.core.files import replace_file
-from unalike.data.checks.ranges import refuse_unlike, wild_columns
+from unalike.data.checks.ranges import find_unlike, wild_columns
 from unalike.data.config.mapping import SITE_KEYS
 from unalike.data.config.settings import DataSettings
 from unalike.data.new_rows import NewRows, read_new_rows
@@ -147,7 +147,10 @@ def _predict_rows(
     if not trust_inputs:
         trusted = settings.confirm if "confirm" in form else []
         keys = settings.keys_of(client)
-        refuse_unlike(rows.x, rows.blank, rows.name, encoding, ranges, trusted, keys)
+        for _, message in find_unlike(
+            rows.x, rows.blank, rows.name, encoding, ranges, trusted, keys
+        ):
+            raise InputError(message)
     predicted = blend.predict(rows.x, first.plan.device(0))
     for notice in rows.notices:
         logging.getLogger("unalike").warning(notice)

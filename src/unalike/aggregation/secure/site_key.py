@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from unalike.aggregation.secure.vector import Ring, TensorSpec, Term, Vector, add_mask
+from unalike.aggregation.secure.vector import Ring, Summand, TensorSpec, Vector, add_mask
 from unalike.core.errors import InputError
 from unalike.core.files import read_record, write_record
 
@@ -55,7 +55,7 @@ class SiteKey:
         return base64.b64encode(_power(2, self._exponent)).decode()
 
     def masked(
-        self, terms: Sequence[Term], weight: float, group: Mapping[str, Any], min_clients: int
+        self, terms: Sequence[Summand], weight: float, group: Mapping[str, Any], min_clients: int
     ) -> Ring:
         """The vector for the sum that `group` describes. Raises OverflowError as `Vector` does.
 

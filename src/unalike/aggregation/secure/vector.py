@@ -126,7 +126,7 @@ class TensorSpec(NamedTuple):
         return self if self.shape == other.shape else None
 
 
-class Term(NamedTuple):
+class Summand(NamedTuple):
     """One tensor of a reply, and what it is multiplied by in the sum."""
 
     spec: TensorSpec
@@ -142,7 +142,7 @@ class Term(NamedTuple):
         return weights.holds(self.factor) and self.spec.code.holds(self.values())
 
 
-def terms_of(reply: AnyMessage, weight: float, channels: Channels) -> list[Term]:
+def terms_of(reply: AnyMessage, weight: float, channels: Channels) -> list[Summand]:
     """They hold copies: two vectors under one mask would give away their difference."""
     terms = []
     for channel, tensors in reply.items():
@@ -154,7 +154,7 @@ def terms_of(reply: AnyMessage, weight: float, channels: Channels) -> list[Term]
                 factor *= float(reply[declared.weights][name])
             if hasattr(tensor, "numpy"):
                 tensor = (tensor.float() if spec.dtype == "bfloat16" else tensor).numpy(force=True)
-            terms.append(Term(spec, np.array(tensor), factor))
+            terms.append(Summand(spec, np.array(tensor), factor))
     return terms
 
 
@@ -170,7 +170,7 @@ class _Places(NamedTuple):
     weights: Floats
     """If a sliced mean: the senders' weight, value by value."""
 
-    def fill(self, term: Term) -> None:
+    def fill(self, term: Summand) -> None:
         spec, shape = self.spec, term.spec.shape
         self.values.reshape(spec.shape)[_leading(shape)] = term.values()
         self.weight.fill(term.factor if spec.reduce == "mean" else 1)
@@ -214,7 +214,7 @@ class Vector:
     def length(self) -> int:
         return sum(code.digits * count for code, count in self._counts().items())
 
-    def encode(self, terms: Sequence[Term], weight: float) -> Ring:
+    def encode(self, terms: Sequence[Summand], weight: float) -> Ring:
         """Raises ValueError if a term has no place, and OverflowError if one is out of range."""
         numbers = {code: np.zeros(count) for code, count in self._counts().items()}
         numbers[WIDE][-1] = weight

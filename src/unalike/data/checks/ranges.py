@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from scipy.special import bdtrc
 from torch import Tensor
 
-from unalike.core.errors import InputError, quoted
+from unalike.core.errors import quoted
 from unalike.data.config.mapping import MappingKeys
 from unalike.data.encoding.encoding import ArrayInputs, Category, Encoding, Number, OwnValues
 from unalike.data.mapping.proposals import recode_line, scale_line
@@ -84,19 +84,6 @@ def measure_own_ranges(
         known |= shared.get(own.column, 0) == 1
         found[own.column] = Range(blank=math.ceil(10 * np.mean(~known)) / 10)
     return found
-
-
-def refuse_unlike(
-    x: Tensor,
-    blank: Mapping[str, NDArray[np.bool_]],
-    source: str,
-    encoding: Encoding,
-    ranges: Ranges,
-    trusted: Collection[str],
-    keys: MappingKeys | None = None,
-) -> None:
-    for _, message in find_unlike(x, blank, source, encoding, ranges, trusted, keys):
-        raise InputError(message)
 
 
 def find_unlike(

@@ -69,7 +69,7 @@ def split_dataset(
     of targets and people is said later, of the windows.
     """
     roles, target, remarks = source.roles, source.roles["target"], [] if steps else notices
-    table = _relabelled(source.table, target, settings, remarks)
+    table = relabel(source.table, target, settings, remarks)
     cells = _parse(table, source, settings)
     parsed = ParsedSource(source, settings, cells)
     rows = _rows_with_a_target(parsed, remarks)
@@ -189,7 +189,7 @@ def _rows_of(site: str, table: Table, column: str, rows: Ints) -> Ints:
     return rows
 
 
-def _relabelled(table: Table, target: str, settings: DataSettings, notices: list[str]) -> Table:
+def relabel(table: Table, target: str, settings: DataSettings, notices: list[str]) -> Table:
     if not settings.labels:
         return table
     words, codes = factorised(table.text(target))

@@ -22,7 +22,7 @@ from unalike.data.io.arrays import as_array, from_dataset
 from unalike.data.io.frames import from_arrays, is_array_file, is_frame, load_arrays
 from unalike.data.mapping.tables import open_table
 from unalike.data.new_rows import NewRows
-from unalike.data.splitting.assignment import _relabelled
+from unalike.data.splitting.assignment import relabel
 from unalike.data.splitting.outcomes import rows_with_outcomes
 from unalike.data.table.names import canonical
 from unalike.data.table.parsing import NA, WORD
@@ -146,7 +146,7 @@ def read_labels(
     if not (found := table.find_all(names)):
         return None
     target = encoding.target.model_copy(update={"name": found[0]})
-    table = _relabelled(table, target.name, settings, [])
+    table = relabel(table, target.name, settings, [])
     textual = [target.name] * bool(target.classes)
     # The numbers beside them show whether 1.234 has a decimal mark.
     used = [target.name, *table.find_all(target.columns.values())]

@@ -43,7 +43,7 @@ MODELS: dict[str, Callable[..., nn.Module]] = {
 
 
 @dataclass(frozen=True)
-class Family:
+class ModelFamily:
     """Models that are made for one `form` of data, which `data.FORM` sets. In words, `takes`.
 
     `make` gets the name in lower case. With no `form`, it judges a row by its shape. Where the
@@ -74,16 +74,18 @@ class Family:
 
 
 FAMILIES = {
-    "hf": Family(text.build, "text", "text", layered=False, has_options=True),
-    **dict.fromkeys(("cnn-1d", "gru", "transformer"), Family(sequences.build)),
-    "fusion": Family(sequences.build_fusion, "modalities", "modalities"),
-    **dict.fromkeys(("mf", "ncf"), Family(recommenders.build, "ratings", "users and items", False)),
-    **dict.fromkeys(("gcn", "sage"), Family(graphs.build, "graph", "the nodes of a graph")),
+    "hf": ModelFamily(text.build, "text", "text", layered=False, has_options=True),
+    **dict.fromkeys(("cnn-1d", "gru", "transformer"), ModelFamily(sequences.build)),
+    "fusion": ModelFamily(sequences.build_fusion, "modalities", "modalities"),
+    **dict.fromkeys(
+        ("mf", "ncf"), ModelFamily(recommenders.build, "ratings", "users and items", False)
+    ),
+    **dict.fromkeys(("gcn", "sage"), ModelFamily(graphs.build, "graph", "the nodes of a graph")),
 }
 """By what stands before any colon in a model's name."""
 
 
-def find_family(name: str) -> Family | None:
+def find_family(name: str) -> ModelFamily | None:
     return FAMILIES.get(name.partition(":")[0].casefold())
 
 
